@@ -1,0 +1,1 @@
+"""What runs inside Triton: the draft and target models."""
