@@ -8,7 +8,7 @@ import numpy as np
 from sdcp_models.calls import Exchange, Info, Positional, Release
 from sdcp_models.errors import CallError
 from sdcp_models.jobs import Job, job_for
-from sdcp_models.runner import LoadedModel, Span
+from sdcp_models.runner import LoadedModel, Span, forward_all
 from sdcp_models.sessions import SessionTable, pages_for
 
 
@@ -71,7 +71,7 @@ class Engine:
             Span(job.feed, len(session.tokens), session.pages, job.logit_rows)
             for job, session in zip(jobs, sessions, strict=True)
         ]
-        logits = self._model.runner.forward(spans)[:, : self._model.vocab]
+        logits = forward_all(self._model.runner, spans)[:, : self._model.vocab]
         usable = np.isfinite(logits.max(axis=1))
         first = 0
         for job, session in zip(jobs, sessions, strict=True):

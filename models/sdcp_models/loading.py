@@ -1,80 +1,116 @@
-"""From a model's name to a runner."""
+"""From a model's name to a runner that has been checked and warmed up."""
 
-from collections.abc import Sequence
+import logging
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
 import torch
-from transformers import AttentionInterface, AutoModelForCausalLM
+from transformers import AutoModelForCausalLM
 
+from sdcp_models.architecture import ATTENTION_NAME, attention_layers, check_configuration
 from sdcp_models.checkpoint import Checkpoint
+from sdcp_models.cpu.attention import scratch_floats
+from sdcp_models.cpu.fused import FusedRunner, is_llama_shaped
+from sdcp_models.cpu.general import GeneralRunner
+from sdcp_models.cpu.host import usable_cores
+from sdcp_models.cpu.intrinsics import LANES
+from sdcp_models.cpu.layout import round_up
+from sdcp_models.cpu.modules import pack_model
+from sdcp_models.cpu.pool import Pool, page_bytes
+from sdcp_models.cpu.team import Team
 from sdcp_models.errors import ModelError
-from sdcp_models.runner import LoadedModel, Span
+from sdcp_models.runner import LoadedModel, Runner, Span
 from sdcp_models.sampling import Logits
-from sdcp_models.sessions import PAGE_TOKENS
+from sdcp_models.sessions import PAGE_TOKENS, pages_for
+
+_log = logging.getLogger(__name__)
+
+_TRIAL_TOKENS = 8
+_TOLERANCE = 1e-3
+"""The error that a trial may show, as a share of the largest logit."""
 
 
-def _attention(module: Any, query: Any, key: Any, value: Any, mask: Any, **options: Any) -> Any:
-    pool, spans = options["paged"]
-    outputs, first = [], 0
-    for span in spans:
-        rows = slice(first, first + len(span.tokens))
-        first = rows.stop
-        seen = torch.arange(span.start + len(span.tokens))
-        slots = torch.tensor(span.pages)[seen // PAGE_TOKENS] * PAGE_TOKENS + seen % PAGE_TOKENS
-        layer = pool[:, module.layer_idx]
-        new = torch.stack([key[0, :, rows], value[0, :, rows]])
-        layer[slots[span.start :]] = new.permute(2, 0, 1, 3)
-        keys, values = layer[slots].permute(1, 2, 0, 3)
-        distance = seen[span.start :, None] - seen
-        visible = (distance >= 0) & (distance < (options.get("sliding_window") or len(seen)))
-        outputs.append(
-            torch.nn.functional.scaled_dot_product_attention(
-                query[0, :, rows], keys, values, visible, scale=options["scaling"], enable_gqa=True
-            )
-        )
-    return torch.cat(outputs, 1).transpose(0, 1)[None], None
-
-
-class _TorchRunner:
-    def __init__(self, model: Any, pool: torch.Tensor) -> None:
-        self._model = model
-        self._pool = pool
-
-    @torch.inference_mode()
-    def forward(self, spans: Sequence[Span]) -> Logits:
-        ends = np.cumsum([len(span.tokens) for span in spans])
-        rows = [r for s, e in zip(spans, ends, strict=True) for r in range(e - s.logit_rows, e)]
-        output = self._model(
-            torch.tensor([[token for span in spans for token in span.tokens]]),
-            position_ids=torch.tensor([[s.start + i for s in spans for i in range(len(s.tokens))]]),
-            use_cache=False,
-            logits_to_keep=torch.tensor(rows, dtype=torch.long),
-            paged=(self._pool, spans),
-        )
-        return np.asarray(output.logits[0])
-
-
-def load(name: str, *, kv_mb: float, threads: int = 0, quantize: bool = False) -> LoadedModel:
-    AttentionInterface.register("sdcp", _attention)
-    torch.set_num_threads(threads or 1)
+def load(
+    name: str, *, kv_mb: float, threads: int = 0, quantize: bool = False, fuse: bool = True
+) -> LoadedModel:
+    """Load a hub name or a folder. Raises ModelError, with one sentence, if that cannot be done."""
+    # Torch only runs the small operations between kernels, and its idle threads would spin.
+    torch.set_num_threads(1)
     try:
-        checkpoint = Checkpoint.locate(name)
-        model = AutoModelForCausalLM.from_pretrained(
-            checkpoint.folder, dtype=torch.float32, attn_implementation="sdcp"
+        return _load(
+            Checkpoint.locate(name), kv_mb, Team(threads or usable_cores()), quantize, fuse
         )
     except Exception as error:
-        raise ModelError(f"Cannot serve {name}: {str(error).splitlines()[0]}") from error
-    config = model.config
-    heads = getattr(config, "num_key_value_heads", config.num_attention_heads)
-    width = getattr(config, "head_dim", config.hidden_size // config.num_attention_heads)
-    shape = (config.num_hidden_layers, 2, heads, width)
-    pages = int(kv_mb * 2**20 // (4 * PAGE_TOKENS * np.prod(shape)))
+        # The hub and transformers report a bad model with many kinds of exception.
+        reason = (str(error).strip() or repr(error)).splitlines()[0].rstrip(".")
+        raise ModelError(f"Cannot serve {name}: {reason}.") from error
+
+
+def _load(
+    checkpoint: Checkpoint, kv_mb: float, team: Team, quantize: bool, fuse: bool
+) -> LoadedModel:
+    with ThreadPoolExecutor(1) as background:
+        weights_digest = background.submit(checkpoint.weights_digest)
+        model = _read_model(checkpoint)
+        weight_bytes = pack_model(model, team, quantize)
+
+    config = model.config.get_text_config()
+    vocab = min(checkpoint.tokenizer_size(), config.vocab_size)
+    trial = np.random.default_rng(0).integers(vocab, size=_TRIAL_TOKENS).tolist()
+    with torch.inference_mode():
+        expected = model(torch.tensor([trial]), use_cache=False).logits[0].numpy()
+    if not np.isfinite(expected).all():
+        raise ModelError("its logits are NaN or infinite")
+
+    model.set_attn_implementation(ATTENTION_NAME)
+    layers = attention_layers(model)
+    pages = int(kv_mb * 2**20 // page_bytes(layers))
+    if pages < 1:
+        raise ModelError(f"kv_mb must be at least {page_bytes(layers) / 2**20:.2f}, for one page")
+    context = min(config.max_position_embeddings, pages * PAGE_TOKENS)
+    pool = Pool(layers, pages)
+    head_width = round_up(max(layer.head_width for layer in layers), LANES)
+    team.reserve_scratch(scratch_floats(head_width, pages_for(context)))
+
+    runner: Runner = GeneralRunner(model, pool, team)
+    if not _reproduces(runner, trial, expected):
+        raise ModelError("its logits with paged attention differ from those of transformers")
+    if fuse and is_llama_shaped(model, pool):
+        fused = FusedRunner(model, pool, team, context)
+        if _reproduces(fused, trial, expected):
+            runner = fused
+        else:
+            _log.warning("The fused decoder disagrees with transformers; using the slower path.")
     return LoadedModel(
-        _TorchRunner(model, torch.empty(pages * PAGE_TOKENS, *shape)),
-        checkpoint.weights_digest(),
-        checkpoint.tokenizer_digest(),
-        min(checkpoint.tokenizer_size(), config.vocab_size),
-        min(config.max_position_embeddings, pages * PAGE_TOKENS),
-        pages,
+        runner=runner,
+        weights_digest=weights_digest.result(),
+        tokenizer_digest=checkpoint.tokenizer_digest(),
+        vocab=vocab,
+        context=context,
+        pages_total=pages,
+        weight_bytes=weight_bytes,
     )
+
+
+def _read_model(checkpoint: Checkpoint) -> Any:
+    model, report = AutoModelForCausalLM.from_pretrained(
+        checkpoint.folder,
+        dtype=checkpoint.exact_dtype(),
+        attn_implementation="eager",
+        output_loading_info=True,
+        trust_remote_code=False,
+    )
+    if report["missing_keys"]:
+        raise ModelError(f"its checkpoint lacks {min(report['missing_keys'])}")
+    check_configuration(model)
+    return model
+
+
+def _reproduces(runner: Runner, trial: list[int], expected: Logits) -> bool:
+    """Run the trial with a wrong turn that is rolled back: state outside the pool would show."""
+    half = len(trial) // 2
+    first = runner.forward([Span([*trial[:half], trial[0]], 0, [0], half + 1)])[:half]
+    second = runner.forward([Span(trial[half:], half, [0], len(trial) - half)])
+    error = np.abs(np.concatenate([first, second]) - expected).max()
+    return bool(error <= _TOLERANCE * np.abs(expected).max())

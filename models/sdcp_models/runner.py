@@ -1,10 +1,15 @@
 """What the engine needs from a device: ragged forward passes over a paged KV pool."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
+import numpy as np
+
 from sdcp_models.sampling import Logits
+
+MAX_PASS_ROWS = 240
+"""Bounds a pass's activations. So many rows are far past the point where weights cost time."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -21,7 +26,10 @@ class Span:
 
 class Runner(Protocol):
     def forward(self, spans: Sequence[Span]) -> Logits:
-        """Write the spans' keys and values, and return their logit rows in order."""
+        """Write the spans' keys and values, and return their logit rows in order.
+
+        The spans have 1 to MAX_PASS_ROWS tokens between them.
+        """
         ...
 
 
@@ -34,3 +42,29 @@ class LoadedModel:
     context: int
     """The longest sequence that both the model and the pool can hold."""
     pages_total: int
+    weight_bytes: int
+
+
+def forward_all(runner: Runner, spans: Sequence[Span]) -> Logits:
+    """`runner.forward` for spans of any length."""
+    parts = [runner.forward(part) for part in _passes(spans)]
+    return parts[0] if len(parts) == 1 else np.concatenate(parts)
+
+
+def _passes(spans: Sequence[Span]) -> Iterator[list[Span]]:
+    current: list[Span] = []
+    room = MAX_PASS_ROWS
+    for span in spans:
+        first, length = 0, len(span.tokens)
+        while first < length:
+            if not room:
+                yield current
+                current, room = [], MAX_PASS_ROWS
+            stop = min(length, first + room)
+            logit_rows = max(0, stop - max(first, length - span.logit_rows))
+            current.append(
+                Span(span.tokens[first:stop], span.start + first, span.pages, logit_rows)
+            )
+            room -= stop - first
+            first = stop
+    yield current

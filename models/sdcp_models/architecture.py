@@ -1,0 +1,115 @@
+"""The hook that gives a transformers model our attention, and what we require of that model."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from transformers import AttentionInterface
+
+from sdcp_models.errors import ModelError
+from sdcp_models.sampling import Logits
+
+ATTENTION_NAME = "sdcp"
+
+_HARMLESS_OPTIONS = {
+    "dropout",
+    "position_ids",
+    "cache_position",
+    "use_cache",
+    "output_attentions",
+    "output_router_logits",
+    "encoder_attention_mask",
+}
+
+
+@dataclass(frozen=True, slots=True)
+class AttentionLayer:
+    heads: int
+    kv_heads: int
+    head_width: int
+    scaling: float
+    window: int
+    """How many positions a query sees, its own included; 0 for all."""
+
+
+Attend = Callable[[AttentionLayer, torch.Tensor, torch.Tensor, torch.Tensor], torch.Tensor]
+"""From queries, keys and values, each `[1][heads][rows][width]`, to `[1][rows][heads][width]`."""
+
+
+@torch.inference_mode()
+def run_with_attention(
+    model: Any, attend: Attend, tokens: list[int], positions: list[int], logit_rows: list[int]
+) -> Logits:
+    """One pass in which `attend`, handed down as a keyword, serves each attention layer in turn."""
+    output = model(
+        torch.tensor([tokens]),
+        position_ids=torch.tensor([positions]),
+        use_cache=False,
+        logits_to_keep=torch.tensor(logit_rows, dtype=torch.long),
+        sdcp_attend=attend,
+    )
+    logits: Logits = output.logits[0].numpy()
+    return logits
+
+
+def check_configuration(model: Any) -> None:
+    """Refuse what a short trial run would not reveal."""
+    config = model.config.get_text_config()
+    kinds = set(getattr(config, "layer_types", None) or ())
+    if others := kinds - {"full_attention", "sliding_attention"}:
+        raise ModelError(f"its {min(others)} layers keep state that we cannot roll back")
+    if not model.is_backend_compatible():
+        raise ModelError("its definition in transformers does not let us replace its attention")
+    if getattr(config, "quantization_config", None):
+        raise ModelError("its checkpoint is quantised")
+    if (getattr(config, "rope_parameters", None) or {}).get("rope_type") == "longrope":
+        raise ModelError("longrope makes a token's keys depend on the length of its batch")
+
+
+def attention_layers(model: Any) -> list[AttentionLayer]:
+    """Find the model's attention layers by running it on one token."""
+    layers = []
+
+    def record(layer: AttentionLayer, query: torch.Tensor, *_: torch.Tensor) -> torch.Tensor:
+        layers.append(layer)
+        return torch.zeros_like(query).transpose(1, 2)
+
+    run_with_attention(model, record, [0], [0], [0])
+    if not layers:
+        raise ModelError("it has no attention layers")
+    config = model.config.get_text_config()
+    kinds = getattr(config, "layer_types", None) or ["sliding_attention"]
+    slides = getattr(config, "sliding_window", None) and "sliding_attention" in kinds
+    if slides and not any(layer.window for layer in layers):
+        raise ModelError("it does not tell its attention function about its sliding window")
+    return layers
+
+
+def _attention(
+    module: Any,
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    attention_mask: torch.Tensor | None,
+    *,
+    sdcp_attend: Attend,
+    scaling: float | None = None,
+    sliding_window: int | None = None,
+    **options: Any,
+) -> tuple[torch.Tensor, None]:
+    features = [name for name in options.keys() - _HARMLESS_OPTIONS if options[name] is not None]
+    if attention_mask is not None:
+        features.append("a mask of its own")
+    if value.shape != key.shape:
+        features.append("values and keys of different widths")
+    if not getattr(module, "is_causal", True):
+        features.append("later tokens")
+    if features:
+        raise ModelError(f"its attention uses {min(features)}, which is not implemented")
+    _, heads, _, width = query.shape
+    layer = AttentionLayer(heads, key.shape[1], width, scaling or width**-0.5, sliding_window or 0)
+    return sdcp_attend(layer, query, key, value), None
+
+
+AttentionInterface.register(ATTENTION_NAME, _attention)

@@ -1,0 +1,1 @@
+"""Forward passes on a CPU: Numba kernels, and the two runners built from them."""

@@ -1,0 +1,78 @@
+"""Kernels for everything but attention. Each call is one task of a stage."""
+
+import math
+
+from sdcp_models.cpu.host import PANEL_COLUMNS, TILE_ROWS
+from sdcp_models.cpu.intrinsics import (
+    LANES,
+    LINE_BYTES,
+    Record,
+    exp,
+    floats,
+    fma,
+    kernel,
+    lane_sum,
+    load,
+    splat,
+    store,
+)
+from sdcp_models.cpu.layout import Batch, Output, at
+from sdcp_models.cpu.tile import multiply_tile
+
+
+@kernel
+def multiply(stage: Record, rows: int, panel: int, scratch: int) -> None:
+    """One panel's columns, for all rows. Only the first tile reads the panel from memory."""
+    weights = stage.weights + panel * stage.panel_bytes
+    tiles = (rows + TILE_ROWS - 1) // TILE_ROWS
+    for tile in range(tiles):
+        first = rows * tile // tiles
+        count = rows * (tile + 1) // tiles - first
+        x = stage.source + first * LINE_BYTES
+        multiply_tile(stage.format, count, weights, stage.depth, x, rows * LINE_BYTES, scratch)
+        _write_tile(stage, rows, first, count, panel * PANEL_COLUMNS, scratch)
+
+
+@kernel
+def _write_tile(stage: Record, rows: int, first: int, count: int, start: int, sums: int) -> None:
+    target = floats(stage.target)
+    for offset in range(0, PANEL_COLUMNS, LANES):
+        column = start + offset
+        for i in range(count):
+            value = load(floats(sums), i * PANEL_COLUMNS + offset)
+            if stage.scale:
+                value = value * load(floats(stage.scale), column)
+            if stage.bias:
+                value = value + load(floats(stage.bias), column)
+            index = at(rows, first + i, column)
+            if stage.output == Output.ADD:
+                value = value + load(target, index)
+            elif stage.output == Output.GATE:
+                gate = load(target, index)
+                value = value * (gate / (splat(1) + exp(splat(0) - gate)))
+            elif stage.output == Output.ROW_MAJOR:
+                index = (first + i) * stage.width + column
+            store(target, index, value)
+
+
+@kernel
+def normalize(stage: Record, rows: int, row: int) -> None:
+    """RMS normalisation of one row."""
+    source = floats(stage.source)
+    squares = splat(0)
+    for block in range(stage.width // LANES):
+        value = load(source, (block * rows + row) * LANES)
+        squares = fma(value, value, squares)
+    factor = splat(1 / math.sqrt(lane_sum(squares) / stage.width + stage.epsilon))
+    for block in range(stage.width // LANES):
+        index = (block * rows + row) * LANES
+        weight = load(floats(stage.weights), block * LANES)
+        store(floats(stage.target), index, load(source, index) * factor * weight)
+
+
+@kernel
+def select(stage: Record, batch: Batch, row: int) -> None:
+    """Copy one of the rows that need logits."""
+    for column in range(0, stage.width, LANES):
+        value = load(floats(stage.source), at(batch.rows, batch.selected[row], column))
+        store(floats(stage.target), at(len(batch.selected), row, column), value)

@@ -1,0 +1,154 @@
+"""The memory that Python and the kernels share: stages, rows and activations.
+
+Activations are *blocked*: `[columns / 16][rows][16]` float32. A matrix product then finds any run
+of rows at fixed offsets from one pointer, and two threads never write to the same cache line.
+"""
+
+import mmap
+from collections.abc import Sequence
+from contextlib import suppress
+from enum import IntEnum
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from sdcp_models.cpu.intrinsics import LANES, kernel
+from sdcp_models.runner import Span
+
+Floats = NDArray[np.float32]
+
+HUGE_PAGE_BYTES = 2 << 20
+GROUP_ROWS = 16
+"""The most rows in a group, the unit of work for attention."""
+
+
+class Op(IntEnum):
+    MULTIPLY = 0
+    NORMALIZE = 1
+    SELECT = 2
+    STORE_KV = 3
+    ATTEND = 4
+
+
+class Format(IntEnum):
+    BFLOAT16 = 0
+    FLOAT16 = 1
+    FLOAT32 = 2
+    INT8 = 3
+
+
+class Output(IntEnum):
+    """What a matrix product does with its target."""
+
+    STORE = 0
+    ADD = 1
+    GATE = 2  # target = silu(target) * product
+    ROW_MAJOR = 3
+
+
+STAGE = np.dtype(
+    [
+        ("op", "i8"),
+        ("overlaps", "i8"),  # may start before the previous stage has finished
+        ("selected", "i8"),  # works on the rows that need logits, not on all
+        ("source", "i8"),
+        ("target", "i8"),
+        ("width", "i8"),  # the target's columns
+        ("weights", "i8"),
+        # MULTIPLY
+        ("format", "i8"),
+        ("depth", "i8"),
+        ("panel_bytes", "i8"),
+        ("scale", "i8"),
+        ("bias", "i8"),
+        ("output", "i8"),
+        # NORMALIZE
+        ("epsilon", "f8"),
+        # STORE_KV and ATTEND
+        ("values", "i8"),
+        ("rotary", "i8"),
+        ("pool", "i8"),
+        ("page_bytes", "i8"),
+        ("heads", "i8"),
+        ("kv_heads", "i8"),
+        ("head_width", "i8"),
+        ("window", "i8"),
+        ("scaling", "f8"),
+    ]
+)
+"""One step of a program. Buffers are byte addresses, 0 for none; the builder keeps them alive."""
+
+GROUP = np.dtype([("row", "i8"), ("rows", "i8"), ("position", "i8"), ("first_page", "i8")])
+"""Consecutive rows of one span. `first_page` is where its pages start in `Batch.pages`."""
+
+Program = NDArray[np.void]
+
+
+class Batch(NamedTuple):
+    """The rows of one pass."""
+
+    rows: int
+    groups: NDArray[np.void]
+    pages: NDArray[np.int64]
+    selected: NDArray[np.int64]
+
+
+def batch_of(spans: Sequence[Span]) -> Batch:
+    rows = 0
+    groups: list[tuple[int, int, int, int]] = []
+    pages: list[int] = []
+    selected: list[int] = []
+    for span in spans:
+        length = len(span.tokens)
+        for first in range(0, length, GROUP_ROWS):
+            size = min(GROUP_ROWS, length - first)
+            groups.append((rows + first, size, span.start + first, len(pages)))
+        pages += span.pages
+        rows += length
+        selected += range(rows - span.logit_rows, rows)
+    return Batch(
+        rows, np.array(groups, GROUP), np.array(pages, np.int64), np.array(selected, np.int64)
+    )
+
+
+def program(*stages: dict[str, Any]) -> Program:
+    """Stages from their non-zero fields. An array stands for its address."""
+    table = np.zeros(len(stages), STAGE)
+    for record, fields in zip(table, stages, strict=True):
+        for name, value in fields.items():
+            record[name] = value.ctypes.data if isinstance(value, np.ndarray) else value or 0
+    return table
+
+
+@kernel
+def at(rows: int, row: int, column: int) -> int:
+    """The index of an element of blocked activations."""
+    return (column // LANES * rows + row) * LANES + column % LANES
+
+
+def round_up(value: int, multiple: int) -> int:
+    return -(-value // multiple) * multiple
+
+
+def to_blocked(matrix: Floats) -> Floats:
+    """`[rows][columns]` as blocked activations, padded with zero columns."""
+    rows, columns = matrix.shape
+    if columns % LANES:
+        matrix = np.pad(matrix, ((0, 0), (0, -columns % LANES)))
+    return np.ascontiguousarray(matrix.reshape(rows, -1, LANES).swapaxes(0, 1), np.float32)
+
+
+def from_blocked(blocked: Floats) -> Floats:
+    return blocked.swapaxes(0, 1).reshape(blocked.shape[1], -1)
+
+
+def allocate(size_bytes: int) -> NDArray[np.uint8]:
+    """Zeroed memory on huge pages, which takes up no space until it is touched."""
+    mapping = mmap.mmap(-1, size_bytes + HUGE_PAGE_BYTES, flags=mmap.MAP_PRIVATE)
+    # Not every kernel has transparent huge pages.
+    with suppress(OSError):
+        mapping.madvise(mmap.MADV_HUGEPAGE)
+    memory = np.frombuffer(mapping, np.uint8)
+    start = -memory.ctypes.data % HUGE_PAGE_BYTES
+    return memory[start : start + size_bytes]

@@ -1,0 +1,109 @@
+"""Weight matrices, packed into the panels that the tile kernel reads."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from sdcp_models.cpu.host import PANEL_COLUMNS
+from sdcp_models.cpu.intrinsics import LANES, LINE_BYTES
+from sdcp_models.cpu.layout import (
+    Floats,
+    Format,
+    Op,
+    Output,
+    allocate,
+    batch_of,
+    program,
+    round_up,
+    to_blocked,
+)
+from sdcp_models.cpu.team import Team
+
+_FORMATS = {
+    torch.bfloat16: Format.BFLOAT16,
+    torch.float16: Format.FLOAT16,
+    torch.float32: Format.FLOAT32,
+    torch.int8: Format.INT8,
+}
+_NO_ROWS = batch_of([])
+_SLAB_BYTES = 256 << 20
+_PACKED_AT_ONCE = 8 * PANEL_COLUMNS
+
+
+class Arena:
+    """Memory in large slabs, so that small matrices lie on huge pages too."""
+
+    def __init__(self) -> None:
+        self._spare: NDArray[np.uint8] = np.zeros(0, np.uint8)
+
+    def take(self, size_bytes: int) -> NDArray[np.uint8]:
+        if size_bytes > len(self._spare):
+            self._spare = allocate(max(size_bytes, _SLAB_BYTES))
+        memory = self._spare[:size_bytes]
+        self._spare = self._spare[round_up(size_bytes, LINE_BYTES) :]
+        return memory
+
+
+class Matrix:
+    """A `[columns][depth]` weight, held exactly or as int8 with a scale for each column."""
+
+    def __init__(self, weight: torch.Tensor, arena: Arena, quantize: bool = False) -> None:
+        self.columns, self.depth = weight.shape
+        self.width = round_up(self.columns, PANEL_COLUMNS)
+        dtype = torch.int8 if quantize else weight.dtype
+        self.format = _FORMATS[dtype]
+        depth = round_up(self.depth, LANES)
+        self.memory = arena.take(self.width * depth * dtype.itemsize)
+        self._scale = np.zeros(self.width, np.float32) if quantize else None
+
+        # A view as [panel][half][column][depth]. bfloat16 interleaves the two halves.
+        panels, half = torch.from_numpy(self.memory).view(dtype), PANEL_COLUMNS // 2
+        if self.format == Format.BFLOAT16:
+            self._columns = panels.view(-1, depth, half, 2).permute(0, 3, 2, 1)[..., : self.depth]
+        else:
+            self._columns = panels.view(-1, depth, 2, half).permute(0, 2, 3, 1)[..., : self.depth]
+        for first in range(0, self.columns, _PACKED_AT_ONCE):
+            self._pack(first, weight[first : first + _PACKED_AT_ONCE].detach())
+
+    def _pack(self, first: int, part: torch.Tensor) -> None:
+        if len(part) % PANEL_COLUMNS:
+            part = torch.nn.functional.pad(part, (0, 0, 0, -len(part) % PANEL_COLUMNS))
+        if self._scale is not None:
+            part = part.float()
+            scale = part.abs().amax(dim=1, keepdim=True) / 127
+            self._scale[first : first + len(part)] = scale[:, 0].numpy()
+            part = (part / scale.clamp(min=1e-30)).round().to(torch.int8)
+        panels = self._columns[first // PANEL_COLUMNS :][: len(part) // PANEL_COLUMNS]
+        panels.copy_(part.reshape(panels.shape))
+
+    def look_up(self, ids: NDArray[np.int64]) -> Floats:
+        """Rows of the weight as given, which lets tied embeddings share the head's memory."""
+        panel, column = np.divmod(ids, PANEL_COLUMNS)
+        half, column = np.divmod(column, PANEL_COLUMNS // 2)
+        rows = self._columns[panel, half, column].float().numpy()
+        return rows if self._scale is None else rows * self._scale[ids, None]
+
+    def stage(self, source: Floats, target: Floats, output: Output) -> dict[str, Any]:
+        return {
+            "op": Op.MULTIPLY,
+            "source": source,
+            "target": target,
+            "width": self.width,
+            "weights": self.memory,
+            "format": self.format,
+            "depth": round_up(self.depth, LANES),
+            "panel_bytes": len(self.memory) * PANEL_COLUMNS // self.width,
+            "scale": self._scale,
+            "output": output,
+        }
+
+    def multiply(self, x: Floats, team: Team) -> Floats:
+        """`x @ weight.T`."""
+        product = np.empty((len(x), self.width), np.float32)
+        if len(x):
+            source = to_blocked(x)
+            stages = program(self.stage(source, product, Output.ROW_MAJOR))
+            team.run(stages, _NO_ROWS._replace(rows=len(x)), len(x) * self.width * self.depth)
+        return product[:, : self.columns]

@@ -1,0 +1,84 @@
+"""Puts packed matrices in the place of a transformers model's linear and embedding layers."""
+
+import ctypes
+import mmap
+from collections import Counter
+from typing import Any
+
+import torch
+from torch import nn
+from transformers.pytorch_utils import Conv1D
+
+from sdcp_models.cpu.matrix import Arena, Matrix
+from sdcp_models.cpu.team import Team
+
+
+class PackedLinear(nn.Module):
+    def __init__(self, matrix: Matrix, bias: torch.Tensor | None, team: Team) -> None:
+        super().__init__()
+        self.matrix = matrix
+        self.bias = None
+        if bias is not None:
+            self.bias = torch.zeros(matrix.width)
+            self.bias[: matrix.columns] = bias.detach()
+        self._team = team
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        rows = x.reshape(-1, self.matrix.depth).numpy()
+        product = torch.from_numpy(self.matrix.multiply(rows, self._team))
+        if self.bias is not None:
+            product += self.bias[: self.matrix.columns]
+        return product.reshape(*x.shape[:-1], self.matrix.columns).contiguous()
+
+
+class PackedEmbedding(nn.Module):
+    def __init__(self, matrix: Matrix) -> None:
+        super().__init__()
+        self.matrix = matrix
+
+    def forward(self, ids: torch.Tensor) -> torch.Tensor:
+        return torch.from_numpy(self.matrix.look_up(ids.ravel().numpy())).view(*ids.shape, -1)
+
+
+def pack_model(model: nn.Module, team: Team, quantize: bool) -> int:
+    """Replace the layers that we know, make the rest float32, and return the bytes packed."""
+    arena = Arena()
+    matrices: dict[int, Matrix] = {}
+    users = Counter(
+        weight.data_ptr() for _, weight in model.named_parameters(remove_duplicate=False)
+    )
+    # Exact types only: a subclass may compute something else.
+    layers: list[tuple[str, Any]] = [
+        (name, layer)
+        for name, layer in model.named_modules()
+        if type(layer) in (nn.Linear, Conv1D, nn.Embedding)
+    ]
+    for name, layer in layers:
+        key = layer.weight.data_ptr()
+        if key not in matrices:
+            weight = layer.weight.T if type(layer) is Conv1D else layer.weight
+            matrices[key] = Matrix(weight, arena, quantize)
+        if type(layer) is nn.Embedding:
+            model.set_submodule(name, PackedEmbedding(matrices[key]))
+        else:
+            model.set_submodule(name, PackedLinear(matrices[key], layer.bias, team))
+        users[key] -= 1
+        if not users[key]:
+            _discard(layer.weight)
+    for parameter in model.parameters():
+        # Always a copy, so that nothing holds on to the mapped file.
+        parameter.data = parameter.data.to(torch.float32, copy=True)
+    model.float()
+    return sum(matrix.memory.nbytes for matrix in matrices.values())
+
+
+def _discard(weight: torch.Tensor) -> None:
+    """Give back the pages of a weight that nothing will read again.
+
+    A checkpoint is one mapping that lives as long as any of its tensors, so without this the
+    process would hold the model twice by the end of packing.
+    """
+    start = weight.data_ptr() + -weight.data_ptr() % mmap.PAGESIZE
+    size = (weight.data_ptr() + weight.nbytes - start) // mmap.PAGESIZE * mmap.PAGESIZE
+    if size > 0 and weight.is_contiguous():
+        ctypes.CDLL(None).madvise(ctypes.c_void_p(start), ctypes.c_size_t(size), mmap.MADV_DONTNEED)
