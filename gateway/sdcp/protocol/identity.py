@@ -1,0 +1,44 @@
+"""Who a peer is, and how identifiers are spelled in paths."""
+
+import base64
+import re
+from dataclasses import dataclass
+from enum import StrEnum
+
+SESSION_ID_BYTES = 16
+
+
+class Role(StrEnum):
+    """The organisational unit of a certificate."""
+
+    ROUTER = "router"
+    DRAFTER = "drafter"
+    VERIFIER = "verifier"
+    CACHE = "cache"
+    FRONTEND = "frontend"
+    OPERATOR = "operator"
+
+
+@dataclass(frozen=True, slots=True)
+class Peer:
+    """The holder of a verified client certificate."""
+
+    uri: str
+    role: Role
+
+
+def to_base64url(data: bytes) -> str:
+    return base64.urlsafe_b64encode(data).rstrip(b"=").decode()
+
+
+def from_base64url(text: str) -> bytes:
+    if not re.fullmatch(r"[A-Za-z0-9_-]*", text):
+        raise ValueError("not base64url")
+    return base64.urlsafe_b64decode(text + "=" * (-len(text) % 4))
+
+
+def parse_session_id(text: str) -> bytes:
+    session = from_base64url(text)
+    if len(session) != SESSION_ID_BYTES:
+        raise ValueError("not a session id")
+    return session

@@ -1,0 +1,236 @@
+"""The messages of sections 4.1 and 5.2. Members after an "Extension" comment are ours."""
+
+from enum import IntEnum
+from typing import Annotated, Any, Final
+
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    ConfigDict,
+    Field,
+    PlainSerializer,
+    model_validator,
+)
+
+M_LIMIT: Final = 64
+
+
+class Action(IntEnum):
+    """What follows a round. The same codes name a session's state."""
+
+    CONTINUE = 0
+    REDUCE = 1
+    SWITCH = 2
+    SELF_DECODE = 3
+    FINISH = 4
+    FAIL = 5
+
+
+class Rule(IntEnum):
+    GREEDY = 1
+    SAMPLING = 2
+
+
+class StatusRole(IntEnum):
+    DRAFTER = 1
+    VERIFIER = 2
+
+
+LADDER: Final = (Action.REDUCE, Action.SWITCH, Action.SELF_DECODE, Action.FAIL)
+CLOSED: Final = (Action.FINISH, Action.FAIL)
+
+
+def _action(code: int) -> Action:
+    return Action(min(code, Action.FAIL))  # section 5.2: an unknown action means "fail"
+
+
+def _rung(code: int) -> int:
+    if code not in LADDER:
+        raise ValueError("must be reduce, switch, self_decode or fail")
+    return code
+
+
+Uint = Annotated[int, Field(ge=0, lt=2**64), PlainSerializer(int)]
+Positive = Annotated[int, Field(ge=1, lt=2**64)]
+Percent = Annotated[int, Field(ge=0, le=100)]
+Permille = Annotated[int, Field(ge=0, le=1000)]
+Tokens = list[Annotated[int, Field(ge=0, lt=2**64)]]
+Hash32 = Annotated[bytes, Field(min_length=32, max_length=32)]
+Bytes16 = Annotated[bytes, Field(min_length=16, max_length=16)]
+Uri = Annotated[str, Field(max_length=2048)]
+ActionCode = Annotated[Uint, AfterValidator(_action)]
+
+
+class Message(BaseModel):
+    """A frozen value that is valid once built. Unknown keys are ignored."""
+
+    model_config = ConfigDict(strict=True, frozen=True, validate_by_name=True)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _refuse_null(cls, data: Any, info: Any) -> Any:
+        # The CDDL has no null. Reading one as "absent" would change a contract's digest.
+        if info.context and isinstance(data, dict) and None in data.values():
+            for name in cls.model_fields:
+                if data.get(name, True) is None:
+                    raise ValueError(f"{name} must not be null")
+        return data
+
+
+class Sampling(Message):
+    temperature_milli: Uint | None = None
+    top_k: Uint | None = None
+    top_p_milli: Permille | None = None
+    seed: Uint | None = None
+
+
+class ContractSampling(Sampling):
+    model_config = ConfigDict(extra="forbid")
+
+
+class Contract(Message):
+    model_config = ConfigDict(extra="forbid")
+
+    target: Hash32
+    tokenizer: Hash32
+    drafters: Annotated[list[Hash32], Field(min_length=1)] | None = None
+    rule: Uint
+    sampling: ContractSampling | None = None
+    m_max: Annotated[int, Field(ge=1, le=M_LIMIT)]
+    max_new: Uint
+    stop: Tokens
+    low_rounds: Positive
+    low_ratio: Percent | None = None
+    fallback: Annotated[list[Annotated[Uint, AfterValidator(_rung)]], Field(min_length=1)]
+    self_load: Percent | None = None
+    self_max: Uint | None = None
+    scope: Bytes16 | None = None
+
+
+class Resume(Message):
+    round: Uint
+    committed: Uint
+    digest: Hash32
+    committed_tokens: Uri
+    target_kv: Uri | None = None
+
+
+class SessionOpen(Message):
+    session: Bytes16
+    epoch: Uint
+    contract: Contract
+    prompt: Tokens | Uri
+    prompt_kv: Uri | None = None
+    commit_log: Uri
+    resume: Resume | None = None
+
+
+class SessionState(Message):
+    session: Bytes16
+    epoch: Uint
+    round: Uint
+    committed: Uint
+    digest: Hash32
+    state: ActionCode | None = None
+    # Extension
+    m_cap: Positive | None = None
+    sampling: Sampling | None = None
+    busy: bool | None = None
+
+
+class Assignment(Message):
+    session: Bytes16
+    epoch: Uint
+    contract: Contract
+    verifier: Uri
+    drafter: Uri
+    prompt: Tokens | Uri
+    round: Uint
+    sampling: Sampling | None = None
+    committed: Uint
+    digest: Hash32
+    committed_tokens: Uri | None = None
+    m_init: Uint
+    # Extension
+    assign_seq: Uint | None = None
+
+
+class Status(Message):
+    instance: Uri
+    role: Annotated[Uint, Field(ge=1, le=2)]
+    load: Percent
+    queue: Uint
+    accept_milli: Permille | None = None
+    cache_mbps: Uint | None = None
+    ttl_ms: Uint
+    # Extension
+    model: Hash32 | None = None
+    tokenizer: Hash32 | None = None
+    context: Uint | None = None
+    boot_id: Bytes16 | None = None
+    capacity: Positive | None = None
+
+
+class Proposal(Message):
+    session: Bytes16
+    epoch: Uint
+    round: Uint
+    drafter: Uri
+    base: Uint
+    base_digest: Hash32
+    tokens: Annotated[Tokens, Field(min_length=1)]
+    q_rows: Uri | None = None
+    draft_kv: Uri | None = None
+    status: Status
+
+
+class Verdict(Message):
+    session: Bytes16
+    epoch: Uint
+    round: Uint
+    accepted: Uint
+    emitted: Tokens
+    committed: Uint
+    digest: Hash32
+    action: ActionCode
+    m_cap: Uint
+    low: Uint
+    load: Percent
+    # Extension
+    sampling: Sampling | None = None
+
+
+class Tally(Message):
+    """Extension: how speculation has gone for a session so far."""
+
+    rounds: Uint
+    proposed: Uint
+    accepted: Uint
+
+
+class Output(Message):
+    session: Bytes16
+    epoch: Uint
+    start: Uint = Field(alias="from")
+    tokens: Tokens
+    final: bool
+    finish: ActionCode | None = None
+    # Extension
+    committed: Uint | None = None
+    digest: Hash32 | None = None
+    tally: Tally | None = None
+    reason: str | None = None
+
+
+class Event(Message):
+    session: Bytes16
+    epoch: Uint
+    kind: ActionCode
+    committed: Uint
+    digest: Hash32
+
+
+class Policy(Message):
+    session: Bytes16
+    from_round: Uint
+    sampling: Sampling

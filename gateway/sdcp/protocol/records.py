@@ -1,0 +1,69 @@
+"""What the commit log stores (section 6.8). Every value carries its format version, `v`."""
+
+from typing import Any, Literal
+
+from sdcp.protocol import codec
+from sdcp.protocol.messages import Contract, Message, Sampling, Tokens, Uint, Uri, Verdict
+from sdcp.protocol.problems import Malformed
+
+
+class Stored(Message):
+    v: Literal[1] = 1
+
+
+class Fence(Stored):
+    """Who may append."""
+
+    epoch: Uint
+    owner: Uri
+
+
+class Opening(Stored):
+    """Record 0."""
+
+    kind: Literal["opening"] = "opening"
+    contract: Contract
+    prompt: Tokens
+
+
+class Round(Stored):
+    """A commit record. It holds all that a successor needs to go on from this round."""
+
+    kind: Literal["round"] = "round"
+    verdict: Verdict
+    drafter: Uri | None = None  # absent when self-decoded
+    m: Uint
+    c: Uint
+    g: Uint
+    j: Uint
+
+
+class PolicyChange(Stored):
+    kind: Literal["policy"] = "policy"
+    epoch: Uint
+    from_round: Uint
+    sampling: Sampling
+
+
+class Failure(Stored):
+    """The session ended between rounds: cancelled, abandoned, or refused by the model."""
+
+    kind: Literal["failure"] = "failure"
+    epoch: Uint
+    reason: str
+
+
+Record = Round | PolicyChange | Failure
+
+_KINDS: dict[Any, type[Record]] = {"round": Round, "policy": PolicyChange, "failure": Failure}
+
+
+def decode_record(data: bytes) -> Record:
+    item = codec.parse(data)
+    if not isinstance(item, dict) or item.get("kind") not in _KINDS:
+        raise Malformed("not a commit log record")
+    return codec.validate(_KINDS[item["kind"]], item)
+
+
+def epoch_of(record: Record) -> int:
+    return record.verdict.epoch if isinstance(record, Round) else record.epoch

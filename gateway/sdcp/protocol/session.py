@@ -1,0 +1,300 @@
+"""Every transition of a session at its verifier (sections 6.1 and 6.3 to 6.7).
+
+Methods that return a record change nothing. The caller must append the record to the commit
+log, and only then pass it to `apply`: so no token is visible before it is durable, and a
+successor that applies the same records is in the same state.
+"""
+
+from collections.abc import Iterable, Sequence
+
+from sdcp.protocol import escalation
+from sdcp.protocol.digests import extend_digest, prompt_digest
+from sdcp.protocol.escalation import Counters
+from sdcp.protocol.messages import (
+    CLOSED,
+    Action,
+    Assignment,
+    Contract,
+    Event,
+    Output,
+    Policy,
+    Proposal,
+    Rule,
+    Sampling,
+    SessionState,
+    Tally,
+    Verdict,
+)
+from sdcp.protocol.problems import (
+    BadContract,
+    BadProposal,
+    Conflict,
+    Limit,
+    Malformed,
+    NotAssigned,
+    Overloaded,
+    SessionClosed,
+    StaleBase,
+    StaleEpoch,
+)
+from sdcp.protocol.records import Failure, Opening, PolicyChange, Record, Round
+
+MAX_OUTPUT_TOKENS = 4096
+MAX_POLICIES = 1024
+
+# The draft's action codes, read as states.
+ACTIVE = Action.CONTINUE
+AWAITING_DRAFTER = Action.SWITCH
+SELF_DECODING = Action.SELF_DECODE
+
+
+def check_prompt(contract: Contract, prompt: Sequence[int], vocab: int) -> None:
+    """What drafter and verifier both require before a token reaches their model."""
+    if contract.rule not in tuple(Rule):
+        raise BadContract(f"acceptance rule {contract.rule} is not supported")
+    if not prompt:
+        raise BadContract("the prompt is empty")
+    if max(prompt) >= vocab:
+        raise BadContract(f"prompt token {max(prompt)} is outside the vocabulary of {vocab}")
+
+
+class Session:
+    def __init__(
+        self, session_id: bytes, epoch: int, opening: Opening, records: Iterable[Record] = ()
+    ) -> None:
+        self.id = session_id
+        self.epoch = epoch
+        self.opening = opening
+        self.contract = opening.contract
+        self.output: list[int] = []
+        self.digest = prompt_digest(opening.contract, opening.prompt)
+        self.round = 0
+        self.counters = Counters()
+        self.m_cap = self.contract.m_max
+        self.phase = AWAITING_DRAFTER if self.contract.max_new else Action.FINISH
+        self.drafter: str | None = None
+        self.failure_reason: str | None = None
+        self._stop = frozenset(self.contract.stop)
+        self._assign_seq = -1
+        self._policies: list[PolicyChange] = []
+        self._verdicts: dict[int, tuple[str, Verdict]] = {}  # of proposals, by round
+        self._proposed = self._accepted = 0
+        self._period_tokens = 0
+        for record in records:
+            self.apply(record)
+
+    @property
+    def closed(self) -> bool:
+        return self.phase in CLOSED
+
+    @property
+    def remaining(self) -> int:
+        return self.contract.max_new - len(self.output)
+
+    def sampling(self, round_: int) -> Sampling:
+        return self._updated_sampling(round_) or self.contract.sampling or Sampling()
+
+    def _updated_sampling(self, round_: int) -> Sampling | None:
+        # The newest policy that has begun wins.
+        return next((p.sampling for p in reversed(self._policies) if p.from_round <= round_), None)
+
+    # Messages
+
+    def state(self, busy: bool | None = None) -> SessionState:
+        return SessionState(
+            session=self.id,
+            epoch=self.epoch,
+            round=self.round,
+            committed=len(self.output),
+            digest=self.digest,
+            state=self.phase,
+            m_cap=self.m_cap,
+            sampling=self._updated_sampling(self.round + 1),
+            busy=busy,
+        )
+
+    def event(self) -> Event:
+        return Event(
+            session=self.id,
+            epoch=self.epoch,
+            kind=self.phase,
+            committed=len(self.output),
+            digest=self.digest,
+        )
+
+    def tally(self) -> Tally:
+        return Tally(rounds=self.round, proposed=self._proposed, accepted=self._accepted)
+
+    def output_from(self, start: int) -> Output:
+        start = max(start, 1)
+        end = start - 1 + MAX_OUTPUT_TOKENS
+        final = self.closed and end >= len(self.output)
+        return Output(
+            session=self.id,
+            epoch=self.epoch,
+            start=start,
+            tokens=self.output[start - 1 : end],
+            final=final,
+            finish=self.phase if final else None,
+            committed=len(self.output),
+            digest=self.digest,
+            tally=self.tally(),
+            reason=self.failure_reason if final else None,
+        )
+
+    # Transitions that the log does not hold: after a failover the router makes them again.
+
+    def assign(self, assignment: Assignment) -> None:
+        self._check_epoch(assignment.epoch)
+        if assignment.contract != self.contract:
+            raise BadContract("the contract is not the one that opened the session")
+        if not 1 <= assignment.m_init <= self.contract.m_max:
+            raise Limit(f"m_init must be from 1 to {self.contract.m_max}")
+        self.check_open()
+        if self.phase == SELF_DECODING:
+            return  # the period's closing event asks for a drafter again
+        if assignment.assign_seq is not None:
+            if assignment.assign_seq <= self._assign_seq:
+                return
+            self._assign_seq = assignment.assign_seq
+        self.drafter, self.m_cap, self.phase = assignment.drafter, assignment.m_init, ACTIVE
+
+    def begin_self_decoding(self, load: int) -> None:
+        self.check_open()
+        if self.phase != SELF_DECODING and not escalation.may_self_decode(self.contract, load):
+            raise Conflict(f"the contract does not permit self-decoding at load {load}")
+        self.phase = SELF_DECODING
+
+    # Checks
+
+    def check_open(self) -> None:
+        if self.closed:
+            raise SessionClosed("the session has ended")
+
+    def _check_epoch(self, epoch: int) -> None:
+        if epoch != self.epoch:
+            raise StaleEpoch(f"the session is in epoch {self.epoch}, not {epoch}")
+
+    def admit(self, proposal: Proposal, sender: str, vocab: int) -> Verdict | None:
+        """Steps 1 to 4 of section 6.3. Returns the verdict to replay, or None to go on."""
+        earner, verdict = self._verdicts.get(proposal.round, (None, None))
+        assigned = sender == self.drafter and (self.phase == ACTIVE or self.closed)
+        earned_last = sender == earner and proposal.round == next(reversed(self._verdicts))
+        claims = {proposal.drafter, proposal.status.instance}
+        if claims != {sender} or not (assigned or earned_last):
+            raise NotAssigned("this drafter is not assigned to the session")
+        self._check_epoch(proposal.epoch)
+        if sender == earner:
+            return verdict
+        self.check_open()
+        position = (proposal.round, proposal.base, proposal.base_digest)
+        if position != (self.round + 1, len(self.output), self.digest):
+            raise StaleBase("the proposal does not extend the committed prefix", self.state())
+        if len(proposal.tokens) > self.m_cap:
+            raise Limit(f"{len(proposal.tokens)} tokens proposed, and m_cap is {self.m_cap}")
+        if max(proposal.tokens) >= vocab:
+            raise BadProposal(f"token {max(proposal.tokens)} is outside the vocabulary of {vocab}")
+        if self.contract.rule == Rule.SAMPLING and proposal.q_rows is None:
+            raise BadProposal("rule 2 needs q_rows")
+        return None
+
+    # Records
+
+    def judge(self, proposal: Proposal, accepted: int, additional: int, load: int) -> Round:
+        m = len(proposal.tokens)
+        emitted, finished = self._truncate([*proposal.tokens[:accepted], additional])
+        low = escalation.is_low(self.contract, accepted, m)
+        action, counters = escalation.escalate(self.contract, self.counters, low, load)
+        if finished:
+            action = Action.FINISH
+        m_cap = escalation.next_m_cap(self.contract, self.m_cap, action, low, load)
+        verdict = self._verdict(emitted, min(accepted, len(emitted)), action, m_cap, counters, load)
+        return Round(verdict=verdict, drafter=proposal.drafter, m=m, **counters._asdict())
+
+    def self_decoded(self, token: int, load: int) -> Round:
+        emitted, finished = self._truncate([token])
+        self_max = self.contract.self_max
+        spent = self_max is not None and self._period_tokens + 1 >= self_max
+        if finished:
+            action = Action.FINISH
+        elif spent or not escalation.may_self_decode(self.contract, load):
+            action = Action.SWITCH
+        else:
+            action = Action.SELF_DECODE
+        verdict = self._verdict(emitted, 0, action, self.m_cap, self.counters, load)
+        return Round(verdict=verdict, m=0, **self.counters._asdict())
+
+    def change_policy(self, policy: Policy) -> PolicyChange | None:
+        """Returns None for a retry of the last change."""
+        if policy.session != self.id:
+            raise Malformed("the policy names another session")
+        for last in self._policies[-1:]:
+            if (last.from_round, last.sampling) == (policy.from_round, policy.sampling):
+                return None
+        self.check_open()
+        if policy.from_round <= self.round:
+            raise StaleBase(f"round {policy.from_round} already has a verdict", self.state())
+        if len(self._policies) >= MAX_POLICIES:
+            raise Overloaded(f"a session takes at most {MAX_POLICIES} policy changes")
+        return PolicyChange(
+            epoch=self.epoch, from_round=policy.from_round, sampling=policy.sampling
+        )
+
+    def fail(self, reason: str) -> Failure | None:
+        return None if self.closed else Failure(epoch=self.epoch, reason=reason)
+
+    def _truncate(self, tokens: list[int]) -> tuple[list[int], bool]:
+        tokens = tokens[: self.remaining]
+        for index, token in enumerate(tokens):
+            if token in self._stop:
+                return tokens[: index + 1], True
+        return tokens, len(tokens) == self.remaining
+
+    def _verdict(
+        self,
+        emitted: list[int],
+        accepted: int,
+        action: Action,
+        m_cap: int,
+        counters: Counters,
+        load: int,
+    ) -> Verdict:
+        return Verdict(
+            session=self.id,
+            epoch=self.epoch,
+            round=self.round + 1,
+            accepted=accepted,
+            emitted=emitted,
+            committed=len(self.output) + len(emitted),
+            digest=extend_digest(self.digest, emitted),
+            action=action,
+            m_cap=m_cap,
+            low=counters.c,
+            load=load,
+            sampling=self._updated_sampling(self.round + 2),
+        )
+
+    def apply(self, record: Record) -> None:
+        match record:
+            case PolicyChange():
+                self._policies.append(record)
+            case Failure():
+                self.phase, self.failure_reason = Action.FAIL, record.reason
+            case Round():
+                self._apply_round(record)
+
+    def _apply_round(self, record: Round) -> None:
+        verdict = record.verdict
+        self.output += verdict.emitted
+        self.round, self.digest, self.m_cap = verdict.round, verdict.digest, verdict.m_cap
+        self.counters = Counters(record.c, record.g, record.j)
+        self._proposed += record.m
+        self._accepted += verdict.accepted
+        if record.drafter is not None:
+            self._verdicts[verdict.round] = (record.drafter, verdict)
+        in_period = record.drafter is None and verdict.action == Action.SELF_DECODE
+        self._period_tokens = self._period_tokens + 1 if in_period else 0
+        if verdict.action not in (Action.CONTINUE, Action.REDUCE):
+            self.phase = Action(verdict.action)
+        if verdict.action == Action.FAIL:
+            self.failure_reason = "the drafts kept being rejected, and the fallback list ran out"
