@@ -1,0 +1,125 @@
+"""All that the roles ask of the outside world. Adapters and the simulation implement it."""
+
+from collections.abc import AsyncIterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Protocol, Self
+
+from sdcp.protocol import problems
+from sdcp.protocol.identity import Peer
+from sdcp.protocol.q_rows import QRows
+
+
+class NoAnswer(problems.Unavailable):
+    """A peer, the store or the model did not answer. The call may still have taken effect."""
+
+
+# HTTP
+
+
+@dataclass(frozen=True, slots=True)
+class Request:
+    method: str
+    path: str  # relative to a base URI
+    query: Mapping[str, str] = field(default_factory=dict)
+    body: bytes = b""
+    content_type: str = ""
+    accept: str = ""
+
+
+@dataclass(frozen=True, slots=True)
+class Response:
+    status: int
+    body: bytes = b""
+    content_type: str = ""
+
+    @classmethod
+    def of_problem(cls, problem: problems.Problem) -> Self:
+        return cls(problem.status, problem.to_json(), problems.MEDIA_TYPE)
+
+
+class Transport(Protocol):
+    async def send(self, base_uri: str, request: Request, timeout_s: float) -> Response: ...
+
+
+class Gateway(Protocol):
+    """A role, as the server that hosts it sees it."""
+
+    def start(self) -> None: ...
+
+    async def handle(self, peer: Peer, request: Request) -> Response: ...
+
+    async def drain(self) -> None:
+        """Hand the work in progress to other instances."""
+
+
+# The store: the part of etcd's data model that we use
+
+
+@dataclass(frozen=True, slots=True)
+class Entry:
+    key: str
+    value: bytes | None  # None in a watch means deleted
+    revision: int
+
+
+@dataclass(frozen=True, slots=True)
+class Holds:
+    """A guard: the key has this value, or with None, does not exist."""
+
+    key: str
+    value: bytes | None
+
+
+@dataclass(frozen=True, slots=True)
+class Put:
+    key: str
+    value: bytes
+
+
+@dataclass(frozen=True, slots=True)
+class Delete:
+    key: str
+    prefix: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class Outcome:
+    succeeded: bool
+    revision: int
+    found: Mapping[str, Entry]  # after a failure, the guarded keys that exist
+
+
+class Store(Protocol):
+    """Reads are linearizable. Every method raises NoAnswer when the outcome is unknown."""
+
+    async def get(self, key: str) -> Entry | None: ...
+
+    async def scan(self, prefix: str) -> tuple[list[Entry], int]:
+        """The entries under a prefix in key order, and the revision of that snapshot."""
+
+    async def last(self, prefix: str) -> Entry | None: ...
+
+    async def transact(
+        self, guards: Sequence[Holds], writes: Sequence[Put | Delete]
+    ) -> Outcome: ...
+
+    def watch(self, prefix: str, after_revision: int) -> AsyncIterator[Entry]:
+        """Changes, until the watch is lost and NoAnswer is raised."""
+
+    async def compact(self, revision: int) -> None: ...
+
+
+# The model: see docs/models.md for the fields
+
+
+@dataclass(frozen=True, slots=True)
+class ModelMessage:
+    """A call to a model, or its result."""
+
+    fields: Mapping[str, Any]
+    q: QRows | None = None
+
+
+class Model(Protocol):
+    async def run(self, calls: Sequence[ModelMessage]) -> list[ModelMessage]:
+        """Run the calls as one batch."""

@@ -1,0 +1,1 @@
+"""The four roles: async orchestration over the interfaces in `sdcp.ports`."""

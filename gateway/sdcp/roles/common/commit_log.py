@@ -1,0 +1,124 @@
+"""The commit log (section 6.8) as keys in the store. docs/storage.md gives the layout."""
+
+import asyncio
+from dataclasses import dataclass
+
+from sdcp.ports import Delete, Holds, NoAnswer, Put, Store
+from sdcp.protocol import codec
+from sdcp.protocol.identity import parse_session_id, to_base64url
+from sdcp.protocol.problems import StaleEpoch
+from sdcp.protocol.records import Fence, Opening, Record, decode_record
+from sdcp.roles.common.node import backoff, now
+
+
+@dataclass(frozen=True, slots=True)
+class History:
+    fence: Fence
+    opening: Opening
+    records: list[Record]
+
+
+class CommitLogs:
+    """The logs of one cluster."""
+
+    def __init__(self, store: Store, cluster: str) -> None:
+        self.store = store
+        self.root = f"/sdcp/{cluster}/"
+        self.template = f"etcd://{cluster}/sessions/{{id}}"
+
+    def reference(self, session: bytes) -> str:
+        return self.template.format(id=to_base64url(session))
+
+    def fence_key(self, session: bytes) -> str:
+        return f"{self.root}fences/{to_base64url(session)}"
+
+    def record_key(self, session: bytes, number: int) -> str:
+        return f"{self._records_prefix(session)}{number:010}"
+
+    def _records_prefix(self, session: bytes) -> str:
+        return f"{self.root}records/{to_base64url(session)}/"
+
+    # Steps of transactions, so that a router can join them with its own.
+
+    def absent(self, session: bytes) -> Holds:
+        return Holds(self.fence_key(session), None)
+
+    def held_by(self, session: bytes, fence: Fence) -> Holds:
+        return Holds(self.fence_key(session), codec.encode(fence))
+
+    def fencing(self, session: bytes, fence: Fence) -> Put:
+        return Put(self.fence_key(session), codec.encode(fence))
+
+    def creation(self, session: bytes, fence: Fence, opening: Opening) -> list[Put]:
+        first = Put(self.record_key(session, 0), codec.encode(opening))
+        return [self.fencing(session, fence), first]
+
+    def deletion(self, session: bytes) -> list[Delete]:
+        return [Delete(self.fence_key(session)), Delete(self._records_prefix(session), prefix=True)]
+
+    # Reads
+
+    async def fence(self, session: bytes) -> Fence | None:
+        entry = await self.store.get(self.fence_key(session))
+        return codec.decode(Fence, entry.value) if entry and entry.value else None
+
+    async def opening(self, session: bytes) -> Opening | None:
+        entry = await self.store.get(self.record_key(session, 0))
+        return codec.decode(Opening, entry.value) if entry and entry.value else None
+
+    async def read(self, session: bytes) -> History | None:
+        # The fence first: records read after it include all that earlier epochs ever wrote.
+        if (fence := await self.fence(session)) is None:
+            return None
+        entries, _ = await self.store.scan(self._records_prefix(session))
+        if not (values := [entry.value for entry in entries if entry.value]):
+            return None
+        records = [decode_record(value) for value in values[1:]]
+        return History(fence, codec.decode(Opening, values[0]), records)
+
+    async def last_revision(self, session: bytes) -> int:
+        entry = await self.store.last(self._records_prefix(session))
+        return entry.revision if entry else 0
+
+    async def sessions(self) -> list[bytes]:
+        prefix = f"{self.root}fences/"
+        entries, _ = await self.store.scan(prefix)
+        return [parse_session_id(entry.key.removeprefix(prefix)) for entry in entries]
+
+
+class LogWriter:
+    """Appends for the owner of one epoch. One append at a time."""
+
+    def __init__(self, logs: CommitLogs, session: bytes, history: History) -> None:
+        self._logs = logs
+        self._session = session
+        self._guard = logs.held_by(session, history.fence)
+        self._next = len(history.records) + 1
+        self.waiting_since: float | None = None
+
+    async def append(self, record: Record) -> None:
+        """Return once the record is durable, or raise StaleEpoch. There is no third outcome.
+
+        A call without an answer may have been applied, so the same bytes are sent until the
+        store says which. Giving up and drawing again could commit two tokens at one index.
+        """
+        put = Put(self._logs.record_key(self._session, self._next), codec.encode(record))
+        self.waiting_since = now()
+        for pause_s in backoff():
+            try:
+                outcome = await self._logs.store.transact(
+                    [self._guard, Holds(put.key, None)], [put]
+                )
+                break
+            except NoAnswer:
+                await asyncio.sleep(pause_s)
+        self.waiting_since = None
+        found = {key: entry.value for key, entry in outcome.found.items()}
+        applied_earlier = found == {self._guard.key: self._guard.value, put.key: put.value}
+        if not (outcome.succeeded or applied_earlier):
+            raise StaleEpoch("the commit log has been fenced")
+        self._next += 1
+
+    async def is_fenced(self) -> bool:
+        entry = await self._logs.store.get(self._guard.key)
+        return entry is None or entry.value != self._guard.value

@@ -1,0 +1,112 @@
+"""What drafters and verifiers share: a model, status reports (section 6.1) and draining."""
+
+import asyncio
+from abc import ABC, abstractmethod
+from functools import partial
+from typing import ClassVar
+
+from sdcp.ports import Model, Request, Response
+from sdcp.protocol.extensions import Usage
+from sdcp.protocol.identity import Peer
+from sdcp.protocol.messages import Event, Status, StatusRole
+from sdcp.protocol.problems import Problem
+from sdcp.roles.common.model_queue import ModelQueue
+from sdcp.roles.common.node import Node, now
+from sdcp.roles.common.objects import Objects
+from sdcp.roles.common.peers import RouterClient, Routers
+from sdcp.roles.common.resources import Call, Resources
+
+_REPORTS_PER_TTL = 4
+_EVENT_PAUSES_S = (0.05, 0.25, 1)
+
+
+class Instance(ABC):
+    role: ClassVar[StatusRole]
+    resources: Resources
+
+    def __init__(self, node: Node, model: Model) -> None:
+        self.node = node
+        self.queue = ModelQueue(node, model)
+        self.objects = Objects(node)
+        self.routers = Routers(node.transport, node.routers, node.timing.call_timeout_s)
+        self.draining = False
+        self._boot_id = node.rng.randbytes(16)
+        self._registered_at = dict.fromkeys(node.routers, False)
+
+    @abstractmethod
+    def sessions(self) -> int:
+        """How many are unfinished."""
+
+    def accept_milli(self) -> int | None:
+        return None
+
+    def fit(self) -> bool:
+        """Whether routers should count on this instance."""
+        return self.queue.healthy and not self.draining
+
+    def load(self) -> int:
+        return min(100, 100 * self.sessions() // self.node.limits.sessions)
+
+    def status(self) -> Status:
+        info = self.queue.info
+        return Status(
+            instance=self.node.uri,
+            role=self.role,
+            load=self.load(),
+            queue=len(self.queue),
+            accept_milli=self.accept_milli(),
+            ttl_ms=round(1000 * self.node.timing.status_ttl_s) if self.fit() else 0,
+            model=info.model,
+            tokenizer=info.tokenizer,
+            context=info.context,
+            boot_id=self._boot_id,
+            capacity=self.node.limits.sessions,
+        )
+
+    def start(self) -> None:
+        period_s = self.node.timing.status_ttl_s / _REPORTS_PER_TTL
+        self.node.every(period_s, self.queue.probe)
+        for router in self.node.routers:
+            self.node.every(period_s, partial(self._report, router))
+
+    async def handle(self, peer: Peer, request: Request) -> Response:
+        return await self.resources.handle(peer, request)
+
+    async def drain(self) -> None:
+        """Withdraw, and serve on until the routers have moved every session."""
+        self.draining = True
+        reports = [self.node.spawn(self._report(router)) for router in self.node.routers]
+        deadline = now() + self.node.timing.drain_s
+        while now() < deadline and (self.sessions() or not all(r.done() for r in reports)):  # noqa: ASYNC110
+            await asyncio.sleep(0.05)
+
+    async def usage(self, _: Call) -> Usage:
+        info = self.queue.info
+        return Usage(
+            load=self.load(),
+            sessions=self.sessions(),
+            model=info.model,
+            tokenizer=info.tokenizer,
+            kv_pages=self.queue.pages_used,
+        )
+
+    def announce(self, event: Event) -> None:
+        self.node.spawn(self._send_event(event))
+
+    async def _send_event(self, event: Event) -> None:
+        # Events are hints. If these tries fail, a router's next check finds the same state.
+        for pause_s in _EVENT_PAUSES_S:
+            try:
+                await self.routers.notify(event)
+                return
+            except Problem as problem:
+                if not problem.transient:
+                    raise
+                await asyncio.sleep(pause_s)
+
+    async def _report(self, router: str) -> None:
+        # An unfit instance sends one status that has already expired, then stays silent.
+        if self.fit() or self._registered_at[router]:
+            self._registered_at[router] = self.fit()
+            timeout_s = self.node.timing.status_ttl_s / 2
+            await RouterClient(self.node.transport, router, timeout_s).report(self.status())

@@ -1,0 +1,93 @@
+"""What one gateway process is given, and how it runs work in the background.
+
+Roles take the time from the event loop and entropy from `Node.rng`, and never iterate over a
+set. That is what lets the simulation replay them from a seed.
+"""
+
+import asyncio
+import logging
+from collections.abc import Awaitable, Callable, Coroutine, Iterator, Sequence
+from dataclasses import dataclass, field
+from random import Random
+from typing import Any, TypeVar
+
+from sdcp.ports import Transport
+from sdcp.protocol.problems import Problem
+from sdcp.tuning import Limits, Timing
+
+log = logging.getLogger(__name__)
+T = TypeVar("T")
+
+
+def now() -> float:
+    return asyncio.get_running_loop().time()
+
+
+def backoff(first_s: float = 0.02, most_s: float = 0.5) -> Iterator[float]:
+    while True:
+        yield first_s
+        first_s = min(2 * first_s, most_s)
+
+
+class Signal:
+    """Wakes everyone who is waiting at that moment."""
+
+    def __init__(self) -> None:
+        self._event = asyncio.Event()
+
+    def notify(self) -> None:
+        self._event.set()
+        self._event.clear()
+
+    async def wait_for(self, condition: Callable[[], object], timeout_s: float) -> None:
+        """Return when the condition holds or the time is up."""
+        if condition():
+            return
+        try:
+            async with asyncio.timeout(timeout_s):
+                while not condition():
+                    await self._event.wait()
+        except TimeoutError:
+            pass
+
+
+@dataclass
+class Node:
+    uri: str
+    transport: Transport
+    rng: Random
+    routers: Sequence[str] = ()
+    caches: Sequence[str] = ()
+    timing: Timing = field(default_factory=Timing)
+    limits: Limits = field(default_factory=Limits)
+    _tasks: set[asyncio.Task[Any]] = field(default_factory=set)
+
+    def spawn(self, work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
+        """Start a task that outlives its caller. A Problem is its ordinary way to fail."""
+        task = asyncio.create_task(work)
+        self._tasks.add(task)
+        task.add_done_callback(self._reap)
+        return task
+
+    def every(self, period_s: float, chore: Callable[[], Awaitable[None]]) -> None:
+        async def repeat() -> None:
+            while True:
+                try:
+                    await chore()
+                except Exception as error:
+                    _report(error)
+                await asyncio.sleep(period_s)
+
+        self.spawn(repeat())
+
+    def _reap(self, task: asyncio.Task[Any]) -> None:
+        self._tasks.discard(task)
+        if not task.cancelled() and (error := task.exception()):
+            _report(error)
+
+
+def _report(error: BaseException) -> None:
+    if isinstance(error, Problem):
+        log.debug("background work stopped: %r", error)
+    else:
+        log.error("background work failed", exc_info=error)

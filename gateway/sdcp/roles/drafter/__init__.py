@@ -1,0 +1,1 @@
+"""The drafter: proposes tokens, and is trusted with nothing."""

@@ -1,0 +1,206 @@
+"""Drafting for one assignment (section 6.2)."""
+
+import asyncio
+import logging
+from dataclasses import dataclass
+from typing import Any
+
+from sdcp.ports import NoAnswer
+from sdcp.protocol.digests import extend_digest, prompt_digest
+from sdcp.protocol.draft_length import Acceptance, best_m
+from sdcp.protocol.identity import to_base64url
+from sdcp.protocol.messages import Action, Assignment, Event, Proposal, Rule, Sampling, Verdict
+from sdcp.protocol.problems import (
+    Conflict,
+    Limit,
+    NotAssigned,
+    Problem,
+    QUnavailable,
+    SessionClosed,
+    StaleBase,
+    StaleEpoch,
+)
+from sdcp.protocol.q_rows import QRows
+from sdcp.roles.common.instance import Instance
+from sdcp.roles.common.kv_cursor import KvCursor, model_sampling
+from sdcp.roles.common.node import backoff, now
+from sdcp.roles.common.peers import VerifierClient
+from sdcp.roles.drafter.experience import Experience
+
+log = logging.getLogger(__name__)
+
+_REPUBLISH_TRIES = 3
+
+
+@dataclass(frozen=True, slots=True)
+class _Draft:
+    tokens: list[int]
+    q: QRows | None
+
+
+class Progress:
+    """What a drafter knows of a session. It carries over to the session's next assignment."""
+
+    def __init__(self, drafter: Instance, assignment: Assignment, prompt: list[int]) -> None:
+        self.kv = KvCursor(drafter.node, drafter.queue, prompt)
+        self.committed = 0
+        self.digest = prompt_digest(assignment.contract, prompt)
+        self.acceptance = Acceptance()
+
+    def extend(self, tokens: list[int]) -> None:
+        self.kv.extend(tokens)
+        self.committed += len(tokens)
+        self.digest = extend_digest(self.digest, tokens)
+
+
+class Job:
+    def __init__(
+        self, drafter: Instance, experience: Experience, assignment: Assignment, progress: Progress
+    ) -> None:
+        self.assignment = assignment
+        self.progress = progress
+        self._drafter = drafter
+        self._node = node = drafter.node
+        self._experience = experience
+        self._verifier = VerifierClient(
+            node.transport, assignment.verifier, node.timing.call_timeout_s
+        )
+        self._contract = contract = assignment.contract
+        self._round = assignment.round
+        self._m_cap = assignment.m_init
+        self._sampling = assignment.sampling or contract.sampling or Sampling()
+
+    async def run(self) -> None:
+        """Draft until the session ends or moves on. On any other failure, hand it back."""
+        assignment = self.assignment
+        try:
+            await self._catch_up(assignment.committed, assignment.digest)
+            while await self._play_round():
+                pass
+        except (NotAssigned, StaleEpoch, SessionClosed):
+            pass
+        except Problem as problem:
+            log.info("session %s: handed back: %r", to_base64url(assignment.session), problem)
+            self._drafter.announce(
+                Event(
+                    session=assignment.session,
+                    epoch=assignment.epoch,
+                    kind=Action.SWITCH,
+                    committed=self.progress.committed,
+                    digest=self.progress.digest,
+                )
+            )
+
+    async def _play_round(self) -> bool:
+        draft = await self._draft()
+        try:
+            verdict = await self._propose(draft)
+        except StaleBase as stale:
+            if (state := stale.state) is None:
+                raise
+            await self._catch_up(state.committed, state.digest)
+            self._round, self._m_cap = state.round, state.m_cap or self._m_cap
+            self._sampling = state.sampling or self._sampling
+            return True
+        # By `emitted`, never by `accepted`: a replayed verdict may answer other tokens.
+        self._adopt(verdict.emitted)
+        await self._catch_up(verdict.committed, verdict.digest)
+        self._round, self._m_cap = verdict.round, verdict.m_cap
+        self._sampling = verdict.sampling or self._sampling
+        return verdict.action in (Action.CONTINUE, Action.REDUCE)
+
+    def _adopt(self, tokens: list[int]) -> None:
+        if max(tokens, default=0) >= self._drafter.queue.info.vocab:
+            raise Conflict("the verifier committed a token outside the vocabulary")
+        self.progress.extend(tokens)
+
+    async def _catch_up(self, committed: int, digest: bytes) -> None:
+        progress, wait_s = self.progress, self._node.timing.output_wait_s
+        while (missing := committed - progress.committed) > 0:
+            start = progress.committed + 1
+            output = await self._verifier.output(self.assignment.session, start, wait_s)
+            if not output.tokens:
+                break
+            self._adopt(output.tokens[:missing])
+        if progress.digest != digest:
+            raise Conflict("the output does not match the verifier's digest")
+
+    async def _draft(self) -> _Draft:
+        progress, contract, experience = self.progress, self._contract, self._experience
+        room = self._drafter.queue.info.context - len(progress.kv)
+        if room < 1:
+            raise Conflict("the session has outgrown the draft model's context")
+        # The verifier adds a token of its own, so the last one needs no draft.
+        wanted = contract.max_new - progress.committed - 1
+        limit = max(1, min(contract.m_max, self._m_cap, room, wanted))
+        m = best_m(progress.acceptance.alpha, experience.draft_s, experience.verify_s, limit)
+        call: dict[str, Any] = {"op": "draft", "m": m, "stop": contract.stop, "sampling": None}
+        call["min_confidence"] = 0.0
+        if contract.rule == Rule.SAMPLING:
+            call["sampling"] = model_sampling(self._sampling)
+            call["draws"] = [self._node.rng.random() for _ in range(m)]
+        started = now()
+        result = await progress.kv.call(call)
+        tokens = result.fields["tokens"]
+        progress.kv.speculated(tokens[:-1])
+        if self._round > self.assignment.round:  # the first round's time is mostly prefill
+            experience.record_drafting(now() - started, len(tokens))
+        return _Draft(tokens, result.q)
+
+    async def _propose(self, draft: _Draft) -> Verdict:
+        """Every retry sends the tokens that were sampled: sampling anew could bias the output."""
+        tries_left = _REPUBLISH_TRIES
+        while True:
+            try:
+                return await self._publish_and_send(draft)
+            except QUnavailable:
+                if not (tries_left := tries_left - 1):
+                    raise
+            except Limit:
+                if len(draft.tokens) == 1:
+                    raise
+                draft = _Draft(draft.tokens[:1], draft.q and draft.q.head(1))
+
+    async def _publish_and_send(self, draft: _Draft) -> Verdict:
+        objects, started = self._drafter.objects, now()
+        q_rows = None
+        if draft.q:
+            q_rows = await objects.publish_q(f"q-{self._node.rng.randbytes(16).hex()}", draft.q)
+        proposal = Proposal(
+            session=self.assignment.session,
+            epoch=self.assignment.epoch,
+            round=self._round + 1,
+            drafter=self._node.uri,
+            base=self.progress.committed,
+            base_digest=self.progress.digest,
+            tokens=draft.tokens,
+            q_rows=q_rows,
+            status=self._drafter.status(),
+        )
+        try:
+            verdict = await self._send_until_answered(proposal)
+        finally:
+            if q_rows:
+                self._node.spawn(objects.release(q_rows))
+        self.progress.acceptance.record(verdict.accepted, len(draft.tokens))
+        self._experience.record_acceptance(verdict.accepted, len(draft.tokens))
+        if self._round > self.assignment.round:
+            self._experience.record_verification(now() - started)
+        return verdict
+
+    async def _send_until_answered(self, proposal: Proposal) -> Verdict:
+        timing = self._node.timing
+        deadline = now() + timing.abandon_s
+        pauses = backoff()
+        # A retry joins the round in progress, so each waits longer to keep their number small.
+        waits = backoff(timing.call_timeout_s, timing.model_timeout_s)
+        wait_s = 0.0
+        while True:
+            try:
+                return await self._verifier.propose(proposal, wait_s)
+            except Problem as problem:
+                if not problem.transient or now() > deadline:
+                    raise
+                if isinstance(problem, NoAnswer):
+                    wait_s = next(waits)
+            await asyncio.sleep(next(pauses))

@@ -1,0 +1,124 @@
+"""The drafter's resources: taking assignments on, and letting them go."""
+
+import asyncio
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from sdcp.ports import Model
+from sdcp.protocol.identity import Role
+from sdcp.protocol.messages import Assignment, StatusRole
+from sdcp.protocol.problems import (
+    BadContract,
+    Forbidden,
+    Malformed,
+    Overloaded,
+    StaleEpoch,
+    Unavailable,
+)
+from sdcp.protocol.session import check_prompt
+from sdcp.roles.common.instance import Instance
+from sdcp.roles.common.node import Node
+from sdcp.roles.common.resources import Call, Resource, Resources
+from sdcp.roles.drafter.experience import Experience
+from sdcp.roles.drafter.job import Job, Progress
+
+
+@dataclass(frozen=True, slots=True)
+class _Running:
+    job: Job
+    prompt: list[int]
+    task: asyncio.Task[None]
+
+
+class Drafter(Instance):
+    role = StatusRole.DRAFTER
+
+    def __init__(self, node: Node, model: Model, verifiers: Sequence[str] = ()) -> None:
+        super().__init__(node, model)
+        self._configured_verifiers = verifiers
+        self._registered_verifiers: list[str] = []
+        self._experience = Experience()
+        self._jobs: dict[bytes, _Running] = {}
+        self.resources = Resources(
+            [
+                Resource("POST", "assignments", [Role.ROUTER], self._assign),
+                Resource("DELETE", "assignments/{id}", [Role.ROUTER], self._withdraw),
+                Resource("GET", "usage", [Role.OPERATOR], self.usage),
+            ]
+        )
+
+    def sessions(self) -> int:
+        return len(self._jobs)
+
+    def accept_milli(self) -> int | None:
+        return self._experience.accept_milli()
+
+    async def _assign(self, call: Call) -> None:
+        assignment = call.body(Assignment)
+        if assignment.drafter != self.node.uri:
+            raise Malformed("the assignment names another drafter")
+        await self._check_verifier(assignment.verifier)
+        prompt = await self.objects.tokens(assignment.prompt)
+        self._check_contract(assignment, prompt)
+        if not self.fit():
+            raise Unavailable("this drafter is not taking sessions")
+
+        running = self._jobs.get(assignment.session)
+        if running is None and self.sessions() >= self.node.limits.sessions:
+            raise Overloaded("this drafter is full")
+        if running and not _supersedes(assignment, running.job.assignment):
+            return
+        if running and _continues(assignment, prompt, running):
+            progress = running.job.progress
+        else:
+            progress = Progress(self, assignment, prompt)
+        job = Job(self, self._experience, assignment, progress)
+        task = self.node.spawn(job.run())
+        self._jobs[assignment.session] = _Running(job, prompt, task)
+        task.add_done_callback(lambda _: self._retire(job))
+        if running:
+            running.task.cancel()
+
+    async def _withdraw(self, call: Call) -> None:
+        running, through = self._jobs.get(call.session), call.number("assign_seq")
+        if running and (through is None or (running.job.assignment.assign_seq or 0) <= through):
+            running.task.cancel()
+
+    def _retire(self, job: Job) -> None:
+        session = job.assignment.session
+        current = self._jobs.get(session)
+        if current and current.job is job:
+            del self._jobs[session]
+        elif current and current.job.progress is job.progress:
+            return
+        self.node.spawn(job.progress.kv.release())
+
+    async def _check_verifier(self, uri: str) -> None:
+        if uri in self._configured_verifiers or uri in self._registered_verifiers:
+            return
+        statuses = await self.routers.instances()
+        self._registered_verifiers = [s.instance for s in statuses if s.role == StatusRole.VERIFIER]
+        if uri not in self._registered_verifiers:
+            raise Forbidden("the verifier is neither configured nor registered with a router")
+
+    def _check_contract(self, assignment: Assignment, prompt: list[int]) -> None:
+        contract, info = assignment.contract, self.queue.info
+        if contract.tokenizer != info.tokenizer:
+            raise BadContract("the tokenizer digest is not this drafter's tokenizer")
+        if contract.drafters and info.model not in contract.drafters:
+            raise BadContract("the contract does not permit this draft model")
+        check_prompt(contract, prompt, info.vocab)
+
+
+def _supersedes(new: Assignment, old: Assignment) -> bool:
+    if new.epoch < old.epoch:
+        raise StaleEpoch(f"the session is in epoch {old.epoch}")
+    if new.epoch > old.epoch or new.assign_seq is None or old.assign_seq is None:
+        return True
+    return new.assign_seq > old.assign_seq
+
+
+def _continues(new: Assignment, prompt: list[int], old: _Running) -> bool:
+    """Whether the KV built for the old assignment serves the new one."""
+    same_session = (new.contract, prompt) == (old.job.assignment.contract, old.prompt)
+    return same_session and new.committed >= old.job.progress.committed

@@ -1,0 +1,1 @@
+"""The router: places sessions, and places them again when something fails."""

@@ -1,0 +1,109 @@
+"""Keeps a session open at a living verifier (section 6.9).
+
+A wrong suspicion is safe: the fence, not the failure detector, decides who may commit.
+"""
+
+import logging
+from contextlib import suppress
+
+from sdcp.ports import NoAnswer
+from sdcp.protocol.identity import to_base64url
+from sdcp.protocol.messages import Resume, SessionOpen, SessionState
+from sdcp.protocol.problems import NotFound, Problem, StaleEpoch, Unavailable
+from sdcp.protocol.session import Session
+from sdcp.roles.common.commit_log import CommitLogs
+from sdcp.roles.common.node import Node
+from sdcp.roles.common.peers import VerifierClient
+from sdcp.roles.router.placements import Outdated, Placement, Placements, Tracked
+from sdcp.roles.router.registry import Registry
+
+log = logging.getLogger(__name__)
+
+
+class Failover:
+    def __init__(
+        self, node: Node, registry: Registry, placements: Placements, logs: CommitLogs
+    ) -> None:
+        self._node = node
+        self._registry = registry
+        self._placements = placements
+        self._logs = logs
+
+    def verifier(self, uri: str) -> VerifierClient:
+        return VerifierClient(self._node.transport, uri, self._node.timing.call_timeout_s)
+
+    async def reach(
+        self, tracked: Tracked, new: bool
+    ) -> tuple[Placement, VerifierClient, SessionState]:
+        placement, state = tracked.placement, None
+        refused = None
+        if self._registry.is_alive(placement.verifier, placement.verifier_boot):
+            try:
+                state = None if new else await self._state(tracked, placement)
+                state = state or await self._open(tracked, placement)
+            except Problem as problem:
+                if not problem.transient or isinstance(problem, Outdated):
+                    raise
+                refused = placement.verifier
+        if state is None:
+            placement = await self._fence(tracked, placement, refused)
+            state = await self._open(tracked, placement)
+        return placement, self.verifier(placement.verifier), state
+
+    async def _state(self, tracked: Tracked, placement: Placement) -> SessionState | None:
+        """None if the verifier answers, but does not hold the session in this epoch."""
+        try:
+            with suppress(NotFound, StaleEpoch):
+                state = await self.verifier(placement.verifier).state(tracked.session)
+                return state if state.epoch == placement.epoch else None
+        except NoAnswer:
+            self._registry.suspect(placement.verifier)
+            raise
+        return None
+
+    async def _fence(self, tracked: Tracked, old: Placement, refused: str | None) -> Placement:
+        opening = await self._placements.opening(tracked)
+        length = len(opening.prompt) + opening.contract.max_new
+        placed = self._placements.counts(without=tracked)
+        for status in self._registry.verifiers(opening.contract, length, placed):
+            if status.instance == refused:
+                continue
+            changes = {
+                "epoch": old.epoch + 1,
+                "verifier": status.instance,
+                "verifier_boot": status.boot_id,
+            }
+            try:
+                # A router that can reach no verifier must not take sessions from those that work.
+                await self._state(tracked, old.model_copy(update=changes))
+            except Unavailable:
+                continue
+            placement = await self._placements.update(tracked, old, **changes)
+            name = to_base64url(tracked.session)
+            log.warning("session %s: epoch %d at %r", name, placement.epoch, placement.verifier)
+            return placement
+        raise Unavailable("no verifier can take the session")
+
+    async def _open(self, tracked: Tracked, placement: Placement) -> SessionState:
+        opening = await self._placements.opening(tracked)
+        return await self.verifier(placement.verifier).open(
+            SessionOpen(
+                session=tracked.session,
+                epoch=placement.epoch,
+                contract=opening.contract,
+                prompt=opening.prompt,
+                commit_log=self._logs.reference(tracked.session),
+                resume=await self._resume(tracked.session) if placement.epoch > 1 else None,
+            )
+        )
+
+    async def _resume(self, session_id: bytes) -> Resume:
+        if (history := await self._logs.read(session_id)) is None:
+            raise Outdated("the session's commit log is gone")
+        session = Session(session_id, history.fence.epoch, history.opening, history.records)
+        return Resume(
+            round=session.round,
+            committed=len(session.output),
+            digest=session.digest,
+            committed_tokens=self._logs.reference(session_id),
+        )

@@ -1,0 +1,43 @@
+"""Keeps the store from growing: retention of ended sessions, and compaction of history."""
+
+from sdcp.ports import Holds
+from sdcp.roles.common.commit_log import CommitLogs
+from sdcp.roles.common.node import Node, now
+from sdcp.roles.router.placements import Placements
+
+
+class Janitor:
+    def __init__(self, node: Node, placements: Placements, logs: CommitLogs) -> None:
+        self._timing = node.timing
+        self._placements = placements
+        self._logs = logs
+        self._compact_to = 0
+        self._quiet: dict[bytes, tuple[int, float]] = {}  # a log's last revision, and since when
+
+    async def delete_ended(self) -> None:
+        ended_before = now() - self._timing.retention_s
+        for tracked in list(self._placements.all.values()):
+            if tracked.placement.finish is not None and tracked.changed_at < ended_before:
+                await self._placements.delete(tracked)
+
+    async def delete_orphans(self) -> None:
+        """Logs with no placement, which an outside router opened, go once they fall silent."""
+        logs, quiet = self._logs, {}
+        silent_before = now() - self._timing.abandon_s - self._timing.retention_s
+        for session in await logs.sessions():
+            if session in self._placements.all:
+                continue
+            revision = await logs.last_revision(session)
+            known, since = self._quiet.get(session, (None, now()))
+            quiet[session] = revision, since if known == revision else now()
+            if quiet[session][1] < silent_before:
+                unplaced = Holds(self._placements.key(session), None)
+                await logs.store.transact([unplaced], logs.deletion(session))
+        self._quiet = quiet
+
+    async def compact(self) -> None:
+        """Drop the history from before the last run, which leaves watchers a period to catch up."""
+        store = self._logs.store
+        revision, self._compact_to = self._compact_to, (await store.transact([], [])).revision
+        if revision:
+            await store.compact(revision)

@@ -1,0 +1,181 @@
+"""Where each session runs: a record in the store, and this router's copy of it.
+
+Every change is a compare-and-swap, so of two routers that act at once, one wins.
+"""
+
+import asyncio
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from sdcp.ports import Delete, Entry, Holds, Put
+from sdcp.protocol import codec
+from sdcp.protocol.extensions import Location
+from sdcp.protocol.identity import parse_session_id, to_base64url
+from sdcp.protocol.messages import ActionCode, Bytes16, Uint, Uri
+from sdcp.protocol.problems import NotFound, Unavailable
+from sdcp.protocol.records import Fence, Opening, Stored
+from sdcp.roles.common.commit_log import CommitLogs
+from sdcp.roles.common.node import now
+
+
+class Placement(Stored):
+    epoch: Uint
+    verifier: Uri
+    verifier_boot: Bytes16 | None = None
+    drafter: Uri | None = None
+    drafter_boot: Bytes16 | None = None
+    assign_seq: Uint = 0
+    speculate: bool
+    cancelled: bool = False
+    finish: ActionCode | None = None
+
+    @property
+    def fence(self) -> Fence:
+        return Fence(epoch=self.epoch, owner=self.verifier)
+
+
+class Outdated(Unavailable):
+    """What we knew of a session has changed. Look again."""
+
+
+@dataclass(eq=False)
+class Tracked:
+    session: bytes
+    placement: Placement
+    entry: Entry
+    # The rest is this router's working memory. Losing it costs nothing.
+    opening: Opening | None = None
+    lock: asyncio.Lock = field(default_factory=asyncio.Lock)
+    worker: asyncio.Task[None] | None = None
+    wanted: bool = False
+    changed_at: float = field(default_factory=now)
+    checked_at: float = field(default_factory=now)
+    reached_at: float = field(default_factory=now)
+    progress_at: float = field(default_factory=now)
+    round: int = 0
+    needs_drafter: bool = False
+    setbacks: int = 0  # drafters that failed since the last round
+    stalls: int = 0
+
+    def location(self) -> Location:
+        placement = self.placement
+        return Location(
+            session=self.session,
+            epoch=placement.epoch,
+            verifier=placement.verifier,
+            drafter=placement.drafter,
+            finish=placement.finish,
+        )
+
+
+class Placements:
+    def __init__(self, logs: CommitLogs, prefix: str) -> None:
+        self.prefix = prefix
+        self.all: dict[bytes, Tracked] = {}
+        self.running: dict[bytes, Tracked] = {}
+        self._logs = logs
+        self._store = logs.store
+        self._creating: Counter[str] = Counter()
+
+    def key(self, session: bytes) -> str:
+        return self.prefix + to_base64url(session)
+
+    def counts(self, without: Tracked | None = None) -> Counter[str]:
+        """Unfinished sessions by instance."""
+        placements = [t.placement for t in self.running.values() if t is not without]
+        uris = (uri for p in placements for uri in (p.verifier, p.drafter) if uri)
+        return Counter(uris) + self._creating
+
+    # Following the store
+
+    def observe(self, entry: Entry) -> None:
+        session = parse_session_id(entry.key.removeprefix(self.prefix))
+        tracked = self.all.get(session)
+        if tracked and tracked.entry.revision >= entry.revision:
+            return
+        if entry.value is None:
+            self._forget(session)
+            return
+        placement = codec.decode(Placement, entry.value)
+        tracked = self.all[session] = tracked or Tracked(session, placement, entry)
+        tracked.placement, tracked.entry = placement, entry
+        tracked.changed_at = tracked.progress_at = now()
+        if placement.finish is None:
+            self.running[session] = tracked
+        else:
+            self.running.pop(session, None)
+            tracked.opening = None
+
+    def forget_missing(self, snapshot: Sequence[Entry], revision: int) -> None:
+        present = {entry.key for entry in snapshot}
+        for key in [t.entry.key for t in self.all.values() if t.entry.key not in present]:
+            self.observe(Entry(key, None, revision))
+
+    def _forget(self, session: bytes) -> None:
+        self.all.pop(session, None)
+        self.running.pop(session, None)
+
+    # Reading
+
+    async def find(self, session: bytes) -> Tracked:
+        return self.all.get(session) or await self.refresh(session)
+
+    async def refresh(self, session: bytes) -> Tracked:
+        known = self.all.get(session)
+        if entry := await self._store.get(self.key(session)):
+            self.observe(entry)
+        elif known:
+            self._forget(session)
+        if session not in self.all:
+            raise NotFound("no such session")
+        return self.all[session]
+
+    async def opening(self, tracked: Tracked) -> Opening:
+        opening = tracked.opening or await self._logs.opening(tracked.session)
+        if opening is None:
+            raise NotFound("the session's commit log is gone")
+        if tracked.placement.finish is None:
+            tracked.opening = opening
+        return opening
+
+    # Writing
+
+    async def create(self, session: bytes, placement: Placement, opening: Opening) -> bool:
+        """Store the contract and prompt before the open. False if the session exists."""
+        put = Put(self.key(session), codec.encode(placement))
+        writes = [put, *self._logs.creation(session, placement.fence, opening)]
+        self._creating[placement.verifier] += 1
+        try:
+            outcome = await self._store.transact([self._logs.absent(session)], writes)
+        finally:
+            self._creating -= Counter([placement.verifier])
+        if outcome.succeeded:
+            self.observe(Entry(put.key, put.value, outcome.revision))
+            self.all[session].opening = opening
+        return outcome.succeeded
+
+    async def update(self, tracked: Tracked, seen: Placement, **changes: Any) -> Placement:
+        """Replace `seen`. A new epoch appends the fence in the same transaction."""
+        session, new = tracked.session, seen.model_copy(update=changes)
+        if seen != tracked.placement:
+            raise Outdated("another router changed the session")
+        put = Put(tracked.entry.key, codec.encode(new))
+        guards, writes = [Holds(put.key, tracked.entry.value)], [put]
+        if new.epoch != seen.epoch:
+            guards.append(self._logs.held_by(session, seen.fence))
+            writes.append(self._logs.fencing(session, new.fence))
+        outcome = await self._store.transact(guards, writes)
+        if not outcome.succeeded:
+            self.observe(outcome.found.get(put.key) or Entry(put.key, None, outcome.revision))
+            raise Outdated("another router changed the session")
+        self.observe(Entry(put.key, put.value, outcome.revision))
+        return new
+
+    async def delete(self, tracked: Tracked) -> None:
+        key = tracked.entry.key
+        outcome = await self._store.transact(
+            [], [Delete(key), *self._logs.deletion(tracked.session)]
+        )
+        self.observe(Entry(key, None, outcome.revision))

@@ -1,0 +1,202 @@
+"""Brings a session from whatever state it is in to a running one (sections 6.1 and 6.9).
+
+There is one procedure, `settle`. A new session, an event, an expired status, a front end that
+lost its stream and the periodic check all run it, so a lost message only delays the repair.
+"""
+
+import logging
+
+from sdcp.ports import NoAnswer
+from sdcp.protocol.identity import to_base64url
+from sdcp.protocol.messages import CLOSED, Action, Assignment, SessionState, Status
+from sdcp.protocol.problems import Conflict, Problem, SessionClosed, StaleEpoch, Unavailable
+from sdcp.protocol.session import ACTIVE, SELF_DECODING
+from sdcp.roles.common.node import Node, now
+from sdcp.roles.common.peers import DrafterClient, VerifierClient
+from sdcp.roles.router.failover import Failover
+from sdcp.roles.router.placements import Outdated, Placement, Placements, Tracked
+from sdcp.roles.router.registry import Registry
+
+log = logging.getLogger(__name__)
+
+_ATTEMPTS = 4
+_MAX_STALL_DOUBLINGS = 3
+
+
+class Reconciler:
+    def __init__(
+        self, node: Node, registry: Registry, placements: Placements, failover: Failover
+    ) -> None:
+        self._node = node
+        self._registry = registry
+        self._placements = placements
+        self._failover = failover
+
+    async def patrol(self) -> None:
+        for tracked in self._placements.running.values():
+            due = now() - tracked.checked_at >= self._node.timing.check_s
+            if not tracked.lock.locked() and (due or self._lost_an_instance(tracked)):
+                self.wake(tracked)
+
+    def wake(self, tracked: Tracked) -> None:
+        tracked.wanted = True
+        if tracked.worker is None:
+            tracked.worker = self._node.spawn(self._work(tracked))
+
+    async def settle(self, tracked: Tracked, new: bool = False) -> SessionState:
+        async with tracked.lock:
+            for attempt in range(_ATTEMPTS):
+                tracked.checked_at = now()
+                try:
+                    return await self._step(tracked, new and attempt == 0)
+                except (Outdated, StaleEpoch, SessionClosed):
+                    await self._placements.refresh(tracked.session)
+            raise Unavailable("the session is being moved")
+
+    def _lost_an_instance(self, tracked: Tracked) -> bool:
+        placement, alive = tracked.placement, self._registry.is_alive
+        if not alive(placement.verifier, placement.verifier_boot):
+            return True
+        return placement.drafter is not None and not self._has_drafter(placement)
+
+    def _has_drafter(self, placement: Placement) -> bool:
+        drafter = placement.drafter
+        return drafter is not None and self._registry.is_alive(drafter, placement.drafter_boot)
+
+    async def _work(self, tracked: Tracked) -> None:
+        try:
+            while tracked.wanted and tracked.placement.finish is None:
+                tracked.wanted = False
+                await self.settle(tracked)
+        except Problem:
+            if now() - tracked.reached_at > self._node.timing.abandon_s:
+                log.warning("session %s: no verifier took it", to_base64url(tracked.session))
+                changes = {"cancelled": True, "finish": Action.FAIL}
+                await self._placements.update(tracked, tracked.placement, **changes)
+        finally:
+            tracked.worker = None
+
+    async def _step(self, tracked: Tracked, new: bool) -> SessionState:
+        epoch_before = tracked.placement.epoch
+        placement, verifier, state = await self._failover.reach(tracked, new)
+        tracked.reached_at = now()
+        if placement.cancelled and state.state not in CLOSED:
+            state = await verifier.cancel(tracked.session)
+        if state.state in CLOSED:
+            if placement.finish is None:
+                await self._placements.update(tracked, placement, finish=state.state)
+                if state.state == Action.FAIL:
+                    self._withdraw(tracked, placement)
+            return state
+        self._watch_progress(tracked, state)
+        if state.state == SELF_DECODING:
+            await self._dismiss_drafter(tracked, placement)
+        elif state.state != ACTIVE or tracked.needs_drafter or not self._has_drafter(placement):
+            # After a failover the drafter is blameless, and its KV is warm.
+            keep = placement.epoch != epoch_before and not tracked.needs_drafter
+            await self._staff(tracked, placement, verifier, state, keep)
+        return state
+
+    def _watch_progress(self, tracked: Tracked, state: SessionState) -> None:
+        if state.round > tracked.round and not tracked.needs_drafter:
+            tracked.setbacks = 0
+        if state.round > tracked.round or state.busy:
+            tracked.round, tracked.progress_at = state.round, now()
+        # Patience doubles, in case the drafter was only slow to prefill.
+        patience_s = self._node.timing.stall_s * 2 ** min(tracked.stalls, _MAX_STALL_DOUBLINGS)
+        if state.state == ACTIVE and now() - tracked.progress_at > patience_s:
+            tracked.stalls += 1
+            tracked.progress_at = now()
+            self.blame_drafter(tracked)
+
+    def blame_drafter(self, tracked: Tracked) -> None:
+        tracked.setbacks += not tracked.needs_drafter
+        tracked.needs_drafter = True
+
+    async def _staff(
+        self,
+        tracked: Tracked,
+        placement: Placement,
+        verifier: VerifierClient,
+        state: SessionState,
+        keep: bool,
+    ) -> None:
+        """Give the session a drafter or, when none will do, have the verifier decode it."""
+        opening = await self._placements.opening(tracked)
+        length = len(opening.prompt) + state.committed
+        placed = self._placements.counts(without=tracked)
+        drafters = self._registry.drafters(opening.contract, length, placed)
+        drafters = drafters if placement.speculate else []
+        drafters.sort(key=lambda status: (status.instance == placement.drafter) != keep)
+        if tracked.setbacks >= len(drafters) and opening.contract.self_load is not None:
+            try:
+                await verifier.self_decode(tracked.session)
+            except Conflict:
+                pass  # the verifier is too busy for the contract's self_load
+            else:
+                drafters = []
+        if drafters:
+            await self._assign(tracked, placement, verifier, state, drafters[0])
+        else:
+            await self._dismiss_drafter(tracked, placement)
+
+    async def _dismiss_drafter(self, tracked: Tracked, placement: Placement) -> None:
+        tracked.needs_drafter = False
+        if placement.drafter is not None:
+            await self._placements.update(tracked, placement, drafter=None, drafter_boot=None)
+            self._withdraw(tracked, placement)
+
+    async def _assign(
+        self,
+        tracked: Tracked,
+        previous: Placement,
+        verifier: VerifierClient,
+        state: SessionState,
+        drafter: Status,
+    ) -> None:
+        opening = await self._placements.opening(tracked)
+        placement = await self._placements.update(
+            tracked,
+            previous,
+            drafter=drafter.instance,
+            drafter_boot=drafter.boot_id,
+            assign_seq=previous.assign_seq + 1,
+        )
+        if previous.drafter != drafter.instance:
+            self._withdraw(tracked, previous)
+
+        def assignment(position: SessionState) -> Assignment:
+            return Assignment(
+                session=tracked.session,
+                epoch=placement.epoch,
+                contract=opening.contract,
+                verifier=placement.verifier,
+                drafter=drafter.instance,
+                prompt=opening.prompt,
+                round=position.round,
+                sampling=position.sampling,
+                committed=position.committed,
+                digest=position.digest,
+                m_init=opening.contract.m_max,
+                assign_seq=placement.assign_seq,
+            )
+
+        tracked.needs_drafter = True  # until the verifier has it, in case this call fails
+        state = await verifier.assign(assignment(state))
+        tracked.needs_drafter = False
+        try:
+            await self._drafter(drafter.instance).assign(assignment(state))
+        except Problem as problem:
+            if isinstance(problem, NoAnswer):
+                self._registry.suspect(drafter.instance)
+            log.info("session %s: drafter refused: %r", to_base64url(tracked.session), problem)
+            self.blame_drafter(tracked)
+            raise Outdated(str(problem)) from problem
+
+    def _withdraw(self, tracked: Tracked, placement: Placement) -> None:
+        if placement.drafter is not None:
+            drafter = self._drafter(placement.drafter)
+            self._node.spawn(drafter.withdraw(tracked.session, placement.assign_seq))
+
+    def _drafter(self, uri: str) -> DrafterClient:
+        return DrafterClient(self._node.transport, uri, self._node.timing.call_timeout_s)

@@ -1,0 +1,133 @@
+"""The instances that are alive, and which of them suits a session (section 6.1)."""
+
+import logging
+from collections import Counter
+from dataclasses import dataclass
+from statistics import fmean
+
+from sdcp.ports import Delete, Entry, Put, Store
+from sdcp.protocol import codec
+from sdcp.protocol.identity import to_base64url
+from sdcp.protocol.messages import Contract, Status, StatusRole
+from sdcp.protocol.records import Stored
+from sdcp.roles.common.node import Node, now
+
+log = logging.getLogger(__name__)
+
+MAX_TTL_S = 300
+
+
+class StoredStatus(Stored):
+    status: Status
+
+
+@dataclass(slots=True)
+class _Known:
+    status: Status
+    expires_at: float
+    first_hand_until: float
+
+
+class Registry:
+    """Expiry is by this router's clock. Reports also go to the store, where a router that has
+    just started, or that an instance does not report to, finds them.
+    """
+
+    def __init__(self, node: Node, store: Store, prefix: str) -> None:
+        self.prefix = prefix
+        self._node = node
+        self._store = store
+        self._known: dict[str, _Known] = {}
+        self._writing: set[str] = set()
+
+    def report(self, status: Status) -> None:
+        expires_at = _expiry(status)
+        self._known[status.instance] = _Known(status, expires_at, expires_at)
+        if status.ttl_ms and status.instance not in self._writing:
+            self._writing.add(status.instance)
+            self._node.spawn(self._write(status))
+
+    def observe(self, entry: Entry) -> None:
+        if entry.value is None:
+            return
+        status = codec.decode(StoredStatus, entry.value).status
+        known = self._known.get(status.instance)
+        if known is None or known.first_hand_until < now():
+            self._known[status.instance] = _Known(status, _expiry(status), 0)
+
+    def suspect(self, uri: str) -> None:
+        """It did not answer: count it as expired until it reports again."""
+        if self.is_alive(uri):
+            log.warning("%r does not answer", uri)
+            self._known[uri].expires_at = 0
+
+    async def forget_expired(self) -> None:
+        for uri, known in list(self._known.items()):
+            if max(known.expires_at, known.first_hand_until) < now():
+                await self._store.transact([], [Delete(self._key(uri))])
+                if self._known.get(uri) is known:
+                    del self._known[uri]
+
+    def is_alive(self, uri: str, boot_id: bytes | None = None) -> bool:
+        """Another boot id means that the process we knew has died, even within its TTL."""
+        known = self._known.get(uri)
+        if known is None or known.expires_at <= now():
+            return False
+        return boot_id is None or boot_id == known.status.boot_id
+
+    def alive(self) -> list[Status]:
+        return [known.status for uri, known in self._known.items() if self.is_alive(uri)]
+
+    def verifiers(self, contract: Contract, length: int, placed: Counter[str]) -> list[Status]:
+        """Those that can serve the contract, least loaded first."""
+        suitable = [
+            status
+            for status in self._suitable(StatusRole.VERIFIER, contract, length)
+            if status.model in (None, contract.target)
+        ]
+        return sorted(suitable, key=lambda status: (load(status, placed), status.load))
+
+    def drafters(self, contract: Contract, length: int, placed: Counter[str]) -> list[Status]:
+        """Those that have room, by their model's acceptance weighed against their own load."""
+        suitable = [
+            status
+            for status in self._suitable(StatusRole.DRAFTER, contract, length)
+            if (not contract.drafters or status.model in contract.drafters)
+            and load(status, placed) < 100
+        ]
+
+        def merit(drafter: Status) -> float:
+            rates = [s.accept_milli for s in suitable if s.model == drafter.model]
+            known = [rate for rate in rates if rate is not None]
+            # An untried model ranks first, so that every model gets measured.
+            return (1 + fmean(known or [1000])) * (100 - load(drafter, placed))
+
+        return sorted(suitable, key=lambda status: (-merit(status), status.queue))
+
+    def _suitable(self, role: StatusRole, contract: Contract, length: int) -> list[Status]:
+        return [
+            status
+            for status in self.alive()
+            if status.role == role
+            and status.tokenizer in (None, contract.tokenizer)
+            and (status.context is None or length <= status.context)
+        ]
+
+    def _key(self, uri: str) -> str:
+        return self.prefix + to_base64url(uri.encode())
+
+    async def _write(self, status: Status) -> None:
+        try:
+            put = Put(self._key(status.instance), codec.encode(StoredStatus(status=status)))
+            await self._store.transact([], [put])
+        finally:
+            self._writing.discard(status.instance)
+
+
+def load(status: Status, placed: Counter[str]) -> float:
+    """Our own count of an instance's sessions is fresher than its last report."""
+    return 100 * placed[status.instance] / status.capacity if status.capacity else status.load
+
+
+def _expiry(status: Status) -> float:
+    return now() + min(status.ttl_ms / 1000, MAX_TTL_S)

@@ -1,0 +1,187 @@
+"""The router's resources. A router keeps nothing that the store lacks, so any one will do."""
+
+from contextlib import suppress
+
+from sdcp.ports import Entry, Request, Response
+from sdcp.protocol.extensions import Instances, Location, Locations, SessionRequest, Usage
+from sdcp.protocol.identity import Peer, Role, to_base64url
+from sdcp.protocol.messages import Event, Policy, Sampling, SessionState, Status, StatusRole
+from sdcp.protocol.problems import (
+    BadContract,
+    Conflict,
+    Forbidden,
+    NotFound,
+    Overloaded,
+    Problem,
+    StaleBase,
+    StaleEpoch,
+    Unavailable,
+)
+from sdcp.protocol.records import Opening
+from sdcp.roles.common.commit_log import CommitLogs
+from sdcp.roles.common.node import Node
+from sdcp.roles.common.resources import Call, Resource, Resources
+from sdcp.roles.router.failover import Failover
+from sdcp.roles.router.janitor import Janitor
+from sdcp.roles.router.placements import Outdated, Placement, Placements
+from sdcp.roles.router.reconciler import Reconciler
+from sdcp.roles.router.registry import Registry, load
+
+_PATROLS_PER_CHECK = 5
+_POLICY_ATTEMPTS = 10
+
+
+class Router:
+    def __init__(self, node: Node, logs: CommitLogs) -> None:
+        self._node = node
+        self._logs = logs
+        self._watched = f"{logs.root}routing/"
+        self._registry = Registry(node, logs.store, f"{self._watched}instances/")
+        self._placements = Placements(logs, f"{self._watched}sessions/")
+        self._failover = Failover(node, self._registry, self._placements, logs)
+        self._reconciler = Reconciler(node, self._registry, self._placements, self._failover)
+        self._janitor = Janitor(node, self._placements, logs)
+        instances, clients = [Role.DRAFTER, Role.VERIFIER], [Role.FRONTEND, Role.OPERATOR]
+        self.resources = Resources(
+            [
+                Resource("PUT", "instances/{id}/status", instances, self._report),
+                Resource("POST", "events", instances, self._event),
+                Resource("GET", "instances", [*clients, Role.DRAFTER], self._instances),
+                Resource("POST", "sessions", clients, self._create),
+                Resource("GET", "sessions", [Role.OPERATOR], self._list),
+                Resource("GET", "sessions/{id}", clients, self._locate),
+                Resource("DELETE", "sessions/{id}", clients, self._cancel),
+                Resource("POST", "sessions/{id}/policy", clients, self._change_policy),
+                Resource("GET", "usage", [Role.OPERATOR], self.usage),
+            ]
+        )
+
+    def start(self) -> None:
+        node, timing = self._node, self._node.timing
+        node.every(timing.check_s / _PATROLS_PER_CHECK, self._follow_store)
+        node.every(timing.check_s / _PATROLS_PER_CHECK, self._reconciler.patrol)
+        node.every(timing.check_s, self._registry.forget_expired)
+        node.every(timing.check_s, self._janitor.delete_ended)
+        node.every(timing.compact_s, self._janitor.delete_orphans)
+        node.every(timing.compact_s, self._janitor.compact)
+
+    async def handle(self, peer: Peer, request: Request) -> Response:
+        return await self.resources.handle(peer, request)
+
+    async def drain(self) -> None:
+        """Nothing to hand on: the other routers already watch every session."""
+
+    async def _follow_store(self) -> None:
+        """List, then watch. When the watch is lost this runs again."""
+        store, placements = self._logs.store, self._placements
+        entries, revision = await store.scan(self._watched)
+        for entry in entries:
+            self._observe(entry)
+        placements.forget_missing(entries, revision)
+        async for entry in store.watch(self._watched, revision):
+            self._observe(entry)
+
+    def _observe(self, entry: Entry) -> None:
+        for follower in (self._registry, self._placements):
+            if entry.key.startswith(follower.prefix):
+                follower.observe(entry)
+
+    # From instances
+
+    async def _report(self, call: Call) -> None:
+        status = call.body(Status)
+        if status.instance != call.peer.uri or call.name != to_base64url(call.peer.uri.encode()):
+            raise Forbidden("an instance may report only its own status")
+        if StatusRole(status.role).name != call.peer.role.name:
+            raise Forbidden("the status names another role than the certificate")
+        self._registry.report(status)
+
+    async def _event(self, call: Call) -> None:
+        event = call.body(Event)
+        with suppress(NotFound):  # the session of an outside router
+            tracked = await self._placements.find(event.session)
+            placement = tracked.placement
+            if (call.peer.uri, event.epoch) == (placement.drafter, placement.epoch):
+                self._reconciler.blame_drafter(tracked)
+            self._reconciler.wake(tracked)
+
+    # From front ends and operators
+
+    async def usage(self, _: Call) -> Usage:
+        return Usage(sessions=len(self._placements.running))
+
+    async def _instances(self, _: Call) -> Instances:
+        return Instances(instances=self._registry.alive())
+
+    async def _list(self, _: Call) -> Locations:
+        return Locations(sessions=[t.location() for t in self._placements.all.values()])
+
+    async def _create(self, call: Call) -> Location:
+        request = call.body(SessionRequest)
+        opening = Opening(contract=request.contract, prompt=request.prompt)
+        new = request.session not in self._placements.all and await self._place(request, opening)
+        tracked = await self._placements.find(request.session)
+        if not new and opening != await self._placements.opening(tracked):
+            raise Conflict("the session exists with another contract or prompt")
+        try:
+            await self._reconciler.settle(tracked, new)
+        except Problem as problem:
+            if isinstance(problem, BadContract):
+                await self._placements.delete(tracked)
+            # Otherwise the session is stored, and so accepted: the patrol will get it going.
+            if not problem.transient:
+                raise
+        return tracked.location()
+
+    async def _place(self, request: SessionRequest, opening: Opening) -> bool:
+        contract, placed = request.contract, self._placements.counts()
+        if not request.speculate and contract.self_load is None:
+            raise BadContract("a session without speculation needs self_load")
+        length = len(request.prompt) + contract.max_new
+        if not (verifiers := self._registry.verifiers(contract, length, placed)):
+            if self._registry.verifiers(contract, 0, placed):
+                raise BadContract(f"{length} tokens pass the context of every verifier")
+            raise Unavailable("no verifier of this model is up")
+        if load(verifiers[0], placed) >= 100:
+            raise Overloaded("every verifier is full")
+        placement = Placement(
+            epoch=1,
+            verifier=verifiers[0].instance,
+            verifier_boot=verifiers[0].boot_id,
+            speculate=request.speculate,
+        )
+        return await self._placements.create(request.session, placement, opening)
+
+    async def _locate(self, call: Call) -> Location:
+        """Callers ask when they have lost the verifier, so make sure that one has the session."""
+        tracked = await self._placements.find(call.session)
+        await self._reconciler.settle(tracked)
+        return tracked.location()
+
+    async def _cancel(self, call: Call) -> None:
+        """Stored first, so that a cancellation survives the loss of the verifier."""
+        tracked = await self._placements.find(call.session)
+        while tracked.placement.finish is None and not tracked.placement.cancelled:
+            try:
+                await self._placements.update(tracked, tracked.placement, cancelled=True)
+            except Outdated:
+                tracked = await self._placements.find(call.session)
+        self._reconciler.wake(tracked)
+
+    async def _change_policy(self, call: Call) -> SessionState:
+        sampling = call.body(Sampling)
+        tracked = await self._placements.find(call.session)
+        state = await self._reconciler.settle(tracked)
+        verifier = self._failover.verifier(tracked.placement.verifier)
+        for attempt in range(_POLICY_ATTEMPTS):
+            # Rounds go on meanwhile, so each try aims further ahead.
+            from_round = state.round + 2**attempt
+            try:
+                return await verifier.change_policy(
+                    Policy(session=tracked.session, from_round=from_round, sampling=sampling)
+                )
+            except StaleBase as stale:
+                state = stale.state or state
+            except (NotFound, StaleEpoch) as problem:
+                raise Unavailable("the session is being moved") from problem
+        raise Unavailable("the session's rounds outran the policy")

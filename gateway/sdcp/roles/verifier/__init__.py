@@ -1,0 +1,1 @@
+"""The verifier: the only party that commits output."""

@@ -1,0 +1,237 @@
+"""One session at its verifier: rounds, self-decoding, and the order of commit and release."""
+
+import asyncio
+import logging
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+from sdcp.ports import NoAnswer
+from sdcp.protocol.draws import round_draws
+from sdcp.protocol.identity import to_base64url
+from sdcp.protocol.messages import Action, Output, Policy, Proposal, Rule, Sampling, Verdict
+from sdcp.protocol.problems import Overloaded, SessionClosed, StaleEpoch
+from sdcp.protocol.q_rows import QRows
+from sdcp.protocol.records import Record, Round
+from sdcp.protocol.session import AWAITING_DRAFTER, SELF_DECODING, Session
+from sdcp.roles.common.commit_log import LogWriter
+from sdcp.roles.common.instance import Instance
+from sdcp.roles.common.kv_cursor import KvCursor, model_sampling
+from sdcp.roles.common.model_queue import ModelRefused
+from sdcp.roles.common.node import Signal, now
+
+log = logging.getLogger(__name__)
+R = TypeVar("R", bound=Record)
+
+MAX_WAITING_PROPOSALS = 16
+
+
+class LiveSession:
+    """Two locks, taken in this order. A round holds `_model_turn` from its checks to its
+    verdict. `_log_turn` covers making a record, appending it and applying it, so a cancellation
+    or a policy never waits for the model.
+    """
+
+    def __init__(self, verifier: Instance, session: Session, writer: LogWriter) -> None:
+        self.session = session
+        self.writer = writer
+        self.fenced = False
+        self.changed_at = self.read_at = now()
+        self._verifier = verifier
+        self._node = verifier.node
+        self._kv = KvCursor(self._node, verifier.queue, session.opening.prompt + session.output)
+        self._model_turn = asyncio.Lock()
+        self._log_turn = asyncio.Lock()
+        self._changed = Signal()
+        self._proposals = 0
+        self._decoder: asyncio.Task[None] | None = None
+
+    @property
+    def running(self) -> bool:
+        return not (self.fenced or self.session.closed)
+
+    @property
+    def busy(self) -> bool:
+        return self._model_turn.locked()
+
+    def start(self) -> None:
+        if self.running:
+            self._node.spawn(self._prefill())
+            self._ensure_decoder()
+
+    def check_not_fenced(self) -> None:
+        if self.fenced:
+            raise StaleEpoch("another verifier has taken this session over")
+
+    def mark_fenced(self) -> None:
+        if self.running:
+            log.info("session %s: fenced", to_base64url(self.session.id))
+            self._node.spawn(self._kv.release())
+        self.fenced, self.changed_at = True, now()
+        self._changed.notify()
+
+    async def output(self, start: int) -> Output:
+        await self._changed.wait_for(
+            lambda: not self.running or len(self.session.output) >= max(start, 1),
+            self._node.timing.output_wait_s,
+        )
+        self.check_not_fenced()
+        return self.session.output_from(start)
+
+    # A caller that hangs up must not interrupt an append, so these run in tasks of their own.
+
+    async def verify(self, proposal: Proposal, sender: str) -> Verdict:
+        if replay := self._admit(proposal, sender):
+            return replay
+        if self._proposals >= MAX_WAITING_PROPOSALS:
+            raise Overloaded("too many proposals are waiting for this session")
+        self._proposals += 1
+        return await asyncio.shield(self._node.spawn(self._round(proposal, sender)))
+
+    async def change_policy(self, policy: Policy) -> None:
+        change = self._commit(lambda: self.session.change_policy(policy))
+        await asyncio.shield(self._node.spawn(change))
+
+    async def fail(self, reason: str) -> None:
+        await asyncio.shield(self._node.spawn(self._commit(lambda: self.session.fail(reason))))
+
+    def begin_self_decoding(self) -> None:
+        self.session.begin_self_decoding(self._verifier.load())
+        self._ensure_decoder()
+
+    # Rounds
+
+    def _admit(self, proposal: Proposal, sender: str) -> Verdict | None:
+        self.check_not_fenced()
+        return self.session.admit(proposal, sender, self._verifier.queue.info.vocab)
+
+    async def _prefill(self) -> None:
+        async with self._model_turn:
+            await self._kv.prefill()
+
+    async def _round(self, proposal: Proposal, sender: str) -> Verdict:
+        try:
+            async with self._model_turn:
+                # Again: a twin of this request may have held the turn before it.
+                if replay := self._admit(proposal, sender):
+                    return replay
+                q = await self._obtain_q(proposal)
+                while not (record := await self._try_round(proposal, q)):
+                    pass
+                self._kv.extend(record.verdict.emitted)
+                return record.verdict
+        finally:
+            self._proposals -= 1
+
+    async def _obtain_q(self, proposal: Proposal) -> QRows | None:
+        """Before any draw: giving up on a round after seeing its outcome would bias the output."""
+        if self.session.contract.rule != Rule.SAMPLING or proposal.q_rows is None:
+            return None
+        vocab = self._verifier.queue.info.vocab
+        q = await self._verifier.objects.fetch_q(proposal.q_rows, vocab)
+        q.check(proposal.tokens, vocab)
+        return q
+
+    async def _try_round(self, proposal: Proposal, q: QRows | None) -> Round | None:
+        """Returns None if the policy changed while the model worked."""
+        sampling = self.session.sampling(proposal.round)
+        draft = proposal.tokens[: self.session.remaining]  # so no pass runs past the context
+        accepted, token = await self._score(
+            proposal.round, sampling, draft, q and q.head(len(draft))
+        )
+
+        def judge() -> Round | None:
+            if not self._still_due(proposal.round, sampling):
+                return None
+            return self.session.judge(proposal, accepted, token, self._verifier.load())
+
+        return await self._commit(judge)
+
+    def _still_due(self, round_: int, sampling: Sampling) -> bool:
+        self.session.check_open()
+        return self.session.sampling(round_) == sampling
+
+    async def _score(
+        self, round_: int, sampling: Sampling, draft: Sequence[int] = (), q: QRows | None = None
+    ) -> tuple[int, int]:
+        """How many of the drafted tokens the target accepts, and the token that it adds."""
+        rule = self.session.contract.rule
+        call: dict[str, Any] = {"op": "verify", "draft": draft, "rule": rule}
+        call["sampling"] = model_sampling(sampling)
+        if rule == Rule.SAMPLING:
+            unseeded = self._node.rng.random
+            draws = round_draws(sampling.seed, self.session.id, round_, len(draft), unseeded)
+            call |= {"accept_draws": draws.acceptance, "token_draws": draws.token}
+            call["q_lengths"] = q.lengths if q else []
+        try:
+            result = (await self._kv.call(call, q)).fields
+        except ModelRefused as refusal:
+            await self.fail(f"the target model failed: {refusal}")
+            raise SessionClosed(str(refusal)) from refusal
+        except SessionClosed:
+            self.check_not_fenced()
+            raise
+        self._kv.speculated(draft)
+        return result["accepted"], result["token"]
+
+    # Self-decoding
+
+    def _ensure_decoder(self) -> None:
+        if self.session.phase == SELF_DECODING and (not self._decoder or self._decoder.done()):
+            self._decoder = self._node.spawn(self._self_decode())
+
+    async def _self_decode(self) -> None:
+        """Each token's append overlaps the pass for the next. Only the append releases it."""
+        session = self.session
+        ahead: tuple[Sampling, asyncio.Task[tuple[int, int]]] | None = None
+
+        def score(round_: int) -> tuple[Sampling, asyncio.Task[tuple[int, int]]]:
+            sampling = session.sampling(round_)
+            return sampling, self._node.spawn(self._score(round_, sampling))
+
+        def decide() -> Round | None:
+            nonlocal ahead
+            if not self._still_due(session.round + 1, sampling):
+                return None
+            record = session.self_decoded(token, self._verifier.load())
+            # Safe ahead of the append: it either commits this record or ends our ownership.
+            self._kv.extend(record.verdict.emitted)
+            if record.verdict.action == Action.SELF_DECODE:
+                ahead = score(session.round + 2)
+            return record
+
+        async with self._model_turn:
+            while session.phase == SELF_DECODING and not self.fenced:
+                (sampling, scoring), ahead = ahead or score(session.round + 1), None
+                try:
+                    _, token = await scoring
+                except NoAnswer:
+                    await asyncio.sleep(self._node.timing.check_s / 4)
+                else:
+                    await self._commit(decide)
+
+    # The commit
+
+    async def _commit(self, make_record: Callable[[], R | None]) -> R | None:
+        async with self._log_turn:
+            self.check_not_fenced()
+            if (record := make_record()) is None:
+                return None
+            try:
+                await self.writer.append(record)
+            except StaleEpoch:
+                self.mark_fenced()
+                raise
+            self.check_not_fenced()
+            self._release(record)
+            return record
+
+    def _release(self, record: Record) -> None:
+        session, before = self.session, self.session.phase
+        session.apply(record)
+        self.changed_at = now()
+        self._changed.notify()
+        if session.closed:
+            self._node.spawn(self._kv.release())
+        if session.phase != before and (session.closed or session.phase == AWAITING_DRAFTER):
+            self._verifier.announce(session.event())
+        self._ensure_decoder()

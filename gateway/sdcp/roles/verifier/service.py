@@ -1,0 +1,222 @@
+"""The verifier's resources, and the sessions' comings and goings."""
+
+import asyncio
+
+from sdcp.ports import Model
+from sdcp.protocol.identity import Role
+from sdcp.protocol.messages import (
+    Assignment,
+    Contract,
+    Output,
+    Policy,
+    Proposal,
+    SessionOpen,
+    SessionState,
+    StatusRole,
+    Verdict,
+)
+from sdcp.protocol.problems import (
+    BadContract,
+    Conflict,
+    Malformed,
+    NotAssigned,
+    NotFound,
+    Overloaded,
+    StaleEpoch,
+    Unavailable,
+)
+from sdcp.protocol.records import Fence, Opening
+from sdcp.protocol.session import Session, check_prompt
+from sdcp.roles.common.commit_log import CommitLogs, History, LogWriter
+from sdcp.roles.common.instance import Instance
+from sdcp.roles.common.node import Node, now
+from sdcp.roles.common.resources import Call, Resource, Resources
+from sdcp.roles.verifier.live_session import LiveSession
+
+# Room for sessions that a failed verifier had already accepted.
+_FAILOVER_HEADROOM = 2
+
+
+class Verifier(Instance):
+    role = StatusRole.VERIFIER
+
+    def __init__(self, node: Node, model: Model, logs: CommitLogs) -> None:
+        super().__init__(node, model)
+        self._logs = logs
+        self._held: dict[bytes, LiveSession] = {}  # ended ones stay a while, for their readers
+        self._running: dict[bytes, LiveSession] = {}
+        self._opening = 0
+        self._tending: dict[bytes, asyncio.Task[None]] = {}
+        router = [Role.ROUTER]
+        readers = [Role.FRONTEND, Role.ROUTER, Role.DRAFTER, Role.OPERATOR]
+        self.resources = Resources(
+            [
+                Resource("POST", "proposals", [Role.DRAFTER], self._propose),
+                Resource("GET", "sessions/{id}/output", readers, self._output),
+                Resource("POST", "sessions", router, self._open),
+                Resource("PUT", "sessions/{id}/drafter", router, self._assign),
+                Resource("POST", "sessions/{id}/policy", router, self._change_policy),
+                Resource("POST", "sessions/{id}/self-decode", router, self._self_decode),
+                Resource("GET", "sessions/{id}", [Role.ROUTER, Role.OPERATOR], self._state),
+                Resource("DELETE", "sessions/{id}", router, self._cancel),
+                Resource("GET", "usage", [Role.OPERATOR], self.usage),
+            ]
+        )
+
+    def start(self) -> None:
+        super().start()
+        self.node.every(self.node.timing.check_s, self._tidy)
+
+    def sessions(self) -> int:
+        return sum(live.running for live in self._running.values())
+
+    def fit(self) -> bool:
+        # Cut off from the store, a verifier looks busy for ever unless it says otherwise.
+        stuck_before = now() - self.node.timing.stall_s
+        waits = (live.writer.waiting_since for live in self._running.values())
+        return super().fit() and not any(since and since < stuck_before for since in waits)
+
+    def _live(self, session: bytes) -> LiveSession:
+        if (live := self._held.get(session)) is None:
+            raise NotFound("no such session")
+        live.check_not_fenced()
+        return live
+
+    # Resources
+
+    async def _propose(self, call: Call) -> Verdict:
+        proposal = call.body(Proposal)
+        return await self._live(proposal.session).verify(proposal, call.peer.uri)
+
+    async def _output(self, call: Call) -> Output:
+        live = self._live(call.session)
+        if call.peer.role != Role.DRAFTER:
+            live.read_at = now()
+        elif call.peer.uri != live.session.drafter:
+            raise NotAssigned("this drafter is not assigned to the session")
+        return await live.output(call.number("from") or 1)
+
+    async def _assign(self, call: Call) -> SessionState:
+        assignment = call.body(Assignment)
+        if assignment.session != call.session:
+            raise Malformed("the assignment names another session")
+        self._live(call.session).session.assign(assignment)
+        return await self._state(call)
+
+    async def _change_policy(self, call: Call) -> SessionState:
+        await self._live(call.session).change_policy(call.body(Policy))
+        return await self._state(call)
+
+    async def _self_decode(self, call: Call) -> SessionState:
+        self._live(call.session).begin_self_decoding()
+        return await self._state(call)
+
+    async def _cancel(self, call: Call) -> SessionState:
+        await self._live(call.session).fail("cancelled")
+        return await self._state(call)
+
+    async def _state(self, call: Call) -> SessionState:
+        live = self._live(call.session)
+        return live.session.state(live.busy)
+
+    async def _open(self, call: Call) -> SessionState:
+        message = call.body(SessionOpen)
+        if message.commit_log != self._logs.reference(message.session):
+            raise BadContract(f"commit_log must have the form {self._logs.template}")
+        prompt = await self.objects.tokens(message.prompt)
+        self._check_contract(message.contract, prompt)
+        opening = Opening(contract=message.contract, prompt=prompt)
+        if live := self._already_open(message, opening):
+            return live.session.state()
+        self._check_room(message.epoch)
+        self._opening += 1
+        try:
+            history = await self._claim_log(message, opening)
+        finally:
+            self._opening -= 1
+        live = self._already_open(message, opening) or self._install(message.session, history)
+        return live.session.state()
+
+    # Opening
+
+    def _check_contract(self, contract: Contract, prompt: list[int]) -> None:
+        info = self.queue.info
+        if contract.target != info.model:
+            raise BadContract("the target digest is not this verifier's model")
+        if contract.tokenizer != info.tokenizer:
+            raise BadContract("the tokenizer digest is not this verifier's tokenizer")
+        check_prompt(contract, prompt, info.vocab)
+        if len(prompt) + contract.max_new > info.context:
+            raise BadContract(
+                f"{len(prompt)} prompt tokens and {contract.max_new} new ones "
+                f"pass the context of {info.context}"
+            )
+
+    def _already_open(self, message: SessionOpen, opening: Opening) -> LiveSession | None:
+        live = self._held.get(message.session)
+        if live is None or live.fenced or live.session.epoch < message.epoch:
+            return None
+        if live.session.epoch > message.epoch:
+            raise StaleEpoch(f"the session is in epoch {live.session.epoch}")
+        if live.session.opening != opening:
+            raise Conflict("the session exists with another contract or prompt")
+        return live
+
+    def _check_room(self, epoch: int) -> None:
+        if self.draining:
+            raise Unavailable("this verifier is shutting down")
+        capacity = self.node.limits.sessions * (1 if epoch == 1 else _FAILOVER_HEADROOM)
+        if self.sessions() + self._opening >= capacity:
+            raise Overloaded("this verifier is full")
+
+    async def _claim_log(self, message: SessionOpen, opening: Opening) -> History:
+        """Read the log as its owner. The log outranks the message's `resume`."""
+        logs, session = self._logs, message.session
+        mine = Fence(epoch=message.epoch, owner=self.node.uri)
+        history = await logs.read(session)
+        if history is None and message.epoch == 1:
+            await logs.store.transact([logs.absent(session)], logs.creation(session, mine, opening))
+            history = await logs.read(session)
+        if history and history.opening != opening:
+            raise Conflict("the session exists with another contract or prompt")
+        if history and history.fence.epoch + 1 == message.epoch:
+            # For a router that does not write to our store, we append the fence.
+            guard = logs.held_by(session, history.fence)
+            await logs.store.transact([guard], [logs.fencing(session, mine)])
+            history = await logs.read(session)
+        if history is None or history.fence != mine:
+            raise StaleEpoch(f"the commit log does not give epoch {message.epoch} to this verifier")
+        return history
+
+    def _install(self, session_id: bytes, history: History) -> LiveSession:
+        if earlier := self._held.get(session_id):
+            earlier.mark_fenced()
+        session = Session(session_id, history.fence.epoch, history.opening, history.records)
+        live = LiveSession(self, session, LogWriter(self._logs, session_id, history))
+        self._held[session_id] = self._running[session_id] = live
+        live.start()
+        return live
+
+    # Leaving
+
+    async def _tidy(self) -> None:
+        timing = self.node.timing
+        self._running = {key: live for key, live in self._running.items() if live.running}
+        self._tending = {key: task for key, task in self._tending.items() if not task.done()}
+        self._held = {
+            key: live
+            for key, live in self._held.items()
+            if live.running or now() - live.changed_at < timing.linger_s
+        }
+        for key, live in self._running.items():
+            if key in self._tending:
+                continue
+            if now() - live.read_at > timing.abandon_s:
+                self._tending[key] = self.node.spawn(live.fail("abandoned: nobody read the output"))
+            elif now() - live.changed_at > timing.check_s:
+                self._tending[key] = self.node.spawn(self._notice_fence(live))
+
+    async def _notice_fence(self, live: LiveSession) -> None:
+        """An idle session makes no append that would tell it."""
+        if await live.writer.is_fenced():
+            live.mark_fenced()

@@ -1,0 +1,29 @@
+"""The times and bounds that every role works to. docs/configuration.md describes each."""
+
+from pydantic import BaseModel, ConfigDict, PositiveFloat, PositiveInt
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
+
+
+class Timing(Section):
+    status_ttl_s: PositiveFloat = 3
+    call_timeout_s: PositiveFloat = 3
+    model_timeout_s: PositiveFloat = 60
+    output_wait_s: PositiveFloat = 1
+    check_s: PositiveFloat = 1
+    stall_s: PositiveFloat = 5
+    drain_s: PositiveFloat = 20
+    linger_s: PositiveFloat = 30
+    lease_s: PositiveFloat = 120
+    abandon_s: PositiveFloat = 300
+    retention_s: PositiveFloat = 600
+    compact_s: PositiveFloat = 60
+
+
+class Limits(Section):
+    sessions: PositiveInt = 64
+    requests: PositiveInt = 256
+    prefill_chunk: PositiveInt = 128
+    cache_mb: PositiveInt = 256
