@@ -1,0 +1,144 @@
+"""The store on etcd: aetcd's generated stubs over channels of our own, one for each endpoint."""
+
+import asyncio
+from collections.abc import AsyncIterator, Sequence
+from typing import Any
+
+import grpc
+from aetcd.rpc import kv_pb2, rpc_pb2, rpc_pb2_grpc
+
+from sdcp.adapters.tls import GRPC_RECONNECT_OPTIONS, TlsFiles
+from sdcp.ports import Delete, Entry, Holds, NoAnswer, Outcome, Put
+
+_PAGE_KEYS = 2000
+# A member that is cut off from its leader then fails at once, and ends its watches.
+_REQUIRE_LEADER = (("hasleader", "true"),)
+
+
+def _prefix_end(prefix: str) -> bytes:
+    encoded = prefix.encode()
+    return encoded[:-1] + bytes([encoded[-1] + 1])
+
+
+def _entry(pair: Any) -> Entry:
+    return Entry(pair.key.decode(), pair.value, pair.mod_revision)
+
+
+def _comparison(guard: Holds) -> Any:
+    compare, key = rpc_pb2.Compare, guard.key.encode()
+    if guard.value is None:
+        return compare(key=key, target=compare.CREATE, result=compare.EQUAL, create_revision=0)
+    return compare(key=key, target=compare.VALUE, result=compare.EQUAL, value=guard.value)
+
+
+def _operation(write: Put | Delete) -> Any:
+    key = write.key.encode()
+    if isinstance(write, Put):
+        return rpc_pb2.RequestOp(request_put=rpc_pb2.PutRequest(key=key, value=write.value))
+    end = _prefix_end(write.key) if write.prefix else b""
+    deletion = rpc_pb2.DeleteRangeRequest(key=key, range_end=end)
+    return rpc_pb2.RequestOp(request_delete_range=deletion)
+
+
+class EtcdStore:
+    def __init__(self, endpoints: Sequence[str], tls: TlsFiles, timeout_s: float) -> None:
+        credentials = tls.grpc_credentials()
+        self._channels = [
+            grpc.aio.secure_channel(endpoint, credentials, GRPC_RECONNECT_OPTIONS)
+            for endpoint in endpoints
+        ]
+        self._stubs = [rpc_pb2_grpc.KVStub(channel) for channel in self._channels]
+        self._current = 0
+        self._timeout_s = timeout_s
+        self._watches: list[Any] = []
+
+    async def close(self) -> None:
+        await asyncio.gather(*(channel.close() for channel in self._channels))
+
+    async def get(self, key: str) -> Entry | None:
+        reply = await self._read(rpc_pb2.RangeRequest(key=key.encode()))
+        return _entry(reply.kvs[0]) if reply.kvs else None
+
+    async def scan(self, prefix: str) -> tuple[list[Entry], int]:
+        page = rpc_pb2.RangeRequest(
+            key=prefix.encode(), range_end=_prefix_end(prefix), limit=_PAGE_KEYS
+        )
+        entries: list[Entry] = []
+        while True:
+            reply = await self._read(page)
+            entries += map(_entry, reply.kvs)
+            page.revision = page.revision or reply.header.revision
+            if not reply.more:
+                return entries, page.revision
+            page.key = reply.kvs[-1].key + b"\0"
+
+    async def last(self, prefix: str) -> Entry | None:
+        request = rpc_pb2.RangeRequest(key=prefix.encode(), range_end=_prefix_end(prefix), limit=1)
+        request.sort_order = request.DESCEND
+        reply = await self._read(request)
+        return _entry(reply.kvs[0]) if reply.kvs else None
+
+    async def transact(self, guards: Sequence[Holds], writes: Sequence[Put | Delete]) -> Outcome:
+        reads = [rpc_pb2.RangeRequest(key=guard.key.encode()) for guard in guards]
+        request = rpc_pb2.TxnRequest(
+            compare=map(_comparison, guards),
+            success=map(_operation, writes),
+            failure=[rpc_pb2.RequestOp(request_range=read) for read in reads],
+        )
+        reply = await self._call("Txn", request)
+        found = [_entry(pair) for step in reply.responses for pair in step.response_range.kvs]
+        return Outcome(reply.succeeded, reply.header.revision, {e.key: e for e in found})
+
+    async def compact(self, revision: int) -> None:
+        await self._call("Compact", rpc_pb2.CompactionRequest(revision=revision))
+
+    async def watch(self, prefix: str, after_revision: int) -> AsyncIterator[Entry]:
+        create = rpc_pb2.WatchCreateRequest(
+            key=prefix.encode(), range_end=_prefix_end(prefix), start_revision=after_revision + 1
+        )
+        call = rpc_pb2_grpc.WatchStub(self._channels[self._current]).Watch(metadata=_REQUIRE_LEADER)
+        self._watches.append(call)
+        try:
+            await call.write(rpc_pb2.WatchRequest(create_request=create))
+            while (reply := await call.read()) is not grpc.aio.EOF and not reply.canceled:
+                for event in reply.events:
+                    value = None if event.type == kv_pb2.Event.DELETE else event.kv.value
+                    yield Entry(event.kv.key.decode(), value, event.kv.mod_revision)
+        except (grpc.aio.AioRpcError, asyncio.InvalidStateError):
+            pass
+        except asyncio.CancelledError:
+            if call in self._watches:  # it is our caller who was cancelled
+                raise
+        finally:
+            call.cancel()
+            self._watches = [other for other in self._watches if other is not call]
+        raise NoAnswer("the etcd watch was lost")
+
+    async def _read(self, request: Any) -> Any:
+        """A read can be repeated, so it tries every endpoint."""
+        for _ in self._stubs[1:]:
+            try:
+                return await self._call("Range", request)
+            except NoAnswer:
+                continue
+        return await self._call("Range", request)
+
+    async def _call(self, method: str, request: Any) -> Any:
+        used = self._current
+        try:
+            return await getattr(self._stubs[used], method)(
+                request, timeout=self._timeout_s, metadata=_REQUIRE_LEADER
+            )
+        except grpc.aio.AioRpcError as error:
+            # Out of range is a compacted revision: the member itself is well.
+            if used == self._current and error.code() != grpc.StatusCode.OUT_OF_RANGE:
+                self._leave_endpoint()
+            # Even a time-out or "no space" may have been applied.
+            raise NoAnswer(f"etcd: {error.details()}") from error
+
+    def _leave_endpoint(self) -> None:
+        self._current = (self._current + 1) % len(self._stubs)
+        # A watch on a frozen member would stay silent for ever.
+        watches, self._watches = self._watches, []
+        for call in watches:
+            call.cancel()

@@ -1,0 +1,27 @@
+"""The three files of one side of a mutual TLS connection."""
+
+from pathlib import Path
+
+import grpc
+
+from sdcp.tuning import Section
+
+# A restarted peer is back within a second or two; gRPC's default backoff grows to two minutes.
+GRPC_RECONNECT_OPTIONS = [
+    ("grpc.initial_reconnect_backoff_ms", 100),
+    ("grpc.max_reconnect_backoff_ms", 500),
+    ("grpc.enable_http_proxy", 0),
+    ("grpc.max_receive_message_length", -1),
+    ("grpc.max_send_message_length", -1),
+]
+
+
+class TlsFiles(Section):
+    ca: Path
+    cert: Path
+    key: Path
+
+    def grpc_credentials(self) -> grpc.ChannelCredentials:
+        return grpc.ssl_channel_credentials(
+            self.ca.read_bytes(), self.key.read_bytes(), self.cert.read_bytes()
+        )
