@@ -1,0 +1,101 @@
+"""Starts a session and follows its output, from verifier to verifier (section 6.7)."""
+
+import asyncio
+from collections.abc import AsyncGenerator, Awaitable, Callable
+from contextlib import suppress
+from typing import TypeVar
+
+from sdcp.protocol.digests import extend_digest, prompt_digest
+from sdcp.protocol.extensions import Location, SessionRequest
+from sdcp.protocol.messages import Output
+from sdcp.protocol.problems import Overloaded, Problem, Unavailable
+from sdcp.roles.common.node import Node, backoff, now
+from sdcp.roles.common.peers import Routers, VerifierClient
+
+T = TypeVar("T")
+
+
+class Answer:
+    """Use as `async with`: leaving before the last token cancels the session."""
+
+    def __init__(self, node: Node, routers: Routers, request: SessionRequest) -> None:
+        self._node = node
+        self._routers = routers
+        self._request = request
+        self._ended = False
+
+    async def __aenter__(self) -> "Answer":
+        self._creating = self._node.spawn(
+            _persist(lambda: self._routers.create(self._request), self._node.timing.stall_s)
+        )
+        try:
+            self._location = await asyncio.shield(self._creating)
+        except BaseException:
+            await self.__aexit__()
+            raise
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        if not self._ended:
+            self._node.spawn(self._cancel())
+
+    async def outputs(self) -> AsyncGenerator[Output]:
+        """Each token once and in order, up to the final message."""
+        digest = prompt_digest(self._request.contract, self._request.prompt)
+        received = 0
+        while not self._ended:
+            output = await self._next_output(received + 1)
+            received += len(output.tokens)
+            digest = extend_digest(digest, output.tokens)
+            if output.committed == received and output.digest != digest:
+                raise Problem("the output does not match the verifier's digest")
+            self._ended = output.final
+            yield output
+
+    async def _next_output(self, start: int) -> Output:
+        node, session = self._node, self._request.session
+        pauses = backoff(0.01, 0.25)
+        heard_at = now()
+        while now() - heard_at < node.timing.abandon_s:
+            tried = self._location
+            verifier = VerifierClient(node.transport, tried.verifier, node.timing.call_timeout_s)
+            with suppress(Problem):
+                output = await verifier.output(session, start, node.timing.output_wait_s)
+                if output.epoch >= tried.epoch:
+                    heard_at = now()
+                    if output.tokens or output.final:
+                        self._location = tried.model_copy(update={"epoch": output.epoch})
+                        return output
+            # Silence counts too: a verifier that is cut off may not know that it was replaced.
+            await self._relocate()
+            if self._location == tried:
+                await asyncio.sleep(next(pauses))
+        raise Unavailable(f"no verifier answered for {node.timing.abandon_s:g} seconds")
+
+    async def _relocate(self) -> None:
+        try:
+            location: Location = await self._routers.locate(self._request.session)
+        except Problem as problem:
+            if not problem.transient:
+                raise
+        else:
+            if location.epoch >= self._location.epoch:
+                self._location = location
+
+    async def _cancel(self) -> None:
+        # After the creation, or the cancellation could arrive first and find nothing.
+        with suppress(Unavailable):  # a refusal created nothing, but this outcome is unknown
+            await self._creating
+        session = self._request.session
+        await _persist(lambda: self._routers.cancel(session), self._node.timing.abandon_s)
+
+
+async def _persist(call: Callable[[], Awaitable[T]], patience_s: float) -> T:
+    deadline, pauses = now() + patience_s, backoff()
+    while True:
+        try:
+            return await call()
+        except Problem as problem:
+            if not problem.transient or isinstance(problem, Overloaded) or now() > deadline:
+                raise
+        await asyncio.sleep(next(pauses))

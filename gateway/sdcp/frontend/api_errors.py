@@ -1,0 +1,28 @@
+"""Errors in the shape that OpenAI's clients expect."""
+
+from typing import Any, Self
+
+from sdcp.protocol.problems import BadContract, Problem
+
+_TYPES = {429: "rate_limit_error", 500: "server_error", 503: "server_error"}
+
+
+class ApiError(Exception):
+    def __init__(
+        self, status: int, message: str, param: str | None = None, code: str | None = None
+    ) -> None:
+        super().__init__(message)
+        self.status = status
+        self.param = param
+        self.code = code
+
+    @classmethod
+    def of_problem(cls, problem: Problem) -> Self:
+        if isinstance(problem, BadContract):
+            return cls(400, str(problem))
+        return cls(problem.status if problem.status in (429, 503) else 500, str(problem))
+
+    def body(self) -> dict[str, Any]:
+        kind = _TYPES.get(self.status, "invalid_request_error")
+        error = {"message": str(self), "type": kind, "param": self.param, "code": self.code}
+        return {"error": error}

@@ -1,0 +1,37 @@
+"""The contract under which the front end opens a session."""
+
+from collections.abc import Sequence
+
+from sdcp.protocol.messages import Action, Contract, ContractSampling, Rule
+
+M_MAX = 16
+LOW_ROUNDS = 4
+SELF_MAX = 64
+
+
+def default_contract(
+    target: bytes,
+    tokenizer: bytes,
+    max_new: int,
+    stop: Sequence[int],
+    sampling: ContractSampling,
+    speculate: bool,
+) -> Contract:
+    """Poor drafts never fail the request: the ladder is longer than the answer can climb, and
+    self-decoding is permitted at any load. Its periods are short, so bad luck does not last.
+    """
+    greedy = sampling.temperature_milli == 0
+    periods = max_new // SELF_MAX + 1 if speculate else 1
+    return Contract(
+        target=target,
+        tokenizer=tokenizer,
+        rule=Rule.GREEDY if greedy else Rule.SAMPLING,
+        sampling=None if greedy else sampling,
+        m_max=M_MAX,
+        max_new=max_new,
+        stop=list(stop),
+        low_rounds=LOW_ROUNDS,
+        fallback=[Action.REDUCE, Action.SWITCH, *[Action.SELF_DECODE] * periods],
+        self_load=100,
+        self_max=SELF_MAX if speculate else None,
+    )

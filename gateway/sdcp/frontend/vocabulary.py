@@ -1,0 +1,37 @@
+"""The target model's tokenizer, chat template and stop tokens."""
+
+import json
+from pathlib import Path
+
+from jinja2 import TemplateError
+from tokenizers import Tokenizer
+from transformers import PreTrainedTokenizerFast  # unlike AutoTokenizer, this imports no torch
+
+from sdcp.frontend.api_errors import ApiError
+
+
+class Vocabulary:
+    def __init__(self, folder: Path) -> None:
+        self._tokenizer = PreTrainedTokenizerFast.from_pretrained(folder)
+        self.backend: Tokenizer = self._tokenizer.backend_tokenizer
+        self.size = len(self._tokenizer)
+        declared = [self._tokenizer.eos_token_id]
+        if (generation := folder / "generation_config.json").exists():
+            eos = json.loads(generation.read_bytes()).get("eos_token_id")
+            declared += eos if isinstance(eos, list) else [eos]
+        self.stop_tokens = sorted({token for token in declared if token is not None})
+
+    def encode(self, text: str) -> list[int]:
+        return self.backend.encode(text).ids
+
+    def encode_chat(self, messages: list[dict[str, str]]) -> list[int]:
+        if not self._tokenizer.chat_template:
+            raise ApiError(400, "This model has no chat template: use /v1/completions.", "model")
+        try:
+            text = self._tokenizer.apply_chat_template(
+                messages, add_generation_prompt=True, tokenize=False
+            )
+        except TemplateError as error:
+            raise ApiError(400, f"The chat template refused: {error}", "messages") from error
+        # The template writes whatever start token the model wants.
+        return self.backend.encode(text, add_special_tokens=False).ids
