@@ -1,0 +1,3 @@
+from sdcp.cli.main import main
+
+main()

@@ -1,0 +1,94 @@
+"""Runs a workload on several systems in turn, so that a noisy moment is shared between them."""
+
+import asyncio
+import time
+from collections.abc import Callable, Sequence
+from contextlib import AsyncExitStack
+from dataclasses import dataclass, field
+from itertools import cycle, islice
+from statistics import median
+from typing import Any
+
+from sdcp.bench.client import ChatClient, Reply
+
+
+@dataclass(frozen=True, slots=True)
+class System:
+    name: str
+    url: str
+    model: str | None = None
+    speculate: bool = True
+
+
+@dataclass(frozen=True, slots=True)
+class Workload:
+    prompts: Sequence[str]
+    streams: Sequence[int]
+    max_tokens: int
+    temperature: float
+    runs: int
+
+    def waves(self, streams: int) -> list[list[str]]:
+        """Groups that start together. The prompts repeat to fill the last one."""
+        supply = cycle(self.prompts)
+        return [list(islice(supply, streams)) for _ in range(0, len(self.prompts), streams)]
+
+    @property
+    def requests(self) -> int:
+        return self.runs * sum(streams * len(self.waves(streams)) for streams in self.streams)
+
+    def options(self, system: System) -> dict[str, Any]:
+        options = {"max_tokens": self.max_tokens, "temperature": self.temperature}
+        return options if system.speculate else options | {"sdcp": {"speculate": False}}
+
+
+@dataclass(slots=True)
+class _Run:
+    replies: list[Reply] = field(default_factory=list)
+    seconds: float = 0
+
+    def figures(self) -> dict[str, float]:
+        def total(name: str) -> float:
+            return float(sum(getattr(reply, name) for reply in self.replies))
+
+        return {
+            "tokens": total("tokens"),
+            "first_token_s": median(reply.first_token_s for reply in self.replies),
+            "decode_tokens_per_s": total("decoded_tokens") / (total("decode_s") or 1),
+            "tokens_per_s": total("tokens") / self.seconds,
+            "acceptance": total("accepted") / (total("drafted") or 1),
+        }
+
+
+async def measure(
+    systems: Sequence[System], workload: Workload, on_reply: Callable[[], None]
+) -> list[dict[str, Any]]:
+    """A row for each number of streams and system. Each figure is the median over the runs."""
+
+    async def ask(client: ChatClient, system: System, prompt: str) -> Reply:
+        reply = await client.ask(prompt, workload.options(system))
+        on_reply()
+        return reply
+
+    rows = []
+    async with AsyncExitStack() as stack:
+        clients = [await stack.enter_async_context(ChatClient(s.url, s.model)) for s in systems]
+        for client, system in zip(clients, systems, strict=True):
+            await client.ask("Count to ten.", workload.options(system) | {"max_tokens": 16})
+        for streams in workload.streams:
+            runs = [[_Run() for _ in range(workload.runs)] for _ in systems]
+            for number in range(workload.runs):
+                for wave in workload.waves(streams):
+                    for client, system, own in zip(clients, systems, runs, strict=True):
+                        started = time.perf_counter()
+                        replies = await asyncio.gather(*(ask(client, system, p) for p in wave))
+                        own[number].seconds += time.perf_counter() - started
+                        own[number].replies += replies
+            rows += [_row(s, streams, own) for s, own in zip(systems, runs, strict=True)]
+    return rows
+
+
+def _row(system: System, streams: int, runs: Sequence[_Run]) -> dict[str, Any]:
+    figures = [run.figures() for run in runs]
+    medians = {name: round(median(run[name] for run in figures), 3) for name in figures[0]}
+    return {"system": system.name, "streams": streams, **medians, "runs": figures}

@@ -1,0 +1,1 @@
+"""The `sdcp` command: one file a subcommand, and all the wiring."""

@@ -1,0 +1,53 @@
+"""`sdcp bench`."""
+
+import asyncio
+import json
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from rich.progress import Progress
+
+from sdcp.bench.measure import System, Workload, measure
+from sdcp.bench.prompts import BUILT_IN, read_prompts
+from sdcp.cli.common import ApiUrl, AsJson, err, operator_config, print_table
+
+_COLUMNS = {
+    "system": "system",
+    "streams": "streams",
+    "first_token_s": "first token (s)",
+    "decode_tokens_per_s": "decoding (tokens/s)",
+    "tokens_per_s": "overall (tokens/s)",
+    "acceptance": "acceptance",
+}
+
+
+def bench(
+    url: ApiUrl = None,
+    prompts: Annotated[Path | None, typer.Option(help='JSON lines, each with a "prompt".')] = None,
+    model: Annotated[str | None, typer.Option(help="Default: the first that it lists.")] = None,
+    baseline: Annotated[bool, typer.Option("--baseline", help="Also without speculation.")] = False,
+    peer: Annotated[
+        list[str] | None, typer.Option(help="Another server's URL. May repeat.")
+    ] = None,
+    streams: Annotated[list[int] | None, typer.Option(min=1, help="At once. May repeat.")] = None,
+    max_tokens: Annotated[int, typer.Option(min=1)] = 128,
+    temperature: Annotated[float, typer.Option(min=0)] = 0,
+    limit: Annotated[int | None, typer.Option(min=1, help="Use only the first prompts.")] = None,
+    runs: Annotated[int, typer.Option(min=1, help="Report the median of this many.")] = 1,
+    as_json: AsJson = False,
+) -> None:
+    """Measure time to first token and tokens a second, for any OpenAI-compatible server."""
+    texts = (read_prompts(prompts) if prompts else BUILT_IN)[:limit]
+    systems = [System(url or "sdcp", url or operator_config().api.url, model)]
+    if baseline:
+        systems.append(System("no speculation", systems[0].url, model, speculate=False))
+    systems += [System(address, address) for address in peer or []]
+    workload = Workload(texts, streams or [1], max_tokens, temperature, runs)
+    with Progress(console=err, transient=True) as progress:
+        task = progress.add_task("Measuring", total=len(systems) * workload.requests)
+        results = asyncio.run(measure(systems, workload, lambda: progress.advance(task)))
+    if as_json:
+        print(json.dumps(results, indent=2))
+    else:
+        print_table(list(_COLUMNS.values()), [[row[key] for key in _COLUMNS] for row in results])

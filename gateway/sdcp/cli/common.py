@@ -1,0 +1,52 @@
+"""Options and output that several commands share."""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from pathlib import Path
+from typing import Annotated, TypeVar
+
+import rich.console
+import typer
+from rich.table import Table
+
+from sdcp.cluster.config import Config, load_config
+from sdcp.cluster.console import Console
+from sdcp.cluster.home import Home
+
+T = TypeVar("T")
+
+# No markup: what we print holds other people's text.
+out = rich.console.Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
+err = rich.console.Console(markup=False, highlight=False, emoji=False, soft_wrap=True, stderr=True)
+
+ConfigFile = Annotated[Path | None, typer.Option("--config", help="A TOML file of settings.")]
+AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+ApiUrl = Annotated[
+    str | None,
+    typer.Option("--url", help="An OpenAI-compatible server. Default: the local cluster."),
+]
+
+
+def operator_config(file: Path | None = None) -> Config:
+    """The given cluster's settings, or those that `sdcp up` wrote for the local one."""
+    if file is None:
+        home = Home.from_environment()
+        home.running_state()
+        file = home.operator_config
+    return load_config(file)
+
+
+def with_console(file: Path | None, work: Callable[[Console], Awaitable[T]]) -> T:
+    async def run() -> T:
+        async with Console(operator_config(file)) as console:
+            return await work(console)
+
+    return asyncio.run(run())
+
+
+def print_table(columns: list[str], rows: list[list[object]]) -> None:
+    table = Table(*columns, box=None, pad_edge=False)
+    for row in rows:
+        table.add_row(*("" if cell is None else str(cell) for cell in row))
+    # As wide as it needs: an id that is cut short cannot be copied.
+    rich.console.Console(markup=False, highlight=False, emoji=False, width=1000).print(table)

@@ -1,0 +1,28 @@
+"""The entry point."""
+
+import sys
+
+import typer
+
+from sdcp.cli import audit, bench, certs, down, generate, logs, serve, sessions, status, up
+from sdcp.errors import UserError
+from sdcp.protocol.problems import Problem
+
+app = typer.Typer(
+    help="Speculative decoding on NVIDIA Triton, behind an OpenAI-compatible API.",
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+)
+for command in (up.up, down.down, status.status, logs.logs, generate.generate, bench.bench):
+    app.command()(command)
+app.add_typer(sessions.app, name="sessions")
+app.command(context_settings=sessions.IDS_MAY_START_WITH_A_DASH)(audit.audit)
+app.command()(serve.serve)
+app.command()(certs.certs)
+
+
+def main() -> None:
+    try:
+        app(prog_name="sdcp")
+    except (UserError, Problem) as error:
+        sys.exit(f"sdcp: {error}")

@@ -1,0 +1,83 @@
+"""`sdcp serve`."""
+
+import asyncio
+import signal
+from enum import StrEnum
+from typing import Annotated
+from urllib.parse import urlsplit
+
+import typer
+from aiohttp import web
+
+from sdcp.adapters.envoy import envoy_config, exec_envoy
+from sdcp.cli.common import ConfigFile
+from sdcp.cli.wiring import (
+    CONFIG_VARIABLE,
+    ROLE_VARIABLE,
+    build_node,
+    check_settings,
+    start_logging,
+)
+from sdcp.cluster.checkpoints import fetch
+from sdcp.cluster.config import Config, load_config, required
+from sdcp.cluster.preflight import check_port
+from sdcp.protocol.identity import Role
+
+
+class Served(StrEnum):
+    ROUTER = "router"
+    DRAFTER = "drafter"
+    VERIFIER = "verifier"
+    CACHE = "cache"
+    FRONTEND = "frontend"
+
+
+def serve(
+    role: Served,
+    config: ConfigFile = None,
+    uri: Annotated[str | None, typer.Option(help="This gateway's base URI.")] = None,
+    listen: Annotated[str | None, typer.Option(help="HOST:PORT. Default: the URI's.")] = None,
+    router: Annotated[list[str] | None, typer.Option(help="A router's URI. May repeat.")] = None,
+    cache: Annotated[list[str] | None, typer.Option(help="A cache's URI. May repeat.")] = None,
+    triton: Annotated[str | None, typer.Option(help="Triton's gRPC HOST:PORT.")] = None,
+) -> None:
+    """Run one gateway in the foreground. SIGTERM hands its sessions on, then stops it."""
+    flags = {"uri": uri, "listen": listen, "routers": router or None, "caches": cache or None}
+    settings = load_config(config, flags | {"triton": {"address": triton}})
+    check_settings(Role(role), settings)
+    if role == Served.FRONTEND:
+        start_logging()
+        asyncio.run(_serve_api(settings))
+        return
+    address = urlsplit(f"//{settings.listen}" if settings.listen else required(settings.uri, "uri"))
+    host, port = address.hostname or "", address.port or 443
+    ip = check_port(host, port, "pass another address with --listen")
+    exec_envoy(
+        envoy_config("sdcp.cli.hosted:application", ip, port, required(settings.tls, "tls")),
+        {ROLE_VARIABLE: role, CONFIG_VARIABLE: settings.model_dump_json()},
+    )
+
+
+async def _serve_api(settings: Config) -> None:
+    # Imported here, because transformers takes a second that no other command needs.
+    from sdcp.frontend.api import Api
+    from sdcp.frontend.vocabulary import Vocabulary
+
+    host, port = settings.api.host, settings.api.port
+    checkpoint = fetch(settings.api.model, weights=False)
+    name, vocabulary = settings.api.name or checkpoint.name, Vocabulary(checkpoint.folder)
+    api = Api(build_node(settings), name, vocabulary, checkpoint.tokenizer_digest)
+    runner = web.AppRunner(
+        api.application(),
+        handler_cancellation=True,  # a client that hangs up cancels its session
+        access_log=None,
+        shutdown_timeout=settings.timing.drain_s,
+    )
+    stop = asyncio.Event()
+    for number in (signal.SIGINT, signal.SIGTERM):
+        asyncio.get_running_loop().add_signal_handler(number, stop.set)
+    await runner.setup()
+    check_port(host, port, "set api.port")
+    await web.TCPSite(runner, host, port, backlog=1024).start()
+    await stop.wait()
+    await runner.cleanup()

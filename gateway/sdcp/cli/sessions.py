@@ -1,0 +1,103 @@
+"""`sdcp sessions`."""
+
+import json
+from typing import Annotated, Any
+
+import typer
+
+from sdcp.cli.common import AsJson, ConfigFile, out, print_table, with_console
+from sdcp.cluster.console import Console
+from sdcp.errors import UserError
+from sdcp.protocol.extensions import Location
+from sdcp.protocol.identity import parse_session_id, to_base64url
+from sdcp.protocol.messages import Action
+from sdcp.protocol.session import Session
+from sdcp.roles.common.commit_log import History
+
+app = typer.Typer(help="List, show and cancel sessions.")
+
+IDS_MAY_START_WITH_A_DASH = {"ignore_unknown_options": True}
+SessionId = Annotated[str, typer.Argument(metavar="SESSION", help="A session or completion id.")]
+
+_ENDINGS: dict[int | None, str] = {Action.FINISH: "finished", Action.FAIL: "failed"}
+_COLUMNS = ["session", "state", "epoch", "verifier", "drafter"]
+
+
+def session_id(text: str) -> bytes:
+    try:
+        return parse_session_id(text.strip().removeprefix("chatcmpl-").removeprefix("cmpl-"))
+    except ValueError:
+        raise UserError(f"{text!r} is not a session id. `sdcp sessions` lists them.") from None
+
+
+async def read_history(console: Console, session: bytes) -> History:
+    if (history := await console.logs.read(session)) is None:
+        raise UserError(
+            f"Session {to_base64url(session)} has no commit log. Ended sessions are deleted "
+            f"after {console.config.timing.retention_s:g} seconds."
+        )
+    return history
+
+
+@app.callback(invoke_without_command=True)
+def list_by_default(
+    context: typer.Context, config: ConfigFile = None, as_json: AsJson = False
+) -> None:
+    if context.invoked_subcommand is None:
+        list_sessions(config, as_json)
+
+
+@app.command("list")
+def list_sessions(config: ConfigFile = None, as_json: AsJson = False) -> None:
+    """List the running sessions, and the ended ones that are still stored."""
+    rows = list(map(_summary, with_console(config, lambda console: console.routers.sessions())))
+    if as_json:
+        print(json.dumps(rows, indent=2))
+    else:
+        print_table(_COLUMNS, [[row[column] for column in _COLUMNS] for row in rows])
+
+
+@app.command(context_settings=IDS_MAY_START_WITH_A_DASH)
+def show(session: SessionId, config: ConfigFile = None, as_json: AsJson = False) -> None:
+    """Show a session as its commit log has it."""
+    key = session_id(session)
+    history = with_console(config, lambda console: read_history(console, key))
+    replayed = Session(key, history.fence.epoch, history.opening, history.records)
+    tally = replayed.tally()
+    facts = {
+        "session": to_base64url(key),
+        "state": _ENDINGS.get(replayed.phase, "running"),
+        "reason": replayed.failure_reason,
+        "epoch": replayed.epoch,
+        "verifier": history.fence.owner,
+        "rule": replayed.contract.rule,
+        "sampling": replayed.sampling(replayed.round + 1).model_dump(exclude_none=True),
+        "prompt_tokens": len(history.opening.prompt),
+        "committed": len(replayed.output),
+        "max_new": replayed.contract.max_new,
+        **tally.model_dump(),
+        "digest": replayed.digest.hex(),
+        "tokens": replayed.output,
+    }
+    if as_json:
+        print(json.dumps(facts, indent=2))
+        return
+    for name, value in facts.items():
+        if value is not None:
+            out.print(f"{name:14}{value}")
+
+
+@app.command(context_settings=IDS_MAY_START_WITH_A_DASH)
+def cancel(session: SessionId, config: ConfigFile = None) -> None:
+    """End a session. Its client gets an error after the tokens committed so far."""
+    key = session_id(session)
+    with_console(config, lambda console: console.routers.cancel(key))
+    out.print(f"Session {to_base64url(key)} will commit no more.")
+
+
+def _summary(location: Location) -> dict[str, Any]:
+    return {
+        "session": to_base64url(location.session),
+        "state": _ENDINGS.get(location.finish, "running"),
+        **location.model_dump(include={"epoch", "verifier", "drafter"}),
+    }

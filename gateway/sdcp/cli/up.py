@@ -1,0 +1,102 @@
+"""`sdcp up`."""
+
+import asyncio
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Annotated
+
+import typer
+from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
+
+from sdcp.cli.common import ConfigFile, err, out
+from sdcp.cli.wiring import start_logging
+from sdcp.cluster import preflight
+from sdcp.cluster.config import Config, load_config
+from sdcp.cluster.home import Home
+from sdcp.cluster.plan import Plan, child_environment
+from sdcp.cluster.supervisor import remove_orphans, supervise
+from sdcp.errors import UserError
+
+
+def up(
+    target: Annotated[
+        str | None, typer.Option(help="The target model: hub name or folder.")
+    ] = None,
+    draft: Annotated[list[str] | None, typer.Option(help="A draft model. May repeat.")] = None,
+    verifiers: Annotated[int | None, typer.Option(help="Default: 1.")] = None,
+    drafters: Annotated[int | None, typer.Option(help="Default: one for each --draft.")] = None,
+    routers: Annotated[int | None, typer.Option(help="Default: 1.")] = None,
+    etcd_nodes: Annotated[int | None, typer.Option(help="Default: 1.")] = None,
+    port: Annotated[int | None, typer.Option(help="The API's port. Default: 8080.")] = None,
+    config: ConfigFile = None,
+    detach: Annotated[bool, typer.Option("--detach", help="Return once it answers.")] = False,
+) -> None:
+    """Start a cluster on this machine and supervise it."""
+    local = {"target": target, "drafts": draft or None, "verifiers": verifiers, "routers": routers}
+    local |= {"drafters": drafters, "etcd_nodes": etcd_nodes}
+    settings = load_config(config, {"local": local, "api": {"port": port}})
+    if 0 < len(settings.local.drafter_models()) < len(settings.local.drafts):
+        raise UserError("--drafters is less than the number of draft models. Leave it out.")
+    home = Home.from_environment()
+    with home.exclusive():
+        if left_behind := home.read_state():
+            remove_orphans(home, left_behind.members)
+        checkpoints = preflight.prepare(settings)
+        if not detach:
+            start_logging()
+            with _progress(settings, "Ctrl-C stops it.") as show:
+                asyncio.run(supervise(home, Plan(home, settings, checkpoints), show))
+            return
+    # By folder, so that the supervisor does not ask the hub again.
+    folders = {name: str(checkpoint.folder) for name, checkpoint in checkpoints.items()}
+    drafts = [folders[name] for name in settings.local.drafter_models()]
+    pinned = {"target": folders[settings.local.target], "drafts": drafts}
+    api = settings.api.model_copy(update={"name": settings.api.name or settings.local.target})
+    local_settings = settings.local.model_copy(update=pinned)
+    _detach(home, settings.model_copy(update={"local": local_settings, "api": api}))
+
+
+def _detach(home: Home, settings: Config) -> None:
+    file, log = settings.save(home.root / "detached.toml"), home.log("supervisor")
+    with log.open("wb") as output:
+        supervisor = subprocess.Popen(
+            [sys.executable, "-P", "-m", "sdcp", "up", "--config", str(file)],
+            env=child_environment() | {"SDCP_HOME": str(home.root)},
+            stdin=subprocess.DEVNULL,
+            stdout=output,
+            stderr=output,
+            start_new_session=True,
+        )
+    try:
+        with _progress(settings, "`sdcp down` stops it.") as show:
+            while supervisor.poll() is None:
+                if (state := home.read_state()) and state.supervisor.pid == supervisor.pid:
+                    show(state.waiting_for)
+                    if not state.waiting_for:
+                        return
+                time.sleep(0.1)
+    except KeyboardInterrupt:
+        supervisor.terminate()
+        supervisor.wait()
+        raise
+    report = log.read_text(encoding="utf-8", errors="replace").strip()
+    raise UserError(report.rpartition("sdcp: ")[2] or "The cluster was stopped while starting.")
+
+
+@contextmanager
+def _progress(settings: Config, how_to_stop: str) -> Iterator[Callable[[Sequence[str]], None]]:
+    columns = SpinnerColumn(), TimeElapsedColumn(), TextColumn("{task.description}")
+    err.print("Starting the cluster and loading the models.")
+    with Progress(*columns, console=err, transient=True, disable=not err.is_terminal) as progress:
+        task = progress.add_task("starting")
+
+        def show(waiting_for: Sequence[str]) -> None:
+            progress.update(task, description=f"waiting for {', '.join(waiting_for)}")
+            if not waiting_for:
+                progress.stop()
+                out.print(f"The API is at {settings.api.url}/v1. {how_to_stop}")
+
+        yield show

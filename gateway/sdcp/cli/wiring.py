@@ -1,0 +1,108 @@
+"""Joins each role to its real adapters."""
+
+import logging
+import ssl
+from random import SystemRandom
+
+from cryptography import x509
+from cryptography.x509.oid import NameOID
+
+from sdcp.adapters.etcd import EtcdStore
+from sdcp.adapters.http_client import Http2Transport
+from sdcp.adapters.tls import TlsFiles
+from sdcp.cluster.config import Config, required
+from sdcp.errors import UserError
+from sdcp.ports import Gateway, Model
+from sdcp.protocol.identity import Role
+from sdcp.roles.cache import Cache
+from sdcp.roles.common.commit_log import CommitLogs
+from sdcp.roles.common.node import Node
+from sdcp.roles.drafter.service import Drafter
+from sdcp.roles.router.service import Router
+from sdcp.roles.verifier.service import Verifier
+
+# How `sdcp serve` passes its settings to the Python inside Envoy.
+ROLE_VARIABLE = "_SDCP_ROLE"
+CONFIG_VARIABLE = "_SDCP_CONFIG"
+
+_NEEDS = {
+    Role.ROUTER: ("uri", "etcd"),
+    Role.VERIFIER: ("uri", "routers", "etcd", "triton"),
+    Role.DRAFTER: ("uri", "routers", "triton"),
+    Role.CACHE: ("uri",),
+    Role.FRONTEND: ("routers",),
+}
+
+
+def start_logging() -> None:
+    logging.basicConfig(level=logging.WARNING, format="%(asctime)s %(levelname)s %(message)s")
+    logging.getLogger("sdcp").setLevel(logging.INFO)
+
+
+def check_settings(role: Role, config: Config) -> None:
+    tls = required(config.tls, "tls")
+    for setting in _NEEDS[role]:
+        required(getattr(config, setting), setting)
+    for files in (tls, config.etcd and config.etcd.tls, config.triton and config.triton.tls):
+        if files:
+            _check_readable(files)
+    certificate = x509.load_pem_x509_certificate(tls.cert.read_bytes())
+    units = certificate.subject.get_attributes_for_oid(NameOID.ORGANIZATIONAL_UNIT_NAME)
+    uris = [
+        uri
+        for extension in certificate.extensions
+        if isinstance(extension.value, x509.SubjectAlternativeName)
+        for uri in extension.value.get_values_for_type(x509.UniformResourceIdentifier)
+    ]
+    if [unit.value for unit in units] != [role] or (config.uri and uris != [config.uri]):
+        raise UserError(
+            f"{tls.cert} was issued for another role or URI. Make one with "
+            f"`sdcp certs FOLDER {role}={config.uri or 'https://HOST'}`."
+        )
+
+
+def _check_readable(files: TlsFiles) -> None:
+    try:
+        ssl.create_default_context(cafile=files.ca).load_cert_chain(files.cert, files.key)
+    except OSError as error:
+        raise UserError(f"Cannot load {files.ca}, {files.cert} and {files.key}: {error}") from error
+
+
+def build_node(config: Config) -> Node:
+    return Node(
+        uri=config.uri or config.api.url,
+        transport=Http2Transport(required(config.tls, "tls")),
+        rng=SystemRandom(),  # section 6.4 wants a secure generator
+        routers=config.routers,
+        caches=config.caches,
+        timing=config.timing,
+        limits=config.limits,
+    )
+
+
+def build_gateway(role: Role, config: Config) -> Gateway:
+    node = build_node(config)
+    match role:
+        case Role.ROUTER:
+            return Router(node, _logs(config))
+        case Role.VERIFIER:
+            return Verifier(node, _model(config, "target"), _logs(config))
+        case Role.DRAFTER:
+            return Drafter(node, _model(config, "draft"), config.verifiers)
+        case _:
+            return Cache(node)
+
+
+def _logs(config: Config) -> CommitLogs:
+    etcd = required(config.etcd, "etcd")
+    return CommitLogs(
+        EtcdStore(etcd.endpoints, etcd.tls, config.timing.call_timeout_s), config.name
+    )
+
+
+def _model(config: Config, default_name: str) -> Model:
+    from sdcp.adapters.triton import TritonModel  # slow to import, and only two roles need it
+
+    triton = required(config.triton, "triton")
+    name = triton.model or default_name
+    return TritonModel(triton.address, name, triton.tls, config.timing.model_timeout_s)

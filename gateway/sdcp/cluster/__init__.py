@@ -1,0 +1,1 @@
+"""Configuration, certificates, and a whole cluster on one machine."""

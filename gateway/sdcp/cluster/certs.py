@@ -1,0 +1,115 @@
+"""A certificate authority in a folder, and the certificates that it issues."""
+
+import ipaddress
+import os
+from datetime import UTC, datetime, timedelta
+from pathlib import Path
+from urllib.parse import urlsplit
+
+from cryptography import x509
+from cryptography.hazmat.primitives import hashes, serialization
+from cryptography.hazmat.primitives.asymmetric import ec
+from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
+
+from sdcp.adapters.tls import TlsFiles
+from sdcp.errors import UserError
+
+CA_DAYS = 3650
+CERTIFICATE_DAYS = 365
+
+
+class Authority:
+    """Opens the CA in `folder`, or makes one. An existing CA is never replaced."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self.cert_path, key_path = folder / "ca.pem", folder / "ca.key"
+        if not self.cert_path.exists():
+            folder.mkdir(parents=True, exist_ok=True, mode=0o700)
+            self._create(key_path)
+        try:
+            key = serialization.load_pem_private_key(key_path.read_bytes(), None)
+            self._cert = x509.load_pem_x509_certificate(self.cert_path.read_bytes())
+        except (OSError, ValueError, TypeError) as error:
+            raise UserError(f"Cannot use the CA in {folder}: {error}") from error
+        if not isinstance(key, ec.EllipticCurvePrivateKey):
+            raise UserError(f"{key_path} must be an elliptic-curve key.")
+        self._key = key
+
+    def issue(self, name: str, role: str, uri: str, days: int = CERTIFICATE_DAYS) -> TlsFiles:
+        """The URI SAN names the holder, the OU its role, and the host serves TLS name checks."""
+        key = ec.generate_private_key(ec.SECP256R1())
+        subject = x509.Name(
+            [
+                x509.NameAttribute(NameOID.ORGANIZATIONAL_UNIT_NAME, role),
+                x509.NameAttribute(NameOID.COMMON_NAME, name[:64]),
+            ]
+        )
+        names = [x509.UniformResourceIdentifier(uri), _host_name(urlsplit(uri).hostname or "")]
+        uses = [ExtendedKeyUsageOID.SERVER_AUTH, ExtendedKeyUsageOID.CLIENT_AUTH]
+        issuer_id = x509.AuthorityKeyIdentifier.from_issuer_public_key(self._key.public_key())
+        certificate = (
+            _builder(subject, self._cert.subject, key, days, is_ca=False)
+            .add_extension(x509.SubjectAlternativeName(names), critical=False)
+            .add_extension(x509.ExtendedKeyUsage(uses), critical=False)
+            .add_extension(issuer_id, critical=False)
+            .sign(self._key, hashes.SHA256())
+        )
+        files = TlsFiles(
+            ca=self.cert_path, cert=self.folder / f"{name}.pem", key=self.folder / f"{name}.key"
+        )
+        _save(certificate, files.cert, key, files.key)
+        return files
+
+    def _create(self, key_path: Path) -> None:
+        key = ec.generate_private_key(ec.SECP256R1())
+        name = x509.Name([x509.NameAttribute(NameOID.COMMON_NAME, f"sdcp {os.urandom(4).hex()}")])
+        certificate = _builder(name, name, key, CA_DAYS, is_ca=True).sign(key, hashes.SHA256())
+        _save(certificate, self.cert_path, key, key_path)
+
+
+def _builder(
+    subject: x509.Name, issuer: x509.Name, key: ec.EllipticCurvePrivateKey, days: int, is_ca: bool
+) -> x509.CertificateBuilder:
+    now = datetime.now(UTC)
+    usage = x509.KeyUsage(
+        digital_signature=True,
+        key_cert_sign=is_ca,
+        crl_sign=is_ca,
+        content_commitment=False,
+        key_encipherment=False,
+        data_encipherment=False,
+        key_agreement=False,
+        encipher_only=False,
+        decipher_only=False,
+    )
+    return (
+        x509.CertificateBuilder()
+        .subject_name(subject)
+        .issuer_name(issuer)
+        .public_key(key.public_key())
+        .serial_number(x509.random_serial_number())
+        .not_valid_before(now - timedelta(hours=1))  # clocks differ
+        .not_valid_after(now + timedelta(days=days))
+        .add_extension(x509.BasicConstraints(ca=is_ca, path_length=None), critical=True)
+        .add_extension(usage, critical=True)
+        .add_extension(x509.SubjectKeyIdentifier.from_public_key(key.public_key()), critical=False)
+    )
+
+
+def _host_name(host: str) -> x509.GeneralName:
+    try:
+        return x509.IPAddress(ipaddress.ip_address(host))
+    except ValueError:
+        return x509.DNSName(host)
+
+
+def _save(
+    certificate: x509.Certificate, cert_path: Path, key: ec.EllipticCurvePrivateKey, key_path: Path
+) -> None:
+    pem = serialization.Encoding.PEM
+    key_path.touch(mode=0o600)
+    key_path.write_bytes(
+        key.private_bytes(pem, serialization.PrivateFormat.PKCS8, serialization.NoEncryption())
+    )
+    cert_path.write_bytes(certificate.public_bytes(pem))

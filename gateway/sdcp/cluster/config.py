@@ -1,0 +1,143 @@
+"""Settings from a TOML file, SDCP_* variables and flags, in rising order of precedence."""
+
+import tomllib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Any, Literal, TypeVar
+
+import tomli_w
+from pydantic import (
+    AfterValidator,
+    Field,
+    HttpUrl,
+    NonNegativeInt,
+    PositiveInt,
+    ValidationError,
+)
+from pydantic_settings import (
+    BaseSettings,
+    InitSettingsSource,
+    PydanticBaseSettingsSource,
+    SettingsConfigDict,
+    SettingsError,
+)
+
+from sdcp.adapters.tls import TlsFiles
+from sdcp.errors import UserError, first_fault
+from sdcp.tuning import Limits, Section, Timing
+
+DEFAULT_TARGET = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
+DEFAULT_DRAFT = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+T = TypeVar("T")
+
+
+def base_uri(text: str) -> str:
+    if not text.startswith("https://") or not text.isascii():
+        raise ValueError("a base URI looks like https://host:port")
+    HttpUrl(text)
+    return text.rstrip("/")
+
+
+BaseUri = Annotated[str, AfterValidator(base_uri)]
+HostPort = Annotated[str, Field(pattern=r"^(\[[0-9a-fA-F:]+\]|[\w.-]+):\d{1,5}$")]
+
+
+class Etcd(Section):
+    endpoints: Annotated[list[HostPort], Field(min_length=1)]
+    tls: TlsFiles
+
+
+class Triton(Section):
+    address: HostPort
+    model: str | None = None  # "draft" for a drafter and "target" for a verifier
+    tls: TlsFiles | None = None
+
+
+class Api(Section):
+    host: str = "127.0.0.1"
+    port: Annotated[int, Field(ge=1, le=65535)] = 8080
+    model: str = DEFAULT_TARGET
+    name: str | None = None
+
+    @property
+    def url(self) -> str:
+        return f"http://{self.host}:{self.port}"
+
+
+class Local(Section):
+    """What `sdcp up` starts."""
+
+    target: str = DEFAULT_TARGET
+    drafts: list[str] = Field(default=[DEFAULT_DRAFT])
+    verifiers: PositiveInt = 1
+    drafters: NonNegativeInt | None = None  # one for each draft model
+    routers: PositiveInt = 1
+    etcd_nodes: PositiveInt = 1
+    threads: NonNegativeInt = 0
+    target_kv_mb: PositiveInt = 2048
+    draft_kv_mb: PositiveInt = 384
+
+    def drafter_models(self) -> list[str]:
+        count = len(self.drafts) if self.drafters is None else self.drafters
+        return (self.drafts * count)[:count]
+
+
+class Config(BaseSettings):
+    model_config = SettingsConfigDict(env_prefix="SDCP_", env_nested_delimiter="__", extra="forbid")
+
+    version: Literal[1] = 1
+    name: Annotated[str, Field(pattern=r"^[A-Za-z0-9_-]+$")] = "local"
+    uri: BaseUri | None = None
+    listen: HostPort | None = None
+    routers: list[BaseUri] = []
+    caches: list[BaseUri] = []
+    verifiers: list[BaseUri] = []
+    tls: TlsFiles | None = None
+    etcd: Etcd | None = None
+    triton: Triton | None = None
+    api: Api = Api()
+    timing: Timing = Timing()
+    limits: Limits = Limits()
+    local: Local = Local()
+
+    def save(self, path: Path) -> Path:
+        settings = self.model_dump(mode="json", exclude_defaults=True, exclude_none=True)
+        path.write_text(tomli_w.dumps({"version": self.version, **settings}), encoding="utf-8")
+        return path
+
+
+def load_config(file: Path | None, flags: Mapping[str, Any] | None = None) -> Config:
+    """`flags` is nested like the file. A flag that is None was not given."""
+    try:
+        from_file = tomllib.loads(file.read_text(encoding="utf-8-sig")) if file else {}
+    except (OSError, ValueError) as error:
+        raise UserError(f"Cannot read {file} as UTF-8 TOML: {error}") from error
+
+    class Layered(Config):
+        @classmethod
+        def settings_customise_sources(
+            cls, settings_cls: type[BaseSettings], *_: Any, **sources: Any
+        ) -> tuple[PydanticBaseSettingsSource, ...]:
+            lowest = InitSettingsSource(settings_cls, from_file)
+            return sources["init_settings"], sources["env_settings"], lowest
+
+    try:
+        return Layered(**_given(flags or {}))
+    except ValidationError as error:
+        place, reason = first_fault(error)
+        reason = reason.replace("Extra inputs are not permitted", "there is no such setting")
+        raise UserError(f"Setting {place}: {reason}. See docs/configuration.md.") from error
+    except SettingsError as error:
+        raise UserError(f"An SDCP_* variable for a list or table must be JSON: {error}") from error
+
+
+def required(value: T | None, setting: str) -> T:
+    if not value:
+        raise UserError(f"This needs the setting {setting}. See docs/configuration.md.")
+    return value
+
+
+def _given(flags: Mapping[str, Any]) -> dict[str, Any]:
+    nested = {k: (_given(v) or None) if isinstance(v, Mapping) else v for k, v in flags.items()}
+    return {name: value for name, value in nested.items() if value is not None}

@@ -1,0 +1,102 @@
+"""An operator's view of a running cluster."""
+
+import asyncio
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Any, Self
+
+import aiohttp
+
+from sdcp.adapters.etcd import EtcdStore
+from sdcp.adapters.http_client import Http2Transport
+from sdcp.cluster.config import Config, required
+from sdcp.cluster.home import Member
+from sdcp.protocol.extensions import Usage
+from sdcp.protocol.identity import Role
+from sdcp.protocol.problems import Problem
+from sdcp.roles.common.commit_log import CommitLogs
+from sdcp.roles.common.peers import Client, Routers
+
+
+class Console:
+    def __init__(self, config: Config) -> None:
+        self.config = config
+        self.tls = required(config.tls, "tls")
+        self._timeout_s = config.timing.call_timeout_s
+        self.transport = Http2Transport(self.tls)
+        self.routers = Routers(self.transport, config.routers, self._timeout_s)
+        self._store: EtcdStore | None = None
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        if self._store:
+            await self._store.close()
+
+    @cached_property
+    def logs(self) -> CommitLogs:
+        etcd = required(self.config.etcd, "etcd")
+        self._store = EtcdStore(etcd.endpoints, etcd.tls, self._timeout_s)
+        return CommitLogs(self._store, self.config.name)
+
+    async def usage(self, member: Member) -> Usage | None:
+        """None if the gateway does not answer. Triton and etcd are seen through the gateways."""
+        try:
+            if member.role == Role.FRONTEND:
+                return await self._frontend_usage(member.uri)
+            if member.role in tuple(Role):
+                return await Client(self.transport, member.uri, self._timeout_s).usage()
+        except (Problem, aiohttp.ClientError, TimeoutError):
+            return None
+        return Usage() if member.process and member.process.find() else None
+
+    async def describe(self, members: Sequence[Member]) -> dict[str, Any]:
+        """What `sdcp status --json` prints."""
+        usages = await asyncio.gather(*map(self.usage, members))
+        return {
+            "api": self.config.api.url,
+            "ca": str(self.tls.ca),
+            "commit_log": self.logs.template,
+            "instances": list(map(_describe_member, members, usages)),
+        }
+
+    async def not_ready(self, members: Sequence[Member]) -> list[str]:
+        """Those that do not answer, or that some router has yet to hear from."""
+        usages = await asyncio.gather(*map(self.usage, members))
+        waiting = [member for member, usage in zip(members, usages, strict=True) if not usage]
+        try:
+            await self.logs.store.get(self.logs.root)
+        except Problem:
+            waiting += [member for member in members if member.role == "etcd"]
+        reporting = [m for m in members if m.role in (Role.DRAFTER, Role.VERIFIER)]
+        for router in self.config.routers:
+            known = await self._known_to(router)
+            waiting += [member for member in reporting if member.uri not in known]
+        return [member.name for member in members if member in waiting]
+
+    async def _known_to(self, router: str) -> list[str]:
+        try:
+            statuses = await Routers(self.transport, [router], self._timeout_s).instances()
+        except Problem:
+            return []
+        return [status.instance for status in statuses]
+
+    async def _frontend_usage(self, uri: str) -> Usage:
+        timeout = aiohttp.ClientTimeout(self._timeout_s)
+        async with aiohttp.request("GET", f"{uri}/health", timeout=timeout) as response:
+            response.raise_for_status()
+            requests = (await response.json())["requests"]
+        return Usage(
+            load=min(100, 100 * requests // self.config.limits.requests), sessions=requests
+        )
+
+
+def _describe_member(member: Member, usage: Usage | None) -> dict[str, Any]:
+    figures = (usage or Usage()).model_dump()
+    return {
+        **member.model_dump(mode="json", exclude={"process"}),
+        "pid": member.process and member.process.pid,
+        "up": usage is not None,
+        **{name: v.hex() if isinstance(v, bytes) else v for name, v in figures.items()},
+    }

@@ -1,0 +1,178 @@
+"""Turns a configuration into the processes of a local cluster, with their ports and files."""
+
+import os
+import random
+import shutil
+import sys
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal
+
+from pydantic import BaseModel
+
+from sdcp.adapters.tls import TlsFiles
+from sdcp.cluster import triton_server
+from sdcp.cluster.certs import Authority
+from sdcp.cluster.checkpoints import Checkpoint
+from sdcp.cluster.config import Config, Etcd, Local, Triton
+from sdcp.cluster.home import Home, Member
+from sdcp.cluster.preflight import bind_briefly, check_port, find_etcd
+from sdcp.errors import UserError
+from sdcp.protocol.identity import Role
+
+HOST = "127.0.0.1"
+# Below the ephemeral range, so that no outgoing connection takes the port of a restarting child.
+_PORTS = range(20000, 32000)
+OPERATOR_URI = "https://operator.invalid"
+
+
+@dataclass(frozen=True, slots=True)
+class Launch:
+    member: Member
+    command: list[str]
+    environment: dict[str, str] = field(default_factory=dict)
+
+
+class EtcdPorts(BaseModel):
+    """Kept between runs: members know each other by these."""
+
+    version: Literal[1] = 1
+    peers: list[int]
+
+
+def triton_repository(home: Home, member: str) -> Path:
+    return home.run / member
+
+
+def child_environment() -> dict[str, str]:
+    """A child's settings are all in its file or flags, which these variables would override."""
+    return {k: v for k, v in os.environ.items() if not k.startswith(("SDCP_", "ETCD_"))}
+
+
+class Plan:
+    """etcd and each kind of Triton server trust a CA of their own, because neither checks
+    roles: under one CA, a drafter's certificate could write to the commit log.
+    """
+
+    def __init__(self, home: Home, config: Config, checkpoints: Mapping[str, Checkpoint]) -> None:
+        self.launches: list[Launch] = []
+        self._home = home
+        self._taken = [config.api.port]
+        shutil.rmtree(home.run, ignore_errors=True)
+        home.run.mkdir()
+        triton_server.write_backends(home.run / "backends")
+        local = config.local
+        etcd = self._add_etcd(local.etcd_nodes)
+        routers, caches = [self._new_uri() for _ in range(local.routers)], [self._new_uri()]
+        shared = {"routers": routers, "caches": caches, "local": Local()}
+        self._shared = config.model_copy(update=shared)
+
+        for number, uri in enumerate(routers, start=1):
+            self._add_gateway(f"router-{number}", Role.ROUTER, uri, etcd=etcd)
+        self._add_gateway("cache-1", Role.CACHE, caches[0])
+        target = checkpoints[local.target]
+        for number in range(1, local.verifiers + 1):
+            triton = self._add_triton("target", number, target, local.target_kv_mb, local.threads)
+            uri = self._new_uri()
+            self._add_gateway(f"verifier-{number}", Role.VERIFIER, uri, etcd=etcd, triton=triton)
+        for number, name in enumerate(local.drafter_models(), start=1):
+            draft = checkpoints[name]
+            triton = self._add_triton("draft", number, draft, local.draft_kv_mb, local.threads)
+            self._add_gateway(f"drafter-{number}", Role.DRAFTER, self._new_uri(), triton=triton)
+        api_model = {"model": str(target.folder), "name": config.api.name or target.name}
+        api = config.api.model_copy(update=api_model)
+        self._add_gateway("frontend-1", Role.FRONTEND, api.url, api=api)
+
+        tls = self._issue("gateways", "operator", Role.OPERATOR, OPERATOR_URI)
+        self.operator = self._shared.model_copy(update={"tls": tls, "etcd": etcd, "api": api})
+        self.operator.save(home.operator_config)
+
+    def _new_port(self) -> int:
+        for port in random.sample(_PORTS, 100):
+            with suppress(OSError):
+                if port not in self._taken and bind_briefly(HOST, port):
+                    self._taken.append(port)
+                    return port
+        raise UserError(f"No port from {_PORTS.start} to {_PORTS.stop} is free on {HOST}.")
+
+    def _new_uri(self) -> str:
+        return f"https://{HOST}:{self._new_port()}"
+
+    def _issue(self, authority: str, name: str, role: str, uri: str) -> TlsFiles:
+        return Authority(self._home.root / "certs" / authority).issue(name, role, uri)
+
+    def _add(
+        self,
+        name: str,
+        role: str,
+        uri: str,
+        tls: TlsFiles,
+        command: list[str],
+        environment: dict[str, str] | None = None,
+    ) -> None:
+        member = Member(name=name, role=role, uri=uri, cert=tls.cert, key=tls.key)
+        self.launches.append(Launch(member, command, environment or {}))
+
+    def _add_gateway(self, name: str, role: Role, uri: str, **settings: Any) -> None:
+        tls = self._issue("gateways", name, role, uri)
+        own = {"tls": tls, "uri": None if role == Role.FRONTEND else uri, **settings}
+        file = self._shared.model_copy(update=own).save(self._home.run / f"{name}.toml")
+        command = [sys.executable, "-P", "-m", "sdcp", "serve", role, "--config", str(file)]
+        self._add(name, role, uri, tls, command)
+
+    def _add_triton(
+        self, model: str, number: int, checkpoint: Checkpoint, kv_mb: int, threads: int
+    ) -> Triton:
+        name, port = f"triton-{model}-{number}", self._new_port()
+        uri, repository = f"https://{HOST}:{port}", triton_repository(self._home, name)
+        parameters = {"model": checkpoint.folder, "kv_mb": kv_mb, "threads": threads}
+        triton_server.write_repository(repository, model, parameters)
+        tls = self._issue(f"triton-{model}", name, "triton", uri)
+        command = triton_server.command(repository, self._home.run / "backends", port, tls)
+        self._add(name, "triton", uri, tls, command, triton_server.environment())
+        client = self._issue(f"triton-{model}", f"client-{number}", "client", OPERATOR_URI)
+        return Triton(address=f"{HOST}:{port}", tls=client)
+
+    def _add_etcd(self, nodes: int) -> Etcd:
+        folder = self._home.root / "etcd" / f"{nodes}-node"
+        peers = {
+            f"etcd-{number}": f"https://{HOST}:{port}"
+            for number, port in enumerate(self._etcd_peer_ports(folder, nodes), start=1)
+        }
+        uris = [self._new_uri() for _ in peers]
+        for (name, peer_uri), uri in zip(peers.items(), uris, strict=True):
+            tls = self._issue("etcd", name, "etcd", uri)
+            command = [
+                find_etcd(),
+                f"--name={name}",
+                f"--data-dir={folder / name}",
+                f"--listen-client-urls={uri}",
+                f"--advertise-client-urls={uri}",
+                f"--listen-peer-urls={peer_uri}",
+                f"--initial-advertise-peer-urls={peer_uri}",
+                f"--initial-cluster={','.join(f'{n}={u}' for n, u in peers.items())}",
+                "--pre-vote",
+                "--snapshot-count=10000",  # it keeps this many entries in memory
+                "--logger=zap",
+                "--log-level=warn",
+            ]
+            for side in ("--", "--peer-"):
+                command += [f"{side}cert-file={tls.cert}", f"{side}key-file={tls.key}"]
+                command += [f"{side}trusted-ca-file={tls.ca}", f"{side}client-cert-auth"]
+            self._add(name, "etcd", uri, tls, command)
+        client = self._issue("etcd", "client", "client", OPERATOR_URI)
+        return Etcd(endpoints=[uri.removeprefix("https://") for uri in uris], tls=client)
+
+    def _etcd_peer_ports(self, folder: Path, nodes: int) -> Sequence[int]:
+        file = folder / "ports.json"
+        if not file.exists():
+            folder.mkdir(parents=True, exist_ok=True)
+            ports = EtcdPorts(peers=[self._new_port() for _ in range(nodes)])
+            file.write_text(ports.model_dump_json(), encoding="utf-8")
+        peers = EtcdPorts.model_validate_json(file.read_bytes()).peers
+        for port in peers:
+            check_port(HOST, port, f"delete {folder} and the stored sessions in it")
+        self._taken += peers
+        return peers

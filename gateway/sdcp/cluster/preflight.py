@@ -1,0 +1,96 @@
+"""Finds what would stop a local cluster, before anything is started."""
+
+import importlib.metadata
+import os
+import shutil
+import socket
+import sys
+from pathlib import Path
+
+import psutil
+from find_libpython import find_libpython
+
+from sdcp.cluster.checkpoints import Checkpoint, fetch
+from sdcp.cluster.config import Config
+from sdcp.errors import UserError
+
+SUPPORTED_PYTHONS = ((3, 11), (3, 12))
+_TRITON_OVERHEAD_BYTES = 600 << 20
+_GATEWAY_BYTES = 150 << 20
+
+
+def prepare(config: Config) -> dict[str, Checkpoint]:
+    """Check the machine, download the models, and return them by name."""
+    check_python()
+    find_etcd()
+    check_port(config.api.host, config.api.port, "pass another with --port")
+    local = config.local
+    models = [local.target] * local.verifiers + local.drafter_models()
+    # Tokenizers first: they are small, and a mismatch should not cost a download of weights.
+    tokenizers = {
+        name: fetch(name, weights=False).tokenizer_digest for name in dict.fromkeys(models)
+    }
+    for name, digest in tokenizers.items():
+        if digest != tokenizers[local.target]:
+            raise UserError(
+                f"{name} and {local.target} have different tokenizers. Pass --draft with a "
+                "smaller model of the target's family, or --drafters 0."
+            )
+    checkpoints = {name: fetch(name, weights=True) for name in tokenizers}
+    _check_memory([checkpoints[name] for name in models], gateways=len(models) + local.routers + 3)
+    return checkpoints
+
+
+def check_python() -> None:
+    if sys.version_info[:2] not in SUPPORTED_PYTHONS:
+        raise UserError(
+            f"The local Triton needs Python 3.11 or 3.12, and this is {sys.version.split()[0]}. "
+            "Remove .venv and run `make install PYTHON=python3.12`."
+        )
+    if find_libpython() is None:
+        raise UserError(
+            "Envoy and Triton embed Python, and this one has no shared libpython. Install it "
+            "(on Debian, libpython3.11) or use a Python built with --enable-shared."
+        )
+    try:
+        versions = {n: importlib.metadata.version(n) for n in ("nvidia-pytriton", "torch", "numpy")}
+    except importlib.metadata.PackageNotFoundError as error:
+        raise UserError(f"{error.name} is missing. Run `pip install '.[local]'`.") from error
+    if not versions["numpy"].startswith("1."):
+        raise UserError(
+            "The local Triton returns empty tensors under NumPy 2. Run `pip install 'numpy<2'`."
+        )
+
+
+def find_etcd() -> str:
+    search = os.pathsep.join([os.environ.get("PATH", ""), str(Path(sys.executable).parent)])
+    if (etcd := shutil.which("etcd", path=search)) is None:
+        raise UserError("etcd is not on PATH. Run `make install`, or install etcd 3.4 or later.")
+    return etcd
+
+
+def bind_briefly(host: str, port: int) -> str:
+    """The host's IP address, or OSError if we cannot listen there."""
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    with socket.create_server((host, port), family=family) as server:
+        return str(server.getsockname()[0])
+
+
+def check_port(host: str, port: int, advice: str) -> str:
+    try:
+        return bind_briefly(host, port)
+    except OSError as error:
+        reason = str(error.strerror).partition(" (")[0]
+        raise UserError(
+            f"Cannot listen on {host}:{port}: {reason}. Free the port, or {advice}."
+        ) from error
+
+
+def _check_memory(copies: list[Checkpoint], gateways: int) -> None:
+    needed = sum(copy.weight_bytes + _TRITON_OVERHEAD_BYTES for copy in copies)
+    needed += gateways * _GATEWAY_BYTES
+    if needed > (available := psutil.virtual_memory().available):
+        raise UserError(
+            f"This cluster needs about {needed / 1e9:.1f} GB of memory, and "
+            f"{available / 1e9:.1f} GB is free. Start fewer instances, or pass a smaller --target."
+        )

@@ -1,0 +1,85 @@
+"""Runs the tritonserver of NVIDIA's PyTriton wheel on a copy of our model repository."""
+
+import importlib.metadata
+import os
+import re
+import shutil
+import sys
+from collections.abc import Mapping
+from hashlib import sha256
+from pathlib import Path
+
+from find_libpython import find_libpython
+from google.protobuf import text_format
+from tritonclient.grpc import model_config_pb2
+
+from sdcp.adapters.envoy import embedded_python_environment
+from sdcp.adapters.tls import TlsFiles
+
+REPOSITORY = Path(__file__).parent / "triton_repo"
+_STUB = "triton_python_backend_stub"
+
+
+def _installed(path: str) -> Path:
+    return Path(str(importlib.metadata.distribution("nvidia-pytriton").locate_file(path)))
+
+
+def write_repository(folder: Path, model: str, parameters: Mapping[str, object]) -> None:
+    shutil.copytree(REPOSITORY / model, folder / model)
+    config_path = folder / model / "config.pbtxt"
+    config = text_format.Parse(config_path.read_text("utf-8"), model_config_pb2.ModelConfig())
+    for name, value in parameters.items():
+        config.parameters[name].string_value = str(value)
+    config_path.write_text(text_format.MessageToString(config), "utf-8")
+
+
+def write_backends(folder: Path) -> None:
+    """The wheel keeps a stub for each Python version apart from the backend that starts it."""
+    server, backend = _installed("pytriton/tritonserver"), folder / "python"
+    shutil.copytree(server / "backends" / "python", backend)
+    version = f"{sys.version_info.major}.{sys.version_info.minor}"
+    shutil.copy(server / "python_backend_stubs" / version / _STUB, backend)
+    (backend / _STUB).chmod(0o755)
+
+
+def environment() -> dict[str, str]:
+    libraries = [Path(find_libpython()).parent, _installed("nvidia_pytriton.libs")]
+    return embedded_python_environment() | {
+        "LD_LIBRARY_PATH": os.pathsep.join(map(str, libraries)),
+        "LD_PRELOAD": "",
+        "HF_HUB_DISABLE_PROGRESS_BARS": "1",
+    }
+
+
+def command(repository: Path, backends: Path, port: int, tls: TlsFiles) -> list[str]:
+    return [
+        str(_installed("pytriton/tritonserver/bin/tritonserver")),
+        f"--model-repository={repository}",
+        f"--backend-directory={backends}",
+        f"--backend-config=python,shm-region-prefix-name={_shared_memory_prefix(repository)}",
+        "--disable-auto-complete-config",  # it would import the model a second time
+        "--allow-http=false",
+        "--allow-metrics=false",
+        "--grpc-address=127.0.0.1",
+        f"--grpc-port={port}",
+        "--grpc-use-ssl-mutual=true",
+        f"--grpc-root-cert={tls.ca}",
+        f"--grpc-server-cert={tls.cert}",
+        f"--grpc-server-key={tls.key}",
+    ]
+
+
+def remove_shared_memory(repository: Path) -> None:
+    """A server that was killed leaves its regions behind."""
+    for region in Path("/dev/shm").glob(f"{_shared_memory_prefix(repository)}*"):
+        region.unlink(missing_ok=True)
+
+
+def load_failure(log: str) -> str | None:
+    """The model's own sentence, out of Triton's report of it."""
+    found = re.search(r"failed to load '\w+' version \d+: \w+: (?:\w+: )?(.+)", log)
+    return found[1] if found else None
+
+
+def _shared_memory_prefix(repository: Path) -> str:
+    return f"sdcp_{sha256(bytes(repository)).hexdigest()[:12]}_"
