@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Self
 
 from huggingface_hub import snapshot_download
+from huggingface_hub.errors import HFValidationError, RepositoryNotFoundError
 from safetensors import safe_open
 from tokenizers import Tokenizer
 
@@ -24,7 +25,10 @@ class Checkpoint:
         """Find a folder, or a hub name in the Hugging Face cache, downloading what it lacks."""
         folder = Path(model)
         if not folder.is_dir():
-            folder = Path(snapshot_download(model, allow_patterns=_HUB_FILES))
+            try:
+                folder = Path(snapshot_download(model, allow_patterns=_HUB_FILES))
+            except (HFValidationError, RepositoryNotFoundError) as error:
+                raise ModelError("it is neither a folder nor a hub name open to us") from error
         checkpoint = cls(folder)
         for file in (folder / "config.json", folder / "tokenizer.json", *checkpoint.weight_files()):
             if not file.is_file():

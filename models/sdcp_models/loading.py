@@ -94,13 +94,14 @@ def _load(
 
 
 def _read_model(checkpoint: Checkpoint) -> Any:
-    model, report = AutoModelForCausalLM.from_pretrained(
+    loaded: Any = AutoModelForCausalLM.from_pretrained(
         checkpoint.folder,
         dtype=checkpoint.exact_dtype(),
         attn_implementation="eager",
         output_loading_info=True,
         trust_remote_code=False,
     )
+    model, report = loaded
     if report["missing_keys"]:
         raise ModelError(f"its checkpoint lacks {min(report['missing_keys'])}")
     check_configuration(model)

@@ -1,7 +1,7 @@
 """Sampling profiles (section 4.1 of the draft), applied to one row of logits."""
 
 from dataclasses import dataclass
-from typing import Annotated, Self
+from typing import Annotated, Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -31,7 +31,9 @@ class Distribution:
     probs: NDArray[np.float64]
 
     @classmethod
-    def from_weights(cls, ids: NDArray[np.integer], weights: NDArray[np.floating]) -> Self:
+    def from_weights(
+        cls, ids: NDArray[np.integer[Any]], weights: NDArray[np.floating[Any]]
+    ) -> Self:
         order = np.argsort(ids, kind="stable")
         probs = weights[order].astype(np.float64)
         return cls(ids[order].astype(np.int64), probs / probs.sum())
@@ -88,14 +90,18 @@ def _weights(logits: Logits, temperature: float) -> NDArray[np.float64]:
 
 def _best(logits: Logits, count: int) -> NDArray[np.int64]:
     """The first `count` ids, by logit descending and then id ascending."""
-    threshold = np.partition(logits, -count)[-count]
+    # Among the maxima of disjoint groups, the count-th best is no better than it is among all.
+    groups = min(4 * count, len(logits))
+    maxima = logits[: len(logits) // groups * groups].reshape(-1, groups).max(axis=0)
+    threshold = np.partition(maxima, -count)[-count]
     ids = np.flatnonzero(logits >= threshold)
-    return ids[np.argsort(-logits[ids], kind="stable")[:count]]
+    order: NDArray[np.int64] = np.argsort(-logits[ids], kind="stable")
+    return ids[order[:count]]
 
 
 def _nucleus(logits: Logits, profile: Profile, count: int, limit: int) -> NDArray[np.int64]:
     """The fewest of the best `count` tokens that hold top-p of their mass; `limit` at most."""
-    kept = logits if count == len(logits) else np.partition(logits, -count)[-count:]
+    kept = logits if count == len(logits) else logits[_best(logits, count)]
     needed = profile.top_p * _weights(kept, profile.temperature).sum()
     # A nucleus is nearly always small, so order only as many tokens as it takes.
     tried = min(PUBLISHED_TOKENS, limit)

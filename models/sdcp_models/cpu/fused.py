@@ -64,11 +64,13 @@ class FusedRunner:
                 stages += self._rest_of_layer(layer, self._mixed, self._hidden)
         stages += [stage | {"selected": True} for stage in self._ending(model)]
         self._program = program(*stages)
-        self._row_multiplications = int((self._program["width"] * self._program["depth"]).sum())
+        self._row_multiplications = sum(
+            stage["width"] * stage["depth"] for stage in stages if "depth" in stage
+        )
 
     def forward(self, spans: Sequence[Span]) -> Logits:
         batch = batch_of(spans)
-        tokens = np.array([token for span in spans for token in span.tokens], np.int64)
+        tokens = [token for span in spans for token in span.tokens]
         embedded = to_blocked(self._embedding.look_up(tokens))
         self._hidden[: embedded.size] = embedded.ravel()
         logits = np.empty((len(batch.selected), self._head.width), np.float32)

@@ -7,15 +7,15 @@ from numba.core.registry import cpu_target
 
 # Numba's own view, so that NUMBA_CPU_NAME and NUMBA_CPU_FEATURES steer the tiles too.
 _, CPU_NAME, _features = cpu_target.target_context.codegen().magic_tuple()
-_FEATURES = set(_features.split(","))
+FEATURES = set(_features.split(","))
 
 IS_X86 = platform.machine().lower() in ("x86_64", "amd64")
-CONVERTS_HALVES = not IS_X86 or "+f16c" in _FEATURES
+CONVERTS_HALVES = not IS_X86 or "+f16c" in FEATURES
 
 # A tile of TILE_ROWS x PANEL_COLUMNS sums fills the vector registers, less those for operands.
-if "+avx512f" in _FEATURES:
+if "+avx512f" in FEATURES:
     PANEL_COLUMNS, TILE_ROWS = 32, 12
-elif "+avx" in _FEATURES or not IS_X86:
+elif "+avx" in FEATURES or not IS_X86:
     PANEL_COLUMNS, TILE_ROWS = 16, 6
 else:
     PANEL_COLUMNS, TILE_ROWS = 16, 2

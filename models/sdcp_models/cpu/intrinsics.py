@@ -11,8 +11,8 @@ import numba
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
-from numba.extending import lower_builtin, models, register_model, type_callable
 from numba.extending import intrinsic as numba_intrinsic
+from numba.extending import lower_builtin, models, register_model, type_callable
 
 from sdcp_models.cpu.host import IS_X86
 
@@ -61,9 +61,10 @@ def emit_fma(builder: Any, a: Any, b: Any, c: Any) -> Any:
     return emit_call(builder, f"llvm.fmuladd.v{a.type.count}f32", a.type, a, b, c)
 
 
-def emit_prefetch(builder: Any, address: Any, locality: int = 3) -> None:
+def emit_prefetch(builder: Any, address: Any) -> None:
     pointer = builder.inttoptr(address, I8.as_pointer())
-    emit_call(builder, "llvm.prefetch.p0", ir.VoidType(), pointer, I32(0), I32(locality), I32(1))
+    # For reading, into every cache level, as data.
+    emit_call(builder, "llvm.prefetch.p0", ir.VoidType(), pointer, I32(0), I32(3), I32(1))
 
 
 def _vector_at(builder: Any, pointer: Any, index: Any) -> Any:

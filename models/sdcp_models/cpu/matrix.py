@@ -1,5 +1,7 @@
 """Weight matrices, packed into the panels that the tile kernel reads."""
 
+import threading
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -21,11 +23,11 @@ from sdcp_models.cpu.layout import (
 )
 from sdcp_models.cpu.team import Team
 
-_FORMATS = {
-    torch.bfloat16: Format.BFLOAT16,
-    torch.float16: Format.FLOAT16,
-    torch.float32: Format.FLOAT32,
-    torch.int8: Format.INT8,
+_FORMATS: dict[torch.dtype, tuple[Format, type[np.generic]]] = {
+    torch.bfloat16: (Format.BFLOAT16, np.int16),
+    torch.float16: (Format.FLOAT16, np.float16),
+    torch.float32: (Format.FLOAT32, np.float32),
+    torch.int8: (Format.INT8, np.int8),
 }
 _NO_ROWS = batch_of([])
 _SLAB_BYTES = 256 << 20
@@ -37,12 +39,14 @@ class Arena:
 
     def __init__(self) -> None:
         self._spare: NDArray[np.uint8] = np.zeros(0, np.uint8)
+        self._lock = threading.Lock()
 
     def take(self, size_bytes: int) -> NDArray[np.uint8]:
-        if size_bytes > len(self._spare):
-            self._spare = allocate(max(size_bytes, _SLAB_BYTES))
-        memory = self._spare[:size_bytes]
-        self._spare = self._spare[round_up(size_bytes, LINE_BYTES) :]
+        with self._lock:
+            if size_bytes > len(self._spare):
+                self._spare = allocate(max(size_bytes, _SLAB_BYTES))
+            memory = self._spare[:size_bytes]
+            self._spare = self._spare[round_up(size_bytes, LINE_BYTES) :]
         return memory
 
 
@@ -53,17 +57,18 @@ class Matrix:
         self.columns, self.depth = weight.shape
         self.width = round_up(self.columns, PANEL_COLUMNS)
         dtype = torch.int8 if quantize else weight.dtype
-        self.format = _FORMATS[dtype]
+        self.format, element = _FORMATS[dtype]
         depth = round_up(self.depth, LANES)
         self.memory = arena.take(self.width * depth * dtype.itemsize)
         self._scale = np.zeros(self.width, np.float32) if quantize else None
 
         # A view as [panel][half][column][depth]. bfloat16 interleaves the two halves.
-        panels, half = torch.from_numpy(self.memory).view(dtype), PANEL_COLUMNS // 2
+        panels, half = self.memory.view(element), PANEL_COLUMNS // 2
         if self.format == Format.BFLOAT16:
-            self._columns = panels.view(-1, depth, half, 2).permute(0, 3, 2, 1)[..., : self.depth]
+            columns = panels.reshape(-1, depth, half, 2).transpose(0, 3, 2, 1)
         else:
-            self._columns = panels.view(-1, depth, 2, half).permute(0, 2, 3, 1)[..., : self.depth]
+            columns = panels.reshape(-1, depth, 2, half).transpose(0, 2, 3, 1)
+        self._columns = columns[..., : self.depth]
         for first in range(0, self.columns, _PACKED_AT_ONCE):
             self._pack(first, weight[first : first + _PACKED_AT_ONCE].detach())
 
@@ -75,15 +80,23 @@ class Matrix:
             scale = part.abs().amax(dim=1, keepdim=True) / 127
             self._scale[first : first + len(part)] = scale[:, 0].numpy()
             part = (part / scale.clamp(min=1e-30)).round().to(torch.int8)
-        panels = self._columns[first // PANEL_COLUMNS :][: len(part) // PANEL_COLUMNS]
-        panels.copy_(part.reshape(panels.shape))
+        columns = self._columns[first // PANEL_COLUMNS :][: len(part) // PANEL_COLUMNS]
+        panels = torch.from_numpy(columns).view(part.dtype)
+        # Half by half, or torch would copy interleaved halves two elements at a time.
+        for half in (0, 1):
+            panels[:, half] = part.reshape(panels.shape)[:, half]
 
-    def look_up(self, ids: NDArray[np.int64]) -> Floats:
+    def look_up(self, ids: Sequence[int]) -> Floats:
         """Rows of the weight as given, which lets tied embeddings share the head's memory."""
-        panel, column = np.divmod(ids, PANEL_COLUMNS)
-        half, column = np.divmod(column, PANEL_COLUMNS // 2)
-        rows = self._columns[panel, half, column].float().numpy()
-        return rows if self._scale is None else rows * self._scale[ids, None]
+        rows = np.empty((len(ids), self.depth), np.float32)
+        for row, token in zip(rows, ids, strict=True):
+            panel, column = divmod(token, PANEL_COLUMNS)
+            stored = self._columns[panel, *divmod(column, PANEL_COLUMNS // 2)]
+            if self.format == Format.BFLOAT16:
+                np.left_shift(stored, 16, out=row.view(np.int32), dtype=np.int32)
+            else:
+                row[:] = stored if self._scale is None else stored * self._scale[token]
+        return rows
 
     def stage(self, source: Floats, target: Floats, output: Output) -> dict[str, Any]:
         return {

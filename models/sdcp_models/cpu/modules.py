@@ -2,7 +2,7 @@
 
 import ctypes
 import mmap
-from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import torch
@@ -11,6 +11,9 @@ from transformers.pytorch_utils import Conv1D
 
 from sdcp_models.cpu.matrix import Arena, Matrix
 from sdcp_models.cpu.team import Team
+
+_MAX_PACKING_THREADS = 4
+"""Each holds one weight twice for a moment."""
 
 
 class PackedLinear(nn.Module):
@@ -37,34 +40,43 @@ class PackedEmbedding(nn.Module):
         self.matrix = matrix
 
     def forward(self, ids: torch.Tensor) -> torch.Tensor:
-        return torch.from_numpy(self.matrix.look_up(ids.ravel().numpy())).view(*ids.shape, -1)
+        return torch.from_numpy(self.matrix.look_up(ids.ravel().tolist())).view(*ids.shape, -1)
 
 
 def pack_model(model: nn.Module, team: Team, quantize: bool) -> int:
     """Replace the layers that we know, make the rest float32, and return the bytes packed."""
-    arena = Arena()
-    matrices: dict[int, Matrix] = {}
-    users = Counter(
-        weight.data_ptr() for _, weight in model.named_parameters(remove_duplicate=False)
-    )
     # Exact types only: a subclass may compute something else.
-    layers: list[tuple[str, Any]] = [
-        (name, layer)
+    layers: dict[str, Any] = {
+        name: layer
         for name, layer in model.named_modules()
         if type(layer) in (nn.Linear, Conv1D, nn.Embedding)
-    ]
-    for name, layer in layers:
-        key = layer.weight.data_ptr()
-        if key not in matrices:
-            weight = layer.weight.T if type(layer) is Conv1D else layer.weight
-            matrices[key] = Matrix(weight, arena, quantize)
+    }
+    # Keyed by address, so that tied layers share one matrix.
+    weights = {
+        layer.weight.data_ptr(): layer.weight.T if type(layer) is Conv1D else layer.weight
+        for layer in layers.values()
+    }
+    still_needed = {
+        parameter.data_ptr()
+        for name, parameter in model.named_parameters(remove_duplicate=False)
+        if name.removesuffix(".weight") not in layers
+    }
+    arena = Arena()
+
+    def pack(address: int) -> Matrix:
+        matrix = Matrix(weights[address], arena, quantize)
+        if address not in still_needed:
+            _discard(address, weights[address].nbytes)
+        return matrix
+
+    with ThreadPoolExecutor(min(team.threads, _MAX_PACKING_THREADS)) as packers:
+        matrices = dict(zip(weights, packers.map(pack, weights), strict=True))
+    for name, layer in layers.items():
+        matrix = matrices[layer.weight.data_ptr()]
         if type(layer) is nn.Embedding:
-            model.set_submodule(name, PackedEmbedding(matrices[key]))
+            model.set_submodule(name, PackedEmbedding(matrix))
         else:
-            model.set_submodule(name, PackedLinear(matrices[key], layer.bias, team))
-        users[key] -= 1
-        if not users[key]:
-            _discard(layer.weight)
+            model.set_submodule(name, PackedLinear(matrix, layer.bias, team))
     for parameter in model.parameters():
         # Always a copy, so that nothing holds on to the mapped file.
         parameter.data = parameter.data.to(torch.float32, copy=True)
@@ -72,13 +84,13 @@ def pack_model(model: nn.Module, team: Team, quantize: bool) -> int:
     return sum(matrix.memory.nbytes for matrix in matrices.values())
 
 
-def _discard(weight: torch.Tensor) -> None:
+def _discard(address: int, size_bytes: int) -> None:
     """Give back the pages of a weight that nothing will read again.
 
     A checkpoint is one mapping that lives as long as any of its tensors, so without this the
     process would hold the model twice by the end of packing.
     """
-    start = weight.data_ptr() + -weight.data_ptr() % mmap.PAGESIZE
-    size = (weight.data_ptr() + weight.nbytes - start) // mmap.PAGESIZE * mmap.PAGESIZE
-    if size > 0 and weight.is_contiguous():
+    start = address + -address % mmap.PAGESIZE
+    size = (address + size_bytes - start) // mmap.PAGESIZE * mmap.PAGESIZE
+    if size > 0:
         ctypes.CDLL(None).madvise(ctypes.c_void_p(start), ctypes.c_size_t(size), mmap.MADV_DONTNEED)

@@ -117,7 +117,7 @@ def _run_stages(
 ) -> None:
     """`counters` has a row of claims by stage for each share; the last row counts done tasks."""
     shares = len(counters) - 1
-    base = np.int64(counters.ctypes.data)
+    base: Any = np.int64(counters.ctypes.data)
     done = base + shares * counters.strides[0]
     issued = 0
     for index in range(len(program)):

@@ -26,8 +26,8 @@ from sdcp_models.cpu.intrinsics import (
 from sdcp_models.cpu.layout import Format
 
 ELEMENT_BYTES = {Format.BFLOAT16: 2, Format.FLOAT16: 2, Format.FLOAT32: 4, Format.INT8: 1}
-PREFETCH_BYTES = 2048
 
+_PREFETCH_BYTES = 8192
 _UNROLL = 4
 _HALF = PANEL_COLUMNS // 2
 _SUMS = ir.VectorType(F32, _HALF)
@@ -77,7 +77,7 @@ def _emit_tile(
     lane = builder.urem(k, I64(LANES))
     elements = builder.add(block, builder.mul(lane, I64(4)))
     for offset in range(0, _UNROLL * step_bytes, LINE_BYTES):
-        emit_prefetch(builder, builder.add(weights, I64(PREFETCH_BYTES + offset)))
+        emit_prefetch(builder, builder.add(weights, I64(_PREFETCH_BYTES + offset)))
     _emit_next_block_prefetch(builder, rows, builder.add(block, x_stride), lane)
     for step in range(_UNROLL):
         halves = _emit_widen(builder, format, weights, step * step_bytes)
