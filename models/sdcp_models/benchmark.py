@@ -1,16 +1,16 @@
 """Times forward passes against their floor, one plain read of the weights."""
 
 import argparse
-import gc
-import statistics
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from itertools import product
 from pathlib import Path
+from statistics import median
 
 import numba
+import numpy as np
 
 from sdcp_models.cpu import host
 from sdcp_models.cpu.intrinsics import LINE_BYTES, floats, lane_sum, load, prefetch, splat
@@ -23,7 +23,8 @@ from sdcp_models.sessions import pages_for
 _ROWS = (1, 2, 3, 4, 5, 6, 7, 8, 12, 16, 32, 128)
 _PREFILL_ROWS = 32
 """From here on a pass is a prefill, with logits for its last row only."""
-_SECONDS_EACH = 1.0
+
+Action = Callable[[], object]
 
 
 def main() -> None:
@@ -32,6 +33,7 @@ def main() -> None:
     parser.add_argument("--draft", action="store_true", help="use int8 weights, as a drafter does")
     parser.add_argument("--threads", type=int, default=host.usable_cores())
     parser.add_argument("--context", type=int, default=128, help="tokens before each pass")
+    parser.add_argument("--seconds", type=float, default=20, help="how long to measure")
     args = parser.parse_args()
     name = args.model or f"HuggingFaceTB/SmolLM2-{'135M' if args.draft else '1.7B'}-Instruct"
 
@@ -45,36 +47,49 @@ def main() -> None:
     print(f"{name}: {size / 1e6:,.0f} MB, loaded in {time.perf_counter() - started:.1f} s")
     if not 0 < args.context <= model.context - max(_ROWS):
         parser.error(f"--context must be from 1 to {model.context - max(_ROWS)} for this model")
-    passes = _time_passes(model, args.context)
-    del model
-    gc.collect()
 
-    floor = _best_read_ms(size, args.threads)
-    print(f"One read of as many bytes: {floor:.2f} ms ({size / floor / 1e6:.1f} GB/s)\n")
-    print("rows    best ms  median ms  best / read   rows/s")
-    for rows, times in passes.items():
-        best, median = min(times), statistics.median(times)
-        print(f"{rows:4} {best:10.2f} {median:10.2f} {best / floor:12.2f} {rows / best * 1e3:8.0f}")
+    passes = _passes(model, args.context)
+    with ThreadPoolExecutor(args.threads) as pool:
+        read = _fastest_read(size, pool, args.threads)
+        # A shared machine changes speed from second to second, so time a read before each pass.
+        pairs: dict[int, list[tuple[float, float]]] = {rows: [] for rows in passes}
+        deadline = time.perf_counter() + args.seconds
+        while not pairs[1] or time.perf_counter() < deadline:
+            for rows, forward in passes.items():
+                pairs[rows].append((_time_ms(read), _time_ms(forward)))
+
+    reads = [read_ms for timed in pairs.values() for read_ms, _ in timed]
+    print(
+        f"One read of as many bytes: best {min(reads):.2f} ms ({size / min(reads) / 1e6:.0f} GB/s),"
+        f" median {median(reads):.2f} ms\n"
+    )
+    print("rows    best ms  median ms  best / best read  median pass / read")
+    for rows, timed in pairs.items():
+        times = [pass_ms for _, pass_ms in timed]
+        ratio = median(pass_ms / read_ms for read_ms, pass_ms in timed)
+        print(
+            f"{rows:4} {min(times):10.2f} {median(times):10.2f}"
+            f" {min(times) / min(reads):17.2f} {ratio:19.2f}"
+        )
 
 
-def _time_passes(model: LoadedModel, context: int) -> dict[int, list[float]]:
+def _passes(model: LoadedModel, context: int) -> dict[int, Action]:
     tokens = [i % model.vocab for i in range(context + max(_ROWS))]
     pages = range(pages_for(len(tokens)))
     forward_all(model.runner, [Span(tokens, 0, pages, 0)])
-    times = {}
-    for rows in _ROWS:
-        span = Span(tokens[:rows], context, pages, rows if rows < _PREFILL_ROWS else 1)
-        times[rows] = _times_ms(partial(model.runner.forward, [span]), _SECONDS_EACH)
-    return times
+    return {
+        rows: partial(
+            model.runner.forward,
+            [Span(tokens[:rows], context, pages, rows if rows < _PREFILL_ROWS else 1)],
+        )
+        for rows in _ROWS
+    }
 
 
-def _times_ms(action: Callable[[], object], seconds: float) -> list[float]:
-    times: list[float] = []
-    while len(times) < 3 or sum(times) < 1e3 * seconds:
-        started = time.perf_counter()
-        action()
-        times.append(1e3 * (time.perf_counter() - started))
-    return times
+def _time_ms(action: Action) -> float:
+    started = time.perf_counter()
+    action()
+    return 1e3 * (time.perf_counter() - started)
 
 
 def _read(address: int, size: int, streams: int, ahead: int) -> float:
@@ -92,22 +107,20 @@ def _read(address: int, size: int, streams: int, ahead: int) -> float:
     return float(lane_sum(even + odd))
 
 
-def _best_read_ms(size: int, threads: int) -> float:
-    """The fastest of several access patterns, on huge pages, with every thread."""
+def _fastest_read(size: int, pool: ThreadPoolExecutor, threads: int) -> Action:
+    """The best of several access patterns, on huge pages, with every thread."""
     memory = allocate(size)
     memory.fill(1)
     read = numba.njit(nogil=True)(_read)
     share = size // threads // LINE_BYTES * LINE_BYTES
-    starts = [memory.ctypes.data + thread * share for thread in range(threads)]
-    with ThreadPoolExecutor(threads) as pool:
 
-        def read_all(streams: int, ahead: int) -> None:
-            list(pool.map(lambda start: read(start, share, streams, ahead), starts))
+    def read_all(streams: int, ahead: int) -> None:
+        starts = (memory.ctypes.data + thread * share for thread in range(threads))
+        list(pool.map(lambda start: read(start, share, streams, ahead), starts))
 
-        return min(
-            min(_times_ms(partial(read_all, streams, ahead), _SECONDS_EACH / 4))
-            for streams, ahead in product((1, 2, 4, 16), (0, 1024, 4096))
-        )
+    patterns = [partial(read_all, *choice) for choice in product((1, 2, 4, 16), (0, 2048, 8192))]
+    rounds = [[_time_ms(pattern) for pattern in patterns] for _ in range(5)]
+    return patterns[int(np.median(rounds, axis=0).argmin())]
 
 
 def _cpu_description() -> str:

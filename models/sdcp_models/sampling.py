@@ -95,8 +95,7 @@ def _best(logits: Logits, count: int) -> NDArray[np.int64]:
     maxima = logits[: len(logits) // groups * groups].reshape(-1, groups).max(axis=0)
     threshold = np.partition(maxima, -count)[-count]
     ids = np.flatnonzero(logits >= threshold)
-    order: NDArray[np.int64] = np.argsort(-logits[ids], kind="stable")
-    return ids[order[:count]]
+    return ids.take(np.argsort(-logits[ids], kind="stable")[:count])
 
 
 def _nucleus(logits: Logits, profile: Profile, count: int, limit: int) -> NDArray[np.int64]:
