@@ -1,0 +1,121 @@
+"""A toy language model that answers the real call interface from the KV that it was sent."""
+
+import struct
+from bisect import bisect_right
+from hashlib import sha256
+from itertools import accumulate
+
+import numpy as np
+
+from sdcp.ports import ModelMessage
+from sdcp.protocol.q_rows import QRows
+from tests.simulation.network import RESET
+
+VOCAB = 16
+TARGET = sha256(b"target").digest()
+TOKENIZER = sha256(b"tokenizer").digest()
+IDLE_S = 8
+
+
+def distribution(tokens, sampling=None, error=0.0):
+    """It depends on every token, so a wrong KV shows. A drafter is wrong at a share of places."""
+    noise = sha256(bytes(tokens)).digest()
+    weights = [(1 + byte) ** 4 for byte in (noise[16:] if noise[-1] < 256 * error else noise[:16])]
+    if sampling is None or sampling["top_k"] == 1 or sampling["temperature"] == 0:
+        best = weights.index(max(weights))
+        return [float(token == best) for token in range(VOCAB)]
+    total = sum(weights)
+    return [weight / total for weight in weights]
+
+
+def greedy(tokens):
+    return distribution(tokens).index(1.0)
+
+
+def pick(weights, draw):
+    cumulative = list(accumulate(weights))
+    return bisect_right(cumulative, draw * cumulative[-1])
+
+
+class ToyServer:
+    """Stands for a Triton server."""
+
+    def __init__(self, loop, error=None, context=256):
+        self.up = True
+        self._loop = loop
+        self._error = error
+        self._context = context
+        self._digest = TARGET if error is None else sha256(str(error).encode()).digest()
+        self._kv = {}
+
+    def lose_kv(self):
+        self._kv.clear()
+
+    def sessions(self):
+        return sum(self._loop.time() - used < IDLE_S for _, used in self._kv.values())
+
+    def execute(self, message):
+        call = message.fields
+        if call["op"] == "info":
+            digests = {"model": self._digest.hex(), "tokenizer": TOKENIZER.hex()}
+            sizes = {"vocab": VOCAB, "context": self._context, "pages_used": len(self._kv)}
+            return ModelMessage(digests | sizes)
+        held, _ = self._kv.pop(call["session"], ([], 0))
+        if call["op"] == "release":
+            return ModelMessage({})
+        kept = held[: call["keep"]]
+        if sha256(struct.pack(f"<{len(kept)}i", *kept)).hexdigest() != call["prefix"]:
+            return ModelMessage({"miss": True})
+        kv = kept + call["tokens"]
+        self._kv[call["session"]] = kv, self._loop.time()
+        operations = {"verify": self._verify, "draft": self._draft}
+        result = operations[call["op"]](kv, call, message.q) if call["op"] in operations else None
+        assert len(kv) <= self._context, "a pass ran past the context"
+        return result or ModelMessage({})
+
+    def _verify(self, kv, call, q):
+        prefix, draft = list(kv), list(call["draft"])
+        kv += draft
+        sampling = call["sampling"] if call["rule"] == 2 else None
+        rows = q and np.frombuffer(q.to_dense(), "<f4").reshape(-1, VOCAB).tolist()
+        for i, token in enumerate([*draft, None]):
+            p = distribution(prefix + draft[:i], sampling)
+            if sampling is None:
+                if token is None or not p[token]:
+                    return ModelMessage({"accepted": i, "token": p.index(1.0)})
+            elif token is None or call["accept_draws"][i] >= p[token] / rows[i][token]:
+                if token is not None:
+                    residual = [max(0, a - b) for a, b in zip(p, rows[i], strict=True)]
+                    p = residual if any(residual) else p
+                return ModelMessage({"accepted": i, "token": pick(p, call["token_draws"][i])})
+        raise AssertionError("unreachable")
+
+    def _draft(self, kv, call, _):
+        tokens, rows = [], []
+        while len(tokens) < call["m"] and not set(tokens[-1:]) & set(call["stop"]):
+            rows.append(distribution(kv + tokens, call["sampling"], self._error))
+            tokens.append(pick(rows[-1], call["draws"][len(tokens)] if call["sampling"] else 0.5))
+        kv += tokens[:-1]
+        q = call["sampling"] and QRows.from_dense(np.array(rows, "<f4").tobytes(), VOCAB)
+        return ModelMessage({"tokens": tokens, "confidences": [0.7] * len(tokens)}, q)
+
+
+class SimulatedModel:
+    def __init__(self, server, network, client, pass_s, timeout_s):
+        self._server = server
+        self._network = network
+        self._client = client
+        self._pass_s = pass_s
+        self._timeout_s = timeout_s
+
+    async def run(self, calls):
+        def serve(reply):
+            if not self._server.up:
+                reply(RESET)
+                return
+            results = [self._server.execute(call) for call in calls]
+            works = any("tokens" in call.fields for call in calls)
+            self._network.loop.call_later(self._pass_s * works, reply, results)
+
+        triton = f"triton of {self._client}"
+        return await self._network.call(self._client, triton, serve, self._timeout_s)

@@ -1,0 +1,106 @@
+"""Checks safety at every write to the store and every response that leaves a verifier.
+
+It keeps its own account of each log, and shares no logic with the roles but the codec.
+"""
+
+from dataclasses import dataclass, field
+
+from sdcp.protocol import codec
+from sdcp.protocol.digests import extend_digest, prompt_digest
+from sdcp.protocol.identity import parse_session_id
+from sdcp.protocol.messages import CLOSED, Action, Output, Verdict
+from sdcp.protocol.records import Failure, Fence, Opening, Round, decode_record, epoch_of
+from tests.simulation.models import greedy
+
+
+class Violation(AssertionError):
+    pass
+
+
+def require(condition, message):
+    if not condition:
+        raise Violation(message)
+
+
+@dataclass
+class Log:
+    epoch: int
+    opening: Opening | None = None
+    digest: bytes = b""
+    records: int = 0
+    tokens: list = field(default_factory=list)
+    verdicts: list = field(default_factory=list)
+    policies: list = field(default_factory=list)
+    ending: Action | None = None
+
+    def must_be_greedy(self, round_):
+        begun = [policy.sampling for policy in self.policies if policy.from_round <= round_]
+        return self.opening.contract.rule == 1 or (begun and begun[-1].top_k == 1)
+
+
+class Referee:
+    def __init__(self):
+        self.logs = {}
+
+    def on_put(self, key, value):
+        kind, name, *number = key.split("/")[3:]
+        if kind == "fences":
+            self._on_fence(parse_session_id(name), codec.decode(Fence, value))
+        elif kind == "records":
+            self._on_record(self.logs[parse_session_id(name)], int(number[0]), value)
+
+    def on_verifier_response(self, request, response):
+        if response.status != 200:
+            return
+        if request.path == "proposals":
+            verdict = codec.decode(Verdict, response.body)
+            logged = self.logs[verdict.session].verdicts[verdict.round - 1 : verdict.round]
+            require(logged, "a verdict was released before its append")
+            require(logged == [verdict], "a verdict differs from the one in the log")
+        elif request.path.endswith("/output"):
+            output = codec.decode(Output, response.body)
+            log = self.logs[output.session]
+            logged = log.tokens[output.start - 1 :][: len(output.tokens)]
+            require(logged == output.tokens, "output was released before its append")
+            require(not output.final or output.finish == log.ending, "an early final output")
+
+    def _on_fence(self, session, fence):
+        log = self.logs.setdefault(session, Log(epoch=0))
+        require(fence.epoch == log.epoch + 1, "a fence did not raise the epoch by one")
+        log.epoch = fence.epoch
+
+    def _on_record(self, log, number, value):
+        require(number == log.records, "a record was overwritten or skipped")
+        log.records += 1
+        if number == 0:
+            log.opening = codec.decode(Opening, value)
+            log.digest = prompt_digest(log.opening.contract, log.opening.prompt)
+            return
+        record = decode_record(value)
+        require(epoch_of(record) == log.epoch, "a fenced verifier appended")
+        require(log.ending is None, "a record follows the end")
+        if isinstance(record, Round):
+            self._on_round(log, record.verdict)
+        elif isinstance(record, Failure):
+            log.ending = Action.FAIL
+        else:
+            require(record.from_round > len(log.verdicts), "a policy reaches into the past")
+            log.policies.append(record)
+
+    def _on_round(self, log, verdict):
+        contract = log.opening.contract
+        require(verdict.round == len(log.verdicts) + 1, "rounds are not consecutive")
+        require(verdict.emitted, "a round committed nothing")
+        for token in verdict.emitted:
+            require(not set(log.tokens[-1:]) & set(contract.stop), "a token follows a stop token")
+            if log.must_be_greedy(verdict.round):
+                expected = greedy(log.opening.prompt + log.tokens)
+                cause = "the policy was not applied" if log.policies else "not the target's token"
+                require(token == expected, cause)
+            log.tokens.append(token)
+        log.digest = extend_digest(log.digest, verdict.emitted)
+        require((verdict.committed, verdict.digest) == (len(log.tokens), log.digest), "a bad chain")
+        complete = len(log.tokens) == contract.max_new or log.tokens[-1] in contract.stop
+        require(complete == (verdict.action == Action.FINISH), "the finish is misplaced")
+        log.verdicts.append(verdict)
+        log.ending = verdict.action if verdict.action in CLOSED else None

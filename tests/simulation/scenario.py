@@ -1,0 +1,249 @@
+"""One seed's run: clients and faults, then a healed cluster that must finish and tidy up."""
+
+import asyncio
+import logging
+from contextlib import suppress
+from random import Random
+
+from sdcp.frontend.answers import Answer
+from sdcp.frontend.contracts import default_contract
+from sdcp.protocol.extensions import SessionRequest
+from sdcp.protocol.messages import Action, ContractSampling, Sampling
+from sdcp.protocol.problems import Problem
+from tests.simulation.models import TARGET, TOKENIZER, VOCAB
+from tests.simulation.referee import require
+from tests.simulation.world import World
+
+log = logging.getLogger("sdcp.simulation")
+
+FAULTS_END_S = 7
+FINISH_WITHIN_S = 30
+TIDY_WITHIN_S = 80
+TIDINESS_CHECKED_EVERY = 10  # seeds: waiting out the retention triples a run's cost
+
+
+def session_request(rng, max_new, temperature_milli=0, speculate=True, prompt_length=5, **terms):
+    sampling = ContractSampling(temperature_milli=temperature_milli, seed=terms.pop("seed", None))
+    contract = default_contract(TARGET, TOKENIZER, max_new, [], sampling, speculate)
+    return SessionRequest(
+        session=rng.randbytes(16),
+        contract=contract.model_copy(update=terms),
+        prompt=[rng.randrange(VOCAB) for _ in range(prompt_length)],
+        speculate=speculate,
+    )
+
+
+def simulate(seed, verbose=False):
+    """Returns a checksum of every message's time and path."""
+    rng = Random(seed)
+    drafters = [
+        {"error": rng.choice([0, 0.2, 0.5, 1]), "context": rng.choice([24, 256, 256])}
+        for _ in range(rng.choice([0, 1, 1, 2, 2]))
+    ]
+    world = World(seed, rng.randint(1, 2), rng.randint(1, 3), drafters)
+    try:
+        world.run(_scenario(world, seed % TIDINESS_CHECKED_EVERY == 0), verbose)
+    except Exception as error:
+        error.add_note(f"Seed {seed}. Replay it: python -m tests.simulation --seed {seed}")
+        raise
+    return world.network.trace
+
+
+async def _scenario(world, check_tidiness):
+    rng = world.rng
+    clients = [asyncio.create_task(_client(world, number)) for number in range(rng.randint(2, 4))]
+    faults = [asyncio.create_task(_fault(world)) for _ in range(rng.randint(0, 12))]
+    await asyncio.sleep(FAULTS_END_S)
+    for fault in faults:
+        fault.result() if fault.done() else fault.cancel()
+    _heal(world)
+
+    def all_ended():
+        logs = world.referee.logs.values()
+        return all(client.done() for client in clients) and all(log.ending for log in logs)
+
+    await _eventually(all_ended, FINISH_WITHIN_S, "an answer did not finish after the faults")
+    for client in clients:
+        client.result()
+    if check_tidiness:
+        await _eventually(lambda: is_idle(world), TIDY_WITHIN_S, "something was left behind")
+
+
+async def _eventually(condition, within_s, complaint):
+    for _ in range(2 * within_s):
+        if condition():
+            return
+        await asyncio.sleep(0.5)
+    require(False, complaint)
+
+
+def is_idle(world):
+    instances = world.verifiers + world.drafters
+    return not (
+        any("/routing/instances/" not in key for key in world.database.entries)
+        or any(m.gateway.sessions() or m.server.sessions() for m in instances)
+        or any(m.gateway._held for m in world.verifiers)
+        or any(m.gateway._placements.all for m in world.routers)
+        or world.cache.gateway._objects
+    )
+
+
+def _heal(world):
+    log.info("FAULTS END")
+    world.network.heal()
+    world.database.error_after_apply = 0
+    for machine in world.machines:
+        if getattr(machine.gateway, "draining", False):
+            world.kill(machine)
+        world.loop.resume(machine.process)
+        world.boot(machine)
+        if machine.server:
+            machine.server.up = True
+
+
+# Clients
+
+
+async def _client(world, number):
+    rng = world.rng
+    node, routers = world.front_end(number)
+    speculate = rng.random() < 0.85
+    terms = {"stop": rng.choice([[], [], [3]]), "seed": rng.choice([None, 7])}
+    if speculate:  # short periods and a long ladder, so that every action is reached
+        ladder = rng.choices([Action.REDUCE, Action.SWITCH, Action.SELF_DECODE], k=40)
+        terms |= {
+            "low_rounds": rng.randint(1, 3),
+            "self_max": rng.randint(1, 6),
+            "fallback": ladder,
+        }
+    request = session_request(
+        rng, rng.randint(1, 40), rng.choice([0, 1000]), speculate, rng.randint(1, 30), **terms
+    )
+    hang_up_after = rng.randint(1, 20) if rng.random() < 0.15 else None
+    await asyncio.sleep(rng.uniform(0.5, FAULTS_END_S - 2))
+    if request.contract.rule == 2 and rng.random() < 0.6:
+        node.spawn(_change_policy(world, routers, request.session))
+
+    received, accepted = [], False
+    try:
+        async with Answer(node, routers, request) as answer:
+            accepted = True
+            async for output in answer.outputs():
+                received += output.tokens
+                if hang_up_after and len(received) >= hang_up_after:
+                    return
+    except Problem as problem:
+        require(not accepted and problem.transient, f"an answer failed: {problem!r}")
+        return
+    committed = world.referee.logs[request.session]
+    require(received == committed.tokens, "the client's tokens are not the log's")
+    require(output.finish == Action.FINISH, f"an answer failed: {output.reason}")
+
+
+async def _change_policy(world, routers, session):
+    await asyncio.sleep(world.rng.uniform(0.05, 0.5))
+    with suppress(Problem):
+        await routers.change_policy(session, Sampling(top_k=1))
+        require(world.referee.logs[session].policies, "a policy was acknowledged but not logged")
+
+
+# Faults
+
+
+async def _fault(world):
+    rng = world.rng
+    await asyncio.sleep(rng.uniform(0.5, FAULTS_END_S))
+    fault = rng.choice(_FAULTS)
+    machine = rng.choice(world.machines + world.verifiers)
+    duration_s = rng.choice([0.05, 0.5, 1.5, 3]) * rng.uniform(0.5, 1.5)
+    log.info("FAULT %s %s for %.2f s", fault.__name__, machine.uri, duration_s)
+    await fault(world, machine, duration_s)
+
+
+async def _crash(world, machine, duration_s):
+    world.kill(machine, silently=world.rng.random() < 0.3)
+    await asyncio.sleep(duration_s)
+    world.boot(machine)
+
+
+async def _crash_everything(world, _, duration_s):
+    for machine in world.machines:
+        world.kill(machine)
+    await asyncio.sleep(duration_s)
+    for machine in world.machines:
+        world.boot(machine)
+
+
+async def _drain(world, machine, duration_s):
+    if machine.gateway:
+        world.drain(machine)
+        await asyncio.sleep(world.timing.drain_s + duration_s)
+        world.boot(machine)
+
+
+async def _pause(world, machine, duration_s):
+    process = machine.process
+    process.paused = True
+    await asyncio.sleep(duration_s)
+    world.loop.resume(process)
+
+
+async def _partition(world, machine, duration_s):
+    rng = world.rng
+    other = rng.choice([None, None, "etcd", *world.by_uri])
+    links = rng.sample([(machine.uri, other), (other, machine.uri)], rng.choice([1, 2, 2]))
+    await _cut(world, links, duration_s)
+
+
+async def _cut_off_from_all_but_clients(world, machine, duration_s):
+    others = ["etcd", *(router.uri for router in world.routers)]
+    links = [link for other in others for link in ((machine.uri, other), (other, machine.uri))]
+    await _cut(world, links, duration_s)
+
+
+async def _lose_etcd(world, _, duration_s):
+    await _cut(world, [(None, "etcd"), ("etcd", None)], duration_s)
+
+
+async def _cut(world, links, duration_s):
+    world.network.cut += links
+    await asyncio.sleep(duration_s)
+    for link in links:
+        world.network.cut.remove(link)
+
+
+async def _bad_network(world, _, duration_s):
+    kind = world.rng.choice(["loss", "duplication", "lateness"])
+    setattr(world.network, kind, world.rng.choice([0.02, 0.1, 0.3]))
+    await asyncio.sleep(2 * duration_s)
+    setattr(world.network, kind, 0)
+
+
+async def _unknown_outcomes(world, _, duration_s):
+    world.database.error_after_apply = 0.4
+    await asyncio.sleep(duration_s)
+    world.database.error_after_apply = 0
+
+
+async def _lose_watches(world, *_):
+    world.database.lose_watches()
+
+
+async def _crash_triton(world, machine, duration_s):
+    if server := machine.server:
+        server.lose_kv()
+        server.up = duration_s < 0.1  # a short one is an eviction
+        await asyncio.sleep(duration_s)
+        server.up = True
+
+
+_FAULTS = [
+    *[_crash, _pause, _partition, _bad_network] * 3,
+    _crash_everything,
+    _drain,
+    _cut_off_from_all_but_clients,
+    _lose_etcd,
+    _unknown_outcomes,
+    _lose_watches,
+    _crash_triton,
+]

@@ -1,0 +1,116 @@
+"""A quick share of `make simulate`, and proof that the simulation can tell right from wrong."""
+
+import asyncio
+import os
+import subprocess
+import sys
+
+import pytest
+
+from sdcp.protocol.records import PolicyChange
+from sdcp.protocol.session import Session
+from sdcp.roles.common.commit_log import LogWriter
+from sdcp.roles.common.kv_cursor import KvCursor
+from sdcp.roles.verifier.live_session import LiveSession
+from tests.simulation.referee import Violation
+from tests.simulation.scenario import simulate
+from tests.simulation.store import Database
+
+
+@pytest.mark.parametrize("first", range(0, 400, 100))
+def test_seeds_are_safe_and_finish(first):
+    traces = {simulate(seed) for seed in range(first, first + 100)}
+    assert len(traces) == 100
+
+
+def test_a_seed_replays_exactly_in_another_process():
+    for seed in (3, 10):
+        replay = subprocess.run(
+            [sys.executable, "-m", "tests.simulation", "--seed", str(seed)],
+            env=os.environ | {"PYTHONHASHSEED": str(seed)},
+            capture_output=True,
+            text=True,
+            check=True,
+        )
+        assert replay.stdout.splitlines()[-1] == f"trace {simulate(seed):08x}"
+
+
+def release_before_append(monkeypatch):
+    async def commit(self, make_record):
+        async with self._log_turn:
+            self.check_not_fenced()
+            if record := make_record():
+                self._release(record)
+                await self.writer.append(record)
+            return record
+
+    monkeypatch.setattr(LiveSession, "_commit", commit)
+
+
+def no_epoch_guard(monkeypatch):
+    transact = Database.transact
+
+    def unguarded(self, guards, writes):
+        if (
+            len(writes) == 1
+            and "/records/" in writes[0].key
+            and transact(self, guards[1:], []).succeeded
+        ):
+            guards = []
+        return transact(self, guards, writes)
+
+    monkeypatch.setattr(Database, "transact", unguarded)
+
+
+def replay_draws_again(monkeypatch):
+    verify = LiveSession.verify
+
+    async def redraw(self, proposal, sender):
+        if not (replay := self._admit(proposal, sender)):
+            return await verify(self, proposal, sender)
+        prefix = self.session.opening.prompt + self.session.output[: replay.committed - 1]
+        twin = LiveSession(self._verifier, self.session, self.writer)
+        twin._kv = KvCursor(self._node, self._verifier.queue, prefix)
+        _, token = await twin._score(replay.round, self.session.sampling(replay.round))
+        return replay.model_copy(update={"emitted": [*replay.emitted[:-1], token]})
+
+    monkeypatch.setattr(LiveSession, "verify", redraw)
+
+
+def policy_forgotten_in_failover(monkeypatch):
+    rebuild = Session.__init__
+
+    def forgetful(self, session_id, epoch, opening, records=()):
+        rounds = [record for record in records if not isinstance(record, PolicyChange)]
+        rebuild(self, session_id, epoch, opening, rounds)
+
+    monkeypatch.setattr(Session, "__init__", forgetful)
+
+
+def unknown_append_taken_for_success(monkeypatch):
+    append = LogWriter.append
+
+    async def hopeful(self, record):
+        task = asyncio.create_task(append(self, record))
+        await asyncio.wait([task], timeout=0.4)
+        if task.done():
+            task.result()
+
+    monkeypatch.setattr(LogWriter, "append", hopeful)
+
+
+@pytest.mark.parametrize(
+    ("plant", "complaint"),
+    [
+        (release_before_append, "released before its append"),
+        (no_epoch_guard, "a fenced verifier appended"),
+        (replay_draws_again, "differs from the one in the log"),
+        (policy_forgotten_in_failover, "the policy was not applied"),
+        (unknown_append_taken_for_success, "released before its append"),
+    ],
+)
+def test_a_planted_bug_is_caught(monkeypatch, plant, complaint):
+    plant(monkeypatch)
+    with pytest.raises(Violation, match=complaint) as caught:
+        list(map(simulate, range(400)))
+    assert "Replay it: python -m tests.simulation --seed" in caught.value.__notes__[0]

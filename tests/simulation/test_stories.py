@@ -1,0 +1,227 @@
+"""One behaviour at a time, on a quiet simulated cluster."""
+
+import asyncio
+from collections import Counter
+from functools import wraps
+
+import pytest
+
+from sdcp.frontend.answers import Answer
+from sdcp.protocol.messages import Action, Sampling
+from sdcp.protocol.problems import Overloaded, Unavailable
+from sdcp.protocol.records import Fence, Opening, Round
+from sdcp.roles.common.commit_log import CommitLogs
+from sdcp.tuning import Limits
+from tests.simulation.models import greedy
+from tests.simulation.scenario import is_idle, session_request
+from tests.simulation.store import SimulatedStore
+from tests.simulation.world import World
+
+GOOD, USELESS = {"error": 0.1}, {"error": 1}
+
+
+def story(**cluster):
+    def decorate(tell):
+        async def main(world):
+            await asyncio.sleep(1)
+            await tell(world)
+
+        @wraps(tell, assigned=["__name__", "__doc__"])
+        def test():
+            world = World(0, **cluster)
+            world.run(main(world))
+
+        del test.__wrapped__  # or pytest would look for a fixture named "world"
+        return test
+
+    return decorate
+
+
+async def ask(world, request, meanwhile=None):
+    """The tokens and the final message. `meanwhile` is awaited after the first tokens."""
+    tokens = []
+    async with Answer(*world.front_end(), request) as answer:
+        async for output in answer.outputs():
+            tokens += output.tokens
+            if meanwhile:
+                await meanwhile()
+                meanwhile = None
+    return tokens, output
+
+
+def logs_of(world):
+    return CommitLogs(SimulatedStore(world.database, world.network, "test", 1), "simulated")
+
+
+async def rounds_of(world, request):
+    history = await logs_of(world).read(request.session)
+    return [record for record in history.records if isinstance(record, Round)]
+
+
+async def holder(world, request, role):
+    location = await world.front_end()[1].locate(request.session)
+    return world.by_uri[getattr(location, role)]
+
+
+@story(drafters=[USELESS])
+async def test_a_useless_drafter_neither_fails_an_answer_nor_loses_it_for_good(world):
+    request = session_request(world.rng, 240)
+    tokens, final = await ask(world, request)
+    assert (len(tokens), final.finish) == (240, Action.FINISH)
+    drafted = [record.drafter is not None for record in await rounds_of(world, request)]
+    assert True in drafted[drafted.index(False) :], "self-decoding never gave way to a drafter"
+
+
+@story(drafters=[USELESS])
+async def test_a_ladder_that_runs_out_fails_the_session(world):
+    request = session_request(world.rng, 100, low_rounds=1, fallback=[Action.REDUCE])
+    _, final = await ask(world, request)
+    assert final.finish == Action.FAIL
+    assert "fallback" in final.reason
+
+
+@story(drafters=[USELESS, GOOD])
+async def test_a_switch_goes_to_the_other_drafter(world):
+    world.kill(world.drafters[1])
+    await asyncio.sleep(3)
+    request = session_request(world.rng, 60, low_rounds=12, fallback=[Action.SWITCH] * 9)
+
+    async def bring_the_good_one_up():
+        world.boot(world.drafters[1])
+
+    await ask(world, request, bring_the_good_one_up)
+    rounds = await rounds_of(world, request)
+    switch = next(i for i, r in enumerate(rounds) if r.verdict.action == Action.SWITCH)
+    assert [r.drafter for r in rounds[switch : switch + 2]] == [m.uri for m in world.drafters]
+
+
+@story(drafters=[{"error": 0.6}, GOOD])
+async def test_the_router_prefers_the_model_that_is_accepted_most(world):
+    first_drafters = []
+    for _ in range(8):
+        request = session_request(world.rng, 40)
+        await ask(world, request)
+        first_drafters.append(next(r.drafter for r in await rounds_of(world, request) if r.drafter))
+    assert set(first_drafters[:2]) == {m.uri for m in world.drafters}, "each model is tried"
+    assert set(first_drafters[2:]) == {world.drafters[1].uri}
+
+
+@story(verifiers=2, drafters=[GOOD, GOOD])
+async def test_the_router_spreads_sessions_over_equal_instances(world):
+    requests = [session_request(world.rng, 200) for _ in range(6)]
+    for request in requests:
+        await world.front_end()[1].create(request)
+    await asyncio.sleep(0.3)
+    for role in ("verifier", "drafter"):
+        placed = Counter([(await holder(world, request, role)).uri for request in requests])
+        assert list(placed.values()) == [3, 3]
+
+
+@story(drafters=[])
+async def test_the_target_decodes_alone_when_no_drafter_is_up(world):
+    tokens, final = await ask(world, session_request(world.rng, 150))
+    assert (len(tokens), final.tally.proposed) == (150, 0)
+
+
+@story()
+async def test_speculation_gives_way_to_the_target_while_the_cache_is_down(world):
+    world.kill(world.cache)
+    tokens, final = await ask(world, session_request(world.rng, 30, temperature_milli=1000))
+    assert (len(tokens), final.tally.proposed) == (30, 0)
+
+
+@story(limits=Limits(sessions=3))
+async def test_overload_is_refused_and_accepted_work_finishes(world):
+    answers = [ask(world, session_request(world.rng, 30)) for _ in range(10)]
+    results = await asyncio.gather(*answers, return_exceptions=True)
+    assert sum(isinstance(result, Overloaded) for result in results) == 7
+    assert [len(result[0]) for result in results if isinstance(result, tuple)] == [30] * 3
+
+
+@story()
+async def test_without_a_verifier_a_request_is_refused(world):
+    world.kill(world.verifiers[0])
+    await asyncio.sleep(3)
+    with pytest.raises(Unavailable, match="no verifier"):
+        await ask(world, session_request(world.rng, 5))
+
+
+@story(verifiers=2)
+async def test_a_policy_outlives_its_verifier(world):
+    request = session_request(world.rng, 100, temperature_milli=1000)
+
+    async def change_then_kill():
+        await world.front_end()[1].change_policy(request.session, Sampling(top_k=1))
+        world.kill(await holder(world, request, "verifier"))
+
+    tokens, final = await ask(world, request, change_then_kill)
+    assert final.epoch == 2
+    assert all(tokens[n] == greedy(request.prompt + tokens[:n]) for n in range(50, 100))
+
+
+@story(routers=2, verifiers=3)
+async def test_of_two_routers_one_fences(world):
+    request = session_request(world.rng, 100)
+
+    async def kill():
+        world.kill(await holder(world, request, "verifier"), silently=True)
+
+    tokens, final = await ask(world, request, kill)
+    assert (len(tokens), final.epoch) == (100, 2)
+
+
+@story(verifiers=2, drafters=[GOOD, GOOD])
+async def test_a_draining_instance_leaves_only_after_its_sessions_have_moved(world):
+    request = session_request(world.rng, 240)
+
+    async def drain_both():
+        for role in ("drafter", "verifier"):
+            machine = await holder(world, request, role)
+            await world.drain(machine)
+            assert machine.gateway.sessions() == 0
+            assert not world.referee.logs[request.session].ending
+
+    tokens, final = await ask(world, request, drain_both)
+    assert (len(tokens), final.epoch) == (240, 2)
+
+
+@story(verifiers=2)
+async def test_a_verifier_that_loses_only_etcd_is_replaced(world):
+    request = session_request(world.rng, 100)
+
+    async def cut():
+        world.network.cut.append(((await holder(world, request, "verifier")).uri, "etcd"))
+
+    tokens, final = await ask(world, request, cut)
+    assert (len(tokens), final.epoch) == (100, 2)
+
+
+@story()
+async def test_a_session_that_cannot_go_on_and_has_no_reader_is_removed(world):
+    world.kill(world.drafters[0])
+    request = session_request(world.rng, 100, self_load=None)
+    await world.front_end()[1].create(request)
+    await asyncio.sleep(world.timing.abandon_s + 2)
+    assert world.referee.logs[request.session].ending == Action.FAIL
+    await asyncio.sleep(world.timing.retention_s + 2)
+    assert is_idle(world)
+
+
+@story()
+async def test_a_session_that_no_verifier_takes_is_removed(world):
+    await world.front_end()[1].create(session_request(world.rng, 200))
+    world.kill(world.verifiers[0])
+    await asyncio.sleep(world.timing.abandon_s + world.timing.retention_s + 5)
+    assert all("/instances/" in key for key in world.database.entries)
+
+
+@story()
+async def test_the_log_of_an_outside_router_is_removed_once_silent(world):
+    request, logs = session_request(world.rng, 5), logs_of(world)
+    opening = Opening(contract=request.contract, prompt=request.prompt)
+    fence = Fence(epoch=1, owner=world.verifiers[0].uri)
+    await logs.store.transact([], logs.creation(request.session, fence, opening))
+    await asyncio.sleep(world.timing.abandon_s)
+    assert await logs.read(request.session)
+    await asyncio.sleep(world.timing.retention_s + 3 * world.timing.compact_s)
+    assert await logs.read(request.session) is None
