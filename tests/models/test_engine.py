@@ -11,7 +11,7 @@ from sdcp_models.calls import Message, decode
 from sdcp_models.errors import CallError
 from sdcp_models.loading import load
 from sdcp_models.sampling import Distribution
-from sdcp_models.sessions import IDLE_LIMIT_S
+from sdcp_models.sessions import IDLE_LIMIT_S, SessionTable
 from tests import tiny_models
 from tests.models.client import Client, positional, speculate, verify
 
@@ -142,6 +142,15 @@ def test_the_least_recently_used_session_outside_the_pass_is_evicted(tiny):
     results = client.send(*(verify(name, PROMPT, [1]) for name in "cabd"))
     assert results[0] == MISS
     assert results[1] == results[2] == results[3] != MISS
+
+
+def test_a_session_in_the_pass_is_never_evicted_however_old():
+    table = SessionTable(pages_total=2)
+    for name in ("old", "new"):
+        table.roll_back(name, 0, now_s=0)
+        table.reserve({name: 1})
+    table.reserve({"old": 17})
+    assert (len(table), sorted(table["old"].pages)) == (1, [0, 1])
 
 
 def test_a_batch_too_large_for_the_pool_is_split(tiny):
