@@ -1,6 +1,9 @@
 """Objects in the cache, as the other roles reach them."""
 
+import asyncio
 import re
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
 
 from sdcp.ports import Request, Response
 from sdcp.protocol.digests import unpack_tokens
@@ -16,8 +19,22 @@ class Objects:
     def __init__(self, node: Node) -> None:
         self._node = node
 
-    async def publish_q(self, name: str, rows: QRows) -> str:
-        """Store the rows under a lease, at the first cache that takes them."""
+    @asynccontextmanager
+    async def leased(self, rows: QRows) -> AsyncIterator[str]:
+        """A reference to the rows, which are released afterwards, even after a cancellation."""
+        publishing = self._node.spawn(self._publish(rows))
+
+        async def release() -> None:
+            await self._follow("DELETE", await publishing)
+
+        try:
+            yield await asyncio.shield(publishing)
+        finally:
+            self._node.spawn(release())
+
+    async def _publish(self, rows: QRows) -> str:
+        """At the first cache that takes them."""
+        name = f"q-{self._node.rng.randbytes(16).hex()}"
         lease = {"lease_ms": str(round(1000 * self._node.timing.lease_s))}
         request = Request("PUT", f"objects/{name}", lease, rows.to_sparse(), SPARSE_MEDIA_TYPE)
         failure: Problem = Unavailable("no cache is configured")
@@ -48,9 +65,6 @@ class Objects:
         except Problem as problem:
             kind = Unavailable if problem.transient else BadContract
             raise kind(f"the prompt could not be fetched: {problem}") from problem
-
-    async def release(self, reference: str) -> None:
-        await self._follow("DELETE", reference)
 
     async def _follow(self, method: str, reference: str, accept: str = "") -> Response:
         for cache in self._node.caches:

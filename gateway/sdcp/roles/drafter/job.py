@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -162,26 +163,20 @@ class Job:
                 draft = _Draft(draft.tokens[:1], draft.q and draft.q.head(1))
 
     async def _publish_and_send(self, draft: _Draft) -> Verdict:
-        objects, started = self._drafter.objects, now()
-        q_rows = None
-        if draft.q:
-            q_rows = await objects.publish_q(f"q-{self._node.rng.randbytes(16).hex()}", draft.q)
-        proposal = Proposal(
-            session=self.assignment.session,
-            epoch=self.assignment.epoch,
-            round=self._round + 1,
-            drafter=self._node.uri,
-            base=self.progress.committed,
-            base_digest=self.progress.digest,
-            tokens=draft.tokens,
-            q_rows=q_rows,
-            status=self._drafter.status(),
-        )
-        try:
+        started = now()
+        async with self._drafter.objects.leased(draft.q) if draft.q else nullcontext() as q_rows:
+            proposal = Proposal(
+                session=self.assignment.session,
+                epoch=self.assignment.epoch,
+                round=self._round + 1,
+                drafter=self._node.uri,
+                base=self.progress.committed,
+                base_digest=self.progress.digest,
+                tokens=draft.tokens,
+                q_rows=q_rows,
+                status=self._drafter.status(),
+            )
             verdict = await self._send_until_answered(proposal)
-        finally:
-            if q_rows:
-                self._node.spawn(objects.release(q_rows))
         self.progress.acceptance.record(verdict.accepted, len(draft.tokens))
         self._experience.record_acceptance(verdict.accepted, len(draft.tokens))
         if self._round > self.assignment.round:

@@ -1,0 +1,232 @@
+"""`make chaos`: faults against real processes, while clients compare every answer.
+
+Network faults are firewall rules, so the run moves into a network namespace of its own first.
+"""
+
+import argparse
+import asyncio
+import itertools
+import json
+import os
+import random
+import shutil
+import subprocess
+import sys
+import tempfile
+from collections import Counter
+from contextlib import suppress
+from pathlib import Path
+from signal import SIGCONT, SIGKILL, SIGSTOP, SIGTERM
+from statistics import median
+
+import aiohttp
+import psutil
+from rich.progress import track
+
+from sdcp.protocol.audit import find_faults
+from sdcp.protocol.records import Round
+from tests import tiny_models
+from tests.cluster.harness import Cluster, Refused, build_pair, eventually
+
+CLIENTS = 4
+LENGTH = 120
+# Greedy under rule 1, greedy under rule 2 with its rows in the cache, and the target alone.
+MODES = [{}, {"temperature": 1, "top_k": 1}, {"speculate": False}]
+FAULTS_AT_ONCE = 2
+
+
+class Clients:
+    def __init__(self, cluster, rng):
+        self.counts = Counter()
+        self.stopping = False
+        self._cluster = cluster
+        self._rng = rng
+        self.prompts = [rng.choices(range(256), k=rng.randint(1, 200)) for _ in range(12)]
+        self.expected = {}
+
+    async def learn_undisturbed_answers(self):
+        for prompt in self.prompts:
+            tokens = (await self._cluster.stream(prompt, LENGTH)).tokens
+            tiny_models.assert_greedy(self._cluster.target, prompt, tokens)
+            self.expected[tuple(prompt)] = tokens
+
+    async def keep_asking(self):
+        while not self.stopping:
+            prompt, mode = self._rng.choice(self.prompts), self._rng.choice(MODES)
+            front_end = self._cluster.member("frontend-1").process
+            try:
+                answer = await self._cluster.stream(prompt, LENGTH, **mode)
+            except Refused as refusal:
+                assert refusal.status in (429, 503), refusal  # noqa: PT017
+                self.counts["refused before starting"] += 1
+                await asyncio.sleep(0.5)
+            except aiohttp.ClientConnectorError:
+                await asyncio.sleep(0.2)
+            except aiohttp.ClientError:
+                # Only the front end's own death may break a connection. `audit` checks that
+                # the session ran to its end regardless.
+                await asyncio.sleep(1)
+                assert not (front_end and front_end.find()), "a living front end dropped an answer"
+                self.counts["cut off with the front end"] += 1
+            else:
+                assert answer.error is None, answer.error
+                assert answer.tokens == self.expected[tuple(prompt)], "an answer changed"
+                self.counts["answers"] += 1
+
+
+class Faults:
+    def __init__(self, cluster, rng, network_faults):
+        self.counts = Counter()
+        self._cluster = cluster
+        self._rng = rng
+        self._kinds = [self.kill, self.kill, self.terminate, self.pause]
+        if network_faults:
+            self._kinds += [self.partition, self.lose_packets]
+        self._deck = []
+        self._busy = []
+        self._tables = 0
+
+    async def inject(self):
+        """Victims come from a shuffled deck, so that every process gets its share."""
+        member, fault = await eventually(self._next_victim), self._rng.choice(self._kinds)
+        self._deck.remove(member.name)
+        self._busy.append(member.name)
+        self.counts[f"{member.role} {fault.__name__}"] += 1
+        await fault(member, self._rng.choice([0.3, 1.5, 4.5]))
+        self._busy.remove(member.name)
+
+    async def _next_victim(self):
+        if all(name in self._busy for name in self._deck):
+            names = [member.name for member in self._cluster.members()]
+            self._deck += self._rng.sample(names, len(names))
+        members = (self._cluster.member(name) for name in self._deck if name not in self._busy)
+        return next((m for m in members if m.process and m.process.find()), None)
+
+    async def kill(self, member, _):
+        processes = [process := member.process.find(), *process.children()]
+        self._rng.choice(processes).send_signal(SIGKILL)  # Triton's server, or its Python
+
+    async def terminate(self, member, _):
+        member.process.find().send_signal(SIGTERM)
+
+    async def pause(self, member, duration_s):
+        process = member.process.find()
+        process.send_signal(SIGSTOP)
+        await asyncio.sleep(duration_s)
+        with suppress(psutil.NoSuchProcess):
+            process.send_signal(SIGCONT)
+
+    async def partition(self, member, duration_s):
+        await self._drop(member, duration_s, "")
+
+    async def lose_packets(self, member, duration_s):
+        """TCP turns this into delay, duplicates and messages that overtake each other."""
+        await self._drop(member, duration_s, "numgen random mod 100 < 30")
+
+    async def _drop(self, member, duration_s, share):
+        """On the ports that it listens on, and those of the connections that it has made."""
+        if not (ports := {link.laddr.port for link in member.process.find().net_connections()}):
+            return
+        self._tables += 1
+        table, listed = f"inet chaos{self._tables}", ", ".join(map(str, ports))
+        rules = "".join(f"tcp {end} {{ {listed} }} {share} drop; " for end in ("sport", "dport"))
+        nft(f"table {table} {{ chain cut {{ type filter hook input priority 0; {rules} }}; }}")
+        await asyncio.sleep(duration_s)
+        nft(f"delete table {table}")
+
+
+def nft(rules):
+    subprocess.run(["nft", "-f", "-"], input=rules + "\n", text=True, check=True)
+
+
+async def audit(cluster, expected):
+    """Every session that was ever stored has a sound log that holds the right tokens."""
+    counts = Counter()
+    async with cluster.console() as console:
+
+        async def all_ended():
+            return all(location.finish for location in await console.routers.sessions())
+
+        await eventually(all_ended, within_s=120)
+        for session in await console.logs.sessions():
+            log = await console.logs.read(session)
+            assert not list(find_faults(session, log.fence, log.opening, log.records))
+            tokens = [t for r in log.records if isinstance(r, Round) for t in r.verdict.emitted]
+            whole = expected[tuple(log.opening.prompt)]
+            # The front end cancels a session whose creation it could not confirm.
+            cancelled = getattr(log.records[-1], "reason", None) == "cancelled"
+            assert tokens == (whole[: len(tokens)] if cancelled else whole)
+            counts.update({"logs": 1, "cancelled": cancelled, "failovers": log.fence.epoch - 1})
+    return counts
+
+
+async def measure_stalls(cluster, prompt, kills):
+    """The longest wait between two chunks of an answer whose verifier gets SIGKILL."""
+
+    async def kill(answer):
+        cluster.signal((await cluster.locate(answer.session)).verifier, SIGKILL)
+
+    stalls = []
+    for _ in range(kills):
+        await cluster.healthy()
+        answer = await cluster.stream(prompt, LENGTH, kill)
+        assert (await cluster.locate(answer.session)).epoch > 1
+        stalls.append(max(b - a for a, b in itertools.pairwise(answer.arrivals)))
+    return {"median_s": round(median(stalls), 3), "longest_s": round(max(stalls), 3)}
+
+
+async def run(folder, target, draft, faults, seed, network_faults):
+    rng = random.Random(seed)
+    sizes = {"verifiers": 2, "drafters": 2, "routers": 2, "etcd_nodes": 3}
+    with Cluster(folder, target, [draft], timing={"retention_s": 7200}, **sizes) as cluster:
+        clients, injector = Clients(cluster, rng), Faults(cluster, rng, network_faults)
+        await clients.learn_undisturbed_answers()
+        stalls = await measure_stalls(cluster, clients.prompts[0], kills=1 + faults // 20)
+        async with asyncio.TaskGroup() as tasks:
+            for _ in range(CLIENTS):
+                tasks.create_task(clients.keep_asking())
+            for number in track(range(0, faults, FAULTS_AT_ONCE), "Injecting faults"):
+                await asyncio.sleep(rng.uniform(0.2, 1))
+                await asyncio.gather(*(injector.inject() for _ in range(FAULTS_AT_ONCE)))
+                # Or most faults would hit a cluster that is still loading its models.
+                if number % 6 == 0:
+                    await cluster.healthy()
+            await cluster.healthy()
+            clients.stopping = True
+        logs = await audit(cluster, clients.expected)
+    faults_by_kind = dict(sorted(injector.counts.items()))
+    return {"faults": faults_by_kind, **clients.counts, **logs, "stall after SIGKILL": stalls}
+
+
+def enter_own_network_namespace():
+    if os.environ.get("CHAOS_OUTER_NAMESPACE") is None:
+        os.environ["PATH"] += ":/usr/sbin:/sbin"
+        if not all(map(shutil.which, ["nft", "ip", "unshare"])):
+            sys.exit("Install nftables and iproute2, or pass --no-network-faults.")
+        os.environ["CHAOS_OUTER_NAMESPACE"] = _namespace()
+        os.execvp("unshare", ["unshare", "--map-root-user", "--net", *sys.orig_argv])
+    assert os.environ["CHAOS_OUTER_NAMESPACE"] != _namespace()
+    subprocess.run(["ip", "link", "set", "lo", "up"], check=True)
+
+
+def _namespace():
+    return str(Path("/proc/self/ns/net").readlink())
+
+
+def main():
+    parser = argparse.ArgumentParser(prog="python -m tests.cluster.chaos", description=__doc__)
+    parser.add_argument("--faults", type=int, default=200)
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--network-faults", action=argparse.BooleanOptionalAction, default=True)
+    options = parser.parse_args()
+    if options.network_faults:
+        enter_own_network_namespace()
+    folder = Path(tempfile.mkdtemp(prefix="sdcp-chaos-"))
+    print(f"If the run fails, its logs stay in {folder}")
+    report = asyncio.run(run(folder, *build_pair(folder), **vars(options)))
+    print(json.dumps(report, indent=2))
+    shutil.rmtree(folder)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,23 @@
+import pytest
+
+from tests.cluster.harness import Cluster, build_pair
+
+
+@pytest.fixture(scope="session")
+def llama(tmp_path_factory):
+    return build_pair(tmp_path_factory.mktemp("llama"))
+
+
+@pytest.fixture(scope="session")
+def shared_cluster(tmp_path_factory, llama):
+    target, draft = llama
+    sizes = {"verifiers": 2, "drafters": 2, "routers": 2, "limits": {"sessions": 8}}
+    with Cluster(tmp_path_factory.mktemp("cluster"), target, [draft], **sizes) as cluster:
+        yield cluster
+
+
+@pytest.fixture
+async def cluster(shared_cluster):
+    """Two of every gateway, all in good health when the test starts."""
+    await shared_cluster.healthy()
+    return shared_cluster

@@ -1,0 +1,198 @@
+"""A real local cluster, driven through the `sdcp` command and the OpenAI API."""
+
+import asyncio
+import json
+import os
+import socket
+import subprocess
+import sys
+import time
+from contextlib import asynccontextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import aiohttp
+import psutil
+import tomli_w
+
+from sdcp.cli.sessions import session_id
+from sdcp.cluster.config import load_config
+from sdcp.cluster.console import Console
+from sdcp.cluster.home import Home
+from sdcp.cluster.plan import child_environment
+from tests import tiny_models
+
+CONTEXT = 2048
+# One thread a model: several Triton servers share the test machine's cores.
+TINY = {"threads": 1, "target_kv_mb": 64, "draft_kv_mb": 64}
+
+
+def build_pair(folder):
+    """A tiny target, and a drafter that mostly agrees with it."""
+    target = tiny_models.build(folder / "target", context=CONTEXT)
+    return target, tiny_models.build(
+        folder / "draft", context=CONTEXT, noise=tiny_models.DRAFT_NOISE
+    )
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        return server.getsockname()[1]
+
+
+async def eventually(condition, within_s=60):
+    """The condition's first true value. The deadline only ends a hang."""
+    deadline = time.monotonic() + within_s
+    while not (value := await condition()):
+        assert time.monotonic() < deadline, f"{condition.__name__} never came true"
+        await asyncio.sleep(0.1)
+    return value
+
+
+@dataclass
+class Streamed:
+    session: bytes = b""
+    tokens: list = field(default_factory=list)
+    text: str = ""
+    finish_reason: str | None = None
+    usage: dict | None = None
+    error: dict | None = None
+    arrivals: list = field(default_factory=list)
+
+    @property
+    def drafts(self):
+        details = self.usage["completion_tokens_details"]
+        return details["accepted_prediction_tokens"], details["rejected_prediction_tokens"]
+
+
+class Refused(Exception):
+    def __init__(self, response, body):
+        super().__init__(response.status, body)
+        self.status = response.status
+        self.retry_after = response.headers.get("Retry-After")
+
+
+class Cluster:
+    def __init__(self, folder, target, drafts, timing=None, limits=None, **local):
+        self.target = str(target)
+        self.home = Home(Path(folder) / "home")
+        self.port = free_port()
+        self.api = f"http://127.0.0.1:{self.port}"
+        self.environment = child_environment() | {"SDCP_HOME": str(self.home.root)}
+        self.config_file = Path(folder) / "cluster.toml"
+        local = TINY | {"target": self.target, "drafts": list(map(str, drafts))} | local
+        settings = {"api": {"port": self.port}, "timing": timing or {}, "limits": limits or {}}
+        self.config_file.write_text(tomli_w.dumps(settings | {"local": local}))
+
+    def __enter__(self):
+        self.up()
+        return self
+
+    def __exit__(self, *_):
+        self.sdcp("down")
+        for log in self.home.logs.glob("*.log"):
+            assert "Traceback" not in log.read_text(), f"an unexpected exception is in {log}"
+
+    def up(self):
+        self.sdcp("up", "--config", self.config_file, "--detach")
+
+    def command(self, *arguments):
+        return [sys.executable, "-m", "sdcp", *map(str, arguments)]
+
+    def sdcp(self, *arguments, succeeds=True):
+        result = subprocess.run(
+            self.command(*arguments), env=self.environment, capture_output=True, text=True
+        )
+        assert (result.returncode == 0) == succeeds, result.stderr
+        return result
+
+    def sdcp_json(self, *arguments):
+        return json.loads(self.sdcp(*arguments, "--json").stdout)
+
+    # Looking inside
+
+    def members(self, role=None):
+        return [m for m in self.home.running_state().members if role in (None, m.role)]
+
+    def member(self, name_or_uri):
+        return next(m for m in self.members() if name_or_uri in (m.name, m.uri))
+
+    def signal(self, name_or_uri, number):
+        pid = self.member(name_or_uri).process.pid
+        os.kill(pid, number)
+        return pid
+
+    def processes(self):
+        supervisor = psutil.Process(self.home.running_state().supervisor.pid)
+        return [supervisor, *supervisor.children(recursive=True)]
+
+    def console(self):
+        return Console(load_config(self.home.operator_config))
+
+    async def locate(self, session):
+        async with self.console() as console:
+            return await console.routers.locate(session)
+
+    async def history(self, session):
+        async with self.console() as console:
+            return await console.logs.read(session)
+
+    async def healthy(self):
+        async with self.console() as console:
+
+            async def all_ready():
+                return not await console.not_ready(self.members())
+
+            await eventually(all_ready, within_s=180)
+
+    async def holdings(self):
+        async with self.console() as console:
+            instances = (await console.describe(self.members()))["instances"]
+        names = ("sessions", "kv_pages", "objects")
+        return {name: sum(instance[name] or 0 for instance in instances) for name in names}
+
+    async def idle(self):
+        async def nothing_held():
+            return not any((await self.holdings()).values())
+
+        await eventually(nothing_held)
+
+    # Asking
+
+    @asynccontextmanager
+    async def post(self, route, body):
+        timeout = aiohttp.ClientTimeout(sock_read=180)
+        async with aiohttp.request(
+            "POST", self.api + route, json=body, timeout=timeout
+        ) as response:
+            if not response.ok:
+                raise Refused(response, await response.json())
+            yield response
+
+    async def stream(self, prompt, max_tokens, meanwhile=None, speculate=True, **options):
+        """Greedy by default. `meanwhile(answer)` starts once the answer is under way."""
+        body = {"prompt": prompt, "max_tokens": max_tokens, "temperature": 0, "ignore_eos": True}
+        body |= {"stream": True, "stream_options": {"include_usage": True}}
+        body |= {"sdcp": {"speculate": speculate, "token_ids": True}, **options}
+        answer, side_task = Streamed(), None
+        async with self.post("/v1/completions", body) as response:
+            async for line in response.content:
+                if line.startswith(b"data: {"):
+                    _absorb(answer, json.loads(line.removeprefix(b"data:")))
+                if meanwhile and not side_task and len(answer.tokens) >= 5:
+                    side_task = asyncio.create_task(meanwhile(answer))
+        if side_task:
+            await side_task
+        return answer
+
+
+def _absorb(answer, chunk):
+    if "error" in chunk:
+        answer.error = chunk["error"]
+        return
+    answer.session, answer.usage = session_id(chunk["id"]), chunk.get("usage")
+    answer.arrivals.append(time.monotonic())
+    for choice in chunk["choices"]:
+        answer.tokens += choice["token_ids"]
+        answer.text += choice["text"]
+        answer.finish_reason = choice["finish_reason"]

@@ -1,0 +1,201 @@
+"""The `sdcp` command, and what it says when it cannot go on."""
+
+import asyncio
+import json
+import shutil
+import signal
+import socket
+import stat
+import subprocess
+import sys
+from types import SimpleNamespace
+
+import psutil
+import pytest
+
+from sdcp.bench.prompts import read_prompts
+from sdcp.cluster import preflight
+from sdcp.cluster.config import Config, load_config
+from sdcp.errors import UserError
+from sdcp.ports import Delete
+from sdcp.protocol.identity import to_base64url
+from tests import tiny_models
+from tests.cluster.harness import Cluster, free_port
+from tests.cluster.outsider import curl
+
+
+@pytest.fixture
+def stopped(tmp_path, llama):
+    """A cluster that has not been started."""
+    cluster = Cluster(tmp_path, llama[0], [], drafters=0)
+    yield cluster
+    cluster.sdcp("down")
+
+
+def refusal(cluster, *arguments):
+    message = cluster.sdcp(*arguments, succeeds=False).stderr
+    assert "Traceback" not in message
+    return message.rpartition("sdcp: ")[2]
+
+
+def refusal_to_start(cluster, *flags):
+    return refusal(cluster, "up", "--config", cluster.config_file, "--detach", *flags)
+
+
+def test_status_names_the_process_behind_every_instance(cluster):
+    status = cluster.sdcp_json("status")
+    assert (status["api"], status["commit_log"]) == (cluster.api, "etcd://local/sessions/{id}")
+    roles = {"router", "drafter", "verifier", "cache", "frontend", "triton", "etcd"}
+    assert {instance["role"] for instance in status["instances"]} == roles
+    for instance in status["instances"]:
+        process = psutil.Process(instance["pid"])
+        listening = [c.laddr for c in process.net_connections() if c.status == "LISTEN"]
+        assert int(instance["uri"].rpartition(":")[2]) in [address.port for address in listening]
+        assert all(address.ip.endswith("127.0.0.1") for address in listening)
+        assert not any("libtorch" in mapping.path for mapping in process.memory_maps())
+
+
+def test_generate_and_bench(cluster):
+    assert "20 tokens" in cluster.sdcp("generate", "Hi", "--max-tokens", 20).stderr
+    rows = cluster.sdcp_json("bench", "--url", cluster.api, "--baseline", "--max-tokens", 20)
+    assert [(row["tokens"], row["acceptance"] > 0) for row in rows] == [(80, True), (80, False)]
+
+
+async def test_sessions_and_audit(cluster):
+    answer = await cluster.stream([1, 2], 20)
+    name = to_base64url(answer.session)
+    assert name in cluster.sdcp("sessions").stdout
+    report = cluster.sdcp_json("audit", f"cmpl-{name}")
+    assert [token for record in report["records"] for token in record["detail"]] == answer.tokens
+
+    async with cluster.console() as console:
+        await console.logs.store.transact([], [Delete(console.logs.record_key(answer.session, 1))])
+    assert "breaks the digest chain" in refusal(cluster, "audit", name)
+    assert "has no commit log" in refusal(cluster, "audit", "-" + "A" * 21)
+
+
+def test_a_second_cluster_in_one_home(cluster):
+    assert "already running" in refusal(cluster, "up")
+
+
+def test_nothing_is_running(stopped):
+    assert "sdcp up" in refusal(stopped, "status")
+    assert "No answer" in refusal(stopped, "generate", "Hi", "--url", stopped.api)
+
+
+def test_a_busy_port(stopped):
+    with socket.create_server(("127.0.0.1", stopped.port)):
+        assert "--port" in refusal_to_start(stopped)
+
+
+def test_an_unknown_model(stopped):
+    assert "Check the name" in refusal_to_start(stopped, "--target", "./no/such/folder")
+
+
+def test_mismatched_tokenizers(stopped, llama, tmp_path):
+    draft = shutil.copytree(llama[1], tmp_path / "other")
+    tokenizer = json.loads((draft / "tokenizer.json").read_bytes())
+    tokenizer["added_tokens"].pop()
+    (draft / "tokenizer.json").write_text(json.dumps(tokenizer))
+    assert "different tokenizers" in refusal_to_start(stopped, "--draft", draft, "--drafters", 1)
+
+
+def test_too_little_memory(llama, monkeypatch):
+    monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(available=10**8))
+    config = Config(api={"port": free_port()}, local={"target": str(llama[0]), "drafts": []})
+    with pytest.raises(UserError, match=r"0\.1 GB is free"):
+        preflight.prepare(config)
+
+
+def test_an_unsupported_python(monkeypatch):
+    monkeypatch.setattr(sys, "version_info", (3, 13, 0))
+    with pytest.raises(UserError, match=r"3\.11 or 3\.12"):
+        preflight.check_python()
+
+
+def processes_in(home):
+    """Whatever names the folder in its command line."""
+    running = psutil.process_iter(["cmdline"])
+    return [p for p in running if str(home.root) in " ".join(p.info["cmdline"] or [])]
+
+
+def test_a_child_that_dies_while_starting(stopped, llama, tmp_path):
+    broken = shutil.copytree(llama[0], tmp_path / "broken")
+    (broken / "model.safetensors").write_bytes(b"not weights")
+    message = refusal_to_start(stopped, "--target", broken)
+    assert message.startswith("triton-target-1")
+    assert "broken" in message
+    assert not processes_in(stopped.home)
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])
+async def test_no_process_is_left_after_ctrl_c_or_down(stopped, number):
+    command = stopped.command("up", "--config", stopped.config_file)
+    up = await asyncio.create_subprocess_exec(
+        *command, env=stopped.environment, stdout=subprocess.PIPE
+    )
+    assert stopped.api in (await up.stdout.readline()).decode()
+    answer = await stopped.stream([1, 2], 100)  # with no drafter at all
+    tiny_models.assert_greedy(stopped.target, [1, 2], answer.tokens)
+    assert processes_in(stopped.home)
+    up.send_signal(number)
+    if await up.wait() != 0:
+        assert number == signal.SIGKILL
+        stopped.sdcp("down")
+    assert not processes_in(stopped.home)
+
+
+def test_certs_and_serve(stopped, tmp_path):
+    uri = f"https://127.0.0.1:{free_port()}/sdcp"
+    stopped.sdcp("certs", tmp_path / "pki", f"cache={uri}")
+    authority = (tmp_path / "pki/ca.pem").read_bytes()
+    stopped.sdcp("certs", tmp_path / "pki", "router=https://router")
+    assert (tmp_path / "pki/ca.pem").read_bytes() == authority
+    (key,) = tmp_path.glob("pki/cache-*.key")
+    assert stat.S_IMODE(key.stat().st_mode) == 0o600
+    files = {"ca": tmp_path / "pki/ca.pem", "cert": key.with_suffix(".pem"), "key": key}
+    stopped.environment |= {f"SDCP_TLS__{name.upper()}": str(path) for name, path in files.items()}
+    assert "another role or URI" in refusal(stopped, "serve", "cache", "--uri", "https://other")
+    assert "setting etcd" in refusal(stopped, "serve", "router", "--uri", uri)
+
+    with subprocess.Popen(
+        stopped.command("serve", "cache", "--uri", uri), env=stopped.environment
+    ) as cache:
+        tls = ["--cacert", files["ca"], "--cert", tmp_path / "pki/router-router.pem"]
+        tls += ["--key", tmp_path / "pki/router-router.key", "--retry", 20, "--retry-all-errors"]
+        stored = curl(f"{uri}/objects/x", "-X", "PUT", "--retry-delay", 1, *tls, body=b"x")
+        cache.terminate()
+    assert (stored.status, cache.returncode) == (204, 0)
+
+
+def test_flags_beat_variables_which_beat_the_file(tmp_path, monkeypatch):
+    file = tmp_path / "sdcp.toml"
+    file.write_bytes(b"\xef\xbb\xbf[local]\r\n\r\nverifiers = 2\r\nrouters = 2\r\nthreads = 2\r\n")
+    monkeypatch.setenv("SDCP_LOCAL__ROUTERS", "3")
+    monkeypatch.setenv("SDCP_LOCAL__THREADS", "3")
+    local = load_config(file, {"local": {"threads": 4, "routers": None}}).local
+    assert (local.verifiers, local.routers, local.threads) == (2, 3, 4)
+
+
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [
+        ("[limits]\nsession = 1", "limits.session: there is no such setting"),
+        ("version = 2", "version"),
+        ("routers = ['http://a']", "routers.0: a base URI"),
+        ("[api", "line 1|end of document"),
+    ],
+)
+def test_a_bad_setting_is_named(tmp_path, text, words):
+    (tmp_path / "sdcp.toml").write_text(text)
+    with pytest.raises(UserError, match=words):
+        load_config(tmp_path / "sdcp.toml")
+
+
+def test_prompt_files_as_editors_save_them(tmp_path):
+    file = tmp_path / "prompts.jsonl"
+    file.write_bytes('\ufeff{"prompt": "a\u2028é"}\r\n\r\n{"prompt": "b", "id": 2}'.encode())
+    assert read_prompts(file) == ["a\u2028é", "b"]
+    file.write_text('{"prompt": "a"}\n{"text": "b"}\n')
+    with pytest.raises(UserError, match="line 2"):
+        read_prompts(file)
