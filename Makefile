@@ -7,7 +7,7 @@ INSTALLED := .venv/installed
 PROMPT ?= Write a Python function that checks whether a number is prime, and explain it.
 export PROMPT
 
-.PHONY: help install demo up down status logs bench lint test simulate chaos soak
+.PHONY: help install demo up down status logs bench overhead lint test simulate chaos soak
 
 help:
 	@awk -F ':.*## ' '/^[a-z]+:.*## / { printf "  make %-9s %s\n", $$1, $$2 }' $(MAKEFILE_LIST)
@@ -30,10 +30,13 @@ status: $(INSTALLED) ## Show its instances
 logs: $(INSTALLED) ## Show the end of its logs
 	@$(SDCP) logs $(ARGS)
 
-bench: $(INSTALLED) ## Measure it, with and without speculation
+bench: $(INSTALLED) ## Measure it, with and without speculation, and beside PEER=URL
 	@if ! $(SDCP) status >/dev/null 2>&1; then \
 		$(SDCP) up --detach && trap '$(SDCP) down' EXIT && trap 'exit 130' INT TERM || exit; fi; \
-		$(SDCP) bench --baseline $(ARGS)
+		$(SDCP) bench --baseline --report build/bench $(if $(PEER),--peer $(PEER)) $(ARGS)
+
+overhead: $(INSTALLED) ## Measure a round with an empty model, beside its bare calls
+	$(BIN)/python -m tests.overhead
 
 test: $(INSTALLED) ## Run the whole test suite
 	$(BIN)/pytest $(ARGS)

@@ -27,3 +27,4 @@ class Limits(Section):
     requests: PositiveInt = 256
     prefill_chunk: PositiveInt = 128
     cache_mb: PositiveInt = 256
+    back_off: bool = True

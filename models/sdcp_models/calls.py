@@ -66,7 +66,8 @@ class Draft(Positional):
     sampling: Profile | None = None
     draws: list[Draw] = []
     stop: list[int] = []
-    min_confidence: float = 0.0
+    confidence_floors: list[float] = []
+    hint: list[Count] = []
 
     @model_validator(mode="after")
     def _has_a_draw_for_each_token(self) -> Self:

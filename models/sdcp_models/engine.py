@@ -80,6 +80,9 @@ class Engine:
             if usable[rows].all():
                 session.tokens.extend(job.feed)
                 job.advance(logits[rows])
+                if job.surplus:
+                    length = len(session.tokens) - job.surplus
+                    self._sessions.roll_back(job.session, length, self._clock())
             else:
                 job.exchange.fail(CallError("The model's logits are NaN or infinite."))
                 job.feed = []

@@ -17,6 +17,12 @@ from sdcp_models.sampling import (
     published_row,
 )
 
+MAX_HINT = 6
+"""Each token of a hint costs a row, whether or not it is used."""
+
+FLAT_ROW_CONFIDENCE = 0.4
+"""Rule 2 accepts wherever p and q overlap, which they do even when neither has a favourite."""
+
 
 class Job:
     """A call in progress; as it stands, an `extend`. Raises CallError if the call is bad."""
@@ -32,6 +38,8 @@ class Job:
         self.logit_rows = 0
         self.max_length = call.keep + len(feed)
         """The most tokens that the session will hold."""
+        self.surplus = 0
+        """How many tokens of the last feed turned out not to belong in the KV."""
         if max(feed) >= model.vocab:
             raise CallError(f"Token {max(feed)} is outside the vocabulary of {model.vocab}.")
         if self.max_length > model.context:
@@ -68,40 +76,60 @@ class VerifyJob(Job):
 
 
 class DraftJob(Job):
+    """The hint rides along in the first pass. Wherever the model picks the hint's token, the next
+    row is already there, which saves a pass and changes no draft.
+    """
+
     def __init__(self, exchange: Exchange, call: Draft, model: LoadedModel) -> None:
-        super().__init__(exchange, call, call.tokens, model)
-        self.logit_rows = 1
         # The last drafted token is never fed back, so it needs no place in the context.
-        self._limit = min(call.m, model.context - self.max_length + 1)
-        self.max_length += self._limit - 1
+        self._limit = max(1, min(call.m, model.context - call.keep - len(call.tokens) + 1))
+        self._hint = call.hint[: min(self._limit - 1, MAX_HINT)]
+        super().__init__(exchange, call, call.tokens + self._hint, model)
+        self.logit_rows = 1 + len(self._hint)
+        self.max_length += self._limit - 1 - len(self._hint)
         self._call = call
         self._tokens: list[int] = []
         self._confidences: list[float] = []
 
     def advance(self, logits: Logits) -> None:
+        hint, self._hint, self.logit_rows = self._hint, [], 1
+        for used, row in enumerate(logits):
+            token = self._draw(row)
+            self.surplus = len(hint) - used
+            if self._is_done():
+                self.feed = []
+                self.exchange.result = {
+                    "tokens": self._tokens,
+                    "confidences": self._confidences,
+                    "q_lengths": [len(ids) for ids, _ in self.exchange.q_out],
+                }
+                return
+            if hint[used : used + 1] != [token]:
+                self.feed = [token]
+                return
+
+    def _draw(self, logits: Logits) -> int:
         call = self._call
         if call.sampling is None:
-            token, confidence = most_probable(logits[0])
+            token, confidence = most_probable(logits)
         else:
-            ids, probs = published_row(logits[0], call.sampling)
+            ids, probs = published_row(logits, call.sampling)
             self.exchange.q_out.append((ids, probs))
             token = Distribution.from_weights(ids, probs).pick(call.draws[len(self._tokens)])
-            confidence = float(probs.max())
+            confidence = FLAT_ROW_CONFIDENCE + (1 - FLAT_ROW_CONFIDENCE) * float(probs.max())
         # The token goes out whatever it is: dropping one for its value would bias rule 2.
         self._tokens.append(token)
         self._confidences.append(confidence)
-        done = (
-            len(self._tokens) == self._limit
-            or token in call.stop
-            or math.prod(self._confidences) < call.min_confidence
+        return token
+
+    def _is_done(self) -> bool:
+        count = len(self._tokens)
+        floors = self._call.confidence_floors[count - 1 : count]
+        return (
+            count == self._limit
+            or self._tokens[-1] in self._call.stop
+            or any(math.prod(self._confidences) < floor for floor in floors)
         )
-        self.feed = [] if done else [token]
-        if done:
-            self.exchange.result = {
-                "tokens": self._tokens,
-                "confidences": self._confidences,
-                "q_lengths": [len(ids) for ids, _ in self.exchange.q_out],
-            }
 
 
 def job_for(exchange: Exchange, call: Positional, model: LoadedModel) -> Job:

@@ -9,7 +9,7 @@ from pydantic import BaseModel, ConfigDict, Field
 
 Logits = NDArray[np.float32]
 
-PUBLISHED_TOKENS = 64
+PUBLISHED_TOKENS = 32
 """A drafter cuts its row to this many tokens before sampling. Any q is valid under rule 2."""
 
 

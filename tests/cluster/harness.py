@@ -81,7 +81,9 @@ class Cluster:
         self.environment = child_environment() | {"SDCP_HOME": str(self.home.root)}
         self.config_file = Path(folder) / "cluster.toml"
         local = TINY | {"target": self.target, "drafts": list(map(str, drafts))} | local
-        settings = {"api": {"port": self.port}, "timing": timing or {}, "limits": limits or {}}
+        # With tiny models the messages cost more than the passes, so speculation never pays.
+        limits = {"back_off": False} | (limits or {})
+        settings = {"api": {"port": self.port}, "timing": timing or {}, "limits": limits}
         self.config_file.write_text(tomli_w.dumps(settings | {"local": local}))
 
     def __enter__(self):

@@ -117,3 +117,12 @@ async def test_the_135m_model_in_chat(tmp_path):
         assert usage["completion_tokens_details"]["accepted_prediction_tokens"] > 0
         tiny_models.assert_greedy(SMOL, prompt, tokens)
         assert choice["message"]["content"] == tokenizer.decode(tokens, skip_special_tokens=True)
+
+
+async def test_the_lookup_drafter_needs_no_model(tmp_path, llama):
+    with Cluster(tmp_path, llama[0], ["lookup"]) as cluster:
+        assert [member.name for member in cluster.members("triton")] == ["triton-target-1"]
+        for options in ({}, {"temperature": 1, "top_k": 1}):
+            accepted, rejected = await check_greedy(cluster, prompts(4, longest=50), 200, **options)
+            assert accepted > 0
+            assert rejected > 0

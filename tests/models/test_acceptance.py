@@ -83,12 +83,12 @@ def bigram_client(table):
     return Client(LoadedModel(Bigrams(table), "", "", len(table), 16, 64, 0))
 
 
-def sample(p, q, length, sampling, draft_sampling, min_confidence=0.0):
+def sample(p, q, length, sampling, draft_sampling, floor=0.0):
     """TRIALS continuations of token 0, each made in rounds of drafting and verifying."""
     target, drafter, rng = bigram_client(p), bigram_client(q), np.random.default_rng(0)
     texts = [[0] for _ in range(TRIALS)]
     while active := [text for text in texts if len(text) <= length]:
-        settings = {"m": 2, "sampling": draft_sampling, "min_confidence": min_confidence}
+        settings = {"m": 2, "sampling": draft_sampling, "confidence_floors": [floor]}
         drafts = drafter.send(
             *(
                 positional("draft", str(i), [], text, draws=rng.random(2).tolist(), **settings)
@@ -117,16 +117,16 @@ def fit(observations, law):
     return chisquare(counts, np.array(law) * len(observations)).pvalue
 
 
-def fit_of_three_tokens(draft_sampling, min_confidence=0.0):
-    texts = sample(P, Q, 3, {}, draft_sampling, min_confidence)
+def fit_of_three_tokens(draft_sampling, floor=0.0):
+    texts = sample(P, Q, 3, {}, draft_sampling, floor)
     return fit(texts @ [9, 3, 1], np.einsum("a,ab,bc->abc", P[0], P, P).ravel())
 
 
 @pytest.mark.parametrize(
-    ("draft_sampling", "min_confidence"), [({}, 0), ({"temperature": 0.7, "top_k": 2}, 0.7)]
+    ("draft_sampling", "floor"), [({}, 0), ({"temperature": 0.7, "top_k": 2}, 0.82)]
 )
-def test_rule_2_samples_the_target(draft_sampling, min_confidence):
-    assert fit_of_three_tokens(draft_sampling, min_confidence) > SIGNIFICANCE
+def test_rule_2_samples_the_target(draft_sampling, floor):
+    assert fit_of_three_tokens(draft_sampling, floor) > SIGNIFICANCE
 
 
 @pytest.mark.parametrize(

@@ -268,8 +268,23 @@ def test_greedy_drafts_and_their_limits(tiny, client):
     assert client.call(verify("s", PROMPT + tokens[:-1], [1])) != MISS
 
     assert draft(stop=[tokens[1]])["tokens"] == tokens[:2]
-    assert draft(min_confidence=1.001 * math.prod(confidences[:3]))["tokens"] == tokens[:3]
-    assert draft(min_confidence=1)["tokens"] == tokens[:1]
+    floors = [0, 0, 1.001 * math.prod(confidences[:3])]
+    assert draft(confidence_floors=floors)["tokens"] == tokens[:3]
+    assert draft(confidence_floors=[1])["tokens"] == tokens[:1]
+
+
+@pytest.mark.parametrize("sampling", [None, {"temperature": 1}])
+@pytest.mark.parametrize(("right", "wrong", "m"), [(0, 3, 5), (2, 2, 5), (4, 0, 5), (4, 0, 2)])
+def test_a_hint_saves_passes_and_changes_no_draft(recorded, sampling, right, wrong, m):
+    client, passes = recorded
+    call = positional("draft", "s", [], PROMPT, m=5, sampling=sampling, draws=[0.3] * 5)
+    tokens = client.call(call)["tokens"]
+    hint = tokens[:right] + [token ^ 1 for token in tokens[right : right + wrong]]
+    passes.clear()
+    assert client.call(call | {"hint": hint, "m": m})["tokens"] == tokens[:m]
+    assert len(passes) == max(1, m - right)
+    assert client.call(verify("s", PROMPT + tokens[:m], [1])) == MISS
+    assert client.call(verify("s", PROMPT + tokens[: m - 1], [1])) != MISS
 
 
 @pytest.mark.parametrize(("length", "drafted"), [(254, 3), (256, 1)])
@@ -281,8 +296,8 @@ def test_drafts_are_sampled_from_the_published_rows(client):
     draws = [0.1, 0.999, 0.6]
     call = positional("draft", "s", [], PROMPT, m=3, sampling={"temperature": 4}, draws=draws)
     result = client.call(call)
-    assert result["q_lengths"] == [64] * 3
-    ids, probs = client.response.q_ids.reshape(3, 64), client.response.q_probs.reshape(3, 64)
+    assert result["q_lengths"] == [32] * 3
+    ids, probs = client.response.q_ids.reshape(3, 32), client.response.q_probs.reshape(3, 32)
     picks = [Distribution.from_weights(ids[i], probs[i]).pick(draws[i]) for i in range(3)]
     assert result["tokens"] == picks
-    assert result["confidences"] == probs.max(axis=1).tolist()
+    np.testing.assert_allclose(result["confidences"], 0.4 + 0.6 * probs.max(axis=1), rtol=1e-6)

@@ -31,8 +31,8 @@ def test_profiles(temperature, top_k, top_p):
     np.testing.assert_allclose(actual.probs, probs[np.argsort(ids)], rtol=1e-12)
 
     q_ids, q_probs = published_row(logits, profile)
-    np.testing.assert_array_equal(q_ids, np.sort(ids[:64]))
-    np.testing.assert_allclose(q_probs, probs[np.argsort(ids[:64])] / probs[:64].sum(), rtol=1e-6)
+    np.testing.assert_array_equal(q_ids, np.sort(ids[:32]))
+    np.testing.assert_allclose(q_probs, probs[np.argsort(ids[:32])] / probs[:32].sum(), rtol=1e-6)
 
 
 def test_top_p_stops_at_a_prefix_that_reaches_it_exactly():

@@ -15,6 +15,7 @@ VOCAB = 16
 TARGET = sha256(b"target").digest()
 TOKENIZER = sha256(b"tokenizer").digest()
 IDLE_S = 8
+FREE_ROWS = 12  # beyond these, a pass grows with its rows
 
 
 def distribution(tokens, sampling=None, error=0.0):
@@ -92,12 +93,16 @@ class ToyServer:
 
     def _draft(self, kv, call, _):
         tokens, rows = [], []
-        while len(tokens) < call["m"] and not set(tokens[-1:]) & set(call["stop"]):
+        floors = [0, *call["confidence_floors"]]
+        confidence = max(0.5, 1 - self._error)  # a poor model is also too sure of itself
+        while len(tokens) < call["m"] and confidence ** len(tokens) >= floors[len(tokens)]:
             rows.append(distribution(kv + tokens, call["sampling"], self._error))
             tokens.append(pick(rows[-1], call["draws"][len(tokens)] if call["sampling"] else 0.5))
+            if tokens[-1] in call["stop"]:
+                break
         kv += tokens[:-1]
         q = call["sampling"] and QRows.from_dense(np.array(rows, "<f4").tobytes(), VOCAB)
-        return ModelMessage({"tokens": tokens, "confidences": [0.7] * len(tokens)}, q)
+        return ModelMessage({"tokens": tokens}, q)
 
 
 class SimulatedModel:
@@ -114,8 +119,9 @@ class SimulatedModel:
                 reply(RESET)
                 return
             results = [self._server.execute(call) for call in calls]
-            works = any("tokens" in call.fields for call in calls)
-            self._network.loop.call_later(self._pass_s * works, reply, results)
+            rows = sum(len(c.fields.get(name, ())) for c in calls for name in ("tokens", "draft"))
+            seconds = rows and self._pass_s * max(1, rows / FREE_ROWS)
+            self._network.loop.call_later(seconds, reply, results)
 
         triton = f"triton of {self._client}"
         return await self._network.call(self._client, triton, serve, self._timeout_s)

@@ -12,7 +12,7 @@ from sdcp.protocol.messages import Action, ContractSampling, Sampling
 from sdcp.protocol.problems import Problem
 from tests.simulation.models import TARGET, TOKENIZER, VOCAB
 from tests.simulation.referee import require
-from tests.simulation.world import World
+from tests.simulation.world import LIMITS, World
 
 log = logging.getLogger("sdcp.simulation")
 
@@ -40,7 +40,8 @@ def simulate(seed, verbose=False):
         {"error": rng.choice([0, 0.2, 0.5, 1]), "context": rng.choice([24, 256, 256])}
         for _ in range(rng.choice([0, 1, 1, 2, 2]))
     ]
-    world = World(seed, rng.randint(1, 2), rng.randint(1, 3), drafters)
+    limits = LIMITS.model_copy(update={"back_off": rng.random() < 0.5})
+    world = World(seed, rng.randint(1, 2), rng.randint(1, 3), drafters, limits=limits)
     try:
         world.run(_scenario(world, seed % TIDINESS_CHECKED_EVERY == 0), verbose)
     except Exception as error:

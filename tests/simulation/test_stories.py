@@ -225,3 +225,46 @@ async def test_the_log_of_an_outside_router_is_removed_once_silent(world):
     assert await logs.read(request.session)
     await asyncio.sleep(world.timing.retention_s + 3 * world.timing.compact_s)
     assert await logs.read(request.session) is None
+
+
+# Backing off. The clock is virtual, so these ratios are exact.
+
+BACKING_OFF = Limits(sessions=64, prefill_chunk=64)
+
+
+async def timed_wave(world, streams, speculate):
+    requests = [session_request(world.rng, 200, speculate=speculate) for _ in range(streams)]
+    started = world.loop.time()
+    answers = await asyncio.gather(*(ask(world, request) for request in requests))
+    return world.loop.time() - started, sum(final.tally.proposed for _, final in answers)
+
+
+async def speed_up(world, streams):
+    plain_s, _ = await timed_wave(world, streams, speculate=False)
+    speculative_s, drafted = await timed_wave(world, streams, speculate=True)
+    return plain_s / speculative_s, drafted
+
+
+@story(drafters=[GOOD], limits=BACKING_OFF)
+async def test_speculation_backs_off_under_load_and_comes_back(world):
+    assert (await speed_up(world, 1))[0] > 3
+    assert (await speed_up(world, 4))[0] > 1.3
+    for streams in (8, 16, 32):
+        ratio, drafted = await speed_up(world, streams)
+        assert ratio > 0.97
+    assert drafted == 0
+    assert (await speed_up(world, 1))[0] > 3
+
+
+@story(drafters=[USELESS], limits=BACKING_OFF)
+async def test_a_useless_drafter_costs_next_to_nothing(world):
+    for streams in (1, 1, 4):
+        assert (await speed_up(world, streams))[0] > 0.97
+
+
+@story(limits=BACKING_OFF)
+async def test_the_first_token_waits_for_no_drafter(world):
+    request = session_request(world.rng, 20)
+    await ask(world, request)
+    first, second, *_ = await rounds_of(world, request)
+    assert (first.drafter, second.drafter) == (None, world.drafters[0].uri)

@@ -21,7 +21,7 @@ from tests.simulation.store import Database, SimulatedStore
 TIMING = Timing(
     status_ttl_s=2,
     call_timeout_s=0.4,
-    model_timeout_s=1,
+    model_timeout_s=2,
     output_wait_s=0.5,
     check_s=0.5,
     stall_s=1.5,
@@ -32,7 +32,7 @@ TIMING = Timing(
     retention_s=15,
     compact_s=2,
 )
-LIMITS = Limits(sessions=8, prefill_chunk=8)
+LIMITS = Limits(sessions=8, prefill_chunk=8, back_off=False)
 
 
 class Machine:
@@ -130,7 +130,7 @@ class World:
             return Router(node, logs)
         if machine.role == Role.CACHE:
             return Cache(node)
-        pass_s = 0.08 if machine.role == Role.VERIFIER else 0.02
+        pass_s = 0.08 if machine.role == Role.VERIFIER else 0.005
         model = SimulatedModel(
             machine.server, self.network, machine.uri, pass_s, timing.model_timeout_s
         )

@@ -2,11 +2,13 @@
 
 import asyncio
 from collections.abc import AsyncIterator, Sequence
+from functools import partial
 from typing import Any
 
 import grpc
 from aetcd.rpc import kv_pb2, rpc_pb2, rpc_pb2_grpc
 
+from sdcp.adapters.group_commit import GroupCommit
 from sdcp.adapters.tls import GRPC_RECONNECT_OPTIONS, TlsFiles
 from sdcp.ports import Delete, Entry, Holds, NoAnswer, Outcome, Put
 
@@ -51,6 +53,7 @@ class EtcdStore:
         self._current = 0
         self._timeout_s = timeout_s
         self._watches: list[Any] = []
+        self._group_commit = GroupCommit(partial(self._call, "Txn"))
 
     async def close(self) -> None:
         await asyncio.gather(*(channel.close() for channel in self._channels))
@@ -85,9 +88,14 @@ class EtcdStore:
             success=map(_operation, writes),
             failure=[rpc_pb2.RequestOp(request_range=read) for read in reads],
         )
-        reply = await self._call("Txn", request)
+        if any(isinstance(write, Delete) for write in writes):  # a range could overlap any key
+            reply = await self._call("Txn", request)
+            revision = reply.header.revision
+        else:
+            keys = frozenset(step.key.encode() for steps in (guards, writes) for step in steps)
+            reply, revision = await self._group_commit.submit(request, keys)
         found = [_entry(pair) for step in reply.responses for pair in step.response_range.kvs]
-        return Outcome(reply.succeeded, reply.header.revision, {e.key: e for e in found})
+        return Outcome(reply.succeeded, revision, {e.key: e for e in found})
 
     async def compact(self, revision: int) -> None:
         await self._call("Compact", rpc_pb2.CompactionRequest(revision=revision))

@@ -10,16 +10,8 @@ from rich.progress import Progress
 
 from sdcp.bench.measure import System, Workload, measure
 from sdcp.bench.prompts import BUILT_IN, read_prompts
+from sdcp.bench.report import COLUMNS, prepare_folder, write_report
 from sdcp.cli.common import ApiUrl, AsJson, err, operator_config, print_table
-
-_COLUMNS = {
-    "system": "system",
-    "streams": "streams",
-    "first_token_s": "first token (s)",
-    "decode_tokens_per_s": "decoding (tokens/s)",
-    "tokens_per_s": "overall (tokens/s)",
-    "acceptance": "acceptance",
-}
 
 
 def bench(
@@ -35,6 +27,7 @@ def bench(
     temperature: Annotated[float, typer.Option(min=0)] = 0,
     limit: Annotated[int | None, typer.Option(min=1, help="Use only the first prompts.")] = None,
     runs: Annotated[int, typer.Option(min=1, help="Report the median of this many.")] = 1,
+    report: Annotated[Path | None, typer.Option(help="A folder for a table and a plot.")] = None,
     as_json: AsJson = False,
 ) -> None:
     """Measure time to first token and tokens a second, for any OpenAI-compatible server."""
@@ -43,6 +36,8 @@ def bench(
     if baseline:
         systems.append(System("no speculation", systems[0].url, model, speculate=False))
     systems += [System(address, address) for address in peer or []]
+    if report:
+        prepare_folder(report)
     workload = Workload(texts, streams or [1], max_tokens, temperature, runs)
     with Progress(console=err, transient=True) as progress:
         task = progress.add_task("Measuring", total=len(systems) * workload.requests)
@@ -50,4 +45,7 @@ def bench(
     if as_json:
         print(json.dumps(results, indent=2))
     else:
-        print_table(list(_COLUMNS.values()), [[row[key] for key in _COLUMNS] for row in results])
+        print_table(list(COLUMNS.values()), [[row[key] for key in COLUMNS] for row in results])
+    if report:
+        write_report(report, results)
+        err.print(f"The table and the plot are in {report}.")

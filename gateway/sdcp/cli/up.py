@@ -25,7 +25,9 @@ def up(
     target: Annotated[
         str | None, typer.Option(help="The target model: hub name or folder.")
     ] = None,
-    draft: Annotated[list[str] | None, typer.Option(help="A draft model. May repeat.")] = None,
+    draft: Annotated[
+        list[str] | None, typer.Option(help="A draft model, or lookup. May repeat.")
+    ] = None,
     verifiers: Annotated[int | None, typer.Option(help="Default: 1.")] = None,
     drafters: Annotated[int | None, typer.Option(help="Default: one for each --draft.")] = None,
     routers: Annotated[int | None, typer.Option(help="Default: 1.")] = None,
@@ -52,7 +54,7 @@ def up(
             return
     # By folder, so that the supervisor does not ask the hub again.
     folders = {name: str(checkpoint.folder) for name, checkpoint in checkpoints.items()}
-    drafts = [folders[name] for name in settings.local.drafter_models()]
+    drafts = [folders.get(name, name) for name in settings.local.drafter_models()]
     pinned = {"target": folders[settings.local.target], "drafts": drafts}
     api = settings.api.model_copy(update={"name": settings.api.name or settings.local.target})
     local_settings = settings.local.model_copy(update=pinned)

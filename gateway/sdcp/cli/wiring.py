@@ -17,6 +17,7 @@ from sdcp.protocol.identity import Role
 from sdcp.roles.cache import Cache
 from sdcp.roles.common.commit_log import CommitLogs
 from sdcp.roles.common.node import Node
+from sdcp.roles.drafter.lookup import LookupModel
 from sdcp.roles.drafter.service import Drafter
 from sdcp.roles.router.service import Router
 from sdcp.roles.verifier.service import Verifier
@@ -28,7 +29,7 @@ CONFIG_VARIABLE = "_SDCP_CONFIG"
 _NEEDS = {
     Role.ROUTER: ("uri", "etcd"),
     Role.VERIFIER: ("uri", "routers", "etcd", "triton"),
-    Role.DRAFTER: ("uri", "routers", "triton"),
+    Role.DRAFTER: ("uri", "routers"),
     Role.CACHE: ("uri",),
     Role.FRONTEND: ("routers",),
 }
@@ -43,6 +44,8 @@ def check_settings(role: Role, config: Config) -> None:
     tls = required(config.tls, "tls")
     for setting in _NEEDS[role]:
         required(getattr(config, setting), setting)
+    if role == Role.DRAFTER:
+        required(config.triton or config.lookup_tokenizer, "triton or lookup_tokenizer")
     for files in (tls, config.etcd and config.etcd.tls, config.triton and config.triton.tls):
         if files:
             _check_readable(files)
@@ -88,7 +91,8 @@ def build_gateway(role: Role, config: Config) -> Gateway:
         case Role.VERIFIER:
             return Verifier(node, _model(config, "target"), _logs(config))
         case Role.DRAFTER:
-            return Drafter(node, _model(config, "draft"), config.verifiers)
+            model = _model(config, "draft") if config.triton else _lookup(config)
+            return Drafter(node, model, config.verifiers)
         case _:
             return Cache(node)
 
@@ -106,3 +110,13 @@ def _model(config: Config, default_name: str) -> Model:
     triton = required(config.triton, "triton")
     name = triton.model or default_name
     return TritonModel(triton.address, name, triton.tls, config.timing.model_timeout_s)
+
+
+def _lookup(config: Config) -> Model:
+    from tokenizers import Tokenizer
+
+    from sdcp.cluster.checkpoints import fetch
+
+    checkpoint = fetch(required(config.lookup_tokenizer, "lookup_tokenizer"), weights=False)
+    vocab = Tokenizer.from_file(str(checkpoint.folder / "tokenizer.json")).get_vocab_size()
+    return LookupModel(checkpoint.tokenizer_digest, vocab)

@@ -28,6 +28,7 @@ from sdcp.tuning import Limits, Section, Timing
 
 DEFAULT_TARGET = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 DEFAULT_DRAFT = "HuggingFaceTB/SmolLM2-135M-Instruct"
+LOOKUP = "lookup"  # in place of a draft model
 
 T = TypeVar("T")
 
@@ -96,6 +97,7 @@ class Config(BaseSettings):
     tls: TlsFiles | None = None
     etcd: Etcd | None = None
     triton: Triton | None = None
+    lookup_tokenizer: str | None = None
     api: Api = Api()
     timing: Timing = Timing()
     limits: Limits = Limits()

@@ -16,7 +16,7 @@ from sdcp.adapters.tls import TlsFiles
 from sdcp.cluster import triton_server
 from sdcp.cluster.certs import Authority
 from sdcp.cluster.checkpoints import Checkpoint
-from sdcp.cluster.config import Config, Etcd, Local, Triton
+from sdcp.cluster.config import LOOKUP, Config, Etcd, Local, Triton
 from sdcp.cluster.home import Home, Member
 from sdcp.cluster.preflight import bind_briefly, check_port, find_etcd
 from sdcp.errors import UserError
@@ -78,9 +78,11 @@ class Plan:
             uri = self._new_uri()
             self._add_gateway(f"verifier-{number}", Role.VERIFIER, uri, etcd=etcd, triton=triton)
         for number, name in enumerate(local.drafter_models(), start=1):
-            draft = checkpoints[name]
-            triton = self._add_triton("draft", number, draft, local.draft_kv_mb, local.threads)
-            self._add_gateway(f"drafter-{number}", Role.DRAFTER, self._new_uri(), triton=triton)
+            source: dict[str, Any] = {"lookup_tokenizer": str(target.folder)}
+            if name != LOOKUP:
+                draft, kv_mb = checkpoints[name], local.draft_kv_mb
+                source = {"triton": self._add_triton("draft", number, draft, kv_mb, local.threads)}
+            self._add_gateway(f"drafter-{number}", Role.DRAFTER, self._new_uri(), **source)
         api_model = {"model": str(target.folder), "name": config.api.name or target.name}
         api = config.api.model_copy(update=api_model)
         self._add_gateway("frontend-1", Role.FRONTEND, api.url, api=api)

@@ -11,7 +11,7 @@ import psutil
 from find_libpython import find_libpython
 
 from sdcp.cluster.checkpoints import Checkpoint, fetch
-from sdcp.cluster.config import Config
+from sdcp.cluster.config import LOOKUP, Config
 from sdcp.errors import UserError
 
 SUPPORTED_PYTHONS = ((3, 11), (3, 12))
@@ -25,7 +25,7 @@ def prepare(config: Config) -> dict[str, Checkpoint]:
     find_etcd()
     check_port(config.api.host, config.api.port, "pass another with --port")
     local = config.local
-    models = [local.target] * local.verifiers + local.drafter_models()
+    models = [local.target] * local.verifiers + [m for m in local.drafter_models() if m != LOOKUP]
     # Tokenizers first: they are small, and a mismatch should not cost a download of weights.
     tokenizers = {
         name: fetch(name, weights=False).tokenizer_digest for name in dict.fromkeys(models)
@@ -34,7 +34,7 @@ def prepare(config: Config) -> dict[str, Checkpoint]:
         if digest != tokenizers[local.target]:
             raise UserError(
                 f"{name} and {local.target} have different tokenizers. Pass --draft with a "
-                "smaller model of the target's family, or --drafters 0."
+                "smaller model of the target's family, or --draft lookup."
             )
     checkpoints = {name: fetch(name, weights=True) for name in tokenizers}
     _check_memory([checkpoints[name] for name in models], gateways=len(models) + local.routers + 3)

@@ -20,7 +20,7 @@ from sdcp.errors import UserError
 
 log = logging.getLogger(__name__)
 
-_POLL_S = 0.1
+_POLL_S = 0.25
 _START_TIMEOUT_S = 900
 _STEADY_AFTER_S = 2
 _MOST_RESTART_PAUSE_S = 10
@@ -52,7 +52,7 @@ class _Child:
         self.member.process = ProcessId.of(self._process.pid)
         self._started_at = time.monotonic()
         self._restart_at = None
-        self._stub_seen = False
+        self._stubs: list[ProcessId] = []
 
     def has_died(self) -> bool:
         if self._process.poll() is not None:
@@ -61,11 +61,11 @@ class _Child:
             return False
         # The server outlives the process that holds its model, and then serves only errors.
         with suppress(psutil.NoSuchProcess):
-            stubs = psutil.Process(self._process.pid).children()
-            alive = any(stub.status() != psutil.STATUS_ZOMBIE for stub in stubs)
-            self._stub_seen |= alive
-            return self._stub_seen and not alive
-        return False
+            # Looked up once: listing a process's children reads the whole process table.
+            self._stubs = self._stubs or [
+                ProcessId.of(stub.pid) for stub in psutil.Process(self._process.pid).children()
+            ]
+        return bool(self._stubs) and not any(stub.find() for stub in self._stubs)
 
     def keep_running(self) -> bool:
         """Returns whether its process changed."""
@@ -128,7 +128,7 @@ async def supervise(home: Home, plan: Plan, on_progress: Callable[[Sequence[str]
         deadline = time.monotonic() + _START_TIMEOUT_S
         async with Console(plan.operator) as console:
             while state.waiting_for and not stop.is_set():
-                await asyncio.sleep(3 * _POLL_S)
+                await asyncio.sleep(_POLL_S)
                 if dead := next((child for child in children if child.has_died()), None):
                     raise dead.start_failure()
                 if time.monotonic() > deadline:
@@ -183,5 +183,5 @@ def _wait_until_gone(processes: Sequence[ProcessId]) -> bool:
     while any(process.find() for process in processes):
         if time.monotonic() > deadline:
             return False
-        time.sleep(_POLL_S / 2)
+        time.sleep(_POLL_S / 5)
     return True

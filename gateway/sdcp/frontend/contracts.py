@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from sdcp.protocol.messages import Action, Contract, ContractSampling, Rule
 
 M_MAX = 16
-LOW_ROUNDS = 4
+LOW_ROUNDS = 6
 SELF_MAX = 64
 
 

@@ -125,6 +125,14 @@ class SessionOpen(Message):
     resume: Resume | None = None
 
 
+class Cost(Message):
+    """Extension: what a verifier's passes cost now, from which a drafter plans its rounds."""
+
+    pass_us: Uint  # the least that a pass takes
+    row_us: Uint  # each position, once arithmetic is the limit
+    sessions: Uint  # how many share each pass
+
+
 class SessionState(Message):
     session: Bytes16
     epoch: Uint
@@ -136,6 +144,7 @@ class SessionState(Message):
     m_cap: Positive | None = None
     sampling: Sampling | None = None
     busy: bool | None = None
+    cost: Cost | None = None
 
 
 class Assignment(Message):
@@ -153,6 +162,7 @@ class Assignment(Message):
     m_init: Uint
     # Extension
     assign_seq: Uint | None = None
+    cost: Cost | None = None
 
 
 class Status(Message):
@@ -198,6 +208,7 @@ class Verdict(Message):
     load: Percent
     # Extension
     sampling: Sampling | None = None
+    cost: Cost | None = None
 
 
 class Tally(Message):

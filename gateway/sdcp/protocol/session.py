@@ -15,6 +15,7 @@ from sdcp.protocol.messages import (
     Action,
     Assignment,
     Contract,
+    Cost,
     Event,
     Output,
     Policy,
@@ -80,6 +81,7 @@ class Session:
         self._verdicts: dict[int, tuple[str, Verdict]] = {}  # of proposals, by round
         self._proposed = self._accepted = 0
         self._period_tokens = 0
+        self._period_limit: int | None = None
         for record in records:
             self.apply(record)
 
@@ -100,7 +102,7 @@ class Session:
 
     # Messages
 
-    def state(self, busy: bool | None = None) -> SessionState:
+    def state(self, busy: bool | None = None, cost: Cost | None = None) -> SessionState:
         return SessionState(
             session=self.id,
             epoch=self.epoch,
@@ -111,6 +113,7 @@ class Session:
             m_cap=self.m_cap,
             sampling=self._updated_sampling(self.round + 1),
             busy=busy,
+            cost=cost,
         )
 
     def event(self) -> Event:
@@ -159,11 +162,14 @@ class Session:
             self._assign_seq = assignment.assign_seq
         self.drafter, self.m_cap, self.phase = assignment.drafter, assignment.m_init, ACTIVE
 
-    def begin_self_decoding(self, load: int) -> None:
+    def begin_self_decoding(self, load: int, tokens: int | None = None) -> None:
+        """For at most `tokens`, if that is less than the contract's `self_max`."""
         self.check_open()
-        if self.phase != SELF_DECODING and not escalation.may_self_decode(self.contract, load):
+        if self.phase == SELF_DECODING:
+            return
+        if not escalation.may_self_decode(self.contract, load):
             raise Conflict(f"the contract does not permit self-decoding at load {load}")
-        self.phase = SELF_DECODING
+        self.phase, self._period_limit = SELF_DECODING, tokens
 
     # Checks
 
@@ -200,7 +206,14 @@ class Session:
 
     # Records
 
-    def judge(self, proposal: Proposal, accepted: int, additional: int, load: int) -> Round:
+    def judge(
+        self,
+        proposal: Proposal,
+        accepted: int,
+        additional: int,
+        load: int,
+        cost: Cost | None = None,
+    ) -> Round:
         m = len(proposal.tokens)
         emitted, finished = self._truncate([*proposal.tokens[:accepted], additional])
         low = escalation.is_low(self.contract, accepted, m)
@@ -208,13 +221,15 @@ class Session:
         if finished:
             action = Action.FINISH
         m_cap = escalation.next_m_cap(self.contract, self.m_cap, action, low, load)
-        verdict = self._verdict(emitted, min(accepted, len(emitted)), action, m_cap, counters, load)
+        verdict = self._verdict(
+            emitted, min(accepted, len(emitted)), action, m_cap, counters, load, cost
+        )
         return Round(verdict=verdict, drafter=proposal.drafter, m=m, **counters._asdict())
 
     def self_decoded(self, token: int, load: int) -> Round:
         emitted, finished = self._truncate([token])
-        self_max = self.contract.self_max
-        spent = self_max is not None and self._period_tokens + 1 >= self_max
+        limits = (self.contract.self_max, self._period_limit)
+        spent = any(limit is not None and self._period_tokens + 1 >= limit for limit in limits)
         if finished:
             action = Action.FINISH
         elif spent or not escalation.may_self_decode(self.contract, load):
@@ -258,6 +273,7 @@ class Session:
         m_cap: int,
         counters: Counters,
         load: int,
+        cost: Cost | None = None,
     ) -> Verdict:
         return Verdict(
             session=self.id,
@@ -272,6 +288,7 @@ class Session:
             low=counters.c,
             load=load,
             sampling=self._updated_sampling(self.round + 2),
+            cost=cost,
         )
 
     def apply(self, record: Record) -> None:
@@ -294,6 +311,8 @@ class Session:
             self._verdicts[verdict.round] = (record.drafter, verdict)
         in_period = record.drafter is None and verdict.action == Action.SELF_DECODE
         self._period_tokens = self._period_tokens + 1 if in_period else 0
+        if verdict.action == Action.SWITCH:
+            self._period_limit = None
         if verdict.action not in (Action.CONTINUE, Action.REDUCE):
             self.phase = Action(verdict.action)
         if verdict.action == Action.FAIL:

@@ -8,7 +8,7 @@ from typing import ClassVar
 from sdcp.ports import Model, Request, Response
 from sdcp.protocol.extensions import Usage
 from sdcp.protocol.identity import Peer
-from sdcp.protocol.messages import Event, Status, StatusRole
+from sdcp.protocol.messages import Cost, Event, Status, StatusRole
 from sdcp.protocol.problems import Problem
 from sdcp.roles.common.model_queue import ModelQueue
 from sdcp.roles.common.node import Node, now
@@ -46,6 +46,17 @@ class Instance(ABC):
 
     def load(self) -> int:
         return min(100, 100 * self.sessions() // self.node.limits.sessions)
+
+    def cost(self) -> Cost | None:
+        """Told nothing of it, drafters and routers speculate whether or not it pays."""
+        if not self.node.limits.back_off:
+            return None
+        times = self.queue.times
+        return Cost(
+            pass_us=round(1e6 * times.floor_s),
+            row_us=round(1e6 * times.row_s),
+            sessions=self.sessions(),
+        )
 
     def status(self) -> Status:
         info = self.queue.info

@@ -7,12 +7,13 @@ from dataclasses import dataclass
 from sdcp.ports import Model, ModelMessage, NoAnswer
 from sdcp.protocol.problems import Problem, Unavailable
 from sdcp.roles.common.node import Node, Signal, now
+from sdcp.roles.common.pass_times import PassTimes
 
 log = logging.getLogger(__name__)
 
-# Sessions that a batch has just answered often call again at once. Waiting for them, for this
-# share of the batch's time, keeps them in one pass instead of two that take turns.
-_REGROUP_SHARE = 0.03
+# A pass waits for the sessions that the last one answered, if they usually come back within this
+# share of a pass. That keeps them in one pass instead of two that take turns.
+_REGROUP_SHARE = 0.7
 
 
 class ModelRefused(Problem):
@@ -31,19 +32,27 @@ class ModelInfo:
 class _Waiting:
     call: ModelMessage
     prefill_tokens: int
+    came_back_soon: bool
     result: asyncio.Future[ModelMessage]
+
+    @property
+    def rows(self) -> int:
+        return len(self.call.fields.get("tokens", ())) + len(self.call.fields.get("draft", ()))
 
 
 class ModelQueue:
     def __init__(self, node: Node, model: Model) -> None:
         self.healthy = False
         self.pages_used = 0
+        self.times = PassTimes()
         self._node = node
         self._model = model
         self._info: ModelInfo | None = None
         self._waiting: list[_Waiting] = []
         self._arrival = Signal()
         self._pumping = False
+        self._answered_at: dict[str, float] = {}  # by session, until its next call
+        self._awaited: set[str] = set()
 
     def __len__(self) -> int:
         return len(self._waiting)
@@ -74,8 +83,11 @@ class ModelQueue:
         return result
 
     def _enqueue(self, call: ModelMessage, prefill_tokens: int) -> asyncio.Future[ModelMessage]:
-        waiting = _Waiting(call, prefill_tokens, asyncio.get_running_loop().create_future())
+        session = call.fields.get("session", "")
+        soon = now() - self._answered_at.pop(session, now()) <= _REGROUP_SHARE * self.times.floor_s
+        waiting = _Waiting(call, prefill_tokens, soon, asyncio.get_running_loop().create_future())
         self._waiting.append(waiting)
+        self._awaited.discard(session)
         self._arrival.notify()
         if not self._pumping:
             self._pumping = True
@@ -84,16 +96,22 @@ class ModelQueue:
 
     async def _pump(self) -> None:
         try:
-            while batch := self._take_batch():
-                started = now()
-                await self._run(batch)
-                await self._regroup(len(batch), _REGROUP_SHARE * (now() - started))
+            while self._waiting:
+                await self._regroup()
+                if batch := self._take_batch():
+                    await self._run(batch)
         finally:
             self._pumping = False
 
-    async def _regroup(self, answered: int, timeout_s: float) -> None:
-        expected = len(self._waiting) + answered
-        await self._arrival.wait_for(lambda: len(self._waiting) >= expected, timeout_s)
+    async def _regroup(self) -> None:
+        def worth_running() -> bool:
+            rows = sum(waiting.rows for waiting in self._waiting)
+            # Once arithmetic is the limit, more rows would not ride for free.
+            return not (self._awaited and rows) or rows * times.row_s >= 2 * times.floor_s
+
+        times = self.times
+        await asyncio.sleep(0)
+        await self._arrival.wait_for(worth_running, _REGROUP_SHARE * times.floor_s)
 
     def _take_batch(self) -> list[_Waiting]:
         """Every decoding step, and one chunk's worth of prefill, so that no stream stalls."""
@@ -110,16 +128,32 @@ class ModelQueue:
         return batch
 
     async def _run(self, batch: list[_Waiting]) -> None:
+        started = now()
         try:
             results = await self._model.run([waiting.call for waiting in batch])
         except NoAnswer as error:
             if self.healthy:
                 log.warning("the model stopped answering: %s", error)
             self.healthy = False
+            self._answered_at.clear()  # no release will come for them
             for waiting in batch:
                 if not waiting.result.cancelled():
                     waiting.result.set_exception(NoAnswer(str(error)))
         else:
+            if not any(result.fields.get("miss") for result in results):
+                self._note_pass([waiting for waiting in batch if waiting.rows], now() - started)
             for waiting, result in zip(batch, results, strict=True):
                 if not waiting.result.cancelled():
                     waiting.result.set_result(result)
+
+    def _note_pass(self, steps: list[_Waiting], seconds: float) -> None:
+        if not steps:
+            return
+        self.times.record(sum(step.rows for step in steps), seconds)
+        back = [waiting.call.fields.get("session") for waiting in self._waiting]
+        self._awaited.clear()
+        for step in steps:
+            if (session := step.call.fields["session"]) not in back:
+                self._answered_at[session] = now()
+                if step.came_back_soon:
+                    self._awaited.add(session)

@@ -66,8 +66,9 @@ class VerifierClient(Client):
     async def change_policy(self, policy: Policy) -> SessionState:
         return await self._state("POST", _session_path(policy.session, "/policy"), policy)
 
-    async def self_decode(self, session: bytes) -> SessionState:
-        return await self._state("POST", _session_path(session, "/self-decode"))
+    async def self_decode(self, session: bytes, tokens: int | None) -> None:
+        query = {"tokens": str(tokens)} if tokens else None
+        await self._send(_request("POST", _session_path(session, "/self-decode"), query=query))
 
     async def state(self, session: bytes) -> SessionState:
         return await self._state("GET", _session_path(session))

@@ -1,34 +1,76 @@
 """What a drafter has measured across its sessions."""
 
+from collections import defaultdict, deque
+
+from sdcp.protocol.draft_length import Acceptance, RoundModel, pass_s
+from sdcp.protocol.messages import Cost
 from sdcp.roles.common.node import now
 
-_TIME_WEIGHT = 0.2
-_ACCEPTANCE_WEIGHT = 0.03
-# An idle drafter forgets its acceptance, so that routers give it another try.
-_MEMORY_S = 120
+# Measurements that stop a drafter from working are never corrected, so they are forgotten.
+_MEMORY_S = 30
+_SESSION_DECAY = 0.9
+_OVERALL_DECAY = 0.98
+# Until it is measured, a draft step or a round's messages take this share of a target pass.
+_ASSUMED_SHARE = 0.05
+_ASSUMED_PASS_S = 0.05
+
+
+class _Durations:
+    """By how many sessions shared the verifier, since they share this drafter too."""
+
+    def __init__(self) -> None:
+        self._samples: dict[int, deque[tuple[float, float]]] = defaultdict(lambda: deque(maxlen=16))
+
+    def record(self, cost: Cost | None, seconds: float) -> None:
+        self._samples[_crowd(cost)].append((now(), seconds))
+
+    def usual(self, cost: Cost | None, otherwise: float) -> float:
+        """The lower quartile, which leaves out waits behind another session's prefill."""
+        since = now() - _MEMORY_S
+        recent = sorted(seconds for at, seconds in self._samples[_crowd(cost)] if at > since)
+        return recent[len(recent) // 4] if len(recent) >= 8 else otherwise
+
+
+def _crowd(cost: Cost | None) -> int:
+    return cost.sessions.bit_length() if cost else 0
 
 
 class Experience:
     def __init__(self) -> None:
-        self.draft_s = 0.005  # t_d of section 6.2
-        self.verify_s = 0.05  # t_v
-        self._acceptance = 0.0
+        self._drafting = _Durations()
+        self._overhead = _Durations()  # of a round, beyond what the verifier says its pass costs
+        self._acceptance = Acceptance(_OVERALL_DECAY)
+        self._accepted_share = 0.0
         self._rounds = 0
         self._last_round_at = 0.0
 
     def accept_milli(self) -> int | None:
-        if now() - self._last_round_at > _MEMORY_S:
-            self._rounds = 0
-        return round(1000 * self._acceptance) if self._rounds else None
+        self._forget_if_idle()
+        return round(1000 * self._accepted_share) if self._rounds else None
 
-    def record_drafting(self, seconds: float, tokens: int) -> None:
-        self.draft_s += _TIME_WEIGHT * (seconds / tokens - self.draft_s)
+    def expectation(self) -> Acceptance:
+        """Where a new session's estimate starts."""
+        self._forget_if_idle()
+        return Acceptance(_SESSION_DECAY, self._acceptance.alpha)
 
-    def record_verification(self, seconds: float) -> None:
-        self.verify_s += _TIME_WEIGHT * (seconds - self.verify_s)
+    def round_model(self, alpha: float, cost: Cost | None) -> RoundModel:
+        """Without a cost, t_v is simply the measured round trip."""
+        step_s = pass_s(cost, 0) if cost else _ASSUMED_PASS_S
+        draft_s = self._drafting.usual(cost, _ASSUMED_SHARE * step_s)
+        overhead_s = self._overhead.usual(cost, _ASSUMED_SHARE * step_s if cost else step_s)
+        return RoundModel(alpha, draft_s, lambda m: overhead_s + (pass_s(cost, m) if cost else 0))
 
-    def record_acceptance(self, accepted: int, m: int) -> None:
+    def record_drafting(self, cost: Cost | None, seconds: float, m: int) -> None:
+        self._drafting.record(cost, seconds / m)
+
+    def record_round(self, cost: Cost | None, seconds: float, accepted: int, m: int) -> None:
+        self._overhead.record(cost, max(0, seconds - (pass_s(cost, m) if cost else 0)))
+        self._acceptance.record(accepted, m)
         self._rounds += 1
         self._last_round_at = now()
-        weight = max(_ACCEPTANCE_WEIGHT, 1 / self._rounds)
-        self._acceptance += weight * (min(accepted, m) / m - self._acceptance)
+        weight = max(1 - _OVERALL_DECAY, 1 / self._rounds)
+        self._accepted_share += weight * (min(accepted, m) / m - self._accepted_share)
+
+    def _forget_if_idle(self) -> None:
+        if now() - self._last_round_at > _MEMORY_S:
+            self._rounds, self._acceptance = 0, Acceptance(_OVERALL_DECAY)

@@ -8,7 +8,7 @@ from typing import Any
 
 from sdcp.ports import NoAnswer
 from sdcp.protocol.digests import extend_digest, prompt_digest
-from sdcp.protocol.draft_length import Acceptance, best_m
+from sdcp.protocol.draft_length import is_saturated, pass_s
 from sdcp.protocol.identity import to_base64url
 from sdcp.protocol.messages import Action, Assignment, Event, Proposal, Rule, Sampling, Verdict
 from sdcp.protocol.problems import (
@@ -27,6 +27,7 @@ from sdcp.roles.common.kv_cursor import KvCursor, model_sampling
 from sdcp.roles.common.node import backoff, now
 from sdcp.roles.common.peers import VerifierClient
 from sdcp.roles.drafter.experience import Experience
+from sdcp.roles.drafter.lookup import LookupIndex
 
 log = logging.getLogger(__name__)
 
@@ -42,14 +43,18 @@ class _Draft:
 class Progress:
     """What a drafter knows of a session. It carries over to the session's next assignment."""
 
-    def __init__(self, drafter: Instance, assignment: Assignment, prompt: list[int]) -> None:
+    def __init__(
+        self, drafter: Instance, experience: Experience, assignment: Assignment, prompt: list[int]
+    ) -> None:
         self.kv = KvCursor(drafter.node, drafter.queue, prompt)
+        self.lookup = LookupIndex(prompt)
         self.committed = 0
         self.digest = prompt_digest(assignment.contract, prompt)
-        self.acceptance = Acceptance()
+        self.acceptance = experience.expectation()
 
     def extend(self, tokens: list[int]) -> None:
         self.kv.extend(tokens)
+        self.lookup.extend(tokens)
         self.committed += len(tokens)
         self.digest = extend_digest(self.digest, tokens)
 
@@ -69,6 +74,7 @@ class Job:
         self._contract = contract = assignment.contract
         self._round = assignment.round
         self._m_cap = assignment.m_init
+        self._cost = assignment.cost
         self._sampling = assignment.sampling or contract.sampling or Sampling()
 
     async def run(self) -> None:
@@ -76,21 +82,36 @@ class Job:
         assignment = self.assignment
         try:
             await self._catch_up(assignment.committed, assignment.digest)
-            while await self._play_round():
-                pass
+            while self._pays():
+                if not await self._play_round():
+                    return
+            self._hand_back(Action.SELF_DECODE)
         except (NotAssigned, StaleEpoch, SessionClosed):
             pass
         except Problem as problem:
             log.info("session %s: handed back: %r", to_base64url(assignment.session), problem)
-            self._drafter.announce(
-                Event(
-                    session=assignment.session,
-                    epoch=assignment.epoch,
-                    kind=Action.SWITCH,
-                    committed=self.progress.committed,
-                    digest=self.progress.digest,
-                )
+            self._hand_back(Action.SWITCH)
+
+    def _hand_back(self, kind: Action) -> None:
+        self._drafter.announce(
+            Event(
+                session=self.assignment.session,
+                epoch=self.assignment.epoch,
+                kind=kind,
+                committed=self.progress.committed,
+                digest=self.progress.digest,
             )
+        )
+
+    def _pays(self) -> bool:
+        """Whether drafting beats the target alone, as far as the router lets us choose."""
+        cost, contract = self._cost, self._contract
+        if not (cost and cost.pass_us and self.assignment.cost) or contract.self_load is None:
+            return True
+        # One session's bad run is left to the ladder: sessions that share a pass do best to agree.
+        alpha = max(self.progress.acceptance.alpha, self._experience.expectation().alpha)
+        model = self._experience.round_model(alpha, cost)
+        return not is_saturated(cost) and model.beats(pass_s(cost, 0), contract.m_max)
 
     async def _play_round(self) -> bool:
         draft = await self._draft()
@@ -106,7 +127,7 @@ class Job:
         # By `emitted`, never by `accepted`: a replayed verdict may answer other tokens.
         self._adopt(verdict.emitted)
         await self._catch_up(verdict.committed, verdict.digest)
-        self._round, self._m_cap = verdict.round, verdict.m_cap
+        self._round, self._m_cap, self._cost = verdict.round, verdict.m_cap, verdict.cost
         self._sampling = verdict.sampling or self._sampling
         return verdict.action in (Action.CONTINUE, Action.REDUCE)
 
@@ -134,9 +155,11 @@ class Job:
         # The verifier adds a token of its own, so the last one needs no draft.
         wanted = contract.max_new - progress.committed - 1
         limit = max(1, min(contract.m_max, self._m_cap, room, wanted))
-        m = best_m(progress.acceptance.alpha, experience.draft_s, experience.verify_s, limit)
+        model = experience.round_model(progress.acceptance.alpha, self._cost)
+        floors = model.confidence_floors(limit)
+        m = len(floors) + 1
         call: dict[str, Any] = {"op": "draft", "m": m, "stop": contract.stop, "sampling": None}
-        call["min_confidence"] = 0.0
+        call |= {"confidence_floors": floors, "hint": progress.lookup.guess()}
         if contract.rule == Rule.SAMPLING:
             call["sampling"] = model_sampling(self._sampling)
             call["draws"] = [self._node.rng.random() for _ in range(m)]
@@ -144,8 +167,7 @@ class Job:
         result = await progress.kv.call(call)
         tokens = result.fields["tokens"]
         progress.kv.speculated(tokens[:-1])
-        if self._round > self.assignment.round:  # the first round's time is mostly prefill
-            experience.record_drafting(now() - started, len(tokens))
+        experience.record_drafting(self._cost, now() - started, len(tokens))
         return _Draft(tokens, result.q)
 
     async def _propose(self, draft: _Draft) -> Verdict:
@@ -178,9 +200,8 @@ class Job:
             )
             verdict = await self._send_until_answered(proposal)
         self.progress.acceptance.record(verdict.accepted, len(draft.tokens))
-        self._experience.record_acceptance(verdict.accepted, len(draft.tokens))
-        if self._round > self.assignment.round:
-            self._experience.record_verification(now() - started)
+        seconds = now() - started
+        self._experience.record_round(verdict.cost, seconds, verdict.accepted, len(draft.tokens))
         return verdict
 
     async def _send_until_answered(self, proposal: Proposal) -> Verdict:

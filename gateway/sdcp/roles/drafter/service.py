@@ -71,7 +71,7 @@ class Drafter(Instance):
         if running and _continues(assignment, prompt, running):
             progress = running.job.progress
         else:
-            progress = Progress(self, assignment, prompt)
+            progress = Progress(self, self._experience, assignment, prompt)
         job = Job(self, self._experience, assignment, progress)
         task = self.node.spawn(job.run())
         self._jobs[assignment.session] = _Running(job, prompt, task)

@@ -56,6 +56,7 @@ class Tracked:
     progress_at: float = field(default_factory=now)
     round: int = 0
     needs_drafter: bool = False
+    does_not_pay: bool = False  # its drafter asked for a period of self-decoding
     setbacks: int = 0  # drafters that failed since the last round
     stalls: int = 0
 

@@ -7,6 +7,7 @@ lost its stream and the periodic check all run it, so a lost message only delays
 import logging
 
 from sdcp.ports import NoAnswer
+from sdcp.protocol.draft_length import is_saturated
 from sdcp.protocol.identity import to_base64url
 from sdcp.protocol.messages import CLOSED, Action, Assignment, SessionState, Status
 from sdcp.protocol.problems import Conflict, Problem, SessionClosed, StaleEpoch, Unavailable
@@ -128,9 +129,13 @@ class Reconciler:
         drafters = self._registry.drafters(opening.contract, length, placed)
         drafters = drafters if placement.speculate else []
         drafters.sort(key=lambda status: (status.instance == placement.drafter) != keep)
-        if tracked.setbacks >= len(drafters) and opening.contract.self_load is not None:
+        loses = tracked.does_not_pay or (state.cost is not None and is_saturated(state.cost))
+        alone = loses or tracked.setbacks >= len(drafters)
+        # The prefill yields the first token by itself, sooner than any drafter could help.
+        first_token = state.round == 0 and state.cost is not None
+        if (alone or first_token) and opening.contract.self_load is not None:
             try:
-                await verifier.self_decode(tracked.session)
+                await verifier.self_decode(tracked.session, None if alone else 1)
             except Conflict:
                 pass  # the verifier is too busy for the contract's self_load
             else:
@@ -141,7 +146,7 @@ class Reconciler:
             await self._dismiss_drafter(tracked, placement)
 
     async def _dismiss_drafter(self, tracked: Tracked, placement: Placement) -> None:
-        tracked.needs_drafter = False
+        tracked.needs_drafter = tracked.does_not_pay = False
         if placement.drafter is not None:
             await self._placements.update(tracked, placement, drafter=None, drafter_boot=None)
             self._withdraw(tracked, placement)
@@ -179,6 +184,8 @@ class Reconciler:
                 digest=position.digest,
                 m_init=opening.contract.m_max,
                 assign_seq=placement.assign_seq,
+                # Without it the drafter stays on, as it must if the target may not decode alone.
+                cost=None if tracked.does_not_pay else position.cost,
             )
 
         tracked.needs_drafter = True  # until the verifier has it, in case this call fails

@@ -5,7 +5,7 @@ from contextlib import suppress
 from sdcp.ports import Entry, Request, Response
 from sdcp.protocol.extensions import Instances, Location, Locations, SessionRequest, Usage
 from sdcp.protocol.identity import Peer, Role, to_base64url
-from sdcp.protocol.messages import Event, Policy, Sampling, SessionState, Status, StatusRole
+from sdcp.protocol.messages import Action, Event, Policy, Sampling, SessionState, Status, StatusRole
 from sdcp.protocol.problems import (
     BadContract,
     Conflict,
@@ -99,10 +99,14 @@ class Router:
     async def _event(self, call: Call) -> None:
         event = call.body(Event)
         with suppress(NotFound):  # the session of an outside router
-            tracked = await self._placements.find(event.session)
+            # A drafter can hand a session back before our watch has told of its assignment.
+            from_drafter = call.peer.role == Role.DRAFTER
+            read = self._placements.refresh if from_drafter else self._placements.find
+            tracked = await read(event.session)
             placement = tracked.placement
             if (call.peer.uri, event.epoch) == (placement.drafter, placement.epoch):
                 self._reconciler.blame_drafter(tracked)
+                tracked.does_not_pay = event.kind == Action.SELF_DECODE
             self._reconciler.wake(tracked)
 
     # From front ends and operators

@@ -94,8 +94,8 @@ class LiveSession:
     async def fail(self, reason: str) -> None:
         await asyncio.shield(self._node.spawn(self._commit(lambda: self.session.fail(reason))))
 
-    def begin_self_decoding(self) -> None:
-        self.session.begin_self_decoding(self._verifier.load())
+    def begin_self_decoding(self, tokens: int | None) -> None:
+        self.session.begin_self_decoding(self._verifier.load(), tokens)
         self._ensure_decoder()
 
     # Rounds
@@ -142,7 +142,8 @@ class LiveSession:
         def judge() -> Round | None:
             if not self._still_due(proposal.round, sampling):
                 return None
-            return self.session.judge(proposal, accepted, token, self._verifier.load())
+            load, cost = self._verifier.load(), self._verifier.cost()
+            return self.session.judge(proposal, accepted, token, load, cost)
 
         return await self._commit(judge)
 

@@ -108,7 +108,7 @@ class Verifier(Instance):
         return await self._state(call)
 
     async def _self_decode(self, call: Call) -> SessionState:
-        self._live(call.session).begin_self_decoding()
+        self._live(call.session).begin_self_decoding(call.number("tokens"))
         return await self._state(call)
 
     async def _cancel(self, call: Call) -> SessionState:
@@ -117,7 +117,7 @@ class Verifier(Instance):
 
     async def _state(self, call: Call) -> SessionState:
         live = self._live(call.session)
-        return live.session.state(live.busy)
+        return live.session.state(live.busy, self.cost())
 
     async def _open(self, call: Call) -> SessionState:
         message = call.body(SessionOpen)
@@ -127,7 +127,7 @@ class Verifier(Instance):
         self._check_contract(message.contract, prompt)
         opening = Opening(contract=message.contract, prompt=prompt)
         if live := self._already_open(message, opening):
-            return live.session.state()
+            return live.session.state(cost=self.cost())
         self._check_room(message.epoch)
         self._opening += 1
         try:
@@ -135,7 +135,7 @@ class Verifier(Instance):
         finally:
             self._opening -= 1
         live = self._already_open(message, opening) or self._install(message.session, history)
-        return live.session.state()
+        return live.session.state(cost=self.cost())
 
     # Opening
 

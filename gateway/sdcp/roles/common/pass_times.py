@@ -1,0 +1,30 @@
+"""What a model's passes cost, learnt from the passes that it serves."""
+
+from collections import defaultdict, deque
+from statistics import median_low
+
+# Until a pass this large has been seen, assume that it is free, so that one gets tried.
+_OPTIMISTIC_ROWS = 16
+
+
+class PassTimes:
+    """A pass takes about the longer of `floor_s`, to read the weights, and `row_s` for each row.
+
+    Every pass bounds both from above, so each is the least over the sizes of pass seen.
+    """
+
+    def __init__(self) -> None:
+        self.floor_s = 0.0
+        self.row_s = 0.0
+        self._recent: dict[int, deque[tuple[float, int]]] = defaultdict(lambda: deque(maxlen=7))
+        self._usual: dict[int, tuple[float, float]] = {}
+
+    def record(self, rows: int, seconds: float) -> None:
+        size = rows.bit_length()
+        recent = self._recent[size]
+        recent.append((seconds, rows))
+        self._usual[size] = median_low(s for s, _ in recent), median_low(s / n for s, n in recent)
+        self.floor_s = min(whole for whole, _ in self._usual.values())
+        self.row_s = min(per_row for _, per_row in self._usual.values())
+        if max(self._usual) < _OPTIMISTIC_ROWS.bit_length():
+            self.row_s = min(self.row_s, self.floor_s / _OPTIMISTIC_ROWS)

@@ -1,0 +1,161 @@
+"""`make overhead`: what a round costs with an empty model, beside its bare calls."""
+
+import asyncio
+import json
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import suppress
+from pathlib import Path
+from signal import SIGKILL
+from statistics import median
+
+from sdcp.adapters.http_client import Http2Transport
+from sdcp.cluster.certs import Authority
+from sdcp.cluster.plan import triton_repository
+from sdcp.ports import Request
+from sdcp.protocol import codec
+from sdcp.protocol.messages import Assignment, Contract, Proposal, SessionOpen, Status
+from sdcp.protocol.problems import Problem
+from sdcp.roles.common.commit_log import CommitLogs
+from sdcp.roles.common.peers import VerifierClient
+from tests.cluster.harness import Cluster, build_pair, eventually, free_port
+
+DRAFTER = "https://drafter.invalid"
+RUNS = 3
+ROUNDS = 300
+CALLERS = 32
+CONTRACT = Contract(
+    target=bytes(32),
+    tokenizer=bytes(32),
+    rule=1,
+    m_max=4,
+    max_new=10**5,
+    stop=[],
+    low_rounds=10**6,
+    fallback=[5],
+)
+
+
+class Bench:
+    def __init__(self, cluster, bare_uri):
+        authority = Authority(cluster.home.root / "certs/gateways")
+        verifier = cluster.member("verifier-1").uri
+        router = Http2Transport(authority.issue("bench-router", "router", "https://router.invalid"))
+        self._transport = Http2Transport(authority.issue("bench-drafter", "drafter", DRAFTER))
+        self._as_router = VerifierClient(router, verifier, 10)
+        self._as_drafter = VerifierClient(self._transport, verifier, 10)
+        self._bare_uri = bare_uri
+
+    async def session(self):
+        """A function that plays the session's next round."""
+        name = os.urandom(16)
+        terms = {"session": name, "epoch": 1, "contract": CONTRACT, "prompt": [1]}
+        log = CommitLogs(None, "local").reference(name)
+        state = await self._as_router.open(SessionOpen(**terms, commit_log=log))
+        peers = {"verifier": self._as_router.uri, "drafter": DRAFTER, "m_init": 4}
+        await self._as_router.assign(
+            Assignment(**terms, **peers, round=0, committed=0, digest=state.digest)
+        )
+
+        async def play():
+            nonlocal state
+            state = await self._as_drafter.propose(_proposal(state), 0)
+
+        self._body = codec.encode(_proposal(state))
+        return play
+
+    async def bare_round(self):
+        response = await self._transport.send(
+            self._bare_uri, Request("POST", "", body=self._body), 10
+        )
+        assert response.status == 200
+
+
+def _proposal(state):
+    return Proposal(
+        session=state.session,
+        epoch=1,
+        round=state.round + 1,
+        drafter=DRAFTER,
+        base=state.committed,
+        base_digest=state.digest,
+        tokens=[2, 3, 4, 5],
+        status=Status(instance=DRAFTER, role=1, load=0, queue=0, ttl_ms=1000),
+    )
+
+
+async def median_ms(*plays):
+    """Of each, taken in turn."""
+    times = [[] for _ in plays]
+    for _ in range(ROUNDS):
+        for play, own in zip(plays, times, strict=True):
+            started = time.perf_counter()
+            await play()
+            own.append(1000 * (time.perf_counter() - started))
+    return map(median, times)
+
+
+async def rate(plays):
+    async def repeat(play):
+        for _ in range(ROUNDS // 3):
+            await play()
+
+    started = time.perf_counter()
+    await asyncio.gather(*map(repeat, plays))
+    return len(plays) * (ROUNDS // 3) / (time.perf_counter() - started)
+
+
+async def measure(bench):
+    async def both_answer():
+        with suppress(Problem):
+            play = await bench.session()
+            await bench.bare_round()
+            return play
+
+    old = await eventually(both_answer)
+    for _ in range(8000):
+        await old()
+    crowd = [await bench.session() for _ in range(CALLERS)]
+    runs = []
+    for _ in range(RUNS):
+        early, late, bare = await median_ms(await bench.session(), old, bench.bare_round)
+        ours_rate, bare_rate = await rate(crowd), await rate([bench.bare_round] * CALLERS)
+        runs.append(
+            {
+                "round, ms": early,
+                "bare calls, ms": bare,
+                "round / bare": early / bare,
+                "round after token 8,000 / near token 100": late / early,
+                f"rounds a second, {CALLERS} callers": ours_rate,
+                f"bare a second, {CALLERS} callers": bare_rate,
+                "rate / bare": ours_rate / bare_rate,
+            }
+        )
+    return {name: round(median(run[name] for run in runs), 2) for name in runs[0]}
+
+
+def main():
+    with tempfile.TemporaryDirectory() as folder:
+        target, _ = build_pair(Path(folder))
+        with Cluster(folder, target, [], limits={"back_off": True}) as cluster:
+            model = triton_repository(cluster.home, "triton-target-1") / "target/1/model.py"
+            shutil.copy(Path(__file__).with_name("empty_model.py"), model)
+            for name in ("triton-target-1", "verifier-1"):  # the supervisor restarts them
+                cluster.signal(name, SIGKILL)
+            port = free_port()
+            arguments = [cluster.home.run / "verifier-1.toml", str(port)]
+            bare = subprocess.Popen([sys.executable, "-m", "tests.overhead.bare", *arguments])
+            try:
+                report = asyncio.run(measure(Bench(cluster, f"https://127.0.0.1:{port}")))
+            finally:
+                bare.kill()
+                bare.wait()
+    print(json.dumps(report, indent=2))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,25 @@
+"""A Triton model that computes nothing, and rejects every draft so that a round is one token."""
+
+import json
+
+import numpy as np
+import triton_python_backend_utils as triton
+
+INFO = {
+    "model": "00" * 32,
+    "tokenizer": "00" * 32,
+    "vocab": 1000,
+    "context": 10**6,
+    "pages_used": 0,
+}
+
+
+class TritonPythonModel:
+    def execute(self, requests):
+        return list(map(self._answer, requests))
+
+    def _answer(self, request):
+        calls = json.loads(triton.get_input_tensor_by_name(request, "calls").as_numpy().tobytes())
+        results = [INFO if call["op"] == "info" else {"accepted": 0, "token": 1} for call in calls]
+        body = np.frombuffer(json.dumps(results).encode(), np.uint8)
+        return triton.InferenceResponse([triton.Tensor("results", body[None])])
