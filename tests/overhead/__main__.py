@@ -141,7 +141,7 @@ async def measure(bench):
 def main():
     with tempfile.TemporaryDirectory() as folder:
         target, _ = build_pair(Path(folder))
-        with Cluster(folder, target, [], limits={"back_off": True}) as cluster:
+        with Cluster(folder, target, [], limits={"back_off": True, "sessions": 256}) as cluster:
             model = triton_repository(cluster.home, "triton-target-1") / "target/1/model.py"
             shutil.copy(Path(__file__).with_name("empty_model.py"), model)
             for name in ("triton-target-1", "verifier-1"):  # the supervisor restarts them
