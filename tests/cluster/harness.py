@@ -79,6 +79,9 @@ class Cluster:
         self.port = free_port()
         self.api = f"http://127.0.0.1:{self.port}"
         self.environment = child_environment() | {"SDCP_HOME": str(self.home.root)}
+        # As under make, the virtual environment is not active.
+        outside = [folder for folder in os.get_exec_path() if not folder.startswith(sys.prefix)]
+        self.environment["PATH"] = os.pathsep.join(outside)
         self.config_file = Path(folder) / "cluster.toml"
         local = TINY | {"target": self.target, "drafts": list(map(str, drafts))} | local
         # With tiny models the messages cost more than the passes, so speculation never pays.

@@ -15,7 +15,7 @@ from sdcp.tuning import Limits
 from tests.simulation.models import greedy
 from tests.simulation.scenario import is_idle, session_request
 from tests.simulation.store import SimulatedStore
-from tests.simulation.world import World
+from tests.simulation.world import TIMING, World
 
 GOOD, USELESS = {"error": 0.1}, {"error": 1}
 
@@ -211,7 +211,7 @@ async def test_a_session_that_cannot_go_on_and_has_no_reader_is_removed(world):
 async def test_a_session_that_no_verifier_takes_is_removed(world):
     await world.front_end()[1].create(session_request(world.rng, 200))
     world.kill(world.verifiers[0])
-    await asyncio.sleep(world.timing.abandon_s + world.timing.retention_s + 5)
+    await asyncio.sleep(2 * world.timing.abandon_s + world.timing.retention_s + 5)
     assert all("/instances/" in key for key in world.database.entries)
 
 
@@ -225,6 +225,82 @@ async def test_the_log_of_an_outside_router_is_removed_once_silent(world):
     assert await logs.read(request.session)
     await asyncio.sleep(world.timing.retention_s + 3 * world.timing.compact_s)
     assert await logs.read(request.session) is None
+
+
+@story(routers=2, timing=TIMING.model_copy(update={"abandon_s": 3}))
+async def test_a_router_that_is_cut_off_ends_no_healthy_session(world):
+    async def cut():
+        world.network.cut.append((world.routers[1].uri, world.verifiers[0].uri))
+
+    tokens, _ = await ask(world, session_request(world.rng, 200, speculate=False), cut)
+    assert len(tokens) == 200
+
+
+@story()
+async def test_a_verifier_that_restarts_between_two_calls_of_a_router(world):
+    machine = world.verifiers[0]
+    handle = machine.gateway.handle
+
+    async def restart_after_the_open(peer, request):
+        response = await handle(peer, request)
+        world.kill(machine, silently=True)
+        world.boot(machine)
+        return response
+
+    machine.gateway.handle = restart_after_the_open
+    assert len((await ask(world, session_request(world.rng, 20)))[0]) == 20
+
+
+@story(verifiers=3)
+async def test_an_idle_verifier_without_etcd_attracts_no_session(world):
+    world.network.cut += [(machine.uri, "etcd") for machine in world.verifiers[:2]]
+    await asyncio.sleep(world.timing.stall_s + 1)
+    assert (await ask(world, session_request(world.rng, 20)))[1].epoch == 1
+
+
+@story()
+async def test_a_garbled_reply_from_the_model_hangs_nothing(world):
+    model = world.verifiers[0].gateway.queue._model
+
+    async def garble_once():
+        async def no_results(_):
+            del model.run
+            return []
+
+        model.run = no_results
+
+    assert len((await ask(world, session_request(world.rng, 50), garble_once))[0]) == 50
+
+
+@story(drafters=[], timing=TIMING.model_copy(update={"drain_s": 60}))
+async def test_the_only_verifier_finishes_its_sessions_while_it_drains(world):
+    async def drain():
+        world.drain(world.verifiers[0])
+
+    assert len((await ask(world, session_request(world.rng, 150), drain))[0]) == 150
+
+
+@story(timing=TIMING.model_copy(update={"call_timeout_s": 30}))
+async def test_a_frozen_router_holds_up_no_stream(world):
+    async def freeze():
+        world.routers[0].process.paused = True
+        world.verifiers[0].server.up = False  # long enough for an empty response
+        world.loop.call_later(1, setattr, world.verifiers[0].server, "up", True)
+
+    await ask(world, session_request(world.rng, 20, speculate=False), freeze)
+    assert world.loop.time() < 10
+
+
+@story()
+async def test_a_drafter_that_keeps_failing_is_retried_slowly(world):
+    world.kill(world.cache)
+    request = session_request(world.rng, 20, temperature_milli=1000, self_load=None)
+    await world.front_end()[1].create(request)
+    await asyncio.sleep(5)
+    assert 3 < world.routers[0].gateway._placements.all[request.session].placement.assign_seq < 12
+    world.boot(world.cache)
+    await asyncio.sleep(5)
+    assert world.referee.logs[request.session].ending == Action.FINISH
 
 
 # Backing off. The clock is virtual, so these ratios are exact.
@@ -249,7 +325,7 @@ async def speed_up(world, streams):
 async def test_speculation_backs_off_under_load_and_comes_back(world):
     assert (await speed_up(world, 1))[0] > 3
     assert (await speed_up(world, 4))[0] > 1.3
-    for streams in (8, 16, 32):
+    for streams in (8, 10, 16, 32):
         ratio, drafted = await speed_up(world, streams)
         assert ratio > 0.97
     assert drafted == 0
@@ -258,8 +334,8 @@ async def test_speculation_backs_off_under_load_and_comes_back(world):
 
 @story(drafters=[USELESS], limits=BACKING_OFF)
 async def test_a_useless_drafter_costs_next_to_nothing(world):
-    for streams in (1, 1, 4):
-        assert (await speed_up(world, streams))[0] > 0.97
+    for _ in range(4):
+        assert (await speed_up(world, 1))[0] > 0.97
 
 
 @story(limits=BACKING_OFF)

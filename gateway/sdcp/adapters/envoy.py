@@ -16,8 +16,8 @@ from sdcp.adapters.tls import TlsFiles
 MAX_STREAMS_PER_CONNECTION = 2048
 
 
-def embedded_python_environment() -> dict[str, str]:
-    """What a program that embeds Python, as Envoy and Triton do, needs to find this one."""
+def _embedded_python_environment() -> dict[str, str]:
+    """What the Python inside Envoy needs to be this one."""
     return {
         "PYTHONHOME": sys.base_prefix,
         "PYTHONPATH": os.pathsep.join(filter(None, sys.path)),
@@ -63,5 +63,5 @@ def exec_envoy(config: Mapping[str, Any], environment: Mapping[str, str]) -> NoR
     arguments = ["--config-yaml", json.dumps(config), "--disable-hot-restart"]
     arguments += ["--log-level", "error", "--concurrency", "1"]
     os.execve(
-        envoy, [envoy, *arguments], {**os.environ, **embedded_python_environment(), **environment}
+        envoy, [envoy, *arguments], {**os.environ, **_embedded_python_environment(), **environment}
     )

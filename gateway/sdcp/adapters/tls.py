@@ -10,6 +10,10 @@ from sdcp.tuning import Section
 GRPC_RECONNECT_OPTIONS = [
     ("grpc.initial_reconnect_backoff_ms", 100),
     ("grpc.max_reconnect_backoff_ms", 500),
+    # For its side effect: a connection whose data goes unacknowledged for 10 s is dropped. The
+    # pings themselves are rare, because both servers punish frequent ones.
+    ("grpc.keepalive_time_ms", 600_000),
+    ("grpc.keepalive_timeout_ms", 10_000),
     ("grpc.enable_http_proxy", 0),
     ("grpc.max_receive_message_length", -1),
     ("grpc.max_send_message_length", -1),

@@ -45,25 +45,25 @@ def serve(
     flags = {"uri": uri, "listen": listen, "routers": router or None, "caches": cache or None}
     settings = load_config(config, flags | {"triton": {"address": triton}})
     check_settings(Role(role), settings)
-    if role == Served.FRONTEND:
-        start_logging()
-        asyncio.run(_serve_api(settings))
-        return
-    address = urlsplit(f"//{settings.listen}" if settings.listen else required(settings.uri, "uri"))
+    default = settings.api.url if role == Served.FRONTEND else required(settings.uri, "uri")
+    address = urlsplit(f"//{settings.listen}" if settings.listen else default)
     host, port = address.hostname or "", address.port or 443
     ip = check_port(host, port, "pass another address with --listen")
+    if role == Served.FRONTEND:
+        start_logging()
+        asyncio.run(_serve_api(settings, ip, port))
+        return
     exec_envoy(
         envoy_config("sdcp.cli.hosted:application", ip, port, required(settings.tls, "tls")),
         {ROLE_VARIABLE: role, CONFIG_VARIABLE: settings.model_dump_json()},
     )
 
 
-async def _serve_api(settings: Config) -> None:
+async def _serve_api(settings: Config, host: str, port: int) -> None:
     # Imported here, because transformers takes a second that no other command needs.
     from sdcp.frontend.api import Api
     from sdcp.frontend.vocabulary import Vocabulary
 
-    host, port = settings.api.host, settings.api.port
     checkpoint = fetch(settings.api.model, weights=False)
     name, vocabulary = settings.api.name or checkpoint.name, Vocabulary(checkpoint.folder)
     api = Api(build_node(settings), name, vocabulary, checkpoint.tokenizer_digest)
@@ -77,7 +77,6 @@ async def _serve_api(settings: Config) -> None:
     for number in (signal.SIGINT, signal.SIGTERM):
         asyncio.get_running_loop().add_signal_handler(number, stop.set)
     await runner.setup()
-    check_port(host, port, "set api.port")
     await web.TCPSite(runner, host, port, backlog=1024).start()
     await stop.wait()
     await runner.cleanup()

@@ -45,6 +45,8 @@ def list_by_default(
 ) -> None:
     if context.invoked_subcommand is None:
         list_sessions(config, as_json)
+    elif config or as_json:
+        raise UserError(f"Put the options after `{context.invoked_subcommand}`.")
 
 
 @app.command("list")

@@ -4,6 +4,7 @@ import tomllib
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal, TypeVar
+from urllib.parse import urlsplit
 
 import tomli_w
 from pydantic import (
@@ -40,8 +41,15 @@ def base_uri(text: str) -> str:
     return text.rstrip("/")
 
 
+def _host_and_port(text: str) -> str:
+    address = urlsplit(f"//{text}")
+    if address.netloc != text or not (address.hostname and address.port):
+        raise ValueError("an address looks like host:port")
+    return text
+
+
 BaseUri = Annotated[str, AfterValidator(base_uri)]
-HostPort = Annotated[str, Field(pattern=r"^(\[[0-9a-fA-F:]+\]|[\w.-]+):\d{1,5}$")]
+HostPort = Annotated[str, AfterValidator(_host_and_port)]
 
 
 class Etcd(Section):
@@ -63,7 +71,8 @@ class Api(Section):
 
     @property
     def url(self) -> str:
-        return f"http://{self.host}:{self.port}"
+        host = f"[{self.host}]" if ":" in self.host else self.host
+        return f"http://{host}:{self.port}"
 
 
 class Local(Section):

@@ -66,7 +66,7 @@ class Plan:
         local = config.local
         etcd = self._add_etcd(local.etcd_nodes)
         routers, caches = [self._new_uri() for _ in range(local.routers)], [self._new_uri()]
-        shared = {"routers": routers, "caches": caches, "local": Local()}
+        shared = {"routers": routers, "caches": caches, "listen": None, "local": Local()}
         self._shared = config.model_copy(update=shared)
 
         for number, uri in enumerate(routers, start=1):

@@ -5,6 +5,7 @@ import os
 import shutil
 import socket
 import sys
+from contextlib import suppress
 from pathlib import Path
 
 import psutil
@@ -17,6 +18,7 @@ from sdcp.errors import UserError
 SUPPORTED_PYTHONS = ((3, 11), (3, 12))
 _TRITON_OVERHEAD_BYTES = 600 << 20
 _GATEWAY_BYTES = 150 << 20
+_CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
 
 
 def prepare(config: Config) -> dict[str, Checkpoint]:
@@ -87,9 +89,13 @@ def check_port(host: str, port: int, advice: str) -> str:
 
 
 def _check_memory(copies: list[Checkpoint], gateways: int) -> None:
+    """Without the KV pools, which take memory only as sessions fill them."""
     needed = sum(copy.weight_bytes + _TRITON_OVERHEAD_BYTES for copy in copies)
     needed += gateways * _GATEWAY_BYTES
-    if needed > (available := psutil.virtual_memory().available):
+    available = psutil.virtual_memory().available
+    with suppress(OSError, ValueError):  # no such file, or "max", means no limit
+        available = min(available, int(_CONTAINER_LIMIT.read_text("ascii")))
+    if needed > available:
         raise UserError(
             f"This cluster needs about {needed / 1e9:.1f} GB of memory, and "
             f"{available / 1e9:.1f} GB is free. Start fewer instances, or pass a smaller --target."

@@ -13,7 +13,6 @@ from find_libpython import find_libpython
 from google.protobuf import text_format
 from tritonclient.grpc import model_config_pb2
 
-from sdcp.adapters.envoy import embedded_python_environment
 from sdcp.adapters.tls import TlsFiles
 
 REPOSITORY = Path(__file__).parent / "triton_repo"
@@ -44,9 +43,10 @@ def write_backends(folder: Path) -> None:
 
 def environment() -> dict[str, str]:
     libraries = [Path(find_libpython()).parent, _installed("nvidia_pytriton.libs")]
-    return embedded_python_environment() | {
+    return {
+        # The stub ignores PYTHONPATH, and takes its packages from the first python3 on PATH.
+        "PATH": os.pathsep.join([str(Path(sys.executable).parent), *os.get_exec_path()]),
         "LD_LIBRARY_PATH": os.pathsep.join(map(str, libraries)),
-        "LD_PRELOAD": "",
         "HF_HUB_DISABLE_PROGRESS_BARS": "1",
     }
 
@@ -78,7 +78,7 @@ def remove_shared_memory(repository: Path) -> None:
 def load_failure(log: str) -> str | None:
     """The model's own sentence, out of Triton's report of it."""
     found = re.search(r"failed to load '\w+' version \d+: \w+: (?:\w+: )?(.+)", log)
-    return found[1] if found else None
+    return found[1].partition(r"\n")[0] if found else None
 
 
 def _shared_memory_prefix(repository: Path) -> str:

@@ -3,13 +3,14 @@
 import asyncio
 from collections.abc import AsyncGenerator, Awaitable, Callable
 from contextlib import suppress
+from functools import partial
 from typing import TypeVar
 
 from sdcp.protocol.digests import extend_digest, prompt_digest
 from sdcp.protocol.extensions import Location, SessionRequest
 from sdcp.protocol.messages import Output
 from sdcp.protocol.problems import Overloaded, Problem, Unavailable
-from sdcp.roles.common.node import Node, backoff, now
+from sdcp.roles.common.node import Node, Signal, backoff, now
 from sdcp.roles.common.peers import Routers, VerifierClient
 
 T = TypeVar("T")
@@ -23,6 +24,9 @@ class Answer:
         self._routers = routers
         self._request = request
         self._ended = False
+        self._epoch_seen = 0
+        self._locating: asyncio.Task[None] | None = None
+        self._moved = Signal()
 
     async def __aenter__(self) -> "Answer":
         self._creating = self._node.spawn(
@@ -53,24 +57,30 @@ class Answer:
             yield output
 
     async def _next_output(self, start: int) -> Output:
-        node, session = self._node, self._request.session
-        pauses = backoff(0.01, 0.25)
+        node, timing = self._node, self._node.timing
+        pauses = backoff(0.05, 0.25)
         heard_at = now()
-        while now() - heard_at < node.timing.abandon_s:
-            tried = self._location
-            verifier = VerifierClient(node.transport, tried.verifier, node.timing.call_timeout_s)
+        while now() - heard_at < timing.abandon_s:
+            tried, output = self._location, None
+            verifier = VerifierClient(node.transport, tried.verifier, timing.call_timeout_s)
             with suppress(Problem):
-                output = await verifier.output(session, start, node.timing.output_wait_s)
-                if output.epoch >= tried.epoch:
-                    heard_at = now()
-                    if output.tokens or output.final:
-                        self._location = tried.model_copy(update={"epoch": output.epoch})
-                        return output
+                output = await verifier.output(self._request.session, start, timing.output_wait_s)
+            if output and output.epoch >= self._epoch_seen:
+                self._epoch_seen, heard_at = output.epoch, now()
+                if output.tokens or output.final:
+                    return output
             # Silence counts too: a verifier that is cut off may not know that it was replaced.
-            await self._relocate()
-            if self._location == tried:
-                await asyncio.sleep(next(pauses))
-        raise Unavailable(f"no verifier answered for {node.timing.abandon_s:g} seconds")
+            # In the background, so that a slow router never holds up a healthy verifier.
+            if self._locating is None or self._locating.done():
+                if self._locating:
+                    self._locating.result()
+                self._locating = node.spawn(self._relocate())
+            if output is None or output.epoch < self._epoch_seen:
+                await self._moved.wait_for(partial(self._has_left, tried), next(pauses))
+        raise Unavailable(f"no verifier answered for {timing.abandon_s:g} seconds")
+
+    def _has_left(self, location: Location) -> bool:
+        return self._location.epoch != location.epoch
 
     async def _relocate(self) -> None:
         try:
@@ -81,6 +91,7 @@ class Answer:
         else:
             if location.epoch >= self._location.epoch:
                 self._location = location
+                self._moved.notify()
 
     async def _cancel(self) -> None:
         # After the creation, or the cancellation could arrive first and find nothing.

@@ -25,6 +25,7 @@ from sdcp.roles.common.node import Node
 from sdcp.roles.common.peers import Routers
 
 MAX_BODY_BYTES = 4 << 20
+BODY_TIMEOUT_S = 30
 
 
 class Api:
@@ -58,8 +59,9 @@ class Api:
             if status.role == StatusRole.VERIFIER and status.tokenizer == self._tokenizer
             if status.model and status.context
         ]
-        # The last one seen stays, so that a request during a failover can wait for it to end.
-        self._target = max(verifiers, default=self._target)
+        # The model in use stays while any verifier has it, and through a gap with none at all.
+        current = [found for found in verifiers if self._target and found[0] == self._target[0]]
+        self._target = max(current or verifiers, default=self._target)
 
     def _known_target(self) -> tuple[bytes, int]:
         if self._target is None:
@@ -90,7 +92,7 @@ class Api:
             raise ApiError(429, f"{self._in_flight} requests are in progress, which is the limit.")
         self._in_flight += 1
         try:
-            return await self._generate(http, kind.parse(await http.read()))
+            return await self._generate(http, kind.parse(await _read_body(http)))
         finally:
             self._in_flight -= 1
 
@@ -140,6 +142,13 @@ class Api:
             prompt=prompt,
             speculate=request.sdcp.speculate,
         )
+
+
+async def _read_body(http: web.Request) -> bytes:
+    try:
+        return await asyncio.wait_for(http.read(), BODY_TIMEOUT_S)
+    except TimeoutError:
+        raise ApiError(408, f"The body did not arrive within {BODY_TIMEOUT_S} seconds.") from None
 
 
 async def _send_events(

@@ -14,6 +14,8 @@ class Vocabulary:
     def __init__(self, folder: Path) -> None:
         self._tokenizer = PreTrainedTokenizerFast.from_pretrained(folder)
         self.backend: Tokenizer = self._tokenizer.backend_tokenizer
+        self.backend.no_truncation()  # some checkpoints were saved with it on
+        self.backend.no_padding()
         self.size = len(self._tokenizer)
         declared = [self._tokenizer.eos_token_id]
         if (generation := folder / "generation_config.json").exists():
@@ -21,8 +23,10 @@ class Vocabulary:
             declared += eos if isinstance(eos, list) else [eos]
         self.stop_tokens = sorted({token for token in declared if token is not None})
 
-    def encode(self, text: str) -> list[int]:
-        return self.backend.encode(text).ids
+    def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
+        # Unlike `encode`, this lets go of the GIL, so a huge prompt stalls no other stream.
+        (encoding,) = self.backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)
+        return encoding.ids
 
     def encode_chat(self, messages: list[dict[str, str]]) -> list[int]:
         if not self._tokenizer.chat_template:
@@ -34,4 +38,4 @@ class Vocabulary:
         except TemplateError as error:
             raise ApiError(400, f"The chat template refused: {error}", "messages") from error
         # The template writes whatever start token the model wants.
-        return self.backend.encode(text, add_special_tokens=False).ids
+        return self.encode(text, add_special_tokens=False)

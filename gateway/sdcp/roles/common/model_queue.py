@@ -131,9 +131,10 @@ class ModelQueue:
         started = now()
         try:
             results = await self._model.run([waiting.call for waiting in batch])
-        except NoAnswer as error:
+            answers = list(zip(batch, results, strict=True))
+        except Exception as error:  # whatever it is, the callers must not wait for ever
             if self.healthy:
-                log.warning("the model stopped answering: %s", error)
+                log.warning("the model stopped answering: %r", error)
             self.healthy = False
             self._answered_at.clear()  # no release will come for them
             for waiting in batch:
@@ -142,7 +143,7 @@ class ModelQueue:
         else:
             if not any(result.fields.get("miss") for result in results):
                 self._note_pass([waiting for waiting in batch if waiting.rows], now() - started)
-            for waiting, result in zip(batch, results, strict=True):
+            for waiting, result in answers:
                 if not waiting.result.cancelled():
                     waiting.result.set_result(result)
 

@@ -45,9 +45,13 @@ class Failover:
                 if not problem.transient or isinstance(problem, Outdated):
                     raise
                 refused = placement.verifier
+        if state is None and (moved := await self._fence(tracked, placement, refused)):
+            placement, state = moved, await self._open(tracked, moved)
+        if state is None and refused is None:
+            # With no successor, a draining verifier had better finish its own sessions.
+            state = await self._state(tracked, placement)
         if state is None:
-            placement = await self._fence(tracked, placement, refused)
-            state = await self._open(tracked, placement)
+            raise Unavailable("no verifier can take the session")
         return placement, self.verifier(placement.verifier), state
 
     async def _state(self, tracked: Tracked, placement: Placement) -> SessionState | None:
@@ -61,7 +65,9 @@ class Failover:
             raise
         return None
 
-    async def _fence(self, tracked: Tracked, old: Placement, refused: str | None) -> Placement:
+    async def _fence(
+        self, tracked: Tracked, old: Placement, refused: str | None
+    ) -> Placement | None:
         opening = await self._placements.opening(tracked)
         length = len(opening.prompt) + opening.contract.max_new
         placed = self._placements.counts(without=tracked)
@@ -82,7 +88,7 @@ class Failover:
             name = to_base64url(tracked.session)
             log.warning("session %s: epoch %d at %r", name, placement.epoch, placement.verifier)
             return placement
-        raise Unavailable("no verifier can take the session")
+        return None
 
     async def _open(self, tracked: Tracked, placement: Placement) -> SessionState:
         opening = await self._placements.opening(tracked)

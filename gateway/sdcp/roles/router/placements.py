@@ -55,6 +55,7 @@ class Tracked:
     reached_at: float = field(default_factory=now)
     progress_at: float = field(default_factory=now)
     round: int = 0
+    log_revision: int | None = None
     needs_drafter: bool = False
     does_not_pay: bool = False  # its drafter asked for a period of self-decoding
     setbacks: int = 0  # drafters that failed since the last round
@@ -76,7 +77,7 @@ class Placements:
         self.prefix = prefix
         self.all: dict[bytes, Tracked] = {}
         self.running: dict[bytes, Tracked] = {}
-        self._logs = logs
+        self.logs = logs
         self._store = logs.store
         self._creating: Counter[str] = Counter()
 
@@ -134,7 +135,7 @@ class Placements:
         return self.all[session]
 
     async def opening(self, tracked: Tracked) -> Opening:
-        opening = tracked.opening or await self._logs.opening(tracked.session)
+        opening = tracked.opening or await self.logs.opening(tracked.session)
         if opening is None:
             raise NotFound("the session's commit log is gone")
         if tracked.placement.finish is None:
@@ -146,10 +147,10 @@ class Placements:
     async def create(self, session: bytes, placement: Placement, opening: Opening) -> bool:
         """Store the contract and prompt before the open. False if the session exists."""
         put = Put(self.key(session), codec.encode(placement))
-        writes = [put, *self._logs.creation(session, placement.fence, opening)]
+        writes = [put, *self.logs.creation(session, placement.fence, opening)]
         self._creating[placement.verifier] += 1
         try:
-            outcome = await self._store.transact([self._logs.absent(session)], writes)
+            outcome = await self._store.transact([self.logs.absent(session)], writes)
         finally:
             self._creating -= Counter([placement.verifier])
         if outcome.succeeded:
@@ -165,8 +166,8 @@ class Placements:
         put = Put(tracked.entry.key, codec.encode(new))
         guards, writes = [Holds(put.key, tracked.entry.value)], [put]
         if new.epoch != seen.epoch:
-            guards.append(self._logs.held_by(session, seen.fence))
-            writes.append(self._logs.fencing(session, new.fence))
+            guards.append(self.logs.held_by(session, seen.fence))
+            writes.append(self.logs.fencing(session, new.fence))
         outcome = await self._store.transact(guards, writes)
         if not outcome.succeeded:
             self.observe(outcome.found.get(put.key) or Entry(put.key, None, outcome.revision))
@@ -177,6 +178,6 @@ class Placements:
     async def delete(self, tracked: Tracked) -> None:
         key = tracked.entry.key
         outcome = await self._store.transact(
-            [], [Delete(key), *self._logs.deletion(tracked.session)]
+            [], [Delete(key), *self.logs.deletion(tracked.session)]
         )
         self.observe(Entry(key, None, outcome.revision))

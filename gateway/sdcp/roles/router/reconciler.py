@@ -10,7 +10,14 @@ from sdcp.ports import NoAnswer
 from sdcp.protocol.draft_length import is_saturated
 from sdcp.protocol.identity import to_base64url
 from sdcp.protocol.messages import CLOSED, Action, Assignment, SessionState, Status
-from sdcp.protocol.problems import Conflict, Problem, SessionClosed, StaleEpoch, Unavailable
+from sdcp.protocol.problems import (
+    Conflict,
+    NotFound,
+    Problem,
+    SessionClosed,
+    StaleEpoch,
+    Unavailable,
+)
 from sdcp.protocol.session import ACTIVE, SELF_DECODING
 from sdcp.roles.common.node import Node, now
 from sdcp.roles.common.peers import DrafterClient, VerifierClient
@@ -29,13 +36,14 @@ class Reconciler:
         self, node: Node, registry: Registry, placements: Placements, failover: Failover
     ) -> None:
         self._node = node
+        self._check_s = node.timing.check_s
         self._registry = registry
         self._placements = placements
         self._failover = failover
 
     async def patrol(self) -> None:
         for tracked in self._placements.running.values():
-            due = now() - tracked.checked_at >= self._node.timing.check_s
+            due = now() - tracked.checked_at >= self._check_s
             if not tracked.lock.locked() and (due or self._lost_an_instance(tracked)):
                 self.wake(tracked)
 
@@ -50,7 +58,7 @@ class Reconciler:
                 tracked.checked_at = now()
                 try:
                     return await self._step(tracked, new and attempt == 0)
-                except (Outdated, StaleEpoch, SessionClosed):
+                except (Outdated, StaleEpoch, SessionClosed, NotFound):
                     await self._placements.refresh(tracked.session)
             raise Unavailable("the session is being moved")
 
@@ -71,11 +79,20 @@ class Reconciler:
                 await self.settle(tracked)
         except Problem:
             if now() - tracked.reached_at > self._node.timing.abandon_s:
-                log.warning("session %s: no verifier took it", to_base64url(tracked.session))
-                changes = {"cancelled": True, "finish": Action.FAIL}
-                await self._placements.update(tracked, tracked.placement, **changes)
+                await self._give_up_if_silent(tracked)
         finally:
             tracked.worker = None
+
+    async def _give_up_if_silent(self, tracked: Tracked) -> None:
+        """Only the log can tell a session without a verifier from a router that is cut off."""
+        revision = await self._placements.logs.last_revision(tracked.session)
+        if revision != tracked.log_revision:
+            tracked.log_revision, tracked.reached_at = revision, now()
+            return
+        log.warning("session %s: no verifier took it", to_base64url(tracked.session))
+        await self._placements.update(
+            tracked, tracked.placement, cancelled=True, finish=Action.FAIL
+        )
 
     async def _step(self, tracked: Tracked, new: bool) -> SessionState:
         epoch_before = tracked.placement.epoch
@@ -140,10 +157,11 @@ class Reconciler:
                 pass  # the verifier is too busy for the contract's self_load
             else:
                 drafters = []
-        if drafters:
-            await self._assign(tracked, placement, verifier, state, drafters[0])
-        else:
+        if not drafters:
             await self._dismiss_drafter(tracked, placement)
+        elif tracked.setbacks < len(drafters) or now() - tracked.changed_at >= self._check_s:
+            # Once every drafter has failed the session, they are tried at the pace of the checks.
+            await self._assign(tracked, placement, verifier, state, drafters[0])
 
     async def _dismiss_drafter(self, tracked: Tracked, placement: Placement) -> None:
         tracked.needs_drafter = tracked.does_not_pay = False

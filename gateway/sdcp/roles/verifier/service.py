@@ -46,6 +46,7 @@ class Verifier(Instance):
         self._held: dict[bytes, LiveSession] = {}  # ended ones stay a while, for their readers
         self._running: dict[bytes, LiveSession] = {}
         self._opening = 0
+        self._store_answered_at = now()
         self._tending: dict[bytes, asyncio.Task[None]] = {}
         router = [Role.ROUTER]
         readers = [Role.FRONTEND, Role.ROUTER, Role.DRAFTER, Role.OPERATOR]
@@ -66,15 +67,21 @@ class Verifier(Instance):
     def start(self) -> None:
         super().start()
         self.node.every(self.node.timing.check_s, self._tidy)
+        self.node.every(self.node.timing.check_s, self._probe_store)
 
     def sessions(self) -> int:
         return sum(live.running for live in self._running.values())
 
     def fit(self) -> bool:
-        # Cut off from the store, a verifier looks busy for ever unless it says otherwise.
+        # Cut off from the store, a verifier only looks idle or busy, unless it says otherwise.
         stuck_before = now() - self.node.timing.stall_s
-        waits = (live.writer.waiting_since for live in self._running.values())
-        return super().fit() and not any(since and since < stuck_before for since in waits)
+        waits = [live.writer.waiting_since for live in self._running.values()]
+        waits.append(self._store_answered_at)
+        return super().fit() and all(since is None or since > stuck_before for since in waits)
+
+    async def _probe_store(self) -> None:
+        await self._logs.store.get(self._logs.root)
+        self._store_answered_at = now()
 
     def _live(self, session: bytes) -> LiveSession:
         if (live := self._held.get(session)) is None:
