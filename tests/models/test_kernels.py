@@ -16,6 +16,7 @@ from sdcp_models.cpu.attention import scratch_floats
 from sdcp_models.cpu.intrinsics import LANES, exp, floats, load, store
 from sdcp_models.cpu.layout import batch_of, from_blocked, program, to_blocked
 from sdcp_models.cpu.matrix import Arena, Matrix
+from sdcp_models.cpu.narrow import NarrowMatrix
 from sdcp_models.cpu.pool import Pool
 from sdcp_models.cpu.team import Team
 from sdcp_models.runner import Span
@@ -59,6 +60,32 @@ def test_every_finite_16_bit_weight_stays_exact(team, dtype):
     identity = np.eye(16, dtype=np.float32)
     np.testing.assert_array_equal(matrix.multiply(identity, team).T, weight.float())
     np.testing.assert_array_equal(matrix.look_up(range(len(weight))), weight.float())
+
+
+@pytest.mark.parametrize(("columns", "depth"), [(75, 130), (259, 531)])
+def test_12_bit_weights_lose_nothing(team, rng, columns, depth):
+    weight = normal(rng, columns, depth) * np.logspace(-20, 3, columns, dtype=np.float32)[:, None]
+    weight[4] = 0
+    weight[[0, 40, 40, 70, -1], [0, 7, 8, 3, -1]] = 0, -1e-30, 1e-39, 1e-28, 0  # outliers
+    weight = torch.from_numpy(weight).to(torch.bfloat16)
+    matrix = NarrowMatrix.of(weight, Arena())
+    assert 4 * matrix.memory.nbytes == 3 * Matrix(weight, Arena()).memory.nbytes
+    identity = np.eye(depth, dtype=np.float32)
+    np.testing.assert_array_equal(matrix.multiply(identity, team).T, weight.float())
+    np.testing.assert_array_equal(matrix.look_up(range(columns)), weight.float())
+    x = normal(rng, max(ROW_COUNTS), depth)
+    whole = matrix.multiply(x, team)
+    for rows in ROW_COUNTS:
+        np.testing.assert_array_equal(matrix.multiply(x[:rows], team), whole[:rows])
+
+
+@pytest.mark.parametrize(
+    ("where", "value"), [(np.s_[:, ::2], 0), (0, np.inf), (0, np.nan), (0, 1e-37)]
+)
+def test_weights_that_do_not_suit_12_bits_keep_16(rng, where, value):
+    weight = normal(rng, 64, 64)
+    weight[where] = value
+    assert NarrowMatrix.of(torch.from_numpy(weight).to(torch.bfloat16), Arena()) is None
 
 
 def test_int8_product(team, rng):

@@ -30,7 +30,24 @@ def multiply(stage: Record, rows: int, panel: int, scratch: int) -> None:
         count = rows * (tile + 1) // tiles - first
         x = stage.source + first * LINE_BYTES
         multiply_tile(stage.format, count, weights, stage.depth, x, rows * LINE_BYTES, scratch)
+        if stage.outlier_starts:
+            _correct_outliers(stage, rows, first, count, panel, scratch)
         _write_tile(stage, rows, first, count, panel * PANEL_COLUMNS, scratch)
+
+
+@kernel
+def _correct_outliers(
+    stage: Record, rows: int, first: int, count: int, panel: int, sums: int
+) -> None:
+    """Swap what a 12-bit panel holds for the true weight, wherever they differ."""
+    starts, outliers = floats(stage.outlier_starts), floats(stage.outliers)
+    source, totals = floats(stage.source), floats(sums)
+    for entry in range(4 * int(starts[panel]), 4 * int(starts[panel + 1]), 4):
+        column, k = int(outliers[entry]), int(outliers[entry + 1])
+        held, weight = outliers[entry + 2], outliers[entry + 3]
+        for i in range(count):
+            x, cell = source[at(rows, first + i, k)], i * PANEL_COLUMNS + column
+            totals[cell] = totals[cell] - x * held + x * weight
 
 
 @kernel

@@ -11,6 +11,8 @@ FEATURES = set(_features.split(","))
 
 IS_X86 = platform.machine().lower() in ("x86_64", "amd64")
 CONVERTS_HALVES = not IS_X86 or "+f16c" in FEATURES
+# Elsewhere, restoring 12-bit weights would take more instructions and registers than are spare.
+NARROWS_WEIGHTS = "+avx512f" in FEATURES
 
 # A tile of TILE_ROWS x PANEL_COLUMNS sums fills the vector registers, less those for operands.
 if "+avx512f" in FEATURES:

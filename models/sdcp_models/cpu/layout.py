@@ -36,6 +36,7 @@ class Format(IntEnum):
     FLOAT16 = 1
     FLOAT32 = 2
     INT8 = 3
+    BFLOAT12 = 4
 
 
 class Output(IntEnum):
@@ -61,6 +62,8 @@ STAGE = np.dtype(
         ("depth", "i8"),
         ("panel_bytes", "i8"),
         ("scale", "i8"),
+        ("outliers", "i8"),
+        ("outlier_starts", "i8"),
         ("bias", "i8"),
         ("output", "i8"),
         # NORMALIZE

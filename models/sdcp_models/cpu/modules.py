@@ -9,7 +9,9 @@ import torch
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
+from sdcp_models.cpu.host import NARROWS_WEIGHTS
 from sdcp_models.cpu.matrix import Arena, Matrix
+from sdcp_models.cpu.narrow import NarrowMatrix
 from sdcp_models.cpu.team import Team
 
 _MAX_PACKING_THREADS = 4
@@ -64,7 +66,8 @@ def pack_model(model: nn.Module, team: Team, quantize: bool) -> int:
     arena = Arena()
 
     def pack(address: int) -> Matrix:
-        matrix = Matrix(weights[address], arena, quantize)
+        narrow = NARROWS_WEIGHTS and not quantize and NarrowMatrix.of(weights[address], arena)
+        matrix = narrow or Matrix(weights[address], arena, quantize)
         if address not in still_needed:
             _discard(address, weights[address].nbytes)
         return matrix

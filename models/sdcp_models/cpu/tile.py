@@ -25,7 +25,19 @@ from sdcp_models.cpu.intrinsics import (
 )
 from sdcp_models.cpu.layout import Format
 
-ELEMENT_BYTES = {Format.BFLOAT16: 2, Format.FLOAT16: 2, Format.FLOAT32: 4, Format.INT8: 1}
+ELEMENT_BITS = {
+    Format.BFLOAT12: 12,
+    Format.BFLOAT16: 16,
+    Format.FLOAT16: 16,
+    Format.FLOAT32: 32,
+    Format.INT8: 8,
+}
+
+# The 12-bit format of narrow.py.
+KEPT_BITS = 0x87FF
+SHARED_BITS = 0x3800
+FOURTH_WEIGHT = ((0, 4, 0x0780), (1, 8, 0x0078), (2, 11, 0x0007), (2, -1, 0x8000))
+"""Its pieces: the word that holds one, how far to the left it lies there, and its own bits."""
 
 _PREFETCH_BYTES = 8192
 _UNROLL = 4
@@ -60,7 +72,7 @@ def multiply_tile(
 def _emit_tile(
     builder: Any, format: Format, rows: int, panel: Any, depth: Any, x: Any, x_stride: Any, out: Any
 ) -> None:
-    step_bytes = PANEL_COLUMNS * ELEMENT_BYTES[format]
+    step_bytes = PANEL_COLUMNS * ELEMENT_BITS[format] // 8
     # One row of int8 would wait on the adder's latency, not on memory, without separate sums.
     chains = 2 if format == Format.INT8 and 4 * rows <= TILE_ROWS else 1
     cells = [(c, row, half) for c in range(chains) for row in range(rows) for half in (0, 1)]
@@ -80,7 +92,10 @@ def _emit_tile(
         emit_prefetch(builder, builder.add(weights, I64(_PREFETCH_BYTES + offset)))
     _emit_next_block_prefetch(builder, rows, builder.add(block, x_stride), lane)
     for step in range(_UNROLL):
-        halves = _emit_widen(builder, format, weights, step * step_bytes)
+        if format == Format.BFLOAT12:
+            halves = _emit_split(builder, _emit_restore(builder, weights, step))
+        else:
+            halves = _emit_widen(builder, format, weights, step * step_bytes)
         for row in range(rows):
             element = builder.load(_pointer(builder, elements, row * LINE_BYTES + 4 * step, F32))
             broadcast = emit_splat(builder, element, _HALF)
@@ -119,17 +134,15 @@ def _emit_widen(builder: Any, format: Format, address: Any, offset: int) -> list
     """One step of a panel as two float32 vectors."""
 
     def halves(element: Any) -> list[Any]:
-        kind, size = ir.VectorType(element, _HALF), _HALF * ELEMENT_BYTES[format]
+        kind, size = ir.VectorType(element, _HALF), _HALF * ELEMENT_BITS[format] // 8
         return [
             builder.load(_pointer(builder, address, offset + start, kind), align=1)
             for start in (0, size)
         ]
 
     if format == Format.BFLOAT16:
-        # Each word holds a column of either half, so that widening is one shift or one mask.
         words = builder.load(_pointer(builder, address, offset, _WORDS), align=1)
-        low, high = builder.shl(words, _words(16)), builder.and_(words, _words(0xFFFF0000))
-        return [builder.bitcast(low, _SUMS), builder.bitcast(high, _SUMS)]
+        return _emit_split(builder, words)
     if format == Format.INT8:
         return [builder.sitofp(half, _SUMS) for half in halves(I8)]
     if format == Format.FLOAT32:
@@ -137,6 +150,28 @@ def _emit_widen(builder: Any, format: Format, address: Any, offset: int) -> list
     if CONVERTS_HALVES:
         return [builder.fpext(half, _SUMS) for half in halves(ir.HalfType())]
     return [_emit_half_to_float(builder, half) for half in halves(ir.IntType(16))]
+
+
+def _emit_split(builder: Any, words: Any) -> list[Any]:
+    """Each word holds a bfloat16 column of either half, so widening is one shift or one mask."""
+    low, high = builder.shl(words, _words(16)), builder.and_(words, _words(0xFFFF0000))
+    return [builder.bitcast(low, _SUMS), builder.bitcast(high, _SUMS)]
+
+
+def _emit_restore(builder: Any, address: Any, step: int) -> Any:
+    """One of four steps of 12-bit weights, as bfloat16 words."""
+
+    def stored(word: int) -> Any:
+        return builder.load(_pointer(builder, address, word * 4 * _HALF, _WORDS), align=1)
+
+    def both_halves(bits: int) -> Any:
+        return _words(bits * 0x10001)
+
+    restored = both_halves(SHARED_BITS)
+    for word, shift, mask in FOURTH_WEIGHT if step == 3 else [(step, 0, KEPT_BITS)]:
+        moved = (builder.lshr if shift > 0 else builder.shl)(stored(word), _words(abs(shift)))
+        restored = builder.or_(restored, builder.and_(moved, both_halves(mask)))
+    return restored
 
 
 def _emit_half_to_float(builder: Any, bits: Any) -> Any:
