@@ -1,6 +1,7 @@
 """Output through the cluster is the target model's own."""
 
 import asyncio
+import os
 import random
 from collections import Counter
 
@@ -14,6 +15,8 @@ from tests.cluster.harness import Cluster
 from tests.cluster.outsider import Outsider
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+# Set this to check a larger model of the family; its reference takes 4 bytes a weight.
+REAL_TARGET = os.environ.get("EXACTNESS_TARGET", SMOL)
 
 
 def prompts(count, longest):
@@ -95,7 +98,7 @@ async def test_gpt2_with_a_drafter_that_proposes_nonsense_up_to_the_end_of_its_c
         assert (verdict["epoch"], verdict["emitted"], verdict["action"]) == (2, answer.tokens, 4)
 
 
-async def test_the_135m_model_in_chat(tmp_path):
+async def test_a_real_model_in_chat(tmp_path):
     tokenizer = PreTrainedTokenizerFast.from_pretrained(SMOL)
     topics = ["rain", "bread", "Paris", "prime numbers", "Python", "owls", "tides", "chess"]
     chats = [[{"role": "user", "content": f"Tell me about {topic}."}] for topic in topics]
@@ -108,14 +111,14 @@ async def test_the_135m_model_in_chat(tmp_path):
             reply = await http.json()
         return reply["choices"][0], reply["usage"]
 
-    with Cluster(tmp_path, SMOL, [SMOL], target_kv_mb=256, draft_kv_mb=256) as cluster:
+    with Cluster(tmp_path, REAL_TARGET, [SMOL], target_kv_mb=512, draft_kv_mb=256) as cluster:
         replies = await asyncio.gather(*map(check, chats))
     for messages, (choice, usage) in zip(chats, replies, strict=True):
         prompt = tokenizer.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
         tokens = choice["token_ids"]
         assert usage["prompt_tokens"] == len(prompt)
         assert usage["completion_tokens_details"]["accepted_prediction_tokens"] > 0
-        tiny_models.assert_greedy(SMOL, prompt, tokens)
+        tiny_models.assert_greedy(REAL_TARGET, prompt, tokens)
         assert choice["message"]["content"] == tokenizer.decode(tokens, skip_special_tokens=True)
 
 

@@ -26,11 +26,12 @@ def read_prompts(file: Path) -> list[str]:
             continue
         try:
             entry = json.loads(line)
-        except ValueError:
-            entry = None
+        except json.JSONDecodeError as error:
+            fault = f"{error.msg} at column {error.colno}. Each line must be one JSON object."
+            raise UserError(f"{file}, line {number}: {fault}") from error
         prompt = entry.get("prompt") if isinstance(entry, dict) else None
         if not isinstance(prompt, str) or not prompt:
-            raise UserError(f'{file}, line {number}: expected {{"prompt": "..."}} on one line.')
+            raise UserError(f'{file}, line {number}: expected an object with a non-empty "prompt".')
         prompts.append(prompt)
     if not prompts:
         raise UserError(f"{file} holds no prompts.")

@@ -1,6 +1,8 @@
 """The entry point."""
 
 import sys
+from io import TextIOWrapper
+from typing import cast
 
 import typer
 
@@ -22,6 +24,7 @@ app.command()(certs.certs)
 
 
 def main() -> None:
+    cast(TextIOWrapper, sys.stdout).reconfigure(errors="replace")  # a model writes any script
     try:
         app(prog_name="sdcp")
     except (UserError, Problem) as error:

@@ -88,11 +88,11 @@ def _survey(bits: Bits) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
         for k in range(len(weights)):
             largest = max(largest, np.uint16(weights[k] & 0x7FFF))
         if largest:
-            top = np.int64(largest) >> 7
+            top = int(largest) >> 7
             tops[column] = top if _LOWEST_TOP <= top <= _HIGHEST_TOP else -1
             least, count = np.uint16(max(top - 15, 0) << 7), 0
             for k in range(len(weights)):
-                count += np.uint16(weights[k] & 0x7FFF) < least
+                count += int(np.uint16(weights[k] & 0x7FFF) < least)
             outliers[column] = count
     return tops, outliers
 
@@ -132,7 +132,7 @@ def _unpack(words: Bits, row: NDArray[np.uint32]) -> None:
     for group in range(len(words)):
         fourth = SHARED_BITS
         for word, shift, mask in FOURTH_WEIGHT:
-            fourth |= np.int64(words[group, word]) << 16 - shift >> 16 & mask
+            fourth |= int(words[group, word]) << 16 - shift >> 16 & mask
         for word in range(3):
             row[4 * group + word] = (words[group, word] & KEPT_BITS | SHARED_BITS) << 16
         row[4 * group + 3] = fourth << 16

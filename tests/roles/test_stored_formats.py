@@ -1,0 +1,46 @@
+"""What version 1 wrote to etcd must always open. Never regenerate stored_v1.json."""
+
+import json
+from pathlib import Path
+
+import cbor2
+import pytest
+
+from sdcp.protocol import codec
+from sdcp.protocol.audit import find_faults
+from sdcp.protocol.problems import Malformed
+from sdcp.protocol.records import Fence, Opening, decode_record
+from sdcp.protocol.session import Session
+from sdcp.roles.router.placements import Placement
+from sdcp.roles.router.registry import StoredStatus
+from tests.protocol.samples import SESSION
+
+STORED = json.loads(Path(__file__).with_name("stored_v1.json").read_bytes())
+
+
+def read(kind, name):
+    return codec.decode(kind, bytes.fromhex(STORED[name]))
+
+
+def test_a_version_1_log_replays():
+    fence, opening = read(Fence, "fence"), read(Opening, "opening")
+    records = [decode_record(bytes.fromhex(record)) for record in STORED["records"]]
+    assert not list(find_faults(SESSION, fence, opening, records))
+    session = Session(SESSION, fence.epoch, opening, records)
+    assert (session.output, session.failure_reason) == ([5, 9, 7], "cancelled")
+    assert (session.sampling(1).seed, session.sampling(2).top_k) == (7, 1)
+
+
+def test_version_1_routing_records_open():
+    assert read(Placement, "placement").fence == read(Fence, "fence")
+    assert read(StoredStatus, "status").status.capacity == 64
+
+
+def test_a_fence_encodes_to_the_bytes_that_guards_compare():
+    assert codec.encode(read(Fence, "fence")).hex() == STORED["fence"]
+
+
+def test_a_later_version_is_refused_rather_than_misread():
+    record = cbor2.loads(bytes.fromhex(STORED["records"][0]))
+    with pytest.raises(Malformed, match="v: "):
+        decode_record(cbor2.dumps(record | {"v": 2}))
