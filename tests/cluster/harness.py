@@ -96,7 +96,8 @@ class Cluster:
     def __exit__(self, *_):
         self.sdcp("down")
         for log in self.home.logs.glob("*.log"):
-            assert "Traceback" not in log.read_text(), f"an unexpected exception is in {log}"
+            before, found, after = log.read_text().partition("Traceback")
+            assert not found, f"{log.name}: {before[-300:]}{found}{after[:3000]}"
 
     def up(self):
         self.sdcp("up", "--config", self.config_file, "--detach")

@@ -16,6 +16,7 @@ class Process:
         self.name = name
         self.dead = False
         self.paused = False
+        self.terminating = False
         self.deferred = []
         self.context = contextvars.Context()
         self.context.run(CURRENT.set, self)

@@ -58,6 +58,7 @@ async def _scenario(world, check_tidiness):
     for fault in faults:
         fault.result() if fault.done() else fault.cancel()
     _heal(world)
+    await asyncio.sleep(0)  # for the processes that it booted to start
 
     def all_ended():
         logs = world.referee.logs.values()
@@ -94,7 +95,7 @@ def _heal(world):
     world.network.heal()
     world.database.error_after_apply = 0
     for machine in world.machines:
-        if getattr(machine.gateway, "draining", False):
+        if machine.process.terminating:
             world.kill(machine)
         world.loop.resume(machine.process)
         world.boot(machine)

@@ -115,6 +115,7 @@ class World:
 
     def drain(self, machine):
         process = machine.process
+        process.terminating = True
 
         async def terminate():
             await machine.gateway.drain()

@@ -146,9 +146,12 @@ class Api:
 
 async def _read_body(http: web.Request) -> bytes:
     try:
-        return await asyncio.wait_for(http.read(), BODY_TIMEOUT_S)
+        async with asyncio.timeout(BODY_TIMEOUT_S):
+            return await http.read()
     except TimeoutError:
         raise ApiError(408, f"The body did not arrive within {BODY_TIMEOUT_S} seconds.") from None
+    except ConnectionResetError:
+        raise ApiError(400, "The client hung up before the end of its body.") from None
 
 
 async def _send_events(
