@@ -9,7 +9,7 @@ from sdcp_models.calls import Exchange, Info, Positional, Release
 from sdcp_models.errors import CallError
 from sdcp_models.jobs import Job, job_for
 from sdcp_models.runner import LoadedModel, Span, forward_all
-from sdcp_models.sessions import SessionTable, pages_for
+from sdcp_models.sessions import PAGE_TOKENS, SessionTable, pages_for
 
 
 class Engine:
@@ -96,5 +96,6 @@ class Engine:
             "context": self._model.context,
             "sessions": len(self._sessions),
             "pages_used": self._sessions.pages_used,
+            "pool_tokens": self._sessions.pages_total * PAGE_TOKENS,
             "pages_total": self._sessions.pages_total,
         }

@@ -10,6 +10,7 @@ INFO = {
     "tokenizer": "00" * 32,
     "vocab": 1000,
     "context": 10**6,
+    "pool_tokens": 10**9,
     "pages_used": 0,
 }
 

@@ -48,6 +48,8 @@ class ToyServer:
         self._context = context
         self._digest = TARGET if error is None else sha256(str(error).encode()).digest()
         self._kv = {}
+        self.pool_tokens = 10_000
+        self.misses = 0
 
     def lose_kv(self):
         self._kv.clear()
@@ -60,17 +62,20 @@ class ToyServer:
         if call["op"] == "info":
             digests = {"model": self._digest.hex(), "tokenizer": TOKENIZER.hex()}
             sizes = {"vocab": VOCAB, "context": self._context, "pages_used": len(self._kv)}
-            return ModelMessage(digests | sizes)
+            return ModelMessage(digests | sizes | {"pool_tokens": self.pool_tokens})
         held, _ = self._kv.pop(call["session"], ([], 0))
         if call["op"] == "release":
             return ModelMessage({})
         kept = held[: call["keep"]]
         if sha256(struct.pack(f"<{len(kept)}i", *kept)).hexdigest() != call["prefix"]:
+            self.misses += 1
             return ModelMessage({"miss": True})
         kv = kept + call["tokens"]
         self._kv[call["session"]] = kv, self._loop.time()
         operations = {"verify": self._verify, "draft": self._draft}
         result = operations[call["op"]](kv, call, message.q) if call["op"] in operations else None
+        while sum(len(held) for held, _ in self._kv.values()) > self.pool_tokens:
+            del self._kv[next(iter(self._kv))]  # the least recently used
         assert len(kv) <= self._context, "a pass ran past the context"
         return result or ModelMessage({})
 

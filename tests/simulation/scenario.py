@@ -42,6 +42,8 @@ def simulate(seed, verbose=False):
     ]
     limits = LIMITS.model_copy(update={"back_off": rng.random() < 0.5})
     world = World(seed, rng.randint(1, 2), rng.randint(1, 3), drafters, limits=limits)
+    for machine in world.verifiers + world.drafters:
+        machine.server.pool_tokens = rng.choice([150, 10_000, 10_000])
     try:
         world.run(_scenario(world, seed % TIDINESS_CHECKED_EVERY == 0), verbose)
     except Exception as error:

@@ -303,6 +303,17 @@ async def test_a_drafter_that_keeps_failing_is_retried_slowly(world):
     assert world.referee.logs[request.session].ending == Action.FINISH
 
 
+@story()
+async def test_sessions_that_do_not_fit_the_kv_pool_wait_instead_of_evicting_each_other(world):
+    server = world.verifiers[0].server
+    server.pool_tokens = 500
+    await asyncio.sleep(1)
+    requests = [session_request(world.rng, 150, prompt_length=40) for _ in range(8)]
+    answers = await asyncio.gather(*(ask(world, request) for request in requests))
+    assert [len(tokens) for tokens, _ in answers] == [150] * 8
+    assert server.misses <= 8
+
+
 # Backing off. The clock is virtual, so these ratios are exact.
 
 BACKING_OFF = Limits(sessions=64, prefill_chunk=64)

@@ -82,8 +82,7 @@ class KvCursor:
 
     async def release(self) -> None:
         self._released = True
-        # Queued as prefill, so that it cannot overtake a chunk of this session that still waits.
-        await self._queue.call(ModelMessage({"op": "release", "session": self._key}), 1)
+        await self._queue.release(self._key)
 
     async def _send(
         self, fields: Mapping[str, Any], end: int, q: QRows | None = None
@@ -95,7 +94,8 @@ class KvCursor:
         prefix = self._held_hash.hexdigest()
         position = {"session": self._key, "keep": self._held, "prefix": prefix, "tokens": tokens}
         prefill_tokens = len(tokens) if len(tokens) > _STEP_TOKENS else 0
-        result = await self._queue.call(ModelMessage({**fields, **position}, q), prefill_tokens)
+        call = ModelMessage({**fields, **position}, q)
+        result = await self._queue.call(call, len(self._tokens), prefill_tokens)
         if not result.fields.get("miss"):
             return result
         self._held, self._held_hash = 0, sha256()

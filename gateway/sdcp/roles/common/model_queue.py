@@ -5,7 +5,8 @@ import logging
 from dataclasses import dataclass
 
 from sdcp.ports import Model, ModelMessage, NoAnswer
-from sdcp.protocol.problems import Problem, Unavailable
+from sdcp.protocol.problems import Problem, SessionClosed, Unavailable
+from sdcp.roles.common.kv_budget import KvBudget
 from sdcp.roles.common.node import Node, Signal, now
 from sdcp.roles.common.pass_times import PassTimes
 
@@ -36,6 +37,10 @@ class _Waiting:
     result: asyncio.Future[ModelMessage]
 
     @property
+    def session(self) -> str:
+        return str(self.call.fields.get("session", ""))
+
+    @property
     def rows(self) -> int:
         return len(self.call.fields.get("tokens", ())) + len(self.call.fields.get("draft", ()))
 
@@ -50,9 +55,13 @@ class ModelQueue:
         self._info: ModelInfo | None = None
         self._waiting: list[_Waiting] = []
         self._arrival = Signal()
+        self._arrivals = 0
+        self._budget = KvBudget(idle_s=node.timing.stall_s)
+        self._pool_tokens = 0
         self._pumping = False
         self._answered_at: dict[str, float] = {}  # by session, until its next call
         self._awaited: set[str] = set()
+        self._parked: set[str] = set()  # for want of KV pages
 
     def __len__(self) -> int:
         return len(self._waiting)
@@ -69,14 +78,24 @@ class ModelQueue:
         digests = bytes.fromhex(fields["model"]), bytes.fromhex(fields["tokenizer"])
         info = ModelInfo(*digests, fields["vocab"], fields["context"])
         self._info = self._info or info
-        self.pages_used = fields["pages_used"]
+        self.pages_used, self._pool_tokens = fields["pages_used"], fields["pool_tokens"]
         self.healthy = info == self._info
         if not self.healthy:
             log.error("Triton now serves another model; restart this gateway to use it")
 
-    async def call(self, call: ModelMessage, prefill_tokens: int = 0) -> ModelMessage:
+    async def release(self, session: str) -> None:
+        self._budget.release(session)
+        for waiting in self._waiting:
+            if waiting.session == session and not waiting.result.done():
+                waiting.result.set_exception(SessionClosed("the session has ended"))
+        if self.healthy:  # otherwise the model drops it once it has been idle
+            await self._enqueue(ModelMessage({"op": "release", "session": session}), 0)
+
+    async def call(self, call: ModelMessage, length: int, prefill_tokens: int) -> ModelMessage:
+        """`length` is the whole session's, even if this call carries only a chunk of it."""
         if not self.healthy:
             raise NoAnswer("the model is not answering")
+        self._budget.claim(call.fields["session"], length, now())
         result = await self._enqueue(call, prefill_tokens)
         if "error" in result.fields:
             raise ModelRefused(result.fields["error"])
@@ -88,6 +107,7 @@ class ModelQueue:
         waiting = _Waiting(call, prefill_tokens, soon, asyncio.get_running_loop().create_future())
         self._waiting.append(waiting)
         self._awaited.discard(session)
+        self._arrivals += 1
         self._arrival.notify()
         if not self._pumping:
             self._pumping = True
@@ -100,12 +120,18 @@ class ModelQueue:
                 await self._regroup()
                 if batch := self._take_batch():
                     await self._run(batch)
+                elif self._waiting:
+                    await self._wait_for_room()
         finally:
             self._pumping = False
 
+    async def _wait_for_room(self) -> None:
+        seen = self._arrivals
+        await self._arrival.wait_for(lambda: self._arrivals > seen, self._node.timing.check_s)
+
     async def _regroup(self) -> None:
         def worth_running() -> bool:
-            rows = sum(waiting.rows for waiting in self._waiting)
+            rows = sum(w.rows for w in self._waiting if w.session not in self._parked)
             # Once arithmetic is the limit, more rows would not ride for free.
             return not (self._awaited and rows) or rows * times.row_s >= 2 * times.floor_s
 
@@ -115,11 +141,14 @@ class ModelQueue:
 
     def _take_batch(self) -> list[_Waiting]:
         """Every decoding step, and one chunk's worth of prefill, so that no stream stalls."""
+        sessions = {waiting.session for waiting in self._waiting if waiting.rows}
+        self._parked = sessions - self._budget.admit(self._pool_tokens, sessions, now())
         batch, later, prefill = [], [], 0
         for waiting in self._waiting:
-            if waiting.result.cancelled():
+            if waiting.result.done():
                 continue
-            if waiting.prefill_tokens and prefill >= self._node.limits.prefill_chunk:
+            chunk_is_full = waiting.prefill_tokens and prefill >= self._node.limits.prefill_chunk
+            if chunk_is_full or (waiting.rows and waiting.session in self._parked):
                 later.append(waiting)
             else:
                 batch.append(waiting)
@@ -151,10 +180,10 @@ class ModelQueue:
         if not steps:
             return
         self.times.record(sum(step.rows for step in steps), seconds)
-        back = [waiting.call.fields.get("session") for waiting in self._waiting]
+        back = [waiting.session for waiting in self._waiting]
         self._awaited.clear()
         for step in steps:
-            if (session := step.call.fields["session"]) not in back:
+            if (session := step.session) not in back:
                 self._answered_at[session] = now()
                 if step.came_back_soon:
                     self._awaited.add(session)

@@ -45,7 +45,12 @@ class LookupModel:
     def __init__(self, tokenizer: bytes, vocab: int) -> None:
         self._vocab = vocab
         digests = {"model": LOOKUP_DIGEST.hex(), "tokenizer": tokenizer.hex()}
-        self._info = digests | {"vocab": vocab, "context": 2**31, "pages_used": 0}
+        self._info = digests | {
+            "vocab": vocab,
+            "context": 2**31,
+            "pool_tokens": 2**62,
+            "pages_used": 0,
+        }
 
     async def run(self, calls: Sequence[ModelMessage]) -> list[ModelMessage]:
         return list(map(self._answer, calls))

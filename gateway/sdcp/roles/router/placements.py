@@ -79,7 +79,7 @@ class Placements:
         self.running: dict[bytes, Tracked] = {}
         self.logs = logs
         self._store = logs.store
-        self._creating: Counter[str] = Counter()
+        self._creating: dict[bytes, Placement] = {}
 
     def key(self, session: bytes) -> str:
         return self.prefix + to_base64url(session)
@@ -87,8 +87,8 @@ class Placements:
     def counts(self, without: Tracked | None = None) -> Counter[str]:
         """Unfinished sessions by instance."""
         placements = [t.placement for t in self.running.values() if t is not without]
-        uris = (uri for p in placements for uri in (p.verifier, p.drafter) if uri)
-        return Counter(uris) + self._creating
+        placements += [p for session, p in self._creating.items() if session not in self.all]
+        return Counter(uri for p in placements for uri in (p.verifier, p.drafter) if uri)
 
     # Following the store
 
@@ -148,11 +148,11 @@ class Placements:
         """Store the contract and prompt before the open. False if the session exists."""
         put = Put(self.key(session), codec.encode(placement))
         writes = [put, *self.logs.creation(session, placement.fence, opening)]
-        self._creating[placement.verifier] += 1
+        self._creating[session] = placement
         try:
             outcome = await self._store.transact([self.logs.absent(session)], writes)
         finally:
-            self._creating -= Counter([placement.verifier])
+            self._creating.pop(session, None)
         if outcome.succeeded:
             self.observe(Entry(put.key, put.value, outcome.revision))
             self.all[session].opening = opening
