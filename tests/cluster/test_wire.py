@@ -189,7 +189,8 @@ def test_http_errors(outsider, cluster):
     url = f"{outsider.verifier}/sessions"
     assert outsider.send("router", "POST", url, b"\xff").status == 400
     assert outsider.send("router", "POST", url, {}, "application/json").status == 415
-    assert outsider.send("router", "POST", url, bytes(2 << 20)).status == 413
+    # One byte over: curl can lose a reply that arrives while it is still sending.
+    assert outsider.send("router", "POST", url, bytes(2**20 + 1)).status == 413
     assert outsider.send("router", "PUT", url, {}).status == 405
     assert outsider.send("router", "GET", f"{url}/{'A' * 22}/output").status == 404
 
