@@ -25,6 +25,7 @@ class Timing(Section):
 class Limits(Section):
     sessions: PositiveInt = 64
     requests: PositiveInt = 256
+    choices: PositiveInt = 32
     prefill_chunk: PositiveInt = 128
     cache_mb: PositiveInt = 256
     back_off: bool = True

@@ -1,4 +1,4 @@
-"""The acceptance rules of section 6.4 of the draft. p is the target and q the drafter.
+"""The acceptance rules of section 6.4, and our own. p is the target and q the drafter.
 
 Each rule returns the number of accepted tokens and the additional token.
 """
@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
+from sdcp_models.noise import noisy_pick
 from sdcp_models.sampling import Distribution, Logits
 
 
@@ -30,6 +31,16 @@ def speculative_sampling(
         if not accepts(target.probability(token), q[i].probability(token), accept_draws[i]):
             return i, residual(target, q[i]).pick(token_draws[i])
     return len(draft), p(len(draft)).pick(token_draws[len(draft)])
+
+
+def shared_noise(
+    p: Callable[[int], Distribution], draft: Sequence[int], keys: Sequence[int]
+) -> tuple[int, int]:
+    """Rule 65280. The draft decides only how many of the target's own picks one pass yields."""
+    for i, token in enumerate(draft):
+        if (picked := noisy_pick(p(i), keys[i])) != token:
+            return i, picked
+    return len(draft), noisy_pick(p(len(draft)), keys[len(draft)])
 
 
 def accepts(p_token: float, q_token: float, draw: float) -> bool:

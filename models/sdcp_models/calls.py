@@ -13,6 +13,7 @@ from sdcp_models.sampling import Profile
 
 Count = Annotated[int, Field(ge=0, strict=True)]
 Draw = Annotated[float, Field(ge=0, lt=1)]
+NoiseKey = Annotated[int, Field(ge=0, lt=2**64, strict=True)]
 SparseRow = tuple[NDArray[np.int32], NDArray[np.float32]]
 
 
@@ -45,11 +46,13 @@ class Extend(Positional):
 class Verify(Positional):
     op: Literal["verify"]
     draft: list[Count]
-    rule: Literal[1, 2]
+    rule: Literal[1, 2, 65280]
     sampling: Profile | None = None
     accept_draws: list[Draw] = []
     token_draws: list[Draw] = []
     q_lengths: list[Count] = []
+    noise_keys: list[NoiseKey] = []
+    logprobs: Count | None = None
 
     @model_validator(mode="after")
     def _has_what_its_rule_needs(self) -> Self:
@@ -57,6 +60,8 @@ class Verify(Positional):
         lengths = len(self.accept_draws), len(self.token_draws), len(self.q_lengths)
         if self.rule == 2 and lengths != (m, m + 1, m):
             raise ValueError("rule 2 needs M accept_draws, M + 1 token_draws and M q_lengths")
+        if self.rule == 65280 and len(self.noise_keys) != m + 1:
+            raise ValueError("rule 65280 needs M + 1 noise_keys")
         return self
 
 
@@ -65,14 +70,15 @@ class Draft(Positional):
     m: Annotated[int, Field(ge=1, strict=True)]
     sampling: Profile | None = None
     draws: list[Draw] = []
+    noise_keys: list[NoiseKey] = []
     stop: list[int] = []
     confidence_floors: list[float] = []
     hint: list[Count] = []
 
     @model_validator(mode="after")
     def _has_a_draw_for_each_token(self) -> Self:
-        if self.sampling is not None and len(self.draws) < self.m:
-            raise ValueError("sampling needs m draws")
+        if self.sampling is not None and len(self.noise_keys or self.draws) < self.m:
+            raise ValueError("sampling needs m draws or m noise_keys")
         return self
 
 

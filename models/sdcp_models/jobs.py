@@ -7,12 +7,15 @@ import numpy as np
 from sdcp_models import acceptance
 from sdcp_models.calls import Draft, Exchange, Positional, SparseRow, Verify
 from sdcp_models.errors import CallError
+from sdcp_models.noise import perturbed
 from sdcp_models.runner import LoadedModel
 from sdcp_models.sampling import (
+    PUBLISHED_TOKENS,
     Distribution,
     Logits,
     Profile,
     apply_profile,
+    log_probabilities,
     most_probable,
     published_row,
 )
@@ -60,19 +63,27 @@ class VerifyJob(Job):
 
     def advance(self, logits: Logits) -> None:
         call = self._call
-        if call.rule == 1:
-            accepted, token = acceptance.greedy(logits, call.draft)
-        else:
-            profile = call.sampling or Profile()
-            accepted, token = acceptance.speculative_sampling(
-                lambda i: apply_profile(logits[i], profile),
-                self._q,
-                call.draft,
-                call.accept_draws,
-                call.token_draws,
-            )
+        accepted, token = self._accept(logits)
         self.exchange.result = {"accepted": accepted, "token": token}
+        if call.logprobs is not None:
+            self.exchange.result["logprobs"] = [
+                log_probabilities(logits[i], emitted, call.logprobs)
+                for i, emitted in enumerate([*call.draft[:accepted], token])
+            ]
         self.feed = []
+
+    def _accept(self, logits: Logits) -> tuple[int, int]:
+        call = self._call
+
+        def p(i: int) -> Distribution:
+            return apply_profile(logits[i], call.sampling or Profile())
+
+        if call.rule == 1:
+            return acceptance.greedy(logits, call.draft)
+        if call.rule == 2:
+            draws = call.accept_draws, call.token_draws
+            return acceptance.speculative_sampling(p, self._q, call.draft, *draws)
+        return acceptance.shared_noise(p, call.draft, call.noise_keys)
 
 
 class DraftJob(Job):
@@ -112,6 +123,10 @@ class DraftJob(Job):
         call = self._call
         if call.sampling is None:
             token, confidence = most_probable(logits)
+        elif call.noise_keys:
+            row = apply_profile(logits, call.sampling, PUBLISHED_TOKENS)
+            best, confidence = most_probable(perturbed(row, call.noise_keys[len(self._tokens)]))
+            token = int(row.ids[best])
         else:
             ids, probs = published_row(logits, call.sampling)
             self.exchange.q_out.append((ids, probs))

@@ -12,6 +12,9 @@ Logits = NDArray[np.float32]
 PUBLISHED_TOKENS = 32
 """A drafter cuts its row to this many tokens before sampling. Any q is valid under rule 2."""
 
+LEAST_LOGPROB = -9999.0
+"""JSON has no minus infinity."""
+
 
 class Profile(BaseModel):
     """Temperature, top-k and top-p, applied in that order."""
@@ -75,7 +78,15 @@ def published_row(
     return row.ids[probs > 0].astype(np.int32), probs[probs > 0]
 
 
-def most_probable(logits: Logits) -> tuple[int, float]:
+def log_probabilities(logits: Logits, token: int, alternatives: int) -> dict[str, Any]:
+    """Of the token and then of the best tokens, before any profile."""
+    best = _best(logits, min(alternatives, len(logits))).tolist() if alternatives else []
+    ids = [token, *best]
+    values = logits[ids].astype(np.float64) - logits.max() - np.log(_weights(logits, 1).sum())
+    return {"ids": ids, "values": values.clip(min=LEAST_LOGPROB).astype(np.float32).tolist()}
+
+
+def most_probable(logits: NDArray[np.floating[Any]]) -> tuple[int, float]:
     """The greedy token and its softmax probability."""
     token = int(logits.argmax())
     return token, 1 / float(np.exp(logits - logits[token]).sum())

@@ -7,7 +7,7 @@ import socket
 import subprocess
 import sys
 import time
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -73,7 +73,7 @@ class Refused(Exception):
 
 
 class Cluster:
-    def __init__(self, folder, target, drafts, timing=None, limits=None, **local):
+    def __init__(self, folder, target, drafts, timing=None, limits=None, api=None, **local):
         self.target = str(target)
         self.home = Home(Path(folder) / "home")
         self.port = free_port()
@@ -86,7 +86,11 @@ class Cluster:
         local = TINY | {"target": self.target, "drafts": list(map(str, drafts))} | local
         # With tiny models the messages cost more than the passes, so speculation never pays.
         limits = {"back_off": False} | (limits or {})
-        settings = {"api": {"port": self.port}, "timing": timing or {}, "limits": limits}
+        settings = {
+            "api": {"port": self.port} | (api or {}),
+            "timing": timing or {},
+            "limits": limits,
+        }
         self.config_file.write_text(tomli_w.dumps(settings | {"local": local}))
 
     def __enter__(self):
@@ -105,15 +109,46 @@ class Cluster:
     def command(self, *arguments):
         return [sys.executable, "-m", "sdcp", *map(str, arguments)]
 
-    def sdcp(self, *arguments, succeeds=True):
+    def sdcp(self, *arguments, succeeds=True, typed=""):
         result = subprocess.run(
-            self.command(*arguments), env=self.environment, capture_output=True, text=True
+            self.command(*arguments),
+            env=self.environment,
+            input=typed,
+            capture_output=True,
+            text=True,
         )
         assert (result.returncode == 0) == succeeds, result.stderr
         return result
 
     def sdcp_json(self, *arguments):
         return json.loads(self.sdcp(*arguments, "--json").stdout)
+
+    @asynccontextmanager
+    async def another_front_end(self, *flags, **variables):
+        """Its address and its process."""
+        port, config = free_port(), self.home.run / "frontend-1.toml"
+        command = self.command(
+            "serve", "frontend", "--config", config, "--listen", f"127.0.0.1:{port}", *flags
+        )
+        url = f"http{'s' * ('--tls-cert' in flags)}://127.0.0.1:{port}"
+
+        async def healthy():
+            assert process.returncode is None
+            with suppress(aiohttp.ClientConnectorError):
+                async with aiohttp.ClientSession() as http:
+                    return (await http.get(f"{url}/health", ssl=False)).ok
+
+        with (self.home.logs / f"frontend-{port}.log").open("w") as log:
+            process = await asyncio.create_subprocess_exec(
+                *command, env=self.environment | variables, stderr=log
+            )
+        try:
+            await eventually(healthy)
+            yield url, process
+        finally:
+            with suppress(ProcessLookupError):
+                process.kill()
+            await process.wait()
 
     # Looking inside
 

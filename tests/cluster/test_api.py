@@ -18,6 +18,12 @@ def client(cluster):
         yield client
 
 
+@pytest.fixture
+async def async_client(cluster):
+    async with openai.AsyncOpenAI(base_url=f"{cluster.api}/v1", api_key="unused") as client:
+        yield client
+
+
 def test_streamed_and_whole_answers_agree(client):
     (model,) = client.models.list()
     request = {"model": model.id, "messages": HELLO, "max_tokens": 30, "temperature": 0}
@@ -29,6 +35,105 @@ def test_streamed_and_whole_answers_agree(client):
     assert "".join(c.choices[0].delta.content for c in chunks) == whole.choices[0].message.content
     assert chunks[-1].choices[0].finish_reason == whole.choices[0].finish_reason == "length"
     assert last.usage.total_tokens == whole.usage.total_tokens == whole.usage.prompt_tokens + 30
+
+
+def test_a_model_is_found_by_its_name(client, cluster):
+    assert client.models.retrieve(cluster.target).max_model_len == CONTEXT
+
+
+def test_the_stream_helper_assembles_n_choices_and_a_reply_goes_back_as_history(client, cluster):
+    request = {"model": cluster.target, "messages": HELLO, "max_completion_tokens": 20}
+    request |= {"n": 3, "seed": 5, "extra_body": {"ignore_eos": True, "top_k": 50}}
+    whole = client.chat.completions.create(**request)
+    with client.chat.completions.stream(**request) as stream:
+        stream.until_done()
+        streamed = stream.current_completion_snapshot
+    texts = [choice.message.content for choice in whole.choices]
+    assert [choice.message.content for choice in streamed.choices] == texts
+    assert ([choice.index for choice in whole.choices], len(set(texts))) == ([0, 1, 2], 3)
+    assert whole.usage.completion_tokens == 60
+
+    alone = client.chat.completions.create(**request | {"n": 1})
+    assert (alone.choices[0], alone.usage.prompt_tokens) == (
+        whole.choices[0],
+        whole.usage.prompt_tokens,
+    )
+    history = [*HELLO, whole.choices[0].message.model_dump(), *HELLO]
+    assert client.chat.completions.create(**request | {"messages": history}).choices
+
+
+async def test_several_prompts_in_one_request(async_client, cluster):
+    request = {"model": cluster.target, "max_tokens": 10, "temperature": 0}
+    prompts = [[1, 2, 3], "abcd"]
+    both = await async_client.completions.create(**request, prompt=prompts, n=2)
+    each = [await async_client.completions.create(**request, prompt=p) for p in prompts]
+    expected = [answer.choices[0].text for answer in each for _ in range(2)]
+    assert [choice.text for choice in both.choices] == expected
+    assert (both.usage.prompt_tokens, both.usage.completion_tokens) == (7, 40)
+
+
+@pytest.mark.parametrize("temperature", [0, 1.5])
+async def test_logprobs_are_the_targets_before_any_sampling(async_client, cluster, temperature):
+    extras = {"ignore_eos": True, "sdcp": {"token_ids": True}}
+    request = {"model": cluster.target, "temperature": temperature, "extra_body": extras}
+    answer = await async_client.completions.create(
+        **request, prompt=[1, 2], max_tokens=300, logprobs=3
+    )
+    tokens, logprobs = answer.choices[0].token_ids, answer.choices[0].logprobs
+    rows = tiny_models.reference_logits(cluster.target, [1, 2, *tokens[:-1]])[1:].log_softmax(1)
+    expected = [float(row[token]) for row, token in zip(rows, tokens, strict=True)]
+    assert logprobs.token_logprobs == pytest.approx(expected, abs=tiny_models.EPSILON)
+    for row, best in zip(rows, logprobs.top_logprobs, strict=True):
+        expected = pytest.approx(row.topk(3).values.tolist(), abs=tiny_models.EPSILON)
+        assert sorted(best.values(), reverse=True)[:3] == expected
+
+
+async def test_chat_logprobs_spell_the_text(async_client, cluster):
+    request = {"model": cluster.target, "messages": HELLO, "max_tokens": 40, "temperature": 0}
+    request |= {"logprobs": True, "top_logprobs": 2}
+    (whole,) = (await async_client.chat.completions.create(**request)).choices
+    stream = await async_client.chat.completions.create(**request, stream=True)
+    entries = [entry async for chunk in stream for entry in chunk.choices[0].logprobs.content]
+    assert entries == whole.logprobs.content
+    spelled = b"".join(bytes(entry.bytes) for entry in entries)
+    assert spelled.decode(errors="replace") == whole.message.content
+    assert all([e.bytes, 2] == [e.top_logprobs[0].bytes, len(e.top_logprobs)] for e in entries)
+
+
+@pytest.mark.parametrize(
+    ("fields", "words"),
+    [
+        ({"n": 33}, "33 choices, and the limit is 32"),
+        ({"top_logprobs": 2}, "needs logprobs"),
+        ({"frequency_penalty": 1}, "frequency_penalty is not supported"),
+    ],
+)
+def test_a_refusal_has_openais_shape(client, cluster, fields, words):
+    with pytest.raises(openai.BadRequestError, match=words) as refusal:
+        client.chat.completions.create(model=cluster.target, messages=HELLO, **fields)
+    assert (refusal.value.param, refusal.value.type) == (*fields, "invalid_request_error")
+
+
+def test_a_body_past_the_limit_is_a_413(client, cluster):
+    with pytest.raises(openai.APIStatusError, match=str(4 << 20)) as refusal:
+        client.completions.create(model=cluster.target, prompt="a" * (4 << 20))
+    assert refusal.value.status_code == 413
+
+
+async def test_choices_that_do_not_all_fit_leave_nothing_running(client, cluster):
+    with pytest.raises(openai.RateLimitError):
+        client.completions.create(
+            model=cluster.target, prompt="a", n=32, max_tokens=2000, temperature=0
+        )
+    await cluster.idle()
+    async with cluster.console() as console:
+        logs = [await console.logs.read(s.session) for s in await console.routers.sessions()]
+    ours = [
+        log
+        for log in logs
+        if log and log.opening.contract.max_new == 2000 and len(log.opening.prompt) == 1
+    ]
+    assert {log.records[-1].reason for log in ours} == {"cancelled"}
 
 
 async def test_delivered_tokens_and_usage_equal_the_limit(cluster):

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import re
 import shutil
 import signal
 import socket
@@ -59,6 +60,24 @@ def test_generate_and_bench(cluster):
     assert "20 tokens" in cluster.sdcp("generate", "Hi", "--max-tokens", 20).stderr
     rows = cluster.sdcp_json("bench", "--url", cluster.api, "--baseline", "--max-tokens", 20)
     assert [(row["tokens"], row["acceptance"] > 0) for row in rows] == [(80, True), (80, False)]
+
+
+def test_show_rounds_colours_the_same_text(cluster, monkeypatch):
+    plain = cluster.sdcp("generate", "Hi", "--max-tokens", 200)
+    monkeypatch.setitem(cluster.environment, "FORCE_COLOR", "1")
+    shown = cluster.sdcp("generate", "Hi", "--max-tokens", 200, "--show-rounds")
+    assert re.sub(r"\x1b\[[\d;]+m", "", shown.stdout) == plain.stdout
+    assert {"32", "4;31"} <= set(re.findall(r"\x1b\[([\d;]+)m", shown.stdout))
+    assert re.search(r"tokens/s, \d+ of \d+ drafts accepted", shown.stderr)
+
+
+def test_chat_remembers_until_it_is_reset(cluster):
+    def last_answer(*lines):
+        return cluster.sdcp("chat", "--max-tokens", 12, typed="\n".join(lines)).stdout
+
+    alone = last_answer("Why?")
+    assert last_answer("Hi", "", "/reset", "Why?").endswith(alone)
+    assert not last_answer("Hi", "Why?").endswith(alone)
 
 
 async def test_sessions_and_audit(cluster):

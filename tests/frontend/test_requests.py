@@ -5,7 +5,7 @@ import json
 import pytest
 
 from sdcp.frontend.api_errors import ApiError
-from sdcp.frontend.requests import ChatRequest
+from sdcp.frontend.requests import ChatRequest, CompletionRequest
 
 HELLO = {"messages": [{"role": "user", "content": "Hello"}]}
 
@@ -33,7 +33,11 @@ def test_values_that_change_nothing_are_taken():
         {"stop": [""]},
         {"messages": []},
         {"messages": [{"role": "user", "content": [{"type": "image_url"}]}]},
+        {"messages": [{"role": "assistant", "tool_calls": [{"id": "a"}]}]},
         {"sdcp": {"speculat": False}},
+        {"stream_options": {"include_obfuscation": True}},
+        {"n": 0},
+        {"top_logprobs": 21},
     ],
 )
 def test_a_refusal_names_the_field(fields):
@@ -55,3 +59,21 @@ def test_text_parts_are_joined():
     parts = [{"type": "text", "text": "a"}, {"type": "text", "text": "b"}]
     (message,) = parse(messages=[{"role": "developer", "content": parts}]).messages
     assert message.for_template() == {"role": "system", "content": "a\nb"}
+
+
+@pytest.mark.parametrize(
+    ("prompt", "prompts"),
+    [("a", ["a"]), ([1, 2], [[1, 2]]), (["a", "b"], ["a", "b"]), ([[1], [2]], [[1], [2]])],
+)
+def test_a_prompt_is_one_or_many(prompt, prompts):
+    assert CompletionRequest.parse(json.dumps({"prompt": prompt}).encode()).prompt == prompts
+
+
+@pytest.mark.parametrize("prompt", [1, [1.5], [True], [1, "a"], [["a"]], {}])
+def test_what_is_no_prompt(prompt):
+    with pytest.raises(ApiError, match="prompt: must be text"):
+        CompletionRequest.parse(json.dumps({"prompt": prompt}).encode())
+
+
+def test_a_body_saved_with_a_byte_order_mark():
+    assert ChatRequest.parse(json.dumps(HELLO).encode("utf-8-sig")) == parse()

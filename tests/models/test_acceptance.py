@@ -9,7 +9,8 @@ import numpy as np
 import pytest
 from scipy.stats import chisquare
 
-from sdcp_models import acceptance
+from sdcp.protocol.draws import noise_keys
+from sdcp_models import acceptance, noise
 from sdcp_models.runner import LoadedModel
 from sdcp_models.sampling import Distribution
 from tests.models.client import Client, positional, verify
@@ -163,3 +164,59 @@ def test_the_additional_token_uses_the_draw_after_the_accepted_ones():
 
     assert call([0, 1], [0, 0.9], [0, 0.99, 0]) == {"accepted": 1, "token": 2}
     assert call([0, 0], [0, 0], [0, 0, 0.6]) == {"accepted": 2, "token": 1}
+
+
+# Rule 65280
+
+
+def sample_with_noise(q, length, sampling, m):
+    """A continuation of token 0 for each of TRIALS seeds, and how many drafts were accepted."""
+    target, drafter, accepted = bigram_client(P), bigram_client(q), 0
+    texts = [[0] for _ in range(TRIALS)]
+    while active := [(seed, text) for seed, text in enumerate(texts) if len(text) <= length]:
+        for seed, text in active:
+            keys, draft = noise_keys(seed, len(text), m + 1), []
+            if m:
+                call = positional("draft", "s", [], text, m=m, sampling=sampling, noise_keys=keys)
+                draft = drafter.call(call)["tokens"]
+            call = verify("s", [], text, draft, rule=65280, sampling=sampling, noise_keys=keys)
+            verdict = target.call(call)
+            text += [*draft[: verdict["accepted"]], verdict["token"]]
+            accepted += verdict["accepted"]
+    return np.array([text[1 : length + 1] for text in texts]), accepted
+
+
+def test_shared_noise_samples_the_target_and_no_drafter_changes_a_seeds_text():
+    texts, accepted = sample_with_noise(Q, 3, {}, m=2)
+    assert 0 < accepted < 2 * TRIALS
+    law = np.einsum("a,ab,bc->abc", P[0], P, P).ravel()
+    assert fit(texts @ [9, 3, 1], law) > SIGNIFICANCE
+    assert (sample_with_noise(Q, 3, {}, m=0)[0] == texts).all()
+    by_twin, accepted = sample_with_noise(P, 3, {}, m=3)
+    assert (by_twin == texts).all()
+    assert accepted == 3 * TRIALS
+
+
+def test_shared_noise_follows_the_profile():
+    texts, _ = sample_with_noise(Q, 1, {"temperature": 0.5, "top_k": 2}, m=1)
+    assert texts.max() == 1
+    assert fit(texts[:, 0], [25 / 34, 9 / 34]) > SIGNIFICANCE
+
+
+def test_the_chi_square_test_notices_noise_that_is_not_gumbel(monkeypatch):
+    gumbel = noise.gumbel
+    monkeypatch.setattr(noise, "gumbel", lambda key, ids: 0.7 * gumbel(key, ids))
+    assert fit(sample_with_noise(Q, 1, {}, m=0)[0][:, 0], P[0]) < SIGNIFICANCE**3
+
+
+def test_the_noise_is_as_documented():
+    """A change here would change the text of every seed."""
+    (key,) = noise_keys(7, 3, 1)
+    assert (
+        key.to_bytes(8)
+        == hmac.digest(bytes(7) + b"\7", b"SDCP-NOISE-1" + bytes(8) + b"\3", "sha256")[:8]
+    )
+    splitmix64_of_zero = [0xE220A8397B1DCDAF, 0x6E789E6AA1B965F4, 0x06C45D188009454F]
+    uniforms = [((bits >> 12) + 0.5) / 2**52 for bits in splitmix64_of_zero]
+    assert noise.gumbel(0, np.arange(3)) == pytest.approx(-np.log(-np.log(uniforms)), rel=1e-14)
+    assert noise.gumbel(2**64 - 1, np.arange(9))[7] == noise.gumbel(2**64 - 1, np.array([7]))

@@ -2,7 +2,7 @@
 
 from sdcp.protocol.messages import Action, Assignment, Contract, Proposal, Status
 from sdcp.protocol.records import Opening
-from sdcp.protocol.session import Session
+from sdcp.protocol.session import Score, Session
 
 SESSION = bytes(range(16))
 DRAFTER, OTHER_DRAFTER = "https://drafter-1", "https://drafter-2"
@@ -54,6 +54,6 @@ def play(session, tokens, accepted, additional=9, load=0):
     """A whole round. Returns its record."""
     message = proposal(session, tokens, session.drafter)
     assert session.admit(message, session.drafter, VOCAB) is None
-    record = session.judge(message, accepted, additional, load)
+    record = session.judge(message, Score(accepted, additional), load)
     session.apply(record)
     return record

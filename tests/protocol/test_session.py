@@ -8,7 +8,7 @@ from sdcp.protocol import codec, problems
 from sdcp.protocol.audit import find_faults
 from sdcp.protocol.messages import Action, Policy, Sampling
 from sdcp.protocol.records import Fence, Opening, decode_record
-from sdcp.protocol.session import MAX_OUTPUT_TOKENS, Session
+from sdcp.protocol.session import MAX_OUTPUT_TOKENS, Score, Session
 from tests.protocol.samples import (
     DRAFTER,
     OTHER_DRAFTER,
@@ -92,7 +92,7 @@ def test_the_last_verdict_replays_whatever_followed_it(terms):
     retry = proposal(session, [5])
     verdict = play(session, [5], accepted=0).verdict
     if session.phase == Action.SELF_DECODE:
-        session.apply(session.self_decoded(7, load=0))
+        session.apply(session.self_decoded(Score(0, 7), load=0))
     assert session.admit(retry, DRAFTER, VOCAB) == verdict
     with pytest.raises(problems.SessionClosed if session.closed else problems.NotAssigned):
         session.admit(proposal(session, [5]), DRAFTER, VOCAB)
@@ -128,7 +128,7 @@ def test_a_self_decoding_period_ends_with_a_switch_and_leaves_the_counters():
     for loads, phases in [([0, 0, 0], [3, 3, 2]), ([0, 51], [3, 2])]:
         session.begin_self_decoding(load=50)
         for load, phase in zip(loads, phases, strict=True):
-            session.apply(session.self_decoded(7, load))
+            session.apply(session.self_decoded(Score(0, 7), load))
             assert session.phase == phase
     assert (session.round, session.counters) == (6, counters)
     with pytest.raises(problems.Conflict):
@@ -164,7 +164,7 @@ def test_a_successor_rebuilds_the_session_from_its_records(steps):
         if session.phase == Action.SWITCH:
             session.assign(assignment(session))
         if session.phase == Action.SELF_DECODE:
-            records.append(session.self_decoded(7, load))
+            records.append(session.self_decoded(Score(0, 7), load))
             session.apply(records[-1])
         elif not session.closed:
             records.append(play(session, [5], int(accepted), load=load))
@@ -172,7 +172,7 @@ def test_a_successor_rebuilds_the_session_from_its_records(steps):
     successor = Session(SESSION, 1, session.opening, stored)
     assert successor.output_from(1) == session.output_from(1)
     assert (successor.counters, successor.m_cap) == (session.counters, session.m_cap)
-    assert successor.self_decoded(7, 0) == session.self_decoded(7, 0)
+    assert successor.self_decoded(Score(0, 7), 0) == session.self_decoded(Score(0, 7), 0)
     assert not list(find_faults(SESSION, Fence(epoch=1, owner="x"), session.opening, stored))
 
 

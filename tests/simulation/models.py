@@ -1,5 +1,6 @@
 """A toy language model that answers the real call interface from the KV that it was sent."""
 
+import math
 import struct
 from bisect import bisect_right
 from hashlib import sha256
@@ -15,6 +16,7 @@ VOCAB = 16
 TARGET = sha256(b"target").digest()
 TOKENIZER = sha256(b"tokenizer").digest()
 IDLE_S = 8
+PLAIN_SAMPLING = {"temperature": 1, "top_k": 0}
 FREE_ROWS = 12  # beyond these, a pass grows with its rows
 
 
@@ -33,9 +35,18 @@ def greedy(tokens):
     return distribution(tokens).index(1.0)
 
 
+def logprob(tokens, token):
+    return math.log(distribution(tokens, PLAIN_SAMPLING)[token])
+
+
 def pick(weights, draw):
     cumulative = list(accumulate(weights))
     return bisect_right(cumulative, draw * cumulative[-1])
+
+
+def noisy_pick(weights, key):
+    """Like rule 65280, a function of the distribution and the key alone."""
+    return pick(weights, key / 2**64 % 1)
 
 
 class ToyServer:
@@ -82,18 +93,30 @@ class ToyServer:
     def _verify(self, kv, call, q):
         prefix, draft = list(kv), list(call["draft"])
         kv += draft
-        sampling = call["sampling"] if call["rule"] == 2 else None
+        accepted, token = self._accept(prefix, draft, call, q)
+        result = {"accepted": accepted, "token": token}
+        if call["logprobs"] is not None:
+            emitted = [*draft[:accepted], token]
+            result["logprobs"] = [
+                {"ids": [token], "values": [logprob(prefix + emitted[:i], token)]}
+                for i, token in enumerate(emitted)
+            ]
+        return ModelMessage(result)
+
+    def _accept(self, prefix, draft, call, q):
+        sampling = call["sampling"] if call["rule"] != 1 else None
         rows = q and np.frombuffer(q.to_dense(), "<f4").reshape(-1, VOCAB).tolist()
         for i, token in enumerate([*draft, None]):
             p = distribution(prefix + draft[:i], sampling)
-            if sampling is None:
-                if token is None or not p[token]:
-                    return ModelMessage({"accepted": i, "token": p.index(1.0)})
+            if call["rule"] != 2:
+                own = noisy_pick(p, call["noise_keys"][i]) if sampling else p.index(1.0)
+                if token != own:
+                    return i, own
             elif token is None or call["accept_draws"][i] >= p[token] / rows[i][token]:
                 if token is not None:
                     residual = [max(0, a - b) for a, b in zip(p, rows[i], strict=True)]
                     p = residual if any(residual) else p
-                return ModelMessage({"accepted": i, "token": pick(p, call["token_draws"][i])})
+                return i, pick(p, call["token_draws"][i])
         raise AssertionError("unreachable")
 
     def _draft(self, kv, call, _):
@@ -102,11 +125,16 @@ class ToyServer:
         confidence = max(0.5, 1 - self._error)  # a poor model is also too sure of itself
         while len(tokens) < call["m"] and confidence ** len(tokens) >= floors[len(tokens)]:
             rows.append(distribution(kv + tokens, call["sampling"], self._error))
-            tokens.append(pick(rows[-1], call["draws"][len(tokens)] if call["sampling"] else 0.5))
+            if keys := call.get("noise_keys"):
+                tokens.append(noisy_pick(rows[-1], keys[len(tokens)]))
+            else:
+                tokens.append(
+                    pick(rows[-1], call["draws"][len(tokens)] if "draws" in call else 0.5)
+                )
             if tokens[-1] in call["stop"]:
                 break
         kv += tokens[:-1]
-        q = call["sampling"] and QRows.from_dense(np.array(rows, "<f4").tobytes(), VOCAB)
+        q = call.get("draws") and QRows.from_dense(np.array(rows, "<f4").tobytes(), VOCAB)
         return ModelMessage({"tokens": tokens}, q)
 
 

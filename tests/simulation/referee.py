@@ -7,10 +7,11 @@ from dataclasses import dataclass, field
 
 from sdcp.protocol import codec
 from sdcp.protocol.digests import extend_digest, prompt_digest
+from sdcp.protocol.draws import noise_keys
 from sdcp.protocol.identity import parse_session_id
 from sdcp.protocol.messages import CLOSED, Action, Output, Verdict
 from sdcp.protocol.records import Failure, Fence, Opening, Round, decode_record, epoch_of
-from tests.simulation.models import greedy
+from tests.simulation.models import PLAIN_SAMPLING, distribution, greedy, logprob, noisy_pick
 
 
 class Violation(AssertionError):
@@ -35,7 +36,10 @@ class Log:
 
     def must_be_greedy(self, round_):
         begun = [policy.sampling for policy in self.policies if policy.from_round <= round_]
-        return self.opening.contract.rule == 1 or (begun and begun[-1].top_k == 1)
+        sampling = self.opening.contract.sampling
+        if begun:
+            return begun[-1].top_k == 1
+        return sampling is None or sampling.temperature_milli == 0
 
 
 class Referee:
@@ -62,6 +66,11 @@ class Referee:
             log = self.logs[output.session]
             logged = log.tokens[output.start - 1 :][: len(output.tokens)]
             require(logged == output.tokens, "output was released before its append")
+            if log.opening.options.logprobs is not None:
+                text = log.opening.prompt + log.tokens
+                first = len(log.opening.prompt) + output.start - 1
+                expected = [[logprob(text[:at], token)] for at, token in enumerate(logged, first)]
+                require([p.values for p in output.logprobs or []] == expected, "wrong logprobs")
             require(not output.final or output.finish == log.ending, "an early final output")
 
     def _on_fence(self, session, fence):
@@ -97,6 +106,10 @@ class Referee:
                 expected = greedy(log.opening.prompt + log.tokens)
                 cause = "the policy was not applied" if log.policies else "not the target's token"
                 require(token == expected, cause)
+            elif contract.rule == 65280:
+                (key,) = noise_keys(contract.sampling.seed, len(log.tokens) + 1, 1)
+                p = distribution(log.opening.prompt + log.tokens, PLAIN_SAMPLING)
+                require(token == noisy_pick(p, key), "not the token that the seed gives")
             log.tokens.append(token)
         log.digest = extend_digest(log.digest, verdict.emitted)
         require((verdict.committed, verdict.digest) == (len(log.tokens), log.digest), "a bad chain")

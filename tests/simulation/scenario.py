@@ -2,13 +2,13 @@
 
 import asyncio
 import logging
-from contextlib import suppress
+from contextlib import asynccontextmanager, suppress
 from random import Random
 
-from sdcp.frontend.answers import Answer
 from sdcp.frontend.contracts import default_contract
+from sdcp.frontend.reader import SessionReader
 from sdcp.protocol.extensions import SessionRequest
-from sdcp.protocol.messages import Action, ContractSampling, Sampling
+from sdcp.protocol.messages import Action, ContractSampling, Options, Sampling
 from sdcp.protocol.problems import Problem
 from tests.simulation.models import TARGET, TOKENIZER, VOCAB
 from tests.simulation.referee import require
@@ -31,6 +31,17 @@ def session_request(rng, max_new, temperature_milli=0, speculate=True, prompt_le
         prompt=[rng.randrange(VOCAB) for _ in range(prompt_length)],
         speculate=speculate,
     )
+
+
+@asynccontextmanager
+async def reading(node, routers, request):
+    """A client's request, as a front end serves it."""
+    reader = SessionReader(node, routers, request)
+    await reader.create()
+    try:
+        yield reader
+    finally:
+        reader.abandon()
 
 
 def simulate(seed, verbose=False):
@@ -123,14 +134,19 @@ async def _client(world, number):
     request = session_request(
         rng, rng.randint(1, 40), rng.choice([0, 1000]), speculate, rng.randint(1, 30), **terms
     )
+    if request.contract.sampling and rng.random() < 0.3:  # section 6.4's own use of a seed
+        request = request.model_copy(
+            update={"contract": request.contract.model_copy(update={"rule": 2})}
+        )
+    request = request.model_copy(update={"options": Options(logprobs=rng.choice([None, 0]))})
     hang_up_after = rng.randint(1, 20) if rng.random() < 0.15 else None
     await asyncio.sleep(rng.uniform(0.5, FAULTS_END_S - 2))
-    if request.contract.rule == 2 and rng.random() < 0.6:
+    if request.contract.rule != 1 and rng.random() < 0.6:
         node.spawn(_change_policy(world, routers, request.session))
 
     received, accepted = [], False
     try:
-        async with Answer(node, routers, request) as answer:
+        async with reading(node, routers, request) as answer:
             accepted = True
             async for output in answer.outputs():
                 received += output.tokens

@@ -71,7 +71,7 @@ def replay_draws_again(monkeypatch):
         prefix = self.session.opening.prompt + self.session.output[: replay.committed - 1]
         twin = LiveSession(self._verifier, self.session, self.writer)
         twin._kv = KvCursor(self._node, self._verifier.queue, prefix)
-        _, token = await twin._score(replay.round, self.session.sampling(replay.round))
+        token = (await twin._score(replay.round, self.session.sampling(replay.round))).token
         return replay.model_copy(update={"emitted": [*replay.emitted[:-1], token]})
 
     monkeypatch.setattr(LiveSession, "verify", redraw)

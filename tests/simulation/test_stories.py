@@ -6,14 +6,13 @@ from functools import wraps
 
 import pytest
 
-from sdcp.frontend.answers import Answer
-from sdcp.protocol.messages import Action, Sampling
+from sdcp.protocol.messages import Action, Options, Sampling
 from sdcp.protocol.problems import Overloaded, Unavailable
 from sdcp.protocol.records import Fence, Opening, Round
 from sdcp.roles.common.commit_log import CommitLogs
 from sdcp.tuning import Limits
 from tests.simulation.models import greedy
-from tests.simulation.scenario import is_idle, session_request
+from tests.simulation.scenario import is_idle, reading, session_request
 from tests.simulation.store import SimulatedStore
 from tests.simulation.world import TIMING, World
 
@@ -40,7 +39,7 @@ def story(**cluster):
 async def ask(world, request, meanwhile=None):
     """The tokens and the final message. `meanwhile` is awaited after the first tokens."""
     tokens = []
-    async with Answer(*world.front_end(), request) as answer:
+    async with reading(*world.front_end(), request) as answer:
         async for output in answer.outputs():
             tokens += output.tokens
             if meanwhile:
@@ -78,6 +77,19 @@ async def test_a_ladder_that_runs_out_fails_the_session(world):
     _, final = await ask(world, request)
     assert final.finish == Action.FAIL
     assert "fallback" in final.reason
+
+
+@story(timing=TIMING.model_copy(update={"abandon_s": 2}), drafters=[])
+async def test_only_a_background_session_outlasts_its_reader(world):
+    attended = session_request(world.rng, 100)
+    background = session_request(world.rng, 100).model_copy(
+        update={"options": Options(background=True)}
+    )
+    for request in (attended, background):
+        await world.front_end()[1].create(request)
+    await asyncio.sleep(12)
+    endings = [world.referee.logs[request.session].ending for request in (attended, background)]
+    assert endings == [Action.FAIL, Action.FINISH]
 
 
 @story(drafters=[USELESS, GOOD])

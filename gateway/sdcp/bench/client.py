@@ -1,9 +1,8 @@
 """Streams one chat completion and times it."""
 
 import json
-import os
 import time
-from collections.abc import AsyncIterator, Callable, Mapping
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from typing import Any, Self
@@ -12,9 +11,23 @@ import aiohttp
 
 from sdcp.errors import UserError
 
+Message = dict[str, str]
+
+
+def user_turn(text: str) -> Message:
+    return {"role": "user", "content": text}
+
+
+@dataclass(frozen=True, slots=True)
+class Endpoint:
+    url: str  # with or without /v1
+    key: str | None = None
+    trust: aiohttp.Fingerprint | bool = True
+
 
 @dataclass(frozen=True, slots=True)
 class Reply:
+    text: str
     tokens: int
     first_token_s: float
     decoded_tokens: int  # those that came after the first text
@@ -24,17 +37,16 @@ class Reply:
 
 
 class ChatClient:
-    """The URL may end in /v1 or not. SDCP_API_KEY, if set, is sent as the bearer token."""
-
-    def __init__(self, url: str, model: str | None = None) -> None:
-        self._url = url.rstrip("/").removesuffix("/v1") + "/v1"
+    def __init__(self, endpoint: Endpoint, model: str | None = None) -> None:
+        self._endpoint = endpoint
+        self._url = endpoint.url.rstrip("/").removesuffix("/v1") + "/v1"
         self._model = model
 
     async def __aenter__(self) -> Self:
-        key = os.environ.get("SDCP_API_KEY")
+        key = self._endpoint.key
         self._http = aiohttp.ClientSession(
             headers={"Authorization": f"Bearer {key}"} if key else None,
-            connector=aiohttp.TCPConnector(limit=0, force_close=True),
+            connector=aiohttp.TCPConnector(limit=0, force_close=True, ssl=self._endpoint.trust),
             timeout=aiohttp.ClientTimeout(sock_connect=10, sock_read=900),
         )
         return self
@@ -44,19 +56,20 @@ class ChatClient:
 
     async def ask(
         self,
-        prompt: str,
+        messages: Sequence[Message],
         options: Mapping[str, Any],
-        on_text: Callable[[str], None] = lambda _: None,
+        on_text: Callable[[dict[str, Any]], None] = lambda _: None,
     ) -> Reply:
+        """`on_text` gets each chunk's choice, if that has any text."""
         body = {
             "model": await self._model_name(),
-            "messages": [{"role": "user", "content": prompt}],
+            "messages": messages,
             "stream": True,
             "stream_options": {"include_usage": True},
             **options,
         }
         started = time.perf_counter()
-        arrivals: list[tuple[float, int]] = []
+        arrivals: list[tuple[float, str]] = []
         usage = None
         async with self._request("POST", "chat/completions", body) as response:
             async for line in response.content:
@@ -69,8 +82,8 @@ class ChatClient:
                 usage = chunk.get("usage") or usage
                 for choice in chunk.get("choices") or []:
                     if text := choice.get("delta", {}).get("content"):
-                        arrivals.append((time.perf_counter() - started, len(text)))
-                        on_text(text)
+                        arrivals.append((time.perf_counter() - started, text))
+                        on_text(choice)
         if usage is None:
             raise UserError(f"{self._url} sent no usage, so its tokens cannot be counted.")
         return _reply(arrivals, time.perf_counter() - started, usage)
@@ -91,6 +104,8 @@ class ChatClient:
                 if not response.ok:
                     is_json = response.content_type == "application/json"
                     reason = _message(await response.json()) if is_json else response.reason
+                    if response.status == 401:
+                        reason = "set SDCP_API_KEY to one of its keys."
                     raise UserError(f"{url} answered {response.status}: {reason}")
                 yield response
         except (aiohttp.InvalidURL, aiohttp.NonHttpUrlClientError) as error:
@@ -106,13 +121,15 @@ def _message(body: Any) -> object:
     return error.get("message", error) if isinstance(error, dict) else error
 
 
-def _reply(arrivals: list[tuple[float, int]], total_s: float, usage: Any) -> Reply:
+def _reply(arrivals: list[tuple[float, str]], total_s: float, usage: Any) -> Reply:
     tokens = usage["completion_tokens"]
-    first_s, first_length = arrivals[0] if arrivals else (total_s, 1)
+    text = "".join(piece for _, piece in arrivals)
+    first_s, first_piece = arrivals[0] if arrivals else (total_s, "")
     # A speculating server can send several tokens in its first chunk. They took no decoding
     # time, so they must not count as decoded; their number is estimated from their length.
-    in_first = max(1, round(tokens * first_length / (sum(n for _, n in arrivals) or 1)))
+    in_first = max(1, round(tokens * len(first_piece) / len(text)) if text else tokens)
     details = usage.get("completion_tokens_details") or {}
     accepted = details.get("accepted_prediction_tokens") or 0
     drafted = accepted + (details.get("rejected_prediction_tokens") or 0)
-    return Reply(tokens, first_s, max(0, tokens - in_first), total_s - first_s, accepted, drafted)
+    decoded = max(0, tokens - in_first)
+    return Reply(text, tokens, first_s, decoded, total_s - first_s, accepted, drafted)

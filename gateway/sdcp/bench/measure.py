@@ -9,13 +9,13 @@ from itertools import cycle, islice
 from statistics import median
 from typing import Any
 
-from sdcp.bench.client import ChatClient, Reply
+from sdcp.bench.client import ChatClient, Endpoint, Reply, user_turn
 
 
 @dataclass(frozen=True, slots=True)
 class System:
     name: str
-    url: str
+    endpoint: Endpoint
     model: str | None = None
     speculate: bool = True
 
@@ -66,15 +66,18 @@ async def measure(
     """A row for each number of streams and system. Each figure is the median over the runs."""
 
     async def ask(client: ChatClient, system: System, prompt: str) -> Reply:
-        reply = await client.ask(prompt, workload.options(system))
+        reply = await client.ask([user_turn(prompt)], workload.options(system))
         on_reply()
         return reply
 
     rows = []
     async with AsyncExitStack() as stack:
-        clients = [await stack.enter_async_context(ChatClient(s.url, s.model)) for s in systems]
+        clients = [
+            await stack.enter_async_context(ChatClient(s.endpoint, s.model)) for s in systems
+        ]
         for client, system in zip(clients, systems, strict=True):
-            await client.ask("Count to ten.", workload.options(system) | {"max_tokens": 16})
+            warm_up = workload.options(system) | {"max_tokens": 16}
+            await client.ask([user_turn("Count to ten.")], warm_up)
         for streams in workload.streams:
             runs = [[_Run() for _ in range(workload.runs)] for _ in systems]
             for number in range(workload.runs):

@@ -8,10 +8,11 @@ from typing import Annotated
 import typer
 from rich.progress import Progress
 
+from sdcp.bench.client import Endpoint
 from sdcp.bench.measure import System, Workload, measure
 from sdcp.bench.prompts import BUILT_IN, read_prompts
 from sdcp.bench.report import COLUMNS, prepare_folder, write_report
-from sdcp.cli.common import ApiUrl, AsJson, err, operator_config, print_table
+from sdcp.cli.common import ApiUrl, AsJson, endpoint, err, print_table
 
 
 def bench(
@@ -32,10 +33,10 @@ def bench(
 ) -> None:
     """Measure time to first token and tokens a second, for any OpenAI-compatible server."""
     texts = (read_prompts(prompts) if prompts else BUILT_IN)[:limit]
-    systems = [System(url or "sdcp", url or operator_config().api.url, model)]
+    systems = [System(url or "sdcp", endpoint(url), model)]
     if baseline:
-        systems.append(System("no speculation", systems[0].url, model, speculate=False))
-    systems += [System(address, address) for address in peer or []]
+        systems.append(System("no speculation", systems[0].endpoint, model, speculate=False))
+    systems += [System(address, Endpoint(address)) for address in peer or []]
     if report:
         prepare_folder(report)
     workload = Workload(texts, streams or [1], max_tokens, temperature, runs)

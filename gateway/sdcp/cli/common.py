@@ -1,16 +1,19 @@
 """Options and output that several commands share."""
 
 import asyncio
+import os
 from collections.abc import Awaitable, Callable
 from pathlib import Path
-from typing import Annotated, TypeVar
+from typing import Annotated, Any, TypeVar
 
 import rich.console
 import typer
 from rich.table import Table
 
+from sdcp.bench.client import Endpoint
 from sdcp.cluster.config import Config, load_config
 from sdcp.cluster.console import Console
+from sdcp.cluster.exposure import own_trust, read_keys
 from sdcp.cluster.home import Home
 
 T = TypeVar("T")
@@ -25,6 +28,30 @@ ApiUrl = Annotated[
     str | None,
     typer.Option("--url", help="An OpenAI-compatible server. Default: the local cluster."),
 ]
+ApiKeys = Annotated[Path | None, typer.Option(help="A file of API keys, one a line.")]
+TlsCert = Annotated[Path | None, typer.Option(help="Serve the API over HTTPS, with this PEM.")]
+TlsKey = Annotated[Path | None, typer.Option(help="The certificate's key.")]
+AllowUnauthenticated = Annotated[
+    bool,
+    typer.Option("--allow-unauthenticated", help="Let the API leave loopback without keys."),
+]
+
+
+def api_guards(
+    keys: Path | None, cert: Path | None, key: Path | None, allow_unauthenticated: bool
+) -> dict[str, Any]:
+    """Those four flags as settings."""
+    guards = {"keys_file": keys, "tls": {"cert": cert, "key": key}}
+    return guards | {"allow_unauthenticated": allow_unauthenticated or None}
+
+
+def endpoint(url: str | None) -> Endpoint:
+    """The key is SDCP_API_KEY or, for the local cluster, the first of its own."""
+    key = os.environ.get("SDCP_API_KEY", "").strip()
+    if url:
+        return Endpoint(url, key)
+    api = operator_config().api
+    return Endpoint(api.url, key or next(iter(read_keys(api)), None), own_trust(api))
 
 
 def operator_config(file: Path | None = None) -> Config:

@@ -1,43 +1,27 @@
 """`sdcp generate`."""
 
 import asyncio
-import re
-from typing import Annotated, Any
 
-import typer
-
-from sdcp.bench.client import ChatClient, Reply
-from sdcp.cli.common import ApiUrl, err, operator_config
-
-# A model's text must not be able to drive the terminal.
-_CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+from sdcp.bench.client import ChatClient, Reply, user_turn
+from sdcp.cli.common import ApiUrl, endpoint
+from sdcp.cli.terminal import MaxTokens, Seed, ShowRounds, Speculate, Temperature, Terminal
 
 
 def generate(
     prompt: str,
     url: ApiUrl = None,
-    max_tokens: Annotated[int, typer.Option(min=1)] = 256,
-    temperature: Annotated[float, typer.Option(min=0, help="0 is greedy.")] = 0,
-    speculate: Annotated[bool, typer.Option(help="Off: the target decodes alone.")] = True,
+    max_tokens: MaxTokens = 256,
+    temperature: Temperature = 0,
+    seed: Seed = None,
+    speculate: Speculate = True,
+    show_rounds: ShowRounds = False,
 ) -> None:
     """Stream the answer to one prompt. The figures go to standard error."""
-    options: dict[str, Any] = {"max_tokens": max_tokens, "temperature": temperature}
-    if not speculate:
-        options["sdcp"] = {"speculate": False}
-
-    def show(text: str) -> None:
-        print(_CONTROL_CHARACTERS.sub("", text), end="", flush=True)
+    terminal = Terminal(max_tokens, temperature, seed, speculate, show_rounds)
+    server = endpoint(url)
 
     async def ask() -> Reply:
-        async with ChatClient(url or operator_config().api.url) as client:
-            return await client.ask(prompt, options, show)
+        async with ChatClient(server) as client:
+            return await terminal.show_answer(client, [user_turn(prompt)])
 
-    reply = asyncio.run(ask())
-    print(flush=True)
-    figures = [f"{reply.tokens} tokens", f"first after {reply.first_token_s:.2f} s"]
-    if reply.decoded_tokens:
-        figures.append(f"then {reply.decoded_tokens / reply.decode_s:.1f} tokens/s")
-    if reply.drafted:
-        share = f"{reply.accepted / reply.drafted:.0%}"
-        figures.append(f"{reply.accepted} of {reply.drafted} drafts accepted ({share})")
-    err.print("\n" + ", ".join(figures), style="dim")
+    terminal.show_figures(asyncio.run(ask()))

@@ -6,7 +6,7 @@ from typing import cast
 
 import typer
 
-from sdcp.cli import audit, bench, certs, down, generate, logs, serve, sessions, status, up
+from sdcp.cli import audit, bench, certs, chat, down, generate, logs, serve, sessions, status, up
 from sdcp.errors import UserError
 from sdcp.protocol.problems import Problem
 
@@ -15,8 +15,9 @@ app = typer.Typer(
     no_args_is_help=True,
     pretty_exceptions_enable=False,
 )
-for command in (up.up, down.down, status.status, logs.logs, generate.generate, bench.bench):
+for command in (up.up, down.down, status.status, logs.logs, generate.generate, chat.chat):
     app.command()(command)
+app.command()(bench.bench)
 app.add_typer(sessions.app, name="sessions")
 app.command(context_settings=sessions.IDS_MAY_START_WITH_A_DASH)(audit.audit)
 app.command()(serve.serve)

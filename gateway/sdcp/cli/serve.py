@@ -10,7 +10,7 @@ import typer
 from aiohttp import web
 
 from sdcp.adapters.envoy import envoy_config, exec_envoy
-from sdcp.cli.common import ConfigFile
+from sdcp.cli.common import AllowUnauthenticated, ApiKeys, ConfigFile, TlsCert, TlsKey, api_guards
 from sdcp.cli.wiring import (
     CONFIG_VARIABLE,
     ROLE_VARIABLE,
@@ -20,6 +20,7 @@ from sdcp.cli.wiring import (
 )
 from sdcp.cluster.checkpoints import fetch
 from sdcp.cluster.config import Config, load_config, required
+from sdcp.cluster.exposure import check_exposure, read_keys, server_context
 from sdcp.cluster.preflight import check_port
 from sdcp.protocol.identity import Role
 
@@ -40,14 +41,21 @@ def serve(
     router: Annotated[list[str] | None, typer.Option(help="A router's URI. May repeat.")] = None,
     cache: Annotated[list[str] | None, typer.Option(help="A cache's URI. May repeat.")] = None,
     triton: Annotated[str | None, typer.Option(help="Triton's gRPC HOST:PORT.")] = None,
+    api_keys: ApiKeys = None,
+    tls_cert: TlsCert = None,
+    tls_key: TlsKey = None,
+    allow_unauthenticated: AllowUnauthenticated = False,
 ) -> None:
     """Run one gateway in the foreground. SIGTERM hands its sessions on, then stops it."""
     flags = {"uri": uri, "listen": listen, "routers": router or None, "caches": cache or None}
-    settings = load_config(config, flags | {"triton": {"address": triton}})
+    guards = api_guards(api_keys, tls_cert, tls_key, allow_unauthenticated)
+    settings = load_config(config, flags | {"triton": {"address": triton}, "api": guards})
     check_settings(Role(role), settings)
     default = settings.api.url if role == Served.FRONTEND else required(settings.uri, "uri")
     address = urlsplit(f"//{settings.listen}" if settings.listen else default)
     host, port = address.hostname or "", address.port or 443
+    if role == Served.FRONTEND:
+        check_exposure(settings.api, host)
     ip = check_port(host, port, "pass another address with --listen")
     if role == Served.FRONTEND:
         start_logging()
@@ -61,12 +69,16 @@ def serve(
 
 async def _serve_api(settings: Config, host: str, port: int) -> None:
     # Imported here, because transformers takes a second that no other command needs.
+    from sdcp.frontend.access import Keys
+    from sdcp.frontend.answers import Answers
     from sdcp.frontend.api import Api
     from sdcp.frontend.vocabulary import Vocabulary
 
     checkpoint = fetch(settings.api.model, weights=False)
     name, vocabulary = settings.api.name or checkpoint.name, Vocabulary(checkpoint.folder)
-    api = Api(build_node(settings), name, vocabulary, checkpoint.tokenizer_digest)
+    node = build_node(settings)
+    answers = Answers(node, name, vocabulary, checkpoint.tokenizer_digest)
+    api = Api(node, answers, Keys(read_keys(settings.api)))
     runner = web.AppRunner(
         api.application(),
         handler_cancellation=True,  # a client that hangs up cancels its session
@@ -77,6 +89,7 @@ async def _serve_api(settings: Config, host: str, port: int) -> None:
     for number in (signal.SIGINT, signal.SIGTERM):
         asyncio.get_running_loop().add_signal_handler(number, stop.set)
     await runner.setup()
-    await web.TCPSite(runner, host, port, backlog=1024).start()
+    tls = server_context(settings.api)
+    await web.TCPSite(runner, host, port, ssl_context=tls, backlog=1024).start()
     await stop.wait()
     await runner.cleanup()

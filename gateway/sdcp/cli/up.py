@@ -11,7 +11,16 @@ from typing import Annotated
 import typer
 from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
 
-from sdcp.cli.common import ConfigFile, err, out
+from sdcp.cli.common import (
+    AllowUnauthenticated,
+    ApiKeys,
+    ConfigFile,
+    TlsCert,
+    TlsKey,
+    api_guards,
+    err,
+    out,
+)
 from sdcp.cli.wiring import start_logging
 from sdcp.cluster import preflight
 from sdcp.cluster.config import Config, load_config
@@ -32,14 +41,20 @@ def up(
     drafters: Annotated[int | None, typer.Option(help="Default: one for each --draft.")] = None,
     routers: Annotated[int | None, typer.Option(help="Default: 1.")] = None,
     etcd_nodes: Annotated[int | None, typer.Option(help="Default: 1.")] = None,
+    host: Annotated[str | None, typer.Option(help="The API's address. Default: loopback.")] = None,
     port: Annotated[int | None, typer.Option(help="The API's port. Default: 8080.")] = None,
+    api_keys: ApiKeys = None,
+    tls_cert: TlsCert = None,
+    tls_key: TlsKey = None,
+    allow_unauthenticated: AllowUnauthenticated = False,
     config: ConfigFile = None,
     detach: Annotated[bool, typer.Option("--detach", help="Return once it answers.")] = False,
 ) -> None:
     """Start a cluster on this machine and supervise it."""
     local = {"target": target, "drafts": draft or None, "verifiers": verifiers, "routers": routers}
     local |= {"drafters": drafters, "etcd_nodes": etcd_nodes}
-    settings = load_config(config, {"local": local, "api": {"port": port}})
+    guards = api_guards(api_keys, tls_cert, tls_key, allow_unauthenticated)
+    settings = load_config(config, {"local": local, "api": {"host": host, "port": port} | guards})
     if 0 < len(settings.local.drafter_models()) < len(settings.local.drafts):
         raise UserError("--drafters is less than the number of draft models. Leave it out.")
     home = Home.from_environment()

@@ -50,6 +50,8 @@ def _host_and_port(text: str) -> str:
 
 BaseUri = Annotated[str, AfterValidator(base_uri)]
 HostPort = Annotated[str, AfterValidator(_host_and_port)]
+# For files that commands read later, from any folder.
+AbsolutePath = Annotated[Path, AfterValidator(lambda path: path.expanduser().absolute())]
 
 
 class Etcd(Section):
@@ -63,16 +65,24 @@ class Triton(Section):
     tls: TlsFiles | None = None
 
 
+class ApiTls(Section):
+    cert: AbsolutePath
+    key: AbsolutePath
+
+
 class Api(Section):
     host: str = "127.0.0.1"
     port: Annotated[int, Field(ge=1, le=65535)] = 8080
     model: str = DEFAULT_TARGET
     name: str | None = None
+    keys_file: AbsolutePath | None = None
+    tls: ApiTls | None = None
+    allow_unauthenticated: bool = False
 
     @property
     def url(self) -> str:
         host = f"[{self.host}]" if ":" in self.host else self.host
-        return f"http://{host}:{self.port}"
+        return f"http{'s' * bool(self.tls)}://{host}:{self.port}"
 
 
 class Local(Section):

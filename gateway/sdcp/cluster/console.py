@@ -10,6 +10,7 @@ import aiohttp
 from sdcp.adapters.etcd import EtcdStore
 from sdcp.adapters.http_client import Http2Transport
 from sdcp.cluster.config import Config, required
+from sdcp.cluster.exposure import own_trust
 from sdcp.cluster.home import Member
 from sdcp.protocol.extensions import Usage
 from sdcp.protocol.identity import Role
@@ -84,7 +85,10 @@ class Console:
 
     async def _frontend_usage(self, uri: str) -> Usage:
         timeout = aiohttp.ClientTimeout(self._timeout_s)
-        async with aiohttp.request("GET", f"{uri}/health", timeout=timeout) as response:
+        async with (
+            aiohttp.ClientSession(timeout=timeout) as http,
+            http.get(f"{uri}/health", ssl=own_trust(self.config.api)) as response,
+        ):
             response.raise_for_status()
             requests = (await response.json())["requests"]
         return Usage(

@@ -13,6 +13,7 @@ from find_libpython import find_libpython
 
 from sdcp.cluster.checkpoints import Checkpoint, fetch
 from sdcp.cluster.config import LOOKUP, Config
+from sdcp.cluster.exposure import check_exposure
 from sdcp.errors import UserError
 
 SUPPORTED_PYTHONS = ((3, 11), (3, 12))
@@ -25,6 +26,7 @@ def prepare(config: Config) -> dict[str, Checkpoint]:
     """Check the machine, download the models, and return them by name."""
     check_python()
     find_etcd()
+    check_exposure(config.api, config.api.host)
     check_port(config.api.host, config.api.port, "pass another with --port")
     local = config.local
     models = [local.target] * local.verifiers + [m for m in local.drafter_models() if m != LOOKUP]

@@ -1,112 +1,159 @@
-"""Starts a session and follows its output, from verifier to verifier (section 6.7)."""
+"""Starts the answer to a request, and finds one again by its id."""
 
 import asyncio
-from collections.abc import AsyncGenerator, Awaitable, Callable
+import hmac
+import time
 from contextlib import suppress
 from functools import partial
-from typing import TypeVar
 
-from sdcp.protocol.digests import extend_digest, prompt_digest
-from sdcp.protocol.extensions import Location, SessionRequest
-from sdcp.protocol.messages import Output
-from sdcp.protocol.problems import Overloaded, Problem, Unavailable
-from sdcp.roles.common.node import Node, Signal, backoff, now
-from sdcp.roles.common.peers import Routers, VerifierClient
+from sdcp.frontend.access import ownership
+from sdcp.frontend.answer import Answer
+from sdcp.frontend.api_errors import ApiError
+from sdcp.frontend.contracts import default_contract
+from sdcp.frontend.reader import SessionReader, persist
+from sdcp.frontend.requests import ChatRequest, CompletionRequest, Prompt
+from sdcp.frontend.terms import Terms, id_prefix
+from sdcp.frontend.vocabulary import Vocabulary
+from sdcp.protocol import codec
+from sdcp.protocol.extensions import SessionRequest
+from sdcp.protocol.identity import SESSION_ID_BYTES, parse_session_id
+from sdcp.protocol.messages import StatusRole
+from sdcp.protocol.problems import NotFound
+from sdcp.roles.common.node import Node
+from sdcp.roles.common.peers import Routers
 
-T = TypeVar("T")
+Request = ChatRequest | CompletionRequest
 
 
-class Answer:
-    """Use as `async with`: leaving before the last token cancels the session."""
-
-    def __init__(self, node: Node, routers: Routers, request: SessionRequest) -> None:
+class Answers:
+    def __init__(self, node: Node, model: str, vocabulary: Vocabulary, tokenizer: bytes) -> None:
+        self.model = model
+        self.vocabulary = vocabulary
+        self.routers = Routers(node.transport, node.routers, node.timing.call_timeout_s)
+        self.target: tuple[bytes, int] | None = None  # the model's digest and context
         self._node = node
-        self._routers = routers
-        self._request = request
-        self._ended = False
-        self._epoch_seen = 0
-        self._locating: asyncio.Task[None] | None = None
-        self._moved = Signal()
+        self._tokenizer = tokenizer
 
-    async def __aenter__(self) -> "Answer":
-        self._creating = self._node.spawn(
-            _persist(lambda: self._routers.create(self._request), self._node.timing.stall_s)
+    async def find_target(self) -> None:
+        verifiers = [
+            (status.model, status.context)
+            for status in await self.routers.instances()
+            if status.role == StatusRole.VERIFIER and status.tokenizer == self._tokenizer
+            if status.model and status.context
+        ]
+        # The model in use stays while any verifier has it, and through a gap with none at all.
+        current = [found for found in verifiers if self.target and found[0] == self.target[0]]
+        self.target = max(current or verifiers, default=self.target)
+
+    def known_target(self) -> tuple[bytes, int]:
+        if self.target is None:
+            raise ApiError(503, "No verifier with this model's tokenizer has come up yet.")
+        return self.target
+
+    def check_model(self, name: str | None) -> None:
+        if name not in (None, self.model):
+            message = f"This server has one model, {self.model}."
+            raise ApiError(404, message, "model", "model_not_found")
+
+    async def start(self, request: Request, caller: bytes) -> Answer:
+        self.check_model(request.model)
+        if (choices := request.choices()) > (limit := self._node.limits.choices):
+            message = f"The request asks for {choices} choices, and the limit is {limit}."
+            raise ApiError(400, message, "n")
+        prompts = await asyncio.to_thread(self._prompts, request)
+        first_session = self._node.rng.randbytes(SESSION_ID_BYTES)
+        terms = Terms(
+            first_session=first_session,
+            owner=ownership(caller, first_session),
+            chat=isinstance(request, ChatRequest),
+            model=self.model,
+            created=int(time.time()),
+            prompts=len(prompts),
+            n=request.n,
+            stop=request.stop,
+            include_usage=request.stream_options.include_usage,
+            continuous_usage=request.stream_options.continuous_usage_stats,
+            token_ids=request.sdcp.token_ids,
+            origins=request.sdcp.origins,
         )
-        try:
-            self._location = await asyncio.shield(self._creating)
-        except BaseException:
-            await self.__aexit__()
-            raise
-        return self
+        sessions = [
+            self._session(request, session, prompts[index // request.n], index % request.n)
+            for index, session in enumerate(terms.sessions())
+        ]
+        sessions[0] = sessions[0].model_copy(update={"memo": codec.encode(terms)})
+        answer = self._answer(terms, sessions)
+        await answer.create()
+        return answer
 
-    async def __aexit__(self, *_: object) -> None:
-        if not self._ended:
-            self._node.spawn(self._cancel())
+    async def find(self, answer_id: str, chat: bool, caller: bytes) -> Answer:
+        """Another's answer is refused in the same words as one that does not exist."""
+        with suppress(NotFound):
+            first = await self._recall(_first_session(answer_id, chat))
+            terms = codec.decode(Terms, first.memo) if first.memo else None
+            if terms and terms.id == answer_id and first.contract.tokenizer == self._tokenizer:
+                if not hmac.compare_digest(terms.owner, ownership(caller, first.session)):
+                    raise NotFound("the answer has another owner")
+                others = await asyncio.gather(*map(self._recall, terms.sessions()[1:]))
+                answer = self._answer(terms, [first, *others])
+                await asyncio.gather(*(choice.reader.find() for choice in answer.choices))
+                return answer
+        message = (
+            "There is no such answer for this API key. "
+            f"One is kept for {self._node.timing.retention_s:g} seconds after it ends."
+        )
+        raise ApiError(404, message, code="answer_not_found")
 
-    async def outputs(self) -> AsyncGenerator[Output]:
-        """Each token once and in order, up to the final message."""
-        digest = prompt_digest(self._request.contract, self._request.prompt)
-        received = 0
-        while not self._ended:
-            output = await self._next_output(received + 1)
-            received += len(output.tokens)
-            digest = extend_digest(digest, output.tokens)
-            if output.committed == received and output.digest != digest:
-                raise Problem("the output does not match the verifier's digest")
-            self._ended = output.final
-            yield output
+    async def _recall(self, session: bytes) -> SessionRequest:
+        return await persist(partial(self.routers.recall, session), self._node.timing.stall_s)
 
-    async def _next_output(self, start: int) -> Output:
-        node, timing = self._node, self._node.timing
-        pauses = backoff(0.05, 0.25)
-        heard_at = now()
-        while now() - heard_at < timing.abandon_s:
-            tried, output = self._location, None
-            verifier = VerifierClient(node.transport, tried.verifier, timing.call_timeout_s)
-            with suppress(Problem):
-                output = await verifier.output(self._request.session, start, timing.output_wait_s)
-            if output and output.epoch >= self._epoch_seen:
-                self._epoch_seen, heard_at = output.epoch, now()
-                if output.tokens or output.final:
-                    return output
-            # Silence counts too: a verifier that is cut off may not know that it was replaced.
-            # In the background, so that a slow router never holds up a healthy verifier.
-            if self._locating is None or self._locating.done():
-                if self._locating:
-                    self._locating.result()
-                self._locating = node.spawn(self._relocate())
-            if output is None or output.epoch < self._epoch_seen:
-                await self._moved.wait_for(partial(self._has_left, tried), next(pauses))
-        raise Unavailable(f"no verifier answered for {timing.abandon_s:g} seconds")
+    def _answer(self, terms: Terms, sessions: list[SessionRequest]) -> Answer:
+        readers = [SessionReader(self._node, self.routers, session) for session in sessions]
+        return Answer(terms, readers, self.vocabulary.backend)
 
-    def _has_left(self, location: Location) -> bool:
-        return self._location.epoch != location.epoch
+    def _prompts(self, request: Request) -> list[list[int]]:
+        if isinstance(request, CompletionRequest):
+            return list(map(self._tokens, request.prompt))
+        return [self.vocabulary.encode_chat([m.for_template() for m in request.messages])]
 
-    async def _relocate(self) -> None:
-        try:
-            location: Location = await self._routers.locate(self._request.session)
-        except Problem as problem:
-            if not problem.transient:
-                raise
-        else:
-            if location.epoch >= self._location.epoch:
-                self._location = location
-                self._moved.notify()
+    def _tokens(self, prompt: Prompt) -> list[int]:
+        if not prompt:
+            raise ApiError(400, "The prompt is empty.", "prompt")
+        if isinstance(prompt, str):
+            return self.vocabulary.encode(prompt)
+        if min(prompt) < 0 or max(prompt) >= self.vocabulary.size:
+            raise ApiError(400, f"Token ids run from 0 to {self.vocabulary.size - 1}.", "prompt")
+        return prompt
 
-    async def _cancel(self) -> None:
-        # After the creation, or the cancellation could arrive first and find nothing.
-        with suppress(Unavailable):  # a refusal created nothing, but this outcome is unknown
-            await self._creating
-        session = self._request.session
-        await _persist(lambda: self._routers.cancel(session), self._node.timing.abandon_s)
+    def _session(
+        self, request: Request, session: bytes, prompt: list[int], sample: int
+    ) -> SessionRequest:
+        target, context = self.known_target()
+        if (room := context - len(prompt)) < 1:
+            message = (
+                f"The prompt has {len(prompt)} tokens, and the context holds {context}, "
+                "the answer included."
+            )
+            place = "messages" if isinstance(request, ChatRequest) else "prompt"
+            raise ApiError(400, message, place, "context_length_exceeded")
+        contract = default_contract(
+            target,
+            self._tokenizer,
+            max_new=min(request.token_limit() or room, room),
+            stop=[] if request.ignore_eos else self.vocabulary.stop_tokens,
+            sampling=request.sampling(sample),
+            speculate=request.sdcp.speculate,
+        )
+        return SessionRequest(
+            session=session,
+            contract=contract,
+            prompt=prompt,
+            speculate=request.sdcp.speculate,
+            options=request.options(),
+        )
 
 
-async def _persist(call: Callable[[], Awaitable[T]], patience_s: float) -> T:
-    deadline, pauses = now() + patience_s, backoff()
-    while True:
-        try:
-            return await call()
-        except Problem as problem:
-            if not problem.transient or isinstance(problem, Overloaded) or now() > deadline:
-                raise
-        await asyncio.sleep(next(pauses))
+def _first_session(answer_id: str, chat: bool) -> bytes:
+    try:
+        return parse_session_id(answer_id.removeprefix(id_prefix(chat)))
+    except ValueError:
+        raise NotFound("not an answer's id") from None

@@ -1,147 +1,171 @@
 """The HTTP routes of the front end."""
 
 import asyncio
-import json
 import time
-from collections.abc import AsyncGenerator
-from contextlib import suppress
+from contextlib import aclosing, suppress
 from typing import Any
 
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
-from sdcp.frontend.answers import Answer
+from sdcp.frontend.access import Keys
+from sdcp.frontend.answer import Answer
+from sdcp.frontend.answers import Answers
 from sdcp.frontend.api_errors import ApiError
-from sdcp.frontend.completion import Completion
-from sdcp.frontend.contracts import default_contract
-from sdcp.frontend.requests import ChatRequest, CompletionRequest, Generation
-from sdcp.frontend.text import TextStream
-from sdcp.frontend.vocabulary import Vocabulary
-from sdcp.protocol.extensions import SessionRequest
-from sdcp.protocol.identity import SESSION_ID_BYTES
-from sdcp.protocol.messages import StatusRole
+from sdcp.frontend.bodies import Bodies
+from sdcp.frontend.choice import Status
+from sdcp.frontend.events import Position, events
+from sdcp.frontend.requests import ChatRequest, CompletionRequest, Profile
 from sdcp.protocol.problems import Problem
 from sdcp.roles.common.node import Node
-from sdcp.roles.common.peers import Routers
 
 MAX_BODY_BYTES = 4 << 20
 BODY_TIMEOUT_S = 30
 
+_CALLER = web.RequestKey("caller", bytes)
+_COMPLETIONS = "/v1/{chat:(?:chat/)?}completions"
+
 
 class Api:
-    def __init__(self, node: Node, model: str, vocabulary: Vocabulary, tokenizer: bytes) -> None:
+    def __init__(self, node: Node, answers: Answers, keys: Keys) -> None:
         self._node = node
-        self._model = model
-        self._vocabulary = vocabulary
-        self._tokenizer = tokenizer
-        self._routers = Routers(node.transport, node.routers, node.timing.call_timeout_s)
-        self._target: tuple[bytes, int] | None = None  # the model's digest and context
+        self._answers = answers
+        self._keys = keys
         self._in_flight = 0
         self._started_at = int(time.time())
+        self._closing = False
+        self._unattended: dict[str, asyncio.Task[Any]] = {}
 
     def application(self) -> web.Application:
-        application = web.Application(middlewares=[_errors], client_max_size=MAX_BODY_BYTES)
+        application = web.Application(
+            middlewares=[_errors, self._admit], client_max_size=MAX_BODY_BYTES
+        )
         application.add_routes(
             [
-                web.post("/v1/chat/completions", self._chat),
-                web.post("/v1/completions", self._complete),
-                web.get("/v1/models", self._models),
+                web.post(_COMPLETIONS, self._generate),
+                web.get(_COMPLETIONS + "/{id}", self._fetch, allow_head=False),
+                web.post(_COMPLETIONS + "/{id}/cancel", self._cancel),
+                web.post(_COMPLETIONS + "/{id}/sampling", self._change_sampling),
+                web.get("/v1/models", self._list_models),
+                web.get("/v1/models/{model:.+}", self._show_model),
                 web.get("/health", self._health),
             ]
         )
-        self._node.every(self._node.timing.check_s, self._find_target)
+        application.on_shutdown.append(self._close)
+        self._node.every(self._node.timing.check_s, self._answers.find_target)
         return application
 
-    async def _find_target(self) -> None:
-        verifiers = [
-            (status.model, status.context)
-            for status in await self._routers.instances()
-            if status.role == StatusRole.VERIFIER and status.tokenizer == self._tokenizer
-            if status.model and status.context
-        ]
-        # The model in use stays while any verifier has it, and through a gap with none at all.
-        current = [found for found in verifiers if self._target and found[0] == self._target[0]]
-        self._target = max(current or verifiers, default=self._target)
+    async def _close(self, _: web.Application) -> None:
+        self._closing = True
 
-    def _known_target(self) -> tuple[bytes, int]:
-        if self._target is None:
-            raise ApiError(503, "No verifier with this model's tokenizer has come up yet.")
-        return self._target
-
-    async def _health(self, _: web.Request) -> web.Response:
-        self._known_target()
-        return web.json_response({"status": "ok", "requests": self._in_flight})
-
-    async def _models(self, _: web.Request) -> web.Response:
-        model = {"id": self._model, "object": "model", "created": self._started_at}
-        context = {"max_model_len": self._target[1]} if self._target else {}
-        return web.json_response(
-            {"object": "list", "data": [model | context | {"owned_by": "sdcp"}]}
-        )
-
-    async def _chat(self, http: web.Request) -> web.StreamResponse:
-        return await self._admit(http, ChatRequest)
-
-    async def _complete(self, http: web.Request) -> web.StreamResponse:
-        return await self._admit(http, CompletionRequest)
-
-    async def _admit(
-        self, http: web.Request, kind: type[ChatRequest | CompletionRequest]
-    ) -> web.StreamResponse:
-        if self._in_flight >= self._node.limits.requests:
+    @web.middleware
+    async def _admit(self, request: web.Request, handler: Handler) -> web.StreamResponse:
+        if request.path == "/health":
+            return await handler(request)
+        request[_CALLER] = self._keys.caller(request.headers.get("Authorization", ""))
+        if (request.content_length or 0) > MAX_BODY_BYTES:
+            raise web.HTTPRequestEntityTooLarge(MAX_BODY_BYTES, request.content_length or 0)
+        # A cancellation makes room, so it is never refused for want of any.
+        if self._in_flight >= self._node.limits.requests and not request.path.endswith("/cancel"):
             raise ApiError(429, f"{self._in_flight} requests are in progress, which is the limit.")
         self._in_flight += 1
         try:
-            return await self._generate(http, kind.parse(await _read_body(http)))
+            return await handler(request)
         finally:
             self._in_flight -= 1
 
-    async def _generate(
-        self, http: web.Request, request: ChatRequest | CompletionRequest
+    async def _health(self, _: web.Request) -> web.Response:
+        self._answers.known_target()
+        return web.json_response({"status": "ok", "requests": self._in_flight})
+
+    # Models
+
+    async def _list_models(self, _: web.Request) -> web.Response:
+        return web.json_response({"object": "list", "data": [self._model()]})
+
+    async def _show_model(self, http: web.Request) -> web.Response:
+        self._answers.check_model(http.match_info["model"])
+        return web.json_response(self._model())
+
+    def _model(self) -> dict[str, Any]:
+        model = {"id": self._answers.model, "object": "model", "created": self._started_at}
+        target = self._answers.target
+        return model | {"owned_by": "sdcp"} | ({"max_model_len": target[1]} if target else {})
+
+    # Answers
+
+    async def _generate(self, http: web.Request) -> web.StreamResponse:
+        body = await _read_body(http)
+        if event_id := http.headers.get("Last-Event-ID"):
+            answer, stream = await self._find(http, Position.parse(event_id).answer), True
+        else:
+            request = (ChatRequest if http.match_info["chat"] else CompletionRequest).parse(body)
+            answer, stream = await self._answers.start(request, http[_CALLER]), request.stream
+        position = Position.within(answer, event_id)
+        try:
+            if stream:
+                return await self._stream(http, answer, position)
+            return _reply(answer, self._bodies(answer).whole(await answer.whole()))
+        finally:
+            self._leave(answer)
+
+    def _leave(self, answer: Answer) -> None:
+        """The request is over, whether or not its answer is."""
+        if self._closing:
+            return  # it is we who hang up, and the client may resume elsewhere
+        name, running = answer.terms.id, answer.status == Status.IN_PROGRESS
+        if not answer.options.background:
+            answer.abandon()
+        elif running and answer.terms.stop and name not in self._unattended:
+            # Only a reader can see a stop string, and end the session there.
+            self._unattended[name] = self._node.spawn(answer.so_far(until_ended=True))
+            self._unattended[name].add_done_callback(lambda _: self._unattended.pop(name))
+
+    async def _fetch(self, http: web.Request) -> web.StreamResponse:
+        if (stream := http.query.get("stream", "false")) not in ("true", "false"):
+            raise ApiError(400, "stream must be true or false.", "stream")
+        answer = await self._find(http, http.match_info["id"])
+        if (event_id := http.headers.get("Last-Event-ID")) or stream == "true":
+            return await self._stream(http, answer, Position.within(answer, event_id))
+        return _reply(answer, self._bodies(answer).whole(await answer.so_far()))
+
+    async def _cancel(self, http: web.Request) -> web.Response:
+        answer = await self._find(http, http.match_info["id"])
+        return _reply(answer, self._bodies(answer).whole(await answer.cancel()))
+
+    async def _change_sampling(self, http: web.Request) -> web.Response:
+        profile = Profile.parse(await _read_body(http))
+        answer = await self._find(http, http.match_info["id"])
+        await answer.change_sampling(self._answers.routers, profile)
+        return _reply(answer, self._bodies(answer).whole(await answer.so_far()))
+
+    async def _find(self, http: web.Request, answer_id: str) -> Answer:
+        return await self._answers.find(answer_id, bool(http.match_info["chat"]), http[_CALLER])
+
+    def _bodies(self, answer: Answer) -> Bodies:
+        return Bodies(answer, self._answers.vocabulary)
+
+    async def _stream(
+        self, http: web.Request, answer: Answer, position: Position
     ) -> web.StreamResponse:
-        if request.model not in (None, self._model):
-            message = f"This server has one model, {self._model}."
-            raise ApiError(404, message, "model", "model_not_found")
-        session = self._session(request, await asyncio.to_thread(self._prompt, request))
-        text = TextStream(self._vocabulary.backend, request.stop)
-        completion = Completion(self._model, request, session, text)
-        async with Answer(self._node, self._routers, session) as answer:
-            if request.stream:
-                return await _send_events(http, completion.chunks(answer))
-            return web.json_response(await completion.whole(answer))
-
-    def _prompt(self, request: ChatRequest | CompletionRequest) -> list[int]:
-        vocabulary = self._vocabulary
-        if isinstance(request, ChatRequest):
-            return vocabulary.encode_chat([message.for_template() for message in request.messages])
-        prompt = request.prompt
-        if not prompt:
-            raise ApiError(400, "The prompt is empty.", "prompt")
-        if isinstance(prompt, str):
-            return vocabulary.encode(prompt)
-        if min(prompt) < 0 or max(prompt) >= vocabulary.size:
-            raise ApiError(400, f"Token ids run from 0 to {vocabulary.size - 1}.", "prompt")
-        return prompt
-
-    def _session(self, request: Generation, prompt: list[int]) -> SessionRequest:
-        target, context = self._known_target()
-        if (room := context - len(prompt)) < 1:
-            message = f"The prompt has {len(prompt)} tokens, and the context holds {context}."
-            raise ApiError(400, message, code="context_length_exceeded")
-        contract = default_contract(
-            target,
-            self._tokenizer,
-            max_new=min(request.token_limit() or room, room),
-            stop=[] if request.ignore_eos else self._vocabulary.stop_tokens,
-            sampling=request.sampling(),
-            speculate=request.sdcp.speculate,
+        response = web.StreamResponse(
+            headers={
+                "Content-Type": "text/event-stream",
+                "Cache-Control": "no-cache",
+                "X-Accel-Buffering": "no",  # or nginx holds the events back
+                "X-Request-Id": answer.terms.id,
+            }
         )
-        return SessionRequest(
-            session=self._node.rng.randbytes(SESSION_ID_BYTES),
-            contract=contract,
-            prompt=prompt,
-            speculate=request.sdcp.speculate,
-        )
+        with suppress(ConnectionError):  # the client hung up
+            await response.prepare(http)
+            async with aclosing(events(answer, self._bodies(answer), position)) as stream:
+                async for event in stream:
+                    await response.write(event)
+        return response
+
+
+def _reply(answer: Answer, body: dict[str, Any]) -> web.Response:
+    return web.json_response(body, headers={"X-Request-Id": answer.terms.id})
 
 
 async def _read_body(http: web.Request) -> bytes:
@@ -150,42 +174,16 @@ async def _read_body(http: web.Request) -> bytes:
             return await http.read()
     except TimeoutError:
         raise ApiError(408, f"The body did not arrive within {BODY_TIMEOUT_S} seconds.") from None
-    except ConnectionResetError:
-        raise ApiError(400, "The client hung up before the end of its body.") from None
-
-
-async def _send_events(
-    http: web.Request, chunks: AsyncGenerator[dict[str, Any]]
-) -> web.StreamResponse:
-    response = web.StreamResponse(
-        headers={"Content-Type": "text/event-stream", "Cache-Control": "no-cache"}
-    )
-
-    async def send(data: str) -> None:
-        await response.write(f"data: {data}\n\n".encode())
-
-    with suppress(ConnectionResetError):  # the client hung up
-        await response.prepare(http)
-        try:
-            async for chunk in chunks:
-                await send(json.dumps(chunk))
-        except (ApiError, Problem) as error:
-            await send(json.dumps(_as_api_error(error).body()))
-        await send("[DONE]")
-    return response
-
-
-def _as_api_error(error: ApiError | Problem | web.HTTPError) -> ApiError:
-    if isinstance(error, web.HTTPError):
-        return ApiError(error.status, error.text or error.reason)
-    return ApiError.of_problem(error) if isinstance(error, Problem) else error
+    except (ConnectionResetError, web.RequestPayloadError):
+        raise ApiError(400, "The body was cut short, or its encoding is broken.") from None
 
 
 @web.middleware
 async def _errors(request: web.Request, handler: Handler) -> web.StreamResponse:
     try:
         return await handler(request)
-    except (ApiError, Problem, web.HTTPError) as failure:
-        error = _as_api_error(failure)
-        headers = {"Retry-After": "1"} if error.status in (429, 503) else None
-        return web.json_response(error.body(), status=error.status, headers=headers)
+    except web.HTTPError as refusal:
+        error = ApiError(refusal.status, refusal.text or refusal.reason)
+    except (ApiError, Problem) as failure:
+        error = ApiError.of(failure)
+    return web.json_response(error.body(), status=error.status, headers=error.headers())

@@ -20,13 +20,14 @@ def default_contract(
     """Poor drafts never fail the request: the ladder is longer than the answer can climb, and
     self-decoding is permitted at any load. Its periods are short, so bad luck does not last.
     """
-    greedy = sampling.temperature_milli == 0
+    rule = Rule.GREEDY if sampling.temperature_milli == 0 else Rule.SAMPLING
+    rule = rule if sampling.seed is None else Rule.SHARED_NOISE
     periods = max_new // SELF_MAX + 1 if speculate else 1
     return Contract(
         target=target,
         tokenizer=tokenizer,
-        rule=Rule.GREEDY if greedy else Rule.SAMPLING,
-        sampling=None if greedy else sampling,
+        rule=rule,
+        sampling=None if rule == Rule.GREEDY else sampling,
         m_max=M_MAX,
         max_new=max_new,
         stop=list(stop),

@@ -1,66 +1,115 @@
 """The request bodies of the OpenAI API, as far as we implement them."""
 
-from typing import Annotated, Any, Literal, Self
+from collections.abc import Mapping
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
 from pydantic_core import from_json
 
 from sdcp.errors import first_fault
 from sdcp.frontend.api_errors import ApiError
-from sdcp.protocol.messages import ContractSampling
+from sdcp.protocol.messages import MAX_ALTERNATIVES, ContractSampling, Options, Sampling
 
 MAX_STOP_STRINGS = 16
 MAX_STOP_LENGTH = 256
 
-# Fields that we do not implement, with the values under which that changes nothing.
-_HARMLESS_VALUES: dict[str, tuple[Any, ...]] = {
-    "n": (1,),
-    "best_of": (1,),
-    "echo": (False,),
-    "logprobs": (False,),
-    "top_logprobs": (0,),
-    "presence_penalty": (0,),
-    "frequency_penalty": (0,),
-    "logit_bias": ({},),
-    "tools": ([],),
-    "tool_choice": ("none", "auto"),
-    "parallel_tool_calls": (True, False),
-    "response_format": ({"type": "text"},),
-    "modalities": (["text"],),
-    "store": (False,),
-    "suffix": ("",),
-}
 _LABELS = ("user", "metadata", "safety_identifier", "prompt_cache_key", "service_tier")
 
+Alternatives = Annotated[int, Field(ge=0, le=MAX_ALTERNATIVES)]
+Prompt = str | list[int]
 
-class _Body(BaseModel):
+
+class Body(BaseModel):
     model_config = ConfigDict(strict=True, extra="forbid", allow_inf_nan=False)
+
+    harmless: ClassVar[Mapping[str, tuple[Any, ...]]] = {}
+    """Fields that we do not implement, with the values under which that changes nothing."""
 
     @model_validator(mode="before")
     @classmethod
-    def _null_means_absent(cls, data: Any) -> Any:
+    def _drop_what_changes_nothing(cls, data: Any) -> Any:
         if not isinstance(data, dict):
             return data
-        return {name: value for name, value in data.items() if value is not None}
+        return {
+            name: value
+            for name, value in data.items()
+            if not (value is None or name in _LABELS or value in cls.harmless.get(name, ()))
+        }
+
+    @classmethod
+    def parse(cls, body: bytes) -> Self:
+        try:
+            fields = from_json(body.removeprefix(b"\xef\xbb\xbf"))
+        except ValueError as error:
+            raise ApiError(400, f"The body is not valid JSON: {error}") from error
+        if not isinstance(fields, dict):
+            raise ApiError(400, "The body must be a JSON object.")
+        try:
+            return cls.model_validate(fields)
+        except ValidationError as error:
+            for fault in error.errors(include_input=False, include_url=False):
+                if fault["type"] == "extra_forbidden":
+                    place = ".".join(map(str, fault["loc"]))
+                    message = f"{place} is not supported."
+                    raise ApiError(400, message, place, "unsupported_parameter") from error
+            place, reason = first_fault(error)
+            raise ApiError(400, f"{place}: {reason}", place) from error
 
 
-class StreamOptions(_Body):
-    model_config = ConfigDict(extra="ignore")
+class StreamOptions(Body):
+    harmless = {"include_obfuscation": (False,)}
 
     include_usage: bool = False
+    continuous_usage_stats: bool = False
 
 
-class SdcpOptions(_Body):
+class SdcpOptions(Body):
     speculate: bool = True
+    background: bool = False
     token_ids: bool = False
+    origins: bool = False
 
 
-class Generation(_Body):
+class Profile(Body):
+    temperature: Annotated[float, Field(ge=0, le=2)] | None = None
+    top_p: Annotated[float, Field(ge=0, le=1)] | None = None
+    top_k: Annotated[int, Field(ge=-1, lt=2**31)] | None = None
+
+    def over(self, sampling: Sampling) -> Sampling:
+        """`sampling`, with the members that were given here."""
+        given = {
+            "temperature_milli": self.temperature and round(1000 * self.temperature),
+            "top_p_milli": self.top_p and round(1000 * self.top_p),
+            "top_k": self.top_k and max(self.top_k, 0),
+        }
+        members = {name: int(value) for name, value in given.items() if value is not None}
+        return Sampling(**sampling.model_dump() | members)
+
+
+class Generation(Profile):
+    harmless = {
+        "best_of": (1,),
+        "echo": (False,),
+        "presence_penalty": (0,),
+        "frequency_penalty": (0,),
+        "repetition_penalty": (1,),
+        "min_p": (0,),
+        "min_tokens": (0,),
+        "logit_bias": ({},),
+        "tools": ([],),
+        "tool_choice": ("none", "auto"),
+        "functions": ([],),
+        "function_call": ("none", "auto"),
+        "parallel_tool_calls": (True, False),
+        "response_format": ({"type": "text"},),
+        "modalities": (["text"],),
+        "store": (False,),
+        "suffix": ("",),
+    }
+
     model: str | None = None
     max_tokens: Annotated[int, Field(ge=1)] | None = None
-    temperature: Annotated[float, Field(ge=0, le=2)] = 1
-    top_p: Annotated[float, Field(ge=0, le=1)] = 1
-    top_k: Annotated[int, Field(ge=-1, lt=2**31)] = 0
+    n: Annotated[int, Field(ge=1)] = 1
     seed: Annotated[int, Field(ge=-(2**63), lt=2**64)] | None = None
     stop: list[Annotated[str, Field(min_length=1, max_length=MAX_STOP_LENGTH)]] = Field(
         default=[], max_length=MAX_STOP_STRINGS
@@ -72,45 +121,21 @@ class Generation(_Body):
 
     @field_validator("stop", mode="before")
     @classmethod
-    def _one_or_many(cls, stop: Any) -> Any:
+    def _one_or_many_strings(cls, stop: Any) -> Any:
         return [stop] if isinstance(stop, str) else stop
 
-    @classmethod
-    def parse(cls, body: bytes) -> Self:
-        try:
-            fields = from_json(body)
-        except ValueError as error:
-            raise ApiError(400, f"The body is not valid JSON: {error}") from error
-        if not isinstance(fields, dict):
-            raise ApiError(400, "The body must be a JSON object.")
-        for name in [name for name in fields if name not in cls.model_fields]:
-            value = fields.pop(name)
-            harmless = _HARMLESS_VALUES.get(name, ())
-            if value is not None and name not in _LABELS and value not in harmless:
-                raise ApiError(400, f"{name} is not supported.", name, "unsupported_parameter")
-        try:
-            return cls.model_validate(fields)
-        except ValidationError as error:
-            place, reason = first_fault(error)
-            raise ApiError(400, f"{place}: {reason}", place) from error
-
-    def token_limit(self) -> int | None:
-        return self.max_tokens
-
-    def sampling(self) -> ContractSampling:
-        return ContractSampling(
-            temperature_milli=round(1000 * self.temperature),
-            top_k=max(self.top_k, 0),
-            top_p_milli=round(1000 * self.top_p),
-            seed=None if self.seed is None else self.seed % 2**64,
-        )
+    def sampling(self, sample: int) -> ContractSampling:
+        """Each of a prompt's n samples has a seed of its own."""
+        seed = None if self.seed is None else (self.seed + sample) % 2**64
+        return ContractSampling(**self.over(Sampling(seed=seed)).model_dump())
 
 
-class ChatMessage(_Body):
-    model_config = ConfigDict(extra="ignore")
+class ChatMessage(Body):
+    harmless = {"tool_calls": ([],), "annotations": ([],)}
 
     role: Literal["system", "developer", "user", "assistant"]
     content: str
+    name: str | None = None
 
     @field_validator("content", mode="before")
     @classmethod
@@ -122,19 +147,56 @@ class ChatMessage(_Body):
         return "\n".join(part["text"] for part in content)
 
     def for_template(self) -> dict[str, str]:
-        return {"role": self.role.replace("developer", "system"), "content": self.content}
+        role = self.role.replace("developer", "system")
+        return self.model_dump(exclude_none=True) | {"role": role}
 
 
 class ChatRequest(Generation):
-    messages: Annotated[list[ChatMessage], Field(min_length=1)]
+    messages: Annotated[list[ChatMessage], Field(min_length=1, fail_fast=True)]
     max_completion_tokens: Annotated[int, Field(ge=1)] | None = None
+    logprobs: bool = False
+    top_logprobs: Alternatives = 0
+
+    def choices(self) -> int:
+        return self.n
 
     def token_limit(self) -> int | None:
         return self.max_completion_tokens or self.max_tokens
 
+    def options(self) -> Options:
+        if self.top_logprobs and not self.logprobs:
+            raise ApiError(400, "top_logprobs needs logprobs to be true.", "top_logprobs")
+        alternatives = self.top_logprobs if self.logprobs else None
+        return Options(logprobs=alternatives, background=self.sdcp.background)
+
 
 class CompletionRequest(Generation):
-    prompt: str | list[int]
+    prompt: list[Prompt]
+    logprobs: Alternatives | None = None
+
+    @field_validator("logprobs", mode="before")
+    @classmethod
+    def _false_means_none(cls, logprobs: Any) -> Any:
+        return None if logprobs is False else logprobs
+
+    @field_validator("prompt", mode="plain")
+    @classmethod
+    def _one_or_many_prompts(cls, prompt: Any) -> Any:
+        prompts = [prompt] if _is_prompt(prompt) else prompt
+        if not (isinstance(prompts, list) and all(map(_is_prompt, prompts))):
+            raise ValueError("must be text, a list of token ids, or a list of either")
+        return prompts
+
+    def choices(self) -> int:
+        return self.n * len(self.prompt)
 
     def token_limit(self) -> int | None:
         return self.max_tokens or 16  # OpenAI's default for this route
+
+    def options(self) -> Options:
+        return Options(logprobs=self.logprobs, background=self.sdcp.background)
+
+
+def _is_prompt(value: Any) -> bool:
+    is_tokens = isinstance(value, list) and all(type(token) is int for token in value)
+    return is_tokens or isinstance(value, str)

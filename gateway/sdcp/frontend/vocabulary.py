@@ -1,13 +1,18 @@
 """The target model's tokenizer, chat template and stop tokens."""
 
 import json
+import re
 from pathlib import Path
 
 from jinja2 import TemplateError
-from tokenizers import Tokenizer
+from tokenizers import Tokenizer, decoders
 from transformers import PreTrainedTokenizerFast  # unlike AutoTokenizer, this imports no torch
+from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 from sdcp.frontend.api_errors import ApiError
+
+_CHARACTERS: dict[int, str] = bytes_to_unicode()  # type: ignore[no-untyped-call]
+_BYTE_OF = {character: byte for byte, character in _CHARACTERS.items()}
 
 
 class Vocabulary:
@@ -17,11 +22,23 @@ class Vocabulary:
         self.backend.no_truncation()  # some checkpoints were saved with it on
         self.backend.no_padding()
         self.size = len(self._tokenizer)
+        self._added = self.backend.get_added_tokens_decoder()
         declared = [self._tokenizer.eos_token_id]
         if (generation := folder / "generation_config.json").exists():
             eos = json.loads(generation.read_bytes()).get("eos_token_id")
             declared += eos if isinstance(eos, list) else [eos]
         self.stop_tokens = sorted({token for token in declared if token is not None})
+
+    def bytes_of(self, token: int) -> bytes:
+        """The tokenizer's own decoding cannot give these, where a token is part of a character."""
+        piece: str = self.backend.id_to_token(token) or ""
+        if token in self._added:
+            return piece.encode()
+        if isinstance(self.backend.decoder, decoders.ByteLevel):
+            return bytes(_BYTE_OF[character] for character in piece)
+        if byte := re.fullmatch(r"<0x([0-9A-F]{2})>", piece):
+            return bytes.fromhex(byte[1])
+        return piece.replace("\u2581", " ").encode()
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
         # Unlike `encode`, this lets go of the GIL, so a huge prompt stalls no other stream.

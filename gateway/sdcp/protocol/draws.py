@@ -6,6 +6,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from enum import IntEnum
 
+from sdcp.protocol.messages import Contract
+from sdcp.protocol.problems import BadContract
+
 
 class Purpose(IntEnum):
     ACCEPTANCE = 0
@@ -24,6 +27,19 @@ def seeded_draw(seed: int, session: bytes, round_: int, i: int, purpose: Purpose
     text = b"SDCP-VERIFY-1\0" + session + struct.pack(">IIB", round_, i, purpose)
     mac = hmac.digest(seed.to_bytes(8), text, "sha256")
     return (int.from_bytes(mac[:8]) >> 11) / 2**53
+
+
+def noise_keys(seed: int, first: int, count: int) -> list[int]:
+    """Rule 65280: the keys of the noise at `count` output indices, from `first` on."""
+    texts = (b"SDCP-NOISE-1\0" + n.to_bytes(8) for n in range(first, first + count))
+    return [int.from_bytes(hmac.digest(seed.to_bytes(8), text, "sha256")[:8]) for text in texts]
+
+
+def noise_seed(contract: Contract) -> int:
+    """A policy changes the profile, never the noise."""
+    if contract.sampling is None or contract.sampling.seed is None:
+        raise BadContract(f"rule {contract.rule} needs a seed")
+    return contract.sampling.seed
 
 
 def round_draws(

@@ -1,17 +1,24 @@
 """The messages of the resources that we add to the draft's."""
 
+from typing import Annotated
+
+from pydantic import Field
+
 from sdcp.protocol.messages import (
     ActionCode,
     Bytes16,
     Contract,
     Hash32,
     Message,
+    Options,
     Percent,
     Status,
     Tokens,
     Uint,
     Uri,
 )
+
+Memo = Annotated[bytes, Field(max_length=32 << 10)]
 
 
 class SessionRequest(Message):
@@ -21,6 +28,8 @@ class SessionRequest(Message):
     contract: Contract
     prompt: Tokens
     speculate: bool = True
+    options: Options = Options()
+    memo: Memo | None = None  # the caller's own, stored with the session and never read by us
 
 
 class Location(Message):

@@ -13,6 +13,7 @@ from pydantic import (
 )
 
 M_LIMIT: Final = 64
+MAX_ALTERNATIVES: Final = 20
 
 
 class Action(IntEnum):
@@ -29,6 +30,16 @@ class Action(IntEnum):
 class Rule(IntEnum):
     GREEDY = 1
     SAMPLING = 2
+    SHARED_NOISE = 65280  # ours, from the private range
+
+
+class Origin(IntEnum):
+    """Extension: how a committed token came about."""
+
+    ACCEPTED = 0
+    CORRECTED = 1  # the target's own, in place of a rejected one
+    ADDED = 2  # the target's own, after a draft that it accepted whole
+    SELF_DECODED = 3
 
 
 class StatusRole(IntEnum):
@@ -115,6 +126,13 @@ class Resume(Message):
     target_kv: Uri | None = None
 
 
+class Options(Message):
+    """Extension: what a session asks beyond its contract, which admits no further members."""
+
+    logprobs: Annotated[int, Field(ge=0, le=MAX_ALTERNATIVES)] | None = None  # of alternatives
+    background: bool = False  # it runs on with nobody reading
+
+
 class SessionOpen(Message):
     session: Bytes16
     epoch: Uint
@@ -123,6 +141,8 @@ class SessionOpen(Message):
     prompt_kv: Uri | None = None
     commit_log: Uri
     resume: Resume | None = None
+    # Extension
+    options: Options = Options()
 
 
 class Cost(Message):
@@ -219,6 +239,13 @@ class Tally(Message):
     accepted: Uint
 
 
+class Logprobs(Message):
+    """Extension: the target's log probabilities at one place, the committed token's first."""
+
+    ids: Tokens
+    values: list[float]
+
+
 class Output(Message):
     session: Bytes16
     epoch: Uint
@@ -231,6 +258,8 @@ class Output(Message):
     digest: Hash32 | None = None
     tally: Tally | None = None
     reason: str | None = None
+    origins: bytes | None = None
+    logprobs: list[Logprobs] | None = None
 
 
 class Event(Message):

@@ -3,7 +3,18 @@
 from typing import Any, Literal
 
 from sdcp.protocol import codec
-from sdcp.protocol.messages import Contract, Message, Sampling, Tokens, Uint, Uri, Verdict
+from sdcp.protocol.messages import (
+    Contract,
+    Logprobs,
+    Message,
+    Options,
+    Origin,
+    Sampling,
+    Tokens,
+    Uint,
+    Uri,
+    Verdict,
+)
 from sdcp.protocol.problems import Malformed
 
 
@@ -24,6 +35,7 @@ class Opening(Stored):
     kind: Literal["opening"] = "opening"
     contract: Contract
     prompt: Tokens
+    options: Options = Options()
 
 
 class Round(Stored):
@@ -36,6 +48,13 @@ class Round(Stored):
     c: Uint
     g: Uint
     j: Uint
+    logprobs: list[Logprobs] | None = None  # one for each emitted token
+
+    def origins(self) -> list[Origin]:
+        accepted = self.verdict.accepted
+        own = Origin.CORRECTED if accepted < self.m else Origin.ADDED
+        origins = [Origin.ACCEPTED] * accepted + [own if self.m else Origin.SELF_DECODED]
+        return origins[: len(self.verdict.emitted)]
 
 
 class PolicyChange(Stored):
@@ -52,6 +71,8 @@ class Failure(Stored):
     epoch: Uint
     reason: str
 
+
+CANCELLED = "cancelled"
 
 Record = Round | PolicyChange | Failure
 

@@ -6,9 +6,11 @@ successor that applies the same records is in the same state.
 """
 
 from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 
 from sdcp.protocol import escalation
 from sdcp.protocol.digests import extend_digest, prompt_digest
+from sdcp.protocol.draws import noise_seed
 from sdcp.protocol.escalation import Counters
 from sdcp.protocol.messages import (
     CLOSED,
@@ -17,6 +19,7 @@ from sdcp.protocol.messages import (
     Contract,
     Cost,
     Event,
+    Logprobs,
     Output,
     Policy,
     Proposal,
@@ -41,6 +44,7 @@ from sdcp.protocol.problems import (
 from sdcp.protocol.records import Failure, Opening, PolicyChange, Record, Round
 
 MAX_OUTPUT_TOKENS = 4096
+MAX_OUTPUT_TOKENS_WITH_LOGPROBS = 256
 MAX_POLICIES = 1024
 
 # The draft's action codes, read as states.
@@ -53,10 +57,24 @@ def check_prompt(contract: Contract, prompt: Sequence[int], vocab: int) -> None:
     """What drafter and verifier both require before a token reaches their model."""
     if contract.rule not in tuple(Rule):
         raise BadContract(f"acceptance rule {contract.rule} is not supported")
+    if contract.rule == Rule.SHARED_NOISE:
+        noise_seed(contract)
     if not prompt:
         raise BadContract("the prompt is empty")
     if max(prompt) >= vocab:
         raise BadContract(f"prompt token {max(prompt)} is outside the vocabulary of {vocab}")
+
+
+@dataclass(frozen=True, slots=True)
+class Score:
+    """What the target made of a draft."""
+
+    accepted: int
+    token: int  # the additional one
+    logprobs: list[Logprobs] | None = None
+
+    def logprobs_of(self, emitted: Sequence[int]) -> list[Logprobs] | None:
+        return self.logprobs and self.logprobs[: len(emitted)]
 
 
 class Session:
@@ -76,6 +94,8 @@ class Session:
         self.drafter: str | None = None
         self.failure_reason: str | None = None
         self._stop = frozenset(self.contract.stop)
+        self._origins = bytearray()
+        self._logprobs: list[Logprobs] = []
         self._assign_seq = -1
         self._policies: list[PolicyChange] = []
         self._verdicts: dict[int, tuple[str, Verdict]] = {}  # of proposals, by round
@@ -130,7 +150,8 @@ class Session:
 
     def output_from(self, start: int) -> Output:
         start = max(start, 1)
-        end = start - 1 + MAX_OUTPUT_TOKENS
+        most = MAX_OUTPUT_TOKENS_WITH_LOGPROBS if self._logprobs else MAX_OUTPUT_TOKENS
+        end = start - 1 + most
         final = self.closed and end >= len(self.output)
         return Output(
             session=self.id,
@@ -143,6 +164,8 @@ class Session:
             digest=self.digest,
             tally=self.tally(),
             reason=self.failure_reason if final else None,
+            origins=bytes(self._origins[start - 1 : end]),
+            logprobs=self._logprobs[start - 1 : end] or None,
         )
 
     # Transitions that the log does not hold: after a failover the router makes them again.
@@ -206,16 +229,9 @@ class Session:
 
     # Records
 
-    def judge(
-        self,
-        proposal: Proposal,
-        accepted: int,
-        additional: int,
-        load: int,
-        cost: Cost | None = None,
-    ) -> Round:
-        m = len(proposal.tokens)
-        emitted, finished = self._truncate([*proposal.tokens[:accepted], additional])
+    def judge(self, proposal: Proposal, score: Score, load: int, cost: Cost | None = None) -> Round:
+        m, accepted = len(proposal.tokens), score.accepted
+        emitted, finished = self._truncate([*proposal.tokens[:accepted], score.token])
         low = escalation.is_low(self.contract, accepted, m)
         action, counters = escalation.escalate(self.contract, self.counters, low, load)
         if finished:
@@ -224,10 +240,16 @@ class Session:
         verdict = self._verdict(
             emitted, min(accepted, len(emitted)), action, m_cap, counters, load, cost
         )
-        return Round(verdict=verdict, drafter=proposal.drafter, m=m, **counters._asdict())
+        return Round(
+            verdict=verdict,
+            drafter=proposal.drafter,
+            m=m,
+            logprobs=score.logprobs_of(emitted),
+            **counters._asdict(),
+        )
 
-    def self_decoded(self, token: int, load: int) -> Round:
-        emitted, finished = self._truncate([token])
+    def self_decoded(self, score: Score, load: int) -> Round:
+        emitted, finished = self._truncate([score.token])
         limits = (self.contract.self_max, self._period_limit)
         spent = any(limit is not None and self._period_tokens + 1 >= limit for limit in limits)
         if finished:
@@ -237,7 +259,7 @@ class Session:
         else:
             action = Action.SELF_DECODE
         verdict = self._verdict(emitted, 0, action, self.m_cap, self.counters, load)
-        return Round(verdict=verdict, m=0, **self.counters._asdict())
+        return Round(verdict=verdict, m=0, logprobs=score.logprobs, **self.counters._asdict())
 
     def change_policy(self, policy: Policy) -> PolicyChange | None:
         """Returns None for a retry of the last change."""
@@ -303,6 +325,8 @@ class Session:
     def _apply_round(self, record: Round) -> None:
         verdict = record.verdict
         self.output += verdict.emitted
+        self._origins += bytes(record.origins())
+        self._logprobs += record.logprobs or []
         self.round, self.digest, self.m_cap = verdict.round, verdict.digest, verdict.m_cap
         self.counters = Counters(record.c, record.g, record.j)
         self._proposed += record.m

@@ -126,6 +126,10 @@ class Routers:
     async def locate(self, session: bytes) -> Location:
         return codec.decode(Location, await self._send(_request("GET", _session_path(session))))
 
+    async def recall(self, session: bytes) -> SessionRequest:
+        request = _request("GET", _session_path(session, "/request"))
+        return codec.decode(SessionRequest, await self._send(request))
+
     async def cancel(self, session: bytes) -> None:
         await self._send(_request("DELETE", _session_path(session)))
 

@@ -9,6 +9,7 @@ from typing import Any
 from sdcp.ports import NoAnswer
 from sdcp.protocol.digests import extend_digest, prompt_digest
 from sdcp.protocol.draft_length import is_saturated, pass_s
+from sdcp.protocol.draws import noise_keys, noise_seed
 from sdcp.protocol.identity import to_base64url
 from sdcp.protocol.messages import Action, Assignment, Event, Proposal, Rule, Sampling, Verdict
 from sdcp.protocol.problems import (
@@ -160,9 +161,12 @@ class Job:
         m = len(floors) + 1
         call: dict[str, Any] = {"op": "draft", "m": m, "stop": contract.stop, "sampling": None}
         call |= {"confidence_floors": floors, "hint": progress.lookup.guess()}
-        if contract.rule == Rule.SAMPLING:
+        if contract.rule != Rule.GREEDY:
             call["sampling"] = model_sampling(self._sampling)
+        if contract.rule == Rule.SAMPLING:
             call["draws"] = [self._node.rng.random() for _ in range(m)]
+        elif contract.rule == Rule.SHARED_NOISE:
+            call["noise_keys"] = noise_keys(noise_seed(contract), progress.committed + 1, m)
         started = now()
         result = await progress.kv.call(call)
         tokens = result.fields["tokens"]

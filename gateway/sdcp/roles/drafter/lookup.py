@@ -63,4 +63,4 @@ class LookupModel:
         tokens = call["hint"][: call["m"]] or call["tokens"][-1:]
         ones = np.ones(len(tokens), np.float32)
         one_hot = QRows(self._vocab, [1] * len(tokens), np.array(tokens, np.int32), ones)
-        return ModelMessage({"tokens": tokens}, one_hot if call["sampling"] else None)
+        return ModelMessage({"tokens": tokens}, one_hot if "draws" in call else None)

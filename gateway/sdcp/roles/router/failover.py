@@ -98,6 +98,7 @@ class Failover:
                 epoch=placement.epoch,
                 contract=opening.contract,
                 prompt=opening.prompt,
+                options=opening.options,
                 commit_log=self._logs.reference(tracked.session),
                 resume=await self._resume(tracked.session) if placement.epoch > 1 else None,
             )

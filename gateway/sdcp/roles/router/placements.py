@@ -11,7 +11,7 @@ from typing import Any
 
 from sdcp.ports import Delete, Entry, Holds, Put
 from sdcp.protocol import codec
-from sdcp.protocol.extensions import Location
+from sdcp.protocol.extensions import Location, Memo
 from sdcp.protocol.identity import parse_session_id, to_base64url
 from sdcp.protocol.messages import ActionCode, Bytes16, Uint, Uri
 from sdcp.protocol.problems import NotFound, Unavailable
@@ -28,6 +28,7 @@ class Placement(Stored):
     drafter_boot: Bytes16 | None = None
     assign_seq: Uint = 0
     speculate: bool
+    memo: Memo | None = None
     cancelled: bool = False
     finish: ActionCode | None = None
 

@@ -50,6 +50,7 @@ class Router:
                 Resource("POST", "sessions", clients, self._create),
                 Resource("GET", "sessions", [Role.OPERATOR], self._list),
                 Resource("GET", "sessions/{id}", clients, self._locate),
+                Resource("GET", "sessions/{id}/request", clients, self._recall),
                 Resource("DELETE", "sessions/{id}", clients, self._cancel),
                 Resource("POST", "sessions/{id}/policy", clients, self._change_policy),
                 Resource("GET", "usage", [Role.OPERATOR], self.usage),
@@ -122,7 +123,7 @@ class Router:
 
     async def _create(self, call: Call) -> Location:
         request = call.body(SessionRequest)
-        opening = Opening(contract=request.contract, prompt=request.prompt)
+        opening = Opening(contract=request.contract, prompt=request.prompt, options=request.options)
         new = request.session not in self._placements.all and await self._place(request, opening)
         tracked = await self._placements.find(request.session)
         if not new and opening != await self._placements.opening(tracked):
@@ -153,6 +154,7 @@ class Router:
             verifier=verifiers[0].instance,
             verifier_boot=verifiers[0].boot_id,
             speculate=request.speculate,
+            memo=request.memo,
         )
         return await self._placements.create(request.session, placement, opening)
 
@@ -161,6 +163,18 @@ class Router:
         tracked = await self._placements.find(call.session)
         await self._reconciler.settle(tracked)
         return tracked.location()
+
+    async def _recall(self, call: Call) -> SessionRequest:
+        tracked = await self._placements.find(call.session)
+        opening = await self._placements.opening(tracked)
+        return SessionRequest(
+            session=tracked.session,
+            contract=opening.contract,
+            prompt=opening.prompt,
+            speculate=tracked.placement.speculate,
+            options=opening.options,
+            memo=tracked.placement.memo,
+        )
 
     async def _cancel(self, call: Call) -> None:
         """Stored first, so that a cancellation survives the loss of the verifier."""

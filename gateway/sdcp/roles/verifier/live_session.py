@@ -6,13 +6,22 @@ from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 from sdcp.ports import NoAnswer
-from sdcp.protocol.draws import round_draws
+from sdcp.protocol.draws import noise_keys, noise_seed, round_draws
 from sdcp.protocol.identity import to_base64url
-from sdcp.protocol.messages import Action, Output, Policy, Proposal, Rule, Sampling, Verdict
+from sdcp.protocol.messages import (
+    Action,
+    Logprobs,
+    Output,
+    Policy,
+    Proposal,
+    Rule,
+    Sampling,
+    Verdict,
+)
 from sdcp.protocol.problems import Overloaded, SessionClosed, StaleEpoch
 from sdcp.protocol.q_rows import QRows
 from sdcp.protocol.records import Record, Round
-from sdcp.protocol.session import AWAITING_DRAFTER, SELF_DECODING, Session
+from sdcp.protocol.session import AWAITING_DRAFTER, SELF_DECODING, Score, Session
 from sdcp.roles.common.commit_log import LogWriter
 from sdcp.roles.common.instance import Instance
 from sdcp.roles.common.kv_cursor import KvCursor, model_sampling
@@ -135,15 +144,13 @@ class LiveSession:
         """Returns None if the policy changed while the model worked."""
         sampling = self.session.sampling(proposal.round)
         draft = proposal.tokens[: self.session.remaining]  # so no pass runs past the context
-        accepted, token = await self._score(
-            proposal.round, sampling, draft, q and q.head(len(draft))
-        )
+        score = await self._score(proposal.round, sampling, draft, q and q.head(len(draft)))
 
         def judge() -> Round | None:
             if not self._still_due(proposal.round, sampling):
                 return None
             load, cost = self._verifier.load(), self._verifier.cost()
-            return self.session.judge(proposal, accepted, token, load, cost)
+            return self.session.judge(proposal, score, load, cost)
 
         return await self._commit(judge)
 
@@ -153,16 +160,19 @@ class LiveSession:
 
     async def _score(
         self, round_: int, sampling: Sampling, draft: Sequence[int] = (), q: QRows | None = None
-    ) -> tuple[int, int]:
-        """How many of the drafted tokens the target accepts, and the token that it adds."""
-        rule = self.session.contract.rule
+    ) -> Score:
+        opening, rule = self.session.opening, self.session.contract.rule
         call: dict[str, Any] = {"op": "verify", "draft": draft, "rule": rule}
-        call["sampling"] = model_sampling(sampling)
+        call |= {"sampling": model_sampling(sampling), "logprobs": opening.options.logprobs}
         if rule == Rule.SAMPLING:
             unseeded = self._node.rng.random
             draws = round_draws(sampling.seed, self.session.id, round_, len(draft), unseeded)
             call |= {"accept_draws": draws.acceptance, "token_draws": draws.token}
             call["q_lengths"] = q.lengths if q else []
+        elif rule == Rule.SHARED_NOISE:
+            # By the cursor, which is ahead of the log while a self-decoded token is appended.
+            first = len(self._kv) - len(opening.prompt) + 1
+            call["noise_keys"] = noise_keys(noise_seed(opening.contract), first, len(draft) + 1)
         try:
             result = (await self._kv.call(call, q)).fields
         except ModelRefused as refusal:
@@ -172,7 +182,8 @@ class LiveSession:
             self.check_not_fenced()
             raise
         self._kv.speculated(draft)
-        return result["accepted"], result["token"]
+        logprobs = [Logprobs(**place) for place in result.get("logprobs", ())]
+        return Score(result["accepted"], result["token"], logprobs or None)
 
     # Self-decoding
 
@@ -183,9 +194,9 @@ class LiveSession:
     async def _self_decode(self) -> None:
         """Each token's append overlaps the pass for the next. Only the append releases it."""
         session = self.session
-        ahead: tuple[Sampling, asyncio.Task[tuple[int, int]]] | None = None
+        ahead: tuple[Sampling, asyncio.Task[Score]] | None = None
 
-        def score(round_: int) -> tuple[Sampling, asyncio.Task[tuple[int, int]]]:
+        def begin(round_: int) -> tuple[Sampling, asyncio.Task[Score]]:
             sampling = session.sampling(round_)
             return sampling, self._node.spawn(self._score(round_, sampling))
 
@@ -193,18 +204,18 @@ class LiveSession:
             nonlocal ahead
             if not self._still_due(session.round + 1, sampling):
                 return None
-            record = session.self_decoded(token, self._verifier.load())
+            record = session.self_decoded(score, self._verifier.load())
             # Safe ahead of the append: it either commits this record or ends our ownership.
             self._kv.extend(record.verdict.emitted)
             if record.verdict.action == Action.SELF_DECODE:
-                ahead = score(session.round + 2)
+                ahead = begin(session.round + 2)
             return record
 
         async with self._model_turn:
             while session.phase == SELF_DECODING and not self.fenced:
-                (sampling, scoring), ahead = ahead or score(session.round + 1), None
+                (sampling, scoring), ahead = ahead or begin(session.round + 1), None
                 try:
-                    _, token = await scoring
+                    score = await scoring
                 except NoAnswer:
                     await asyncio.sleep(self._node.timing.check_s / 4)
                 else:

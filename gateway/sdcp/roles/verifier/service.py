@@ -25,7 +25,7 @@ from sdcp.protocol.problems import (
     StaleEpoch,
     Unavailable,
 )
-from sdcp.protocol.records import Fence, Opening
+from sdcp.protocol.records import CANCELLED, Fence, Opening
 from sdcp.protocol.session import Session, check_prompt
 from sdcp.roles.common.commit_log import CommitLogs, History, LogWriter
 from sdcp.roles.common.instance import Instance
@@ -119,7 +119,7 @@ class Verifier(Instance):
         return await self._state(call)
 
     async def _cancel(self, call: Call) -> SessionState:
-        await self._live(call.session).fail("cancelled")
+        await self._live(call.session).fail(CANCELLED)
         return await self._state(call)
 
     async def _state(self, call: Call) -> SessionState:
@@ -132,7 +132,7 @@ class Verifier(Instance):
             raise BadContract(f"commit_log must have the form {self._logs.template}")
         prompt = await self.objects.tokens(message.prompt)
         self._check_contract(message.contract, prompt)
-        opening = Opening(contract=message.contract, prompt=prompt)
+        opening = Opening(contract=message.contract, prompt=prompt, options=message.options)
         if live := self._already_open(message, opening):
             return live.session.state(cost=self.cost())
         self._check_room(message.epoch)
@@ -218,7 +218,8 @@ class Verifier(Instance):
         for key, live in self._running.items():
             if key in self._tending:
                 continue
-            if now() - live.read_at > timing.abandon_s:
+            unread = now() - live.read_at > timing.abandon_s
+            if unread and not live.session.opening.options.background:
                 self._tending[key] = self.node.spawn(live.fail("abandoned: nobody read the output"))
             elif now() - live.changed_at > timing.check_s:
                 self._tending[key] = self.node.spawn(self._notice_fence(live))

@@ -1,0 +1,67 @@
+"""`sdcp chat`."""
+
+import asyncio
+import readline  # noqa: F401  (gives `input` its line editing and history)
+import sys
+from collections.abc import Iterator
+from typing import Annotated
+
+import typer
+
+from sdcp.bench.client import ChatClient, Message, Reply, user_turn
+from sdcp.cli.common import ApiUrl, endpoint, err
+from sdcp.cli.terminal import MaxTokens, Seed, ShowRounds, Speculate, Temperature, Terminal
+from sdcp.errors import UserError
+
+
+def chat(
+    url: ApiUrl = None,
+    system: Annotated[str | None, typer.Option(help="A system prompt.")] = None,
+    max_tokens: MaxTokens = 1024,
+    temperature: Temperature = 0,
+    seed: Seed = None,
+    speculate: Speculate = True,
+    show_rounds: ShowRounds = False,
+) -> None:
+    """Chat in the terminal. Ctrl-C stops an answer, /reset starts afresh, and Ctrl-D leaves."""
+    terminal = Terminal(max_tokens, temperature, seed, speculate, show_rounds)
+    server = endpoint(url)
+    opening = [{"role": "system", "content": system}] if system else []
+
+    async def ask(messages: list[Message]) -> Reply:
+        async with ChatClient(server) as client:
+            return await terminal.show_answer(client, messages)
+
+    history = opening
+    for line in _lines():
+        if line == "/reset":
+            history = opening
+            continue
+        asked = [*history, user_turn(line)]
+        try:
+            reply = asyncio.run(ask(asked))
+        except KeyboardInterrupt:
+            err.print("Stopped. That turn is forgotten.", style="dim")
+        except UserError as error:
+            if not sys.stdin.isatty():
+                raise
+            err.print(f"{error}\nThat turn is forgotten; /reset forgets them all.", style="red")
+        else:
+            history = [*asked, {"role": "assistant", "content": reply.text}]
+            if show_rounds:
+                terminal.show_figures(reply)
+
+
+def _lines() -> Iterator[str]:
+    if interactive := sys.stdin.isatty():
+        err.print("Ctrl-C stops an answer, /reset starts afresh, and Ctrl-D leaves.", style="dim")
+    while True:
+        try:
+            line = input("\n> " if interactive else "").strip()
+        except EOFError:
+            print(end="\n" * interactive)
+            return
+        if line in ("/exit", "/quit"):
+            return
+        if line:
+            yield line

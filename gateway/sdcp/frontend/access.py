@@ -1,0 +1,34 @@
+"""Who is calling, and whose an answer is."""
+
+import hmac
+from collections.abc import Iterable
+from hashlib import sha256
+
+from sdcp.frontend.api_errors import ApiError
+
+ANYONE = b""
+
+
+class Keys:
+    """Held as digests, so that the time a look-up takes says nothing about a key."""
+
+    def __init__(self, keys: Iterable[str]) -> None:
+        self._digests = set(map(_digest, keys))
+
+    def caller(self, authorization: str) -> bytes:
+        if not self._digests:
+            return ANYONE
+        scheme, _, key = authorization.partition(" ")
+        if scheme.lower() != "bearer" or (digest := _digest(key.strip())) not in self._digests:
+            message = "Send a valid API key in the header `Authorization: Bearer KEY`."
+            raise ApiError(401, message, code="invalid_api_key")
+        return digest
+
+
+def ownership(caller: bytes, session: bytes) -> bytes:
+    """What etcd stores. It differs for each answer, so it neither shows nor links keys."""
+    return hmac.digest(caller, b"owner\0" + session, "sha256")
+
+
+def _digest(key: str) -> bytes:
+    return sha256(key.encode(errors="surrogateescape")).digest()

@@ -1,0 +1,92 @@
+"""An answer in the bodies that OpenAI's clients read."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from sdcp.frontend.answer import Answer
+from sdcp.frontend.choice import Piece
+from sdcp.frontend.vocabulary import Vocabulary
+from sdcp.protocol.messages import Logprobs
+
+Json = dict[str, Any]
+
+
+class Bodies:
+    def __init__(self, answer: Answer, vocabulary: Vocabulary) -> None:
+        self._answer = answer
+        self._terms = answer.terms
+        self._vocabulary = vocabulary
+
+    def whole(self, pieces: Sequence[Piece]) -> Json:
+        choices = [self._choice(piece, "message") for piece in pieces]
+        body = self._body("chat.completion", choices, self._usage())
+        return body | {"status": self._answer.status}
+
+    def chunk(self, piece: Piece) -> Json:
+        usage = self._usage() if self._terms.continuous_usage else None
+        return self._body("chat.completion.chunk", [self._choice(piece, "delta")], usage)
+
+    def usage_chunk(self) -> Json:
+        return self._body("chat.completion.chunk", [], self._usage())
+
+    def _body(self, chat_object: str, choices: list[Json], usage: Json | None) -> Json:
+        terms = self._terms
+        return {
+            "id": terms.id,
+            "object": chat_object if terms.chat else "text_completion",
+            "created": terms.created,
+            "model": terms.model,
+            "choices": choices,
+        } | ({"usage": usage} if usage or terms.include_usage else {})
+
+    def _choice(self, piece: Piece, chat_member: str) -> Json:
+        terms, text = self._terms, "".join(step.text for step in piece.steps)
+        role = {} if piece.start else {"role": "assistant"}
+        choice: Json = {"index": piece.index}
+        choice |= {chat_member: role | {"content": text}} if terms.chat else {"text": text}
+        choice |= {"logprobs": self._logprobs(piece), "finish_reason": piece.finish_reason}
+        if terms.token_ids:
+            choice["token_ids"] = [step.token for step in piece.steps]
+        if terms.origins:
+            choice["origins"] = [
+                {"text": step.text, "origin": step.origin.name.lower()} for step in piece.steps
+            ]
+        return choice
+
+    def _logprobs(self, piece: Piece) -> Json | None:
+        if self._answer.options.logprobs is None:
+            return None
+        places = [place for step in piece.steps for place in step.logprobs]
+        rows = [self._entries(logprobs) for _, logprobs in places]
+        if self._terms.chat:
+            return {"content": [own | {"top_logprobs": best} for own, *best in rows]}
+        return {
+            "tokens": [own["token"] for own, *_ in rows],
+            "token_logprobs": [own["logprob"] for own, *_ in rows],
+            "top_logprobs": [
+                {entry["token"]: entry["logprob"] for entry in (*best, own)} for own, *best in rows
+            ],
+            "text_offset": [offset for offset, _ in places],
+        }
+
+    def _entries(self, logprobs: Logprobs) -> list[Json]:
+        pieces = map(self._vocabulary.bytes_of, logprobs.ids)
+        return [
+            {"token": raw.decode(errors="backslashreplace"), "logprob": value, "bytes": list(raw)}
+            for raw, value in zip(pieces, logprobs.values, strict=True)
+        ]
+
+    def _usage(self) -> Json:
+        choices, prompt_tokens = self._answer.choices, self._answer.prompt_tokens
+        completion_tokens = sum(choice.length for choice in choices)
+        accepted = sum(choice.tally.accepted for choice in choices)
+        return {
+            "prompt_tokens": prompt_tokens,
+            "completion_tokens": completion_tokens,
+            "total_tokens": prompt_tokens + completion_tokens,
+            "completion_tokens_details": {
+                "accepted_prediction_tokens": accepted,
+                "rejected_prediction_tokens": sum(c.tally.proposed for c in choices) - accepted,
+            },
+            "sdcp": {"rounds": sum(choice.tally.rounds for choice in choices)},
+        }

@@ -1,0 +1,119 @@
+"""One session's tokens, as the pieces of one choice.
+
+A choice is a fixed series of steps: one for each token, and then its ending. What a step yields
+depends on the tokens alone, never on how they were cut into rounds or responses. So any front end
+can replay the first steps in silence, and send exactly the rest.
+"""
+
+from collections.abc import AsyncGenerator, Sequence
+from contextlib import aclosing
+from dataclasses import dataclass, field
+from enum import StrEnum
+
+from tokenizers import Tokenizer
+
+from sdcp.frontend.api_errors import ApiError
+from sdcp.frontend.reader import SessionReader
+from sdcp.frontend.text import TextStream
+from sdcp.protocol.messages import Logprobs, Origin, Output, Tally
+from sdcp.protocol.records import CANCELLED
+
+
+class Status(StrEnum):
+    """An answer has the first of these that any of its choices has."""
+
+    IN_PROGRESS = "in_progress"
+    FAILED = "failed"
+    CANCELLED = "cancelled"
+    COMPLETED = "completed"
+
+
+@dataclass(frozen=True, slots=True)
+class Step:
+    token: int
+    origin: Origin
+    text: str
+    # With their offsets in the text. They wait for it, or they would give a stop string away.
+    logprobs: list[tuple[int, Logprobs]]
+
+
+@dataclass(frozen=True, slots=True)
+class Piece:
+    index: int
+    start: int  # how many of the choice's steps came before
+    steps: list[Step] = field(default_factory=list)
+    finish_reason: str | None = None
+
+    @property
+    def end(self) -> int:
+        return self.start + len(self.steps) + (self.finish_reason is not None)
+
+
+class Choice:
+    """One reading at a time."""
+
+    def __init__(
+        self, index: int, reader: SessionReader, tokenizer: Tokenizer, stop: Sequence[str]
+    ) -> None:
+        self.index = index
+        self.reader = reader
+        self.status = Status.IN_PROGRESS
+        self.failure = ""
+        self.length = 0
+        self.tally = Tally(rounds=0, proposed=0, accepted=0)
+        self._tokenizer = tokenizer
+        self._stop = stop
+
+    async def pieces(self, skip: int = 0, follow: bool = True) -> AsyncGenerator[Piece]:
+        """The steps after the first `skip`. They stop short if `status` is not completed."""
+        self._restart()
+        async with aclosing(self.reader.outputs(follow)) as outputs:
+            async for output in outputs:
+                start, steps = self.length, self._take(output)
+                if self.status != Status.IN_PROGRESS and skip > self.length + 1:
+                    raise ApiError(400, "Last-Event-ID lies beyond the answer.", "Last-Event-ID")
+                if unsent := steps[max(0, skip - start) :]:
+                    yield Piece(self.index, max(start, skip), unsent)
+                if self._finish_reason:
+                    if skip <= self.length:
+                        yield Piece(self.index, self.length, [], self._finish_reason)
+                    return
+
+    async def whole(self, follow: bool) -> Piece:
+        steps = [step async for piece in self.pieces(0, follow) for step in piece.steps]
+        return Piece(self.index, 0, steps, self._finish_reason)
+
+    def _restart(self) -> None:
+        self.status, self.length = Status.IN_PROGRESS, 0
+        self._text = TextStream(self._tokenizer, self._stop)
+        self._logprobs: list[Logprobs] = []
+        self._finish_reason: str | None = None
+
+    def _take(self, output: Output) -> list[Step]:
+        self.tally = output.tally or self.tally
+        self._logprobs += output.logprobs or []
+        origins = output.origins or bytes(len(output.tokens))
+        steps = []
+        for token, origin in zip(output.tokens, origins, strict=True):
+            steps.append(self._step(token, Origin(origin)))
+            if self._finish_reason:
+                self.status = Status.COMPLETED
+                self.reader.abandon()  # the verifier knows nothing of stop strings
+                return steps
+        if output.final:
+            self.status = Status.CANCELLED if output.reason == CANCELLED else Status.FAILED
+            self.failure = output.reason or "the verifier gave no reason"
+        return steps
+
+    def _step(self, token: int, origin: Origin) -> Step:
+        contract, stream = self.reader.request.contract, self._text
+        self.length += 1
+        is_stop, is_last = token in contract.stop, self.length == contract.max_new
+        before = stream.tokens_released()
+        text = "" if is_stop else stream.push(token)
+        if is_stop or is_last:
+            text += stream.flush()
+        if is_stop or is_last or stream.stopped:
+            self._finish_reason = "stop" if is_stop or stream.stopped else "length"
+        released = enumerate(self._logprobs[before : stream.tokens_released()], before)
+        return Step(token, origin, text, [(stream.offset_of(i), place) for i, place in released])

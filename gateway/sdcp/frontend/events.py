@@ -1,0 +1,61 @@
+"""An answer as server-sent events, each with an id from which any front end can go on."""
+
+import json
+import re
+from collections.abc import AsyncGenerator
+from contextlib import aclosing
+from dataclasses import dataclass
+from typing import Self
+
+from sdcp.frontend.answer import Answer
+from sdcp.frontend.api_errors import ApiError
+from sdcp.frontend.bodies import Bodies
+from sdcp.protocol.problems import Problem
+
+_EVENT_ID = re.compile(r"([\w-]+):(\d{1,9}(?:\.\d{1,9})*)(:usage)?", re.ASCII)
+_NOT_OURS = "Last-Event-ID must be the id of an event of this answer."
+
+
+@dataclass(slots=True)
+class Position:
+    """What a client has been sent: so many steps of each choice, and perhaps the usage."""
+
+    answer: str
+    steps: list[int]
+    usage: bool = False
+
+    @classmethod
+    def parse(cls, event_id: str) -> Self:
+        if not (match := _EVENT_ID.fullmatch(event_id)):
+            raise ApiError(400, _NOT_OURS, "Last-Event-ID")
+        return cls(match[1], list(map(int, match[2].split("."))), bool(match[3]))
+
+    @classmethod
+    def within(cls, answer: Answer, event_id: str | None) -> Self:
+        start = cls(answer.terms.id, [0] * len(answer.choices))
+        position = cls.parse(event_id) if event_id else start
+        if (position.answer, len(position.steps)) != (start.answer, len(start.steps)):
+            raise ApiError(400, _NOT_OURS, "Last-Event-ID")
+        return position
+
+    def __str__(self) -> str:
+        return f"{self.answer}:{'.'.join(map(str, self.steps))}{':usage' * self.usage}"
+
+
+async def events(answer: Answer, bodies: Bodies, position: Position) -> AsyncGenerator[bytes]:
+    """No event lacks data: once it has seen an id, the openai package fails on one that does."""
+    try:
+        async with aclosing(answer.pieces(list(position.steps))) as pieces:
+            async for piece in pieces:
+                position.steps[piece.index] = piece.end
+                yield _event(json.dumps(bodies.chunk(piece)), position)
+        if answer.terms.include_usage and not position.usage:
+            position.usage = True
+            yield _event(json.dumps(bodies.usage_chunk()), position)
+    except (ApiError, Problem) as error:
+        yield _event(json.dumps(ApiError.of(error).body()))
+    yield _event("[DONE]")
+
+
+def _event(data: str, position: Position | None = None) -> bytes:
+    return ((f"id: {position}\n" if position else "") + f"data: {data}\n\n").encode()

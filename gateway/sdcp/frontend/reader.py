@@ -1,0 +1,125 @@
+"""Starts or finds a session, and follows its output, from verifier to verifier (section 6.7)."""
+
+import asyncio
+from collections.abc import AsyncGenerator, Awaitable, Callable
+from contextlib import suppress
+from functools import partial
+from typing import TypeVar
+
+from sdcp.protocol.digests import extend_digest, prompt_digest
+from sdcp.protocol.extensions import Location, SessionRequest
+from sdcp.protocol.messages import Output
+from sdcp.protocol.problems import Overloaded, Problem, Unavailable
+from sdcp.roles.common.node import Node, Signal, backoff, now
+from sdcp.roles.common.peers import Routers, VerifierClient
+
+T = TypeVar("T")
+
+
+class SessionReader:
+    """Call `create` or `find` first."""
+
+    def __init__(self, node: Node, routers: Routers, request: SessionRequest) -> None:
+        self.request = request
+        self._node = node
+        self._routers = routers
+        self._ended = False
+        self._epoch_seen = 0
+        self._creating: asyncio.Task[Location] | None = None
+        self._locating: asyncio.Task[None] | None = None
+        self._moved = Signal()
+
+    async def create(self) -> None:
+        self._creating = self._node.spawn(self._ask(lambda: self._routers.create(self.request)))
+        try:
+            self._location = await asyncio.shield(self._creating)
+        except BaseException:
+            self.abandon()
+            raise
+
+    async def find(self) -> None:
+        self._location = await self._ask(lambda: self._routers.locate(self.request.session))
+
+    async def cancel(self) -> None:
+        await self._ask(lambda: self._routers.cancel(self.request.session))
+
+    def abandon(self) -> None:
+        """Cancel in the background, and keep trying."""
+        if not self._ended:
+            self._ended = True
+            self._node.spawn(self._cancel_at_last())
+
+    async def outputs(self, follow: bool = True) -> AsyncGenerator[Output]:
+        """Each token once and in order: up to the final message, or just those committed so far."""
+        digest = prompt_digest(self.request.contract, self.request.prompt)
+        received = 0
+        while True:
+            output = await self._next_output(received + 1, follow)
+            received += len(output.tokens)
+            digest = extend_digest(digest, output.tokens)
+            if output.committed == received and output.digest != digest:
+                raise Problem("the output does not match the verifier's digest")
+            self._ended |= output.final
+            yield output
+            if output.final or not (follow or received < (output.committed or 0)):
+                return
+
+    async def _ask(self, call: Callable[[], Awaitable[T]]) -> T:
+        return await persist(call, self._node.timing.stall_s)
+
+    async def _next_output(self, start: int, follow: bool) -> Output:
+        node, timing = self._node, self._node.timing
+        pauses = backoff(0.05, 0.25)
+        heard_at = now()
+        patience_s = timing.abandon_s if follow else timing.stall_s
+        while now() - heard_at < patience_s:
+            tried, output = self._location, None
+            verifier = VerifierClient(node.transport, tried.verifier, timing.call_timeout_s)
+            with suppress(Problem):
+                output = await verifier.output(self.request.session, start, timing.output_wait_s)
+            if output and output.epoch >= self._epoch_seen:
+                self._epoch_seen, heard_at = output.epoch, now()
+                if output.tokens or output.final or not follow:
+                    return output
+            # Silence counts too: a verifier that is cut off may not know that it was replaced.
+            # In the background, so that a slow router never holds up a healthy verifier.
+            if self._locating is None or self._locating.done():
+                if self._locating:
+                    self._locating.result()
+                self._locating = node.spawn(self._relocate())
+            if output is None or output.epoch < self._epoch_seen:
+                await self._moved.wait_for(partial(self._has_left, tried), next(pauses))
+        raise Unavailable(f"no verifier answered for {patience_s:g} seconds")
+
+    def _has_left(self, location: Location) -> bool:
+        return self._location.epoch != location.epoch
+
+    async def _relocate(self) -> None:
+        try:
+            location: Location = await self._routers.locate(self.request.session)
+        except Problem as problem:
+            if not problem.transient:
+                raise
+        else:
+            if location.epoch >= self._location.epoch:
+                self._location = location
+                self._moved.notify()
+
+    async def _cancel_at_last(self) -> None:
+        # After the creation, or the cancellation could arrive first and find nothing.
+        with suppress(Unavailable):  # a refusal created nothing, but this outcome is unknown
+            if self._creating:
+                await self._creating
+        session = self.request.session
+        await persist(lambda: self._routers.cancel(session), self._node.timing.abandon_s)
+
+
+async def persist(call: Callable[[], Awaitable[T]], patience_s: float) -> T:
+    deadline, pauses = now() + patience_s, backoff()
+    while True:
+        try:
+            return await call()
+        except Problem as problem:
+            if not problem.transient or isinstance(problem, Overloaded) or now() > deadline:
+                raise
+        await asyncio.sleep(next(pauses))

@@ -1,0 +1,32 @@
+"""The tokenizer and its chat template."""
+
+import pytest
+from tokenizers import Tokenizer, decoders, models, processors
+from transformers import PreTrainedTokenizerFast
+
+from sdcp.frontend.vocabulary import Vocabulary
+
+PIECES = ["<s>", "▁a", "a", "▁", "<0xC3>", "<0xA9>"]
+
+
+@pytest.fixture
+def vocabulary(tmp_path):
+    """As Llama 2 has it: the tokenizer adds a start token, and so does the template."""
+    pieces = {piece: i for i, piece in enumerate(PIECES)}
+    tokenizer = Tokenizer(models.BPE(pieces, [("▁", "a")], byte_fallback=True))
+    tokenizer.decoder = decoders.Sequence([decoders.Replace("▁", " "), decoders.ByteFallback()])
+    tokenizer.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", 0)])
+    template = "{{ bos_token }}{{ messages[0].content }}"
+    PreTrainedTokenizerFast(
+        tokenizer_object=tokenizer, bos_token="<s>", chat_template=template
+    ).save_pretrained(tmp_path)
+    return Vocabulary(tmp_path)
+
+
+def test_a_prompt_has_exactly_one_start_token(vocabulary):
+    assert vocabulary.encode_chat([{"role": "user", "content": "a"}]) == [0, 2]
+    assert vocabulary.encode("a") == [0, 2]
+
+
+def test_the_bytes_of_sentencepiece_tokens(vocabulary):
+    assert b"".join(map(vocabulary.bytes_of, [0, 1, 4, 5])).decode() == "<s> aé"
