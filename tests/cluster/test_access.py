@@ -71,7 +71,7 @@ def test_a_cluster_with_keys_and_tls(tmp_path, llama, keys):
         url = f"https://localhost:{cluster.port}/v1"
         with openai.OpenAI(base_url=url, api_key="key-b", http_client=trusting) as client:
             assert [model.id for model in client.models.list()] == [cluster.target]
-            with pytest.raises(openai.AuthenticationError, match="invalid_api_key"):
+            with pytest.raises(openai.AuthenticationError, match="valid API key"):
                 client.with_options(api_key="key-c").models.list()
             plain = client.with_options(base_url=f"{cluster.api}/v1", max_retries=0)
             with pytest.raises(openai.APIConnectionError):

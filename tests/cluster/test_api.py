@@ -150,10 +150,10 @@ async def test_a_stop_string_ends_the_answer(cluster):
 
 
 async def test_the_stop_token_is_counted_and_not_shown(cluster):
-    answer = await cluster.stream([4], CONTEXT, temperature=2, ignore_eos=False)
-    for _ in range(10):
-        if answer.finish_reason == "length":
-            answer = await cluster.stream([4], CONTEXT, temperature=2, ignore_eos=False)
+    for seed in range(50):
+        answer = await cluster.stream([4], 200, temperature=2, seed=seed, ignore_eos=False)
+        if answer.finish_reason != "length":
+            break
     assert (answer.tokens.index(tiny_models.EOS), answer.finish_reason) == (
         len(answer.tokens) - 1,
         "stop",

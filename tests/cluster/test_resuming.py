@@ -103,7 +103,7 @@ async def test_a_background_answer_is_read_over_many_connections(cluster):
     request = BACKGROUND | {"max_tokens": 60, "n": 2}
     undisturbed = await Listener().listen(cluster.api + CHAT, request)
     listener = await Listener().listen(cluster.api + CHAT, request, events=1)
-    for _ in range(130):  # more than it has events, so the last ones find only [DONE]
+    for _ in range(135):  # more than it has events, so the last ones find only [DONE]
         await listener.listen(f"{cluster.api}{CHAT}/{listener.answer}", events=1)
     assert (listener.error, listener.received()) == (None, undisturbed.received())
 

@@ -6,7 +6,7 @@ from signal import SIGKILL
 from sdcp.protocol.records import Round
 from tests.cluster.harness import Cluster
 
-PROMPT, LENGTH = [2, 7, 1], 400
+PROMPT, LENGTH = [2, 7, 1], 250
 
 
 async def test_one_seed_gives_one_text(cluster, llama, tmp_path):

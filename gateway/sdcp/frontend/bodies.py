@@ -10,6 +10,8 @@ from sdcp.protocol.messages import Logprobs
 
 Json = dict[str, Any]
 
+_ROLE = {"role": "assistant"}
+
 
 class Bodies:
     def __init__(self, answer: Answer, vocabulary: Vocabulary) -> None:
@@ -18,13 +20,18 @@ class Bodies:
         self._vocabulary = vocabulary
 
     def whole(self, pieces: Sequence[Piece]) -> Json:
-        choices = [self._choice(piece, "message") for piece in pieces]
+        choices = [self._choice(piece, "message", _ROLE) for piece in pieces]
         body = self._body("chat.completion", choices, self._usage())
         return body | {"status": self._answer.status}
 
-    def chunk(self, piece: Piece) -> Json:
+    def opening(self, index: int) -> Json:
+        return self.chunk(Piece(index, 0), _ROLE)
+
+    def chunk(self, piece: Piece, role: Json | None = None) -> Json:
         usage = self._usage() if self._terms.continuous_usage else None
-        return self._body("chat.completion.chunk", [self._choice(piece, "delta")], usage)
+        return self._body(
+            "chat.completion.chunk", [self._choice(piece, "delta", role or {})], usage
+        )
 
     def usage_chunk(self) -> Json:
         return self._body("chat.completion.chunk", [], self._usage())
@@ -39,9 +46,8 @@ class Bodies:
             "choices": choices,
         } | ({"usage": usage} if usage or terms.include_usage else {})
 
-    def _choice(self, piece: Piece, chat_member: str) -> Json:
+    def _choice(self, piece: Piece, chat_member: str, role: Json) -> Json:
         terms, text = self._terms, "".join(step.text for step in piece.steps)
-        role = {} if piece.start else {"role": "assistant"}
         choice: Json = {"index": piece.index}
         choice |= {chat_member: role | {"content": text}} if terms.chat else {"text": text}
         choice |= {"logprobs": self._logprobs(piece), "finish_reason": piece.finish_reason}

@@ -18,7 +18,7 @@ _NOT_OURS = "Last-Event-ID must be the id of an event of this answer."
 
 @dataclass(slots=True)
 class Position:
-    """What a client has been sent: so many steps of each choice, and perhaps the usage."""
+    """What a client has been sent: for each choice, its opening and steps; perhaps the usage."""
 
     answer: str
     steps: list[int]
@@ -45,9 +45,13 @@ class Position:
 async def events(answer: Answer, bodies: Bodies, position: Position) -> AsyncGenerator[bytes]:
     """No event lacks data: once it has seen an id, the openai package fails on one that does."""
     try:
-        async with aclosing(answer.pieces(list(position.steps))) as pieces:
+        async with aclosing(answer.pieces([max(0, n - 1) for n in position.steps])) as pieces:
             async for piece in pieces:
-                position.steps[piece.index] = piece.end
+                # In order and before any text: the openai package's stream helper relies on it.
+                for index in [index for index, sent in enumerate(position.steps) if not sent]:
+                    position.steps[index] = 1
+                    yield _event(json.dumps(bodies.opening(index)), position)
+                position.steps[piece.index] = 1 + piece.end
                 yield _event(json.dumps(bodies.chunk(piece)), position)
         if answer.terms.include_usage and not position.usage:
             position.usage = True
