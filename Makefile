@@ -39,6 +39,7 @@ overhead: $(INSTALLED) ## Measure a round with an empty model, beside its bare c
 	$(BIN)/python -m tests.overhead
 
 test: $(INSTALLED) ## Run the whole test suite
+	@scripts/install-seaweedfs $(BIN)
 	$(BIN)/pytest $(ARGS)
 
 lint: $(INSTALLED) ## Run ruff, mypy and the import rules

@@ -109,6 +109,22 @@ class Store(Protocol):
     async def compact(self, revision: int) -> None: ...
 
 
+# The object store: level 3 of the cache
+
+
+class ObjectStore(Protocol):
+    """Every method raises NoAnswer when it fails."""
+
+    async def sizes(self) -> list[tuple[str, int]]:
+        """Every object's name and bytes, oldest first."""
+
+    async def get(self, name: str) -> bytes | None: ...
+
+    async def put(self, name: str, body: bytes) -> None: ...
+
+    async def delete(self, name: str) -> None: ...
+
+
 # The model: see docs/models.md for the fields
 
 
@@ -118,6 +134,7 @@ class ModelMessage:
 
     fields: Mapping[str, Any]
     q: QRows | None = None
+    kv: bytes = b""
 
 
 class Model(Protocol):

@@ -1,6 +1,8 @@
 """The times and bounds that every role works to. docs/configuration.md describes each."""
 
-from pydantic import BaseModel, ConfigDict, PositiveFloat, PositiveInt
+from typing import Annotated, Literal
+
+from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, PositiveFloat, PositiveInt
 
 
 class Section(BaseModel):
@@ -27,5 +29,8 @@ class Limits(Section):
     requests: PositiveInt = 256
     choices: PositiveInt = 32
     prefill_chunk: PositiveInt = 128
-    cache_mb: PositiveInt = 256
+    cache_mb: PositiveInt = 512
+    store_mb: NonNegativeInt = 4096
+    kv_cache: Literal["measured", "always", "off"] = "measured"
+    publish_share: Annotated[float, Field(gt=0, le=1)] = 0.01
     back_off: bool = True

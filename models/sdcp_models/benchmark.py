@@ -17,8 +17,8 @@ from sdcp_models.cpu.intrinsics import LINE_BYTES, floats, lane_sum, load, prefe
 from sdcp_models.cpu.layout import allocate
 from sdcp_models.errors import ModelError
 from sdcp_models.loading import load as load_model
+from sdcp_models.pages import pages_for
 from sdcp_models.runner import LoadedModel, Span, forward_all
-from sdcp_models.sessions import pages_for
 
 _ROWS = (1, 2, 3, 4, 5, 6, 7, 8, 12, 16, 32, 128)
 _PREFILL_ROWS = 32

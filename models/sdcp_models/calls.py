@@ -14,6 +14,7 @@ from sdcp_models.sampling import Profile
 Count = Annotated[int, Field(ge=0, strict=True)]
 Draw = Annotated[float, Field(ge=0, lt=1)]
 NoiseKey = Annotated[int, Field(ge=0, lt=2**64, strict=True)]
+Bytes = NDArray[np.uint8]
 SparseRow = tuple[NDArray[np.int32], NDArray[np.float32]]
 
 
@@ -37,6 +38,21 @@ class Positional(_Call):
     keep: Count
     prefix: str
     tokens: Annotated[list[Count], Field(min_length=1)]
+    scope: str | None = None
+
+
+class Adopt(Positional):
+    """Add as many of the tokens as need no pass: those on the pages that come with the call,
+    and then those on pages that the pool has.
+    """
+
+    op: Literal["adopt"]
+    kv_bytes: Count = 0
+
+
+class Save(_Call):
+    op: Literal["save"]
+    page: Annotated[str, Field(pattern=r"^[0-9a-f]{64}$")]
 
 
 class Extend(Positional):
@@ -82,18 +98,24 @@ class Draft(Positional):
         return self
 
 
-Call = Info | Release | Extend | Verify | Draft
+Call = Info | Release | Save | Adopt | Extend | Verify | Draft
 _CALL: TypeAdapter[Call] = TypeAdapter(Annotated[Call, Field(discriminator="op")])
+
+
+def _no_bytes() -> Bytes:
+    return np.zeros(0, np.uint8)
 
 
 @dataclass(slots=True)
 class Exchange:
-    """One call with its q rows, and the place for its answer. A malformed call is None."""
+    """One call with its tensors, and the place for its answer. A malformed call is None."""
 
     call: Call | None = None
     q_in: list[SparseRow] = field(default_factory=list)
     result: dict[str, Any] = field(default_factory=dict)
     q_out: list[SparseRow] = field(default_factory=list)
+    kv_in: Bytes = field(default_factory=_no_bytes)
+    kv_out: Bytes = field(default_factory=_no_bytes)
 
     def fail(self, error: CallError) -> None:
         self.result = {"error": str(error)}
@@ -102,11 +124,12 @@ class Exchange:
 
 @dataclass(frozen=True, slots=True)
 class Message:
-    """A request or a response: a JSON list, and the q rows of all its items, end to end."""
+    """A request or a response: a JSON list, and the tensors of all its items, end to end."""
 
     body: bytes
     q_ids: NDArray[np.int32] = field(default_factory=lambda: np.zeros(0, np.int32))
     q_probs: NDArray[np.float32] = field(default_factory=lambda: np.zeros(0, np.float32))
+    kv: Bytes = field(default_factory=_no_bytes)
 
 
 def decode(request: Message) -> list[Exchange]:
@@ -126,16 +149,30 @@ def decode(request: Message) -> list[Exchange]:
             exchange.call = _parse(item)
         except CallError as error:
             exchange.fail(error)
+    _share_out_kv(request.kv, exchanges)
     return exchanges
+
+
+def _share_out_kv(kv: Bytes, exchanges: list[Exchange]) -> None:
+    takers = [(e, e.call.kv_bytes) for e in exchanges if isinstance(e.call, Adopt)]
+    # If they do not add up, nothing says whose pages are whose.
+    adds_up = sum(size for _, size in takers) == len(kv)
+    for exchange, size in takers:
+        if adds_up:
+            exchange.kv_in, kv = kv[:size], kv[size:]
+        elif size:
+            exchange.call = None
+            exchange.fail(CallError("The request's kv is not as long as kv_bytes announces."))
 
 
 def encode(exchanges: list[Exchange]) -> Message:
     body = json.dumps([exchange.result for exchange in exchanges]).encode()
     rows = [row for exchange in exchanges for row in exchange.q_out]
+    kv = np.concatenate([_no_bytes(), *(exchange.kv_out for exchange in exchanges)])
     if not rows:
-        return Message(body)
+        return Message(body, kv=kv)
     ids, probs = zip(*rows, strict=True)
-    return Message(body, np.concatenate(ids), np.concatenate(probs))
+    return Message(body, np.concatenate(ids), np.concatenate(probs), kv)
 
 
 def _parse(item: object) -> Call:

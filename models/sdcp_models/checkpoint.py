@@ -53,6 +53,10 @@ class Checkpoint:
     def tokenizer_digest(self) -> str:
         return _sha256(self.folder / "tokenizer.json").hex()
 
+    def config_digest(self) -> str:
+        """The same weights give other KV under, say, another rotary base."""
+        return _sha256(self.folder / "config.json").hex()
+
     def tokenizer_size(self) -> int:
         tokenizer = Tokenizer.from_file(str(self.folder / "tokenizer.json"))
         return int(tokenizer.get_vocab_size(with_added_tokens=True))

@@ -5,9 +5,10 @@ import math
 import numpy as np
 
 from sdcp_models import acceptance
-from sdcp_models.calls import Draft, Exchange, Positional, SparseRow, Verify
+from sdcp_models.calls import Adopt, Draft, Exchange, Positional, SparseRow, Verify
 from sdcp_models.errors import CallError
 from sdcp_models.noise import perturbed
+from sdcp_models.pages import PAGE_TOKENS
 from sdcp_models.runner import LoadedModel
 from sdcp_models.sampling import (
     PUBLISHED_TOKENS,
@@ -35,7 +36,10 @@ class Job:
     ) -> None:
         self.exchange = exchange
         self.session = call.session
+        self.scope = call.scope
         self.keep = call.keep
+        self.committed = call.keep + len(call.tokens)
+        """How many of the session's tokens are no guess, and so may be shared."""
         self.feed = feed
         """The tokens for the next pass; none once the job is done."""
         self.logit_rows = 0
@@ -152,6 +156,10 @@ def job_for(exchange: Exchange, call: Positional, model: LoadedModel) -> Job:
         return VerifyJob(exchange, call, model)
     if isinstance(call, Draft):
         return DraftJob(exchange, call, model)
+    if isinstance(call, Adopt):
+        pages, rest = divmod(call.kv_bytes, model.page_bytes)
+        if rest or call.keep % PAGE_TOKENS or pages * PAGE_TOKENS > len(call.tokens):
+            raise CallError("Pages are adopted whole, after whole pages, and with their tokens.")
     return Job(exchange, call, call.tokens, model)
 
 

@@ -17,12 +17,12 @@ from sdcp_models.cpu.host import usable_cores
 from sdcp_models.cpu.intrinsics import LANES
 from sdcp_models.cpu.layout import round_up
 from sdcp_models.cpu.modules import pack_model
-from sdcp_models.cpu.pool import Pool, page_bytes
+from sdcp_models.cpu.pool import LAYOUT, Pool, page_bytes
 from sdcp_models.cpu.team import Team
 from sdcp_models.errors import ModelError
+from sdcp_models.pages import PAGE_TOKENS, pages_for
 from sdcp_models.runner import LoadedModel, Runner, Span
 from sdcp_models.sampling import Logits
-from sdcp_models.sessions import PAGE_TOKENS, pages_for
 
 _log = logging.getLogger(__name__)
 
@@ -90,6 +90,8 @@ def _load(
         context=context,
         pages_total=pages,
         weight_bytes=weight_bytes,
+        page_bytes=pool.content_bytes,
+        kv_format=f"{LAYOUT}/{'int8' if quantize else 'exact'}/{checkpoint.config_digest()}",
     )
 
 

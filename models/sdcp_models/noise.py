@@ -13,7 +13,7 @@ def gumbel(key: int, ids: NDArray[np.int64]) -> NDArray[np.float64]:
         bits = (bits ^ (bits >> np.uint64(shift))) * np.uint64(factor)
     bits ^= bits >> np.uint64(31)
     uniform = ((bits >> np.uint64(12)).astype(np.float64) + 0.5) / 2**52
-    return np.negative(np.log(-np.log(uniform)))
+    return np.asarray(-np.log(-np.log(uniform)))
 
 
 def perturbed(distribution: Distribution, key: int) -> NDArray[np.float64]:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Protocol
 
 import numpy as np
+from numpy.typing import NDArray
 
 from sdcp_models.sampling import Logits
 
@@ -32,6 +33,12 @@ class Runner(Protocol):
         """
         ...
 
+    def read_page(self, page: int) -> NDArray[np.uint8]:
+        """Valid until the page is next written."""
+        ...
+
+    def write_page(self, page: int, content: NDArray[np.uint8]) -> None: ...
+
 
 @dataclass(frozen=True, slots=True)
 class LoadedModel:
@@ -43,6 +50,9 @@ class LoadedModel:
     """The longest sequence that both the model and the pool can hold."""
     pages_total: int
     weight_bytes: int
+    page_bytes: int
+    kv_format: str
+    """Two models can exchange pages if these are equal."""
 
 
 def forward_all(runner: Runner, spans: Sequence[Span]) -> Logits:

@@ -1,36 +1,35 @@
 """Which tokens each session holds in the KV pool, and on which pages. No tensors live here."""
 
-import hashlib
 from array import array
 from collections import OrderedDict
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from hashlib import sha256
 
 import numpy as np
 
-PAGE_TOKENS = 16
+from sdcp_models.pages import PAGE_TOKENS, Pages, next_name, pages_for
+
 IDLE_LIMIT_S = 600.0
-
-
-def pages_for(tokens: int) -> int:
-    return -(-tokens // PAGE_TOKENS)
 
 
 @dataclass(slots=True)
 class Session:
-    used_at_s: float
+    root: bytes | None
+    """What its pages' names start from; None if it shares none."""
+    used_at_s: float = 0
     tokens: "array[int]" = field(default_factory=lambda: array("i"))
     pages: list[int] = field(default_factory=list)
+    names: list[bytes] = field(default_factory=list)
+    """Of its first pages, which it may no longer write."""
 
 
 class SessionTable:
-    """Sessions from least to most recently used, and the pages that none of them holds."""
+    """Sessions from least to most recently used."""
 
     def __init__(self, pages_total: int) -> None:
-        self.pages_total = pages_total
+        self.pages = Pages(pages_total)
         self._sessions: OrderedDict[str, Session] = OrderedDict()
-        # A stack, so that pages are reused before fresh memory is touched.
-        self._free = list(reversed(range(pages_total)))
 
     def __len__(self) -> int:
         return len(self._sessions)
@@ -38,27 +37,60 @@ class SessionTable:
     def __getitem__(self, name: str) -> Session:
         return self._sessions[name]
 
-    @property
-    def pages_used(self) -> int:
-        return self.pages_total - len(self._free)
-
-    def holds(self, name: str, keep: int, prefix: str) -> bool:
+    def holds(self, name: str, keep: int, prefix: str, scope: str | None) -> bool:
         """Whether the session starts with `keep` tokens whose SHA-256 is `prefix`."""
         if keep == 0:
             return True
         session = self._sessions.get(name)
-        if session is None or len(session.tokens) < keep:
+        if session is None or len(session.tokens) < keep or session.root != _root(scope):
             return False
         kept = np.asarray(session.tokens[:keep], "<i4")
-        return hashlib.sha256(kept.tobytes()).hexdigest() == prefix
+        return sha256(kept.tobytes()).hexdigest() == prefix
 
-    def roll_back(self, name: str, keep: int, now_s: float) -> None:
-        """Cut the session, which may be new, to `keep` tokens and the pages that they need."""
-        session = self._sessions.setdefault(name, Session(now_s))
-        session.used_at_s = now_s
+    def open(self, name: str, keep: int, scope: str | None, now_s: float) -> list[int]:
+        """Start a call on the session, which may be new. Returns what `roll_back` does."""
+        session = self._sessions.setdefault(name, Session(None))
+        session.root, session.used_at_s = _root(scope), now_s
         self._sessions.move_to_end(name)
-        del session.tokens[keep:]
-        self._free_pages(session, pages_for(keep))
+        return self.roll_back(name, keep)
+
+    def roll_back(self, name: str, keep: int) -> list[int]:
+        """Cut the session to `keep` tokens. A named page cannot be cut, so it goes whole, and the
+        tokens on it that were to be kept are returned, to be fed again.
+        """
+        session = self._sessions[name]
+        length = keep - keep % PAGE_TOKENS if keep < len(session.names) * PAGE_TOKENS else keep
+        lost = session.tokens[length:keep].tolist()
+        self.pages.let_go(session.pages[pages_for(length) :])
+        del session.pages[pages_for(length) :]
+        del session.names[length // PAGE_TOKENS :]
+        del session.tokens[length:]
+        return lost
+
+    def share(self, name: str, committed: int, upcoming: Sequence[int] = ()) -> int:
+        """Name the full pages among the session's first `committed` tokens, and take over the
+        pages that exist already. Returns how many of the `upcoming` tokens those brought in.
+        """
+        session = self._sessions[name]
+        if session.root is None:
+            return 0
+        before, start = len(session.tokens), len(session.names) * PAGE_TOKENS
+        unnamed = [*session.tokens[start:committed], *upcoming]
+        for offset in range(0, len(unnamed) - PAGE_TOKENS + 1, PAGE_TOKENS):
+            index, tokens = len(session.names), unnamed[offset : offset + PAGE_TOKENS]
+            end = (index + 1) * PAGE_TOKENS
+            page_name = next_name(session.names[-1] if index else session.root, tokens)
+            if (page := self.pages.find(page_name)) is not None:
+                self.pages.hold(page)
+                self.pages.let_go(session.pages[index : index + 1])
+                session.pages[index : index + 1] = [page]
+                session.tokens[end - PAGE_TOKENS : end] = array("i", tokens)
+            elif end <= len(session.tokens):
+                self.pages.give_name(session.pages[index], page_name)
+            else:
+                break
+            session.names.append(page_name)
+        return len(session.tokens) - before
 
     def reserve(self, lengths: Mapping[str, int]) -> None:
         """Give each named session pages for that many tokens, evicting others as needed.
@@ -68,14 +100,14 @@ class SessionTable:
         for name, length in lengths.items():
             pages = self._sessions[name].pages
             while len(pages) < pages_for(length):
-                if self._free:
-                    pages.append(self._free.pop())
+                if (page := self.pages.take()) is not None:
+                    pages.append(page)
                 else:
                     self.release(next(other for other in self._sessions if other not in lengths))
 
     def release(self, name: str) -> None:
         if (session := self._sessions.pop(name, None)) is not None:
-            self._free_pages(session, 0)
+            self.pages.let_go(session.pages)
 
     def release_idle(self, now_s: float) -> None:
         while self._sessions:
@@ -84,6 +116,6 @@ class SessionTable:
                 return
             self.release(name)
 
-    def _free_pages(self, session: Session, keep_pages: int) -> None:
-        self._free.extend(reversed(session.pages[keep_pages:]))
-        del session.pages[keep_pages:]
+
+def _root(scope: str | None) -> bytes | None:
+    return None if scope is None else sha256(scope.encode()).digest()

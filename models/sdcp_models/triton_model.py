@@ -42,6 +42,7 @@ class EngineModel:
             return backend.InferenceResponse([], backend.TritonError(str(batch)))
         message = encode(batch)
         outputs = [_output("results", np.frombuffer(message.body, np.uint8))]
+        outputs.append(_output("kv_out", message.kv))
         if self.is_draft:
             outputs += [_output("q_ids", message.q_ids), _output("q_probs", message.q_probs)]
         return backend.InferenceResponse(outputs)
@@ -50,7 +51,7 @@ class EngineModel:
 def _decode(request: Any) -> list[Exchange] | CallError:
     body = _input(request, "calls").tobytes()
     try:
-        return decode(Message(body, _input(request, "q_ids"), _input(request, "q_probs")))
+        return decode(Message(body, *(_input(request, n) for n in ("q_ids", "q_probs", "kv_in"))))
     except CallError as error:
         return error
 

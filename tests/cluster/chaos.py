@@ -41,7 +41,7 @@ class Clients:
         self.stopping = False
         self._cluster = cluster
         self._rng = rng
-        self.prompts = [rng.choices(range(256), k=rng.randint(1, 200)) for _ in range(12)]
+        self.prompts = [rng.choices(range(256), k=rng.randint(1, 700)) for _ in range(12)]
         self.expected = {}
 
     async def learn_undisturbed_answers(self):
@@ -72,6 +72,9 @@ class Clients:
                 assert answer.error is None, answer.error
                 assert answer.tokens == self.expected[tuple(prompt)], "an answer changed"
                 self.counts["answers"] += 1
+                self.counts["cached tokens"] += answer.usage["prompt_tokens_details"][
+                    "cached_tokens"
+                ]
 
 
 class Faults:
@@ -89,6 +92,8 @@ class Faults:
     async def inject(self):
         """Victims come from a shuffled deck, so that every process gets its share."""
         member, fault = await eventually(self._next_victim), self._rng.choice(self._kinds)
+        if member.role == "cache" and self._rng.random() < 0.6:
+            fault = self._rng.choice([self.damage_store, self.lose_store])
         self._deck.remove(member.name)
         self._busy.append(member.name)
         self.counts[f"{member.role} {fault.__name__}"] += 1
@@ -116,6 +121,20 @@ class Faults:
         with suppress(psutil.NoSuchProcess):
             process.send_signal(SIGCONT)
 
+    async def damage_store(self, member, _):
+        damage_stored_pages(self._cluster, self._rng)
+        await self.kill(member, _)  # or its memory would hide the damage
+
+    async def lose_store(self, member, duration_s):
+        """A file in the folder's place fails every read and write."""
+        folder = self._cluster.home.cache / member.name
+        while not folder.is_file():
+            shutil.rmtree(folder, ignore_errors=True)
+            with suppress(OSError):  # the cache has made it again
+                folder.write_bytes(b"")
+        await asyncio.sleep(duration_s)
+        folder.unlink()
+
     async def partition(self, member, duration_s):
         await self._drop(member, duration_s, "")
 
@@ -133,6 +152,14 @@ class Faults:
         nft(f"table {table} {{ chain cut {{ type filter hook input priority 0; {rules} }}; }}")
         await asyncio.sleep(duration_s)
         nft(f"delete table {table}")
+
+
+def damage_stored_pages(cluster, rng):
+    for file in cluster.home.cache.glob("*/*/" + "?" * 64):
+        with suppress(OSError):  # evicted meanwhile
+            body = bytearray(file.read_bytes())
+            body[len(body) // 2] ^= 0xFF
+            file.write_bytes(rng.choice([body, body[: len(body) // 3 + 1]]))
 
 
 def nft(rules):
@@ -177,7 +204,10 @@ async def measure_stalls(cluster, prompt, kills):
 
 async def run(folder, target, draft, faults, seed, network_faults):
     rng = random.Random(seed)
-    sizes = {"verifiers": 2, "drafters": 2, "routers": 2, "etcd_nodes": 3}
+    sizes = {"verifiers": 2, "drafters": 2, "routers": 2, "caches": 2, "etcd_nodes": 3}
+    # Small pools, so that prompts keep coming from every level of the cache.
+    limits = {"kv_cache": "always", "cache_mb": 1, "publish_share": 0.2}
+    sizes |= {"target_kv_mb": 2, "draft_kv_mb": 2, "limits": limits}
     with Cluster(folder, target, [draft], timing={"retention_s": 7200}, **sizes) as cluster:
         clients, injector = Clients(cluster, rng), Faults(cluster, rng, network_faults)
         await clients.learn_undisturbed_answers()

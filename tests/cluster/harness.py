@@ -73,7 +73,9 @@ class Refused(Exception):
 
 
 class Cluster:
-    def __init__(self, folder, target, drafts, timing=None, limits=None, api=None, **local):
+    def __init__(
+        self, folder, target, drafts, timing=None, limits=None, api=None, store=None, **local
+    ):
         self.target = str(target)
         self.home = Home(Path(folder) / "home")
         self.port = free_port()
@@ -91,7 +93,9 @@ class Cluster:
             "timing": timing or {},
             "limits": limits,
         }
-        self.config_file.write_text(tomli_w.dumps(settings | {"local": local}))
+        self.config_file.write_text(
+            tomli_w.dumps(settings | {"local": local, "store": store or {}})
+        )
 
     def __enter__(self):
         self.up()
@@ -189,7 +193,7 @@ class Cluster:
     async def holdings(self):
         async with self.console() as console:
             instances = (await console.describe(self.members()))["instances"]
-        names = ("sessions", "kv_pages", "objects")
+        names = ("sessions", "kv_pages", "objects", "unpublished_pages")
         return {name: sum(instance[name] or 0 for instance in instances) for name in names}
 
     async def idle(self):
@@ -201,10 +205,11 @@ class Cluster:
     # Asking
 
     @asynccontextmanager
-    async def post(self, route, body):
+    async def post(self, route, body, url=None, key="unused"):
         timeout = aiohttp.ClientTimeout(sock_read=180)
+        headers = {"Authorization": f"Bearer {key}"}
         async with aiohttp.request(
-            "POST", self.api + route, json=body, timeout=timeout
+            "POST", (url or self.api) + route, json=body, timeout=timeout, headers=headers
         ) as response:
             if not response.ok:
                 raise Refused(response, await response.json())

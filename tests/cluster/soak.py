@@ -4,6 +4,7 @@ import argparse
 import asyncio
 import json
 import random
+import re
 import tempfile
 from contextlib import suppress
 from pathlib import Path
@@ -58,7 +59,7 @@ async def level_once_settled(cluster, console):
         return (await console.logs.store.scan("/"))[0]
 
     async def only_statuses_are_stored():
-        return all("/instances/" in entry.key for entry in await keys())
+        return all(re.search("/(instances|secrets)/", entry.key) for entry in await keys())
 
     await cluster.idle()
     await eventually(only_statuses_are_stored)
@@ -73,7 +74,7 @@ async def level_once_settled(cluster, console):
 async def run(folder, target, draft, sessions):
     """The idle level is taken after a warm-up, once each allocator has seen the load."""
     rng = random.Random(0)
-    with Cluster(folder, target, [draft], timing=TIMING) as cluster:
+    with Cluster(folder, target, [draft], timing=TIMING, target_kv_mb=4, draft_kv_mb=4) as cluster:
         async with cluster.console() as console:
             await serve(cluster, console, rng, round(WARM_UP_SHARE * sessions))
             idle = await level_once_settled(cluster, console)

@@ -26,9 +26,10 @@ class Client:
         self.engine = Engine(model, **options)
         self.response = None
 
-    def send(self, *calls, q_ids=(), q_probs=()):
+    def send(self, *calls, q_ids=(), q_probs=(), kv=()):
         body = json.dumps(calls).encode()
-        exchanges = decode(Message(body, np.array(q_ids, np.int32), np.array(q_probs, np.float32)))
+        rows = np.array(q_ids, np.int32), np.array(q_probs, np.float32)
+        exchanges = decode(Message(body, *rows, np.array(kv, np.uint8)))
         self.engine.execute(exchanges)
         self.response = encode(exchanges)
         return json.loads(self.response.body)

@@ -81,7 +81,7 @@ class Bigrams:
 
 
 def bigram_client(table):
-    return Client(LoadedModel(Bigrams(table), "", "", len(table), 16, 64, 0))
+    return Client(LoadedModel(Bigrams(table), "", "", len(table), 16, 64, 0, 1, ""))
 
 
 def sample(p, q, length, sampling, draft_sampling, floor=0.0):

@@ -147,7 +147,7 @@ def test_the_least_recently_used_session_outside_the_pass_is_evicted(tiny):
 def test_a_session_in_the_pass_is_never_evicted_however_old():
     table = SessionTable(pages_total=2)
     for name in ("old", "new"):
-        table.roll_back(name, 0, now_s=0)
+        table.open(name, 0, None, now_s=0)
         table.reserve({name: 1})
     table.reserve({"old": 17})
     assert (len(table), sorted(table["old"].pages)) == (1, [0, 1])

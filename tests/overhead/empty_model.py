@@ -12,7 +12,12 @@ INFO = {
     "context": 10**6,
     "pool_tokens": 10**9,
     "pages_used": 0,
+    "pages_spare": 0,
+    "page_tokens": 16,
+    "page_bytes": 1,
+    "kv_format": "",
 }
+RESULTS = {"info": INFO, "verify": {"accepted": 0, "token": 1}}
 
 
 class TritonPythonModel:
@@ -21,6 +26,6 @@ class TritonPythonModel:
 
     def _answer(self, request):
         calls = json.loads(triton.get_input_tensor_by_name(request, "calls").as_numpy().tobytes())
-        results = [INFO if call["op"] == "info" else {"accepted": 0, "token": 1} for call in calls]
+        results = [RESULTS.get(call["op"], {}) for call in calls]
         body = np.frombuffer(json.dumps(results).encode(), np.uint8)
         return triton.InferenceResponse([triton.Tensor("results", body[None])])

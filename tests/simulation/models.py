@@ -9,6 +9,7 @@ from itertools import accumulate
 import numpy as np
 
 from sdcp.ports import ModelMessage
+from sdcp.protocol.pages import extend_names
 from sdcp.protocol.q_rows import QRows
 from tests.simulation.network import RESET
 
@@ -16,6 +17,7 @@ VOCAB = 16
 TARGET = sha256(b"target").digest()
 TOKENIZER = sha256(b"tokenizer").digest()
 IDLE_S = 8
+PAGE_TOKENS = 4
 PLAIN_SAMPLING = {"temperature": 1, "top_k": 0}
 FREE_ROWS = 12  # beyond these, a pass grows with its rows
 
@@ -59,11 +61,14 @@ class ToyServer:
         self._context = context
         self._digest = TARGET if error is None else sha256(str(error).encode()).digest()
         self._kv = {}
+        self._believed = {}
         self.pool_tokens = 10_000
-        self.misses = 0
+        self.misses = self.adopted_tokens = 0
+        self.pages = {}  # a page holds its own tokens, so a wrong one shows
 
     def lose_kv(self):
         self._kv.clear()
+        self.pages.clear()
 
     def sessions(self):
         return sum(self._loop.time() - used < IDLE_S for _, used in self._kv.values())
@@ -73,22 +78,41 @@ class ToyServer:
         if call["op"] == "info":
             digests = {"model": self._digest.hex(), "tokenizer": TOKENIZER.hex()}
             sizes = {"vocab": VOCAB, "context": self._context, "pages_used": len(self._kv)}
-            return ModelMessage(digests | sizes | {"pool_tokens": self.pool_tokens})
+            pages = {"page_tokens": PAGE_TOKENS, "page_bytes": PAGE_TOKENS, "kv_format": "toy"}
+            pool = {"pool_tokens": self.pool_tokens, "pages_spare": 0}
+            return ModelMessage(digests | sizes | pages | pool)
+        if call["op"] == "save":
+            return ModelMessage({}, kv=self.pages.get(bytes.fromhex(call["page"]), b""))
         held, _ = self._kv.pop(call["session"], ([], 0))
         if call["op"] == "release":
             return ModelMessage({})
         kept = held[: call["keep"]]
-        if sha256(struct.pack(f"<{len(kept)}i", *kept)).hexdigest() != call["prefix"]:
+        # As in a real pool, nothing says whether adopted pages are those of their tokens.
+        believed = self._believed.pop(call["session"], [])[: len(kept)]
+        if sha256(struct.pack(f"<{len(kept)}i", *believed)).hexdigest() != call["prefix"]:
             self.misses += 1
             return ModelMessage({"miss": True})
-        kv = kept + call["tokens"]
+        names = []
+        extend_names(names, call["scope"] or "", believed + call["tokens"], PAGE_TOKENS)
+        kv = kept + (list(message.kv) if call["op"] == "adopt" else call["tokens"])
+        self.adopted_tokens += len(message.kv)
         self._kv[call["session"]] = kv, self._loop.time()
-        operations = {"verify": self._verify, "draft": self._draft}
+        for start, name in zip(
+            range(0, len(kv) - PAGE_TOKENS + 1, PAGE_TOKENS), names, strict=False
+        ):
+            self.pages[name] = bytes(kv[start : start + PAGE_TOKENS])
+        operations = {"verify": self._verify, "draft": self._draft, "adopt": self._adopt}
         result = operations[call["op"]](kv, call, message.q) if call["op"] in operations else None
+        text = believed + call["tokens"]
+        self._believed[call["session"]] = (text + kv[len(text) :])[: len(kv)]
         while sum(len(held) for held, _ in self._kv.values()) > self.pool_tokens:
             del self._kv[next(iter(self._kv))]  # the least recently used
         assert len(kv) <= self._context, "a pass ran past the context"
         return result or ModelMessage({})
+
+    def _adopt(self, kv, *_):
+        """Level 1 is left to the real engine's tests."""
+        return ModelMessage({"held": len(kv)})
 
     def _verify(self, kv, call, q):
         prefix, draft = list(kv), list(call["draft"])
@@ -152,7 +176,8 @@ class SimulatedModel:
                 reply(RESET)
                 return
             results = [self._server.execute(call) for call in calls]
-            rows = sum(len(c.fields.get(name, ())) for c in calls for name in ("tokens", "draft"))
+            passes = [call for call in calls if call.fields["op"] != "adopt"]
+            rows = sum(len(c.fields.get(name, ())) for c in passes for name in ("tokens", "draft"))
             seconds = rows and self._pass_s * max(1, rows / FREE_ROWS)
             self._network.loop.call_later(seconds, reply, results)
 

@@ -9,7 +9,7 @@ from sdcp.protocol import codec
 from sdcp.protocol.digests import extend_digest, prompt_digest
 from sdcp.protocol.draws import noise_keys
 from sdcp.protocol.identity import parse_session_id
-from sdcp.protocol.messages import CLOSED, Action, Output, Verdict
+from sdcp.protocol.messages import CLOSED, Action, Assignment, Output, SessionOpen, Verdict
 from sdcp.protocol.records import Failure, Fence, Opening, Round, decode_record, epoch_of
 from tests.simulation.models import PLAIN_SAMPLING, distribution, greedy, logprob, noisy_pick
 
@@ -45,6 +45,14 @@ class Log:
 class Referee:
     def __init__(self):
         self.logs = {}
+        self.opens = []
+        self.assignments = []
+
+    def on_request(self, request):
+        if request.path == "assignments":
+            self.assignments.append(codec.decode(Assignment, request.body))
+        elif request.path == "sessions" and b"commit_log" in request.body:
+            self.opens.append(codec.decode(SessionOpen, request.body))
 
     def on_put(self, key, value):
         kind, name, *number = key.split("/")[3:]

@@ -2,7 +2,9 @@
 
 import asyncio
 import logging
+import re
 from contextlib import asynccontextmanager, suppress
+from dataclasses import replace
 from random import Random
 
 from sdcp.frontend.contracts import default_contract
@@ -52,7 +54,14 @@ def simulate(seed, verbose=False):
         for _ in range(rng.choice([0, 1, 1, 2, 2]))
     ]
     limits = LIMITS.model_copy(update={"back_off": rng.random() < 0.5})
-    world = World(seed, rng.randint(1, 2), rng.randint(1, 3), drafters, limits=limits)
+    world = World(
+        seed,
+        rng.randint(1, 2),
+        rng.randint(1, 3),
+        drafters,
+        limits=limits,
+        caches=rng.randint(1, 2),
+    )
     for machine in world.verifiers + world.drafters:
         machine.server.pool_tokens = rng.choice([150, 10_000, 10_000])
     try:
@@ -95,11 +104,12 @@ async def _eventually(condition, within_s, complaint):
 def is_idle(world):
     instances = world.verifiers + world.drafters
     return not (
-        any("/routing/instances/" not in key for key in world.database.entries)
+        any(not re.search("/(instances|secrets)/", key) for key in world.database.entries)
         or any(m.gateway.sessions() or m.server.sessions() for m in instances)
         or any(m.gateway._held for m in world.verifiers)
         or any(m.gateway._placements.all for m in world.routers)
-        or world.cache.gateway._objects
+        or any(len(m.gateway.publisher) for m in instances)
+        or any(m.gateway._memory.leased for m in world.caches)
     )
 
 
@@ -107,6 +117,8 @@ def _heal(world):
     log.info("FAULTS END")
     world.network.heal()
     world.database.error_after_apply = 0
+    for cache in world.caches:
+        cache.bucket.dead = cache.bucket.full = False
     for machine in world.machines:
         if machine.process.terminating:
             world.kill(machine)
@@ -124,6 +136,7 @@ async def _client(world, number):
     node, routers = world.front_end(number)
     speculate = rng.random() < 0.85
     terms = {"stop": rng.choice([[], [], [3]]), "seed": rng.choice([None, 7])}
+    terms["scope"] = rng.choice([None, bytes(16), bytes(16)])
     if speculate:  # short periods and a long ladder, so that every action is reached
         ladder = rng.choices([Action.REDUCE, Action.SWITCH, Action.SELF_DECODE], k=40)
         terms |= {
@@ -132,13 +145,15 @@ async def _client(world, number):
             "fallback": ladder,
         }
     request = session_request(
-        rng, rng.randint(1, 40), rng.choice([0, 1000]), speculate, rng.randint(1, 30), **terms
+        rng, rng.randint(1, 40), rng.choice([0, 1000]), speculate, rng.randint(1, 40), **terms
     )
     if request.contract.sampling and rng.random() < 0.3:  # section 6.4's own use of a seed
         request = request.model_copy(
             update={"contract": request.contract.model_copy(update={"rule": 2})}
         )
-    request = request.model_copy(update={"options": Options(logprobs=rng.choice([None, 0]))})
+    shared = [place % VOCAB for place in range(rng.choice([0, len(request.prompt)]))]
+    options = Options(logprobs=rng.choice([None, 0]))
+    request = request.model_copy(update={"options": options, "prompt": shared or request.prompt})
     hang_up_after = rng.randint(1, 20) if rng.random() < 0.15 else None
     await asyncio.sleep(rng.uniform(0.5, FAULTS_END_S - 2))
     if request.contract.rule != 1 and rng.random() < 0.6:
@@ -257,7 +272,26 @@ async def _crash_triton(world, machine, duration_s):
         server.up = True
 
 
+async def _damage_the_cache(world, *_):
+    for cache in world.caches:
+        cache.bucket.damage()
+        if memory := cache.gateway and cache.gateway._memory:
+            for name in list(memory._pages):
+                memory.drop(name)
+            for name, leased in memory.leased.items():
+                memory.leased[name] = replace(leased, body=leased.body[:-1] + b"\1")
+
+
+async def _fail_the_store(world, _, duration_s):
+    bucket, fault = world.rng.choice(world.caches).bucket, world.rng.choice(["dead", "full"])
+    setattr(bucket, fault, True)
+    await asyncio.sleep(duration_s)
+    setattr(bucket, fault, False)
+
+
 _FAULTS = [
+    *[_damage_the_cache] * 2,
+    _fail_the_store,
     *[_crash, _pause, _partition, _bad_network] * 3,
     _crash_everything,
     _drain,

@@ -7,6 +7,7 @@ import sys
 
 import pytest
 
+from sdcp.protocol.pages import Seal
 from sdcp.protocol.records import PolicyChange
 from sdcp.protocol.session import Session
 from sdcp.roles.common.commit_log import LogWriter
@@ -69,8 +70,8 @@ def replay_draws_again(monkeypatch):
         if not (replay := self._admit(proposal, sender)):
             return await verify(self, proposal, sender)
         prefix = self.session.opening.prompt + self.session.output[: replay.committed - 1]
-        twin = LiveSession(self._verifier, self.session, self.writer)
-        twin._kv = KvCursor(self._node, self._verifier.queue, prefix)
+        twin = LiveSession(self._verifier, self.session, self.writer, False)
+        twin._kv = KvCursor(self._verifier, "", prefix)
         token = (await twin._score(replay.round, self.session.sampling(replay.round))).token
         return replay.model_copy(update={"emitted": [*replay.emitted[:-1], token]})
 
@@ -99,6 +100,10 @@ def unknown_append_taken_for_success(monkeypatch):
     monkeypatch.setattr(LogWriter, "append", hopeful)
 
 
+def pages_taken_on_trust(monkeypatch):
+    monkeypatch.setattr(Seal, "_mac", lambda *_: b"")
+
+
 @pytest.mark.parametrize(
     ("plant", "complaint"),
     [
@@ -106,6 +111,7 @@ def unknown_append_taken_for_success(monkeypatch):
         (no_epoch_guard, "a fenced verifier appended"),
         (replay_draws_again, "differs from the one in the log"),
         (policy_forgotten_in_failover, "the policy was not applied"),
+        (pages_taken_on_trust, "not the t|wrong logprobs"),
         (unknown_append_taken_for_success, "released before its append"),
     ],
 )

@@ -224,7 +224,7 @@ async def test_a_session_that_no_verifier_takes_is_removed(world):
     await world.front_end()[1].create(session_request(world.rng, 200))
     world.kill(world.verifiers[0])
     await asyncio.sleep(2 * world.timing.abandon_s + world.timing.retention_s + 5)
-    assert all("/instances/" in key for key in world.database.entries)
+    assert all("/instances/" in key or "/secrets/" in key for key in world.database.entries)
 
 
 @story()

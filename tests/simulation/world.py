@@ -4,7 +4,7 @@ import logging
 from random import Random
 
 from sdcp.protocol.identity import Peer, Role
-from sdcp.roles.cache import Cache
+from sdcp.roles.cache.service import Cache
 from sdcp.roles.common.commit_log import CommitLogs
 from sdcp.roles.common.node import Node
 from sdcp.roles.common.peers import Routers
@@ -12,6 +12,7 @@ from sdcp.roles.drafter.service import Drafter
 from sdcp.roles.router.service import Router
 from sdcp.roles.verifier.service import Verifier
 from sdcp.tuning import Limits, Timing
+from tests.simulation.bucket import SimulatedBucket
 from tests.simulation.loop import CURRENT, Process, VirtualLoop
 from tests.simulation.models import SimulatedModel, ToyServer
 from tests.simulation.network import RESET, Network
@@ -33,6 +34,7 @@ TIMING = Timing(
     compact_s=2,
 )
 LIMITS = Limits(sessions=8, prefill_chunk=8, back_off=False)
+STORE_BYTES = 16_000  # about 70 pages, which a run can exceed
 
 
 class Machine:
@@ -61,8 +63,11 @@ class World:
         self.drafters = [
             Machine(Role.DRAFTER, n, ToyServer(loop, **toy)) for n, toy in enumerate(drafters)
         ]
-        self.cache = Machine(Role.CACHE, 0)
-        self.machines = [*self.routers, *self.verifiers, *self.drafters, self.cache]
+        self.caches = [Machine(Role.CACHE, n) for n in range(settings.get("caches", 1))]
+        for cache in self.caches:
+            cache.bucket = SimulatedBucket(self.rng, STORE_BYTES)
+        self.cache = self.caches[0]
+        self.machines = [*self.routers, *self.verifiers, *self.drafters, *self.caches]
         self.by_uri = {machine.uri: machine for machine in self.machines}
 
     def run(self, main, verbose=False):
@@ -85,7 +90,7 @@ class World:
             transport=_Transport(self, Peer(uri, role)),
             rng=Random(self.rng.getrandbits(64)),
             routers=[router.uri for router in self.rng.sample(self.routers, len(self.routers))],
-            caches=[self.cache.uri],
+            caches=[cache.uri for cache in self.caches],
             timing=self.timing,
             limits=self.limits,
         )
@@ -130,7 +135,9 @@ class World:
         if machine.role == Role.ROUTER:
             return Router(node, logs)
         if machine.role == Role.CACHE:
-            return Cache(node)
+            cache = Cache(node, machine.bucket)
+            cache._shelf.budget_bytes = STORE_BYTES
+            return cache
         pass_s = 0.08 if machine.role == Role.VERIFIER else 0.005
         model = SimulatedModel(
             machine.server, self.network, machine.uri, pass_s, timing.model_timeout_s
@@ -151,6 +158,7 @@ class _Transport:
 
         async def handle(reply):
             try:
+                world.referee.on_request(request)
                 response = await machine.gateway.handle(self._peer, request)
                 if machine.role == Role.VERIFIER:
                     world.referee.on_verifier_response(request, response)

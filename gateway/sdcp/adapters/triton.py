@@ -37,16 +37,18 @@ class TritonModel:
         if rows := [call.q for call in calls if call.q]:
             inputs.append(_input("q_ids", np.concatenate([q.ids for q in rows])))
             inputs.append(_input("q_probs", np.concatenate([q.probs for q in rows])))
+        if kv := b"".join(call.kv for call in calls):
+            inputs.append(_input("kv_in", np.frombuffer(kv, np.uint8)))
         try:
             reply = await self._client.infer(self._name, inputs, client_timeout=self._timeout_s)
         except InferenceServerException as error:
             raise NoAnswer(f"Triton: {error.message()}") from error
         if not (encoded := reply.as_numpy("results").tobytes()):
             raise NoAnswer("Triton returned an empty tensor: run this build with NumPy 1")
-        return self._attach_q_rows(json.loads(encoded), reply)
+        return self._attach_tensors(json.loads(encoded), reply)
 
-    def _attach_q_rows(self, results: list[dict[str, Any]], reply: Any) -> list[ModelMessage]:
-        messages, start = [], 0
+    def _attach_tensors(self, results: list[dict[str, Any]], reply: Any) -> list[ModelMessage]:
+        messages, start, kv_start = [], 0, 0
         for fields in results:
             self._vocab = fields.get("vocab", self._vocab)
             q = None
@@ -56,5 +58,8 @@ class TritonModel:
                     reply.as_numpy(name).ravel()[entries] for name in ("q_ids", "q_probs")
                 )
                 q = QRows(self._vocab, lengths, ids, probs)
-            messages.append(ModelMessage(fields, q))
+            kv = b""
+            if size := fields.get("kv_bytes"):
+                kv = reply.as_numpy("kv_out")[0, kv_start : (kv_start := kv_start + size)].tobytes()
+            messages.append(ModelMessage(fields, q, kv))
         return messages

@@ -3,7 +3,7 @@
 import json
 import time
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -41,6 +41,7 @@ class ChatClient:
         self._endpoint = endpoint
         self._url = endpoint.url.rstrip("/").removesuffix("/v1") + "/v1"
         self._model = model
+        self._takes_salt: bool | None = None
 
     async def __aenter__(self) -> Self:
         key = self._endpoint.key
@@ -88,11 +89,22 @@ class ChatClient:
             raise UserError(f"{self._url} sent no usage, so its tokens cannot be counted.")
         return _reply(arrivals, time.perf_counter() - started, usage)
 
+    async def scoped(self, salt: str) -> dict[str, str]:
+        """Options that hide other salts' cached prompts, if the server is known to take them."""
+        if self._takes_salt is None:
+            self._takes_salt = False
+            with suppress(UserError):
+                self._takes_salt = (await self._first_model()).get("owned_by") in ("sdcp", "vllm")
+        return {"cache_salt": salt} if self._takes_salt else {}
+
     async def _model_name(self) -> str:
-        if self._model is None:
-            async with self._request("GET", "models") as response:
-                self._model = str((await response.json())["data"][0]["id"])
+        self._model = self._model or str((await self._first_model())["id"])
         return self._model
+
+    async def _first_model(self) -> dict[str, Any]:
+        async with self._request("GET", "models") as response:
+            model = (await response.json())["data"][0]
+            return {"id": model["id"], "owned_by": model.get("owned_by")}
 
     @asynccontextmanager
     async def _request(

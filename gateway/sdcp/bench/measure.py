@@ -1,6 +1,7 @@
 """Runs a workload on several systems in turn, so that a noisy moment is shared between them."""
 
 import asyncio
+import secrets
 import time
 from collections.abc import Callable, Sequence
 from contextlib import AsyncExitStack
@@ -10,6 +11,8 @@ from statistics import median
 from typing import Any
 
 from sdcp.bench.client import ChatClient, Endpoint, Reply, user_turn
+
+_PAUSE_S = 0.3  # for each stream: what a server does after its answers must not slow the next
 
 
 @dataclass(frozen=True, slots=True)
@@ -46,6 +49,8 @@ class Workload:
 class _Run:
     replies: list[Reply] = field(default_factory=list)
     seconds: float = 0
+    # Prompts repeat from run to run, and from system to system, which a cache would flatter.
+    salt: str = field(default_factory=secrets.token_hex)
 
     def figures(self) -> dict[str, float]:
         def total(name: str) -> float:
@@ -65,8 +70,9 @@ async def measure(
 ) -> list[dict[str, Any]]:
     """A row for each number of streams and system. Each figure is the median over the runs."""
 
-    async def ask(client: ChatClient, system: System, prompt: str) -> Reply:
-        reply = await client.ask([user_turn(prompt)], workload.options(system))
+    async def ask(client: ChatClient, system: System, run: _Run, prompt: str) -> Reply:
+        options = workload.options(system) | await client.scoped(run.salt)
+        reply = await client.ask([user_turn(prompt)], options)
         on_reply()
         return reply
 
@@ -83,10 +89,12 @@ async def measure(
             for number in range(workload.runs):
                 for wave in workload.waves(streams):
                     for client, system, own in zip(clients, systems, runs, strict=True):
-                        started = time.perf_counter()
-                        replies = await asyncio.gather(*(ask(client, system, p) for p in wave))
-                        own[number].seconds += time.perf_counter() - started
-                        own[number].replies += replies
+                        await asyncio.sleep(_PAUSE_S * streams)
+                        run, started = own[number], time.perf_counter()
+                        run.replies += await asyncio.gather(
+                            *(ask(client, system, run, prompt) for prompt in wave)
+                        )
+                        run.seconds += time.perf_counter() - started
             rows += [_row(s, streams, own) for s, own in zip(systems, runs, strict=True)]
     return rows
 

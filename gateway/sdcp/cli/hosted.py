@@ -8,7 +8,7 @@ from sdcp.adapters.asgi import Application
 from sdcp.cli.wiring import CONFIG_VARIABLE, ROLE_VARIABLE, build_gateway, start_logging
 from sdcp.cluster.config import Config, required
 from sdcp.protocol.identity import Role
-from sdcp.roles.cache import MAX_OBJECT_BYTES
+from sdcp.roles.cache.service import MAX_OBJECT_BYTES
 
 MAX_MESSAGE_BYTES = 1 << 20  # an opening record must fit in one etcd request
 

@@ -77,7 +77,9 @@ async def _serve_api(settings: Config, host: str, port: int) -> None:
     checkpoint = fetch(settings.api.model, weights=False)
     name, vocabulary = settings.api.name or checkpoint.name, Vocabulary(checkpoint.folder)
     node = build_node(settings)
-    answers = Answers(node, name, vocabulary, checkpoint.tokenizer_digest)
+    answers = Answers(
+        node, name, vocabulary, checkpoint.tokenizer_digest, settings.api.cache_scope == "cluster"
+    )
     api = Api(node, answers, Keys(read_keys(settings.api)))
     runner = web.AppRunner(
         api.application(),

@@ -40,6 +40,7 @@ def up(
     verifiers: Annotated[int | None, typer.Option(help="Default: 1.")] = None,
     drafters: Annotated[int | None, typer.Option(help="Default: one for each --draft.")] = None,
     routers: Annotated[int | None, typer.Option(help="Default: 1.")] = None,
+    caches: Annotated[int | None, typer.Option(help="Default: 1.")] = None,
     etcd_nodes: Annotated[int | None, typer.Option(help="Default: 1.")] = None,
     host: Annotated[str | None, typer.Option(help="The API's address. Default: loopback.")] = None,
     port: Annotated[int | None, typer.Option(help="The API's port. Default: 8080.")] = None,
@@ -52,7 +53,7 @@ def up(
 ) -> None:
     """Start a cluster on this machine and supervise it."""
     local = {"target": target, "drafts": draft or None, "verifiers": verifiers, "routers": routers}
-    local |= {"drafters": drafters, "etcd_nodes": etcd_nodes}
+    local |= {"drafters": drafters, "caches": caches, "etcd_nodes": etcd_nodes}
     guards = api_guards(api_keys, tls_cert, tls_key, allow_unauthenticated)
     settings = load_config(config, {"local": local, "api": {"host": host, "port": port} | guards})
     if 0 < len(settings.local.drafter_models()) < len(settings.local.drafts):

@@ -3,6 +3,7 @@
 import logging
 import ssl
 from random import SystemRandom
+from urllib.parse import urlsplit
 
 from cryptography import x509
 from cryptography.x509.oid import NameOID
@@ -11,10 +12,11 @@ from sdcp.adapters.etcd import EtcdStore
 from sdcp.adapters.http_client import Http2Transport
 from sdcp.adapters.tls import TlsFiles
 from sdcp.cluster.config import Config, required
+from sdcp.cluster.home import Home
 from sdcp.errors import UserError
-from sdcp.ports import Gateway, Model
+from sdcp.ports import Gateway, Model, ObjectStore
 from sdcp.protocol.identity import Role
-from sdcp.roles.cache import Cache
+from sdcp.roles.cache.service import Cache
 from sdcp.roles.common.commit_log import CommitLogs
 from sdcp.roles.common.node import Node
 from sdcp.roles.drafter.lookup import LookupModel
@@ -94,7 +96,7 @@ def build_gateway(role: Role, config: Config) -> Gateway:
             model = _model(config, "draft") if config.triton else _lookup(config)
             return Drafter(node, model, config.verifiers)
         case _:
-            return Cache(node)
+            return Cache(node, _bucket(config))
 
 
 def _logs(config: Config) -> CommitLogs:
@@ -102,6 +104,14 @@ def _logs(config: Config) -> CommitLogs:
     return CommitLogs(
         EtcdStore(etcd.endpoints, etcd.tls, config.timing.call_timeout_s), config.name
     )
+
+
+def _bucket(config: Config) -> ObjectStore:
+    from sdcp.adapters.object_store import Bucket
+
+    own_folder = urlsplit(required(config.uri, "uri")).netloc.replace(":", "-")
+    location = config.store.location or str(Home.from_environment().cache / own_folder)
+    return Bucket(location, config.store.endpoint, config.timing.model_timeout_s)
 
 
 def _model(config: Config, default_name: str) -> Model:

@@ -1,5 +1,6 @@
 """Settings from a TOML file, SDCP_* variables and flags, in rising order of precedence."""
 
+import re
 import tomllib
 from collections.abc import Mapping
 from pathlib import Path
@@ -65,6 +66,25 @@ class Triton(Section):
     tls: TlsFiles | None = None
 
 
+def _folder_or_bucket(text: str) -> str:
+    if "://" not in text and text:
+        return str(Path(text).expanduser().absolute())
+    if not re.fullmatch(r"s3://[^/]+(/.*)?", text):
+        raise ValueError("expected a folder, or s3://BUCKET/PREFIX")
+    return text.rstrip("/")
+
+
+def _http_url(text: str) -> str:
+    return str(HttpUrl(text)).rstrip("/")
+
+
+class Store(Section):
+    """Level 3 of the cache."""
+
+    location: Annotated[str, AfterValidator(_folder_or_bucket)] | None = None
+    endpoint: Annotated[str, AfterValidator(_http_url)] | None = None
+
+
 class ApiTls(Section):
     cert: AbsolutePath
     key: AbsolutePath
@@ -78,6 +98,7 @@ class Api(Section):
     keys_file: AbsolutePath | None = None
     tls: ApiTls | None = None
     allow_unauthenticated: bool = False
+    cache_scope: Literal["key", "cluster"] = "key"
 
     @property
     def url(self) -> str:
@@ -93,6 +114,7 @@ class Local(Section):
     verifiers: PositiveInt = 1
     drafters: NonNegativeInt | None = None  # one for each draft model
     routers: PositiveInt = 1
+    caches: PositiveInt = 1
     etcd_nodes: PositiveInt = 1
     threads: NonNegativeInt = 0
     target_kv_mb: PositiveInt = 2048
@@ -116,6 +138,7 @@ class Config(BaseSettings):
     tls: TlsFiles | None = None
     etcd: Etcd | None = None
     triton: Triton | None = None
+    store: Store = Store()
     lookup_tokenizer: str | None = None
     api: Api = Api()
     timing: Timing = Timing()

@@ -77,6 +77,10 @@ class Home:
     def operator_config(self) -> Path:
         return self.run / "operator.toml"
 
+    @property
+    def cache(self) -> Path:
+        return self.root / "cache"
+
     def log(self, name: str) -> Path:
         return self.logs / f"{name}.log"
 

@@ -65,13 +65,17 @@ class Plan:
         triton_server.write_backends(home.run / "backends")
         local = config.local
         etcd = self._add_etcd(local.etcd_nodes)
-        routers, caches = [self._new_uri() for _ in range(local.routers)], [self._new_uri()]
+        routers = [self._new_uri() for _ in range(local.routers)]
+        caches = [self._new_uri() for _ in range(local.caches)]
         shared = {"routers": routers, "caches": caches, "listen": None, "local": Local()}
         self._shared = config.model_copy(update=shared)
 
         for number, uri in enumerate(routers, start=1):
             self._add_gateway(f"router-{number}", Role.ROUTER, uri, etcd=etcd)
-        self._add_gateway("cache-1", Role.CACHE, caches[0])
+        for number, uri in enumerate(caches, start=1):
+            location = f"{config.store.location or home.cache}/cache-{number}"
+            store = config.store.model_copy(update={"location": location})
+            self._add_gateway(f"cache-{number}", Role.CACHE, uri, store=store)
         target = checkpoints[local.target]
         for number in range(1, local.verifiers + 1):
             triton = self._add_triton("target", number, target, local.target_kv_mb, local.threads)

@@ -41,7 +41,10 @@ def prepare(config: Config) -> dict[str, Checkpoint]:
                 "smaller model of the target's family, or --draft lookup."
             )
     checkpoints = {name: fetch(name, weights=True) for name in tokenizers}
-    _check_memory([checkpoints[name] for name in models], gateways=len(models) + local.routers + 3)
+    _check_memory(
+        [checkpoints[name] for name in models],
+        gateways=len(models) + local.routers + local.caches + 2,
+    )
     return checkpoints
 
 

@@ -30,5 +30,10 @@ def ownership(caller: bytes, session: bytes) -> bytes:
     return hmac.digest(caller, b"owner\0" + session, "sha256")
 
 
+def scope(caller: bytes, salt: str) -> bytes:
+    """Prefixes are shared only within one, so that no caller can time another's prompts."""
+    return hmac.digest(caller, b"scope\0" + salt.encode(), "sha256")[:16]
+
+
 def _digest(key: str) -> bytes:
     return sha256(key.encode(errors="surrogateescape")).digest()

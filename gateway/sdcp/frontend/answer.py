@@ -34,6 +34,12 @@ class Answer:
     def prompt_tokens(self) -> int:
         return sum(len(reader.request.prompt) for reader in self._readers[:: self.terms.n])
 
+    @property
+    def cached_tokens(self) -> int:
+        """Of each prompt, those that none of its choices computed."""
+        cached, n = [choice.tally.cached for choice in self.choices], self.terms.n
+        return sum(min(cached[first : first + n]) for first in range(0, len(cached), n))
+
     async def create(self) -> None:
         try:
             await asyncio.gather(*(reader.create() for reader in self._readers))

@@ -6,7 +6,7 @@ import time
 from contextlib import suppress
 from functools import partial
 
-from sdcp.frontend.access import ownership
+from sdcp.frontend.access import ANYONE, ownership, scope
 from sdcp.frontend.answer import Answer
 from sdcp.frontend.api_errors import ApiError
 from sdcp.frontend.contracts import default_contract
@@ -26,12 +26,20 @@ Request = ChatRequest | CompletionRequest
 
 
 class Answers:
-    def __init__(self, node: Node, model: str, vocabulary: Vocabulary, tokenizer: bytes) -> None:
+    def __init__(
+        self,
+        node: Node,
+        model: str,
+        vocabulary: Vocabulary,
+        tokenizer: bytes,
+        share_across_keys: bool,
+    ) -> None:
         self.model = model
         self.vocabulary = vocabulary
         self.routers = Routers(node.transport, node.routers, node.timing.call_timeout_s)
         self.target: tuple[bytes, int] | None = None  # the model's digest and context
         self._node = node
+        self._share_across_keys = share_across_keys
         self._tokenizer = tokenizer
 
     async def find_target(self) -> None:
@@ -76,8 +84,9 @@ class Answers:
             token_ids=request.sdcp.token_ids,
             origins=request.sdcp.origins,
         )
+        shared = scope(ANYONE if self._share_across_keys else caller, request.cache_salt)
         sessions = [
-            self._session(request, session, prompts[index // request.n], index % request.n)
+            self._session(request, shared, session, prompts[index // request.n], index % request.n)
             for index, session in enumerate(terms.sessions())
         ]
         sessions[0] = sessions[0].model_copy(update={"memo": codec.encode(terms)})
@@ -125,7 +134,7 @@ class Answers:
         return prompt
 
     def _session(
-        self, request: Request, session: bytes, prompt: list[int], sample: int
+        self, request: Request, shared: bytes, session: bytes, prompt: list[int], sample: int
     ) -> SessionRequest:
         target, context = self.known_target()
         if (room := context - len(prompt)) < 1:
@@ -142,6 +151,7 @@ class Answers:
             stop=[] if request.ignore_eos else self.vocabulary.stop_tokens,
             sampling=request.sampling(sample),
             speculate=request.sdcp.speculate,
+            scope=shared,
         )
         return SessionRequest(
             session=session,

@@ -16,6 +16,7 @@ def default_contract(
     stop: Sequence[int],
     sampling: ContractSampling,
     speculate: bool,
+    scope: bytes | None = None,
 ) -> Contract:
     """Poor drafts never fail the request: the ladder is longer than the answer can climb, and
     self-decoding is permitted at any load. Its periods are short, so bad luck does not last.
@@ -33,6 +34,7 @@ def default_contract(
         stop=list(stop),
         low_rounds=LOW_ROUNDS,
         fallback=[Action.REDUCE, Action.SWITCH, *[Action.SELF_DECODE] * periods],
+        scope=scope,
         self_load=100,
         self_max=SELF_MAX if speculate else None,
     )

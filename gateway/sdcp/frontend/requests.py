@@ -115,6 +115,7 @@ class Generation(Profile):
         default=[], max_length=MAX_STOP_STRINGS
     )
     ignore_eos: bool = False
+    cache_salt: str = ""
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
     sdcp: SdcpOptions = SdcpOptions()

@@ -48,6 +48,27 @@ class Instances(Message):
     instances: list[Status]
 
 
+class Lookup(Message):
+    """Pages, in the order of their text."""
+
+    names: list[str]
+    reading: bool  # or else about to publish those that are missing
+
+
+class Found(Message):
+    levels: bytes  # for each name, 2, 3, or 0 if it is at neither
+
+
+class Level(Message):
+    """Hits and misses count the pages of prompts."""
+
+    level: Uint
+    used_bytes: Uint
+    budget_bytes: Uint
+    hits: Uint
+    misses: Uint
+
+
 class Usage(Message):
     """What a gateway holds at this moment."""
 
@@ -57,3 +78,7 @@ class Usage(Message):
     tokenizer: Hash32 | None = None
     kv_pages: Uint | None = None
     objects: Uint | None = None
+    levels: list[Level] = Field(default=[])
+    cache_faults: Uint | None = None
+    cache_mbps: Uint | None = None
+    unpublished_pages: Uint | None = None

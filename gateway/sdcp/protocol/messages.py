@@ -164,6 +164,7 @@ class SessionState(Message):
     m_cap: Positive | None = None
     sampling: Sampling | None = None
     busy: bool | None = None
+    kv: Uri | None = None
     cost: Cost | None = None
 
 
@@ -237,6 +238,7 @@ class Tally(Message):
     rounds: Uint
     proposed: Uint
     accepted: Uint
+    cached: Uint = 0  # prompt tokens that needed no pass
 
 
 class Logprobs(Message):

@@ -5,6 +5,7 @@ from typing import Any, Literal
 from sdcp.protocol import codec
 from sdcp.protocol.messages import (
     Contract,
+    Hash32,
     Logprobs,
     Message,
     Options,
@@ -29,6 +30,12 @@ class Fence(Stored):
     owner: Uri
 
 
+class Secret(Stored):
+    """With which the verifiers seal their KV pages."""
+
+    secret: Hash32
+
+
 class Opening(Stored):
     """Record 0."""
 
@@ -49,6 +56,7 @@ class Round(Stored):
     g: Uint
     j: Uint
     logprobs: list[Logprobs] | None = None  # one for each emitted token
+    cached: Uint | None = None  # in round 1: prompt tokens that needed no pass
 
     def origins(self) -> list[Origin]:
         accepted = self.verdict.accepted

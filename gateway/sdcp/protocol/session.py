@@ -72,6 +72,7 @@ class Score:
     accepted: int
     token: int  # the additional one
     logprobs: list[Logprobs] | None = None
+    cached: int | None = None
 
     def logprobs_of(self, emitted: Sequence[int]) -> list[Logprobs] | None:
         return self.logprobs and self.logprobs[: len(emitted)]
@@ -99,7 +100,7 @@ class Session:
         self._assign_seq = -1
         self._policies: list[PolicyChange] = []
         self._verdicts: dict[int, tuple[str, Verdict]] = {}  # of proposals, by round
-        self._proposed = self._accepted = 0
+        self._proposed = self._accepted = self._cached = 0
         self._period_tokens = 0
         self._period_limit: int | None = None
         for record in records:
@@ -122,7 +123,9 @@ class Session:
 
     # Messages
 
-    def state(self, busy: bool | None = None, cost: Cost | None = None) -> SessionState:
+    def state(
+        self, busy: bool | None = None, cost: Cost | None = None, kv: str | None = None
+    ) -> SessionState:
         return SessionState(
             session=self.id,
             epoch=self.epoch,
@@ -133,6 +136,7 @@ class Session:
             m_cap=self.m_cap,
             sampling=self._updated_sampling(self.round + 1),
             busy=busy,
+            kv=kv,
             cost=cost,
         )
 
@@ -146,7 +150,9 @@ class Session:
         )
 
     def tally(self) -> Tally:
-        return Tally(rounds=self.round, proposed=self._proposed, accepted=self._accepted)
+        return Tally(
+            rounds=self.round, proposed=self._proposed, accepted=self._accepted, cached=self._cached
+        )
 
     def output_from(self, start: int) -> Output:
         start = max(start, 1)
@@ -245,6 +251,7 @@ class Session:
             drafter=proposal.drafter,
             m=m,
             logprobs=score.logprobs_of(emitted),
+            cached=score.cached,
             **counters._asdict(),
         )
 
@@ -259,7 +266,13 @@ class Session:
         else:
             action = Action.SELF_DECODE
         verdict = self._verdict(emitted, 0, action, self.m_cap, self.counters, load)
-        return Round(verdict=verdict, m=0, logprobs=score.logprobs, **self.counters._asdict())
+        return Round(
+            verdict=verdict,
+            m=0,
+            logprobs=score.logprobs,
+            cached=score.cached,
+            **self.counters._asdict(),
+        )
 
     def change_policy(self, policy: Policy) -> PolicyChange | None:
         """Returns None for a retry of the last change."""
@@ -329,6 +342,7 @@ class Session:
         self._logprobs += record.logprobs or []
         self.round, self.digest, self.m_cap = verdict.round, verdict.digest, verdict.m_cap
         self.counters = Counters(record.c, record.g, record.j)
+        self._cached += record.cached or 0
         self._proposed += record.m
         self._accepted += verdict.accepted
         if record.drafter is not None:

@@ -23,7 +23,7 @@ from sdcp_models.cpu.intrinsics import (
     store,
 )
 from sdcp_models.cpu.layout import Batch, at
-from sdcp_models.sessions import PAGE_TOKENS
+from sdcp_models.pages import PAGE_TOKENS
 
 assert PAGE_TOKENS == LANES, "a page's scores are one vector"
 

@@ -11,7 +11,7 @@ from sdcp_models.cpu.intrinsics import LANES
 from sdcp_models.cpu.layout import Floats, Op, Output, batch_of, program, round_up, to_blocked
 from sdcp_models.cpu.matrix import Arena, Matrix
 from sdcp_models.cpu.modules import PackedLinear
-from sdcp_models.cpu.pool import Pool
+from sdcp_models.cpu.pool import Pool, PooledRunner
 from sdcp_models.cpu.team import Team
 from sdcp_models.runner import MAX_PASS_ROWS, Span
 from sdcp_models.sampling import Logits
@@ -29,7 +29,7 @@ def is_llama_shaped(model: Any, pool: Pool) -> bool:
     )
 
 
-class FusedRunner:
+class FusedRunner(PooledRunner):
     """Reads the same packed matrices as the general runner. Takes up to MAX_PASS_ROWS rows."""
 
     def __init__(self, model: Any, pool: Pool, team: Team, context: int) -> None:

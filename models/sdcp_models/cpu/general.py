@@ -10,13 +10,13 @@ import torch
 from sdcp_models.architecture import AttentionLayer, run_with_attention
 from sdcp_models.cpu.intrinsics import LANES
 from sdcp_models.cpu.layout import Batch, Floats, batch_of, from_blocked, program, to_blocked
-from sdcp_models.cpu.pool import Pool
+from sdcp_models.cpu.pool import Pool, PooledRunner
 from sdcp_models.cpu.team import Team
 from sdcp_models.runner import Span
 from sdcp_models.sampling import Logits
 
 
-class GeneralRunner:
+class GeneralRunner(PooledRunner):
     def __init__(self, model: Any, pool: Pool, team: Team) -> None:
         self._model = model
         self._pool = pool

@@ -3,9 +3,15 @@
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
+from numpy.typing import NDArray
+
 from sdcp_models.architecture import AttentionLayer
 from sdcp_models.cpu.intrinsics import LANES, LINE_BYTES
 from sdcp_models.cpu.layout import Floats, Op, allocate, round_up
+
+LAYOUT = "cpu-1/float32"
+"""Stored pages are found by this, so any change to a page's bytes needs a new one."""
 
 _SKEW_BYTES = 4096
 """Added to a large page, so that one head's pages do not all compete for the same cache sets."""
@@ -27,6 +33,10 @@ class Pool:
         self.layers = layers
         self._page_bytes = page_bytes(layers)
         self._memory = allocate(pages * self._page_bytes)
+        self.content_bytes = sum(map(_layer_bytes, layers))
+
+    def page(self, page: int) -> NDArray[np.uint8]:
+        return self._memory[page * self._page_bytes :][: self.content_bytes]
 
     def stages(
         self,
@@ -53,3 +63,15 @@ class Pool:
             shared | {"op": Op.STORE_KV, "source": keys, "values": values},
             shared | {"op": Op.ATTEND, "source": queries, "target": target},
         ]
+
+
+class PooledRunner:
+    """What the CPU runners share."""
+
+    _pool: Pool
+
+    def read_page(self, page: int) -> NDArray[np.uint8]:
+        return self._pool.page(page)
+
+    def write_page(self, page: int, content: NDArray[np.uint8]) -> None:
+        self._pool.page(page)[:] = content

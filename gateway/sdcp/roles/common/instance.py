@@ -10,11 +10,15 @@ from sdcp.protocol.extensions import Usage
 from sdcp.protocol.identity import Peer
 from sdcp.protocol.messages import Cost, Event, Status, StatusRole
 from sdcp.protocol.problems import Problem
+from sdcp.roles.common.caches import Caches
 from sdcp.roles.common.model_queue import ModelQueue
 from sdcp.roles.common.node import Node, now
 from sdcp.roles.common.objects import Objects
+from sdcp.roles.common.page_loader import PageLoader
+from sdcp.roles.common.page_publisher import PagePublisher
 from sdcp.roles.common.peers import RouterClient, Routers
 from sdcp.roles.common.resources import Call, Resources
+from sdcp.roles.common.stored_pages import StoredPages
 
 _REPORTS_PER_TTL = 4
 _EVENT_PAUSES_S = (0.05, 0.25, 1)
@@ -27,7 +31,11 @@ class Instance(ABC):
     def __init__(self, node: Node, model: Model) -> None:
         self.node = node
         self.queue = ModelQueue(node, model)
-        self.objects = Objects(node)
+        self.caches = Caches(node)
+        self.objects = Objects(node, self.caches)
+        self.stored = StoredPages(node, self.caches, self.queue)
+        self.loader = PageLoader(node, self.queue, self.stored)
+        self.publisher = PagePublisher(node, self.queue, self.stored, self.sessions)
         self.routers = Routers(node.transport, node.routers, node.timing.call_timeout_s)
         self.draining = False
         self._boot_id = node.rng.randbytes(16)
@@ -66,6 +74,7 @@ class Instance(ABC):
             load=self.load(),
             queue=len(self.queue),
             accept_milli=self.accept_milli(),
+            cache_mbps=self._cache_mbps(),
             ttl_ms=round(1000 * self.node.timing.status_ttl_s) if self.fit() else 0,
             model=info.model,
             tokenizer=info.tokenizer,
@@ -73,6 +82,10 @@ class Instance(ABC):
             boot_id=self._boot_id,
             capacity=self.node.limits.sessions,
         )
+
+    def _cache_mbps(self) -> int | None:
+        rate = self.stored.bytes_per_s
+        return None if rate is None else round(8 * rate / 1e6)
 
     def start(self) -> None:
         period_s = self.node.timing.status_ttl_s / _REPORTS_PER_TTL
@@ -99,6 +112,10 @@ class Instance(ABC):
             model=info.model,
             tokenizer=info.tokenizer,
             kv_pages=self.queue.pages_used,
+            levels=[self.queue.level_1()] if info.page_bytes else [],
+            cache_faults=self.caches.faults,
+            cache_mbps=self._cache_mbps(),
+            unpublished_pages=len(self.publisher),
         )
 
     def announce(self, event: Event) -> None:

@@ -5,6 +5,7 @@ import logging
 from dataclasses import dataclass
 
 from sdcp.ports import Model, ModelMessage, NoAnswer
+from sdcp.protocol.extensions import Level
 from sdcp.protocol.problems import Problem, SessionClosed, Unavailable
 from sdcp.roles.common.kv_budget import KvBudget
 from sdcp.roles.common.node import Node, Signal, now
@@ -15,6 +16,8 @@ log = logging.getLogger(__name__)
 # A pass waits for the sessions that the last one answered, if they usually come back within this
 # share of a pass. That keeps them in one pass instead of two that take turns.
 _REGROUP_SHARE = 0.7
+# Triton passes a request through shared memory, of which a container has 64 MB by default.
+MAX_TRANSFER_BYTES = 24 << 20
 
 
 class ModelRefused(Problem):
@@ -27,9 +30,12 @@ class ModelInfo:
     tokenizer: bytes
     vocab: int
     context: int
+    page_tokens: int
+    page_bytes: int
+    kv_format: str
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True, slots=True, eq=False)
 class _Waiting:
     call: ModelMessage
     prefill_tokens: int
@@ -41,7 +47,17 @@ class _Waiting:
         return str(self.call.fields.get("session", ""))
 
     @property
+    def is_transfer(self) -> bool:
+        return self.call.fields["op"] in ("adopt", "save")
+
+    @property
+    def needs_pages(self) -> bool:
+        return "tokens" in self.call.fields
+
+    @property
     def rows(self) -> int:
+        if self.is_transfer:
+            return 0
         return len(self.call.fields.get("tokens", ())) + len(self.call.fields.get("draft", ()))
 
 
@@ -49,6 +65,8 @@ class ModelQueue:
     def __init__(self, node: Node, model: Model) -> None:
         self.healthy = False
         self.pages_used = 0
+        self._pages_filled = 0
+        self._reused_tokens = self._brought_tokens = 0  # of prompts: from level 1, and not
         self.times = PassTimes()
         self._node = node
         self._model = model
@@ -76,12 +94,30 @@ class ModelQueue:
         """An inference, because Triton can report healthy after its Python process died."""
         fields = (await self._enqueue(ModelMessage({"op": "info"}), 0)).fields
         digests = bytes.fromhex(fields["model"]), bytes.fromhex(fields["tokenizer"])
-        info = ModelInfo(*digests, fields["vocab"], fields["context"])
+        others = ("vocab", "context", "page_tokens", "page_bytes", "kv_format")
+        info = ModelInfo(*digests, **{name: fields[name] for name in others})
         self._info = self._info or info
         self.pages_used, self._pool_tokens = fields["pages_used"], fields["pool_tokens"]
+        self._pages_filled = self.pages_used + fields["pages_spare"]
         self.healthy = info == self._info
         if not self.healthy:
             log.error("Triton now serves another model; restart this gateway to use it")
+
+    def level_1(self) -> Level:
+        tokens, size = self.info.page_tokens, self.info.page_bytes
+        return Level(
+            level=1,
+            used_bytes=self._pages_filled * size,
+            budget_bytes=self._pool_tokens // tokens * size,
+            hits=self._reused_tokens // tokens,
+            misses=self._brought_tokens // tokens,
+        )
+
+    async def save(self, page: bytes) -> bytes:
+        """The page's content, or nothing if the model no longer has it."""
+        if not self.healthy:
+            raise NoAnswer("the model is not answering")
+        return (await self._enqueue(ModelMessage({"op": "save", "page": page.hex()}), 0)).kv
 
     async def release(self, session: str) -> None:
         self._budget.release(session)
@@ -99,6 +135,11 @@ class ModelQueue:
         result = await self._enqueue(call, prefill_tokens)
         if "error" in result.fields:
             raise ModelRefused(result.fields["error"])
+        if prefill_tokens and not result.fields.get("miss"):
+            reused, keep = result.fields.get("reused", 0), call.fields["keep"]
+            added = result.fields.get("held", keep + prefill_tokens) - keep
+            self._reused_tokens += reused
+            self._brought_tokens += added - reused
         return result
 
     def _enqueue(self, call: ModelMessage, prefill_tokens: int) -> asyncio.Future[ModelMessage]:
@@ -131,7 +172,10 @@ class ModelQueue:
 
     async def _regroup(self) -> None:
         def worth_running() -> bool:
-            rows = sum(w.rows for w in self._waiting if w.session not in self._parked)
+            ready = [w for w in self._waiting if w.session not in self._parked]
+            if any(waiting.is_transfer for waiting in ready):
+                return True
+            rows = sum(waiting.rows for waiting in ready)
             # Once arithmetic is the limit, more rows would not ride for free.
             return not (self._awaited and rows) or rows * times.row_s >= 2 * times.floor_s
 
@@ -141,19 +185,36 @@ class ModelQueue:
 
     def _take_batch(self) -> list[_Waiting]:
         """Every decoding step, and one chunk's worth of prefill, so that no stream stalls."""
-        sessions = {waiting.session for waiting in self._waiting if waiting.rows}
+        sessions = {waiting.session for waiting in self._waiting if waiting.needs_pages}
         self._parked = sessions - self._budget.admit(self._pool_tokens, sessions, now())
+        if transfers := self._take_transfers():
+            return transfers
         batch, later, prefill = [], [], 0
         for waiting in self._waiting:
             if waiting.result.done():
                 continue
             chunk_is_full = waiting.prefill_tokens and prefill >= self._node.limits.prefill_chunk
-            if chunk_is_full or (waiting.rows and waiting.session in self._parked):
+            if chunk_is_full or (waiting.needs_pages and waiting.session in self._parked):
                 later.append(waiting)
             else:
                 batch.append(waiting)
                 prefill += waiting.prefill_tokens
         self._waiting = later
+        return batch
+
+    def _take_transfers(self) -> list[_Waiting]:
+        """Apart from passes, whose times they would blur, and first, since they take far less."""
+        batch: list[_Waiting] = []
+        size = 0
+        for waiting in self._waiting:
+            if waiting.is_transfer and not (
+                waiting.session in self._parked or waiting.result.done()
+            ):
+                size += len(waiting.call.kv) if waiting.needs_pages else self.info.page_bytes
+                if batch and size > MAX_TRANSFER_BYTES:
+                    break
+                batch.append(waiting)
+        self._waiting = [waiting for waiting in self._waiting if waiting not in batch]
         return batch
 
     async def _run(self, batch: list[_Waiting]) -> None:
@@ -167,19 +228,21 @@ class ModelQueue:
             self.healthy = False
             self._answered_at.clear()  # no release will come for them
             for waiting in batch:
-                if not waiting.result.cancelled():
+                if not waiting.result.done():
                     waiting.result.set_exception(NoAnswer(str(error)))
         else:
             if not any(result.fields.get("miss") for result in results):
-                self._note_pass([waiting for waiting in batch if waiting.rows], now() - started)
+                reused = sum(result.fields.get("reused", 0) for result in results)
+                steps = [waiting for waiting in batch if waiting.rows]
+                self._note_pass(steps, reused, now() - started)
             for waiting, result in answers:
-                if not waiting.result.cancelled():
+                if not waiting.result.done():
                     waiting.result.set_result(result)
 
-    def _note_pass(self, steps: list[_Waiting], seconds: float) -> None:
-        if not steps:
+    def _note_pass(self, steps: list[_Waiting], reused: int, seconds: float) -> None:
+        if (rows := sum(step.rows for step in steps) - reused) <= 0:
             return
-        self.times.record(sum(step.rows for step in steps), seconds)
+        self.times.record(rows, seconds)
         back = [waiting.session for waiting in self._waiting]
         self._awaited.clear()
         for step in steps:

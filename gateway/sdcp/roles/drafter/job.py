@@ -12,6 +12,7 @@ from sdcp.protocol.draft_length import is_saturated, pass_s
 from sdcp.protocol.draws import noise_keys, noise_seed
 from sdcp.protocol.identity import to_base64url
 from sdcp.protocol.messages import Action, Assignment, Event, Proposal, Rule, Sampling, Verdict
+from sdcp.protocol.pages import scope_of
 from sdcp.protocol.problems import (
     Conflict,
     Limit,
@@ -22,7 +23,7 @@ from sdcp.protocol.problems import (
     StaleBase,
     StaleEpoch,
 )
-from sdcp.protocol.q_rows import QRows
+from sdcp.protocol.q_rows import SPARSE_MEDIA_TYPE, QRows
 from sdcp.roles.common.instance import Instance
 from sdcp.roles.common.kv_cursor import KvCursor, model_sampling
 from sdcp.roles.common.node import backoff, now
@@ -47,7 +48,7 @@ class Progress:
     def __init__(
         self, drafter: Instance, experience: Experience, assignment: Assignment, prompt: list[int]
     ) -> None:
-        self.kv = KvCursor(drafter.node, drafter.queue, prompt)
+        self.kv = KvCursor(drafter, scope_of(assignment.contract, assignment.session), prompt)
         self.lookup = LookupIndex(prompt)
         self.committed = 0
         self.digest = prompt_digest(assignment.contract, prompt)
@@ -78,10 +79,12 @@ class Job:
         self._cost = assignment.cost
         self._sampling = assignment.sampling or contract.sampling or Sampling()
 
-    async def run(self) -> None:
+    async def run(self, committed: list[int]) -> None:
         """Draft until the session ends or moves on. On any other failure, hand it back."""
-        assignment = self.assignment
+        assignment, new = self.assignment, committed[self.progress.committed :]
         try:
+            if new and extend_digest(self.progress.digest, new) == assignment.digest:
+                self._adopt(new)
             await self._catch_up(assignment.committed, assignment.digest)
             while self._pays():
                 if not await self._play_round():
@@ -190,7 +193,10 @@ class Job:
 
     async def _publish_and_send(self, draft: _Draft) -> Verdict:
         started = now()
-        async with self._drafter.objects.leased(draft.q) if draft.q else nullcontext() as q_rows:
+        objects, q = self._drafter.objects, draft.q
+        async with (
+            objects.leased(q.to_sparse(), SPARSE_MEDIA_TYPE) if q else nullcontext() as q_rows
+        ):
             proposal = Proposal(
                 session=self.assignment.session,
                 epoch=self.assignment.epoch,
@@ -200,6 +206,7 @@ class Job:
                 base_digest=self.progress.digest,
                 tokens=draft.tokens,
                 q_rows=q_rows,
+                draft_kv=self.progress.kv.reference(),
                 status=self._drafter.status(),
             )
             verdict = await self._send_until_answered(proposal)

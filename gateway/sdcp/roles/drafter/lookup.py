@@ -50,6 +50,10 @@ class LookupModel:
             "context": 2**31,
             "pool_tokens": 2**62,
             "pages_used": 0,
+            "pages_spare": 0,
+            "page_tokens": 1024,
+            "page_bytes": 0,
+            "kv_format": "",
         }
 
     async def run(self, calls: Sequence[ModelMessage]) -> list[ModelMessage]:
@@ -57,6 +61,8 @@ class LookupModel:
 
     def _answer(self, message: ModelMessage) -> ModelMessage:
         call = message.fields
+        if call["op"] == "adopt":
+            return ModelMessage({"held": call["keep"] + len(call["tokens"])})
         if call["op"] != "draft":
             return ModelMessage(self._info if call["op"] == "info" else {})
         # A proposal may not be empty, and a wrong token costs the verifier next to nothing.

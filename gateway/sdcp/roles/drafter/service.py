@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 
 from sdcp.ports import Model
@@ -12,6 +13,7 @@ from sdcp.protocol.problems import (
     Forbidden,
     Malformed,
     Overloaded,
+    Problem,
     StaleEpoch,
     Unavailable,
 )
@@ -35,6 +37,7 @@ class Drafter(Instance):
 
     def __init__(self, node: Node, model: Model, verifiers: Sequence[str] = ()) -> None:
         super().__init__(node, model)
+        self.stored.secret = b""  # a forged page can spoil drafts, but never an answer
         self._configured_verifiers = verifiers
         self._registered_verifiers: list[str] = []
         self._experience = Experience()
@@ -60,6 +63,9 @@ class Drafter(Instance):
         await self._check_verifier(assignment.verifier)
         prompt = await self.objects.tokens(assignment.prompt)
         self._check_contract(assignment, prompt)
+        committed: list[int] = []
+        with suppress(Problem):  # the verifier has them too
+            committed = await self.objects.tokens(assignment.committed_tokens or [])
         if not self.fit():
             raise Unavailable("this drafter is not taking sessions")
 
@@ -73,7 +79,7 @@ class Drafter(Instance):
         else:
             progress = Progress(self, self._experience, assignment, prompt)
         job = Job(self, self._experience, assignment, progress)
-        task = self.node.spawn(job.run())
+        task = self.node.spawn(job.run(committed))
         self._jobs[assignment.session] = _Running(job, prompt, task)
         task.add_done_callback(lambda _: self._retire(job))
         if running:

@@ -4,15 +4,16 @@ A wrong suspicion is safe: the fence, not the failure detector, decides who may 
 """
 
 import logging
-from contextlib import suppress
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, nullcontext, suppress
 
 from sdcp.ports import NoAnswer
 from sdcp.protocol.identity import to_base64url
 from sdcp.protocol.messages import Resume, SessionOpen, SessionState
 from sdcp.protocol.problems import NotFound, Problem, StaleEpoch, Unavailable
 from sdcp.protocol.session import Session
-from sdcp.roles.common.commit_log import CommitLogs
 from sdcp.roles.common.node import Node
+from sdcp.roles.common.objects import Objects
 from sdcp.roles.common.peers import VerifierClient
 from sdcp.roles.router.placements import Outdated, Placement, Placements, Tracked
 from sdcp.roles.router.registry import Registry
@@ -22,12 +23,13 @@ log = logging.getLogger(__name__)
 
 class Failover:
     def __init__(
-        self, node: Node, registry: Registry, placements: Placements, logs: CommitLogs
+        self, node: Node, registry: Registry, placements: Placements, objects: Objects
     ) -> None:
         self._node = node
         self._registry = registry
         self._placements = placements
-        self._logs = logs
+        self._logs = placements.logs
+        self._objects = objects
 
     def verifier(self, uri: str) -> VerifierClient:
         return VerifierClient(self._node.transport, uri, self._node.timing.call_timeout_s)
@@ -71,7 +73,7 @@ class Failover:
         opening = await self._placements.opening(tracked)
         length = len(opening.prompt) + opening.contract.max_new
         placed = self._placements.counts(without=tracked)
-        for status in self._registry.verifiers(opening.contract, length, placed):
+        for status in self._registry.verifiers(opening, length, placed):
             if status.instance == refused:
                 continue
             changes = {
@@ -85,6 +87,7 @@ class Failover:
             except Unavailable:
                 continue
             placement = await self._placements.update(tracked, old, **changes)
+            self._registry.affinity.note(opening, status)
             name = to_base64url(tracked.session)
             log.warning("session %s: epoch %d at %r", name, placement.epoch, placement.verifier)
             return placement
@@ -92,25 +95,33 @@ class Failover:
 
     async def _open(self, tracked: Tracked, placement: Placement) -> SessionState:
         opening = await self._placements.opening(tracked)
-        return await self.verifier(placement.verifier).open(
-            SessionOpen(
-                session=tracked.session,
-                epoch=placement.epoch,
-                contract=opening.contract,
-                prompt=opening.prompt,
-                options=opening.options,
-                commit_log=self._logs.reference(tracked.session),
-                resume=await self._resume(tracked.session) if placement.epoch > 1 else None,
-            )
-        )
 
-    async def _resume(self, session_id: bytes) -> Resume:
-        if (history := await self._logs.read(session_id)) is None:
+        async def send(prompt: list[int] | str) -> SessionState:
+            return await self.verifier(placement.verifier).open(
+                SessionOpen(
+                    session=tracked.session,
+                    epoch=placement.epoch,
+                    contract=opening.contract,
+                    prompt=prompt,
+                    options=opening.options,
+                    commit_log=self._logs.reference(tracked.session),
+                    resume=resume,
+                )
+            )
+
+        async with self._resume(tracked) if placement.epoch > 1 else nullcontext() as resume:
+            return await self._objects.send_prompt(opening.prompt, send)
+
+    @asynccontextmanager
+    async def _resume(self, tracked: Tracked) -> AsyncIterator[Resume]:
+        if (history := await self._logs.read(tracked.session)) is None:
             raise Outdated("the session's commit log is gone")
-        session = Session(session_id, history.fence.epoch, history.opening, history.records)
-        return Resume(
-            round=session.round,
-            committed=len(session.output),
-            digest=session.digest,
-            committed_tokens=self._logs.reference(session_id),
-        )
+        session = Session(tracked.session, history.fence.epoch, history.opening, history.records)
+        async with self._objects.leased_tokens(session.output) as tokens:
+            yield Resume(
+                round=session.round,
+                committed=len(session.output),
+                digest=session.digest,
+                committed_tokens=tokens or self._logs.reference(tracked.session),
+                target_kv=tracked.kv,
+            )

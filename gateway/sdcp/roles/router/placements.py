@@ -56,6 +56,7 @@ class Tracked:
     reached_at: float = field(default_factory=now)
     progress_at: float = field(default_factory=now)
     round: int = 0
+    kv: str | None = None  # the last page that its verifier published
     log_revision: int | None = None
     needs_drafter: bool = False
     does_not_pay: bool = False  # its drafter asked for a period of self-decoding

@@ -5,6 +5,7 @@ lost its stream and the periodic check all run it, so a lost message only delays
 """
 
 import logging
+from contextlib import nullcontext, suppress
 
 from sdcp.ports import NoAnswer
 from sdcp.protocol.draft_length import is_saturated
@@ -20,6 +21,7 @@ from sdcp.protocol.problems import (
 )
 from sdcp.protocol.session import ACTIVE, SELF_DECODING
 from sdcp.roles.common.node import Node, now
+from sdcp.roles.common.objects import Objects
 from sdcp.roles.common.peers import DrafterClient, VerifierClient
 from sdcp.roles.router.failover import Failover
 from sdcp.roles.router.placements import Outdated, Placement, Placements, Tracked
@@ -33,13 +35,19 @@ _MAX_STALL_DOUBLINGS = 3
 
 class Reconciler:
     def __init__(
-        self, node: Node, registry: Registry, placements: Placements, failover: Failover
+        self,
+        node: Node,
+        registry: Registry,
+        placements: Placements,
+        failover: Failover,
+        objects: Objects,
     ) -> None:
         self._node = node
         self._check_s = node.timing.check_s
         self._registry = registry
         self._placements = placements
         self._failover = failover
+        self._objects = objects
 
     async def patrol(self) -> None:
         for tracked in self._placements.running.values():
@@ -97,7 +105,7 @@ class Reconciler:
     async def _step(self, tracked: Tracked, new: bool) -> SessionState:
         epoch_before = tracked.placement.epoch
         placement, verifier, state = await self._failover.reach(tracked, new)
-        tracked.reached_at = now()
+        tracked.reached_at, tracked.kv = now(), state.kv or tracked.kv
         if placement.cancelled and state.state not in CLOSED:
             state = await verifier.cancel(tracked.session)
         if state.state in CLOSED:
@@ -143,7 +151,7 @@ class Reconciler:
         opening = await self._placements.opening(tracked)
         length = len(opening.prompt) + state.committed
         placed = self._placements.counts(without=tracked)
-        drafters = self._registry.drafters(opening.contract, length, placed)
+        drafters = self._registry.drafters(opening, length, placed)
         drafters = drafters if placement.speculate else []
         drafters.sort(key=lambda status: (status.instance == placement.drafter) != keep)
         loses = tracked.does_not_pay or (state.cost is not None and is_saturated(state.cost))
@@ -209,14 +217,33 @@ class Reconciler:
         tracked.needs_drafter = True  # until the verifier has it, in case this call fails
         state = await verifier.assign(assignment(state))
         tracked.needs_drafter = False
+        self._registry.affinity.note(opening, drafter)
         try:
-            await self._drafter(drafter.instance).assign(assignment(state))
+            await self._brief(assignment(state), opening.prompt, verifier)
         except Problem as problem:
             if isinstance(problem, NoAnswer):
                 self._registry.suspect(drafter.instance)
             log.info("session %s: drafter refused: %r", to_base64url(tracked.session), problem)
             self.blame_drafter(tracked)
             raise Outdated(str(problem)) from problem
+
+    async def _brief(
+        self, assignment: Assignment, prompt: list[int], verifier: VerifierClient
+    ) -> None:
+        """Send a drafter its assignment, with long runs of tokens by reference."""
+
+        async def send(prompt: list[int] | str) -> None:
+            changes = {"prompt": prompt, "committed_tokens": reference}
+            await self._drafter(assignment.drafter).assign(assignment.model_copy(update=changes))
+
+        committed = []
+        if assignment.committed > self._objects.most_by_value:
+            with suppress(Problem):
+                output = await verifier.output(assignment.session, 1, wait_s=0)
+                committed = output.tokens[: assignment.committed]
+        whole = committed and len(committed) == assignment.committed
+        async with self._objects.leased_tokens(committed) if whole else nullcontext() as reference:
+            await self._objects.send_prompt(prompt, send)
 
     def _withdraw(self, tracked: Tracked, placement: Placement) -> None:
         if placement.drafter is not None:

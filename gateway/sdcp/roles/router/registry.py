@@ -2,6 +2,7 @@
 
 import logging
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass
 from statistics import fmean
 
@@ -9,12 +10,15 @@ from sdcp.ports import Delete, Entry, Put, Store
 from sdcp.protocol import codec
 from sdcp.protocol.identity import to_base64url
 from sdcp.protocol.messages import Contract, Status, StatusRole
-from sdcp.protocol.records import Stored
+from sdcp.protocol.records import Opening, Stored
 from sdcp.roles.common.node import Node, now
+from sdcp.roles.router.affinity import Affinity
 
 log = logging.getLogger(__name__)
 
 MAX_TTL_S = 300
+# A chunk of the prompt that an instance holds outweighs one session there, up to this much load.
+_MOST_AFFINITY = 25
 
 
 class StoredStatus(Stored):
@@ -35,6 +39,7 @@ class Registry:
 
     def __init__(self, node: Node, store: Store, prefix: str) -> None:
         self.prefix = prefix
+        self.affinity = Affinity(node.limits.prefill_chunk)
         self._node = node
         self._store = store
         self._known: dict[str, _Known] = {}
@@ -78,17 +83,19 @@ class Registry:
     def alive(self) -> list[Status]:
         return [known.status for uri, known in self._known.items() if self.is_alive(uri)]
 
-    def verifiers(self, contract: Contract, length: int, placed: Counter[str]) -> list[Status]:
-        """Those that can serve the contract, least loaded first."""
+    def verifiers(self, opening: Opening, length: int, placed: Counter[str]) -> list[Status]:
+        """Those that can serve the contract, least burdened first."""
+        contract, burden = opening.contract, self._burden(opening, placed)
         suitable = [
             status
             for status in self._suitable(StatusRole.VERIFIER, contract, length)
             if status.model in (None, contract.target)
         ]
-        return sorted(suitable, key=lambda status: (load(status, placed), status.load))
+        return sorted(suitable, key=lambda status: (burden(status), status.load))
 
-    def drafters(self, contract: Contract, length: int, placed: Counter[str]) -> list[Status]:
-        """Those that have room, by their model's acceptance weighed against their own load."""
+    def drafters(self, opening: Opening, length: int, placed: Counter[str]) -> list[Status]:
+        """Those that have room, by their model's acceptance weighed against their own burden."""
+        contract, burden = opening.contract, self._burden(opening, placed)
         suitable = [
             status
             for status in self._suitable(StatusRole.DRAFTER, contract, length)
@@ -100,9 +107,20 @@ class Registry:
             rates = [s.accept_milli for s in suitable if s.model == drafter.model]
             known = [rate for rate in rates if rate is not None]
             # An untried model ranks first, so that every model gets measured.
-            return (1 + fmean(known or [1000])) * (100 - load(drafter, placed))
+            return (1 + fmean(known or [1000])) * (100 - burden(drafter))
 
         return sorted(suitable, key=lambda status: (-merit(status), status.queue))
+
+    def _burden(self, opening: Opening, placed: Counter[str]) -> Callable[[Status], float]:
+        """An instance's load, less what it would save by holding the prompt."""
+        chunks_held = self.affinity.chunks_held(opening)
+
+        def burden(status: Status) -> float:
+            saved = 100 * chunks_held(status) / (status.capacity or 100)
+            own = load(status, placed)
+            return own if own >= 100 else own - min(saved, _MOST_AFFINITY)
+
+        return burden
 
     def _suitable(self, role: StatusRole, contract: Contract, length: int) -> list[Status]:
         return [

@@ -18,8 +18,10 @@ from sdcp.protocol.problems import (
     Unavailable,
 )
 from sdcp.protocol.records import Opening
+from sdcp.roles.common.caches import Caches
 from sdcp.roles.common.commit_log import CommitLogs
 from sdcp.roles.common.node import Node
+from sdcp.roles.common.objects import Objects
 from sdcp.roles.common.resources import Call, Resource, Resources
 from sdcp.roles.router.failover import Failover
 from sdcp.roles.router.janitor import Janitor
@@ -38,8 +40,11 @@ class Router:
         self._watched = f"{logs.root}routing/"
         self._registry = Registry(node, logs.store, f"{self._watched}instances/")
         self._placements = Placements(logs, f"{self._watched}sessions/")
-        self._failover = Failover(node, self._registry, self._placements, logs)
-        self._reconciler = Reconciler(node, self._registry, self._placements, self._failover)
+        objects = Objects(node, Caches(node))
+        self._failover = Failover(node, self._registry, self._placements, objects)
+        self._reconciler = Reconciler(
+            node, self._registry, self._placements, self._failover, objects
+        )
         self._janitor = Janitor(node, self._placements, logs)
         instances, clients = [Role.DRAFTER, Role.VERIFIER], [Role.FRONTEND, Role.OPERATOR]
         self.resources = Resources(
@@ -143,12 +148,13 @@ class Router:
         if not request.speculate and contract.self_load is None:
             raise BadContract("a session without speculation needs self_load")
         length = len(request.prompt) + contract.max_new
-        if not (verifiers := self._registry.verifiers(contract, length, placed)):
-            if self._registry.verifiers(contract, 0, placed):
+        if not (verifiers := self._registry.verifiers(opening, length, placed)):
+            if self._registry.verifiers(opening, 0, placed):
                 raise BadContract(f"{length} tokens pass the context of every verifier")
             raise Unavailable("no verifier of this model is up")
         if load(verifiers[0], placed) >= 100:
             raise Overloaded("every verifier is full")
+        self._registry.affinity.note(opening, verifiers[0])
         placement = Placement(
             epoch=1,
             verifier=verifiers[0].instance,

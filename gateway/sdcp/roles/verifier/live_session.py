@@ -16,8 +16,10 @@ from sdcp.protocol.messages import (
     Proposal,
     Rule,
     Sampling,
+    SessionState,
     Verdict,
 )
+from sdcp.protocol.pages import scope_of
 from sdcp.protocol.problems import Overloaded, SessionClosed, StaleEpoch
 from sdcp.protocol.q_rows import QRows
 from sdcp.protocol.records import Record, Round
@@ -40,14 +42,20 @@ class LiveSession:
     or a policy never waits for the model.
     """
 
-    def __init__(self, verifier: Instance, session: Session, writer: LogWriter) -> None:
+    def __init__(
+        self, verifier: Instance, session: Session, writer: LogWriter, referred: bool
+    ) -> None:
         self.session = session
         self.writer = writer
         self.fenced = False
         self.changed_at = self.read_at = now()
         self._verifier = verifier
         self._node = verifier.node
-        self._kv = KvCursor(self._node, verifier.queue, session.opening.prompt + session.output)
+        scope, tokens = (
+            scope_of(session.contract, session.id),
+            session.opening.prompt + session.output,
+        )
+        self._kv = KvCursor(verifier, scope, tokens, referred)
         self._model_turn = asyncio.Lock()
         self._log_turn = asyncio.Lock()
         self._changed = Signal()
@@ -58,9 +66,9 @@ class LiveSession:
     def running(self) -> bool:
         return not (self.fenced or self.session.closed)
 
-    @property
-    def busy(self) -> bool:
-        return self._model_turn.locked()
+    def state(self) -> SessionState:
+        busy = self._model_turn.locked()
+        return self.session.state(busy, self._verifier.cost(), self._kv.reference())
 
     def start(self) -> None:
         if self.running:
@@ -183,7 +191,8 @@ class LiveSession:
             raise
         self._kv.speculated(draft)
         logprobs = [Logprobs(**place) for place in result.get("logprobs", ())]
-        return Score(result["accepted"], result["token"], logprobs or None)
+        cached = self._kv.cached_tokens if round_ == 1 else None
+        return Score(result["accepted"], result["token"], logprobs or None, cached or None)
 
     # Self-decoding
 

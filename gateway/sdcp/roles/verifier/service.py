@@ -2,7 +2,8 @@
 
 import asyncio
 
-from sdcp.ports import Model
+from sdcp.ports import Holds, Model, Put
+from sdcp.protocol import codec
 from sdcp.protocol.identity import Role
 from sdcp.protocol.messages import (
     Assignment,
@@ -25,7 +26,7 @@ from sdcp.protocol.problems import (
     StaleEpoch,
     Unavailable,
 )
-from sdcp.protocol.records import CANCELLED, Fence, Opening
+from sdcp.protocol.records import CANCELLED, Fence, Opening, Secret
 from sdcp.protocol.session import Session, check_prompt
 from sdcp.roles.common.commit_log import CommitLogs, History, LogWriter
 from sdcp.roles.common.instance import Instance
@@ -82,6 +83,17 @@ class Verifier(Instance):
     async def _probe_store(self) -> None:
         await self._logs.store.get(self._logs.root)
         self._store_answered_at = now()
+        if self.stored.secret is None:
+            self.stored.secret = await self._agree_on_secret()
+
+    async def _agree_on_secret(self) -> bytes:
+        """The first verifier of a cluster picks it."""
+        key = f"{self._logs.root}secrets/pages"
+        mine = codec.encode(Secret(secret=self.node.rng.randbytes(32)))
+        outcome = await self._logs.store.transact([Holds(key, None)], [Put(key, mine)])
+        return codec.decode(
+            Secret, mine if outcome.succeeded else outcome.found[key].value or b""
+        ).secret
 
     def _live(self, session: bytes) -> LiveSession:
         if (live := self._held.get(session)) is None:
@@ -97,9 +109,9 @@ class Verifier(Instance):
 
     async def _output(self, call: Call) -> Output:
         live = self._live(call.session)
-        if call.peer.role != Role.DRAFTER:
+        if call.peer.role in (Role.FRONTEND, Role.OPERATOR):
             live.read_at = now()
-        elif call.peer.uri != live.session.drafter:
+        elif call.peer.role == Role.DRAFTER and call.peer.uri != live.session.drafter:
             raise NotAssigned("this drafter is not assigned to the session")
         return await live.output(call.number("from") or 1)
 
@@ -123,8 +135,7 @@ class Verifier(Instance):
         return await self._state(call)
 
     async def _state(self, call: Call) -> SessionState:
-        live = self._live(call.session)
-        return live.session.state(live.busy, self.cost())
+        return self._live(call.session).state()
 
     async def _open(self, call: Call) -> SessionState:
         message = call.body(SessionOpen)
@@ -141,7 +152,7 @@ class Verifier(Instance):
             history = await self._claim_log(message, opening)
         finally:
             self._opening -= 1
-        live = self._already_open(message, opening) or self._install(message.session, history)
+        live = self._already_open(message, opening) or self._install(message, history)
         return live.session.state(cost=self.cost())
 
     # Opening
@@ -195,11 +206,13 @@ class Verifier(Instance):
             raise StaleEpoch(f"the commit log does not give epoch {message.epoch} to this verifier")
         return history
 
-    def _install(self, session_id: bytes, history: History) -> LiveSession:
+    def _install(self, message: SessionOpen, history: History) -> LiveSession:
+        session_id = message.session
+        referred = bool(message.prompt_kv or (message.resume and message.resume.target_kv))
         if earlier := self._held.get(session_id):
             earlier.mark_fenced()
         session = Session(session_id, history.fence.epoch, history.opening, history.records)
-        live = LiveSession(self, session, LogWriter(self._logs, session_id, history))
+        live = LiveSession(self, session, LogWriter(self._logs, session_id, history), referred)
         self._held[session_id] = self._running[session_id] = live
         live.start()
         return live

@@ -1,0 +1,65 @@
+"""A folder or an S3-compatible bucket, through obstore."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from datetime import timedelta
+from pathlib import Path
+
+from obstore.exceptions import BaseError
+from obstore.store import LocalStore, S3Store
+
+from sdcp.ports import NoAnswer
+
+_FORMAT_FOLDER = "pages-v1"
+
+
+class Bucket:
+    def __init__(self, location: str, endpoint: str | None, timeout_s: float) -> None:
+        """S3 credentials come from the usual AWS_* variables, or the machine's role."""
+        self._location = location
+        self._endpoint = endpoint
+        self._timeout = timedelta(seconds=timeout_s)
+        self._opened: LocalStore | S3Store | None = None
+
+    async def sizes(self) -> list[tuple[str, int]]:
+        self._opened = None  # a folder that was deleted is made again
+        with self._store() as store:
+            listed = await store.list().collect_async()
+        oldest_first = sorted(listed, key=lambda entry: entry["last_modified"])
+        return [(entry["path"], entry["size"]) for entry in oldest_first]
+
+    async def get(self, name: str) -> bytes | None:
+        with self._store() as store, suppress(FileNotFoundError):
+            return bytes(await (await store.get_async(name)).bytes_async())
+        return None
+
+    async def put(self, name: str, body: bytes) -> None:
+        with self._store() as store:
+            # In one request: a multipart upload that fails leaves parts that no listing shows.
+            await store.put_async(name, body, use_multipart=False)
+
+    async def delete(self, name: str) -> None:
+        with self._store() as store, suppress(FileNotFoundError):
+            await store.delete_async(name)
+
+    @contextmanager
+    def _store(self) -> Iterator[LocalStore | S3Store]:
+        try:
+            self._opened = self._opened or self._open()
+            yield self._opened
+        except (BaseError, OSError) as error:
+            raise NoAnswer(f"{self._location}: {str(error).splitlines()[0]}") from error
+
+    def _open(self) -> LocalStore | S3Store:
+        if not self._location.startswith("s3://"):
+            return LocalStore(Path(self._location) / _FORMAT_FOLDER, mkdir=True)
+        endpoint = self._endpoint
+        return S3Store.from_url(
+            f"{self._location.rstrip('/')}/{_FORMAT_FOLDER}",
+            config={"endpoint": endpoint} if endpoint else {},
+            client_options={
+                "timeout": self._timeout,
+                "allow_http": bool(endpoint and endpoint.startswith("http://")),
+            },
+            retry_config={"max_retries": 1},
+        )

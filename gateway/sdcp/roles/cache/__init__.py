@@ -1,0 +1,1 @@
+"""The cache: levels 2 and 3. It is trusted with nothing."""

@@ -1,0 +1,80 @@
+"""Level 2: objects in memory, under one byte budget."""
+
+from collections import OrderedDict
+from dataclasses import dataclass
+
+from sdcp.protocol.problems import Overloaded, TooLarge
+from sdcp.roles.common.node import now
+
+_OVERHEAD_BYTES = 512  # so that the budget bounds the number of objects too
+
+
+@dataclass(frozen=True, slots=True)
+class Leased:
+    body: bytes
+    sparse: bool
+    owner: str
+    expires_at: float
+
+
+class Memory:
+    """A leased object stays until its lease ends. Pages fill whatever room those leave."""
+
+    def __init__(self, budget_bytes: int) -> None:
+        self.budget_bytes = budget_bytes
+        self.leased: dict[str, Leased] = {}
+        self.leased_bytes = 0
+        self._pages: OrderedDict[str, bytes] = OrderedDict()  # least recently wanted first
+        self._page_bytes = 0
+
+    @property
+    def used_bytes(self) -> int:
+        return self.leased_bytes + self._page_bytes
+
+    def find(self, name: str) -> Leased | None:
+        found = self.leased.get(name)
+        return found if found and now() < found.expires_at else None
+
+    def lease(self, name: str, new: Leased) -> None:
+        size, previous = _size(name, new.body), self.leased.get(name)
+        if size > self.budget_bytes:
+            raise TooLarge(f"the cache holds {self.budget_bytes} bytes in all")
+        freed = _size(name, previous.body) if previous else 0
+        if self.leased_bytes + size - freed > self.budget_bytes:
+            raise Overloaded("the cache is full of leased objects")
+        self.leased[name] = new
+        self.leased_bytes += size - freed
+        self._evict()
+
+    def release(self, name: str) -> None:
+        if removed := self.leased.pop(name, None):
+            self.leased_bytes -= _size(name, removed.body)
+
+    async def expire(self) -> None:
+        for name in [name for name in self.leased if not self.find(name)]:
+            self.release(name)
+
+    def page(self, name: str) -> bytes | None:
+        return self._pages.get(name)
+
+    def touch(self, name: str) -> None:
+        if name in self._pages:
+            self._pages.move_to_end(name)
+
+    def keep(self, name: str, body: bytes) -> None:
+        self.drop(name)
+        self._pages[name] = body
+        self._page_bytes += _size(name, body)
+        self._evict()
+
+    def drop(self, name: str) -> None:
+        if (body := self._pages.pop(name, None)) is not None:
+            self._page_bytes -= _size(name, body)
+
+    def _evict(self) -> None:
+        while self.used_bytes > self.budget_bytes:
+            self.drop(next(iter(self._pages)))
+
+
+def _size(name: str, body: bytes) -> int:
+    return len(name) + len(body) + _OVERHEAD_BYTES

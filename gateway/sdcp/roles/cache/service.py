@@ -1,0 +1,150 @@
+"""The cache's resources: leased objects, and KV pages."""
+
+import asyncio
+from collections import Counter
+
+from sdcp.ports import ObjectStore, Request, Response
+from sdcp.protocol.extensions import Found, Level, Lookup, Usage
+from sdcp.protocol.identity import Peer, Role
+from sdcp.protocol.problems import Forbidden, NotFound, TooLarge, Unavailable
+from sdcp.protocol.q_rows import DENSE_MEDIA_TYPE, SPARSE_MEDIA_TYPE, QRows
+from sdcp.roles.cache.memory import Leased, Memory
+from sdcp.roles.cache.shelf import PAGE_NAME, Shelf
+from sdcp.roles.common.node import Node, now
+from sdcp.roles.common.resources import Call, Resource, Resources
+
+MAX_OBJECT_BYTES = 64 << 20
+_MEMORY, _STORE = 2, 3
+
+
+class Cache:
+    def __init__(self, node: Node, store: ObjectStore) -> None:
+        self._node = node
+        self._memory = Memory(node.limits.cache_mb << 20)
+        self._shelf = Shelf(store, node.limits.store_mb << 20)
+        self._found: Counter[int] = Counter()  # pages that readers looked for, by level
+        models = (Role.DRAFTER, Role.VERIFIER)
+        users = (Role.ROUTER, *models)
+        self.resources = Resources(
+            [
+                Resource("PUT", "objects/{id}", users, self._put),
+                Resource("GET", "objects/{id}", users, self._get),
+                Resource("DELETE", "objects/{id}", users, self._release),
+                Resource("POST", "lookups", models, self._look_up),
+                Resource("PUT", "pages/{id}", models, self._put_page),
+                Resource("GET", "pages/{id}", models, self._get_page),
+                Resource("DELETE", "pages/{id}", models, self._discard_page),
+                Resource("GET", "usage", [Role.OPERATOR], self.usage),
+            ]
+        )
+
+    def start(self) -> None:
+        self._node.every(self._node.timing.check_s, self._memory.expire)
+        self._node.every(self._node.timing.stall_s, self._shelf.take_stock)
+
+    async def handle(self, peer: Peer, request: Request) -> Response:
+        return await self.resources.handle(peer, request)
+
+    async def drain(self) -> None:
+        """Nothing to hand on: pages are in the store, and a drafter publishes its rows again."""
+
+    async def usage(self, _: Call) -> Usage:
+        memory, shelf, found = self._memory, self._shelf, self._found
+
+        def describe(level: int, held: Memory | Shelf, misses: int) -> Level:
+            sizes = {"used_bytes": held.used_bytes, "budget_bytes": held.budget_bytes}
+            return Level(level=level, **sizes, hits=found[level], misses=misses)
+
+        levels = [
+            describe(_MEMORY, memory, found[0] + found[_STORE]),
+            describe(_STORE, shelf, found[0]),
+        ]
+        load = 100 * memory.leased_bytes // memory.budget_bytes
+        return Usage(
+            load=load, objects=len(memory.leased), levels=levels, cache_faults=shelf.faults
+        )
+
+    # Leased objects
+
+    async def _put(self, call: Call) -> None:
+        body = call.request.body
+        if sparse := call.request.content_type == SPARSE_MEDIA_TYPE:
+            rows = QRows.from_sparse(body)
+            if 4 * rows.vocab * len(rows.lengths) > MAX_OBJECT_BYTES:
+                raise TooLarge(f"the dense form of these rows is over {MAX_OBJECT_BYTES} bytes")
+        self._check_owner(call)
+        lease_s = self._node.timing.lease_s
+        if (lease_ms := call.number("lease_ms")) is not None:
+            lease_s = min(lease_s, lease_ms / 1000)
+        self._memory.lease(call.name, Leased(body, sparse, call.peer.uri, now() + lease_s))
+
+    async def _get(self, call: Call) -> Response:
+        if (found := self._memory.find(call.name)) is None:
+            raise NotFound("no such object")
+        if not found.sparse:
+            return Response(200, found.body, DENSE_MEDIA_TYPE)
+        if SPARSE_MEDIA_TYPE in call.request.accept:
+            return Response(200, found.body, SPARSE_MEDIA_TYPE)
+        return Response(200, QRows.from_sparse(found.body).to_dense(), DENSE_MEDIA_TYPE)
+
+    async def _release(self, call: Call) -> None:
+        self._check_owner(call)
+        self._memory.release(call.name)
+
+    def _check_owner(self, call: Call) -> None:
+        found = self._memory.find(call.name)
+        if found and found.owner != call.peer.uri:
+            raise Forbidden("another instance holds the lease on this object")
+
+    # Pages
+
+    async def _look_up(self, call: Call) -> Found:
+        lookup = call.body(Lookup)
+        levels = [self._level_of(name, lookup.reading) for name in lookup.names]
+        if lookup.reading:
+            self._found.update(levels)
+        for name in reversed(lookup.names):  # so that a prefix is evicted from its end
+            self._memory.touch(name)
+            self._shelf.touch(name)
+        return Found(levels=bytes(levels))
+
+    def _level_of(self, name: str, reading: bool) -> int:
+        shelved = self._shelf.holds(name)
+        # A writer is asked again for a page that the store missed while it was down.
+        wanted = not (reading or shelved) and self._shelf.writable and self._shelf.budget_bytes
+        if self._memory.page(name) is not None and not wanted:
+            return _MEMORY
+        return _STORE if shelved else 0
+
+    async def _put_page(self, call: Call) -> None:
+        name, body = _page_name(call), call.request.body
+        self._memory.keep(name, body)
+        # Waiting paces the writer. Not for long, or a slow store would look like a dead cache.
+        writing = self._node.spawn(self._shelf.write(name, body))
+        await asyncio.wait([writing], timeout=self._node.timing.call_timeout_s / 3)
+
+    async def _get_page(self, call: Call) -> Response:
+        if (body := self._memory.page(name := _page_name(call))) is None:
+            reading = self._node.spawn(self._read_into_memory(name))
+            await asyncio.wait([reading], timeout=self._node.timing.call_timeout_s * 2 / 3)
+            if not reading.done():
+                raise Unavailable("the store is slow")
+            body = reading.result()
+        if body is None:
+            raise NotFound("no such page")
+        return Response(200, body, DENSE_MEDIA_TYPE)
+
+    async def _read_into_memory(self, name: str) -> bytes | None:
+        if (body := await self._shelf.read(name)) is not None:
+            self._memory.keep(name, body)
+        return body
+
+    async def _discard_page(self, call: Call) -> None:
+        self._memory.drop(name := _page_name(call))
+        self._node.spawn(self._shelf.discard(name))
+
+
+def _page_name(call: Call) -> str:
+    if not PAGE_NAME.fullmatch(call.name):
+        raise NotFound("a page's name is 64 hexadecimal digits")
+    return call.name

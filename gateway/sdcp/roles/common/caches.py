@@ -1,0 +1,60 @@
+"""The cluster's caches, as one gateway sees them: which are up, and which keeps a name."""
+
+import asyncio
+import logging
+from contextlib import suppress
+from hashlib import sha256
+
+from sdcp.ports import NoAnswer, Request, Response
+from sdcp.protocol.problems import Unavailable
+from sdcp.roles.common.node import Node, backoff
+from sdcp.roles.common.peers import exchange
+
+log = logging.getLogger(__name__)
+
+_PROBE = Request("GET", "objects/probe")  # any answer will do
+
+
+class Caches:
+    """One that fails is left out until it answers a probe, so a hung cache delays one request."""
+
+    def __init__(self, node: Node) -> None:
+        self.uris = node.caches
+        self.faults = 0
+        self._node = node
+        self._down: dict[str, None] = {}
+
+    def ranked(self, name: str) -> list[str]:
+        """By rendezvous hashing: every gateway agrees, and a cache's loss moves only its names."""
+        # By place in the list, so that a cache keeps its pages when its address changes.
+        scored = ((sha256(f"{i} {name}".encode()).digest(), c) for i, c in enumerate(self.uris))
+        return [cache for _, cache in sorted(scored) if cache not in self._down]
+
+    def note_fault(self, what: str) -> None:
+        self.faults += 1
+        log.warning("cache fault %d: %s", self.faults, what)
+
+    async def send(self, cache: str, request: Request) -> Response:
+        if cache in self._down:
+            raise Unavailable(f"{cache} is down")
+        try:
+            return await self._exchange(cache, request)
+        except NoAnswer as error:
+            if cache not in self._down:
+                self._down[cache] = None
+                self.note_fault(str(error))
+                self._node.spawn(self._await_return(cache))
+            # Not NoAnswer, which a caller would take for silence from its own peer.
+            raise Unavailable(str(error)) from error
+
+    async def _await_return(self, cache: str) -> None:
+        pauses = backoff(most_s=self._node.timing.check_s)
+        while cache in self._down:
+            await asyncio.sleep(next(pauses))
+            with suppress(NoAnswer):
+                await self._node.transport.send(cache, _PROBE, self._node.timing.call_timeout_s)
+                del self._down[cache]
+
+    async def _exchange(self, cache: str, request: Request) -> Response:
+        node = self._node
+        return await exchange(node.transport, cache, request, node.timing.call_timeout_s)

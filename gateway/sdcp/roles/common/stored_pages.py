@@ -1,0 +1,87 @@
+"""One model's KV pages at levels 2 and 3 of the cache."""
+
+import asyncio
+from collections import defaultdict
+from collections.abc import Sequence
+from contextlib import suppress
+
+from sdcp.ports import Request
+from sdcp.protocol import codec
+from sdcp.protocol.extensions import Found, Lookup
+from sdcp.protocol.pages import Seal
+from sdcp.protocol.problems import Malformed, NotFound, Problem, Unavailable
+from sdcp.protocol.q_rows import DENSE_MEDIA_TYPE
+from sdcp.roles.common.caches import Caches
+from sdcp.roles.common.model_queue import ModelQueue
+from sdcp.roles.common.node import Node, now
+
+_NEWEST_WEIGHT = 0.2
+
+
+class StoredPages:
+    def __init__(self, node: Node, caches: Caches, queue: ModelQueue) -> None:
+        self.secret: bytes | None = None
+        self.bytes_per_s: float | None = None  # of one transfer
+        self._node = node
+        self._caches = caches
+        self._queue = queue
+
+    @property
+    def usable(self) -> bool:
+        wanted = self._node.limits.kv_cache != "off" and self._queue.info.page_bytes
+        return bool(wanted and self.secret is not None and self._caches.ranked(""))
+
+    def reference(self, page: bytes) -> str:
+        return "/".join(self._place(page))
+
+    async def levels(self, pages: Sequence[bytes], reading: bool) -> list[int]:
+        """Where each page is, or 0. Asking keeps them, the first ones longest."""
+        seal, asked = self._seal(), defaultdict(list)
+        names = [seal.object_name(page) for page in pages]
+        for name in names:
+            for cache in self._caches.ranked(name)[:1]:
+                asked[cache].append(name)
+        found: dict[str, int] = {}
+
+        async def ask(cache: str) -> None:
+            body = codec.encode(Lookup(names=asked[cache], reading=reading))
+            with suppress(Problem):
+                request = Request("POST", "lookups", {}, body, codec.MEDIA_TYPE)
+                reply = codec.decode(Found, (await self._caches.send(cache, request)).body)
+                found.update(zip(asked[cache], reply.levels, strict=False))
+
+        await asyncio.gather(*map(ask, asked))
+        return [found.get(name, 0) for name in names]
+
+    async def get(self, page: bytes) -> bytes | None:
+        started = now()
+        with suppress(Problem):
+            cache, path = self._place(page)
+            try:
+                body = (await self._caches.send(cache, Request("GET", path))).body
+                self._note_transfer(len(body), started)
+                return self._seal().open(page, body)
+            except (NotFound, Malformed) as problem:
+                self._caches.note_fault(f"{cache}/{path}: {problem}")
+                await self._caches.send(cache, Request("DELETE", path))  # so that it is replaced
+        return None
+
+    async def put(self, page: bytes, content: bytes) -> None:
+        started, (cache, path) = now(), self._place(page)
+        body = self._seal().close(page, content)
+        await self._caches.send(cache, Request("PUT", path, {}, body, DENSE_MEDIA_TYPE))
+        self._note_transfer(len(body), started)
+
+    def _seal(self) -> Seal:
+        assert self.secret is not None
+        return Seal(self.secret, self._queue.info.model, self._queue.info.kv_format)
+
+    def _place(self, page: bytes) -> tuple[str, str]:
+        name = self._seal().object_name(page)
+        for cache in self._caches.ranked(name):
+            return cache, f"pages/{name}"
+        raise Unavailable("no cache is up")
+
+    def _note_transfer(self, size: int, started: float) -> None:
+        rate = size / max(now() - started, 1e-6)
+        self.bytes_per_s = rate + (1 - _NEWEST_WEIGHT) * ((self.bytes_per_s or rate) - rate)
