@@ -7,7 +7,7 @@ INSTALLED := .venv/installed
 PROMPT ?= Write a Python function that checks whether a number is prime, and explain it.
 export PROMPT
 
-.PHONY: help install demo up down status logs bench overhead lint test simulate chaos soak
+.PHONY: help install demo up down status logs bench overhead savings lint test simulate chaos soak
 
 help:
 	@awk -F ':.*## ' '/^[a-z]+:.*## / { printf "  make %-9s %s\n", $$1, $$2 }' $(MAKEFILE_LIST)
@@ -37,6 +37,9 @@ bench: $(INSTALLED) ## Measure it, with and without speculation, and beside PEER
 
 overhead: $(INSTALLED) ## Measure a round with an empty model, beside its bare calls
 	$(BIN)/python -m tests.overhead
+
+savings: $(INSTALLED) ## Measure what the cache saves and costs, with the default models
+	$(BIN)/python -m tests.cluster.savings
 
 test: $(INSTALLED) ## Run the whole test suite
 	@scripts/install-seaweedfs $(BIN)

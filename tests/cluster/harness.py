@@ -10,6 +10,7 @@ import time
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
+from signal import SIGKILL
 
 import aiohttp
 import psutil
@@ -166,6 +167,16 @@ class Cluster:
         pid = self.member(name_or_uri).process.pid
         os.kill(pid, number)
         return pid
+
+    async def restart(self, *names):
+        """Kill them, and wait until the supervisor has them all working again."""
+        killed = {name: self.signal(name, SIGKILL) for name in names}
+
+        async def replaced():
+            return all(self.member(name).process.pid != pid for name, pid in killed.items())
+
+        await eventually(replaced)
+        await self.healthy()
 
     def processes(self):
         supervisor = psutil.Process(self.home.running_state().supervisor.pid)

@@ -46,14 +46,7 @@ async def empty_level_1(cluster):
 
 
 async def restart_the_cache(cluster):
-    restarts = cluster.member("cache-1").restarts
-    cluster.signal("cache-1", SIGKILL)
-
-    async def restarted():
-        return cluster.member("cache-1").restarts > restarts
-
-    await eventually(restarted)
-    await cluster.healthy()
+    await cluster.restart("cache-1")
 
     async def in_use_again():
         return await ask(cluster, random.getrandbits(32)) == 0 and await misses()

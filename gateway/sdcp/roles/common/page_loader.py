@@ -30,16 +30,16 @@ class PageLoader:
         levels = list(takewhile(bool, await self._stored.levels(names, reading=True)))
         size = max(1, min(_MOST_AT_ONCE, MAX_TRANSFER_BYTES // self._queue.info.page_bytes))
 
-        def fetch(start: int) -> asyncio.Future[list[bytes | None]]:
+        async def fetch(start: int) -> list[bytes | None]:
             group = names[start : min(start + size, len(levels))]
             pays = group and self._pays(max(levels[start : start + size]))
-            return asyncio.gather(*map(self._stored.get, group if pays else ()))
+            return await asyncio.gather(*map(self._stored.get, group if pays else ()))
 
-        ahead = fetch(0)
+        ahead = asyncio.create_task(fetch(0))
         try:
             for start in range(0, len(levels), size):
                 started, group = now(), await ahead
-                ahead = fetch(start + size)  # while the model takes these in
+                ahead = asyncio.create_task(fetch(start + size))  # while the model takes these in
                 pages = [page for page in takewhile(bool, group) if page]
                 if not (pages and await adopt(pages)) or len(pages) < len(group):
                     return
