@@ -80,6 +80,11 @@ def test_a_cluster_with_keys_and_tls(tmp_path, llama, keys):
         assert not any("key-a" in file.read_text() for file in files_written)
 
 
+def test_a_host_that_is_no_name_is_named():
+    with pytest.raises(UserError, match=r"Cannot listen on 'a\.\.b'"):
+        check_exposure(Api(), "a..b")
+
+
 @pytest.mark.parametrize("host", ["0.0.0.0", "::", "", "192.0.2.1"])
 def test_leaving_loopback_takes_keys_or_the_flag(host, keys):
     with pytest.raises(UserError, match="--api-keys FILE, or --allow-unauthenticated"):

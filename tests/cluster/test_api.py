@@ -1,6 +1,7 @@
 """The OpenAI API, through the real `openai` package."""
 
 import asyncio
+from codecs import getincrementaldecoder
 
 import openai
 import pytest
@@ -96,7 +97,7 @@ async def test_chat_logprobs_spell_the_text(async_client, cluster):
     entries = [entry async for chunk in stream for entry in chunk.choices[0].logprobs.content]
     assert entries == whole.logprobs.content
     spelled = b"".join(bytes(entry.bytes) for entry in entries)
-    assert spelled.decode(errors="replace") == whole.message.content
+    assert getincrementaldecoder("utf-8")("replace").decode(spelled) == whole.message.content
     assert all([e.bytes, 2] == [e.top_logprobs[0].bytes, len(e.top_logprobs)] for e in entries)
 
 
@@ -118,6 +119,11 @@ def test_a_body_past_the_limit_is_a_413(client, cluster):
     with pytest.raises(openai.APIStatusError, match=str(4 << 20)) as refusal:
         client.completions.create(model=cluster.target, prompt="a" * (4 << 20))
     assert refusal.value.status_code == 413
+
+
+def test_a_huge_prompt_is_refused_without_being_tokenized(client, cluster):
+    with pytest.raises(openai.BadRequestError, match="has at least"):
+        client.completions.create(model=cluster.target, prompt="a" * (1 << 20))
 
 
 async def test_choices_that_do_not_all_fit_leave_nothing_running(client, cluster):

@@ -119,7 +119,8 @@ async def test_a_real_model_in_chat(tmp_path):
         assert usage["prompt_tokens"] == len(prompt)
         assert usage["completion_tokens_details"]["accepted_prediction_tokens"] > 0
         tiny_models.assert_greedy(REAL_TARGET, prompt, tokens)
-        assert choice["message"]["content"] == tokenizer.decode(tokens, skip_special_tokens=True)
+        text = tokenizer.decode(tokens, skip_special_tokens=True)
+        assert choice["message"]["content"] == text.removesuffix("\N{REPLACEMENT CHARACTER}")
 
 
 async def test_the_lookup_drafter_needs_no_model(tmp_path, llama):

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from sdcp.frontend.api_errors import ApiError
 from sdcp.frontend.choice import Choice
 from sdcp.protocol.messages import Logprobs, Output
-from tests.frontend.test_text import TOKENIZER, ids
+from tests.frontend.test_text import ids, spell
 from tests.protocol.samples import SESSION, contract
 
 STOP_TOKEN = 9999
@@ -45,7 +45,7 @@ def pieces(rounds, stop=(), skip=0):
             yield Output(**position, tokens=tokens, final=start > total, logprobs=logprobs)
 
     async def read():
-        return [piece async for piece in Choice(0, reader, TOKENIZER, stop).pieces(skip)]
+        return [piece async for piece in Choice(0, reader, spell, stop).pieces(skip)]
 
     request = SimpleNamespace(contract=contract(max_new=total, stop=[STOP_TOKEN]))
     reader = SimpleNamespace(request=request, outputs=outputs, abandon=lambda: None)
@@ -99,7 +99,7 @@ def test_any_rounds_give_the_text_before_the_stop_string(text, stop, data):
     assert "".join(texts(sent)) == expected
     assert sent[-1].finish_reason == ("stop" if stop in text else "length")
     scored = [place.ids[0] for piece in sent for s in piece.steps for _, place in s.logprobs]
-    assert expected.startswith(TOKENIZER.decode(scored))
+    assert expected.encode().startswith(b"".join(spell(token, False) for token in scored))
     assert stop in text or scored == ids(text)
 
 

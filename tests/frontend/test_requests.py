@@ -15,7 +15,14 @@ def parse(**fields):
 
 
 def test_values_that_change_nothing_are_taken():
-    harmless = {"presence_penalty": 0, "tools": [], "n": 1, "user": "ada", "audio": None}
+    harmless = {
+        "presence_penalty": 0,
+        "tools": [],
+        "n": 1,
+        "user": "ada",
+        "audio": None,
+        "stop": "",
+    }
     assert parse(**harmless, temperature=None) == parse()
 
 
@@ -30,7 +37,7 @@ def test_values_that_change_nothing_are_taken():
         {"temperature": -1},
         {"temperature": float("nan")},
         {"top_p": 1.5},
-        {"stop": [""]},
+        {"stop": [1]},
         {"messages": []},
         {"messages": [{"role": "user", "content": [{"type": "image_url"}]}]},
         {"messages": [{"role": "assistant", "tool_calls": [{"id": "a"}]}]},

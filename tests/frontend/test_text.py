@@ -4,9 +4,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 from sdcp.frontend.text import TextStream
 
+BYTE_OF = {character: byte for byte, character in bytes_to_unicode().items()}
 ALPHABET = sorted(pre_tokenizers.ByteLevel.alphabet())
 PIECES = [*ALPHABET, "DE", "DEF", "HI"]
 TOKENIZER = Tokenizer(
@@ -16,8 +18,12 @@ TOKENIZER.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
 TOKENIZER.decoder = decoders.ByteLevel()
 
 
+def spell(token, first):
+    return bytes(map(BYTE_OF.get, TOKENIZER.id_to_token(token) or ""))
+
+
 def stream(tokens, stop_strings=()):
-    text = TextStream(TOKENIZER, stop_strings)
+    text = TextStream(spell, stop_strings)
     return [text.push(token) for token in tokens if not text.stopped] + [text.flush()]
 
 
@@ -46,4 +52,9 @@ def test_streamed_text_is_the_text_before_the_stop_string(text, stop):
 @settings(derandomize=True, deadline=None)
 @given(st.lists(st.integers(0, len(PIECES) - 1), max_size=30))
 def test_any_tokens_stream_as_they_decode(tokens):
+    tokens += ids(".")
     assert "".join(stream(tokens)) == TOKENIZER.decode(tokens)
+
+
+def test_an_answer_that_ends_inside_a_character_sends_none_of_it():
+    assert "".join(stream(ids("a🙂")[:-1])) == "a"

@@ -4,6 +4,7 @@ import pytest
 from tokenizers import Tokenizer, decoders, models, processors
 from transformers import PreTrainedTokenizerFast
 
+from sdcp.frontend.text import TextStream
 from sdcp.frontend.vocabulary import Vocabulary
 
 PIECES = ["<s>", "▁a", "a", "▁", "<0xC3>", "<0xA9>"]
@@ -14,7 +15,14 @@ def vocabulary(tmp_path):
     """As Llama 2 has it: the tokenizer adds a start token, and so does the template."""
     pieces = {piece: i for i, piece in enumerate(PIECES)}
     tokenizer = Tokenizer(models.BPE(pieces, [("▁", "a")], byte_fallback=True))
-    tokenizer.decoder = decoders.Sequence([decoders.Replace("▁", " "), decoders.ByteFallback()])
+    tokenizer.decoder = decoders.Sequence(
+        [
+            decoders.Replace("▁", " "),
+            decoders.ByteFallback(),
+            decoders.Fuse(),
+            decoders.Strip(" ", 1),
+        ]
+    )
     tokenizer.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", 0)])
     template = "{{ bos_token }}{{ messages[0].content }}"
     PreTrainedTokenizerFast(
@@ -30,3 +38,11 @@ def test_a_prompt_has_exactly_one_start_token(vocabulary):
 
 def test_the_bytes_of_sentencepiece_tokens(vocabulary):
     assert b"".join(map(vocabulary.bytes_of, [0, 1, 4, 5])).decode() == "<s> aé"
+
+
+def test_a_continuation_keeps_its_first_space_and_a_reply_does_not(vocabulary):
+    for spell, expected in (
+        (vocabulary.spell_continuation, " a aé"),
+        (vocabulary.spell_reply, "a aé"),
+    ):
+        assert "".join(map(TextStream(spell, ()).push, [0, 1, 1, 4, 5])) == expected

@@ -7,14 +7,14 @@ from functools import wraps
 import pytest
 
 from sdcp.protocol.messages import Action, Options, Sampling
-from sdcp.protocol.problems import Overloaded, Unavailable
+from sdcp.protocol.problems import NotFound, Overloaded, Unavailable
 from sdcp.protocol.records import Fence, Opening, Round
 from sdcp.roles.common.commit_log import CommitLogs
 from sdcp.tuning import Limits
 from tests.simulation.models import greedy
 from tests.simulation.scenario import is_idle, reading, session_request
 from tests.simulation.store import SimulatedStore
-from tests.simulation.world import TIMING, World
+from tests.simulation.world import LIMITS, TIMING, World
 
 GOOD, USELESS = {"error": 0.1}, {"error": 1}
 
@@ -324,6 +324,31 @@ async def test_sessions_that_do_not_fit_the_kv_pool_wait_instead_of_evicting_eac
     answers = await asyncio.gather(*(ask(world, request) for request in requests))
     assert [len(tokens) for tokens, _ in answers] == [150] * 8
     assert server.misses <= 8
+
+
+@story(drafters=[])
+async def test_the_sessions_of_a_group_are_retained_until_the_last_has_ended(world):
+    short, long, alone = (session_request(world.rng, count) for count in (1, 240, 1))
+    short, long = (each.model_copy(update={"group": short.session}) for each in (short, long))
+    await asyncio.gather(*(ask(world, request) for request in (short, long, alone)))
+    routers = world.front_end()[1]
+    assert (await routers.locate(short.session)).finish == Action.FINISH
+    with pytest.raises(NotFound):
+        await routers.locate(alone.session)
+    await asyncio.sleep(TIMING.retention_s + 2)
+    assert not await logs_of(world).sessions()
+
+
+@story(drafters=[], limits=LIMITS.model_copy(update={"sessions": 1}))
+async def test_a_full_verifier_still_serves_an_answer_that_has_ended(world):
+    ended = session_request(world.rng, 3)
+    tokens, _ = await ask(world, ended)
+    await asyncio.sleep(1)
+    running = session_request(world.rng, 240)
+    await world.front_end()[1].create(running)
+    await asyncio.sleep(TIMING.linger_s + 2)
+    assert (await ask(world, ended))[0] == tokens
+    assert world.referee.logs[running.session].ending is None
 
 
 # Backing off. The clock is virtual, so these ratios are exact.

@@ -52,7 +52,11 @@ class Bucket:
 
     def _open(self) -> LocalStore | S3Store:
         if not self._location.startswith("s3://"):
-            return LocalStore(Path(self._location) / _FORMAT_FOLDER, mkdir=True)
+            folder = Path(self._location) / _FORMAT_FOLDER
+            # What a crash left half written. No listing shows it, so no budget would count it.
+            for staged in folder.glob("*#*"):
+                staged.unlink(missing_ok=True)
+            return LocalStore(folder, mkdir=True)
         endpoint = self._endpoint
         return S3Store.from_url(
             f"{self._location.rstrip('/')}/{_FORMAT_FOLDER}",

@@ -61,6 +61,8 @@ def _lines() -> Iterator[str]:
         except EOFError:
             print(end="\n" * interactive)
             return
+        except UnicodeError as error:
+            raise UserError(f"The input is not {sys.stdin.encoding} text: {error}") from error
         if line in ("/exit", "/quit"):
             return
         if line:

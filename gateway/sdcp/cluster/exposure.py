@@ -3,7 +3,6 @@
 import re
 import socket
 import ssl
-from contextlib import suppress
 from ipaddress import ip_address
 
 import aiohttp
@@ -19,15 +18,17 @@ _BEARER_TOKEN = re.compile(r"[A-Za-z0-9._~+/-]+=*")  # RFC 6750
 def check_exposure(api: Api, host: str) -> None:
     """Everything about the API's guards that would stop a front end on `host`."""
     server_context(api)
+    try:
+        found = socket.getaddrinfo(host or None, 0, flags=socket.AI_PASSIVE)
+    except (OSError, UnicodeError) as error:
+        raise UserError(f"Cannot listen on {host!r}: {error}") from error
     if read_keys(api) or api.allow_unauthenticated:
         return
-    with suppress(socket.gaierror):  # the attempt to listen will say so
-        found = socket.getaddrinfo(host or None, 0, flags=socket.AI_PASSIVE)
-        if not all(ip_address(address[0]).is_loopback for *_, address in found):
-            raise UserError(
-                f"On {host}, anyone who can reach this machine could use the API. "
-                "Pass --api-keys FILE, or --allow-unauthenticated if that is what you want."
-            )
+    if not all(ip_address(address[0]).is_loopback for *_, address in found):
+        raise UserError(
+            f"On {host}, anyone who can reach this machine could use the API. "
+            "Pass --api-keys FILE, or --allow-unauthenticated if that is what you want."
+        )
 
 
 def read_keys(api: Api) -> list[str]:

@@ -4,26 +4,21 @@ import asyncio
 from collections.abc import AsyncGenerator, Sequence
 from contextlib import suppress
 
-from tokenizers import Tokenizer
-
 from sdcp.frontend.api_errors import ApiError
 from sdcp.frontend.choice import Choice, Piece, Status
 from sdcp.frontend.reader import SessionReader
 from sdcp.frontend.requests import Profile
 from sdcp.frontend.terms import Terms
+from sdcp.frontend.text import Spelling
 from sdcp.protocol.problems import SessionClosed
 from sdcp.roles.common.peers import Routers
 
 
 class Answer:
-    def __init__(
-        self, terms: Terms, readers: Sequence[SessionReader], tokenizer: Tokenizer
-    ) -> None:
+    def __init__(self, terms: Terms, readers: Sequence[SessionReader], spell: Spelling) -> None:
         self.terms = terms
         self.options = readers[0].request.options
-        self.choices = [
-            Choice(i, reader, tokenizer, terms.stop) for i, reader in enumerate(readers)
-        ]
+        self.choices = [Choice(i, reader, spell, terms.stop) for i, reader in enumerate(readers)]
         self._readers = readers
 
     @property

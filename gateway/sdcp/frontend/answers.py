@@ -89,6 +89,8 @@ class Answers:
             self._session(request, shared, session, prompts[index // request.n], index % request.n)
             for index, session in enumerate(terms.sessions())
         ]
+        if len(sessions) > 1:
+            sessions = [session.model_copy(update={"group": first_session}) for session in sessions]
         sessions[0] = sessions[0].model_copy(update={"memo": codec.encode(terms)})
         answer = self._answer(terms, sessions)
         await answer.create()
@@ -117,38 +119,49 @@ class Answers:
 
     def _answer(self, terms: Terms, sessions: list[SessionRequest]) -> Answer:
         readers = [SessionReader(self._node, self.routers, session) for session in sessions]
-        return Answer(terms, readers, self.vocabulary.backend)
+        words = self.vocabulary
+        return Answer(terms, readers, words.spell_reply if terms.chat else words.spell_continuation)
 
     def _prompts(self, request: Request) -> list[list[int]]:
         if isinstance(request, CompletionRequest):
             return list(map(self._tokens, request.prompt))
+        self._check_characters(sum(len(m.content) for m in request.messages), "messages")
         return [self.vocabulary.encode_chat([m.for_template() for m in request.messages])]
 
     def _tokens(self, prompt: Prompt) -> list[int]:
         if not prompt:
             raise ApiError(400, "The prompt is empty.", "prompt")
         if isinstance(prompt, str):
+            self._check_characters(len(prompt), "prompt")
             return self.vocabulary.encode(prompt)
         if min(prompt) < 0 or max(prompt) >= self.vocabulary.size:
             raise ApiError(400, f"Token ids run from 0 to {self.vocabulary.size - 1}.", "prompt")
         return prompt
+
+    def _check_characters(self, count: int, place: str) -> None:
+        """Tokenizing megabytes would take seconds."""
+        _, context = self.known_target()
+        if (fewest := count // self.vocabulary.longest_token) >= context:
+            raise _too_long(f"at least {fewest}", context, place)
+
+    def _stop_tokens(self, request: Request) -> list[int]:
+        """A special token has no text, so one that is named in `stop` must stop by its id."""
+        special = self.vocabulary.special
+        named = {special[text] for text in request.stop if text in special}
+        return sorted(named.union(() if request.ignore_eos else self.vocabulary.stop_tokens))
 
     def _session(
         self, request: Request, shared: bytes, session: bytes, prompt: list[int], sample: int
     ) -> SessionRequest:
         target, context = self.known_target()
         if (room := context - len(prompt)) < 1:
-            message = (
-                f"The prompt has {len(prompt)} tokens, and the context holds {context}, "
-                "the answer included."
-            )
             place = "messages" if isinstance(request, ChatRequest) else "prompt"
-            raise ApiError(400, message, place, "context_length_exceeded")
+            raise _too_long(str(len(prompt)), context, place)
         contract = default_contract(
             target,
             self._tokenizer,
             max_new=min(request.token_limit() or room, room),
-            stop=[] if request.ignore_eos else self.vocabulary.stop_tokens,
+            stop=self._stop_tokens(request),
             sampling=request.sampling(sample),
             speculate=request.sdcp.speculate,
             scope=shared,
@@ -160,6 +173,13 @@ class Answers:
             speculate=request.sdcp.speculate,
             options=request.options(),
         )
+
+
+def _too_long(tokens: str, context: int, place: str) -> ApiError:
+    message = (
+        f"The prompt has {tokens} tokens, and the context holds {context}, the answer included."
+    )
+    return ApiError(400, message, place, "context_length_exceeded")
 
 
 def _first_session(answer_id: str, chat: bool) -> bytes:

@@ -10,11 +10,9 @@ from contextlib import aclosing
 from dataclasses import dataclass, field
 from enum import StrEnum
 
-from tokenizers import Tokenizer
-
 from sdcp.frontend.api_errors import ApiError
 from sdcp.frontend.reader import SessionReader
-from sdcp.frontend.text import TextStream
+from sdcp.frontend.text import Spelling, TextStream
 from sdcp.protocol.messages import Logprobs, Origin, Output, Tally
 from sdcp.protocol.records import CANCELLED
 
@@ -53,7 +51,7 @@ class Choice:
     """One reading at a time."""
 
     def __init__(
-        self, index: int, reader: SessionReader, tokenizer: Tokenizer, stop: Sequence[str]
+        self, index: int, reader: SessionReader, spell: Spelling, stop: Sequence[str]
     ) -> None:
         self.index = index
         self.reader = reader
@@ -61,7 +59,7 @@ class Choice:
         self.failure = ""
         self.length = 0
         self.tally = Tally(rounds=0, proposed=0, accepted=0)
-        self._tokenizer = tokenizer
+        self._spell = spell
         self._stop = stop
 
     async def pieces(self, skip: int = 0, follow: bool = True) -> AsyncGenerator[Piece]:
@@ -85,7 +83,7 @@ class Choice:
 
     def _restart(self) -> None:
         self.status, self.length = Status.IN_PROGRESS, 0
-        self._text = TextStream(self._tokenizer, self._stop)
+        self._text = TextStream(self._spell, self._stop)
         self._logprobs: list[Logprobs] = []
         self._finish_reason: str | None = None
 
@@ -116,4 +114,4 @@ class Choice:
         if is_stop or is_last or stream.stopped:
             self._finish_reason = "stop" if is_stop or stream.stopped else "length"
         released = enumerate(self._logprobs[before : stream.tokens_released()], before)
-        return Step(token, origin, text, [(stream.offset_of(i), place) for i, place in released])
+        return Step(token, origin, text, [(stream.offsets[i], place) for i, place in released])

@@ -123,7 +123,8 @@ class Generation(Profile):
     @field_validator("stop", mode="before")
     @classmethod
     def _one_or_many_strings(cls, stop: Any) -> Any:
-        return [stop] if isinstance(stop, str) else stop
+        stop = [stop] if isinstance(stop, str) else stop
+        return [text for text in stop if text != ""] if isinstance(stop, list) else stop
 
     def sampling(self, sample: int) -> ContractSampling:
         """Each of a prompt's n samples has a seed of its own."""

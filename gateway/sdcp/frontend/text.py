@@ -1,50 +1,51 @@
 """Tokens to text, as they arrive."""
 
+import codecs
 from bisect import bisect_right
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
-from tokenizers import Tokenizer
-from tokenizers.decoders import DecodeStream
+Spelling = Callable[[int, bool], bytes]
+"""The bytes that a token adds to a text, given whether it is the first to add any."""
 
 
 class TextStream:
     """Never releases half of a character, or text that may yet turn out to be a stop string."""
 
-    def __init__(self, tokenizer: Tokenizer, stop_strings: Sequence[str]) -> None:
+    def __init__(self, spell: Spelling, stop_strings: Sequence[str]) -> None:
         self.stopped = False
-        self._tokenizer = tokenizer
+        self.offsets: list[int] = []
+        """For each token, where the character of its first byte starts."""
+        self._spell = spell
         self._stop_strings = stop_strings
-        self._decoder = DecodeStream(skip_special_tokens=True)
-        self._tokens: list[int] = []
+        self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
+        self._begun = False
         self._decoded_length = 0
         self._held = ""
         self._released_length = 0
-        self._token_ends: list[int] = []  # in the text; unknown until a character is whole
+        self._token_ends: list[int] = []
 
     def push(self, token: int) -> str:
-        self._tokens.append(token)
-        piece = self._decoder.step(self._tokenizer, token)
-        return self._release(piece, more_to_come=True) if piece else ""
+        piece = self._decoder.decode(self._spell(token, not self._begun))
+        self._begun = self._begun or bool(self._spell(token, False))
+        self.offsets.append(self._decoded_length)
+        self._decoded_length += len(piece)
+        in_a_character = bool(self._decoder.getstate()[0])
+        self._token_ends.append(self._decoded_length + in_a_character)
+        return self._release(self._held + piece, more_to_come=True)
 
     def flush(self) -> str:
-        """What was held back, once no more tokens will come."""
+        """What was held back, once no more tokens will come. Half of a character is dropped."""
         if self.stopped:
             return ""
-        whole = self._tokenizer.decode(self._tokens, skip_special_tokens=True)
-        return self._release(whole[self._decoded_length :], more_to_come=False)
+        text = self._release(self._held, more_to_come=False)
+        self._released_length += 1  # so that the tokens of that half count as released
+        return text
 
     def tokens_released(self) -> int:
         """How many tokens have had all of their text released."""
         return bisect_right(self._token_ends, self._released_length)
 
-    def offset_of(self, index: int) -> int:
-        """Where a released token's text starts."""
-        return self._token_ends[index - 1] if index else 0
-
-    def _release(self, piece: str, more_to_come: bool) -> str:
-        self._decoded_length += len(piece)
-        self._token_ends += [self._decoded_length] * (len(self._tokens) - len(self._token_ends))
-        text = self._held + piece
+    def _release(self, text: str, more_to_come: bool) -> str:
         if found := [at for stop in self._stop_strings if (at := text.find(stop)) >= 0]:
             self.stopped, cut = True, min(found)
         else:

@@ -5,7 +5,7 @@ import re
 from pathlib import Path
 
 from jinja2 import TemplateError
-from tokenizers import Tokenizer, decoders
+from tokenizers import Tokenizer
 from transformers import PreTrainedTokenizerFast  # unlike AutoTokenizer, this imports no torch
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
@@ -23,6 +23,11 @@ class Vocabulary:
         self.backend.no_padding()
         self.size = len(self._tokenizer)
         self._added = self.backend.get_added_tokens_decoder()
+        self.special = {t.content: token for token, t in self._added.items() if t.special}
+        self.longest_token = max(map(len, self.backend.get_vocab()))
+        decoder = self.backend.decoder
+        self._is_byte_level = bool(decoder and decoder.decode(["\u0120"]) == " ")
+        self._drops_first_space = bool(decoder and decoder.decode(["\u2581a"]) == "a")
         declared = [self._tokenizer.eos_token_id]
         if (generation := folder / "generation_config.json").exists():
             eos = json.loads(generation.read_bytes()).get("eos_token_id")
@@ -34,11 +39,20 @@ class Vocabulary:
         piece: str = self.backend.id_to_token(token) or ""
         if token in self._added:
             return piece.encode()
-        if isinstance(self.backend.decoder, decoders.ByteLevel):
+        if self._is_byte_level:
             return bytes(_BYTE_OF[character] for character in piece)
         if byte := re.fullmatch(r"<0x([0-9A-F]{2})>", piece):
             return bytes.fromhex(byte[1])
         return piece.replace("\u2581", " ").encode()
+
+    def spell_continuation(self, token: int, first: bool) -> bytes:
+        special = token in self._added and self._added[token].special
+        return b"" if special else self.bytes_of(token)
+
+    def spell_reply(self, token: int, first: bool) -> bytes:
+        """SentencePiece starts every text with a space that is no part of it."""
+        spelled = self.spell_continuation(token, first)
+        return spelled.removeprefix(b" ") if first and self._drops_first_space else spelled
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
         # Unlike `encode`, this lets go of the GIL, so a huge prompt stalls no other stream.

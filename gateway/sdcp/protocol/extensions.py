@@ -30,6 +30,7 @@ class SessionRequest(Message):
     speculate: bool = True
     options: Options = Options()
     memo: Memo | None = None  # the caller's own, stored with the session and never read by us
+    group: Bytes16 | None = None  # its sessions are all retained for as long as any is
 
 
 class Location(Message):

@@ -112,9 +112,13 @@ class KvCursor:
 
     async def _adopt_cached_pages(self) -> None:
         self._referred = False
-        if await self._adopt([]):
-            names = self._page_names(len(self._tokens) - 1)
-            await self._instance.loader.load(names[self._held // self._page_tokens :], self._adopt)
+        names, loader = self._page_names(len(self._tokens) - 1), self._instance.loader
+        tried_from = None
+        while await self._adopt([]) and self._held != tried_from:
+            tried_from = self._held
+            missing = names[self._held // self._page_tokens :]
+            if not missing or await loader.load(missing, self._adopt):
+                return
 
     async def _adopt(self, pages: list[bytes]) -> bool:
         """Whether the session now ends with these pages, or with none, after the pool's own."""
@@ -137,7 +141,9 @@ class KvCursor:
         position = {"session": self._key, "keep": self._held, "prefix": prefix, "tokens": tokens}
         prefill_tokens = len(tokens) if len(tokens) > _STEP_TOKENS else 0
         call = ModelMessage({**fields, **position, "scope": self._scope}, q, kv)
-        result = await self._queue.call(call, len(self._tokens), prefill_tokens)
+        if self._scope and prefill_tokens:
+            self._name_pages()
+        result = await self._queue.call(call, len(self._tokens), self._names, prefill_tokens)
         if result.fields.get("miss"):
             self._held, self._held_hash, self.cached_tokens = 0, sha256(), 0
             return None
@@ -158,8 +164,11 @@ class KvCursor:
     def _page_tokens(self) -> int:
         return self._queue.info.page_tokens
 
-    def _page_names(self, tokens: int) -> list[bytes]:
+    def _name_pages(self) -> None:
         extend_names(self._names, self._scope or "", self._tokens, self._page_tokens)
+
+    def _page_names(self, tokens: int) -> list[bytes]:
+        self._name_pages()
         return self._names[: tokens // self._page_tokens]
 
     def _offer(self, tokens: int, fresh: bool) -> None:

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from sdcp.ports import Model, ModelMessage, NoAnswer
@@ -127,11 +128,13 @@ class ModelQueue:
         if self.healthy:  # otherwise the model drops it once it has been idle
             await self._enqueue(ModelMessage({"op": "release", "session": session}), 0)
 
-    async def call(self, call: ModelMessage, length: int, prefill_tokens: int) -> ModelMessage:
-        """`length` is the whole session's, even if this call carries only a chunk of it."""
+    async def call(
+        self, call: ModelMessage, length: int, pages: Sequence[bytes], prefill_tokens: int
+    ) -> ModelMessage:
+        """`length` and `pages` are the whole session's, even if this call carries only a chunk."""
         if not self.healthy:
             raise NoAnswer("the model is not answering")
-        self._budget.claim(call.fields["session"], length, now())
+        self._budget.claim(call.fields["session"], length, pages, now())
         result = await self._enqueue(call, prefill_tokens)
         if "error" in result.fields:
             raise ModelRefused(result.fields["error"])
@@ -186,7 +189,10 @@ class ModelQueue:
     def _take_batch(self) -> list[_Waiting]:
         """Every decoding step, and one chunk's worth of prefill, so that no stream stalls."""
         sessions = {waiting.session for waiting in self._waiting if waiting.needs_pages}
-        self._parked = sessions - self._budget.admit(self._pool_tokens, sessions, now())
+        if sessions:
+            pool = self._pool_tokens, self.info.page_tokens
+            sessions -= self._budget.admit(*pool, sessions, now())
+        self._parked = sessions
         if transfers := self._take_transfers():
             return transfers
         batch, later, prefill = [], [], 0

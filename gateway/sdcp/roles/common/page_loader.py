@@ -20,13 +20,29 @@ class PageLoader:
         self._queue = queue
         self._stored = stored
         self._page_s: dict[int, tuple[float, float]] = {}  # by level: a page's time, and when
+        self._loading: dict[bytes, asyncio.Event] = {}  # by the first page
 
     async def load(
         self, names: Sequence[bytes], adopt: Callable[[list[bytes]], Awaitable[bool]]
+    ) -> bool:
+        """Hands `adopt` a few pages at a time, in order, while it returns true.
+
+        If another session is loading them already, waits for that instead, and returns false.
+        """
+        if done := self._loading.get(names[0]):
+            await done.wait()
+            return False
+        self._loading[names[0]] = asyncio.Event()
+        try:
+            if self._stored.usable:
+                await self._load(names, adopt)
+        finally:
+            self._loading.pop(names[0]).set()
+        return True
+
+    async def _load(
+        self, names: Sequence[bytes], adopt: Callable[[list[bytes]], Awaitable[bool]]
     ) -> None:
-        """Hands `adopt` a few pages at a time, in order, while it returns true."""
-        if not (names and self._stored.usable):
-            return
         levels = list(takewhile(bool, await self._stored.levels(names, reading=True)))
         size = max(1, min(_MOST_AT_ONCE, MAX_TRANSFER_BYTES // self._queue.info.page_bytes))
 

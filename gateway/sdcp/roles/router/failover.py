@@ -4,8 +4,7 @@ A wrong suspicion is safe: the fence, not the failure detector, decides who may 
 """
 
 import logging
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager, nullcontext, suppress
+from contextlib import suppress
 
 from sdcp.ports import NoAnswer
 from sdcp.protocol.identity import to_base64url
@@ -95,6 +94,7 @@ class Failover:
 
     async def _open(self, tracked: Tracked, placement: Placement) -> SessionState:
         opening = await self._placements.opening(tracked)
+        resume = await self._resume(tracked) if placement.epoch > 1 else None
 
         async def send(prompt: list[int] | str) -> SessionState:
             return await self.verifier(placement.verifier).open(
@@ -109,19 +109,17 @@ class Failover:
                 )
             )
 
-        async with self._resume(tracked) if placement.epoch > 1 else nullcontext() as resume:
-            return await self._objects.send_prompt(opening.prompt, send)
+        return await self._objects.send_prompt(opening.prompt, send)
 
-    @asynccontextmanager
-    async def _resume(self, tracked: Tracked) -> AsyncIterator[Resume]:
+    async def _resume(self, tracked: Tracked) -> Resume:
         if (history := await self._logs.read(tracked.session)) is None:
             raise Outdated("the session's commit log is gone")
         session = Session(tracked.session, history.fence.epoch, history.opening, history.records)
-        async with self._objects.leased_tokens(session.output) as tokens:
-            yield Resume(
-                round=session.round,
-                committed=len(session.output),
-                digest=session.digest,
-                committed_tokens=tokens or self._logs.reference(tracked.session),
-                target_kv=tracked.kv,
-            )
+        return Resume(
+            round=session.round,
+            committed=len(session.output),
+            digest=session.digest,
+            # The verifier must read the log anyway, and a failover should wait for no cache.
+            committed_tokens=self._logs.reference(tracked.session),
+            target_kv=tracked.kv,
+        )

@@ -16,8 +16,14 @@ class Janitor:
 
     async def delete_ended(self) -> None:
         ended_before = now() - self._timing.retention_s
-        for tracked in list(self._placements.all.values()):
-            if tracked.placement.finish is not None and tracked.changed_at < ended_before:
+        groups = [(t.placement.group or t.session, t) for t in self._placements.all.values()]
+        retained = {
+            group
+            for group, tracked in groups
+            if tracked.placement.finish is None or tracked.changed_at >= ended_before
+        }
+        for group, tracked in groups:
+            if group not in retained:
                 await self._placements.delete(tracked)
 
     async def delete_orphans(self) -> None:

@@ -29,6 +29,7 @@ class Placement(Stored):
     assign_seq: Uint = 0
     speculate: bool
     memo: Memo | None = None
+    group: Bytes16 | None = None
     cancelled: bool = False
     finish: ActionCode | None = None
 

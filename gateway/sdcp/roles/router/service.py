@@ -161,6 +161,7 @@ class Router:
             verifier_boot=verifiers[0].boot_id,
             speculate=request.speculate,
             memo=request.memo,
+            group=request.group,
         )
         return await self._placements.create(request.session, placement, opening)
 
@@ -180,6 +181,7 @@ class Router:
             speculate=tracked.placement.speculate,
             options=opening.options,
             memo=tracked.placement.memo,
+            group=tracked.placement.group,
         )
 
     async def _cancel(self, call: Call) -> None:

@@ -146,7 +146,10 @@ class Verifier(Instance):
         opening = Opening(contract=message.contract, prompt=prompt, options=message.options)
         if live := self._already_open(message, opening):
             return live.session.state(cost=self.cost())
-        self._check_room(message.epoch)
+        if self.draining:
+            raise Unavailable("this verifier is shutting down")
+        if self._is_full(message.epoch) and not await self._has_ended(message.session):
+            raise Overloaded("this verifier is full")
         self._opening += 1
         try:
             history = await self._claim_log(message, opening)
@@ -180,12 +183,15 @@ class Verifier(Instance):
             raise Conflict("the session exists with another contract or prompt")
         return live
 
-    def _check_room(self, epoch: int) -> None:
-        if self.draining:
-            raise Unavailable("this verifier is shutting down")
+    def _is_full(self, epoch: int) -> bool:
         capacity = self.node.limits.sessions * (1 if epoch == 1 else _FAILOVER_HEADROOM)
-        if self.sessions() + self._opening >= capacity:
-            raise Overloaded("this verifier is full")
+        return self.sessions() + self._opening >= capacity
+
+    async def _has_ended(self, session: bytes) -> bool:
+        """An ended session is opened only to be read, which takes no room."""
+        if (history := await self._logs.read(session)) is None:
+            return False
+        return Session(session, history.fence.epoch, history.opening, history.records).closed
 
     async def _claim_log(self, message: SessionOpen, opening: Opening) -> History:
         """Read the log as its owner. The log outranks the message's `resume`."""
