@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import os
 import re
 import shutil
 import signal
@@ -15,7 +16,7 @@ import psutil
 import pytest
 
 from sdcp.bench.prompts import read_prompts
-from sdcp.cluster import preflight
+from sdcp.cluster import preflight, triton_server
 from sdcp.cluster.config import Config, load_config
 from sdcp.errors import UserError
 from sdcp.ports import Delete
@@ -145,6 +146,18 @@ def test_a_child_that_dies_while_starting(stopped, llama, tmp_path):
     assert message.startswith("triton-target-1")
     assert "broken" in message
     assert not processes_in(stopped.home)
+
+
+def test_tritons_trial_run_of_its_stub_is_not_taken_for_the_model():
+    stub = [sys.executable, "-c", "import sys; print(flush=True); sys.stdin.read()"]
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with (
+        subprocess.Popen(stub, **pipes) as trial,
+        subprocess.Popen([*stub, "target/1/model.py"], **pipes) as model,
+    ):
+        for process in (trial, model):
+            process.stdout.readline()
+        assert [found.pid for found in triton_server.model_processes(os.getpid())] == [model.pid]
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])

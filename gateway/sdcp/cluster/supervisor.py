@@ -62,9 +62,7 @@ class _Child:
         # The server outlives the process that holds its model, and then serves only errors.
         with suppress(psutil.NoSuchProcess):
             # Looked up once: listing a process's children reads the whole process table.
-            self._stubs = self._stubs or [
-                ProcessId.of(stub.pid) for stub in psutil.Process(self._process.pid).children()
-            ]
+            self._stubs = self._stubs or triton_server.model_processes(self._process.pid)
         return bool(self._stubs) and not any(stub.find() for stub in self._stubs)
 
     def keep_running(self) -> bool:

@@ -9,11 +9,13 @@ from collections.abc import Mapping
 from hashlib import sha256
 from pathlib import Path
 
+import psutil
 from find_libpython import find_libpython
 from google.protobuf import text_format
 from tritonclient.grpc import model_config_pb2
 
 from sdcp.adapters.tls import TlsFiles
+from sdcp.cluster.home import ProcessId
 
 REPOSITORY = Path(__file__).parent / "triton_repo"
 _STUB = "triton_python_backend_stub"
@@ -67,6 +69,12 @@ def command(repository: Path, backends: Path, port: int, tls: TlsFiles) -> list[
         f"--grpc-server-cert={tls.cert}",
         f"--grpc-server-key={tls.key}",
     ]
+
+
+def model_processes(server_pid: int) -> list[ProcessId]:
+    """Not all its children: the backend first runs its stub with no model, to see that it can."""
+    children = psutil.Process(server_pid).children()
+    return [ProcessId.of(c.pid) for c in children if "/model.py" in " ".join(c.cmdline())]
 
 
 def remove_shared_memory(repository: Path) -> None:
