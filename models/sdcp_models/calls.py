@@ -31,6 +31,11 @@ class Release(_Call):
     session: str
 
 
+class ReleaseAll(_Call):
+    op: Literal["release_all"]
+    starting_with: str
+
+
 class Positional(_Call):
     """Keep the session's first `keep` tokens, whose digest is `prefix`, and add `tokens`."""
 
@@ -98,7 +103,7 @@ class Draft(Positional):
         return self
 
 
-Call = Info | Release | Save | Adopt | Extend | Verify | Draft
+Call = Info | Release | ReleaseAll | Save | Adopt | Extend | Verify | Draft
 _CALL: TypeAdapter[Call] = TypeAdapter(Annotated[Call, Field(discriminator="op")])
 
 

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable
 
 import numpy as np
 
-from sdcp_models.calls import Adopt, Exchange, Info, Positional, Release, Save
+from sdcp_models.calls import Adopt, Exchange, Info, Positional, Release, ReleaseAll, Save
 from sdcp_models.errors import CallError
 from sdcp_models.jobs import Job, job_for
 from sdcp_models.pages import PAGE_TOKENS, pages_for
@@ -28,6 +28,9 @@ class Engine:
             call = exchange.call
             if isinstance(call, Info | Save):
                 last.append(exchange)
+            elif isinstance(call, ReleaseAll):
+                self._run(wave)
+                self._sessions.release_all(call.starting_with)
             elif call is not None:
                 if call.session in wave:
                     self._run(wave)

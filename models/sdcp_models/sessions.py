@@ -109,6 +109,10 @@ class SessionTable:
         if (session := self._sessions.pop(name, None)) is not None:
             self.pages.let_go(session.pages)
 
+    def release_all(self, starting_with: str) -> None:
+        for name in [name for name in self._sessions if name.startswith(starting_with)]:
+            self.release(name)
+
     def release_idle(self, now_s: float) -> None:
         while self._sessions:
             name, oldest = next(iter(self._sessions.items()))

@@ -50,6 +50,8 @@ async def test_a_verifier_ends(cluster, number):
         cluster.signal((await instance_of(cluster, answer, "verifier")).name, number)
 
     assert {record.verdict.epoch for record in await undisturbed_by(cluster, fault)} == {1, 2}
+    await cluster.healthy()
+    await cluster.idle()  # its successor has freed the pages that it held
 
 
 @pytest.mark.parametrize("number", [SIGKILL, SIGTERM])

@@ -134,6 +134,13 @@ def test_calls_of_one_session_take_effect_in_order(client):
     assert results == [{}, client.call(verify("t", [], [*PROMPT, 1])), {}, MISS]
 
 
+def test_a_restarted_gateway_releases_its_own_sessions_only(client):
+    opening = [positional("extend", name, [], PROMPT) for name in ("a 1", "a 2", "ab 1")]
+    client.send(*opening, {"op": "release_all", "starting_with": "a "})
+    assert usage(client)[0] == 1
+    assert client.call(verify("ab 1", PROMPT, [1])) != MISS
+
+
 def test_the_least_recently_used_session_outside_the_pass_is_evicted(tiny):
     client = Client(load(tiny(), kv_mb=6 * PAGE_MB))
     client.send(*(positional("extend", name, [], PROMPT) for name in "abc"))

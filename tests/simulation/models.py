@@ -81,6 +81,10 @@ class ToyServer:
             pages = {"page_tokens": PAGE_TOKENS, "page_bytes": PAGE_TOKENS, "kv_format": "toy"}
             pool = {"pool_tokens": self.pool_tokens, "pages_spare": 0}
             return ModelMessage(digests | sizes | pages | pool)
+        if call["op"] == "release_all":
+            start = call["starting_with"]
+            self._kv = {name: kv for name, kv in self._kv.items() if not name.startswith(start)}
+            return ModelMessage({})
         if call["op"] == "save":
             return ModelMessage({}, kv=self.pages.get(bytes.fromhex(call["page"]), b""))
         held, _ = self._kv.pop(call["session"], ([], 0))

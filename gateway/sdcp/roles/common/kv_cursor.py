@@ -42,8 +42,7 @@ class KvCursor:
         self._chunk = instance.node.limits.prefill_chunk
         self._scope = None if instance.node.limits.kv_cache == "off" else scope
         self._referred = referred
-        # Unique, so that releasing an earlier cursor of the session cannot hit this one.
-        self._key = instance.node.rng.randbytes(12).hex()
+        self._key = instance.queue.new_session()
         self._tokens = list(tokens)
         self._held = 0
         self._held_hash = sha256()

@@ -71,6 +71,7 @@ class ModelQueue:
         self.times = PassTimes()
         self._node = node
         self._model = model
+        self._owner = f"{node.uri} "
         self._info: ModelInfo | None = None
         self._waiting: list[_Waiting] = []
         self._arrival = Signal()
@@ -91,8 +92,15 @@ class ModelQueue:
             raise Unavailable("the model has not loaded yet")
         return self._info
 
+    def new_session(self) -> str:
+        """Unique, so that releasing an earlier cursor of a session cannot hit a later one."""
+        return self._owner + self._node.rng.randbytes(12).hex()
+
     async def probe(self) -> None:
         """An inference, because Triton can report healthy after its Python process died."""
+        if self._info is None:  # if this gateway was killed, its sessions still hold their pages
+            leftovers = {"op": "release_all", "starting_with": self._owner}
+            await self._enqueue(ModelMessage(leftovers), 0)
         fields = (await self._enqueue(ModelMessage({"op": "info"}), 0)).fields
         digests = bytes.fromhex(fields["model"]), bytes.fromhex(fields["tokenizer"])
         others = ("vocab", "context", "page_tokens", "page_bytes", "kv_format")
