@@ -43,7 +43,7 @@ savings: $(INSTALLED) ## Measure what the cache saves and costs, with the defaul
 
 test: $(INSTALLED) ## Run the whole test suite
 	@scripts/install-seaweedfs $(BIN)
-	$(BIN)/pytest $(ARGS)
+	$(BIN)/pytest --numprocesses 2 --dist loadgroup $(ARGS)
 
 lint: $(INSTALLED) ## Run ruff, mypy and the import rules
 	$(BIN)/ruff check .
@@ -66,6 +66,6 @@ $(INSTALLED): pyproject.toml constraints.txt
 	@test -n "$(PYTHON)" && $(call supported,$(PYTHON)) || { \
 		echo "sdcp needs Python 3.11 or 3.12. Install one, then run: make install PYTHON=/path/to/it"; exit 1; }
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --constraint constraints.txt --editable '.[dev]'
+	$(BIN)/pip install --no-compile --constraint constraints.txt --editable '.[dev]'
 	scripts/install-etcd $(BIN)
 	@touch $@

@@ -1,6 +1,16 @@
+from pathlib import Path
+
 import pytest
 
 from tests.cluster.harness import Cluster, build_pair
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """One worker takes these tests, since two clusters that start together could pick one port."""
+    for item in items:
+        if item.path.parent == Path(__file__).parent:
+            item.add_marker(pytest.mark.xdist_group("cluster"))
 
 
 @pytest.fixture(scope="session")

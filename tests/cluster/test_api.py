@@ -127,18 +127,15 @@ def test_a_huge_prompt_is_refused_without_being_tokenized(client, cluster):
 
 
 async def test_choices_that_do_not_all_fit_leave_nothing_running(client, cluster):
+    limit = 2001  # no other test's
     with pytest.raises(openai.RateLimitError):
         client.completions.create(
-            model=cluster.target, prompt="a", n=32, max_tokens=2000, temperature=0
+            model=cluster.target, prompt="a", n=32, max_tokens=limit, temperature=0
         )
     await cluster.idle()
     async with cluster.console() as console:
         logs = [await console.logs.read(s.session) for s in await console.routers.sessions()]
-    ours = [
-        log
-        for log in logs
-        if log and log.opening.contract.max_new == 2000 and len(log.opening.prompt) == 1
-    ]
+    ours = [log for log in logs if log and log.opening.contract.max_new == limit]
     assert {log.records[-1].reason for log in ours} == {"cancelled"}
 
 

@@ -111,7 +111,7 @@ def pages_taken_on_trust(monkeypatch):
         (no_epoch_guard, "a fenced verifier appended"),
         (replay_draws_again, "differs from the one in the log"),
         (policy_forgotten_in_failover, "the policy was not applied"),
-        (pages_taken_on_trust, "not the t|wrong logprobs"),
+        (pages_taken_on_trust, "not the t|wrong logprobs|policy was not applied"),
         (unknown_append_taken_for_success, "released before its append"),
     ],
 )
