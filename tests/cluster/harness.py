@@ -41,6 +41,10 @@ def free_port():
         return server.getsockname()[1]
 
 
+def is_listening(pid):
+    return any(c.status == psutil.CONN_LISTEN for c in psutil.Process(pid).net_connections())
+
+
 async def eventually(condition, within_s=60):
     """The condition's first true value. The deadline only ends a hang."""
     deadline = time.monotonic() + within_s
@@ -175,7 +179,13 @@ class Cluster:
         async def replaced():
             return all(self.member(name).process.pid != pid for name, pid in killed.items())
 
+        async def tritons_listen():
+            """Until then, a gateway may not have noticed that its model is gone."""
+            members = [member for member in map(self.member, names) if member.role == "triton"]
+            return all(is_listening(member.process.pid) for member in members)
+
         await eventually(replaced)
+        await eventually(tritons_listen, within_s=180)
         await self.healthy()
 
     def processes(self):

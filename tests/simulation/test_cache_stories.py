@@ -52,6 +52,15 @@ async def test_a_prefix_comes_from_memory_and_after_a_restart_from_the_store(wor
 
 
 @story(drafters=[])
+async def test_a_stored_page_moves_into_memory_when_it_is_read_again(world):
+    await cached_tokens(world)
+    await restart_caches(world)
+    assert [await cached_tokens(world) for _ in range(3)] == [CACHED] * 3
+    from_memory, from_store = await hits(world.cache)
+    assert from_store == 2 * from_memory > 0
+
+
+@story(drafters=[])
 async def test_damage_is_counted_and_mended(world):
     await cached_tokens(world)
     stored = world.cache.bucket.objects

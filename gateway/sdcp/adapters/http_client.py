@@ -41,11 +41,12 @@ class Http2Transport:
         )
         try:
             async with asyncio.timeout(timeout_s), await self._transport.execute(outgoing) as reply:
-                body = bytearray()
+                chunks, size = [], 0
                 async for chunk in reply.content:
-                    body += chunk
-                    if len(body) > MAX_RESPONSE_BYTES:
+                    chunks.append(chunk)
+                    if (size := size + len(chunk)) > MAX_RESPONSE_BYTES:
                         raise TooLarge(f"{base_uri} sent over {MAX_RESPONSE_BYTES} bytes")
-                return Response(reply.status, bytes(body), reply.headers.get("content-type") or "")
+                content_type = reply.headers.get("content-type") or ""
+                return Response(reply.status, b"".join(chunks), content_type)
         except _FAILURES as error:
             raise NoAnswer(f"{base_uri} did not answer: {str(error) or 'timed out'}") from error

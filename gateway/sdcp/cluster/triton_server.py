@@ -19,6 +19,13 @@ from sdcp.cluster.home import ProcessId
 
 REPOSITORY = Path(__file__).parent / "triton_repo"
 _STUB = "triton_python_backend_stub"
+# By default glibc hands a freed buffer of a KV page's size back to the kernel, and faulting the
+# next one in costs more than the page's transfer.
+_REUSE_LARGE_BUFFERS = {
+    "MALLOC_MMAP_THRESHOLD_": str(32 << 20),
+    "MALLOC_TRIM_THRESHOLD_": str(128 << 20),
+    "MALLOC_ARENA_MAX": "1",  # the other arenas ignore the trim threshold
+}
 
 
 def _installed(path: str) -> Path:
@@ -45,7 +52,7 @@ def write_backends(folder: Path) -> None:
 
 def environment() -> dict[str, str]:
     libraries = [Path(find_libpython()).parent, _installed("nvidia_pytriton.libs")]
-    return {
+    return _REUSE_LARGE_BUFFERS | {
         # The stub ignores PYTHONPATH, and takes its packages from the first python3 on PATH.
         "PATH": os.pathsep.join([str(Path(sys.executable).parent), *os.get_exec_path()]),
         "LD_LIBRARY_PATH": os.pathsep.join(map(str, libraries)),

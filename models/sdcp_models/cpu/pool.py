@@ -1,5 +1,6 @@
 """The memory of the paged KV pool, and the stages that write and read it."""
 
+import mmap
 from collections.abc import Sequence
 from typing import Any
 
@@ -15,6 +16,9 @@ LAYOUT = "cpu-1/float32"
 
 _SKEW_BYTES = 4096
 """Added to a large page, so that one head's pages do not all compete for the same cache sets."""
+
+_READY_SHARE = 0.25
+"""Faulted in at the start, so that a standby's first failover does not wait for the kernel."""
 
 
 def page_bytes(layers: Sequence[AttentionLayer]) -> int:
@@ -33,6 +37,7 @@ class Pool:
         self.layers = layers
         self._page_bytes = page_bytes(layers)
         self._memory = allocate(pages * self._page_bytes)
+        self._memory[: int(_READY_SHARE * len(self._memory)) : mmap.PAGESIZE] = 0
         self.content_bytes = sum(map(_layer_bytes, layers))
 
     def page(self, page: int) -> NDArray[np.uint8]:

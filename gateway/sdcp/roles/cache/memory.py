@@ -1,12 +1,13 @@
 """Level 2: objects in memory, under one byte budget."""
 
-from collections import OrderedDict
+from collections import OrderedDict, deque
 from dataclasses import dataclass
 
 from sdcp.protocol.problems import Overloaded, TooLarge
 from sdcp.roles.common.node import now
 
 _OVERHEAD_BYTES = 512  # so that the budget bounds the number of objects too
+_REMEMBERED_READS = 4096
 
 
 @dataclass(frozen=True, slots=True)
@@ -26,6 +27,7 @@ class Memory:
         self.leased_bytes = 0
         self._pages: OrderedDict[str, bytes] = OrderedDict()  # least recently wanted first
         self._page_bytes = 0
+        self._wanted_once: deque[str] = deque(maxlen=_REMEMBERED_READS)
 
     @property
     def used_bytes(self) -> int:
@@ -66,6 +68,13 @@ class Memory:
         self._pages[name] = body
         self._page_bytes += _size(name, body)
         self._evict()
+
+    def keep_if_wanted_again(self, name: str, body: bytes) -> None:
+        """The first reader has it at level 1 now, and most pages have no second."""
+        if name in self._wanted_once:
+            self.keep(name, body)
+        else:
+            self._wanted_once.append(name)
 
     def drop(self, name: str) -> None:
         if (body := self._pages.pop(name, None)) is not None:

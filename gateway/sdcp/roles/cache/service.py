@@ -125,7 +125,7 @@ class Cache:
 
     async def _get_page(self, call: Call) -> Response:
         if (body := self._memory.page(name := _page_name(call))) is None:
-            reading = self._node.spawn(self._read_into_memory(name))
+            reading = self._node.spawn(self._read_from_shelf(name))
             await asyncio.wait([reading], timeout=self._node.timing.call_timeout_s * 2 / 3)
             if not reading.done():
                 raise Unavailable("the store is slow")
@@ -134,9 +134,9 @@ class Cache:
             raise NotFound("no such page")
         return Response(200, body, DENSE_MEDIA_TYPE)
 
-    async def _read_into_memory(self, name: str) -> bytes | None:
+    async def _read_from_shelf(self, name: str) -> bytes | None:
         if (body := await self._shelf.read(name)) is not None:
-            self._memory.keep(name, body)
+            self._memory.keep_if_wanted_again(name, body)
         return body
 
     async def _discard_page(self, call: Call) -> None:

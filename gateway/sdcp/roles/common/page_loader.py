@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Awaitable, Callable, Sequence
 from itertools import takewhile
 
-from sdcp.roles.common.model_queue import MAX_TRANSFER_BYTES, ModelQueue
+from sdcp.roles.common.model_queue import ModelQueue
 from sdcp.roles.common.node import Node, now
 from sdcp.roles.common.stored_pages import StoredPages
 
@@ -12,6 +12,7 @@ from sdcp.roles.common.stored_pages import StoredPages
 _MEMORY_S = 60
 _NEWEST_WEIGHT = 0.3
 _MOST_AT_ONCE = 8
+_GROUP_BYTES = 8 << 20  # small enough for the allocators on the way to reuse their buffers
 
 
 class PageLoader:
@@ -44,7 +45,7 @@ class PageLoader:
         self, names: Sequence[bytes], adopt: Callable[[list[bytes]], Awaitable[bool]]
     ) -> None:
         levels = list(takewhile(bool, await self._stored.levels(names, reading=True)))
-        size = max(1, min(_MOST_AT_ONCE, MAX_TRANSFER_BYTES // self._queue.info.page_bytes))
+        size = max(1, min(_MOST_AT_ONCE, _GROUP_BYTES // self._queue.info.page_bytes))
 
         async def fetch(start: int) -> list[bytes | None]:
             group = names[start : min(start + size, len(levels))]
