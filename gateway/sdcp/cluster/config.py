@@ -118,7 +118,7 @@ class Local(Section):
     etcd_nodes: PositiveInt = 1
     threads: NonNegativeInt = 0
     target_kv_mb: PositiveInt = 2048
-    draft_kv_mb: PositiveInt = 384
+    draft_kv_mb: PositiveInt = 256
 
     def drafter_models(self) -> list[str]:
         count = len(self.drafts) if self.drafters is None else self.drafters

@@ -43,6 +43,8 @@ def prepare(config: Config) -> dict[str, Checkpoint]:
     checkpoints = {name: fetch(name, weights=True) for name in tokenizers}
     _check_memory(
         [checkpoints[name] for name in models],
+        kv_mb=local.verifiers * local.target_kv_mb
+        + (len(models) - local.verifiers) * local.draft_kv_mb,
         gateways=len(models) + local.routers + local.caches + 2,
     )
     return checkpoints
@@ -93,10 +95,10 @@ def check_port(host: str, port: int, advice: str) -> str:
         ) from error
 
 
-def _check_memory(copies: list[Checkpoint], gateways: int) -> None:
-    """Without the KV pools, which take memory only as sessions fill them."""
+def _check_memory(copies: list[Checkpoint], kv_mb: int, gateways: int) -> None:
+    """What the cluster needs to start: only a quarter of each KV pool is resident by then."""
     needed = sum(copy.weight_bytes + _TRITON_OVERHEAD_BYTES for copy in copies)
-    needed += gateways * _GATEWAY_BYTES
+    needed += (kv_mb << 20) // 4 + gateways * _GATEWAY_BYTES
     available = psutil.virtual_memory().available
     with suppress(OSError, ValueError):  # no such file, or "max", means no limit
         available = min(available, int(_CONTAINER_LIMIT.read_text("ascii")))
