@@ -35,8 +35,9 @@ bench: $(INSTALLED) ## Measure it, with and without speculation, and beside PEER
 		$(SDCP) up --detach && trap '$(SDCP) down' EXIT && trap 'exit 130' INT TERM || exit; fi; \
 		$(SDCP) bench --baseline --report build/bench $(if $(PEER),--peer $(PEER)) $(ARGS)
 
-overhead: $(INSTALLED) ## Measure a round with an empty model, beside its bare calls
+overhead: $(INSTALLED) ## Measure a round beside its bare calls, and its cost to each role
 	$(BIN)/python -m tests.overhead
+	$(BIN)/python -m tests.overhead.costs
 
 savings: $(INSTALLED) ## Measure what the cache saves and costs, with the default models
 	$(BIN)/python -m tests.cluster.savings

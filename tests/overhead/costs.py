@@ -1,0 +1,59 @@
+"""What a round costs each part of a busy cluster: the inputs of the capacity model."""
+
+import asyncio
+import json
+import tempfile
+import time
+from collections import Counter
+from pathlib import Path
+
+import psutil
+
+from tests.cluster.harness import Cluster, build_pair
+
+STREAMS = 32
+WAVES = 3
+TOKENS = 120  # less than a chunk, so that no KV page is published
+
+
+def counters(cluster):
+    spent = Counter()
+    for member in cluster.members():
+        if member.role != "triton":
+            times = psutil.Process(member.process.pid).cpu_times()
+            spent[f"{member.role}, CPU ms"] += 1000 * (times.user + times.system)
+    spent["all links, KB"] = psutil.net_io_counters(pernic=True)["lo"].bytes_sent / 1000
+    return spent
+
+
+async def a_round(cluster, streams, temperature):
+    before, started, rounds = counters(cluster), time.monotonic(), 0
+    for _ in range(WAVES):
+        answers = await asyncio.gather(
+            *(cluster.stream([1, 2 + i], TOKENS, temperature=temperature) for i in range(streams))
+        )
+        rounds += sum(answer.usage["sdcp"]["rounds"] for answer in answers)
+    spent = counters(cluster) - before
+    return {name: round(total / rounds, 2) for name, total in spent.items()} | {
+        "tokens": round(WAVES * streams * TOKENS / rounds, 2),
+        "rounds a second": round(rounds / (time.monotonic() - started)),
+    }
+
+
+async def measure(cluster):
+    await a_round(cluster, STREAMS, 1)  # to warm up
+    return {
+        f"a round under rule {rule}, {streams} at once": await a_round(cluster, streams, rule - 1)
+        for rule, streams in ((1, STREAMS), (2, STREAMS), (2, 1))
+    }
+
+
+def main():
+    with tempfile.TemporaryDirectory() as folder:
+        target, draft = build_pair(Path(folder))
+        with Cluster(folder, target, [draft]) as cluster:
+            print(json.dumps(asyncio.run(measure(cluster)), indent=2))
+
+
+if __name__ == "__main__":
+    main()
