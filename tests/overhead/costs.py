@@ -26,17 +26,25 @@ def counters(cluster):
     return spent
 
 
+async def stored_kb(cluster):
+    async with cluster.console() as console:
+        entries, _ = await console.logs.store.scan("/")
+    return sum(len(entry.key) + len(entry.value) for entry in entries) / 1000
+
+
 async def a_round(cluster, streams, temperature):
+    stored = await stored_kb(cluster)  # outside the counters, which would count its traffic
     before, started, rounds = counters(cluster), time.monotonic(), 0
     for _ in range(WAVES):
         answers = await asyncio.gather(
             *(cluster.stream([1, 2 + i], TOKENS, temperature=temperature) for i in range(streams))
         )
         rounds += sum(answer.usage["sdcp"]["rounds"] for answer in answers)
-    spent = counters(cluster) - before
+    spent, seconds = counters(cluster) - before, time.monotonic() - started
+    spent["etcd keys and values, KB"] = await stored_kb(cluster) - stored
     return {name: round(total / rounds, 2) for name, total in spent.items()} | {
         "tokens": round(WAVES * streams * TOKENS / rounds, 2),
-        "rounds a second": round(rounds / (time.monotonic() - started)),
+        "rounds a second": round(rounds / seconds),
     }
 
 
