@@ -41,7 +41,6 @@ class ChatClient:
         self._endpoint = endpoint
         self._url = endpoint.url.rstrip("/").removesuffix("/v1") + "/v1"
         self._model = model
-        self._takes_salt: bool | None = None
 
     async def __aenter__(self) -> Self:
         key = self._endpoint.key
@@ -89,13 +88,11 @@ class ChatClient:
             raise UserError(f"{self._url} sent no usage, so its tokens cannot be counted.")
         return _reply(arrivals, time.perf_counter() - started, usage)
 
-    async def scoped(self, salt: str) -> dict[str, str]:
-        """Options that hide other salts' cached prompts, if the server is known to take them."""
-        if self._takes_salt is None:
-            self._takes_salt = False
-            with suppress(UserError):
-                self._takes_salt = (await self._first_model()).get("owned_by") in ("sdcp", "vllm")
-        return {"cache_salt": salt} if self._takes_salt else {}
+    async def takes_salt(self) -> bool:
+        """Whether the server is known to keep the prompts of each `cache_salt` apart."""
+        with suppress(UserError):
+            return (await self._first_model())["owned_by"] in ("sdcp", "vllm")
+        return False
 
     async def _model_name(self) -> str:
         self._model = self._model or str((await self._first_model())["id"])

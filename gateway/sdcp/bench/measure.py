@@ -71,7 +71,7 @@ async def measure(
     """A row for each number of streams and system. Each figure is the median over the runs."""
 
     async def ask(client: ChatClient, system: System, run: _Run, prompt: str) -> Reply:
-        options = workload.options(system) | await client.scoped(run.salt)
+        options = workload.options(system) | ({"cache_salt": run.salt} if salted[client] else {})
         reply = await client.ask([user_turn(prompt)], options)
         on_reply()
         return reply
@@ -81,6 +81,7 @@ async def measure(
         clients = [
             await stack.enter_async_context(ChatClient(s.endpoint, s.model)) for s in systems
         ]
+        salted = {client: await client.takes_salt() for client in clients}
         for client, system in zip(clients, systems, strict=True):
             warm_up = workload.options(system) | {"max_tokens": 16}
             await client.ask([user_turn("Count to ten.")], warm_up)

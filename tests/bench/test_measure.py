@@ -1,0 +1,32 @@
+import json
+from collections import Counter
+
+from aiohttp import web
+from aiohttp.test_utils import TestServer as Server
+
+from sdcp.bench.client import Endpoint
+from sdcp.bench.measure import System, Workload, measure
+
+
+async def test_every_stream_of_a_run_has_that_runs_salt():
+    salts = Counter()
+
+    async def models(_):
+        return web.json_response({"data": [{"id": "model", "owned_by": "sdcp"}]})
+
+    async def chat(request):
+        body = await request.json()
+        if body["messages"][0]["content"] == "measured":
+            salts[body.get("cache_salt")] += 1
+        chunk = {"choices": [{"delta": {"content": "a"}}], "usage": {"completion_tokens": 1}}
+        return web.Response(text=f"data: {json.dumps(chunk)}\n\n")
+
+    app = web.Application()
+    app.add_routes([web.get("/v1/models", models), web.post("/v1/chat/completions", chat)])
+    async with Server(app) as server:
+        endpoint = Endpoint(str(server.make_url("/v1")))
+        systems = [System("ours", endpoint), System("plain", endpoint, speculate=False)]
+        workload = Workload(["measured"], streams=[2], max_tokens=1, temperature=0, runs=2)
+        await measure(systems, workload, lambda: None)
+    assert None not in salts
+    assert list(salts.values()) == [2, 2, 2, 2]
