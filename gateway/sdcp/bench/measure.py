@@ -87,9 +87,11 @@ async def measure(
             await client.ask([user_turn("Count to ten.")], warm_up)
         for streams in workload.streams:
             runs = [[_Run() for _ in range(workload.runs)] for _ in systems]
+            turns = list(zip(clients, systems, runs, strict=True))
             for number in range(workload.runs):
                 for wave in workload.waves(streams):
-                    for client, system, own in zip(clients, systems, runs, strict=True):
+                    turns.reverse()  # so that a drifting machine favours no system
+                    for client, system, own in turns:
                         await asyncio.sleep(_PAUSE_S * streams)
                         run, started = own[number], time.perf_counter()
                         run.replies += await asyncio.gather(
