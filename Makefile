@@ -7,10 +7,10 @@ INSTALLED := .venv/installed
 PROMPT ?= Write a Python function that checks whether a number is prime, and explain it.
 export PROMPT
 
-.PHONY: help install demo up down status logs bench overhead savings lint test simulate chaos soak
+.PHONY: help install demo up down status logs bench overhead savings gpu-check lint test simulate chaos soak
 
 help:
-	@awk -F ':.*## ' '/^[a-z]+:.*## / { printf "  make %-9s %s\n", $$1, $$2 }' $(MAKEFILE_LIST)
+	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "  make %-9s %s\n", $$1, $$2 }' $(MAKEFILE_LIST)
 	@echo 'Pass flags in ARGS, as in: make up ARGS="--verifiers 2"'
 
 demo: $(INSTALLED) ## Start a cluster, stream one answer, and stop it
@@ -41,6 +41,10 @@ overhead: $(INSTALLED) ## Measure a round beside its bare calls, and its cost to
 
 savings: $(INSTALLED) ## Measure what the cache saves and costs, with the default models
 	$(BIN)/python -m tests.cluster.savings
+
+# It downloads nothing, so without .venv it takes the packages of the Python at hand.
+gpu-check: ## Check and time the GPU path; without a GPU, a reduced check
+	@PYTHONPATH=models:$$PYTHONPATH $(or $(wildcard $(BIN)/python),$(PYTHON),python3) -m sdcp_models.gpu.check $(ARGS)
 
 test: $(INSTALLED) ## Run the whole test suite
 	@scripts/install-seaweedfs $(BIN)

@@ -1,57 +1,56 @@
 """The acceptance rules of section 6.4, and our own. p is the target and q the drafter.
 
-Each rule returns the number of accepted tokens and the additional token.
+A rule judges each row as if all before it had been accepted, so that rows of many sessions are
+judged at once. It returns whether the row's `draft` token stands, and the token that the row
+emits. The row after a proposal's last token has the draft NO_DRAFT, which never stands.
 """
 
-from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
-import numpy as np
+import torch
+from torch import Tensor
 
-from sdcp_models.noise import noisy_pick
-from sdcp_models.sampling import Distribution, Logits
+from sdcp_models.noise import perturbed
+from sdcp_models.sampling import pick
+
+NO_DRAFT = -1
 
 
-def greedy(logits: Logits, draft: Sequence[int]) -> tuple[int, int]:
-    """Rule 1, over M + 1 rows of logits."""
-    best = logits.argmax(axis=1).tolist()
-    accepted = next((i for i, token in enumerate(draft) if token != best[i]), len(draft))
-    return accepted, best[accepted]
+class Proposed(NamedTuple):
+    """The drafter's distributions, as far as rule 2 needs them."""
+
+    places: Tensor
+    """Row times vocabulary size plus token, for each of `probs`."""
+    probs: Tensor
+    of_draft: Tensor
+    """Each row's probability of its draft token."""
+
+
+def greedy(logits: Tensor, draft: Tensor) -> tuple[Tensor, Tensor]:
+    """Rule 1."""
+    best = logits.max(1).indices
+    return best == draft, best
 
 
 def speculative_sampling(
-    p: Callable[[int], Distribution],
-    q: Sequence[Distribution],
-    draft: Sequence[int],
-    accept_draws: Sequence[float],
-    token_draws: Sequence[float],
-) -> tuple[int, int]:
-    """Rule 2. `p` is a function of the position, so rows after a rejection cost nothing."""
-    for i, token in enumerate(draft):
-        target = p(i)
-        if not accepts(target.probability(token), q[i].probability(token), accept_draws[i]):
-            return i, residual(target, q[i]).pick(token_draws[i])
-    return len(draft), p(len(draft)).pick(token_draws[len(draft)])
+    p: Tensor, q: Proposed, draft: Tensor, accept_draws: Tensor, token_draws: Tensor
+) -> tuple[Tensor, Tensor]:
+    """Rule 2. A row without a draft has an empty q, and so p for its residual."""
+    of_draft = p.gather(1, draft.clamp(min=0)[:, None])[:, 0]
+    stands = (draft != NO_DRAFT) & accepts(of_draft, q.of_draft, accept_draws)
+    return stands, draft.where(stands, pick(residual(p, q), token_draws))
 
 
-def shared_noise(
-    p: Callable[[int], Distribution], draft: Sequence[int], keys: Sequence[int]
-) -> tuple[int, int]:
+def shared_noise(p: Tensor, draft: Tensor, keys: Tensor) -> tuple[Tensor, Tensor]:
     """Rule 65280. The draft decides only how many of the target's own picks one pass yields."""
-    for i, token in enumerate(draft):
-        if (picked := noisy_pick(p(i), keys[i])) != token:
-            return i, picked
-    return len(draft), noisy_pick(p(len(draft)), keys[len(draft)])
+    return greedy(perturbed(p, torch.arange(p.shape[1], device=p.device), keys), draft)
 
 
-def accepts(p_token: float, q_token: float, draw: float) -> bool:
-    return draw < min(1.0, p_token / q_token)
+def accepts(p_token: Tensor, q_token: Tensor, draws: Tensor) -> Tensor:
+    return draws < (p_token / q_token).clamp(max=1)
 
 
-def residual(p: Distribution, q: Distribution) -> Distribution:
-    """max(0, p - q), normalised; p itself where rounding leaves nothing."""
-    index = np.searchsorted(p.ids, q.ids).clip(max=len(p.ids) - 1)
-    shared = p.ids[index] == q.ids
-    excess = p.probs.copy()
-    excess[index[shared]] = np.maximum(excess[index[shared]] - q.probs[shared], 0)
-    total = excess.sum()
-    return Distribution(p.ids, excess / total) if total > 0 else p
+def residual(p: Tensor, q: Proposed) -> Tensor:
+    """max(0, p - q); p itself where rounding leaves nothing."""
+    excess = p.flatten().index_add(0, q.places, q.probs, alpha=-1).view_as(p).clamp_(min=0)
+    return excess.where(excess.sum(1, keepdim=True) > 0, p)

@@ -5,10 +5,10 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+from torch import Tensor
 from transformers import AttentionInterface
 
 from sdcp_models.errors import ModelError
-from sdcp_models.sampling import Logits
 
 ATTENTION_NAME = "sdcp"
 
@@ -33,24 +33,32 @@ class AttentionLayer:
     """How many positions a query sees, its own included; 0 for all."""
 
 
-Attend = Callable[[AttentionLayer, torch.Tensor, torch.Tensor, torch.Tensor], torch.Tensor]
+Attend = Callable[[AttentionLayer, Tensor, Tensor, Tensor], Tensor]
 """From queries, keys and values, each `[1][heads][rows][width]`, to `[1][rows][heads][width]`."""
 
 
 @torch.inference_mode()
 def run_with_attention(
-    model: Any, attend: Attend, tokens: list[int], positions: list[int], logit_rows: list[int]
-) -> Logits:
+    model: Any, attend: Attend, tokens: Tensor, positions: Tensor, logit_rows: Tensor
+) -> Tensor:
     """One pass in which `attend`, handed down as a keyword, serves each attention layer in turn."""
     output = model(
-        torch.tensor([tokens]),
-        position_ids=torch.tensor([positions]),
+        tokens[None],
+        position_ids=positions[None],
         use_cache=False,
-        logits_to_keep=torch.tensor(logit_rows, dtype=torch.long),
+        logits_to_keep=logit_rows,
         sdcp_attend=attend,
     )
-    logits: Logits = output.logits[0].numpy()
+    logits: Tensor = output.logits[0].float()
     return logits
+
+
+def rotary_table(rotary: Any, context: int) -> Tensor:
+    """For each position, the model's own float32 cosines and then its sines."""
+    positions = torch.arange(context, device=rotary.inv_freq.device)[None]
+    cos, sin = rotary(positions.float(), positions)
+    half = cos.shape[-1] // 2
+    return torch.cat([cos[0, :, :half], sin[0, :, :half]], dim=1)
 
 
 def check_configuration(model: Any) -> None:
@@ -67,15 +75,17 @@ def check_configuration(model: Any) -> None:
         raise ModelError("longrope makes a token's keys depend on the length of its batch")
 
 
-def attention_layers(model: Any) -> list[AttentionLayer]:
-    """Find the model's attention layers by running it on one token."""
+def take_over_attention(model: Any, device: torch.device) -> list[AttentionLayer]:
+    """Install the hook, and find the model's attention layers by running it on one token."""
+    model.set_attn_implementation(ATTENTION_NAME)
     layers = []
 
-    def record(layer: AttentionLayer, query: torch.Tensor, *_: torch.Tensor) -> torch.Tensor:
+    def record(layer: AttentionLayer, query: Tensor, *_: Tensor) -> Tensor:
         layers.append(layer)
         return torch.zeros_like(query).transpose(1, 2)
 
-    run_with_attention(model, record, [0], [0], [0])
+    zero = torch.zeros(1, dtype=torch.long, device=device)
+    run_with_attention(model, record, zero, zero, zero)
     if not layers:
         raise ModelError("it has no attention layers")
     config = model.config.get_text_config()
@@ -88,16 +98,16 @@ def attention_layers(model: Any) -> list[AttentionLayer]:
 
 def _attention(
     module: Any,
-    query: torch.Tensor,
-    key: torch.Tensor,
-    value: torch.Tensor,
-    attention_mask: torch.Tensor | None,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Tensor | None,
     *,
     sdcp_attend: Attend,
     scaling: float | None = None,
     sliding_window: int | None = None,
     **options: Any,
-) -> tuple[torch.Tensor, None]:
+) -> tuple[Tensor, None]:
     features = [name for name in options.keys() - _HARMLESS_OPTIONS if options[name] is not None]
     if attention_mask is not None:
         features.append("a mask of its own")

@@ -3,14 +3,17 @@
 import time
 from collections.abc import Callable, Iterable
 
-import numpy as np
+from torch import Tensor
 
 from sdcp_models.calls import Adopt, Exchange, Info, Positional, Release, ReleaseAll, Save
+from sdcp_models.decisions import Answer, Decisions, collect
 from sdcp_models.errors import CallError
 from sdcp_models.jobs import Job, job_for
 from sdcp_models.pages import PAGE_TOKENS, pages_for
 from sdcp_models.runner import LoadedModel, Span, forward_all
 from sdcp_models.sessions import SessionTable
+
+_Row = tuple[Job, int]
 
 
 class Engine:
@@ -23,11 +26,13 @@ class Engine:
         """Fill in every result. The calls of one session take effect in order."""
         self._sessions.release_idle(self._clock())
         wave: dict[str, Job] = {}
-        last = []
+        saves, infos = [], []
         for exchange in exchanges:
             call = exchange.call
-            if isinstance(call, Info | Save):
-                last.append(exchange)
+            if isinstance(call, Info):
+                infos.append(exchange)
+            elif isinstance(call, Save):
+                saves.append((exchange, bytes.fromhex(call.page)))
             elif isinstance(call, ReleaseAll):
                 self._run(wave)
                 self._sessions.release_all(call.starting_with)
@@ -39,11 +44,10 @@ class Engine:
                 else:
                     self._admit(exchange, call, wave)
         self._run(wave)
-        for exchange in last:
-            if isinstance(exchange.call, Save):
-                self._save(exchange, exchange.call)
-            else:
-                exchange.result = self._info()
+        if saves:
+            self._save(saves)
+        for exchange in infos:
+            exchange.result = self._info()
 
     def _admit(self, exchange: Exchange, call: Positional, wave: dict[str, Job]) -> None:
         try:
@@ -83,29 +87,47 @@ class Engine:
         return max(0, skipped - len(again))
 
     def _step(self, jobs: list[Job]) -> None:
-        sessions = [self._sessions[job.session] for job in jobs]
-        self._sessions.reserve(
-            {job.session: len(self._sessions[job.session].tokens) + len(job.feed) for job in jobs}
+        table = self._sessions
+        table.reserve(
+            {j.session: len(table[j.session].tokens) + len(j.feed) + j.steps_ahead for j in jobs}
         )
-        spans = [
-            Span(job.feed, len(session.tokens), session.pages, job.logit_rows)
-            for job, session in zip(jobs, sessions, strict=True)
-        ]
-        logits = forward_all(self._model.runner, spans)[:, : self._model.vocab]
-        usable = np.isfinite(logits.max(axis=1))
-        first = 0
-        for job, session in zip(jobs, sessions, strict=True):
-            rows = slice(first, first + job.logit_rows)
-            first = rows.stop
-            if usable[rows].all():
-                session.tokens.extend(job.feed)
-                job.advance(logits[rows])
-                self._sessions.roll_back(job.session, len(session.tokens) - job.surplus)
-                self._sessions.share(job.session, job.committed)
+        for job, answers in self._answer(jobs).items():
+            if all(answer["usable"] for answer in answers):
+                fed_back = [int(answer["token"]) for answer in answers[: job.steps_ahead]]
+                tokens = table[job.session].tokens
+                tokens.extend(job.feed + fed_back)
+                job.advance(answers)
+                table.roll_back(job.session, len(tokens) - job.surplus)
+                table.share(job.session, job.committed)
             else:
                 job.exchange.fail(CallError("The model's logits are NaN or infinite."))
                 job.feed = []
-                self._sessions.release(job.session)
+                table.release(job.session)
+
+    def _answer(self, jobs: list[Job]) -> dict[Job, list[Answer]]:
+        """Queue the pass over the jobs' feeds and every step ahead of it, and then wait once."""
+        model = self._model
+
+        def queue(spans: list[Span], rows: list[_Row], drawn: Tensor | None = None) -> Decisions:
+            logits = forward_all(model.runner, spans, drawn)[:, : model.vocab]
+            owners.extend(job for job, _ in rows)
+            return Decisions(logits, [job.question(row) for job, row in rows])
+
+        def span(job: Job, tokens: list[int], after: int, logit_rows: int) -> Span:
+            session = self._sessions[job.session]
+            return Span(tokens, len(session.tokens) + after, session.pages, logit_rows)
+
+        owners: list[Job] = []
+        rows = [(job, row) for job in jobs for row in range(job.logit_rows)]
+        passes = [queue([span(job, job.feed, 0, job.logit_rows) for job in jobs], rows)]
+        while going := [i for i, (job, row) in enumerate(rows) if row < job.steps_ahead]:
+            rows = [(rows[i][0], rows[i][1] + 1) for i in going]
+            spans = [span(job, [0], len(job.feed) + row - 1, 1) for job, row in rows]
+            passes.append(queue(spans, rows, passes[-1].tokens(going)))
+        answers: dict[Job, list[Answer]] = {job: [] for job in jobs}
+        for job, answer in zip(owners, collect(passes, model.device), strict=True):
+            answers[job].append(answer)
+        return answers
 
     # Pages to and from the other levels of the cache
 
@@ -115,18 +137,18 @@ class Engine:
         session = table[name]
         if brought := call.kv_bytes // self._model.page_bytes:
             table.reserve({name: call.keep + brought * PAGE_TOKENS})
-            for page, content in zip(
-                session.pages[-brought:], np.split(exchange.kv_in, brought), strict=True
-            ):
-                self._model.runner.write_page(page, content)
+            self._model.pool.write(session.pages[-brought:], exchange.kv_in)
             session.tokens.extend(call.tokens[: brought * PAGE_TOKENS])
         reused = table.share(name, len(session.tokens), call.tokens[brought * PAGE_TOKENS :])
         exchange.result = {"held": len(session.tokens), "reused": reused}
 
-    def _save(self, exchange: Exchange, call: Save) -> None:
-        if (page := self._sessions.pages.find(bytes.fromhex(call.page))) is not None:
-            exchange.kv_out = self._model.runner.read_page(page)
-        exchange.result = {"kv_bytes": len(exchange.kv_out)}
+    def _save(self, saves: list[tuple[Exchange, bytes]]) -> None:
+        pages = [self._sessions.pages.find(name) for _, name in saves]
+        contents = iter(self._model.pool.read([page for page in pages if page is not None]))
+        for (exchange, _), page in zip(saves, pages, strict=True):
+            if page is not None:
+                exchange.kv_out = next(contents)
+            exchange.result = {"kv_bytes": len(exchange.kv_out)}
 
     def _info(self) -> dict[str, int | str]:
         model, pages = self._model, self._sessions.pages
@@ -143,4 +165,6 @@ class Engine:
             "page_tokens": PAGE_TOKENS,
             "page_bytes": model.page_bytes,
             "kv_format": model.kv_format,
+            "device": str(model.device),
+            "runs_ahead": model.runs_ahead,
         }

@@ -1,104 +1,98 @@
 """From a model's name to a runner that has been checked and warmed up."""
 
+import gc
 import logging
+import re
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from typing import Any
 
-import numpy as np
 import torch
 from transformers import AutoModelForCausalLM
 
-from sdcp_models.architecture import ATTENTION_NAME, attention_layers, check_configuration
+from sdcp_models.architecture import check_configuration
 from sdcp_models.checkpoint import Checkpoint
-from sdcp_models.cpu.attention import scratch_floats
-from sdcp_models.cpu.fused import FusedRunner, is_llama_shaped
-from sdcp_models.cpu.general import GeneralRunner
-from sdcp_models.cpu.host import usable_cores
-from sdcp_models.cpu.intrinsics import LANES
-from sdcp_models.cpu.layout import round_up
-from sdcp_models.cpu.modules import pack_model
-from sdcp_models.cpu.pool import LAYOUT, Pool, page_bytes
-from sdcp_models.cpu.team import Team
 from sdcp_models.errors import ModelError
-from sdcp_models.pages import PAGE_TOKENS, pages_for
-from sdcp_models.runner import LoadedModel, Runner, Span
-from sdcp_models.sampling import Logits
+from sdcp_models.options import Options
+from sdcp_models.runner import LoadedModel
 
 _log = logging.getLogger(__name__)
 
-_TRIAL_TOKENS = 8
-_TOLERANCE = 1e-3
-"""The error that a trial may show, as a share of the largest logit."""
+INTERPRETER = "interpreter"
+"""In place of a device: the GPU's kernels on the CPU, for tests. Needs TRITON_INTERPRET=1."""
+
+_LEAST_CAPABILITY = (8, 0)  # the first with bf16 arithmetic
 
 
-def load(
-    name: str, *, kv_mb: float, threads: int = 0, quantize: bool = False, fuse: bool = True
-) -> LoadedModel:
+def load(name: str, **options: Any) -> LoadedModel:
     """Load a hub name or a folder. Raises ModelError, with one sentence, if that cannot be done."""
     # Torch only runs the small operations between kernels, and its idle threads would spin.
     torch.set_num_threads(1)
+    wanted = Options(**options)
+    if wanted.device != "auto":
+        return _load_or_explain(name, wanted)
+    if torch.cuda.is_available():
+        try:
+            return _load_or_explain(name, replace(wanted, device="cuda"))
+        except ModelError as error:
+            _log.warning("Trying the CPU in place of the GPU. %s", str(error))
+        gc.collect()
+        torch.cuda.empty_cache()
+    return _load_or_explain(name, replace(wanted, device="cpu"))
+
+
+def _load_or_explain(name: str, options: Options) -> LoadedModel:
     try:
-        return _load(
-            Checkpoint.locate(name), kv_mb, Team(threads or usable_cores()), quantize, fuse
-        )
+        return _load(_device(options.device), Checkpoint.locate(name), options)
     except Exception as error:
         # The hub and transformers report a bad model with many kinds of exception.
         reason = (str(error).strip() or repr(error)).splitlines()[0].rstrip(".")
         raise ModelError(f"Cannot serve {name}: {reason}.") from error
 
 
-def _load(
-    checkpoint: Checkpoint, kv_mb: float, team: Team, quantize: bool, fuse: bool
-) -> LoadedModel:
+def _device(name: str) -> torch.device:
+    if name in ("cpu", INTERPRETER):
+        return torch.device("cpu")
+    if not (found := re.fullmatch(r"cuda(?::([0-9]+))?", name)):
+        raise ModelError(f"the device must be auto, cpu, cuda or cuda:N, and not {name!r}")
+    if not torch.backends.cuda.is_built():  # type: ignore[no-untyped-call]
+        raise ModelError(f"{name} needs a CUDA build of torch, and this is {torch.__version__}")
+    index, count = int(found[1] or 0), torch.cuda.device_count()
+    if index >= count:
+        raise ModelError(f"there is no {name}: the number of GPUs that CUDA finds is {count}")
+    if torch.cuda.get_device_capability(index) < _LEAST_CAPABILITY:
+        raise ModelError(f"{torch.cuda.get_device_name(index)} is older than Ampere")
+    return torch.device("cuda", index)
+
+
+def _load(device: torch.device, checkpoint: Checkpoint, options: Options) -> LoadedModel:
     with ThreadPoolExecutor(1) as background:
         weights_digest = background.submit(checkpoint.weights_digest)
-        model = _read_model(checkpoint)
-        weight_bytes = pack_model(model, team, quantize)
+        on_cpu = options.device == "cpu"
+        rounded = options.quantize and not on_cpu
+        model = _read_model(checkpoint, "bfloat16" if rounded else checkpoint.exact_dtype())
+        vocab = min(checkpoint.tokenizer_size(), model.config.get_text_config().vocab_size)
+        # Each imports a compiler that a machine of the other kind need not have.
+        if on_cpu:
+            from sdcp_models.cpu import placement as cpu
 
-    config = model.config.get_text_config()
-    vocab = min(checkpoint.tokenizer_size(), config.vocab_size)
-    trial = np.random.default_rng(0).integers(vocab, size=_TRIAL_TOKENS).tolist()
-    with torch.inference_mode():
-        expected = model(torch.tensor([trial]), use_cache=False).logits[0].numpy()
-    if not np.isfinite(expected).all():
-        raise ModelError("its logits are NaN or infinite")
-
-    model.set_attn_implementation(ATTENTION_NAME)
-    layers = attention_layers(model)
-    pages = int(kv_mb * 2**20 // page_bytes(layers))
-    if pages < 1:
-        raise ModelError(f"kv_mb must be at least {page_bytes(layers) / 2**20:.2f}, for one page")
-    context = min(config.max_position_embeddings, pages * PAGE_TOKENS)
-    pool = Pool(layers, pages)
-    head_width = round_up(max(layer.head_width for layer in layers), LANES)
-    team.reserve_scratch(scratch_floats(head_width, pages_for(context)))
-
-    runner: Runner = GeneralRunner(model, pool, team)
-    if not _reproduces(runner, trial, expected):
-        raise ModelError("its logits with paged attention differ from those of transformers")
-    if fuse and is_llama_shaped(model, pool):
-        fused = FusedRunner(model, pool, team, context)
-        if _reproduces(fused, trial, expected):
-            runner = fused
+            placed = cpu.place(model, vocab, options)
         else:
-            _log.warning("The fused decoder disagrees with transformers; using the slower path.")
-    return LoadedModel(
-        runner=runner,
+            from sdcp_models.gpu import placement as gpu
+
+            placed = gpu.place(model, vocab, device, options)
+    return replace(
+        placed,
         weights_digest=weights_digest.result(),
         tokenizer_digest=checkpoint.tokenizer_digest(),
-        vocab=vocab,
-        context=context,
-        pages_total=pages,
-        weight_bytes=weight_bytes,
-        page_bytes=pool.content_bytes,
-        kv_format=f"{LAYOUT}/{'int8' if quantize else 'exact'}/{checkpoint.config_digest()}",
+        kv_format=f"{placed.kv_format}/{checkpoint.config_digest()}",
     )
 
 
-def _read_model(checkpoint: Checkpoint) -> Any:
+def _read_model(checkpoint: Checkpoint, dtype: str) -> Any:
     loaded: Any = AutoModelForCausalLM.from_pretrained(
         checkpoint.folder,
-        dtype=checkpoint.exact_dtype(),
+        dtype=dtype,
         attn_implementation="eager",
         output_loading_info=True,
         trust_remote_code=False,
@@ -108,12 +102,3 @@ def _read_model(checkpoint: Checkpoint) -> Any:
         raise ModelError(f"its checkpoint lacks {min(report['missing_keys'])}")
     check_configuration(model)
     return model
-
-
-def _reproduces(runner: Runner, trial: list[int], expected: Logits) -> bool:
-    """Run the trial with a wrong turn that is rolled back: state outside the pool would show."""
-    half = len(trial) // 2
-    first = runner.forward([Span([*trial[:half], trial[0]], 0, [0], half + 1)])[:half]
-    second = runner.forward([Span(trial[half:], half, [0], len(trial) - half)])
-    error = np.abs(np.concatenate([first, second]) - expected).max()
-    return bool(error <= _TOLERANCE * np.abs(expected).max())

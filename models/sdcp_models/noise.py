@@ -1,26 +1,29 @@
 """The shared Gumbel noise of rule 65280, which docs/protocol.md defines."""
 
-import numpy as np
-from numpy.typing import NDArray
-
-from sdcp_models.sampling import Distribution
+import torch
+from torch import Tensor
 
 
-def gumbel(key: int, ids: NDArray[np.int64]) -> NDArray[np.float64]:
-    """Token t takes output t + 1 of SplitMix64 seeded with `key`, so any subset costs its size."""
-    bits = (ids.astype(np.uint64) + np.uint64(1)) * np.uint64(0x9E3779B97F4A7C15) + np.uint64(key)
+def signed(value: int) -> int:
+    """The int64 with a uint64's bits, since torch has no unsigned arithmetic."""
+    return value - (value >> 63 << 64)
+
+
+def gumbel(keys: Tensor, ids: Tensor) -> Tensor:
+    """Token t takes output t + 1 of SplitMix64 from its row's key, so a subset costs its size."""
+    bits = (ids + 1) * signed(0x9E3779B97F4A7C15) + keys[:, None]
     for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
-        bits = (bits ^ (bits >> np.uint64(shift))) * np.uint64(factor)
-    bits ^= bits >> np.uint64(31)
-    uniform = ((bits >> np.uint64(12)).astype(np.float64) + 0.5) / 2**52
-    return np.asarray(-np.log(-np.log(uniform)))
+        bits.bitwise_xor_(_shifted(bits, shift)).mul_(signed(factor))
+    bits ^= _shifted(bits, 31)
+    uniform = _shifted(bits, 12).double().add_(0.5).div_(2**52)
+    return uniform.log_().neg_().log_().neg_()
 
 
-def perturbed(distribution: Distribution, key: int) -> NDArray[np.float64]:
-    """log p + g for each of the distribution's tokens. The largest is a sample from it."""
-    with np.errstate(divide="ignore"):
-        return np.add(np.log(distribution.probs), gumbel(key, distribution.ids))
+def perturbed(probs: Tensor, ids: Tensor, keys: Tensor) -> Tensor:
+    """log p + g for each of the tokens. A row's largest is a sample from it."""
+    return gumbel(keys, ids).add_(torch.log(probs))
 
 
-def noisy_pick(distribution: Distribution, key: int) -> int:
-    return int(distribution.ids[perturbed(distribution, key).argmax()])
+def _shifted(bits: Tensor, count: int) -> Tensor:
+    """To the right, filled with zeros."""
+    return (bits >> count).bitwise_and_((1 << 64 - count) - 1)

@@ -11,11 +11,19 @@ from hashlib import sha256
 
 import numpy as np
 
+from sdcp_models.errors import ModelError
+
 PAGE_TOKENS = 16
 
 
 def pages_for(tokens: int) -> int:
     return -(-tokens // PAGE_TOKENS)
+
+
+def pages_in(kv_mb: float, page_bytes: int) -> int:
+    if kv_mb * 2**20 < page_bytes:
+        raise ModelError(f"kv_mb must be at least {page_bytes / 2**20:.2f}, for one page")
+    return int(kv_mb * 2**20 // page_bytes)
 
 
 def next_name(previous: bytes, tokens: Sequence[int]) -> bytes:

@@ -5,12 +5,9 @@ from dataclasses import dataclass
 from typing import Protocol
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
-
-from sdcp_models.sampling import Logits
-
-MAX_PASS_ROWS = 240
-"""Bounds a pass's activations. So many rows are far past the point where weights cost time."""
+from torch import Tensor
 
 
 @dataclass(frozen=True, slots=True)
@@ -26,25 +23,37 @@ class Span:
 
 
 class Runner(Protocol):
-    def forward(self, spans: Sequence[Span]) -> Logits:
-        """Write the spans' keys and values, and return their logit rows in order.
+    max_rows: int
+    """Bounds a pass's activations. So many rows are far past the point where weights cost time."""
 
-        The spans have 1 to MAX_PASS_ROWS tokens between them.
+    def forward(self, spans: Sequence[Span], drawn: Tensor | None = None) -> Tensor:
+        """Write the spans' keys and values, and return their float32 logit rows in order.
+
+        The spans have 1 to `max_rows` tokens between them. `drawn` replaces those with tokens
+        that only the device knows yet.
         """
         ...
 
-    def read_page(self, page: int) -> NDArray[np.uint8]:
-        """Valid until the page is next written."""
+
+class PageStore(Protocol):
+    """The KV pool, as the other levels of the cache see it."""
+
+    def read(self, pages: Sequence[int]) -> list[NDArray[np.uint8]]:
+        """Each is valid until its page is next written."""
         ...
 
-    def write_page(self, page: int, content: NDArray[np.uint8]) -> None: ...
+    def write(self, pages: Sequence[int], contents: NDArray[np.uint8]) -> None:
+        """`contents` holds the pages end to end."""
+        ...
 
 
 @dataclass(frozen=True, slots=True)
 class LoadedModel:
     runner: Runner
-    weights_digest: str
-    tokenizer_digest: str
+    pool: PageStore
+    device: torch.device
+    runs_ahead: bool
+    """Whether a wait for the device costs so much that a draft's passes are all queued at once."""
     vocab: int
     context: int
     """The longest sequence that both the model and the pool can hold."""
@@ -53,23 +62,37 @@ class LoadedModel:
     page_bytes: int
     kv_format: str
     """Two models can exchange pages if these are equal."""
+    weights_digest: str = ""
+    tokenizer_digest: str = ""
 
 
-def forward_all(runner: Runner, spans: Sequence[Span]) -> Logits:
+def tokens_of(spans: Sequence[Span], drawn: Tensor | None = None) -> list[int]:
+    return [token for span in spans for token in span.tokens] if drawn is None else drawn.tolist()
+
+
+def positions_of(spans: Sequence[Span]) -> list[int]:
+    return [span.start + i for span in spans for i in range(len(span.tokens))]
+
+
+def forward_all(runner: Runner, spans: Sequence[Span], drawn: Tensor | None = None) -> Tensor:
     """`runner.forward` for spans of any length."""
-    parts = [runner.forward(part) for part in _passes(spans)]
-    return parts[0] if len(parts) == 1 else np.concatenate(parts)
+    size = runner.max_rows
+    parts = [
+        runner.forward(part, None if drawn is None else drawn[index * size :][:size])
+        for index, part in enumerate(_passes(spans, size))
+    ]
+    return parts[0] if len(parts) == 1 else torch.cat(parts)
 
 
-def _passes(spans: Sequence[Span]) -> Iterator[list[Span]]:
+def _passes(spans: Sequence[Span], size: int) -> Iterator[list[Span]]:
     current: list[Span] = []
-    room = MAX_PASS_ROWS
+    room = size
     for span in spans:
         first, length = 0, len(span.tokens)
         while first < length:
             if not room:
                 yield current
-                current, room = [], MAX_PASS_ROWS
+                current, room = [], size
             stop = min(length, first + room)
             logit_rows = max(0, stop - max(first, length - span.logit_rows))
             current.append(

@@ -1,13 +1,17 @@
-"""Sampling profiles (section 4.1 of the draft), applied to one row of logits."""
+"""Sampling profiles (section 4.1 of the draft), applied to rows of float32 logits.
 
-from dataclasses import dataclass
-from typing import Annotated, Any, Self
+Nothing here branches on a tensor's values, so a GPU is never waited for.
+"""
+
+from collections.abc import Sequence
+from typing import Annotated
 
 import numpy as np
-from numpy.typing import NDArray
+import torch
 from pydantic import BaseModel, ConfigDict, Field
+from torch import Tensor
 
-Logits = NDArray[np.float32]
+from sdcp_models.transfers import upload
 
 PUBLISHED_TOKENS = 32
 """A drafter cuts its row to this many tokens before sampling. Any q is valid under rule 2."""
@@ -26,98 +30,89 @@ class Profile(BaseModel):
     top_p: Annotated[float, Field(ge=0, le=1)] = 1.0
 
 
-@dataclass(frozen=True, slots=True)
-class Distribution:
-    """Probabilities that sum to 1, over ascending token ids. Any other token has none."""
+class _Profiles:
+    """One profile for each row of `logits`."""
 
-    ids: NDArray[np.int64]
-    probs: NDArray[np.float64]
+    def __init__(self, logits: Tensor, profiles: Sequence[Profile]) -> None:
+        vocab = logits.shape[1]
+        counts = [min(p.top_k or vocab, vocab) if p.temperature else 1 for p in profiles]
+        self.largest_top_k = max((count for count in counts if count < vocab), default=0)
+        self.has_top_p = any(profile.top_p < 1 for profile in profiles)
+        table = [(p.temperature or 1, k, p.top_p) for p, k in zip(profiles, counts, strict=True)]
+        columns = upload(table, torch.float64, logits.device).T[..., None]
+        self._temperature, self._top_k, self._top_p = columns.unbind()
+        self._logits = logits
+        self._highest = logits.amax(1, keepdim=True)
 
-    @classmethod
-    def from_weights(
-        cls, ids: NDArray[np.integer[Any]], weights: NDArray[np.floating[Any]]
-    ) -> Self:
-        order = np.argsort(ids, kind="stable")
-        probs = weights[order].astype(np.float64)
-        return cls(ids[order].astype(np.int64), probs / probs.sum())
+    def weights(self, logits: Tensor) -> Tensor:
+        return logits.double().sub_(self._highest).div_(self._temperature).exp_()
 
-    def probability(self, token: int) -> float:
-        index = int(np.searchsorted(self.ids, token))
-        found = index < len(self.ids) and self.ids[index] == token
-        return float(self.probs[index]) if found else 0.0
-
-    def pick(self, draw: float) -> int:
-        """The first token whose cumulative mass exceeds `draw`, in [0, 1), times the total."""
-        mass = np.cumsum(self.probs)
-        return int(self.ids[np.searchsorted(mass, draw * mass[-1], side="right")])
-
-
-def apply_profile(logits: Logits, profile: Profile, limit: int | None = None) -> Distribution:
-    """The distribution that `profile` defines, cut to its `limit` most probable tokens."""
-    if profile.temperature == 0:
-        return Distribution(np.array([logits.argmax()], np.int64), np.ones(1))
-    size = len(logits)
-    count = min(profile.top_k or size, size)
-    limit = min(limit or count, count)
-    if profile.top_p < 1:
-        ids = _nucleus(logits, profile, count, limit)
-    elif limit < size:
-        ids = _best(logits, limit)
-    else:
-        weights = _weights(logits, profile.temperature)
-        return Distribution(np.arange(size), weights / weights.sum())
-    return Distribution.from_weights(ids, _weights(logits[ids], profile.temperature))
+    def kept(self, ranked: Tensor) -> Tensor:
+        """How many tokens each row keeps. `ranked` is its best logits, top-k of them at least."""
+        top_k, listed, vocab = self._top_k.long(), ranked.shape[1], self._logits.shape[1]
+        if not self.has_top_p:
+            return top_k
+        mass = self.weights(ranked).cumsum(1)
+        total = mass.gather(1, top_k.clamp(max=listed) - 1)
+        if listed < vocab:
+            total = total.where(top_k < vocab, self.weights(self._logits).sum(1, keepdim=True))
+        nucleus = (mass < self._top_p * total).sum(1, keepdim=True) + 1
+        return top_k.where(self._top_p == 1, nucleus.minimum(top_k))
 
 
-def published_row(
-    logits: Logits, profile: Profile
-) -> tuple[NDArray[np.int32], NDArray[np.float32]]:
-    """A drafter's q row as it travels: ascending ids, and probabilities above zero."""
-    row = apply_profile(logits, profile, PUBLISHED_TOKENS)
-    probs = row.probs.astype(np.float32)
-    return row.ids[probs > 0].astype(np.int32), probs[probs > 0]
+def distributions(logits: Tensor, profiles: Sequence[Profile]) -> Tensor:
+    """The float64 probabilities that each row's profile defines."""
+    rows = _Profiles(logits, profiles)
+    weights = rows.weights(logits)
+    if rows.has_top_p or rows.largest_top_k:
+        ranked = _descending(logits)
+        kept = rows.kept(ranked)
+        least = ranked.gather(1, kept - 1)
+        above, tied = logits > least, logits == least
+        weights *= above | (tied & (tied.cumsum(1) <= kept - above.sum(1, keepdim=True)))
+    return weights.div_(weights.sum(1, keepdim=True))
 
 
-def log_probabilities(logits: Logits, token: int, alternatives: int) -> dict[str, Any]:
-    """Of the token and then of the best tokens, before any profile."""
-    best = _best(logits, min(alternatives, len(logits))).tolist() if alternatives else []
-    ids = [token, *best]
-    values = logits[ids].astype(np.float64) - logits.max() - np.log(_weights(logits, 1).sum())
-    return {"ids": ids, "values": values.clip(min=LEAST_LOGPROB).astype(np.float32).tolist()}
+def published_rows(logits: Tensor, profiles: Sequence[Profile]) -> tuple[Tensor, Tensor]:
+    """The same, cut to the best PUBLISHED_TOKENS: ascending ids, and their probabilities."""
+    rows = _Profiles(logits, profiles)
+    ids = _best(logits, max(PUBLISHED_TOKENS, rows.largest_top_k if rows.has_top_p else 0))
+    kept = rows.kept(logits.gather(1, ids))
+    ids, ranks = ids[:, :PUBLISHED_TOKENS].sort(1)
+    weights = rows.weights(logits.gather(1, ids)) * (ranks < kept)
+    return ids, weights / weights.sum(1, keepdim=True)
 
 
-def most_probable(logits: NDArray[np.floating[Any]]) -> tuple[int, float]:
-    """The greedy token and its softmax probability."""
-    token = int(logits.argmax())
-    return token, 1 / float(np.exp(logits - logits[token]).sum())
+def pick(weights: Tensor, draws: Tensor) -> Tensor:
+    """The first column whose cumulative weight exceeds the draw, in [0, 1), times the total."""
+    # A GPU adds in a tree, so the sum can rise by a rounding error at a column of no weight.
+    mass = weights.double().cumsum(1).mul_(weights > 0)
+    return (mass > draws[:, None] * mass.amax(1, keepdim=True)).max(1).indices
 
 
-def _weights(logits: Logits, temperature: float) -> NDArray[np.float64]:
-    scaled = logits.astype(np.float64)
-    scaled -= logits.max()
-    scaled /= temperature
-    return np.exp(scaled, out=scaled)
+def most_probable(logits: Tensor) -> tuple[Tensor, Tensor]:
+    """Each row's greedy token, and its softmax probability."""
+    highest, tokens = logits.max(1)
+    return tokens, 1 / (logits - highest[:, None]).exp_().sum(1)
 
 
-def _best(logits: Logits, count: int) -> NDArray[np.int64]:
+def log_probabilities(logits: Tensor, tokens: Tensor, alternatives: int) -> tuple[Tensor, Tensor]:
+    """The ids and values of each row's token and then of its best tokens, before any profile."""
+    ids = torch.cat([tokens[:, None], _best(logits, alternatives)], 1)
+    values = logits.double().log_softmax(1).gather(1, ids)
+    return ids, values.clamp(min=LEAST_LOGPROB).float()
+
+
+def _best(logits: Tensor, count: int) -> Tensor:
     """The first `count` ids, by logit descending and then id ascending."""
-    # Among the maxima of disjoint groups, the count-th best is no better than it is among all.
-    groups = min(4 * count, len(logits))
-    maxima = logits[: len(logits) // groups * groups].reshape(-1, groups).max(axis=0)
-    threshold = np.partition(maxima, -count)[-count]
-    ids = np.flatnonzero(logits >= threshold)
-    return ids.take(np.argsort(-logits[ids], kind="stable")[:count])
+    # topk breaks ties as it likes, so it gets integers in that order. Adding 0 turns -0 into 0.
+    bits = (logits + 0).view(torch.int32)
+    ordered = bits ^ ((bits >> 31) & 0x7FFFFFFF)
+    keys = (ordered.long() << 32) - torch.arange(logits.shape[1], device=logits.device)
+    return keys.topk(min(count, logits.shape[1])).indices
 
 
-def _nucleus(logits: Logits, profile: Profile, count: int, limit: int) -> NDArray[np.int64]:
-    """The fewest of the best `count` tokens that hold top-p of their mass; `limit` at most."""
-    kept = logits if count == len(logits) else logits[_best(logits, count)]
-    needed = profile.top_p * _weights(kept, profile.temperature).sum()
-    # A nucleus is nearly always small, so order only as many tokens as it takes.
-    tried = min(PUBLISHED_TOKENS, limit)
-    while True:
-        ids = _best(logits, tried)
-        mass = np.cumsum(_weights(logits[ids], profile.temperature))
-        if mass[-1] >= needed or tried == limit:
-            return ids[: np.searchsorted(mass, needed) + 1]
-        tried = min(tried * 8, limit)
+def _descending(logits: Tensor) -> Tensor:
+    if logits.is_cpu:  # NumPy's sort is vectorised, and torch's is not
+        return torch.from_numpy(np.sort(logits.numpy())).flip(1)
+    return logits.sort(1, descending=True).values

@@ -24,6 +24,9 @@ class EngineModel:
                 values["model"],
                 kv_mb=float(values["kv_mb"]),
                 threads=int(values["threads"]),
+                device=values.get("device", "cpu"),
+                kv_share=float(values.get("kv_share", 0)),
+                others_mb=float(values.get("others_mb", 0)),
                 quantize=self.is_draft,
             )
         except ModelError as error:

@@ -25,7 +25,7 @@ from tests import tiny_models
 
 CONTEXT = 2048
 # One thread a model: several Triton servers share the test machine's cores.
-TINY = {"threads": 1, "target_kv_mb": 64, "draft_kv_mb": 64}
+TINY = {"threads": 1, "devices": ["cpu"], "target_kv_mb": 64, "draft_kv_mb": 64}
 
 
 def build_pair(folder):

@@ -26,7 +26,7 @@ _salts = map(str, count())
 
 def default_cluster(folder, kv_cache):
     folder.mkdir()
-    local = DEFAULTS.model_dump(include={"threads", "target_kv_mb", "draft_kv_mb"})
+    local = {"threads": 0, "target_kv_mb": 2048, "draft_kv_mb": 256}
     limits = {"kv_cache": kv_cache, "back_off": True}
     return Cluster(folder, DEFAULTS.target, DEFAULTS.drafts, limits=limits, verifiers=2, **local)
 

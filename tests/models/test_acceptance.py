@@ -7,12 +7,13 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 from scipy.stats import chisquare
 
 from sdcp.protocol.draws import noise_keys
 from sdcp_models import acceptance, noise
-from sdcp_models.runner import LoadedModel
-from sdcp_models.sampling import Distribution
+from sdcp_models.batch import batch_of
+from sdcp_models.runner import LoadedModel, tokens_of
 from tests.models.client import Client, positional, verify
 
 VECTORS = json.loads((Path(__file__).parents[1] / "vectors.json").read_text())
@@ -24,8 +25,22 @@ P = np.array([[0.5, 0.3, 0.2], [0.1, 0.2, 0.7], [0.35, 0.6, 0.05]])
 Q = np.array([[0.2, 0.3, 0.5], [0.6, 0.3, 0.1], [0.05, 0.15, 0.8]])
 
 
-def dense(probs):
-    return Distribution.from_weights(np.arange(len(probs)), np.array(probs))
+def first_refusal(stands, tokens):
+    accepted = stands.tolist().index(False)
+    return accepted, int(tokens[accepted])
+
+
+def rule_2(p, q, draft, accept_draws, token_draws):
+    """On dense rows, of which p has one more than q."""
+    p, q, accept_draws, token_draws = (
+        torch.tensor(values, dtype=torch.float64)
+        for values in (p, [*q, [0] * len(q[0])], [*accept_draws, 0], token_draws)
+    )
+    draft = torch.tensor([*draft, acceptance.NO_DRAFT])
+    proposed = acceptance.Proposed(torch.arange(q.numel()), q.flatten(), q[range(len(q)), draft])
+    return first_refusal(
+        *acceptance.speculative_sampling(p, proposed, draft, accept_draws, token_draws)
+    )
 
 
 def verifier_draw(case, i, purpose):
@@ -37,9 +52,9 @@ def verifier_draw(case, i, purpose):
 @pytest.mark.parametrize("case", VECTORS["rule2"])
 def test_rule_2_vectors(case):
     draft = case["tokens"]
-    accepted, token = acceptance.speculative_sampling(
-        lambda i: dense(case["p"][i]),
-        [dense(row) for row in case["q"]],
+    accepted, token = rule_2(
+        case["p"],
+        case["q"],
         draft,
         [verifier_draw(case, i + 1, 0) for i in range(len(draft))],
         [verifier_draw(case, i + 1, 1) for i in range(len(draft) + 1)],
@@ -51,42 +66,44 @@ def test_rule_2_vectors(case):
     ("draft", "expected"), [([1, 0], (2, 2)), ([1, 1], (1, 0)), ([2, 0], (0, 1))]
 )
 def test_rule_1_stops_at_the_first_difference_and_breaks_ties_low(draft, expected):
-    logits = np.array([[0, 1, 1], [5, 5, 5], [0, 0, 3]], np.float32)
-    assert acceptance.greedy(logits, draft) == expected
+    logits = torch.tensor([[0.0, 1, 1], [5, 5, 5], [0, 0, 3]])
+    draft = torch.tensor([*draft, acceptance.NO_DRAFT])
+    assert first_refusal(*acceptance.greedy(logits, draft)) == expected
 
 
 @pytest.mark.parametrize(("draw", "expected"), [(0.2, 0), (0.7, 1)])
 def test_a_rejection_with_no_residual_draws_from_p(draw, expected):
-    q = dense([0.5, 0.5])
-    p = Distribution(q.ids, np.array([0.5 - 2**-53, 0.5]))
-    result = acceptance.speculative_sampling(lambda _: p, [q], [0], [1 - 2**-53], [draw, 0])
-    assert result == (0, expected)
+    p = [[0.5 - 2**-53, 0.5]] * 2
+    assert rule_2(p, [[0.5, 0.5]], [0], [1 - 2**-53], [draw, 0]) == (0, expected)
 
 
 def test_a_token_that_the_target_excludes_is_never_accepted():
-    p = Distribution(np.array([1]), np.ones(1))
-    result = acceptance.speculative_sampling(lambda _: p, [dense([1, 1, 1])], [2], [0], [0, 0])
-    assert result == (0, 1)
+    assert rule_2([[0, 1, 0]] * 2, [[1 / 3] * 3], [2], [0], [0, 0]) == (0, 1)
 
 
 class Bigrams:
     """A runner whose next token depends on the last alone, so its law is known exactly."""
 
+    max_rows = 256
+
     def __init__(self, table):
-        self.logits = np.log(np.array(table, np.float32))
+        self.logits = torch.tensor(table, dtype=torch.float32).log()
 
-    def forward(self, spans):
-        tails = (span.tokens[len(span.tokens) - span.logit_rows :] for span in spans)
-        return self.logits[[token for tail in tails for token in tail]]
-
-
-def bigram_client(table):
-    return Client(LoadedModel(Bigrams(table), "", "", len(table), 16, 64, 0, 1, ""))
+    def forward(self, spans, drawn=None):
+        selected = batch_of(spans, self.max_rows).selected
+        return self.logits[np.array(tokens_of(spans, drawn))[selected]]
 
 
-def sample(p, q, length, sampling, draft_sampling, floor=0.0):
+def bigram_client(table, runs_ahead=False):
+    place = {"pool": None, "device": torch.device("cpu"), "runs_ahead": runs_ahead}
+    sizes = {"vocab": len(table), "context": 16, "pages_total": 512, "weight_bytes": 0}
+    return Client(LoadedModel(Bigrams(table), **place, **sizes, page_bytes=1, kv_format=""))
+
+
+def sample(p, q, length, sampling, draft_sampling, floor=0.0, runs_ahead=False):
     """TRIALS continuations of token 0, each made in rounds of drafting and verifying."""
-    target, drafter, rng = bigram_client(p), bigram_client(q), np.random.default_rng(0)
+    target, drafter = bigram_client(p), bigram_client(q, runs_ahead)
+    rng = np.random.default_rng(0)
     texts = [[0] for _ in range(TRIALS)]
     while active := [text for text in texts if len(text) <= length]:
         settings = {"m": 2, "sampling": draft_sampling, "confidence_floors": [floor]}
@@ -118,16 +135,17 @@ def fit(observations, law):
     return chisquare(counts, np.array(law) * len(observations)).pvalue
 
 
-def fit_of_three_tokens(draft_sampling, floor=0.0):
-    texts = sample(P, Q, 3, {}, draft_sampling, floor)
+def fit_of_three_tokens(draft_sampling, floor=0.0, runs_ahead=False):
+    texts = sample(P, Q, 3, {}, draft_sampling, floor, runs_ahead)
     return fit(texts @ [9, 3, 1], np.einsum("a,ab,bc->abc", P[0], P, P).ravel())
 
 
 @pytest.mark.parametrize(
     ("draft_sampling", "floor"), [({}, 0), ({"temperature": 0.7, "top_k": 2}, 0.82)]
 )
-def test_rule_2_samples_the_target(draft_sampling, floor):
-    assert fit_of_three_tokens(draft_sampling, floor) > SIGNIFICANCE
+@pytest.mark.parametrize("runs_ahead", [False, True])
+def test_rule_2_samples_the_target(draft_sampling, floor, runs_ahead):
+    assert fit_of_three_tokens(draft_sampling, floor, runs_ahead) > SIGNIFICANCE
 
 
 @pytest.mark.parametrize(
@@ -174,13 +192,17 @@ def sample_with_noise(q, length, sampling, m):
     target, drafter, accepted = bigram_client(P), bigram_client(q), 0
     texts = [[0] for _ in range(TRIALS)]
     while active := [(seed, text) for seed, text in enumerate(texts) if len(text) <= length]:
-        for seed, text in active:
-            keys, draft = noise_keys(seed, len(text), m + 1), []
-            if m:
-                call = positional("draft", "s", [], text, m=m, sampling=sampling, noise_keys=keys)
-                draft = drafter.call(call)["tokens"]
-            call = verify("s", [], text, draft, rule=65280, sampling=sampling, noise_keys=keys)
-            verdict = target.call(call)
+        calls = [
+            verify(str(seed), [], text, rule=65280, sampling=sampling)
+            | {"noise_keys": noise_keys(seed, len(text), m + 1)}
+            for seed, text in active
+        ]
+        if m:
+            drafts = drafter.send(*(call | {"op": "draft", "m": m} for call in calls))
+            for call, draft in zip(calls, drafts, strict=True):
+                call["draft"] = draft["tokens"]
+        for (_, text), call, verdict in zip(active, calls, target.send(*calls), strict=True):
+            draft = call["draft"]
             text += [*draft[: verdict["accepted"]], verdict["token"]]
             accepted += verdict["accepted"]
     return np.array([text[1 : length + 1] for text in texts]), accepted
@@ -218,5 +240,7 @@ def test_the_noise_is_as_documented():
     )
     splitmix64_of_zero = [0xE220A8397B1DCDAF, 0x6E789E6AA1B965F4, 0x06C45D188009454F]
     uniforms = [((bits >> 12) + 0.5) / 2**52 for bits in splitmix64_of_zero]
-    assert noise.gumbel(0, np.arange(3)) == pytest.approx(-np.log(-np.log(uniforms)), rel=1e-14)
-    assert noise.gumbel(2**64 - 1, np.arange(9))[7] == noise.gumbel(2**64 - 1, np.array([7]))
+    keys = torch.tensor([0, noise.signed(2**64 - 1)])
+    of_zero, of_largest = noise.gumbel(keys, torch.arange(9)).numpy()
+    assert of_zero[:3] == pytest.approx(-np.log(-np.log(uniforms)), rel=1e-14)
+    assert of_largest[7] == noise.gumbel(keys, torch.tensor([7]))[1, 0]

@@ -7,11 +7,12 @@ import numpy as np
 import pytest
 from safetensors.torch import load_file, save_file
 
+from sdcp_models import decisions
 from sdcp_models.calls import Message, decode
 from sdcp_models.errors import CallError
 from sdcp_models.loading import load
-from sdcp_models.sampling import Distribution
 from sdcp_models.sessions import IDLE_LIMIT_S, SessionTable
+from sdcp_models.transfers import download
 from tests import tiny_models
 from tests.models.client import Client, positional, speculate, verify
 
@@ -24,16 +25,17 @@ class Recorder:
     """Notes the span lengths of each pass."""
 
     def __init__(self, runner):
-        self.runner, self.passes = runner, []
+        self.runner, self.max_rows, self.passes = runner, runner.max_rows, []
 
-    def forward(self, spans):
+    def forward(self, spans, drawn=None):
         self.passes.append([len(span.tokens) for span in spans])
-        return self.runner.forward(spans)
+        return self.runner.forward(spans, drawn)
 
 
-@pytest.fixture(scope="module")
-def model(tiny):
-    return load(tiny(), kv_mb=1)
+@pytest.fixture(scope="module", params=["step by step", "running ahead"])
+def model(tiny, request):
+    """The second is how a GPU is scheduled."""
+    return dataclasses.replace(load(tiny(), kv_mb=1), runs_ahead=request.param == "running ahead")
 
 
 @pytest.fixture
@@ -282,6 +284,7 @@ def test_greedy_drafts_and_their_limits(tiny, client):
 
 @pytest.mark.parametrize("sampling", [None, {"temperature": 1}])
 @pytest.mark.parametrize(("right", "wrong", "m"), [(0, 3, 5), (2, 2, 5), (4, 0, 5), (4, 0, 2)])
+@pytest.mark.parametrize("model", ["step by step"], indirect=True)
 def test_a_hint_saves_passes_and_changes_no_draft(recorded, sampling, right, wrong, m):
     client, passes = recorded
     call = positional("draft", "s", [], PROMPT, m=5, sampling=sampling, draws=[0.3] * 5)
@@ -292,6 +295,24 @@ def test_a_hint_saves_passes_and_changes_no_draft(recorded, sampling, right, wro
     assert len(passes) == max(1, m - right)
     assert client.call(verify("s", PROMPT + tokens[:m], [1])) == MISS
     assert client.call(verify("s", PROMPT + tokens[: m - 1], [1])) != MISS
+
+
+def test_running_ahead_changes_no_draft_and_waits_once(tiny, monkeypatch):
+    calls = [
+        positional("draft", "a", [], PROMPT, m=6, hint=[1, 2]),
+        positional("draft", "b", [], [3] * 15, m=4, sampling={}, draws=[0.3, 0.9, 0.1, 0.5]),
+        verify("c", [], [1, 2], [3], logprobs=2),
+        positional("draft", "d", [], [4], m=5, sampling={"top_p": 0.9}, noise_keys=[1, 2, 3, 4, 5]),
+        positional("draft", "e", [], [5], m=8, confidence_floors=[0, 1]),
+    ]
+    model, waits = load(tiny(), kv_mb=1), []
+    patient, eager = Client(model), Client(dataclasses.replace(model, runs_ahead=True))
+    expected = patient.send(*calls)
+    monkeypatch.setattr(decisions, "download", lambda *args: waits.append(1) or download(*args))
+    assert eager.send(*calls) == expected
+    assert len(waits) == 1
+    np.testing.assert_array_equal(eager.response.q_probs, patient.response.q_probs)
+    assert usage(eager) == usage(patient)
 
 
 @pytest.mark.parametrize(("length", "drafted"), [(254, 3), (256, 1)])
@@ -305,6 +326,7 @@ def test_drafts_are_sampled_from_the_published_rows(client):
     result = client.call(call)
     assert result["q_lengths"] == [32] * 3
     ids, probs = client.response.q_ids.reshape(3, 32), client.response.q_probs.reshape(3, 32)
-    picks = [Distribution.from_weights(ids[i], probs[i]).pick(draws[i]) for i in range(3)]
+    mass = probs.astype(float).cumsum(axis=1)
+    picks = [ids[i, np.argmax(mass[i] > draws[i] * mass[i, -1])] for i in range(3)]
     assert result["tokens"] == picks
     np.testing.assert_allclose(result["confidences"], 0.4 + 0.6 * probs.max(axis=1), rtol=1e-6)

@@ -11,10 +11,11 @@ import torch
 from scipy.special import softmax
 
 from sdcp_models.architecture import AttentionLayer
+from sdcp_models.batch import batch_of
 from sdcp_models.cpu import host
 from sdcp_models.cpu.attention import scratch_floats
 from sdcp_models.cpu.intrinsics import LANES, exp, floats, load, store
-from sdcp_models.cpu.layout import batch_of, from_blocked, program, to_blocked
+from sdcp_models.cpu.layout import GROUP_ROWS, from_blocked, program, to_blocked
 from sdcp_models.cpu.matrix import Arena, Matrix
 from sdcp_models.cpu.narrow import NarrowMatrix
 from sdcp_models.cpu.pool import Pool
@@ -118,7 +119,7 @@ def test_exp():
 def attend(team, pool, queries, keys, values, start, pages):
     blocked = [to_blocked(part.reshape(len(part), -1)) for part in (queries, keys, values)]
     target = np.empty_like(blocked[0])
-    batch = batch_of([Span([0] * len(queries), start, pages, 0)])
+    batch = batch_of([Span([0] * len(queries), start, pages, 0)], GROUP_ROWS)
     team.run(program(*pool.stages(0, *blocked, target)), batch, LARGE)
     return from_blocked(target).reshape(queries.shape)
 

@@ -70,8 +70,8 @@ def test_state_outside_attention_is_refused(tiny, monkeypatch):
 
 
 def test_a_fused_decoder_that_disagrees_is_not_used(tiny, monkeypatch):
-    stock = fused._rotary_table
-    monkeypatch.setattr(fused, "_rotary_table", lambda *args: stock(*args)[::-1].copy())
+    stock = fused.rotary_table
+    monkeypatch.setattr(fused, "rotary_table", lambda *args: stock(*args).flip(0))
     assert type(load(tiny(), kv_mb=1).runner) is GeneralRunner
 
 

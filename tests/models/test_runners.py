@@ -7,8 +7,9 @@ from transformers import AutoTokenizer
 
 from sdcp_models.cpu.fused import FusedRunner
 from sdcp_models.cpu.general import GeneralRunner
+from sdcp_models.cpu.layout import MAX_PASS_ROWS
 from sdcp_models.loading import load
-from sdcp_models.runner import MAX_PASS_ROWS, Span, forward_all
+from sdcp_models.runner import Span, forward_all
 from tests import tiny_models
 from tests.models.client import Client, speculate
 
@@ -61,7 +62,7 @@ def test_a_ragged_batch_matches_transformers(tiny, name, fuse):
     logits = model.runner.forward(
         [Span(b, 0, [5, 1], 3), Span(a[35:], 35, [4, 0, 2], 5), Span(c, 0, [3], 1)]
     )
-    for rows, tokens in zip(np.split(logits, [3, 8]), (b, a, c), strict=True):
+    for rows, tokens in zip(logits.split([3, 5, 1]), (b, a, c), strict=True):
         assert_close(rows, folder, tokens)
 
 

@@ -23,7 +23,6 @@ def model(tiny):
 @pytest.fixture
 def client(model):
     client = Client(dataclasses.replace(model, runner=(recorder := Recorder(model.runner))))
-    recorder.read_page, recorder.write_page = model.runner.read_page, model.runner.write_page
     client.passes = recorder.passes
     return client
 

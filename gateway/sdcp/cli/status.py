@@ -6,7 +6,7 @@ from typing import Any
 from sdcp.cli.common import AsJson, out, print_table, with_console
 from sdcp.cluster.home import Home
 
-_COLUMNS = ["name", "uri", "pid", "state", "load", "sessions", "restarts"]
+_COLUMNS = ["name", "uri", "pid", "state", "device", "load", "sessions", "restarts"]
 _CACHE_COLUMNS = ["cache level", "at", "MiB used", "of", "hit rate", "faults", "Mbit/s"]
 
 

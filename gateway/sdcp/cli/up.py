@@ -37,6 +37,13 @@ def up(
     draft: Annotated[
         list[str] | None, typer.Option(help="A draft model, or lookup. May repeat.")
     ] = None,
+    device: Annotated[
+        list[str] | None,
+        typer.Option(help="auto, cpu, cuda or cuda:N. May repeat: verifiers take them in turn."),
+    ] = None,
+    draft_device: Annotated[
+        list[str] | None, typer.Option(help="The same for drafters. Default: --device.")
+    ] = None,
     verifiers: Annotated[int | None, typer.Option(help="Default: 1.")] = None,
     drafters: Annotated[int | None, typer.Option(help="Default: one for each --draft.")] = None,
     routers: Annotated[int | None, typer.Option(help="Default: 1.")] = None,
@@ -54,6 +61,7 @@ def up(
     """Start a cluster on this machine and supervise it."""
     local = {"target": target, "drafts": draft or None, "verifiers": verifiers, "routers": routers}
     local |= {"drafters": drafters, "caches": caches, "etcd_nodes": etcd_nodes}
+    local |= {"devices": device or None, "draft_devices": draft_device or None}
     guards = api_guards(api_keys, tls_cert, tls_key, allow_unauthenticated)
     settings = load_config(config, {"local": local, "api": {"host": host, "port": port} | guards})
     if 0 < len(settings.local.drafter_models()) < len(settings.local.drafts):

@@ -106,6 +106,15 @@ class Api(Section):
         return f"http{'s' * bool(self.tls)}://{host}:{self.port}"
 
 
+def _device(text: str) -> str:
+    if not re.fullmatch(r"auto|cpu|cuda(:[0-9]+)?", text):
+        raise ValueError("a device is auto, cpu, cuda or cuda:N")
+    return text
+
+
+Device = Annotated[str, AfterValidator(_device)]
+
+
 class Local(Section):
     """What `sdcp up` starts."""
 
@@ -117,8 +126,10 @@ class Local(Section):
     caches: PositiveInt = 1
     etcd_nodes: PositiveInt = 1
     threads: NonNegativeInt = 0
-    target_kv_mb: PositiveInt = 2048
-    draft_kv_mb: PositiveInt = 256
+    target_kv_mb: PositiveInt | None = None
+    draft_kv_mb: PositiveInt | None = None
+    devices: Annotated[list[Device], Field(min_length=1)] = Field(default=["auto"])
+    draft_devices: list[Device] = Field(default=[])
 
     def drafter_models(self) -> list[str]:
         count = len(self.drafts) if self.drafters is None else self.drafters

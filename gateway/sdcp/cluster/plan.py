@@ -18,6 +18,7 @@ from sdcp.cluster.certs import Authority
 from sdcp.cluster.checkpoints import Checkpoint
 from sdcp.cluster.config import LOOKUP, Config, Etcd, Local, Triton
 from sdcp.cluster.home import Home, Member
+from sdcp.cluster.models import ModelServer, model_servers
 from sdcp.cluster.preflight import bind_briefly, check_port, find_etcd
 from sdcp.errors import UserError
 from sdcp.protocol.identity import Role
@@ -77,15 +78,18 @@ class Plan:
             store = config.store.model_copy(update={"location": location})
             self._add_gateway(f"cache-{number}", Role.CACHE, uri, store=store)
         target = checkpoints[local.target]
+        servers = model_servers(local, checkpoints)
+        tritons = {
+            (s.kind, s.number): self._add_triton(s, s.parameters(servers, local.threads))
+            for s in servers
+        }
         for number in range(1, local.verifiers + 1):
-            triton = self._add_triton("target", number, target, local.target_kv_mb, local.threads)
-            uri = self._new_uri()
+            uri, triton = self._new_uri(), tritons["target", number]
             self._add_gateway(f"verifier-{number}", Role.VERIFIER, uri, etcd=etcd, triton=triton)
         for number, name in enumerate(local.drafter_models(), start=1):
             source: dict[str, Any] = {"lookup_tokenizer": str(target.folder)}
             if name != LOOKUP:
-                draft, kv_mb = checkpoints[name], local.draft_kv_mb
-                source = {"triton": self._add_triton("draft", number, draft, kv_mb, local.threads)}
+                source = {"triton": tritons["draft", number]}
             self._add_gateway(f"drafter-{number}", Role.DRAFTER, self._new_uri(), **source)
         api_model = {"model": str(target.folder), "name": config.api.name or target.name}
         api = config.api.model_copy(update=api_model)
@@ -128,12 +132,10 @@ class Plan:
         command = [sys.executable, "-P", "-m", "sdcp", "serve", role, "--config", str(file)]
         self._add(name, role, uri, tls, command)
 
-    def _add_triton(
-        self, model: str, number: int, checkpoint: Checkpoint, kv_mb: int, threads: int
-    ) -> Triton:
+    def _add_triton(self, server: ModelServer, parameters: Mapping[str, object]) -> Triton:
+        model, number = server.kind, server.number
         name, port = f"triton-{model}-{number}", self._new_port()
         uri, repository = f"https://{HOST}:{port}", triton_repository(self._home, name)
-        parameters = {"model": checkpoint.folder, "kv_mb": kv_mb, "threads": threads}
         triton_server.write_repository(repository, model, parameters)
         tls = self._issue(f"triton-{model}", name, "triton", uri)
         command = triton_server.command(repository, self._home.run / "backends", port, tls)

@@ -14,6 +14,7 @@ from find_libpython import find_libpython
 from sdcp.cluster.checkpoints import Checkpoint, fetch
 from sdcp.cluster.config import LOOKUP, Config
 from sdcp.cluster.exposure import check_exposure
+from sdcp.cluster.models import ModelServer, model_servers
 from sdcp.errors import UserError
 
 SUPPORTED_PYTHONS = ((3, 11), (3, 12))
@@ -41,12 +42,8 @@ def prepare(config: Config) -> dict[str, Checkpoint]:
                 "smaller model of the target's family, or --draft lookup."
             )
     checkpoints = {name: fetch(name, weights=True) for name in tokenizers}
-    _check_memory(
-        [checkpoints[name] for name in models],
-        kv_mb=local.verifiers * local.target_kv_mb
-        + (len(models) - local.verifiers) * local.draft_kv_mb,
-        gateways=len(models) + local.routers + local.caches + 2,
-    )
+    gateways = len(models) + local.routers + local.caches + 2
+    _check_memory(model_servers(local, checkpoints), gateways)
     return checkpoints
 
 
@@ -95,10 +92,12 @@ def check_port(host: str, port: int, advice: str) -> str:
         ) from error
 
 
-def _check_memory(copies: list[Checkpoint], kv_mb: int, gateways: int) -> None:
+def _check_memory(servers: list[ModelServer], gateways: int) -> None:
     """What the cluster needs to start: only a quarter of each KV pool is resident by then."""
-    needed = sum(copy.weight_bytes + _TRITON_OVERHEAD_BYTES for copy in copies)
-    needed += (kv_mb << 20) // 4 + gateways * _GATEWAY_BYTES
+    needed = len(servers) * _TRITON_OVERHEAD_BYTES + gateways * _GATEWAY_BYTES
+    needed += sum(
+        s.checkpoint.weight_bytes + (s.kv_mb << 20) // 4 for s in servers if s.in_host_memory
+    )
     available = psutil.virtual_memory().available
     with suppress(OSError, ValueError):  # no such file, or "max", means no limit
         available = min(available, int(_CONTAINER_LIMIT.read_text("ascii")))

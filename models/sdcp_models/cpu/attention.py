@@ -6,6 +6,7 @@ A page holds, for each layer and KV head, keys as `[head_width][16 tokens]` and 
 
 import math
 
+from sdcp_models.batch import Batch
 from sdcp_models.cpu.intrinsics import (
     LANES,
     LINE_BYTES,
@@ -22,7 +23,7 @@ from sdcp_models.cpu.intrinsics import (
     splat,
     store,
 )
-from sdcp_models.cpu.layout import Batch, at
+from sdcp_models.cpu.layout import at
 from sdcp_models.pages import PAGE_TOKENS
 
 assert PAGE_TOKENS == LANES, "a page's scores are one vector"

@@ -2,6 +2,7 @@
 
 import math
 
+from sdcp_models.batch import Batch
 from sdcp_models.cpu.host import PANEL_COLUMNS, TILE_ROWS
 from sdcp_models.cpu.intrinsics import (
     LANES,
@@ -16,7 +17,7 @@ from sdcp_models.cpu.intrinsics import (
     splat,
     store,
 )
-from sdcp_models.cpu.layout import Batch, Output, at
+from sdcp_models.cpu.layout import Output, at
 from sdcp_models.cpu.tile import multiply_tile
 
 

@@ -6,15 +6,25 @@ from typing import Any
 import numpy as np
 import torch
 
+from sdcp_models.architecture import rotary_table
+from sdcp_models.batch import batch_of
 from sdcp_models.cpu.host import PANEL_COLUMNS
 from sdcp_models.cpu.intrinsics import LANES
-from sdcp_models.cpu.layout import Floats, Op, Output, batch_of, program, round_up, to_blocked
+from sdcp_models.cpu.layout import (
+    GROUP_ROWS,
+    MAX_PASS_ROWS,
+    Floats,
+    Op,
+    Output,
+    program,
+    round_up,
+    to_blocked,
+)
 from sdcp_models.cpu.matrix import Arena, Matrix
 from sdcp_models.cpu.modules import PackedLinear
-from sdcp_models.cpu.pool import Pool, PooledRunner
+from sdcp_models.cpu.pool import Pool
 from sdcp_models.cpu.team import Team
-from sdcp_models.runner import MAX_PASS_ROWS, Span
-from sdcp_models.sampling import Logits
+from sdcp_models.runner import Span, tokens_of
 
 Stage = dict[str, Any]
 
@@ -29,8 +39,10 @@ def is_llama_shaped(model: Any, pool: Pool) -> bool:
     )
 
 
-class FusedRunner(PooledRunner):
-    """Reads the same packed matrices as the general runner. Takes up to MAX_PASS_ROWS rows."""
+class FusedRunner:
+    """Reads the same packed matrices as the general runner."""
+
+    max_rows = MAX_PASS_ROWS
 
     def __init__(self, model: Any, pool: Pool, team: Team, context: int) -> None:
         # The program holds bare addresses into both.
@@ -40,7 +52,7 @@ class FusedRunner(PooledRunner):
         body, config, attention = model.model, model.config, pool.layers[0]
         self._embedding: Matrix = body.embed_tokens.matrix
         self._head: Matrix = model.lm_head.matrix
-        self._rotary = _rotary_table(body.rotary_emb, context)
+        self._rotary = rotary_table(body.rotary_emb, context).numpy()
         self._width = config.hidden_size
 
         arena = Arena()
@@ -68,15 +80,14 @@ class FusedRunner(PooledRunner):
             stage["width"] * stage["depth"] for stage in stages if "depth" in stage
         )
 
-    def forward(self, spans: Sequence[Span]) -> Logits:
-        batch = batch_of(spans)
-        tokens = [token for span in spans for token in span.tokens]
-        embedded = to_blocked(self._embedding.look_up(tokens))
+    def forward(self, spans: Sequence[Span], drawn: torch.Tensor | None = None) -> torch.Tensor:
+        batch = batch_of(spans, GROUP_ROWS)
+        embedded = to_blocked(self._embedding.look_up(tokens_of(spans, drawn)))
         self._hidden[: embedded.size] = embedded.ravel()
         logits = np.empty((len(batch.selected), self._head.width), np.float32)
         self._program["target"][-1] = logits.ctypes.data
         self._team.run(self._program, batch, batch.rows * self._row_multiplications)
-        return logits[:, : self._head.columns]
+        return torch.from_numpy(logits)[:, : self._head.columns]
 
     def _attention(self, index: int, layer: Any) -> list[Stage]:
         attention, overlaps = layer.self_attn, {"overlaps": True}
@@ -127,10 +138,3 @@ def _multiply(
 ) -> Stage:
     bias = None if linear.bias is None else linear.bias.numpy()
     return linear.matrix.stage(source, target, output) | {"bias": bias}
-
-
-def _rotary_table(rotary: Any, context: int) -> Floats:
-    """For each position, the model's own cosines and then its sines."""
-    cos, sin = rotary(torch.zeros(1), torch.arange(context)[None])
-    half = cos.shape[-1] // 2
-    return torch.cat([cos[0, :, :half], sin[0, :, :half]], dim=1).numpy()

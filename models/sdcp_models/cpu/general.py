@@ -8,31 +8,40 @@ import numpy as np
 import torch
 
 from sdcp_models.architecture import AttentionLayer, run_with_attention
+from sdcp_models.batch import Batch, batch_of
 from sdcp_models.cpu.intrinsics import LANES
-from sdcp_models.cpu.layout import Batch, Floats, batch_of, from_blocked, program, to_blocked
-from sdcp_models.cpu.pool import Pool, PooledRunner
+from sdcp_models.cpu.layout import (
+    GROUP_ROWS,
+    MAX_PASS_ROWS,
+    Floats,
+    from_blocked,
+    program,
+    to_blocked,
+)
+from sdcp_models.cpu.pool import Pool
 from sdcp_models.cpu.team import Team
-from sdcp_models.runner import Span
-from sdcp_models.sampling import Logits
+from sdcp_models.runner import Span, positions_of, tokens_of
 
 
-class GeneralRunner(PooledRunner):
+class GeneralRunner:
+    max_rows = MAX_PASS_ROWS
+
     def __init__(self, model: Any, pool: Pool, team: Team) -> None:
         self._model = model
         self._pool = pool
         self._team = team
 
-    def forward(self, spans: Sequence[Span]) -> Logits:
-        batch = batch_of(spans)
-        tokens = [token for span in spans for token in span.tokens]
-        positions = [span.start + i for span in spans for i in range(len(span.tokens))]
+    def forward(self, spans: Sequence[Span], drawn: torch.Tensor | None = None) -> torch.Tensor:
+        batch = batch_of(spans, GROUP_ROWS)
+        positions = positions_of(spans)
         visible = sum(positions)
         layers = count()
 
         def attend(_: AttentionLayer, *heads: torch.Tensor) -> torch.Tensor:
             return self._attend(next(layers), batch, visible, *heads)
 
-        return run_with_attention(self._model, attend, tokens, positions, batch.selected.tolist())
+        tables = map(torch.tensor, (tokens_of(spans, drawn), positions, batch.selected))
+        return run_with_attention(self._model, attend, *tables)
 
     def _attend(self, layer: int, batch: Batch, visible: int, *heads: torch.Tensor) -> torch.Tensor:
         queries, keys, values = map(_blocked_heads, heads)

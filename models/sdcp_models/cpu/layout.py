@@ -1,26 +1,25 @@
-"""The memory that Python and the kernels share: stages, rows and activations.
+"""The memory that Python and the kernels share: stages and activations.
 
 Activations are *blocked*: `[columns / 16][rows][16]` float32. A matrix product then finds any run
 of rows at fixed offsets from one pointer, and two threads never write to the same cache line.
 """
 
 import mmap
-from collections.abc import Sequence
 from contextlib import suppress
 from enum import IntEnum
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from sdcp_models.cpu.intrinsics import LANES, kernel
-from sdcp_models.runner import Span
 
 Floats = NDArray[np.float32]
 
 HUGE_PAGE_BYTES = 2 << 20
 GROUP_ROWS = 16
 """The most rows in a group, the unit of work for attention."""
+MAX_PASS_ROWS = 240
 
 
 class Op(IntEnum):
@@ -82,37 +81,7 @@ STAGE = np.dtype(
 )
 """One step of a program. Buffers are byte addresses, 0 for none; the builder keeps them alive."""
 
-GROUP = np.dtype([("row", "i8"), ("rows", "i8"), ("position", "i8"), ("first_page", "i8")])
-"""Consecutive rows of one span. `first_page` is where its pages start in `Batch.pages`."""
-
 Program = NDArray[np.void]
-
-
-class Batch(NamedTuple):
-    """The rows of one pass."""
-
-    rows: int
-    groups: NDArray[np.void]
-    pages: NDArray[np.int64]
-    selected: NDArray[np.int64]
-
-
-def batch_of(spans: Sequence[Span]) -> Batch:
-    rows = 0
-    groups: list[tuple[int, int, int, int]] = []
-    pages: list[int] = []
-    selected: list[int] = []
-    for span in spans:
-        length = len(span.tokens)
-        for first in range(0, length, GROUP_ROWS):
-            size = min(GROUP_ROWS, length - first)
-            groups.append((rows + first, size, span.start + first, len(pages)))
-        pages += span.pages
-        rows += length
-        selected += range(rows - span.logit_rows, rows)
-    return Batch(
-        rows, np.array(groups, GROUP), np.array(pages, np.int64), np.array(selected, np.int64)
-    )
 
 
 def program(*stages: dict[str, Any]) -> Program:

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from sdcp_models.batch import batch_of
 from sdcp_models.cpu.host import PANEL_COLUMNS
 from sdcp_models.cpu.intrinsics import LANES, LINE_BYTES
 from sdcp_models.cpu.layout import (
@@ -16,7 +17,6 @@ from sdcp_models.cpu.layout import (
     Op,
     Output,
     allocate,
-    batch_of,
     program,
     round_up,
     to_blocked,
@@ -29,7 +29,7 @@ _FORMATS: dict[torch.dtype, tuple[Format, type[np.generic]]] = {
     torch.float32: (Format.FLOAT32, np.float32),
     torch.int8: (Format.INT8, np.int8),
 }
-_NO_ROWS = batch_of([])
+_NO_ROWS = batch_of([], 1)
 _SLAB_BYTES = 256 << 20
 _PACKED_AT_ONCE = 8 * PANEL_COLUMNS
 

@@ -40,7 +40,14 @@ class Pool:
         self._memory[: int(_READY_SHARE * len(self._memory)) : mmap.PAGESIZE] = 0
         self.content_bytes = sum(map(_layer_bytes, layers))
 
-    def page(self, page: int) -> NDArray[np.uint8]:
+    def read(self, pages: Sequence[int]) -> list[NDArray[np.uint8]]:
+        return [self._page(page) for page in pages]
+
+    def write(self, pages: Sequence[int], contents: NDArray[np.uint8]) -> None:
+        for page, content in zip(pages, contents.reshape(len(pages), -1), strict=True):
+            self._page(page)[:] = content
+
+    def _page(self, page: int) -> NDArray[np.uint8]:
         return self._memory[page * self._page_bytes :][: self.content_bytes]
 
     def stages(
@@ -68,15 +75,3 @@ class Pool:
             shared | {"op": Op.STORE_KV, "source": keys, "values": values},
             shared | {"op": Op.ATTEND, "source": queries, "target": target},
         ]
-
-
-class PooledRunner:
-    """What the CPU runners share."""
-
-    _pool: Pool
-
-    def read_page(self, page: int) -> NDArray[np.uint8]:
-        return self._pool.page(page)
-
-    def write_page(self, page: int, content: NDArray[np.uint8]) -> None:
-        self._pool.page(page)[:] = content

@@ -18,6 +18,7 @@ import numba
 import numpy as np
 from numpy.typing import NDArray
 
+from sdcp_models.batch import Batch
 from sdcp_models.cpu.attention import attend, store_kv
 from sdcp_models.cpu.dense import multiply, normalize, select
 from sdcp_models.cpu.host import PANEL_COLUMNS, TILE_ROWS
@@ -31,7 +32,7 @@ from sdcp_models.cpu.intrinsics import (
     sched_yield,
     usleep,
 )
-from sdcp_models.cpu.layout import Batch, Op, Program, round_up
+from sdcp_models.cpu.layout import Op, Program, round_up
 
 _SPINS = 200
 _YIELDS = 2000

@@ -1,4 +1,4 @@
-"""The draft model: proposes tokens, with int8 weights."""
+"""The draft model: proposes tokens, with rounded weights."""
 
 from sdcp_models.triton_model import EngineModel
 

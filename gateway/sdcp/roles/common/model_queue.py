@@ -34,6 +34,8 @@ class ModelInfo:
     page_tokens: int
     page_bytes: int
     kv_format: str
+    device: str = "cpu"
+    runs_ahead: bool = False
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -103,8 +105,9 @@ class ModelQueue:
             await self._enqueue(ModelMessage(leftovers), 0)
         fields = (await self._enqueue(ModelMessage({"op": "info"}), 0)).fields
         digests = bytes.fromhex(fields["model"]), bytes.fromhex(fields["tokenizer"])
-        others = ("vocab", "context", "page_tokens", "page_bytes", "kv_format")
-        info = ModelInfo(*digests, **{name: fields[name] for name in others})
+        others: tuple[str, ...] = ("vocab", "context", "page_tokens", "page_bytes", "kv_format")
+        others += ("device", "runs_ahead")  # which an older model repository does not report
+        info = ModelInfo(*digests, **{name: fields[name] for name in others if name in fields})
         self._info = self._info or info
         self.pages_used, self._pool_tokens = fields["pages_used"], fields["pool_tokens"]
         self._pages_filled = self.pages_used + fields["pages_spare"]

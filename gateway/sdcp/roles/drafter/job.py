@@ -160,8 +160,11 @@ class Job:
         wanted = contract.max_new - progress.committed - 1
         limit = max(1, min(contract.m_max, self._m_cap, room, wanted))
         model = experience.round_model(progress.acceptance.alpha, self._cost)
-        floors = model.confidence_floors(limit)
-        m = len(floors) + 1
+        if self._drafter.queue.info.runs_ahead:  # it makes all m passes, so stopping saves nothing
+            m, floors = model.best_m(limit), list[float]()
+        else:
+            floors = model.confidence_floors(limit)
+            m = len(floors) + 1
         call: dict[str, Any] = {"op": "draft", "m": m, "stop": contract.stop, "sampling": None}
         call |= {"confidence_floors": floors, "hint": progress.lookup.guess()}
         if contract.rule != Rule.GREEDY:

@@ -1,0 +1,34 @@
+"""Checks and times the GPU path on seeded random weights. It downloads nothing."""
+
+import argparse
+import os
+import sys
+
+import torch
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m sdcp_models.gpu.check", description=__doc__)
+    parser.add_argument("--gpu", type=int, default=0, help="which one")
+    index = parser.parse_args().gpu
+    if count := torch.cuda.device_count():
+        if not 0 <= index < count:
+            parser.error(f"--gpu must be from 0 to {count - 1}")
+        device = torch.device("cuda", index)
+        torch.cuda.set_device(device)
+        print(f"{torch.cuda.get_device_name(device)}, torch {torch.__version__}")
+    else:
+        device = torch.device("cpu")
+        os.environ["TRITON_INTERPRET"] = "1"
+        print(
+            "No GPU was found. This is the reduced check: a small model, with the kernels in the "
+            "Triton language's interpreter.\nIt runs no CUDA graph, and measures no speed."
+        )
+    # Only now: the Triton language reads that variable when it is imported.
+    from sdcp_models.gpu.check.report import check_all
+
+    sys.exit(0 if check_all(device) else 1)
+
+
+if __name__ == "__main__":
+    main()

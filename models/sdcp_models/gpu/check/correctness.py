@@ -1,0 +1,144 @@
+"""Each check returns what it found and the most that it allows. Its docstring is its label."""
+
+import warnings
+from collections.abc import Callable
+from itertools import product
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from sdcp_models import decisions
+from sdcp_models.decisions import Decisions, Question, collect
+from sdcp_models.engine import Engine
+from sdcp_models.gpu.check.subject import TAIL, Subject, exchange
+from sdcp_models.pages import pages_for
+from sdcp_models.runner import Span, forward_all
+from sdcp_models.sampling import Profile
+
+Finding = tuple[float, float]
+
+
+def _pages(subject: Subject, number: int) -> list[int]:
+    """For one of four texts: interleaved with the others', and in falling order."""
+    count = pages_for(max(subject.shape.text_lengths))
+    return [4 * page + number for page in reversed(range(count))]
+
+
+def _head(subject: Subject, number: int) -> Span:
+    return Span(subject.texts[number][:-TAIL], 0, _pages(subject, number), 0)
+
+
+def _tail(subject: Subject, number: int, pages: list[int] | None = None) -> Span:
+    text = subject.texts[number]
+    return Span(text[-TAIL:], len(text) - TAIL, pages or _pages(subject, number), TAIL)
+
+
+def _run(subject: Subject, *spans: Span) -> Tensor:
+    return forward_all(subject.runner, spans)
+
+
+def _distance(first: Tensor, second: Tensor) -> float:
+    return float((first - second).abs().max())
+
+
+def reference(subject: Subject) -> Finding:
+    """Each text alone, against float32 transformers: logits differ by"""
+    logits = [
+        _run(subject, span(subject, number)) for number in range(3) for span in (_head, _tail)
+    ]
+    return _distance(torch.cat(logits), subject.expected), subject.tolerance
+
+
+def batching(subject: Subject) -> Finding:
+    """A prefill between two verifications in one pass: logits differ by"""
+    _run(subject, _head(subject, 0), _head(subject, 2))
+    whole = Span(subject.texts[1], 0, _pages(subject, 3), TAIL)
+    logits = _run(subject, _tail(subject, 0), whole, _tail(subject, 2))
+    return _distance(logits, subject.expected), subject.tolerance
+
+
+def rollback(subject: Subject) -> Finding:
+    """After a wrong turn that is rolled back: logits differ by"""
+    tail = _tail(subject, 1)
+    _run(subject, _head(subject, 1))
+    straight = _run(subject, tail)
+    _run(subject, Span([1] * (TAIL + 3), tail.start, tail.pages, 0))
+    return _distance(_run(subject, tail), straight), 0
+
+
+def graphs(subject: Subject) -> Finding:
+    """Every bucket, full and with a row of padding, against eager mode: logits differ by"""
+    runner, text, pages = subject.runner, subject.texts[0], _pages(subject, 0)
+    recorded, distances = runner.graphs, []
+    sizes = {size - spare for size in recorded for spare in (0, 1)} - {0}
+    _run(subject, _head(subject, 0))
+    for rows in sorted(size for size in sizes if size <= subject.shape.largest_graph):
+        span = Span(text[:rows], len(text) // 2, pages, rows)
+        replayed = _run(subject, span)
+        runner.graphs = {}
+        distances.append((replayed - _run(subject, span)).abs().max())
+        runner.graphs = recorded
+    return float(torch.stack(distances).max()), subject.tolerance
+
+
+def moved_pages(subject: Subject) -> Finding:
+    """On pages that have been to the host and back: logits differ by"""
+    pool, head, elsewhere = subject.model.pool, _head(subject, 1), _pages(subject, 3)[::-1]
+    _run(subject, head)
+    count = pages_for(len(head.tokens))
+    pool.write(elsewhere[:count], np.concatenate(pool.read(head.pages[:count])))
+    moved = _run(subject, _tail(subject, 1, elsewhere))
+    return _distance(moved, _run(subject, _tail(subject, 1))), 0
+
+
+def sampling(subject: Subject) -> Finding:
+    """Every rule and profile, against the CPU on the same logits: tokens that differ,"""
+    methods = [getattr(decisions, n) for n in dir(decisions) if n.startswith(("verify_", "draft_"))]
+    profiles = Profile(), Profile(temperature=0.7, top_k=50), Profile(top_p=0.9)
+    rng, questions = np.random.default_rng(0), []
+    logits = subject.expected.repeat(len(methods), 1)
+    settings = product(methods, profiles, range(len(subject.expected) // len(profiles)))
+    for (method, profile, _), best in zip(settings, logits.argmax(1).tolist(), strict=True):
+        draws = rng.random(), int(rng.integers(2**63)), best, rng.random()
+        q = np.array([best, best ^ 1]), np.array([0.2, 0.8])
+        questions.append(Question(method, profile, *draws, *q, logprobs=2))
+    ours, cpus = (collect([Decisions(on, questions)], on.device) for on in (logits, logits.cpu()))
+    return sum(a["token"] != b["token"] for a, b in zip(ours, cpus, strict=True)), 0
+
+
+def speculation(subject: Subject) -> Finding:
+    """Greedy rounds of drafting and verifying: a token falls short of the reference's best by"""
+    engine, text, keep = Engine(subject.model), list(subject.texts[2]), 0
+    for _ in range(3):
+        engine.execute([drafted := exchange("drafter", text, max(0, keep - 1), m=3)])
+        draft = drafted.result["tokens"]
+        engine.execute([verified := exchange("target", text, keep, draft=draft, rule=1)])
+        text += [*draft[: verified.result["accepted"]], verified.result["token"]]
+        keep = len(text) - 1
+    output = text[len(subject.texts[2]) :]
+    rows = subject.reference(text[:-1], len(output))
+    shortfalls = rows.amax(1) - rows[range(len(output)), output]
+    return float(shortfalls.max()), 2 * subject.tolerance
+
+
+def synchronisations(subject: Subject) -> Finding:
+    """A call that drafts, samples and verifies waits for the device this often:"""
+    text, profile = subject.texts[2], Profile(top_k=50, top_p=0.9)
+    calls = [
+        exchange("a", text, 0, m=3, sampling=profile, draws=[0.5] * 3),
+        exchange("b", text, 0, draft=[], rule=2, sampling=profile, token_draws=[0.5], logprobs=2),
+        exchange("c", text, 0, m=2),
+        exchange("d", text, 0, draft=[1], rule=65280, noise_keys=[1, 2]),
+    ]
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        torch.cuda.set_sync_debug_mode("warn")
+        Engine(subject.model).execute(calls)
+        torch.cuda.set_sync_debug_mode("default")
+    return sum("called a synchronizing" in str(warning.message) for warning in caught), 1
+
+
+Check = Callable[[Subject], Finding]
+CHECKS: list[Check] = [reference, batching, rollback, graphs, moved_pages, speculation]
+GPU_CHECKS: list[Check] = [sampling, synchronisations]

@@ -1,0 +1,122 @@
+"""Models with seeded random weights, and what stock transformers makes of them."""
+
+from collections.abc import Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from hashlib import sha256
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from transformers import AutoModelForCausalLM, LlamaConfig
+
+from sdcp_models.calls import Draft, Exchange, Verify
+from sdcp_models.errors import ModelError
+from sdcp_models.gpu.fused import FusedRunner
+from sdcp_models.gpu.placement import place
+from sdcp_models.options import Options
+
+TAIL = 8
+"""Logits are compared on the last tokens of each text."""
+
+
+@dataclass(frozen=True, slots=True)
+class Shape:
+    name: str
+    settings: dict[str, Any]
+    text_lengths: tuple[int, int, int] = (1300, 75, 11)
+    largest_graph: int = 256
+    kv_mb: float = 1024
+    dtype: torch.dtype = torch.bfloat16
+    aims: dict[str, float] = field(default_factory=dict)
+    """In reads of the weights."""
+
+
+def _llama(vocab: int, hidden: int, mlp: int, layers: int, heads: int) -> dict[str, Any]:
+    sizes = {"vocab_size": vocab, "hidden_size": hidden, "intermediate_size": mlp}
+    sizes |= {"num_hidden_layers": layers, "num_attention_heads": heads}
+    return sizes | {"num_key_value_heads": -(-heads // 4), "max_position_embeddings": 8192}
+
+
+REAL_SHAPES = (
+    Shape(
+        "The shape of Llama 3.2 1B",
+        _llama(128256, 2048, 8192, 16, 32) | {"tie_word_embeddings": True},
+        aims={"draft step, greedy": 2},
+    ),
+    Shape(
+        "The shape of Llama 3.1 8B",
+        _llama(128256, 4096, 14336, 32, 32),
+        aims={"verify 5 rows": 1.4},
+    ),
+)
+# In fp16, because the interpreter truncates to bf16 where a GPU rounds.
+SMALL_SHAPE = Shape("A small Llama", _llama(300, 64, 96, 2, 2), (12, 18, 9), 4, 1, torch.float16)
+
+
+class Subject:
+    def __init__(self, shape: Shape, device: torch.device) -> None:
+        self.shape = shape
+        self._stock = stock = _random_model(shape, device)
+        self.model = place(stock, stock.config.vocab_size, device, Options(shape.kv_mb))
+        if not isinstance(self.model.runner, FusedRunner):
+            raise ModelError("the fused runner disagrees with transformers")
+        self.runner = self.model.runner
+        stock.set_attn_implementation("eager")
+        looked_up = 0 if stock.config.tie_word_embeddings else stock.lm_head.weight.nbytes
+        self.bytes_read = self.model.weight_bytes - looked_up
+
+        rng = np.random.default_rng(0)
+        self.texts = [rng.integers(self.model.vocab, size=n).tolist() for n in shape.text_lengths]
+        self.expected = torch.cat([self.reference(text, TAIL) for text in self.texts])
+        rounded = torch.cat([self._stock_logits(text, TAIL) for text in self.texts])
+        self.tolerance = 1.5 * float((rounded - self.expected).abs().max())
+        """Half as much again as the error of stock transformers in 16 bits."""
+
+    def reference(self, tokens: Sequence[int], rows: int) -> Tensor:
+        """In float32, one matrix at a time, so that it needs no room for a second model."""
+        originals = {}
+
+        def widen(module: nn.Module, *_: object) -> None:
+            for parameter in module.parameters():
+                originals[parameter], parameter.data = parameter.data, parameter.data.float()
+
+        def restore(module: nn.Module, *_: object) -> None:
+            for parameter in module.parameters():
+                parameter.data = originals.pop(parameter)
+
+        with ExitStack() as hooks:
+            for module in self._stock.modules():
+                if not list(module.children()):
+                    hooks.enter_context(module.register_forward_pre_hook(widen))
+                    hooks.enter_context(module.register_forward_hook(restore))
+            return self._stock_logits(tokens, rows)
+
+    def _stock_logits(self, tokens: Sequence[int], rows: int) -> Tensor:
+        ids = torch.tensor([tokens], device=self.model.device)
+        logits: Tensor = self._stock(ids, use_cache=False, logits_to_keep=rows).logits[0]
+        return logits.float()
+
+
+def exchange(session: str, text: list[int], keep: int, **fields: Any) -> Exchange:
+    """A `draft` call if `fields` has an m, and otherwise a `verify` call."""
+    prefix = sha256(np.asarray(text[:keep], "<i4").tobytes()).hexdigest()
+    fields |= {"session": session, "keep": keep, "prefix": prefix, "tokens": text[keep:]}
+    return Exchange(Draft(op="draft", **fields) if "m" in fields else Verify(op="verify", **fields))
+
+
+def _random_model(shape: Shape, device: torch.device) -> Any:
+    """Scaled so that every layer matters, and logits spread over several units."""
+    with device:
+        model = AutoModelForCausalLM.from_config(  # type: ignore[no-untyped-call]
+            LlamaConfig(**shape.settings), dtype=shape.dtype, attn_implementation="eager"
+        )
+    generator = torch.Generator(device).manual_seed(0)
+    for name, parameter in model.requires_grad_(False).named_parameters():
+        if parameter.ndim == 1:
+            parameter.normal_(1, 0.1, generator=generator)
+        else:
+            gain = 1 if "layers" in name else 3
+            parameter.normal_(0, gain / parameter.shape[1] ** 0.5, generator=generator)
+    return model.eval()

@@ -1,0 +1,56 @@
+"""Puts a transformers model on a GPU or, for tests, on the Triton language's interpreter."""
+
+from functools import partial
+from typing import Any
+
+import torch
+
+from sdcp_models.architecture import take_over_attention
+from sdcp_models.gpu.fused import FusedRunner, is_llama_shaped, join_layers
+from sdcp_models.gpu.general import GeneralRunner
+from sdcp_models.gpu.graphs import on_device
+from sdcp_models.gpu.memory import Memory, working_bytes
+from sdcp_models.gpu.pool import LAYOUT, Pool, page_bytes
+from sdcp_models.options import Options
+from sdcp_models.pages import PAGE_TOKENS, pages_in
+from sdcp_models.runner import LoadedModel
+from sdcp_models.trial import Trial
+
+# Stock transformers rounds to 16 bits after every step, so it is itself this far from the truth.
+_TOLERANCE_IN_16_BITS = 0.1
+
+
+def place(model: Any, vocab: int, device: torch.device, options: Options) -> LoadedModel:
+    """The weights and the KV keep the model's type."""
+    config, dtype = model.config.get_text_config(), model.dtype
+    weights = sum(parameter.nbytes for parameter in model.parameters())
+    working = working_bytes(config.vocab_size)
+    with on_device(device):
+        if model.device != device:
+            Memory.of(device).check_weights(weights, working)
+        model.requires_grad_(False).to(device)
+        trial = Trial(model, vocab, device, 1e-3 if dtype.itemsize > 2 else _TOLERANCE_IN_16_BITS)
+        layers = take_over_attention(model, device)
+        joined = join_layers(model) if options.fuse and is_llama_shaped(model) else None
+
+        size = page_bytes(layers, dtype)
+        if device.type == "cuda":
+            pages = Memory.of(device).pool_pages(options, weights, working, size)
+        else:
+            pages = pages_in(options.kv_mb, size)
+        context = min(config.max_position_embeddings, pages * PAGE_TOKENS)
+        pool = Pool(layers, pages, dtype, device)
+        fuse = partial(FusedRunner, model, joined, pool, context) if joined else None
+        runner = trial.choose(GeneralRunner(model, pool), fuse)
+    return LoadedModel(
+        runner=runner,
+        pool=pool,
+        device=device,
+        runs_ahead=True,
+        vocab=vocab,
+        context=context,
+        pages_total=pages,
+        weight_bytes=weights,
+        page_bytes=size,
+        kv_format=f"{LAYOUT}/{str(dtype).removeprefix('torch.')}",
+    )
