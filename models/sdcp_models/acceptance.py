@@ -43,7 +43,12 @@ def speculative_sampling(
 
 def shared_noise(p: Tensor, draft: Tensor, keys: Tensor) -> tuple[Tensor, Tensor]:
     """Rule 65280. The draft decides only how many of the target's own picks one pass yields."""
-    return greedy(perturbed(p, torch.arange(p.shape[1], device=p.device), keys), draft)
+    ids = torch.arange(p.shape[1], device=p.device)
+    if p.is_cpu and not (possible := p.amax(0) > 0).all() and possible.any():
+        ids = ids[possible]  # the noise is dear, and a filter leaves few tokens
+        p = p.index_select(1, ids)
+    best = ids[perturbed(p, ids, keys).max(1).indices]
+    return best == draft, best
 
 
 def accepts(p_token: Tensor, q_token: Tensor, draws: Tensor) -> Tensor:

@@ -1,12 +1,11 @@
 """Sampling profiles (section 4.1 of the draft), applied to rows of float32 logits.
 
-Nothing here branches on a tensor's values, so a GPU is never waited for.
+Only on a CPU does anything here branch on a tensor's values, so a GPU is never waited for.
 """
 
 from collections.abc import Sequence
 from typing import Annotated
 
-import numpy as np
 import torch
 from pydantic import BaseModel, ConfigDict, Field
 from torch import Tensor
@@ -18,6 +17,8 @@ PUBLISHED_TOKENS = 32
 
 LEAST_LOGPROB = -9999.0
 """JSON has no minus infinity."""
+
+_USUAL_NUCLEUS = 256
 
 
 class Profile(BaseModel):
@@ -65,12 +66,23 @@ def distributions(logits: Tensor, profiles: Sequence[Profile]) -> Tensor:
     rows = _Profiles(logits, profiles)
     weights = rows.weights(logits)
     if rows.has_top_p or rows.largest_top_k:
-        ranked = _descending(logits)
-        kept = rows.kept(ranked)
-        least = ranked.gather(1, kept - 1)
+        kept, least = _cut(logits, rows)
         above, tied = logits > least, logits == least
         weights *= above | (tied & (tied.cumsum(1) <= kept - above.sum(1, keepdim=True)))
     return weights.div_(weights.sum(1, keepdim=True))
+
+
+def _cut(logits: Tensor, rows: _Profiles) -> tuple[Tensor, Tensor]:
+    """How many tokens each row keeps, and the logit of the last."""
+    vocab = logits.shape[1]
+    # A nucleus is usually small, but only a CPU can afford to look whether it was.
+    guess = (_USUAL_NUCLEUS if logits.is_cpu else vocab) if rows.has_top_p else 0
+    for count in (min(vocab, max(guess, rows.largest_top_k)), vocab):
+        ranked = logits.topk(count).values
+        kept = rows.kept(ranked)
+        if not logits.is_cpu or (kept != count + 1).all():
+            break
+    return kept, ranked.gather(1, kept.clamp(max=count) - 1).where(kept <= count, -torch.inf)
 
 
 def published_rows(logits: Tensor, profiles: Sequence[Profile]) -> tuple[Tensor, Tensor]:
@@ -110,9 +122,3 @@ def _best(logits: Tensor, count: int) -> Tensor:
     ordered = bits ^ ((bits >> 31) & 0x7FFFFFFF)
     keys = (ordered.long() << 32) - torch.arange(logits.shape[1], device=logits.device)
     return keys.topk(min(count, logits.shape[1])).indices
-
-
-def _descending(logits: Tensor) -> Tensor:
-    if logits.is_cpu:  # NumPy's sort is vectorised, and torch's is not
-        return torch.from_numpy(np.sort(logits.numpy())).flip(1)
-    return logits.sort(1, descending=True).values
