@@ -47,7 +47,7 @@ gpu-check: ## Check and time the GPU path; without a GPU, a reduced check
 	@PYTHONPATH=models:$$PYTHONPATH $(or $(wildcard $(BIN)/python),$(PYTHON),python3) -m sdcp_models.gpu.check $(ARGS)
 
 test: $(INSTALLED) ## Run the whole test suite
-	@scripts/install-seaweedfs $(BIN)
+	@scripts/install-test-tools $(BIN)
 	$(BIN)/pytest --numprocesses 2 --dist loadgroup $(ARGS)
 
 lint: $(INSTALLED) ## Run ruff, mypy and the import rules

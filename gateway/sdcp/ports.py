@@ -41,7 +41,14 @@ class Transport(Protocol):
     async def send(self, base_uri: str, request: Request, timeout_s: float) -> Response: ...
 
 
-class Gateway(Protocol):
+class Monitored(Protocol):
+    def fit(self) -> bool:
+        """Whether it can take new work."""
+
+    def set_gauges(self) -> None: ...
+
+
+class Gateway(Monitored, Protocol):
     """A role, as the server that hosts it sees it."""
 
     def start(self) -> None: ...

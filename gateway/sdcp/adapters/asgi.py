@@ -9,6 +9,7 @@ from collections.abc import Awaitable, Callable
 from typing import Any
 from urllib.parse import parse_qsl
 
+from sdcp import metrics
 from sdcp.ports import Gateway, Request, Response
 from sdcp.protocol import problems
 from sdcp.protocol.identity import Peer, Role
@@ -39,8 +40,10 @@ def identify(certificate_header: str) -> Peer:
 
 
 class Application:
-    def __init__(self, build: Callable[[], Gateway], base_path: str, max_body_bytes: int) -> None:
-        self._build = build
+    def __init__(
+        self, start: Callable[[], Awaitable[Gateway]], base_path: str, max_body_bytes: int
+    ) -> None:
+        self._start = start
         self._base_path = base_path.rstrip("/") + "/"
         self._max_body_bytes = max_body_bytes
         self._in_flight = 0
@@ -59,6 +62,7 @@ class Application:
             response = Response.of_problem(problems.Problem("internal error"))
         finally:
             self._in_flight -= 1
+        metrics.responses.labels(response.status).inc()
         headers = [(b"content-type", response.content_type.encode())] if response.body else []
         if response.status in (429, 503):
             headers.append((b"retry-after", b"1"))
@@ -68,8 +72,7 @@ class Application:
     async def _live(self, receive: Receive, send: Send) -> None:
         await receive()
         try:
-            self._gateway = self._build()  # here, because gRPC channels belong to their loop
-            self._gateway.start()
+            self._gateway = await self._start()  # here, because gRPC channels belong to their loop
         except Exception:
             log.exception("the gateway could not start")
             os._exit(1)

@@ -1,12 +1,18 @@
 """The module that Envoy imports once `sdcp serve` has become it."""
 
 import os
-from functools import partial
 from urllib.parse import urlsplit
 
 from sdcp.adapters.asgi import Application
-from sdcp.cli.wiring import CONFIG_VARIABLE, ROLE_VARIABLE, build_gateway, start_logging
+from sdcp.cli.wiring import (
+    CONFIG_VARIABLE,
+    ROLE_VARIABLE,
+    build_gateway,
+    start_logging,
+    start_monitor,
+)
 from sdcp.cluster.config import Config, required
+from sdcp.ports import Gateway
 from sdcp.protocol.identity import Role
 from sdcp.roles.cache.service import MAX_OBJECT_BYTES
 
@@ -15,8 +21,17 @@ MAX_MESSAGE_BYTES = 1 << 20  # an opening record must fit in one etcd request
 start_logging()
 _role = Role(os.environ[ROLE_VARIABLE])
 _config = Config.model_validate_json(os.environ[CONFIG_VARIABLE])
+
+
+async def _start() -> Gateway:
+    gateway = build_gateway(_role, _config)
+    gateway.start()
+    await start_monitor(_role, _config, gateway)
+    return gateway
+
+
 application = Application(
-    partial(build_gateway, _role, _config),
+    _start,
     base_path=urlsplit(required(_config.uri, "uri")).path,
     max_body_bytes=MAX_OBJECT_BYTES if _role == Role.CACHE else MAX_MESSAGE_BYTES,
 )

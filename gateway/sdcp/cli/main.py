@@ -6,7 +6,20 @@ from typing import cast
 
 import typer
 
-from sdcp.cli import audit, bench, certs, chat, down, generate, logs, serve, sessions, status, up
+from sdcp.cli import (
+    audit,
+    bench,
+    certs,
+    chat,
+    down,
+    generate,
+    logs,
+    scale,
+    serve,
+    sessions,
+    status,
+    up,
+)
 from sdcp.errors import UserError
 from sdcp.protocol.problems import Problem
 
@@ -15,7 +28,15 @@ app = typer.Typer(
     no_args_is_help=True,
     pretty_exceptions_enable=False,
 )
-for command in (up.up, down.down, status.status, logs.logs, generate.generate, chat.chat):
+for command in (
+    up.up,
+    down.down,
+    scale.scale,
+    status.status,
+    logs.logs,
+    generate.generate,
+    chat.chat,
+):
     app.command()(command)
 app.command()(bench.bench)
 app.add_typer(sessions.app, name="sessions")

@@ -17,6 +17,7 @@ from sdcp.cli.wiring import (
     build_node,
     check_settings,
     start_logging,
+    start_monitor,
 )
 from sdcp.cluster.checkpoints import fetch
 from sdcp.cluster.config import Config, load_config, required
@@ -38,6 +39,7 @@ def serve(
     config: ConfigFile = None,
     uri: Annotated[str | None, typer.Option(help="This gateway's base URI.")] = None,
     listen: Annotated[str | None, typer.Option(help="HOST:PORT. Default: the URI's.")] = None,
+    metrics: Annotated[str | None, typer.Option(help="HOST:PORT for metrics and probes.")] = None,
     router: Annotated[list[str] | None, typer.Option(help="A router's URI. May repeat.")] = None,
     cache: Annotated[list[str] | None, typer.Option(help="A cache's URI. May repeat.")] = None,
     triton: Annotated[str | None, typer.Option(help="Triton's gRPC HOST:PORT.")] = None,
@@ -48,6 +50,7 @@ def serve(
 ) -> None:
     """Run one gateway in the foreground. SIGTERM hands its sessions on, then stops it."""
     flags = {"uri": uri, "listen": listen, "routers": router or None, "caches": cache or None}
+    flags["metrics"] = metrics
     guards = api_guards(api_keys, tls_cert, tls_key, allow_unauthenticated)
     settings = load_config(config, flags | {"triton": {"address": triton}, "api": guards})
     check_settings(Role(role), settings)
@@ -57,6 +60,9 @@ def serve(
     if role == Served.FRONTEND:
         check_exposure(settings.api, host)
     ip = check_port(host, port, "pass another address with --listen")
+    if settings.metrics:
+        monitor = urlsplit(f"//{settings.metrics}")
+        check_port(monitor.hostname or "", monitor.port or 0, "pass another with --metrics")
     if role == Served.FRONTEND:
         start_logging()
         asyncio.run(_serve_api(settings, ip, port))
@@ -93,5 +99,6 @@ async def _serve_api(settings: Config, host: str, port: int) -> None:
     await runner.setup()
     tls = server_context(settings.api)
     await web.TCPSite(runner, host, port, ssl_context=tls, backlog=1024).start()
+    await start_monitor(Role.FRONTEND, settings, api)
     await stop.wait()
     await runner.cleanup()

@@ -1,6 +1,7 @@
 """`sdcp up`."""
 
 import asyncio
+import logging
 import subprocess
 import sys
 import time
@@ -21,7 +22,6 @@ from sdcp.cli.common import (
     err,
     out,
 )
-from sdcp.cli.wiring import start_logging
 from sdcp.cluster import preflight
 from sdcp.cluster.config import Config, load_config
 from sdcp.cluster.home import Home
@@ -72,13 +72,13 @@ def up(
             remove_orphans(home, left_behind.members)
         checkpoints = preflight.prepare(settings)
         if not detach:
-            start_logging()
+            logging.basicConfig(format="%(asctime)s %(message)s")
             with _progress(settings, "Ctrl-C stops it.") as show:
                 asyncio.run(supervise(home, Plan(home, settings, checkpoints), show))
             return
     # By folder, so that the supervisor does not ask the hub again.
     folders = {name: str(checkpoint.folder) for name, checkpoint in checkpoints.items()}
-    drafts = [folders.get(name, name) for name in settings.local.drafter_models()]
+    drafts = [folders.get(name, name) for name in settings.local.drafts]
     pinned = {"target": folders[settings.local.target], "drafts": drafts}
     api = settings.api.model_copy(update={"name": settings.api.name or settings.local.target})
     local_settings = settings.local.model_copy(update=pinned)

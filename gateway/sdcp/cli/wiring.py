@@ -7,14 +7,16 @@ from urllib.parse import urlsplit
 
 from cryptography import x509
 from cryptography.x509.oid import NameOID
+from pythonjsonlogger.json import JsonFormatter
 
 from sdcp.adapters.etcd import EtcdStore
 from sdcp.adapters.http_client import Http2Transport
+from sdcp.adapters.monitor import Monitor
 from sdcp.adapters.tls import TlsFiles
-from sdcp.cluster.config import Config, required
+from sdcp.cluster.config import Config, Etcd, Triton, required
 from sdcp.cluster.home import Home
 from sdcp.errors import UserError
-from sdcp.ports import Gateway, Model, ObjectStore
+from sdcp.ports import Gateway, Model, Monitored, ObjectStore
 from sdcp.protocol.identity import Role
 from sdcp.roles.cache.service import Cache
 from sdcp.roles.common.commit_log import CommitLogs
@@ -38,8 +40,29 @@ _NEEDS = {
 
 
 def start_logging() -> None:
-    logging.basicConfig(level=logging.WARNING, format="%(asctime)s %(levelname)s %(message)s")
+    """One JSON object a line, so that no peer's text can forge a line."""
+    handler = logging.StreamHandler()
+    names = {"levelname": "level", "name": "logger"}
+    handler.setFormatter(JsonFormatter([*names, "message"], rename_fields=names, timestamp="time"))
+    logging.basicConfig(level=logging.WARNING, handlers=[handler])
+    logging.captureWarnings(True)
     logging.getLogger("sdcp").setLevel(logging.INFO)
+
+
+async def start_monitor(role: Role, config: Config, gateway: Monitored) -> None:
+    if config.metrics is None:
+        return
+    certificates = {"api": config.api.tls.cert} if role == Role.FRONTEND and config.api.tls else {}
+    for use, files in _mutual_tls(config).items():
+        certificates |= {use: files.cert, f"{use}_ca": files.ca}
+    address = urlsplit(f"//{config.metrics}")
+    await Monitor(role, gateway, certificates).listen(address.hostname or "", address.port or 0)
+
+
+def _mutual_tls(config: Config) -> dict[str, TlsFiles]:
+    links: dict[str, Config | Etcd | Triton | None]
+    links = {"gateway": config, "etcd": config.etcd, "triton": config.triton}
+    return {use: link.tls for use, link in links.items() if link and link.tls}
 
 
 def check_settings(role: Role, config: Config) -> None:
@@ -48,9 +71,8 @@ def check_settings(role: Role, config: Config) -> None:
         required(getattr(config, setting), setting)
     if role == Role.DRAFTER:
         required(config.triton or config.lookup_tokenizer, "triton or lookup_tokenizer")
-    for files in (tls, config.etcd and config.etcd.tls, config.triton and config.triton.tls):
-        if files:
-            _check_readable(files)
+    for files in _mutual_tls(config).values():
+        _check_readable(files)
     certificate = x509.load_pem_x509_certificate(tls.cert.read_bytes())
     units = certificate.subject.get_attributes_for_oid(NameOID.ORGANIZATIONAL_UNIT_NAME)
     uris = [

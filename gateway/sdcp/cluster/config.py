@@ -143,6 +143,7 @@ class Config(BaseSettings):
     name: Annotated[str, Field(pattern=r"^[A-Za-z0-9_-]+$")] = "local"
     uri: BaseUri | None = None
     listen: HostPort | None = None
+    metrics: HostPort | None = None
     routers: list[BaseUri] = []
     caches: list[BaseUri] = []
     verifiers: list[BaseUri] = []

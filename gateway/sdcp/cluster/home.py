@@ -1,6 +1,7 @@
 """$SDCP_HOME: where a local cluster keeps its state, and how other commands find it."""
 
 import fcntl
+import json
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -13,6 +14,13 @@ import psutil
 from pydantic import BaseModel
 
 from sdcp.errors import UserError
+
+
+def replace_file(path: Path, text: str) -> None:
+    """A reader sees the old content or the new."""
+    draft = path.with_suffix(".new")
+    draft.write_text(text, encoding="utf-8")
+    draft.replace(path)
 
 
 class ProcessId(BaseModel):
@@ -44,6 +52,7 @@ class Member(BaseModel):
     uri: str
     cert: Path
     key: Path
+    metrics: str | None = None
     process: ProcessId | None = None
     restarts: int = 0
 
@@ -117,9 +126,13 @@ class Home:
         return state
 
     def write_state(self, state: RunState) -> None:
-        draft = self.run / "state.json.new"
-        draft.write_text(state.model_dump_json(indent=1), encoding="utf-8")
-        draft.replace(self.run / "state.json")
+        replace_file(self.run / "state.json", state.model_dump_json(indent=1))
+        targets = [
+            {"targets": [member.metrics], "labels": {"instance": member.name}}
+            for member in state.members
+            if member.metrics
+        ]
+        replace_file(self.run / "prometheus-targets.json", json.dumps(targets, indent=1))
 
     def clear_state(self) -> None:
         (self.run / "state.json").unlink(missing_ok=True)

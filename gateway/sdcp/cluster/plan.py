@@ -19,7 +19,7 @@ from sdcp.cluster.checkpoints import Checkpoint
 from sdcp.cluster.config import LOOKUP, Config, Etcd, Local, Triton
 from sdcp.cluster.home import Home, Member
 from sdcp.cluster.models import ModelServer, model_servers
-from sdcp.cluster.preflight import bind_briefly, check_port, find_etcd
+from sdcp.cluster.preflight import bind_briefly, check_memory, check_port, find_etcd
 from sdcp.errors import UserError
 from sdcp.protocol.identity import Role
 
@@ -27,6 +27,7 @@ HOST = "127.0.0.1"
 # Below the ephemeral range, so that no outgoing connection takes the port of a restarting child.
 _PORTS = range(20000, 32000)
 OPERATOR_URI = "https://operator.invalid"
+_MODEL_OF = {Role.VERIFIER: "target", Role.DRAFTER: "draft"}
 
 
 @dataclass(frozen=True, slots=True)
@@ -64,12 +65,13 @@ class Plan:
         shutil.rmtree(home.run, ignore_errors=True)
         home.run.mkdir()
         triton_server.write_backends(home.run / "backends")
-        local = config.local
-        etcd = self._add_etcd(local.etcd_nodes)
+        self._local = local = config.local
+        self._checkpoints = checkpoints
+        self._etcd = etcd = self._add_etcd(local.etcd_nodes)
         routers = [self._new_uri() for _ in range(local.routers)]
         caches = [self._new_uri() for _ in range(local.caches)]
-        shared = {"routers": routers, "caches": caches, "listen": None, "local": Local()}
-        self._shared = config.model_copy(update=shared)
+        shared = {"routers": routers, "caches": caches, "local": Local()}
+        self._shared = config.model_copy(update=shared | {"listen": None, "metrics": None})
 
         for number, uri in enumerate(routers, start=1):
             self._add_gateway(f"router-{number}", Role.ROUTER, uri, etcd=etcd)
@@ -77,20 +79,11 @@ class Plan:
             location = f"{config.store.location or home.cache}/cache-{number}"
             store = config.store.model_copy(update={"location": location})
             self._add_gateway(f"cache-{number}", Role.CACHE, uri, store=store)
-        target = checkpoints[local.target]
-        servers = model_servers(local, checkpoints)
-        tritons = {
-            (s.kind, s.number): self._add_triton(s, s.parameters(servers, local.threads))
-            for s in servers
-        }
         for number in range(1, local.verifiers + 1):
-            uri, triton = self._new_uri(), tritons["target", number]
-            self._add_gateway(f"verifier-{number}", Role.VERIFIER, uri, etcd=etcd, triton=triton)
-        for number, name in enumerate(local.drafter_models(), start=1):
-            source: dict[str, Any] = {"lookup_tokenizer": str(target.folder)}
-            if name != LOOKUP:
-                source = {"triton": tritons["draft", number]}
-            self._add_gateway(f"drafter-{number}", Role.DRAFTER, self._new_uri(), **source)
+            self._add_instance(Role.VERIFIER, number)
+        for number in range(1, len(local.drafter_models()) + 1):
+            self._add_instance(Role.DRAFTER, number)
+        target = checkpoints[local.target]
         api_model = {"model": str(target.folder), "name": config.api.name or target.name}
         api = config.api.model_copy(update=api_model)
         self._add_gateway("frontend-1", Role.FRONTEND, api.url, api=api)
@@ -98,6 +91,36 @@ class Plan:
         tls = self._issue("gateways", "operator", Role.OPERATOR, OPERATOR_URI)
         self.operator = self._shared.model_copy(update={"tls": tls, "etcd": etcd, "api": api})
         self.operator.save(home.operator_config)
+
+    def grow(self, role: Role, present: int, count: int) -> list[Launch]:
+        """The processes that bring the verifiers or the drafters from `present` to `count`."""
+        local = self._local.model_copy(update={f"{role}s": count})
+        if role == Role.DRAFTER and not (
+            local.drafts and {*local.drafts} <= {LOOKUP, *self._checkpoints}
+        ):
+            raise UserError("This cluster has no draft model. Start it again with --draft.")
+        servers = model_servers(local, self._checkpoints)
+        new = [s for s in servers if s.kind == _MODEL_OF[role] and s.number > present]
+        check_memory(new, gateways=count - present)
+        self._local, self.launches = local, []
+        for number in range(present + 1, count + 1):
+            self._add_instance(role, number)
+        return self.launches
+
+    def names_of(self, role: Role, number: int) -> tuple[str, str]:
+        """Of a verifier or drafter, and of its Triton."""
+        return f"{role}-{number}", f"triton-{_MODEL_OF[role]}-{number}"
+
+    def _add_instance(self, role: Role, number: int) -> None:
+        name, triton_name = self.names_of(role, number)
+        settings: dict[str, Any] = {"etcd": self._etcd} if role == Role.VERIFIER else {}
+        servers = model_servers(self._local, self._checkpoints)
+        if own := [s for s in servers if (s.kind, s.number) == (_MODEL_OF[role], number)]:
+            parameters = own[0].parameters(servers, self._local.threads)
+            settings["triton"] = self._add_triton(triton_name, own[0], parameters)
+        else:
+            settings["lookup_tokenizer"] = str(self._checkpoints[self._local.target].folder)
+        self._add_gateway(name, role, self._new_uri(), **settings)
 
     def _new_port(self) -> int:
         for port in random.sample(_PORTS, 100):
@@ -121,21 +144,25 @@ class Plan:
         tls: TlsFiles,
         command: list[str],
         environment: dict[str, str] | None = None,
+        metrics: str | None = None,
     ) -> None:
-        member = Member(name=name, role=role, uri=uri, cert=tls.cert, key=tls.key)
+        member = Member(name=name, role=role, uri=uri, cert=tls.cert, key=tls.key, metrics=metrics)
         self.launches.append(Launch(member, command, environment or {}))
 
     def _add_gateway(self, name: str, role: Role, uri: str, **settings: Any) -> None:
         tls = self._issue("gateways", name, role, uri)
         own = {"tls": tls, "uri": None if role == Role.FRONTEND else uri, **settings}
+        own["metrics"] = metrics = f"{HOST}:{self._new_port()}"
         file = self._shared.model_copy(update=own).save(self._home.run / f"{name}.toml")
         command = [sys.executable, "-P", "-m", "sdcp", "serve", role, "--config", str(file)]
-        self._add(name, role, uri, tls, command)
+        self._add(name, role, uri, tls, command, metrics=metrics)
 
-    def _add_triton(self, server: ModelServer, parameters: Mapping[str, object]) -> Triton:
-        model, number = server.kind, server.number
-        name, port = f"triton-{model}-{number}", self._new_port()
+    def _add_triton(
+        self, name: str, server: ModelServer, parameters: Mapping[str, object]
+    ) -> Triton:
+        model, number, port = server.kind, server.number, self._new_port()
         uri, repository = f"https://{HOST}:{port}", triton_repository(self._home, name)
+        shutil.rmtree(repository, ignore_errors=True)  # of one that was scaled away
         triton_server.write_repository(repository, model, parameters)
         tls = self._issue(f"triton-{model}", name, "triton", uri)
         command = triton_server.command(repository, self._home.run / "backends", port, tls)

@@ -43,7 +43,7 @@ def prepare(config: Config) -> dict[str, Checkpoint]:
             )
     checkpoints = {name: fetch(name, weights=True) for name in tokenizers}
     gateways = len(models) + local.routers + local.caches + 2
-    _check_memory(model_servers(local, checkpoints), gateways)
+    check_memory(model_servers(local, checkpoints), gateways)
     return checkpoints
 
 
@@ -92,7 +92,7 @@ def check_port(host: str, port: int, advice: str) -> str:
         ) from error
 
 
-def _check_memory(servers: list[ModelServer], gateways: int) -> None:
+def check_memory(servers: list[ModelServer], gateways: int) -> None:
     """What the cluster needs to start: only a quarter of each KV pool is resident by then."""
     needed = len(servers) * _TRITON_OVERHEAD_BYTES + gateways * _GATEWAY_BYTES
     needed += sum(
@@ -103,6 +103,6 @@ def _check_memory(servers: list[ModelServer], gateways: int) -> None:
         available = min(available, int(_CONTAINER_LIMIT.read_text("ascii")))
     if needed > available:
         raise UserError(
-            f"This cluster needs about {needed / 1e9:.1f} GB of memory, and "
+            f"The new processes need about {needed / 1e9:.1f} GB of memory, and "
             f"{available / 1e9:.1f} GB is free. Start fewer instances, or pass a smaller --target."
         )

@@ -43,8 +43,8 @@ class Answer:
             raise
 
     def abandon(self) -> None:
-        for reader in self._readers:
-            reader.abandon()
+        for choice in self.choices:
+            choice.abandon()
 
     async def pieces(self, skip: Sequence[int]) -> AsyncGenerator[Piece]:
         """Those of every choice as they come, after the given number of its steps."""

@@ -6,12 +6,14 @@ import time
 from contextlib import suppress
 from functools import partial
 
+from sdcp import metrics
 from sdcp.frontend.access import ANYONE, ownership, scope
 from sdcp.frontend.answer import Answer
 from sdcp.frontend.api_errors import ApiError
 from sdcp.frontend.contracts import default_contract
 from sdcp.frontend.reader import SessionReader, persist
 from sdcp.frontend.requests import ChatRequest, CompletionRequest, Prompt
+from sdcp.frontend.stopwatch import Stopwatch
 from sdcp.frontend.terms import Terms, id_prefix
 from sdcp.frontend.vocabulary import Vocabulary
 from sdcp.protocol import codec
@@ -19,7 +21,7 @@ from sdcp.protocol.extensions import SessionRequest
 from sdcp.protocol.identity import SESSION_ID_BYTES, parse_session_id
 from sdcp.protocol.messages import StatusRole
 from sdcp.protocol.problems import NotFound
-from sdcp.roles.common.node import Node
+from sdcp.roles.common.node import Node, now
 from sdcp.roles.common.peers import Routers
 
 Request = ChatRequest | CompletionRequest
@@ -64,6 +66,7 @@ class Answers:
             raise ApiError(404, message, "model", "model_not_found")
 
     async def start(self, request: Request, caller: bytes) -> Answer:
+        asked_at = now()
         self.check_model(request.model)
         if (choices := request.choices()) > (limit := self._node.limits.choices):
             message = f"The request asks for {choices} choices, and the limit is {limit}."
@@ -94,6 +97,9 @@ class Answers:
         sessions[0] = sessions[0].model_copy(update={"memo": codec.encode(terms)})
         answer = self._answer(terms, sessions)
         await answer.create()
+        metrics.prompt_tokens.inc(answer.prompt_tokens)
+        for choice in answer.choices:
+            choice.stopwatch = Stopwatch(asked_at)
         return answer
 
     async def find(self, answer_id: str, chat: bool, caller: bytes) -> Answer:

@@ -8,6 +8,7 @@ from typing import Any
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
+from sdcp import metrics
 from sdcp.frontend.access import Keys
 from sdcp.frontend.answer import Answer
 from sdcp.frontend.answers import Answers
@@ -51,9 +52,16 @@ class Api:
                 web.get("/health", self._health),
             ]
         )
+        application.on_response_prepare.append(_count)
         application.on_shutdown.append(self._close)
         self._node.every(self._node.timing.check_s, self._answers.find_target)
         return application
+
+    def fit(self) -> bool:
+        return self._answers.target is not None and not self._closing
+
+    def set_gauges(self) -> None:
+        metrics.requests_in_progress.set(self._in_flight)
 
     async def _close(self, _: web.Application) -> None:
         self._closing = True
@@ -162,6 +170,11 @@ class Api:
                 async for event in stream:
                     await response.write(event)
         return response
+
+
+async def _count(http: web.Request, response: web.StreamResponse) -> None:
+    if http.path.startswith("/v1/"):
+        metrics.responses.labels(response.status).inc()
 
 
 def _reply(answer: Answer, body: dict[str, Any]) -> web.Response:

@@ -12,6 +12,7 @@ from enum import StrEnum
 
 from sdcp.frontend.api_errors import ApiError
 from sdcp.frontend.reader import SessionReader
+from sdcp.frontend.stopwatch import Stopwatch
 from sdcp.frontend.text import Spelling, TextStream
 from sdcp.protocol.messages import Logprobs, Origin, Output, Tally
 from sdcp.protocol.records import CANCELLED
@@ -59,6 +60,7 @@ class Choice:
         self.failure = ""
         self.length = 0
         self.tally = Tally(rounds=0, proposed=0, accepted=0)
+        self.stopwatch: Stopwatch | None = None  # only where it was asked for
         self._spell = spell
         self._stop = stop
 
@@ -68,6 +70,7 @@ class Choice:
         async with aclosing(self.reader.outputs(follow)) as outputs:
             async for output in outputs:
                 start, steps = self.length, self._take(output)
+                self._time()
                 if self.status != Status.IN_PROGRESS and skip > self.length + 1:
                     raise ApiError(400, "Last-Event-ID lies beyond the answer.", "Last-Event-ID")
                 if unsent := steps[max(0, skip - start) :]:
@@ -80,6 +83,18 @@ class Choice:
     async def whole(self, follow: bool) -> Piece:
         steps = [step async for piece in self.pieces(0, follow) for step in piece.steps]
         return Piece(self.index, 0, steps, self._finish_reason)
+
+    def abandon(self) -> None:
+        self.reader.abandon()
+        if self.stopwatch:
+            self.stopwatch.stop("abort")
+
+    def _time(self) -> None:
+        if self.stopwatch:
+            self.stopwatch.reach(self.length)
+            if self.status != Status.IN_PROGRESS:
+                unfinished = "error" if self.status == Status.FAILED else "abort"
+                self.stopwatch.stop(self._finish_reason or unfinished)
 
     def _restart(self) -> None:
         self.status, self.length = Status.IN_PROGRESS, 0

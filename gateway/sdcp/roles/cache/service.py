@@ -3,6 +3,7 @@
 import asyncio
 from collections import Counter
 
+from sdcp import metrics
 from sdcp.ports import ObjectStore, Request, Response
 from sdcp.protocol.extensions import Found, Level, Lookup, Usage
 from sdcp.protocol.identity import Peer, Role
@@ -47,6 +48,16 @@ class Cache:
 
     async def drain(self) -> None:
         """Nothing to hand on: pages are in the store, and a drafter publishes its rows again."""
+
+    def fit(self) -> bool:
+        """Even without its store, which costs only time."""
+        return True
+
+    def set_gauges(self) -> None:
+        levels: dict[int, Memory | Shelf] = {_MEMORY: self._memory, _STORE: self._shelf}
+        for level, held in levels.items():
+            metrics.cache_used.labels(level).set(held.used_bytes)
+            metrics.cache_budget.labels(level).set(held.budget_bytes)
 
     async def usage(self, _: Call) -> Usage:
         memory, shelf, found = self._memory, self._shelf, self._found
@@ -103,6 +114,8 @@ class Cache:
         levels = [self._level_of(name, lookup.reading) for name in lookup.names]
         if lookup.reading:
             self._found.update(levels)
+            for level, count in Counter(levels).items():
+                metrics.cache_lookups.labels(level or "nowhere").inc(count)
         for name in reversed(lookup.names):  # so that a prefix is evicted from its end
             self._memory.touch(name)
             self._shelf.touch(name)

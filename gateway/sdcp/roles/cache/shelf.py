@@ -5,6 +5,7 @@ import logging
 import re
 from collections import OrderedDict
 
+from sdcp import metrics
 from sdcp.ports import NoAnswer, ObjectStore
 
 log = logging.getLogger(__name__)
@@ -108,4 +109,5 @@ class Shelf:
 
     def _note_fault(self, action: str, error: object) -> None:
         self.faults += 1
+        metrics.store_faults.inc()
         log.warning("store fault %d: cannot %s: %s", self.faults, action, error)

@@ -5,6 +5,7 @@ import logging
 from contextlib import suppress
 from hashlib import sha256
 
+from sdcp import metrics
 from sdcp.ports import NoAnswer, Request, Response
 from sdcp.protocol.problems import Unavailable
 from sdcp.roles.common.node import Node, backoff
@@ -32,6 +33,7 @@ class Caches:
 
     def note_fault(self, what: str) -> None:
         self.faults += 1
+        metrics.cache_faults.inc()
         log.warning("cache fault %d: %s", self.faults, what)
 
     async def send(self, cache: str, request: Request) -> Response:

@@ -3,6 +3,7 @@
 import asyncio
 from dataclasses import dataclass
 
+from sdcp import metrics
 from sdcp.ports import Delete, Holds, NoAnswer, Put, Store
 from sdcp.protocol import codec
 from sdcp.protocol.identity import parse_session_id, to_base64url
@@ -103,7 +104,7 @@ class LogWriter:
         store says which. Giving up and drawing again could commit two tokens at one index.
         """
         put = Put(self._logs.record_key(self._session, self._next), codec.encode(record))
-        self.waiting_since = now()
+        self.waiting_since = started = now()
         for pause_s in backoff():
             try:
                 outcome = await self._logs.store.transact(
@@ -113,6 +114,7 @@ class LogWriter:
             except NoAnswer:
                 await asyncio.sleep(pause_s)
         self.waiting_since = None
+        metrics.append.observe(now() - started)
         found = {key: entry.value for key, entry in outcome.found.items()}
         applied_earlier = found == {self._guard.key: self._guard.value, put.key: put.value}
         if not (outcome.succeeded or applied_earlier):

@@ -5,6 +5,7 @@ from abc import ABC, abstractmethod
 from functools import partial
 from typing import ClassVar
 
+from sdcp import metrics
 from sdcp.ports import Model, Request, Response
 from sdcp.protocol.extensions import Usage
 from sdcp.protocol.identity import Peer
@@ -52,13 +53,18 @@ class Instance(ABC):
         """Whether routers should count on this instance."""
         return self.queue.healthy and not self.draining
 
+    def set_gauges(self) -> None:
+        metrics.session_limit.set(self.node.limits.sessions)
+        self.queue.set_gauges(self.sessions())
+
     def load(self) -> int:
         return min(100, 100 * self.sessions() // self.node.limits.sessions)
 
     def cost(self) -> Cost | None:
         """Told nothing of it, drafters and routers speculate whether or not it pays."""
-        if not self.node.limits.back_off:
-            return None
+        return self.measured_cost() if self.node.limits.back_off else None
+
+    def measured_cost(self) -> Cost:
         times = self.queue.times
         return Cost(
             pass_us=round(1e6 * times.floor_s),

@@ -5,6 +5,7 @@ import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from sdcp import metrics
 from sdcp.ports import Model, ModelMessage, NoAnswer
 from sdcp.protocol.extensions import Level
 from sdcp.protocol.problems import Problem, SessionClosed, Unavailable
@@ -115,6 +116,14 @@ class ModelQueue:
         if not self.healthy:
             log.error("Triton now serves another model; restart this gateway to use it")
 
+    def set_gauges(self, sessions: int) -> None:
+        waiting = min(sessions, len(self._parked))
+        metrics.running.set(sessions - waiting)
+        metrics.waiting.set(waiting)
+        metrics.model_up.set(self.healthy)
+        if self._pool_tokens:
+            metrics.kv_usage.set(self.pages_used * self.info.page_tokens / self._pool_tokens)
+
     def level_1(self) -> Level:
         tokens, size = self.info.page_tokens, self.info.page_bytes
         return Level(
@@ -152,6 +161,8 @@ class ModelQueue:
         if prefill_tokens and not result.fields.get("miss"):
             reused, keep = result.fields.get("reused", 0), call.fields["keep"]
             added = result.fields.get("held", keep + prefill_tokens) - keep
+            metrics.prefix_queries.inc(added)
+            metrics.prefix_hits.inc(reused)
             self._reused_tokens += reused
             self._brought_tokens += added - reused
         return result
@@ -260,6 +271,7 @@ class ModelQueue:
         if (rows := sum(step.rows for step in steps) - reused) <= 0:
             return
         self.times.record(rows, seconds)
+        metrics.pass_rows.observe(rows)
         back = [waiting.session for waiting in self._waiting]
         self._awaited.clear()
         for step in steps:

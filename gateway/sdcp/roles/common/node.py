@@ -12,6 +12,7 @@ from random import Random
 from typing import Any, TypeVar
 
 from sdcp.ports import Transport
+from sdcp.protocol.identity import to_base64url
 from sdcp.protocol.problems import Problem
 from sdcp.tuning import Limits, Timing
 
@@ -21,6 +22,11 @@ T = TypeVar("T")
 
 def now() -> float:
     return asyncio.get_running_loop().time()
+
+
+def about(session: bytes, **facts: object) -> dict[str, object]:
+    """The fields of a log line. Never put tokens or text in one."""
+    return {"session": to_base64url(session), **facts}
 
 
 def backoff(first_s: float = 0.02, most_s: float = 0.5) -> Iterator[float]:

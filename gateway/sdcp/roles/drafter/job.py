@@ -6,11 +6,11 @@ from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any
 
+from sdcp import metrics
 from sdcp.ports import NoAnswer
 from sdcp.protocol.digests import extend_digest, prompt_digest
 from sdcp.protocol.draft_length import is_saturated, pass_s
 from sdcp.protocol.draws import noise_keys, noise_seed
-from sdcp.protocol.identity import to_base64url
 from sdcp.protocol.messages import Action, Assignment, Event, Proposal, Rule, Sampling, Verdict
 from sdcp.protocol.pages import scope_of
 from sdcp.protocol.problems import (
@@ -26,7 +26,7 @@ from sdcp.protocol.problems import (
 from sdcp.protocol.q_rows import SPARSE_MEDIA_TYPE, QRows
 from sdcp.roles.common.instance import Instance
 from sdcp.roles.common.kv_cursor import KvCursor, model_sampling
-from sdcp.roles.common.node import backoff, now
+from sdcp.roles.common.node import about, backoff, now
 from sdcp.roles.common.peers import VerifierClient
 from sdcp.roles.drafter.experience import Experience
 from sdcp.roles.drafter.lookup import LookupIndex
@@ -93,7 +93,7 @@ class Job:
         except (NotAssigned, StaleEpoch, SessionClosed):
             pass
         except Problem as problem:
-            log.info("session %s: handed back: %r", to_base64url(assignment.session), problem)
+            log.info("handed back: %r", problem, extra=about(assignment.session))
             self._hand_back(Action.SWITCH)
 
     def _hand_back(self, kind: Action) -> None:
@@ -177,6 +177,7 @@ class Job:
         result = await progress.kv.call(call)
         tokens = result.fields["tokens"]
         progress.kv.speculated(tokens[:-1])
+        metrics.stage.labels("draft").observe(now() - started)
         experience.record_drafting(self._cost, now() - started, len(tokens))
         return _Draft(tokens, result.q)
 
@@ -215,6 +216,7 @@ class Job:
             verdict = await self._send_until_answered(proposal)
         self.progress.acceptance.record(verdict.accepted, len(draft.tokens))
         seconds = now() - started
+        metrics.stage.labels("propose").observe(seconds)
         self._experience.record_round(verdict.cost, seconds, verdict.accepted, len(draft.tokens))
         return verdict
 

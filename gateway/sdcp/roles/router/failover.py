@@ -6,12 +6,12 @@ A wrong suspicion is safe: the fence, not the failure detector, decides who may 
 import logging
 from contextlib import suppress
 
+from sdcp import metrics
 from sdcp.ports import NoAnswer
-from sdcp.protocol.identity import to_base64url
 from sdcp.protocol.messages import Resume, SessionOpen, SessionState
 from sdcp.protocol.problems import NotFound, Problem, StaleEpoch, Unavailable
 from sdcp.protocol.session import Session
-from sdcp.roles.common.node import Node
+from sdcp.roles.common.node import Node, about
 from sdcp.roles.common.objects import Objects
 from sdcp.roles.common.peers import VerifierClient
 from sdcp.roles.router.placements import Outdated, Placement, Placements, Tracked
@@ -87,8 +87,9 @@ class Failover:
                 continue
             placement = await self._placements.update(tracked, old, **changes)
             self._registry.affinity.note(opening, status)
-            name = to_base64url(tracked.session)
-            log.warning("session %s: epoch %d at %r", name, placement.epoch, placement.verifier)
+            facts = about(tracked.session, epoch=placement.epoch, verifier=placement.verifier)
+            log.warning("failed over", extra=facts)
+            metrics.failovers.inc()
             return placement
         return None
 

@@ -7,9 +7,9 @@ lost its stream and the periodic check all run it, so a lost message only delays
 import logging
 from contextlib import nullcontext, suppress
 
+from sdcp import metrics
 from sdcp.ports import NoAnswer
 from sdcp.protocol.draft_length import is_saturated
-from sdcp.protocol.identity import to_base64url
 from sdcp.protocol.messages import CLOSED, Action, Assignment, SessionState, Status
 from sdcp.protocol.problems import (
     Conflict,
@@ -20,7 +20,7 @@ from sdcp.protocol.problems import (
     Unavailable,
 )
 from sdcp.protocol.session import ACTIVE, SELF_DECODING
-from sdcp.roles.common.node import Node, now
+from sdcp.roles.common.node import Node, about, now
 from sdcp.roles.common.objects import Objects
 from sdcp.roles.common.peers import DrafterClient, VerifierClient
 from sdcp.roles.router.failover import Failover
@@ -97,7 +97,8 @@ class Reconciler:
         if revision != tracked.log_revision:
             tracked.log_revision, tracked.reached_at = revision, now()
             return
-        log.warning("session %s: no verifier took it", to_base64url(tracked.session))
+        log.warning("no verifier took it", extra=about(tracked.session))
+        metrics.sessions_lost.inc()
         await self._placements.update(
             tracked, tracked.placement, cancelled=True, finish=Action.FAIL
         )
@@ -137,6 +138,7 @@ class Reconciler:
 
     def blame_drafter(self, tracked: Tracked) -> None:
         tracked.setbacks += not tracked.needs_drafter
+        metrics.drafter_setbacks.inc(not tracked.needs_drafter)
         tracked.needs_drafter = True
 
     async def _staff(
@@ -154,8 +156,7 @@ class Reconciler:
         drafters = self._registry.drafters(opening, length, placed)
         drafters = drafters if placement.speculate else []
         drafters.sort(key=lambda status: (status.instance == placement.drafter) != keep)
-        loses = tracked.does_not_pay or (state.cost is not None and is_saturated(state.cost))
-        alone = loses or tracked.setbacks >= len(drafters)
+        alone = _reason_not_to_draft(tracked, placement, state, len(drafters))
         # The prefill yields the first token by itself, sooner than any drafter could help.
         first_token = state.round == 0 and state.cost is not None
         if (alone or first_token) and opening.contract.self_load is not None:
@@ -165,6 +166,8 @@ class Reconciler:
                 pass  # the verifier is too busy for the contract's self_load
             else:
                 drafters = []
+                if alone:
+                    metrics.self_decode_periods.labels(alone).inc()
         if not drafters:
             await self._dismiss_drafter(tracked, placement)
         elif tracked.setbacks < len(drafters) or now() - tracked.changed_at >= self._check_s:
@@ -223,7 +226,8 @@ class Reconciler:
         except Problem as problem:
             if isinstance(problem, NoAnswer):
                 self._registry.suspect(drafter.instance)
-            log.info("session %s: drafter refused: %r", to_base64url(tracked.session), problem)
+            facts = about(tracked.session, drafter=drafter.instance)
+            log.info("the drafter refused: %r", problem, extra=facts)
             self.blame_drafter(tracked)
             raise Outdated(str(problem)) from problem
 
@@ -252,3 +256,16 @@ class Reconciler:
 
     def _drafter(self, uri: str) -> DrafterClient:
         return DrafterClient(self._node.transport, uri, self._node.timing.call_timeout_s)
+
+
+def _reason_not_to_draft(
+    tracked: Tracked, placement: Placement, state: SessionState, drafters: int
+) -> str | None:
+    reasons = {
+        "not_requested": not placement.speculate,
+        "saturated": state.cost is not None and is_saturated(state.cost),
+        "does_not_pay": tracked.does_not_pay,
+        "no_drafter": not drafters,
+        "drafters_failed": tracked.setbacks >= drafters,
+    }
+    return next((reason for reason, holds in reasons.items() if holds), None)

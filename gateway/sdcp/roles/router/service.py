@@ -2,6 +2,7 @@
 
 from contextlib import suppress
 
+from sdcp import metrics
 from sdcp.ports import Entry, Request, Response
 from sdcp.protocol.extensions import Instances, Location, Locations, SessionRequest, Usage
 from sdcp.protocol.identity import Peer, Role, to_base64url
@@ -45,6 +46,7 @@ class Router:
         self._reconciler = Reconciler(
             node, self._registry, self._placements, self._failover, objects
         )
+        self._following = False
         self._janitor = Janitor(node, self._placements, logs)
         instances, clients = [Role.DRAFTER, Role.VERIFIER], [Role.FRONTEND, Role.OPERATOR]
         self.resources = Resources(
@@ -77,6 +79,15 @@ class Router:
     async def drain(self) -> None:
         """Nothing to hand on: the other routers already watch every session."""
 
+    def fit(self) -> bool:
+        return self._following
+
+    def set_gauges(self) -> None:
+        metrics.sessions.set(len(self._placements.running))
+        alive = [status.role for status in self._registry.alive()]
+        for role in StatusRole:
+            metrics.instances.labels(role.name.lower()).set(alive.count(role))
+
     async def _follow_store(self) -> None:
         """List, then watch. When the watch is lost this runs again."""
         store, placements = self._logs.store, self._placements
@@ -84,8 +95,12 @@ class Router:
         for entry in entries:
             self._observe(entry)
         placements.forget_missing(entries, revision)
-        async for entry in store.watch(self._watched, revision):
-            self._observe(entry)
+        self._following = True
+        try:
+            async for entry in store.watch(self._watched, revision):
+                self._observe(entry)
+        finally:
+            self._following = False
 
     def _observe(self, entry: Entry) -> None:
         for follower in (self._registry, self._placements):

@@ -5,9 +5,9 @@ import logging
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
+from sdcp import metrics
 from sdcp.ports import NoAnswer
 from sdcp.protocol.draws import noise_keys, noise_seed, round_draws
-from sdcp.protocol.identity import to_base64url
 from sdcp.protocol.messages import (
     Action,
     Logprobs,
@@ -28,7 +28,8 @@ from sdcp.roles.common.commit_log import LogWriter
 from sdcp.roles.common.instance import Instance
 from sdcp.roles.common.kv_cursor import KvCursor, model_sampling
 from sdcp.roles.common.model_queue import ModelRefused
-from sdcp.roles.common.node import Signal, now
+from sdcp.roles.common.node import Signal, about, now
+from sdcp.roles.verifier.counting import count_round
 
 log = logging.getLogger(__name__)
 R = TypeVar("R", bound=Record)
@@ -81,7 +82,8 @@ class LiveSession:
 
     def mark_fenced(self) -> None:
         if self.running:
-            log.info("session %s: fenced", to_base64url(self.session.id))
+            log.info("fenced", extra=about(self.session.id, epoch=self.session.epoch))
+            metrics.sessions_fenced.inc()
             self._node.spawn(self._kv.release())
         self.fenced, self.changed_at = True, now()
         self._changed.notify()
@@ -144,7 +146,8 @@ class LiveSession:
         if self.session.contract.rule != Rule.SAMPLING or proposal.q_rows is None:
             return None
         vocab = self._verifier.queue.info.vocab
-        q = await self._verifier.objects.fetch_q(proposal.q_rows, vocab)
+        with metrics.stage.labels("fetch_q").time():
+            q = await self._verifier.objects.fetch_q(proposal.q_rows, vocab)
         q.check(proposal.tokens, vocab)
         return q
 
@@ -152,7 +155,8 @@ class LiveSession:
         """Returns None if the policy changed while the model worked."""
         sampling = self.session.sampling(proposal.round)
         draft = proposal.tokens[: self.session.remaining]  # so no pass runs past the context
-        score = await self._score(proposal.round, sampling, draft, q and q.head(len(draft)))
+        with metrics.stage.labels("score").time():
+            score = await self._score(proposal.round, sampling, draft, q and q.head(len(draft)))
 
         def judge() -> Round | None:
             if not self._still_due(proposal.round, sampling):
@@ -160,7 +164,8 @@ class LiveSession:
             load, cost = self._verifier.load(), self._verifier.cost()
             return self.session.judge(proposal, score, load, cost)
 
-        return await self._commit(judge)
+        with metrics.stage.labels("commit").time():
+            return await self._commit(judge)
 
     def _still_due(self, round_: int, sampling: Sampling) -> bool:
         self.session.check_open()
@@ -251,7 +256,12 @@ class LiveSession:
         session.apply(record)
         self.changed_at = now()
         self._changed.notify()
+        if isinstance(record, Round):
+            count_round(record)
         if session.closed:
+            facts = {"epoch": session.epoch, "tokens": len(session.output)}
+            facts |= session.tally().model_dump()
+            log.info(session.failure_reason or "finished", extra=about(session.id, **facts))
             self._node.spawn(self._kv.release())
         if session.phase != before and (session.closed or session.phase == AWAITING_DRAFTER):
             self._verifier.announce(session.event())

@@ -2,8 +2,10 @@
 
 import asyncio
 
+from sdcp import metrics
 from sdcp.ports import Holds, Model, Put
 from sdcp.protocol import codec
+from sdcp.protocol.draft_length import pass_s
 from sdcp.protocol.identity import Role
 from sdcp.protocol.messages import (
     Assignment,
@@ -79,6 +81,10 @@ class Verifier(Instance):
         waits = [live.writer.waiting_since for live in self._running.values()]
         waits.append(self._store_answered_at)
         return super().fit() and all(since is None or since > stuck_before for since in waits)
+
+    def set_gauges(self) -> None:
+        super().set_gauges()
+        metrics.plain_step.set(pass_s(self.measured_cost(), 0))
 
     async def _probe_store(self) -> None:
         await self._logs.store.get(self._logs.root)

@@ -1,0 +1,29 @@
+"""`sdcp scale`."""
+
+from typing import Annotated
+
+import typer
+
+from sdcp.cli.common import out
+from sdcp.cluster.home import Home
+from sdcp.cluster.scaling import Order, place_order
+from sdcp.errors import UserError
+from sdcp.protocol.identity import Role
+
+
+def scale(
+    role: Annotated[str, typer.Argument(help="verifier or drafter.")],
+    count: Annotated[int, typer.Argument(metavar="N", min=0, help="How many to have.")],
+) -> None:
+    """Add or drain instances of the local cluster, each with its Triton. No answer is lost."""
+    name = role.removesuffix("s")
+    if name not in (Role.VERIFIER, Role.DRAFTER):
+        raise UserError(
+            "Only verifiers and drafters scale while running. Every gateway lists the routers and "
+            "caches, so restart with `sdcp up --routers N` or `--caches N`. "
+            "`sdcp serve frontend` adds a front end."
+        )
+    if name == Role.VERIFIER and not count:
+        raise UserError("A cluster needs a verifier. `sdcp down` stops it.")
+    place_order(Home.from_environment(), Order(role=Role(name), count=count))
+    out.print(f"The cluster has {count} {name}{'s' * (count != 1)}.")
