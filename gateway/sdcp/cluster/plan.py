@@ -152,10 +152,10 @@ class Plan:
     def _add_gateway(self, name: str, role: Role, uri: str, **settings: Any) -> None:
         tls = self._issue("gateways", name, role, uri)
         own = {"tls": tls, "uri": None if role == Role.FRONTEND else uri, **settings}
-        own["metrics"] = metrics = f"{HOST}:{self._new_port()}"
         file = self._shared.model_copy(update=own).save(self._home.run / f"{name}.toml")
         command = [sys.executable, "-P", "-m", "sdcp", "serve", role, "--config", str(file)]
-        self._add(name, role, uri, tls, command, metrics=metrics)
+        metrics = f"{HOST}:{self._new_port()}"  # not in the file, which a second front end may use
+        self._add(name, role, uri, tls, [*command, "--metrics", metrics], metrics=metrics)
 
     def _add_triton(
         self, name: str, server: ModelServer, parameters: Mapping[str, object]
