@@ -111,6 +111,7 @@ async def test_scaling_down_and_up_loses_no_answer(cluster):
 
     assert "has 2 verifiers" in cluster.sdcp("scale", "verifiers", 2).stdout
     assert names() == everyone
+    assert '"draining"' in cluster.home.log("verifier-2").read_text(), "its log was lost"
     answers = await asyncio.gather(*(cluster.stream([i], 50) for i in range(4)))
     places = {(await cluster.locate(answer.session)).verifier for answer in answers}
     assert cluster.member("verifier-2").uri in places
@@ -121,9 +122,18 @@ async def test_scaling_down_and_up_loses_no_answer(cluster):
 def test_a_scale_that_cannot_be_had_changes_nothing(cluster):
     everyone = cluster.members()
     for role, count, reason in [
-        ("drafter", 10_000, "GB of memory"),
+        ("drafter", 1000, "GB of memory"),
+        ("drafter", 10**12, "Invalid value"),
         ("verifier", 0, "needs a verifier"),
         ("router", 3, "--routers N"),
     ]:
         assert reason in cluster.sdcp("scale", role, count, succeeds=False).stderr
+    assert cluster.members() == everyone
+
+
+def test_a_file_error_fails_the_scale_and_not_the_cluster(cluster):
+    everyone, obstacle = cluster.members(), cluster.home.run / "drafter-3.toml"
+    obstacle.mkdir()
+    assert "drafter-3.toml" in cluster.sdcp("scale", "drafter", 3, succeeds=False).stderr
+    obstacle.rmdir()
     assert cluster.members() == everyone

@@ -4,16 +4,18 @@ from typing import Annotated
 
 import typer
 
-from sdcp.cli.common import out
+from sdcp.cli.common import err, out
 from sdcp.cluster.home import Home
 from sdcp.cluster.scaling import Order, place_order
 from sdcp.errors import UserError
 from sdcp.protocol.identity import Role
 
+_MOST = 1000  # the supervisor plans every instance before it can tell that they do not fit
+
 
 def scale(
     role: Annotated[str, typer.Argument(help="verifier or drafter.")],
-    count: Annotated[int, typer.Argument(metavar="N", min=0, help="How many to have.")],
+    count: Annotated[int, typer.Argument(metavar="N", min=0, max=_MOST, help="How many to have.")],
 ) -> None:
     """Add or drain instances of the local cluster, each with its Triton. No answer is lost."""
     name = role.removesuffix("s")
@@ -25,5 +27,6 @@ def scale(
         )
     if name == Role.VERIFIER and not count:
         raise UserError("A cluster needs a verifier. `sdcp down` stops it.")
-    place_order(Home.from_environment(), Order(role=Role(name), count=count))
+    with err.status("Waiting for models to load, or for sessions to move."):
+        place_order(Home.from_environment(), Order(role=Role(name), count=count))
     out.print(f"The cluster has {count} {name}{'s' * (count != 1)}.")

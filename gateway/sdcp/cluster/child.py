@@ -26,12 +26,12 @@ class Child:
         self._home = home
         self._launch = launch
         self._log = home.log(self.member.name)
-        self._log.write_bytes(b"")
         self._pause_s = 0.0
         self._restart_at: float | None = None
 
     def start(self) -> None:
         with self._log.open("ab") as output:
+            self._log_start = output.tell()
             # In a group of its own: Ctrl-C reaches only us, and Triton's stub dies with it.
             self._process = subprocess.Popen(
                 self._launch.command,
@@ -90,7 +90,7 @@ class Child:
         with suppress(subprocess.TimeoutExpired):
             self._process.wait(2)  # Triton reports the cause after its stub has gone
         self.reap()
-        text = self._log.read_text(encoding="utf-8", errors="replace").strip()
+        text = self._log.read_bytes()[self._log_start :].decode(errors="replace").strip()
         cause = triton_server.load_failure(text) or text.rpartition("\n")[2][:400]
         if self._process.returncode == -signal.SIGKILL and not triton_server.load_failure(text):
             cause = "Memory may have run out: try a smaller model or fewer instances."

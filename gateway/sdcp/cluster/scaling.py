@@ -3,6 +3,7 @@
 import fcntl
 import time
 from pathlib import Path
+from typing import Literal
 
 from pydantic import BaseModel
 
@@ -14,6 +15,7 @@ _POLL_S = 0.1
 
 
 class Order(BaseModel):
+    version: Literal[1] = 1
     role: Role
     count: int
     done: bool = False

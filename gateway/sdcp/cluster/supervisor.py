@@ -15,6 +15,7 @@ from sdcp.cluster.home import Home, Member, ProcessId, RunState
 from sdcp.cluster.plan import Launch, Plan, triton_repository
 from sdcp.cluster.scaling import Order, close_order, open_order
 from sdcp.errors import UserError
+from sdcp.protocol.identity import Role
 
 _POLL_S = 0.25
 _START_TIMEOUT_S = 900
@@ -43,6 +44,7 @@ class _Supervisor:
         self._console = console
         self._children: list[Child] = []
         self._changing: list[Child] = []  # starting or draining, and so not to be restarted
+        self._logged: set[str] = set()  # one that is scaled away and back adds to its log
         self._waiting_for = [launch.member.name for launch in plan.launches]
 
     async def run(self, on_progress: Progress) -> None:
@@ -70,6 +72,9 @@ class _Supervisor:
             self._write_state()
 
     async def _start(self, launches: Sequence[Launch], report: Progress = lambda _: None) -> None:
+        for name in {launch.member.name for launch in launches} - self._logged:
+            self._home.log(name).write_bytes(b"")
+            self._logged.add(name)
         self._changing = [Child(self._home, launch) for launch in launches]
         self._children += self._changing
         for child in self._changing:
@@ -93,20 +98,22 @@ class _Supervisor:
         try:
             if order.count > present:
                 await self._start(self._plan.grow(order.role, present, order.count))
-            for number in range(present, order.count, -1):
-                await self._drain(self._plan.names_of(order.role, number))
-        except UserError as error:
+            else:
+                await self._drain(order.role, range(order.count + 1, present + 1))
+        except (UserError, OSError) as error:  # a full disk must not stop what already runs
             self._remove_changing()
             return str(error)
         return ""
 
-    async def _drain(self, names: Sequence[str]) -> None:
-        """A gateway and its Triton, which serves it to the end."""
+    async def _drain(self, role: Role, numbers: range) -> None:
+        """All at once, so that no session moves to one that is about to go."""
+        names = [name for number in numbers for name in self._plan.names_of(role, number)]
         self._changing = [child for child in self._children if child.member.name in names]
-        gateway = next(child for child in self._changing if child.member.role != "triton")
-        gateway.terminate()
+        gateways = [child for child in self._changing if child.member.role == role]
+        for gateway in gateways:  # its Triton serves it to the end
+            gateway.terminate()
         deadline = time.monotonic() + self._plan.operator.timing.drain_s + _STOP_TIMEOUT_S
-        while not gateway.has_died() and time.monotonic() < deadline:
+        while not all(gateway.has_died() for gateway in gateways) and time.monotonic() < deadline:
             await self._tend()
         self._remove_changing()
 
