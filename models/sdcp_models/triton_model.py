@@ -1,6 +1,7 @@
 """The engine behind Triton's Python backend."""
 
 import json
+from pathlib import Path
 from typing import Any, ClassVar
 
 import numpy as np
@@ -19,9 +20,10 @@ class EngineModel:
     def initialize(self, args: dict[str, str]) -> None:
         parameters = json.loads(args["model_config"])["parameters"]
         values = {name: value["string_value"] for name, value in parameters.items()}
+        beside_code = Path(args["model_repository"], args["model_version"], values["model"])
         try:
             model = load(
-                values["model"],
+                str(beside_code) if beside_code.is_dir() else values["model"],
                 kv_mb=float(values["kv_mb"]),
                 threads=int(values["threads"]),
                 device=values.get("device", "cpu"),

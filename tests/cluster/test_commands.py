@@ -94,6 +94,19 @@ async def test_sessions_and_audit(cluster):
     assert "has no commit log" in refusal(cluster, "audit", "-" + "A" * 21)
 
 
+def test_doctor_finds_no_fault_in_a_running_cluster(cluster):
+    report = cluster.sdcp("doctor").stdout
+    assert report.count("ran an inference") == 4
+    assert re.search(r"ok +targets +\w+ at verifier-1, verifier-2", report)
+
+
+def test_doctor_on_a_stopped_machine(stopped):
+    with socket.create_server(("127.0.0.1", stopped.port)):
+        report = stopped.sdcp("doctor", "--config", stopped.config_file, succeeds=False).stdout
+    assert re.findall(r"^FAULT +(\w+)", report, re.MULTILINE) == ["api"]
+    assert "one tokenizer" in report
+
+
 def test_a_second_cluster_in_one_home(cluster):
     assert "already running" in refusal(cluster, "up")
 

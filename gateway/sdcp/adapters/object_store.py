@@ -4,20 +4,27 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from datetime import timedelta
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from obstore.exceptions import BaseError
 from obstore.store import LocalStore, S3Store
 
 from sdcp.ports import NoAnswer
 
+if TYPE_CHECKING:
+    from obstore.store import ClientConfig
+
 _FORMAT_FOLDER = "pages-v1"
 
 
 class Bucket:
-    def __init__(self, location: str, endpoint: str | None, timeout_s: float) -> None:
+    def __init__(
+        self, location: str, endpoint: str | None, timeout_s: float, ca: Path | None = None
+    ) -> None:
         """S3 credentials come from the usual AWS_* variables, or the machine's role."""
         self._location = location
         self._endpoint = endpoint
+        self._ca = ca
         self._timeout = timedelta(seconds=timeout_s)
         self._opened: LocalStore | S3Store | None = None
 
@@ -58,12 +65,15 @@ class Bucket:
                 staged.unlink(missing_ok=True)
             return LocalStore(folder, mkdir=True)
         endpoint = self._endpoint
+        options: ClientConfig = {
+            "timeout": self._timeout,
+            "allow_http": bool(endpoint and endpoint.startswith("http://")),
+        }
+        if self._ca:
+            options["root_certificate"] = self._ca.read_bytes()
         return S3Store.from_url(
             f"{self._location.rstrip('/')}/{_FORMAT_FOLDER}",
             config={"endpoint": endpoint} if endpoint else {},
-            client_options={
-                "timeout": self._timeout,
-                "allow_http": bool(endpoint and endpoint.startswith("http://")),
-            },
+            client_options=options,
             retry_config={"max_retries": 1},
         )

@@ -11,16 +11,20 @@ import typer
 from rich.table import Table
 
 from sdcp.bench.client import Endpoint
+from sdcp.cluster.checks.report import Report
 from sdcp.cluster.config import Config, load_config
 from sdcp.cluster.console import Console
 from sdcp.cluster.exposure import own_trust, read_keys
 from sdcp.cluster.home import Home
+from sdcp.errors import UserError
 
 T = TypeVar("T")
 
 # No markup: what we print holds other people's text.
 out = rich.console.Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
 err = rich.console.Console(markup=False, highlight=False, emoji=False, soft_wrap=True, stderr=True)
+
+_STYLES = {"FAULT": "red", "warning": "yellow", "skipped": "dim"}
 
 ConfigFile = Annotated[Path | None, typer.Option("--config", help="A TOML file of settings.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
@@ -69,6 +73,18 @@ def with_console(file: Path | None, work: Callable[[Console], Awaitable[T]]) -> 
             return await work(console)
 
     return asyncio.run(run())
+
+
+def print_report(report: Report) -> None:
+    """By subject, and then fail if it holds a fault."""
+    subjects = list(dict.fromkeys(finding.subject for finding in report.findings))
+    width = max(map(len, subjects))
+    for finding in sorted(report.findings, key=lambda finding: subjects.index(finding.subject)):
+        text = "".join(c if c.isprintable() else " " for c in finding.text)  # peers wrote some
+        style = _STYLES.get(finding.level)
+        out.print(f"{finding.level:8} {finding.subject:{width}}  {text}", style=style)
+    if faults := sum(finding.level == "FAULT" for finding in report.findings):
+        raise UserError(f"Found {faults} fault{'s' * (faults > 1)}.")
 
 
 def print_table(columns: list[str], rows: list[list[object]]) -> None:

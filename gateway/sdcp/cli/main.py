@@ -11,9 +11,11 @@ from sdcp.cli import (
     bench,
     certs,
     chat,
+    doctor,
     down,
     generate,
     logs,
+    repo,
     scale,
     serve,
     sessions,
@@ -43,6 +45,8 @@ app.add_typer(sessions.app, name="sessions")
 app.command(context_settings=sessions.IDS_MAY_START_WITH_A_DASH)(audit.audit)
 app.command()(serve.serve)
 app.command()(certs.certs)
+app.add_typer(repo.app, name="repo")
+app.command()(doctor.doctor)
 
 
 def main() -> None:

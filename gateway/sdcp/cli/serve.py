@@ -37,6 +37,9 @@ class Served(StrEnum):
 def serve(
     role: Served,
     config: ConfigFile = None,
+    instance: Annotated[
+        str | None, typer.Option(help="Its [instances.NAME] table, in a cluster's file.")
+    ] = None,
     uri: Annotated[str | None, typer.Option(help="This gateway's base URI.")] = None,
     listen: Annotated[str | None, typer.Option(help="HOST:PORT. Default: the URI's.")] = None,
     metrics: Annotated[str | None, typer.Option(help="HOST:PORT for metrics and probes.")] = None,
@@ -52,7 +55,8 @@ def serve(
     flags = {"uri": uri, "listen": listen, "routers": router or None, "caches": cache or None}
     flags["metrics"] = metrics
     guards = api_guards(api_keys, tls_cert, tls_key, allow_unauthenticated)
-    settings = load_config(config, flags | {"triton": {"address": triton}, "api": guards})
+    tables = {"triton": {"address": triton}, "api": guards}
+    settings = load_config(config, flags | tables, Role(role), instance)
     check_settings(Role(role), settings)
     default = settings.api.url if role == Served.FRONTEND else required(settings.uri, "uri")
     address = urlsplit(f"//{settings.listen}" if settings.listen else default)

@@ -1,28 +1,40 @@
 """`sdcp status`."""
 
 import json
+from pathlib import Path
 from typing import Any
 
-from sdcp.cli.common import AsJson, out, print_table, with_console
+from sdcp.cli.common import AsJson, ConfigFile, out, print_table, with_console
+from sdcp.cluster.fleet import Instance, described_in
 from sdcp.cluster.home import Home
+from sdcp.errors import UserError
+from sdcp.protocol.identity import Role
 
 _COLUMNS = ["name", "uri", "pid", "state", "device", "load", "sessions", "restarts"]
 _CACHE_COLUMNS = ["cache level", "at", "MiB used", "of", "hit rate", "faults", "Mbit/s"]
 
 
-def status(as_json: AsJson = False) -> None:
-    """Show the local cluster's instances and their load."""
-    members = Home.from_environment().running_state().members
-    cluster = with_console(None, lambda console: console.describe(members))
+def status(config: ConfigFile = None, as_json: AsJson = False) -> None:
+    """Show the instances of the local cluster, or of a cluster's file, and their load."""
+    members = _described(config) if config else Home.from_environment().running_state().members
+    cluster = with_console(config, lambda console: console.describe(members))
     if as_json:
         print(json.dumps(cluster, indent=2))
         return
-    out.print(f"API: {cluster['api']}/v1\n")
+    if cluster["api"]:
+        out.print(f"API: {cluster['api']}/v1\n")
     instances = [i | {"state": "up" if i["up"] else "down"} for i in cluster["instances"]]
-    print_table(_COLUMNS, [[instance[column] for column in _COLUMNS] for instance in instances])
+    columns = [column for column in _COLUMNS if not (config and column in ("pid", "restarts"))]
+    print_table(columns, [[instance[column] for column in columns] for instance in instances])
     out.print()
     levels = [_level_row(instance, level) for instance in instances for level in instance["levels"]]
     print_table(_CACHE_COLUMNS, sorted(levels, key=lambda row: str(row[0])))
+
+
+def _described(file: Path) -> list[Instance]:
+    if not (instances := described_in(file)):
+        raise UserError(f"{file} has no [instances.NAME] tables. See docs/configuration.md.")
+    return [instance for instance in instances if instance.role != Role.OPERATOR]
 
 
 def _level_row(instance: dict[str, Any], level: dict[str, int]) -> list[object]:

@@ -26,6 +26,7 @@ from sdcp.cluster import preflight
 from sdcp.cluster.config import Config, load_config
 from sdcp.cluster.home import Home
 from sdcp.cluster.plan import Plan, child_environment
+from sdcp.cluster.settings_file import SettingsFile
 from sdcp.cluster.supervisor import remove_orphans, supervise
 from sdcp.errors import UserError
 
@@ -59,6 +60,8 @@ def up(
     detach: Annotated[bool, typer.Option("--detach", help="Return once it answers.")] = False,
 ) -> None:
     """Start a cluster on this machine and supervise it."""
+    if config and SettingsFile(config).roles:
+        raise UserError(f"{config} has [instances] tables. Start each of those with `sdcp serve`.")
     local = {"target": target, "drafts": draft or None, "verifiers": verifiers, "routers": routers}
     local |= {"drafters": drafters, "caches": caches, "etcd_nodes": etcd_nodes}
     local |= {"devices": device or None, "draft_devices": draft_device or None}

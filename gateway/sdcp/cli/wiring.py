@@ -1,21 +1,17 @@
 """Joins each role to its real adapters."""
 
 import logging
-import ssl
 from random import SystemRandom
 from urllib.parse import urlsplit
 
-from cryptography import x509
-from cryptography.x509.oid import NameOID
 from pythonjsonlogger.json import JsonFormatter
 
 from sdcp.adapters.etcd import EtcdStore
 from sdcp.adapters.http_client import Http2Transport
 from sdcp.adapters.monitor import Monitor
-from sdcp.adapters.tls import TlsFiles
-from sdcp.cluster.config import Config, Etcd, Triton, required
+from sdcp.cluster.checks.certificates import check_holder, client_context, read_chain
+from sdcp.cluster.config import Config, required
 from sdcp.cluster.home import Home
-from sdcp.errors import UserError
 from sdcp.ports import Gateway, Model, Monitored, ObjectStore
 from sdcp.protocol.identity import Role
 from sdcp.roles.cache.service import Cache
@@ -29,14 +25,6 @@ from sdcp.roles.verifier.service import Verifier
 # How `sdcp serve` passes its settings to the Python inside Envoy.
 ROLE_VARIABLE = "_SDCP_ROLE"
 CONFIG_VARIABLE = "_SDCP_CONFIG"
-
-_NEEDS = {
-    Role.ROUTER: ("uri", "etcd"),
-    Role.VERIFIER: ("uri", "routers", "etcd", "triton"),
-    Role.DRAFTER: ("uri", "routers"),
-    Role.CACHE: ("uri",),
-    Role.FRONTEND: ("routers",),
-}
 
 
 def start_logging() -> None:
@@ -53,46 +41,20 @@ async def start_monitor(role: Role, config: Config, gateway: Monitored) -> None:
     if config.metrics is None:
         return
     certificates = {"api": config.api.tls.cert} if role == Role.FRONTEND and config.api.tls else {}
-    for use, files in _mutual_tls(config).items():
+    for use, files in config.mutual_tls().items():
         certificates |= {use: files.cert, f"{use}_ca": files.ca}
     address = urlsplit(f"//{config.metrics}")
     await Monitor(role, gateway, certificates).listen(address.hostname or "", address.port or 0)
 
 
-def _mutual_tls(config: Config) -> dict[str, TlsFiles]:
-    links: dict[str, Config | Etcd | Triton | None]
-    links = {"gateway": config, "etcd": config.etcd, "triton": config.triton}
-    return {use: link.tls for use, link in links.items() if link and link.tls}
-
-
 def check_settings(role: Role, config: Config) -> None:
-    tls = required(config.tls, "tls")
-    for setting in _NEEDS[role]:
-        required(getattr(config, setting), setting)
-    if role == Role.DRAFTER:
-        required(config.triton or config.lookup_tokenizer, "triton or lookup_tokenizer")
-    for files in _mutual_tls(config).values():
-        _check_readable(files)
-    certificate = x509.load_pem_x509_certificate(tls.cert.read_bytes())
-    units = certificate.subject.get_attributes_for_oid(NameOID.ORGANIZATIONAL_UNIT_NAME)
-    uris = [
-        uri
-        for extension in certificate.extensions
-        if isinstance(extension.value, x509.SubjectAlternativeName)
-        for uri in extension.value.get_values_for_type(x509.UniformResourceIdentifier)
-    ]
-    if [unit.value for unit in units] != [role] or (config.uri and uris != [config.uri]):
-        raise UserError(
-            f"{tls.cert} was issued for another role or URI. Make one with "
-            f"`sdcp certs FOLDER {role}={config.uri or 'https://HOST'}`."
-        )
-
-
-def _check_readable(files: TlsFiles) -> None:
-    try:
-        ssl.create_default_context(cafile=files.ca).load_cert_chain(files.cert, files.key)
-    except OSError as error:
-        raise UserError(f"Cannot load {files.ca}, {files.cert} and {files.key}: {error}") from error
+    config.check_needs(role)
+    for files in config.mutual_tls().values():
+        client_context(files)
+    if role == Role.CACHE and config.store.ca:
+        read_chain(config.store.ca)
+    file = required(config.tls, "tls").cert
+    check_holder(read_chain(file)[0], str(file), role, config.uri)
 
 
 def build_node(config: Config) -> Node:
@@ -133,7 +95,7 @@ def _bucket(config: Config) -> ObjectStore:
 
     own_folder = urlsplit(required(config.uri, "uri")).netloc.replace(":", "-")
     location = config.store.location or str(Home.from_environment().cache / own_folder)
-    return Bucket(location, config.store.endpoint, config.timing.model_timeout_s)
+    return Bucket(location, config.store.endpoint, config.timing.model_timeout_s, config.store.ca)
 
 
 def _model(config: Config, default_name: str) -> Model:

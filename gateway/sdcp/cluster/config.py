@@ -1,38 +1,53 @@
 """Settings from a TOML file, SDCP_* variables and flags, in rising order of precedence."""
 
+import logging
+import os
 import re
-import tomllib
 from collections.abc import Mapping
+from difflib import get_close_matches
+from functools import cache
 from pathlib import Path
 from typing import Annotated, Any, Literal, TypeVar
 from urllib.parse import urlsplit
 
 import tomli_w
-from pydantic import (
-    AfterValidator,
-    Field,
-    HttpUrl,
-    NonNegativeInt,
-    PositiveInt,
-    ValidationError,
-)
-from pydantic_settings import (
-    BaseSettings,
-    InitSettingsSource,
-    PydanticBaseSettingsSource,
-    SettingsConfigDict,
-    SettingsError,
-)
+from pydantic import AfterValidator, Field, HttpUrl, NonNegativeInt, PositiveInt
+from pydantic_settings import BaseSettings, EnvSettingsSource, SettingsConfigDict, SettingsError
 
 from sdcp.adapters.tls import TlsFiles
-from sdcp.errors import UserError, first_fault
+from sdcp.cluster.layers import Layer, Place, build, check_part, setting_places
+from sdcp.cluster.settings_file import SettingsFile
+from sdcp.errors import UserError
+from sdcp.protocol.identity import Role
 from sdcp.tuning import Limits, Section, Timing
 
 DEFAULT_TARGET = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 DEFAULT_DRAFT = "HuggingFaceTB/SmolLM2-135M-Instruct"
 LOOKUP = "lookup"  # in place of a draft model
 
+_NEEDS = {
+    Role.ROUTER: ("uri", "etcd"),
+    Role.VERIFIER: ("uri", "routers", "etcd", "triton"),
+    Role.DRAFTER: ("uri", "routers"),
+    Role.CACHE: ("uri",),
+    Role.FRONTEND: ("routers",),
+    Role.OPERATOR: ("routers",),
+}
+# The flags that are not named after their setting's last key.
+_FLAGS = {
+    "routers": "router",
+    "caches": "cache",
+    "triton.address": "triton",
+    "api.keys_file": "api-keys",
+    "api.tls.cert": "tls-cert",
+    "api.tls.key": "tls-key",
+    "local.drafts": "draft",
+    "local.devices": "device",
+    "local.draft_devices": "draft-device",
+}
+
 T = TypeVar("T")
+log = logging.getLogger(__name__)
 
 
 def base_uri(text: str) -> str:
@@ -42,7 +57,7 @@ def base_uri(text: str) -> str:
     return text.rstrip("/")
 
 
-def _host_and_port(text: str) -> str:
+def host_and_port(text: str) -> str:
     address = urlsplit(f"//{text}")
     if address.netloc != text or not (address.hostname and address.port):
         raise ValueError("an address looks like host:port")
@@ -50,7 +65,7 @@ def _host_and_port(text: str) -> str:
 
 
 BaseUri = Annotated[str, AfterValidator(base_uri)]
-HostPort = Annotated[str, AfterValidator(_host_and_port)]
+HostPort = Annotated[str, AfterValidator(host_and_port)]
 # For files that commands read later, from any folder.
 AbsolutePath = Annotated[Path, AfterValidator(lambda path: path.expanduser().absolute())]
 
@@ -83,6 +98,7 @@ class Store(Section):
 
     location: Annotated[str, AfterValidator(_folder_or_bucket)] | None = None
     endpoint: Annotated[str, AfterValidator(_http_url)] | None = None
+    ca: AbsolutePath | None = None
 
 
 class ApiTls(Section):
@@ -106,13 +122,13 @@ class Api(Section):
         return f"http{'s' * bool(self.tls)}://{host}:{self.port}"
 
 
-def _device(text: str) -> str:
+def device_name(text: str) -> str:
     if not re.fullmatch(r"auto|cpu|cuda(:[0-9]+)?", text):
         raise ValueError("a device is auto, cpu, cuda or cuda:N")
     return text
 
 
-Device = Annotated[str, AfterValidator(_device)]
+Device = Annotated[str, AfterValidator(device_name)]
 
 
 class Local(Section):
@@ -136,17 +152,15 @@ class Local(Section):
         return (self.drafts * count)[:count]
 
 
-class Config(BaseSettings):
-    model_config = SettingsConfigDict(env_prefix="SDCP_", env_nested_delimiter="__", extra="forbid")
-
+class Config(Section):
     version: Literal[1] = 1
     name: Annotated[str, Field(pattern=r"^[A-Za-z0-9_-]+$")] = "local"
     uri: BaseUri | None = None
     listen: HostPort | None = None
     metrics: HostPort | None = None
-    routers: list[BaseUri] = []
-    caches: list[BaseUri] = []
-    verifiers: list[BaseUri] = []
+    routers: list[BaseUri] = Field(default=[])
+    caches: list[BaseUri] = Field(default=[])
+    verifiers: list[BaseUri] = Field(default=[])
     tls: TlsFiles | None = None
     etcd: Etcd | None = None
     triton: Triton | None = None
@@ -157,41 +171,89 @@ class Config(BaseSettings):
     limits: Limits = Limits()
     local: Local = Local()
 
+    def mutual_tls(self) -> dict[str, TlsFiles]:
+        """By what each is used for."""
+        links: dict[str, Config | Etcd | Triton | None]
+        links = {"gateway": self, "etcd": self.etcd, "triton": self.triton}
+        return {use: link.tls for use, link in links.items() if link and link.tls}
+
+    def check_needs(self, role: Role) -> None:
+        for setting in ("tls", *_NEEDS[role]):
+            required(getattr(self, setting), setting)
+        if role == Role.DRAFTER:
+            required(self.triton or self.lookup_tokenizer, "triton or lookup_tokenizer")
+
     def save(self, path: Path) -> Path:
         settings = self.model_dump(mode="json", exclude_defaults=True, exclude_none=True)
         path.write_text(tomli_w.dumps({"version": self.version, **settings}), encoding="utf-8")
         return path
 
 
-def load_config(file: Path | None, flags: Mapping[str, Any] | None = None) -> Config:
-    """`flags` is nested like the file. A flag that is None was not given."""
-    try:
-        from_file = tomllib.loads(file.read_text(encoding="utf-8-sig")) if file else {}
-    except (OSError, ValueError) as error:
-        raise UserError(f"Cannot read {file} as UTF-8 TOML: {error}") from error
+class _Variables(Config, BaseSettings):
+    model_config = SettingsConfigDict(env_prefix="SDCP_", env_nested_delimiter="__")
 
-    class Layered(Config):
-        @classmethod
-        def settings_customise_sources(
-            cls, settings_cls: type[BaseSettings], *_: Any, **sources: Any
-        ) -> tuple[PydanticBaseSettingsSource, ...]:
-            lowest = InitSettingsSource(settings_cls, from_file)
-            return sources["init_settings"], sources["env_settings"], lowest
 
-    try:
-        return Layered(**_given(flags or {}))
-    except ValidationError as error:
-        place, reason = first_fault(error)
-        reason = reason.replace("Extra inputs are not permitted", "there is no such setting")
-        raise UserError(f"Setting {place}: {reason}. See docs/configuration.md.") from error
-    except SettingsError as error:
-        raise UserError(f"An SDCP_* variable for a list or table must be JSON: {error}") from error
+def load_config(
+    file: Path | None,
+    flags: Mapping[str, Any] | None = None,
+    role: Role = Role.OPERATOR,
+    instance: str | None = None,
+) -> Config:
+    """`flags` is nested like the file, and one that is None was not given.
+
+    `role` and `instance` pick a table, if the file describes a cluster.
+    """
+    layers = []
+    if file:
+        settings = SettingsFile(file)
+        layers = [settings.shared]
+        if settings.roles or instance:
+            instance_configs(settings)  # so that a fault anywhere in the file is found at once
+            layers = settings.layers(settings.pick(role, instance))
+    elif instance:
+        raise UserError("--instance names a table of the file in --config. Pass that too.")
+    return build(Config, [*layers, _variables(), Layer(_given(flags or {}), _flag)])
+
+
+def instance_configs(file: SettingsFile) -> dict[str, Config]:
+    """As the file has them: this process's variables say nothing of other machines."""
+    for layer in (file.shared, *map(file.own, file.roles)):
+        check_part(Config, layer)
+    return {name: build(Config, file.layers(name)) for name in file.roles}
 
 
 def required(value: T | None, setting: str) -> T:
     if not value:
         raise UserError(f"This needs the setting {setting}. See docs/configuration.md.")
     return value
+
+
+def _variables() -> Layer:
+    _warn_of_misspelt_variables()
+    try:
+        return Layer(EnvSettingsSource(_Variables)(), _variable)
+    except SettingsError as error:
+        raise UserError(f"An SDCP_* variable for a list or table must be JSON: {error}") from error
+
+
+@cache
+def _warn_of_misspelt_variables() -> None:
+    """No error, because Kubernetes sets variables with our prefix for each service."""
+    known = ["__".join(place).upper() for place in setting_places(Config)] + ["HOME", "API_KEY"]
+    for variable in os.environ:
+        name = variable.removeprefix("SDCP_")
+        ignored = name != variable and name.upper().partition("__")[0] not in known
+        if ignored and (nearest := get_close_matches(name, known, n=1, cutoff=0.85)):
+            log.warning("%s is not a setting. Did you mean SDCP_%s?", variable, nearest[0])
+
+
+def _variable(place: Place) -> str:
+    return "SDCP_" + "__".join(key for key in place if isinstance(key, str)).upper()
+
+
+def _flag(place: Place) -> str:
+    keys = [key for key in place if isinstance(key, str)]
+    return "--" + _FLAGS.get(".".join(keys), keys[-1].replace("_", "-"))
 
 
 def _given(flags: Mapping[str, Any]) -> dict[str, Any]:

@@ -9,8 +9,10 @@ import aiohttp
 
 from sdcp.adapters.etcd import EtcdStore
 from sdcp.adapters.http_client import Http2Transport
+from sdcp.cluster.checks.certificates import client_context
 from sdcp.cluster.config import Config, required
 from sdcp.cluster.exposure import own_trust
+from sdcp.cluster.fleet import Instance
 from sdcp.cluster.home import Member
 from sdcp.protocol.extensions import Usage
 from sdcp.protocol.identity import Role
@@ -23,6 +25,7 @@ class Console:
     def __init__(self, config: Config) -> None:
         self.config = config
         self.tls = required(config.tls, "tls")
+        client_context(self.tls)  # for its clear errors
         self._timeout_s = config.timing.call_timeout_s
         self.transport = Http2Transport(self.tls)
         self.routers = Routers(self.transport, config.routers, self._timeout_s)
@@ -41,22 +44,24 @@ class Console:
         self._store = EtcdStore(etcd.endpoints, etcd.tls, self._timeout_s)
         return CommitLogs(self._store, self.config.name)
 
-    async def usage(self, member: Member) -> Usage | None:
+    async def usage(self, member: Member | Instance) -> Usage | None:
         """None if the gateway does not answer. Triton and etcd are seen through the gateways."""
         try:
             if member.role == Role.FRONTEND:
-                return await self._frontend_usage(member.uri)
+                return await self.frontend_usage(member)
             if member.role in tuple(Role):
                 return await Client(self.transport, member.uri, self._timeout_s).usage()
         except (Problem, aiohttp.ClientError, TimeoutError):
             return None
-        return Usage() if member.process and member.process.find() else None
+        process = member.process if isinstance(member, Member) else None
+        return Usage() if process and process.find() else None
 
-    async def describe(self, members: Sequence[Member]) -> dict[str, Any]:
+    async def describe(self, members: Sequence[Member | Instance]) -> dict[str, Any]:
         """What `sdcp status --json` prints."""
         usages = await asyncio.gather(*map(self.usage, members))
+        apis = [member.uri for member in members if member.role == Role.FRONTEND]
         return {
-            "api": self.config.api.url,
+            "api": apis[0] if apis else None,
             "ca": str(self.tls.ca),
             "commit_log": self.logs.template,
             "instances": list(map(_describe_member, members, usages)),
@@ -83,20 +88,24 @@ class Console:
             return []
         return [status.instance for status in statuses]
 
-    async def _frontend_usage(self, uri: str) -> Usage:
+    async def frontend_usage(self, member: Member | Instance) -> Usage:
+        config = member.config if isinstance(member, Instance) else self.config
+        # The certificate of one on another machine is not here to be compared.
+        trust = (
+            True if isinstance(member, Instance) and not member.is_here else own_trust(config.api)
+        )
         timeout = aiohttp.ClientTimeout(self._timeout_s)
         async with (
             aiohttp.ClientSession(timeout=timeout) as http,
-            http.get(f"{uri}/health", ssl=own_trust(self.config.api)) as response,
+            http.get(f"{member.uri}/health", ssl=trust) as response,
         ):
             response.raise_for_status()
             requests = (await response.json())["requests"]
-        return Usage(
-            load=min(100, 100 * requests // self.config.limits.requests), sessions=requests
-        )
+        return Usage(load=min(100, 100 * requests // config.limits.requests), sessions=requests)
 
 
-def _describe_member(member: Member, usage: Usage | None) -> dict[str, Any]:
+def _describe_member(which: Member | Instance, usage: Usage | None) -> dict[str, Any]:
+    member = which.member() if isinstance(which, Instance) else which
     figures = (usage or Usage()).model_dump()
     return {
         **member.model_dump(mode="json", exclude={"process"}),

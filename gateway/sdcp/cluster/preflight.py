@@ -5,14 +5,15 @@ import os
 import shutil
 import socket
 import sys
+from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 
 import psutil
 from find_libpython import find_libpython
 
-from sdcp.cluster.checkpoints import Checkpoint, fetch
-from sdcp.cluster.config import LOOKUP, Config
+from sdcp.cluster.checkpoints import Checkpoint, check_tokenizers, fetch
+from sdcp.cluster.config import Config, Local
 from sdcp.cluster.exposure import check_exposure
 from sdcp.cluster.models import ModelServer, model_servers
 from sdcp.errors import UserError
@@ -29,22 +30,16 @@ def prepare(config: Config) -> dict[str, Checkpoint]:
     find_etcd()
     check_exposure(config.api, config.api.host)
     check_port(config.api.host, config.api.port, "pass another with --port")
-    local = config.local
-    models = [local.target] * local.verifiers + [m for m in local.drafter_models() if m != LOOKUP]
     # Tokenizers first: they are small, and a mismatch should not cost a download of weights.
-    tokenizers = {
-        name: fetch(name, weights=False).tokenizer_digest for name in dict.fromkeys(models)
-    }
-    for name, digest in tokenizers.items():
-        if digest != tokenizers[local.target]:
-            raise UserError(
-                f"{name} and {local.target} have different tokenizers. Pass --draft with a "
-                "smaller model of the target's family, or --draft lookup."
-            )
-    checkpoints = {name: fetch(name, weights=True) for name in tokenizers}
-    gateways = len(models) + local.routers + local.caches + 2
-    check_memory(model_servers(local, checkpoints), gateways)
+    names = check_tokenizers(config.local.target, config.local.drafter_models())
+    checkpoints = {name: fetch(name, weights=True) for name in names}
+    check_room(config.local, checkpoints)
     return checkpoints
+
+
+def check_room(local: Local, checkpoints: Mapping[str, Checkpoint]) -> None:
+    servers = model_servers(local, checkpoints)
+    check_memory(servers, gateways=len(servers) + local.routers + local.caches + 2)
 
 
 def check_python() -> None:

@@ -18,6 +18,7 @@ from sdcp.adapters.tls import TlsFiles
 from sdcp.cluster.home import ProcessId
 
 REPOSITORY = Path(__file__).parent / "triton_repo"
+NO_BYTECODE = shutil.ignore_patterns("__pycache__")
 _STUB = "triton_python_backend_stub"
 # By default glibc hands a freed buffer of a KV page's size back to the kernel, and faulting the
 # next one in costs more than the page's transfer.
@@ -33,7 +34,7 @@ def _installed(path: str) -> Path:
 
 
 def write_repository(folder: Path, model: str, parameters: Mapping[str, object]) -> None:
-    shutil.copytree(REPOSITORY / model, folder / model)
+    shutil.copytree(REPOSITORY / model, folder / model, ignore=NO_BYTECODE)
     config_path = folder / model / "config.pbtxt"
     config = text_format.Parse(config_path.read_text("utf-8"), model_config_pb2.ModelConfig())
     for name, value in parameters.items():

@@ -1,0 +1,43 @@
+"""`sdcp doctor`."""
+
+import asyncio
+from pathlib import Path
+
+from sdcp.cli.common import ConfigFile, out, print_report
+from sdcp.cluster.checks.certificates import holder, read_chain
+from sdcp.cluster.checks.machine import check_machine
+from sdcp.cluster.config import Config, load_config
+from sdcp.cluster.fleet import Instance, described_in, running_in
+from sdcp.cluster.home import Home
+from sdcp.errors import UserError
+from sdcp.protocol.identity import Role
+
+
+def doctor(config: ConfigFile = None) -> None:
+    """Check certificates, reachability, versions and models, and say how to fix each fault."""
+    from sdcp.cluster.checks.cluster import check_cluster  # tritonclient is slow to import
+
+    if instances := (described_in(config) if config else []) or _without_tables(config):
+        print_report(asyncio.run(check_cluster(instances, _caller(instances))))
+    else:
+        out.print("No cluster is running, so this checks what `sdcp up` needs.\n")
+        print_report(check_machine(load_config(config)))
+
+
+def _without_tables(file: Path | None) -> list[Instance]:
+    """The one gateway that the settings are for, or else the local cluster's."""
+    settings = load_config(file)
+    if settings.tls:
+        roles, _ = holder(read_chain(settings.tls.cert)[0])
+        if len(roles) != 1 or roles[0] not in tuple(Role):
+            raise UserError(f"{settings.tls.cert} names no role. Make one with `sdcp certs`.")
+        return [Instance(roles[0], Role(roles[0]), settings)]
+    home = Home.from_environment()
+    state = home.read_state()
+    return running_in(home) if state and state.supervisor.find() else []
+
+
+def _caller(instances: list[Instance]) -> Config | None:
+    """An operator if its key is here. Any gateway's certificate shows nearly as much."""
+    able = [i for i in instances if i.is_here and i.config.tls and i.config.tls.key.exists()]
+    return min(able, key=lambda instance: instance.role != Role.OPERATOR).config if able else None

@@ -1,0 +1,69 @@
+"""`sdcp repo`."""
+
+import asyncio
+from collections.abc import Callable
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from sdcp.adapters.tls import TlsFiles
+from sdcp.cli.common import out, print_report
+from sdcp.cluster.config import DEFAULT_DRAFT, DEFAULT_TARGET, Triton, device_name, host_and_port
+from sdcp.errors import UserError
+
+app = typer.Typer(help="Build and check model repositories for Triton.", no_args_is_help=True)
+
+
+@app.command()
+def build(
+    folder: Annotated[Path, typer.Argument(metavar="DIR", help="Made if it is missing.")],
+    target: Annotated[str, typer.Option(help="A hub name or a folder.")] = DEFAULT_TARGET,
+    draft: Annotated[str, typer.Option(help="The same, or lookup for none.")] = DEFAULT_DRAFT,
+    device: Annotated[str, typer.Option(help="auto, cpu, cuda or cuda:N.")] = "auto",
+) -> None:
+    """Write a model repository, with code and weights, that a stock Triton server loads."""
+    from sdcp.cluster import repository  # tritonclient is slow to import
+
+    manifest = repository.build(folder, target, draft, _valid("--device", device_name, device))
+    for name, model in manifest.models.items():
+        out.print(f"{folder / name}: {model.source}, with the digest {model.model[:12]}")
+    out.print(f"Triton's Python needs the packages in {folder / repository.REQUIREMENTS}")
+    out.print(f"Front ends need a copy of {folder / repository.TOKENIZER}, as api.model")
+
+
+@app.command()
+def check(
+    folder: Annotated[
+        Path | None, typer.Argument(metavar="[DIR]", help="Compare with its digests too.")
+    ] = None,
+    triton: Annotated[str | None, typer.Option(help="The server's gRPC HOST:PORT.")] = None,
+    draft_triton: Annotated[
+        str | None, typer.Option(help="The draft model's, if it is another.")
+    ] = None,
+    no_draft: Annotated[bool, typer.Option("--no-draft", help="Test the target alone.")] = False,
+    ca: Annotated[Path | None, typer.Option(help="For TLS: the server's CA.")] = None,
+    cert: Annotated[Path | None, typer.Option(help="For TLS: our certificate.")] = None,
+    key: Annotated[Path | None, typer.Option(help="For TLS: its key.")] = None,
+) -> None:
+    """Run an inference on each model of a server, and compare their tokenizers."""
+    from sdcp.cluster.checks.triton import check_repository
+
+    if not (folder or triton or draft_triton):
+        raise UserError("Name a server with --triton HOST:PORT, a repository's folder, or both.")
+    tls = TlsFiles(ca=ca, cert=cert, key=key) if ca and cert and key else None
+    if not tls and (ca or cert or key):
+        raise UserError("TLS needs all of --ca, --cert and --key.")
+    servers = {}
+    if triton:
+        servers["target"] = Triton(address=_valid("--triton", host_and_port, triton), tls=tls)
+    if (address := draft_triton or triton) and not no_draft:
+        servers["draft"] = Triton(address=_valid("--draft-triton", host_and_port, address), tls=tls)
+    print_report(asyncio.run(check_repository(folder, servers)))
+
+
+def _valid(flag: str, check: Callable[[str], str], text: str) -> str:
+    try:
+        return check(text)
+    except ValueError as error:
+        raise UserError(f"{flag}: {error}, not {text!r}.") from error

@@ -1,0 +1,148 @@
+"""A whole cluster: each part, and whether the parts fit together."""
+
+import asyncio
+from collections.abc import Sequence
+
+from sdcp.cluster.checkpoints import fetch
+from sdcp.cluster.checks import gateway, stores
+from sdcp.cluster.checks.report import Report
+from sdcp.cluster.checks.triton import SAME_TOKENIZER, check_model
+from sdcp.cluster.config import Config
+from sdcp.cluster.console import Console
+from sdcp.cluster.fleet import Instance
+from sdcp.errors import UserError
+from sdcp.protocol.identity import Role
+from sdcp.protocol.messages import StatusRole
+from sdcp.protocol.problems import Forbidden, Problem
+from sdcp.roles.common.peers import Routers
+
+
+async def check_cluster(instances: Sequence[Instance], caller: Config | None) -> Report:
+    """`caller` has the certificate with which we call the gateways."""
+    report = Report()
+    for instance in instances:
+        gateway.check_files(report, instance)
+    with report.checking("cluster"):
+        if caller is None:
+            raise UserError(
+                "No key for calling the gateways is on this machine. Add a table with "
+                'role = "operator" to the file, and put its certificate here.'
+            )
+        async with Console(caller) as console:
+            await _Survey(report, console, instances).run()
+    return report
+
+
+class _Survey:
+    def __init__(self, report: Report, console: Console, instances: Sequence[Instance]) -> None:
+        self._report = report
+        self._console = console
+        self._wait_s = console.config.timing.call_timeout_s
+        self._instances = instances
+        self._gateways = [i for i in instances if i.role != Role.OPERATOR]
+        self._names = {i.config.uri: i.name for i in self._gateways}
+        self._answering: set[str] = set()
+        self._versions: dict[str, str] = {}
+        self._targets: dict[str, str] = {}
+        self._tokenizers: dict[str, str] = {}
+
+    async def run(self) -> None:
+        config = self._console.config
+        listed = dict.fromkeys(config.routers, Role.ROUTER) | dict.fromkeys(
+            config.caches, Role.CACHE
+        )
+        await asyncio.gather(
+            *map(self._gateway, self._gateways),
+            *map(self._dependencies, self._gateways),
+            *(self._call(uri, role, uri) for uri, role in listed.items() if uri not in self._names),
+            self._etcd(),
+        )
+        await asyncio.gather(*(self._router(r) for r in config.routers if r in self._answering))
+        agree = self._report.agree
+        agree("versions", _sorted(self._versions), "Finish the upgrade.", "warning")
+        agree("targets", _sorted(self._targets), "Give every verifier's Triton the same weights.")
+        agree("tokenizers", _sorted(self._tokenizers), SAME_TOKENIZER)
+
+    async def _call(self, name: str, role: Role, uri: str) -> None:
+        with self._report.checking(name):
+            await gateway.check_answers(self._report, self._console, name, role, uri)
+            self._answering.add(uri)
+
+    async def _gateway(self, instance: Instance) -> None:
+        with self._report.checking(instance.name):
+            if instance.role == Role.FRONTEND:
+                await gateway.check_api(self._report, self._console, instance)
+            else:
+                await self._call(instance.name, instance.role, instance.uri)
+                if instance.uri not in self._answering:
+                    return
+            if version := await gateway.read_version(self._report, instance):
+                self._versions[instance.name] = version
+
+    async def _dependencies(self, instance: Instance) -> None:
+        with self._report.checking(instance.name):
+            if instance.role == Role.CACHE:
+                await stores.check_store(self._report, instance)
+            elif instance.role == Role.FRONTEND and instance.is_here:
+                checkpoint = await asyncio.to_thread(fetch, instance.config.api.model, False)
+                self._tokenizers[instance.name] = checkpoint.tokenizer_digest.hex()
+            elif instance.role in (Role.VERIFIER, Role.DRAFTER):
+                await self._triton(instance)
+
+    async def _triton(self, instance: Instance) -> None:
+        name, triton = instance.name, instance.config.triton
+        if triton is None:
+            return
+        has_key = instance.is_here or not triton.tls or triton.tls.key.is_file()
+        if not (has_key and instance.reach(triton.address)):
+            self._report.add("skipped", name, f"its Triton can be tried only on {instance.host}")
+            return
+        kind = "target" if instance.role == Role.VERIFIER else "draft"
+        digests = await check_model(self._report, name, triton, kind, instance.config.timing)
+        self._note(name, instance.role, digests.model, digests.tokenizer)
+
+    def _note(self, name: str, role: Role, model: str, tokenizer: str) -> None:
+        self._tokenizers.setdefault(name, tokenizer)
+        if role == Role.VERIFIER:
+            self._targets.setdefault(name, model)
+
+    async def _etcd(self) -> None:
+        configs = [self._console.config, *(i.config for i in self._instances if i.is_here)]
+        if not (etcd := next((config.etcd for config in configs if config.etcd), None)):
+            self._report.add("skipped", "etcd", "no instance on this machine uses it")
+            return
+        root = f"/sdcp/{self._console.config.name}/"
+
+        async def check(endpoint: str) -> None:
+            with self._report.checking("etcd"):
+                await stores.check_etcd(self._report, endpoint, etcd.tls, root, self._wait_s)
+
+        await asyncio.gather(*map(check, etcd.endpoints))
+
+    async def _router(self, uri: str) -> None:
+        """It also knows of instances that the file does not, and of models out of our reach."""
+        name = self._names.get(uri, uri)
+        try:
+            statuses = await Routers(self._console.transport, [uri], self._wait_s).instances()
+        except Forbidden:
+            self._report.add("skipped", name, "its instances are not told to this role")
+            return
+        except Problem as problem:
+            self._report.add("FAULT", name, f"It lists no instances ({problem}). Read its log.")
+            return
+        for status in statuses:
+            role = Role.VERIFIER if status.role == StatusRole.VERIFIER else Role.DRAFTER
+            if status.model and status.tokenizer:
+                holder = self._names.get(status.instance, status.instance)
+                self._note(holder, role, status.model.hex(), status.tokenizer.hex())
+        if not any(status.role == StatusRole.VERIFIER for status in statuses):
+            self._report.add("FAULT", name, "It knows no verifier. Start one.")
+        unheard = self._answering - {status.instance for status in statuses}
+        for instance in self._gateways:
+            if instance.role in (Role.VERIFIER, Role.DRAFTER) and instance.config.uri in unheard:
+                text = f"{name} does not hear from it. Check its Triton, and that it reaches {uri}."
+                self._report.add("FAULT", instance.name, text)
+
+
+def _sorted(values: dict[str, str]) -> dict[str, str]:
+    return dict(sorted(values.items()))

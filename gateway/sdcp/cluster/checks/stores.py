@@ -1,0 +1,87 @@
+"""etcd, and level 3 of the cache."""
+
+import os
+import re
+import secrets
+from pathlib import Path
+
+import aiohttp
+
+from sdcp.adapters.etcd import EtcdStore
+from sdcp.adapters.object_store import Bucket
+from sdcp.adapters.tls import TlsFiles
+from sdcp.cluster.checks.certificates import client_context, presented_by, report_validity
+from sdcp.cluster.checks.report import Report
+from sdcp.cluster.fleet import Instance
+from sdcp.errors import UserError
+from sdcp.ports import NoAnswer
+
+_OLDEST_ETCD = [3, 4]
+
+
+async def check_etcd(
+    report: Report, endpoint: str, tls: TlsFiles, root: str, wait_s: float
+) -> None:
+    certificate = await presented_by(endpoint, tls, wait_s)
+    report_validity(report, "etcd", certificate, f"the certificate of {endpoint}")
+    store = EtcdStore([endpoint], tls, wait_s)
+    try:
+        await store.get(root)
+    except NoAnswer as error:
+        raise UserError(
+            f"{endpoint} serves no read ({error}). Check that most members are up and reach "
+            f"each other, and that it lets {tls.cert} read and write {root}."
+        ) from error
+    finally:
+        await store.close()
+    version = await _etcd_version(endpoint, tls, wait_s)
+    if version and list(map(int, re.findall(r"\d+", version))) < _OLDEST_ETCD:
+        raise UserError(f"{endpoint} is etcd {version}. Upgrade it to 3.4 or later.")
+    report.add("ok", "etcd", f"{endpoint} has a quorum; version {version or 'not told'}")
+
+
+async def _etcd_version(endpoint: str, tls: TlsFiles, wait_s: float) -> str | None:
+    """None if it serves only gRPC on this port."""
+    try:
+        async with (
+            aiohttp.ClientSession(timeout=aiohttp.ClientTimeout(wait_s)) as http,
+            http.get(f"https://{endpoint}/version", ssl=client_context(tls)) as response,
+        ):
+            return str((await response.json())["etcdserver"])
+    except (aiohttp.ClientError, TimeoutError, ValueError, KeyError):
+        return None
+
+
+async def check_store(report: Report, cache: Instance) -> None:
+    store, location = cache.config.store, cache.config.store.location
+    if location is None or not cache.config.limits.store_mb:
+        return
+    in_bucket = location.startswith("s3://")
+    has_access = "AWS_ACCESS_KEY_ID" in os.environ and (not store.ca or store.ca.is_file())
+    if not cache.is_here and not (in_bucket and has_access):
+        report.add("skipped", cache.name, f"{location} can be tried only on {cache.host}")
+        return
+    if in_bucket:
+        bucket = Bucket(location, store.endpoint, cache.config.timing.call_timeout_s, store.ca)
+        await _try_bucket(bucket)
+    else:
+        # Not through Bucket, which would clear away what the running cache is writing.
+        nearest = next(path for path in (Path(location), *Path(location).parents) if path.exists())
+        if not (nearest.is_dir() and os.access(nearest, os.W_OK | os.X_OK)):
+            raise UserError(f"Cannot write in {nearest}. Allow it, or change store.location.")
+    report.add("ok", cache.name, f"{location} can be written")
+
+
+async def _try_bucket(bucket: Bucket) -> None:
+    name = f"doctor-{secrets.token_hex(8)}"  # no page's, so the cache leaves it alone
+    try:
+        await bucket.put(name, b"trial")
+        try:
+            await bucket.get(name)
+        finally:
+            await bucket.delete(name)
+    except NoAnswer as error:
+        raise UserError(
+            f"The store failed ({error}). Check store.endpoint and store.ca, that the bucket "
+            "exists, and that the AWS_* variables here are the cache's."
+        ) from error

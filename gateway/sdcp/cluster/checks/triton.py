@@ -1,0 +1,120 @@
+"""A model on a Triton server, tried with a real inference."""
+
+import secrets
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from tritonclient.grpc.aio import InferenceServerClient
+from tritonclient.utils import InferenceServerException
+
+from sdcp.adapters.tls import GRPC_RECONNECT_OPTIONS
+from sdcp.adapters.triton import TritonModel
+from sdcp.cluster.checks.certificates import presented_by, report_validity
+from sdcp.cluster.checks.report import Report
+from sdcp.cluster.config import Triton
+from sdcp.cluster.repository import Manifest
+from sdcp.errors import UserError
+from sdcp.ports import ModelMessage, NoAnswer
+from sdcp.tuning import Timing
+
+SAME_TOKENIZER = "A draft model and the front ends need the target's own tokenizer.json."
+_TRIALS: dict[str, dict[str, Any]] = {
+    "target": {"op": "verify", "draft": [4], "rule": 1},
+    "draft": {"op": "draft", "m": 2},
+}
+
+
+@dataclass(frozen=True, slots=True)
+class Digests:
+    model: str
+    tokenizer: str
+
+
+async def check_model(
+    report: Report, subject: str, triton: Triton, kind: str, timing: Timing
+) -> Digests:
+    """`kind` is target or draft."""
+    name = triton.model or kind
+    if triton.tls:
+        certificate = await presented_by(triton.address, triton.tls, timing.call_timeout_s)
+        report_validity(report, subject, certificate, "Triton's certificate")
+    version = await _server_version(triton, timing.call_timeout_s)
+    model = TritonModel(triton.address, name, triton.tls, timing.model_timeout_s)
+    try:
+        info = await _infer(model, kind)
+    except (NoAnswer, ValueError) as error:
+        raise UserError(
+            f"{name} at {triton.address} failed an inference ({error}). Load the {kind} of "
+            "`sdcp repo build` there; Triton's log says why a model does not load."
+        ) from error
+    finally:
+        await model.close()
+    where = f"Triton {version} at {triton.address}, on {info.get('device', 'cpu')}"
+    report.add("ok", subject, f"{name} ran an inference in {where}")
+    return Digests(info["model"], info["tokenizer"])
+
+
+async def check_repository(folder: Path | None, servers: dict[str, Triton]) -> Report:
+    """`servers` holds the target's and the draft's, or fewer."""
+    report, built, tokenizers = Report(), {}, {}
+    if folder:
+        manifest = Manifest.read(folder)
+        built = manifest.models
+        _check_files(report, folder, manifest)
+    for kind, triton in servers.items():
+        if folder and kind not in built:
+            report.add("skipped", kind, f"{folder} was built without one")
+            continue
+        with report.checking(kind):
+            served = await check_model(report, kind, triton, kind, Timing())
+            tokenizers[kind] = served.tokenizer
+            if folder:
+                if served != Digests(built[kind].model, built[kind].tokenizer):
+                    raise UserError(
+                        f"{triton.address} serves other weights or another tokenizer than "
+                        f"{folder} holds. Load that repository there."
+                    )
+                report.add("ok", kind, f"the server's digests are those of {built[kind].source}")
+    if not servers:
+        report.add("skipped", "server", "pass --triton to test one")
+    report.agree("tokenizers", tokenizers, SAME_TOKENIZER)
+    return report
+
+
+def _check_files(report: Report, folder: Path, manifest: Manifest) -> None:
+    try:
+        changed = manifest.changed_files(folder)
+    except OSError as error:
+        raise UserError(f"Cannot read {error.filename}: {error.strerror}.") from error
+    if changed:
+        names = ", ".join(changed[:5]) + f" and {len(changed) - 5} more" * (len(changed) > 5)
+        report.add("FAULT", "files", f"Missing or changed: {names}. Copy or build them again.")
+    else:
+        report.add("ok", "files", f"{len(manifest.files)} match their digests")
+
+
+async def _server_version(triton: Triton, timeout_s: float) -> str:
+    credentials = triton.tls and triton.tls.grpc_credentials()
+    options = GRPC_RECONNECT_OPTIONS
+    try:
+        async with InferenceServerClient(
+            triton.address, creds=credentials, channel_args=options
+        ) as client:
+            return str((await client.get_server_metadata(client_timeout=timeout_s)).version)
+    except InferenceServerException as error:
+        guard = "trusts our certificate" if triton.tls else "does not expect TLS"
+        raise UserError(
+            f"No Triton answers at {triton.address} ({error.message()}). "
+            f"Check that this is its gRPC port, and that it runs and {guard}."
+        ) from error
+
+
+async def _infer(model: TritonModel, kind: str) -> dict[str, Any]:
+    session = {"session": f"check {secrets.token_hex(8)}"}
+    trial = session | {"keep": 0, "prefix": "", "tokens": [1, 2, 3]} | _TRIALS[kind]
+    info, result = await model.run([ModelMessage({"op": "info"}), ModelMessage(trial)])
+    await model.run([ModelMessage(session | {"op": "release"})])
+    if not result.fields.keys() & {"token", "tokens"}:
+        raise ValueError(result.fields.get("error", "it gave no token"))
+    return dict(info.fields)

@@ -1,0 +1,93 @@
+"""A TOML file of settings: one gateway's, or with `[instances.NAME]` tables a whole cluster's."""
+
+import re
+import tomllib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from sdcp.cluster.layers import Layer, dotted, suggest
+from sdcp.errors import UserError
+from sdcp.protocol.identity import Role
+
+# Other roles do not inherit these tables, so their machines need not hold those keys.
+_USERS = {
+    "etcd": (Role.ROUTER, Role.VERIFIER, Role.OPERATOR),
+    "triton": (Role.VERIFIER, Role.DRAFTER),
+    "store": (Role.CACHE,),
+}
+
+
+class SettingsFile:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        try:
+            self._shared = tomllib.loads(path.read_text(encoding="utf-8-sig"))
+        except (OSError, ValueError) as error:
+            raise UserError(f"Cannot read {path} as UTF-8 TOML: {error}") from error
+        self._tables: dict[str, dict[str, Any]] = self._shared.pop("instances", {})
+        if not isinstance(self._tables, dict):
+            raise self._fault("instances", "expected tables such as [instances.router-1].")
+        self.roles = {name: self._take_role(name) for name in self._tables}
+        self._check_uris()
+
+    @property
+    def shared(self) -> Layer:
+        return self._layer(self._shared)
+
+    def own(self, name: str) -> Layer:
+        return self._layer(self._tables[name], "instances", name)
+
+    def layers(self, name: str) -> list[Layer]:
+        role, own = self.roles[name], self._tables[name]
+        inherited = {k: v for k, v in self._shared.items() if role in _USERS.get(k, Role)}
+        if role == Role.DRAFTER and "lookup_tokenizer" in own:
+            inherited.pop("triton", None)
+        if location := inherited.get("store", {}).get("location"):
+            # A cache deletes what it finds at its location to keep its budget.
+            own_place = {"location": f"{location.rstrip('/')}/{name}"}
+            inherited["store"] = inherited["store"] | own_place
+        derived = {
+            f"{kind}s": [self._tables[other]["uri"] for other in self._named(kind)]
+            for kind in (Role.ROUTER, Role.CACHE)
+        }
+        return [self._layer(derived | inherited), self.own(name)]
+
+    def pick(self, role: Role, name: str | None) -> str:
+        names = self._named(role)
+        if not names:
+            raise UserError(f'{self.path} has no [instances.NAME] table with role = "{role}".')
+        if name is None and len(names) > 1 and role != Role.OPERATOR:
+            raise UserError(f"Say which {role} this is with --instance: {', '.join(names)}.")
+        if name is not None and name not in names:
+            raise UserError(f"--instance: {self.path} has no {role} {name}. {suggest(name, names)}")
+        return name or names[0]
+
+    def _named(self, role: Role) -> list[str]:
+        return [name for name, other in self.roles.items() if other == role]
+
+    def _take_role(self, name: str) -> Role:
+        table, place = self._tables[name], f"instances.{name}"
+        if not isinstance(table, dict) or not re.fullmatch(r"[A-Za-z0-9_-]+", name):
+            raise self._fault(place, "expected a table whose name has letters, digits, - and _.")
+        role = table.pop("role", None)
+        if role not in tuple(Role):
+            wrong = "this is needed" if role is None else f"{role!r} is not a role"
+            raise self._fault(f"{place}.role", f"{wrong}. {suggest(role or '', Role)}")
+        return Role(role)
+
+    def _check_uris(self) -> None:
+        holders: dict[str, str] = {}
+        for name, table in self._tables.items():
+            place = f"instances.{name}.uri"
+            if "uri" in table:
+                if (first := holders.setdefault(str(table["uri"]).rstrip("/"), name)) != name:
+                    raise self._fault(place, f"{first} has the same one.")
+            elif self.roles[name] not in (Role.FRONTEND, Role.OPERATOR):
+                raise self._fault(place, f"a {self.roles[name]} needs one of its own.")
+
+    def _layer(self, values: Mapping[str, Any], *table: str) -> Layer:
+        return Layer(values, lambda place: f"{self.path}, {dotted((*table, *place))}")
+
+    def _fault(self, place: str, reason: str) -> UserError:
+        return UserError(f"{self.path}, {place}: {reason} See docs/configuration.md.")

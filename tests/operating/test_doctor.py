@@ -1,0 +1,74 @@
+"""The faults that `sdcp doctor` finds without a cluster."""
+
+import ssl
+
+import pytest
+from aiohttp import web
+from aiohttp.test_utils import RawTestServer
+
+from sdcp.cluster.certs import Authority
+from sdcp.cluster.checks.gateway import check_files
+from sdcp.cluster.checks.report import Report
+from sdcp.cluster.checks.stores import check_store
+from sdcp.cluster.config import Config
+from sdcp.cluster.fleet import Instance
+from sdcp.errors import UserError
+from sdcp.protocol.identity import Role
+
+URI = "https://127.0.0.1:9004"
+
+
+@pytest.mark.parametrize(
+    ("issued", "swapped", "level", "words"),
+    [
+        ({}, None, "ok", "is valid until"),
+        ({"days": 0}, None, "FAULT", "expired at"),
+        ({"role": "router"}, None, "FAULT", f"`sdcp certs FOLDER cache={URI}`"),
+        ({"uri": "https://127.0.0.1:1"}, None, "FAULT", "another role or URI"),
+        ({}, "key", "FAULT", "as the key of"),
+        ({}, "ca", "FAULT", "was not signed by"),
+    ],
+)
+def test_a_gateways_certificate(tmp_path, issued, swapped, level, words):
+    tls = Authority(tmp_path / "ours").issue("cache", **{"role": "cache", "uri": URI} | issued)
+    if swapped:
+        other = Authority(tmp_path / "theirs").issue("cache", "cache", URI)
+        tls = tls.model_copy(update={swapped: getattr(other, swapped)})
+    check_files(report := Report(), Instance("cache-1", Role.CACHE, Config(uri=URI, tls=tls)))
+    assert [(f.level, words in f.text) for f in report.findings] == [(level, True)]
+
+
+def test_digests_that_differ_are_a_fault():
+    (report := Report()).agree("targets", {"a": "11", "b": "22", "c": "11"}, "Fix it.")
+    (finding,) = report.findings
+    assert (finding.level, finding.text) == ("FAULT", "They differ: 11 at a, c; 22 at b. Fix it.")
+
+
+async def test_a_store_behind_a_private_ca(tmp_path, monkeypatch):
+    monkeypatch.setenv("AWS_ACCESS_KEY_ID", "test")
+    monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "test")
+    tls, methods = Authority(tmp_path).issue("s3", "s3", URI), []
+    context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
+    context.load_cert_chain(tls.cert, tls.key)
+
+    async def s3(request):
+        methods.append(request.method)
+        headers = {"ETag": '"1"', "Last-Modified": "Thu, 01 Jan 2026 00:00:00 GMT"}
+        return web.Response(
+            body=b"<DeleteResult><Deleted><Key>k</Key></Deleted></DeleteResult>", headers=headers
+        )
+
+    def cache(**trust):
+        store = {"location": "s3://bucket", "endpoint": f"https://127.0.0.1:{server.port}"}
+        return Instance("cache-1", Role.CACHE, Config(uri=URI, store=store | trust))
+
+    server = RawTestServer(s3)
+    await server.start_server(ssl=context)
+    try:
+        with pytest.raises(UserError, match=r"store\.ca"):
+            await check_store(Report(), cache())
+        assert not methods
+        await check_store(Report(), cache(ca=tls.ca))
+        assert methods[:2] == ["PUT", "GET"]
+    finally:
+        await server.close()
