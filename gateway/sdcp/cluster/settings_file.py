@@ -51,7 +51,9 @@ class SettingsFile:
             f"{kind}s": [self._tables[other]["uri"] for other in self._named(kind)]
             for kind in (Role.ROUTER, Role.CACHE)
         }
-        return [self._layer(derived | inherited), self.own(name)]
+        # With these, a key that neither layer has is asked of the instance.
+        tables: dict[str, Any] = {k: {} for k, v in inherited.items() if isinstance(v, dict)}
+        return [self._layer(derived | inherited), self._layer(tables | own, "instances", name)]
 
     def pick(self, role: Role, name: str | None) -> str:
         names = self._named(role)
