@@ -1,7 +1,8 @@
 """The store on etcd: aetcd's generated stubs over channels of our own, one for each endpoint."""
 
 import asyncio
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncGenerator, AsyncIterator, Sequence
+from contextlib import aclosing
 from functools import partial
 from typing import Any
 
@@ -9,7 +10,8 @@ import grpc
 from aetcd.rpc import kv_pb2, rpc_pb2, rpc_pb2_grpc
 
 from sdcp.adapters.group_commit import GroupCommit
-from sdcp.adapters.tls import GRPC_RECONNECT_OPTIONS, TlsFiles
+from sdcp.adapters.rotation import Renewed, follow
+from sdcp.adapters.tls import GRPC_RECONNECT_OPTIONS, Credentials, TlsFiles
 from sdcp.ports import Delete, Entry, Holds, NoAnswer, Outcome, Put
 
 _PAGE_KEYS = 2000
@@ -42,21 +44,30 @@ def _operation(write: Put | Delete) -> Any:
     return rpc_pb2.RequestOp(request_delete_range=deletion)
 
 
-class EtcdStore:
-    def __init__(self, endpoints: Sequence[str], tls: TlsFiles, timeout_s: float) -> None:
-        credentials = tls.grpc_credentials()
+class _Channels:
+    def __init__(self, endpoints: Sequence[str], credentials: Credentials) -> None:
         self._channels = [
-            grpc.aio.secure_channel(endpoint, credentials, GRPC_RECONNECT_OPTIONS)
+            grpc.aio.secure_channel(endpoint, credentials.for_grpc(), GRPC_RECONNECT_OPTIONS)
             for endpoint in endpoints
         ]
-        self._stubs = [rpc_pb2_grpc.KVStub(channel) for channel in self._channels]
-        self._current = 0
-        self._timeout_s = timeout_s
-        self._watches: list[Any] = []
-        self._group_commit = GroupCommit(partial(self._call, "Txn"))
+        self.kv = [rpc_pb2_grpc.KVStub(channel) for channel in self._channels]
+        self.watch = [rpc_pb2_grpc.WatchStub(channel) for channel in self._channels]
 
     async def close(self) -> None:
         await asyncio.gather(*(channel.close() for channel in self._channels))
+
+
+class EtcdStore:
+    def __init__(self, endpoints: Sequence[str], tls: TlsFiles, timeout_s: float) -> None:
+        self._endpoints = endpoints
+        self._current = 0
+        self._timeout_s = timeout_s
+        self._watches: list[Any] = []
+        self._channels = Renewed(follow(tls), self._connect, _Channels.close, timeout_s)
+        self._group_commit = GroupCommit(partial(self._call, "Txn"))
+
+    async def close(self) -> None:
+        await self._channels.close()
 
     async def get(self, key: str) -> Entry | None:
         reply = await self._read(rpc_pb2.RangeRequest(key=key.encode()))
@@ -101,10 +112,23 @@ class EtcdStore:
         await self._call("Compact", rpc_pb2.CompactionRequest(revision=revision))
 
     async def watch(self, prefix: str, after_revision: int) -> AsyncIterator[Entry]:
+        """It moves to the channels of a new certificate without missing an event."""
+        used = None
+        while (channels := self._channels.get()) is not used:
+            used = channels
+            async with aclosing(self._watch(channels, prefix, after_revision)) as entries:
+                async for entry in entries:
+                    after_revision = entry.revision
+                    yield entry
+        raise NoAnswer("the etcd watch was lost")
+
+    async def _watch(
+        self, channels: _Channels, prefix: str, after_revision: int
+    ) -> AsyncGenerator[Entry, None]:
         create = rpc_pb2.WatchCreateRequest(
             key=prefix.encode(), range_end=_prefix_end(prefix), start_revision=after_revision + 1
         )
-        call = rpc_pb2_grpc.WatchStub(self._channels[self._current]).Watch(metadata=_REQUIRE_LEADER)
+        call = channels.watch[self._current].Watch(metadata=_REQUIRE_LEADER)
         self._watches.append(call)
         try:
             await call.write(rpc_pb2.WatchRequest(create_request=create))
@@ -120,11 +144,10 @@ class EtcdStore:
         finally:
             call.cancel()
             self._watches = [other for other in self._watches if other is not call]
-        raise NoAnswer("the etcd watch was lost")
 
     async def _read(self, request: Any) -> Any:
         """A read can be repeated, so it tries every endpoint."""
-        for _ in self._stubs[1:]:
+        for _ in self._endpoints[1:]:
             try:
                 return await self._call("Range", request)
             except NoAnswer:
@@ -134,7 +157,7 @@ class EtcdStore:
     async def _call(self, method: str, request: Any) -> Any:
         used = self._current
         try:
-            return await getattr(self._stubs[used], method)(
+            return await getattr(self._channels.get().kv[used], method)(
                 request, timeout=self._timeout_s, metadata=_REQUIRE_LEADER
             )
         except grpc.aio.AioRpcError as error:
@@ -145,8 +168,15 @@ class EtcdStore:
             raise NoAnswer(f"etcd: {error.details()}") from error
 
     def _leave_endpoint(self) -> None:
-        self._current = (self._current + 1) % len(self._stubs)
-        # A watch on a frozen member would stay silent for ever.
+        self._current = (self._current + 1) % len(self._endpoints)
+        self._end_watches()  # one on a frozen member would stay silent for ever
+
+    def _connect(self, credentials: Credentials) -> _Channels:
+        channels = _Channels(self._endpoints, credentials)
+        self._end_watches()
+        return channels
+
+    def _end_watches(self) -> None:
         watches, self._watches = self._watches, []
         for call in watches:
             call.cancel()

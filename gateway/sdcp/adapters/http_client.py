@@ -4,7 +4,8 @@ import asyncio
 
 import pyqwest
 
-from sdcp.adapters.tls import TlsFiles
+from sdcp.adapters.rotation import Renewed, follow
+from sdcp.adapters.tls import Credentials, TlsFiles
 from sdcp.ports import NoAnswer, Request, Response
 from sdcp.protocol.problems import TooLarge
 
@@ -13,22 +14,26 @@ MAX_RESPONSE_BYTES = 64 << 20
 _FAILURES = (OSError, pyqwest.ReadError, pyqwest.WriteError, pyqwest.RemoteProtocolError)
 
 
+def _connect(credentials: Credentials) -> pyqwest.HTTPTransport:
+    return pyqwest.HTTPTransport(
+        tls_ca_cert=credentials.ca,
+        tls_cert=credentials.cert,
+        tls_key=credentials.key,
+        http_version=pyqwest.HTTPVersion.HTTP2,
+        # A rule that never matches https is the only way to switch HTTPS_PROXY off.
+        proxy=pyqwest.Proxy("http://proxy.invalid", scheme="http"),
+        follow_redirects=False,
+        enable_gzip=False,
+        enable_brotli=False,
+        enable_zstd=False,
+        enable_otel=False,
+        use_system_dns=True,
+    )
+
+
 class Http2Transport:
     def __init__(self, tls: TlsFiles) -> None:
-        self._transport = pyqwest.HTTPTransport(
-            tls_ca_cert=tls.ca.read_bytes(),
-            tls_cert=tls.cert.read_bytes(),
-            tls_key=tls.key.read_bytes(),
-            http_version=pyqwest.HTTPVersion.HTTP2,
-            # A rule that never matches https is the only way to switch HTTPS_PROXY off.
-            proxy=pyqwest.Proxy("http://proxy.invalid", scheme="http"),
-            follow_redirects=False,
-            enable_gzip=False,
-            enable_brotli=False,
-            enable_zstd=False,
-            enable_otel=False,
-            use_system_dns=True,
-        )
+        self._transport = Renewed(follow(tls), _connect)  # an old one closes with its last call
 
     async def send(self, base_uri: str, request: Request, timeout_s: float) -> Response:
         headers = {"content-type": request.content_type, "accept": request.accept}
@@ -39,8 +44,9 @@ class Http2Transport:
             request.body or None,
             params=list(request.query.items()) or None,
         )
+        transport = self._transport.get()
         try:
-            async with asyncio.timeout(timeout_s), await self._transport.execute(outgoing) as reply:
+            async with asyncio.timeout(timeout_s), await transport.execute(outgoing) as reply:
                 chunks, size = [], 0
                 async for chunk in reply.content:
                     chunks.append(chunk)

@@ -1,9 +1,11 @@
 """The three files of one side of a mutual TLS connection."""
 
 from pathlib import Path
+from typing import NamedTuple
 
 import grpc
 
+from sdcp.adapters import pem
 from sdcp.tuning import Section
 
 # A restarted peer is back within a second or two; gRPC's default backoff grows to two minutes.
@@ -20,12 +22,22 @@ GRPC_RECONNECT_OPTIONS = [
 ]
 
 
+class Credentials(NamedTuple):
+    ca: bytes
+    cert: bytes
+    key: bytes
+
+    def for_grpc(self) -> grpc.ChannelCredentials:
+        return grpc.ssl_channel_credentials(self.ca, self.key, self.cert)
+
+
 class TlsFiles(Section):
     ca: Path
     cert: Path
     key: Path
 
+    def read(self) -> Credentials:
+        return Credentials(*map(pem.read, (self.ca, self.cert, self.key)))
+
     def grpc_credentials(self) -> grpc.ChannelCredentials:
-        return grpc.ssl_channel_credentials(
-            self.ca.read_bytes(), self.key.read_bytes(), self.cert.read_bytes()
-        )
+        return self.read().for_grpc()

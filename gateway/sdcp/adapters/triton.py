@@ -9,7 +9,8 @@ from numpy.typing import NDArray
 from tritonclient.grpc.aio import InferenceServerClient, InferInput
 from tritonclient.utils import InferenceServerException, np_to_triton_dtype
 
-from sdcp.adapters.tls import GRPC_RECONNECT_OPTIONS, TlsFiles
+from sdcp.adapters.rotation import Renewed, follow
+from sdcp.adapters.tls import GRPC_RECONNECT_OPTIONS, Credentials, TlsFiles
 from sdcp.ports import ModelMessage, NoAnswer
 from sdcp.protocol.q_rows import QRows
 
@@ -21,8 +22,12 @@ def _input(name: str, values: NDArray[Any]) -> InferInput:
 
 class TritonModel:
     def __init__(self, address: str, name: str, tls: TlsFiles | None, timeout_s: float) -> None:
-        self._client = InferenceServerClient(
-            address, creds=tls and tls.grpc_credentials(), channel_args=GRPC_RECONNECT_OPTIONS
+        def connect(credentials: Credentials | None) -> InferenceServerClient:
+            secure = credentials and credentials.for_grpc()
+            return InferenceServerClient(address, creds=secure, channel_args=GRPC_RECONNECT_OPTIONS)
+
+        self._client = Renewed(
+            follow(tls) if tls else lambda: None, connect, InferenceServerClient.close, timeout_s
         )
         self._name = name
         self._timeout_s = timeout_s
@@ -39,8 +44,9 @@ class TritonModel:
             inputs.append(_input("q_probs", np.concatenate([q.probs for q in rows])))
         if kv := b"".join(call.kv for call in calls):
             inputs.append(_input("kv_in", np.frombuffer(kv, np.uint8)))
+        client = self._client.get()
         try:
-            reply = await self._client.infer(self._name, inputs, client_timeout=self._timeout_s)
+            reply = await client.infer(self._name, inputs, client_timeout=self._timeout_s)
         except InferenceServerException as error:
             raise NoAnswer(f"Triton: {error.message()}") from error
         if not (encoded := reply.as_numpy("results").tobytes()):

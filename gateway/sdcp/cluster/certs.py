@@ -2,6 +2,10 @@
 
 import ipaddress
 import os
+import stat
+import tempfile
+from collections.abc import Sequence
+from contextlib import suppress
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
 from urllib.parse import urlsplit
@@ -11,6 +15,7 @@ from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
 
+from sdcp.adapters import pem
 from sdcp.adapters.tls import TlsFiles
 from sdcp.errors import UserError
 
@@ -28,16 +33,36 @@ class Authority:
             folder.mkdir(parents=True, exist_ok=True, mode=0o700)
             self._create(key_path)
         try:
-            key = serialization.load_pem_private_key(key_path.read_bytes(), None)
-            self._cert = x509.load_pem_x509_certificate(self.cert_path.read_bytes())
+            key = serialization.load_pem_private_key(pem.read(key_path), None)
+            bundle = pem.certificates(pem.read(self.cert_path))
         except (OSError, ValueError, TypeError) as error:
             raise UserError(f"Cannot use the CA in {folder}: {error}") from error
         if not isinstance(key, ec.EllipticCurvePrivateKey):
             raise UserError(f"{key_path} must be an elliptic-curve key.")
-        self._key = key
+        own = [ca for ca in bundle if ca.public_key() == key.public_key()]
+        if not own:
+            raise UserError(f"{self.cert_path} has no certificate of {key_path}. Put it back.")
+        self._key, self._cert = key, own[0]
 
-    def issue(self, name: str, role: str, uri: str, days: int = CERTIFICATE_DAYS) -> TlsFiles:
-        """The URI SAN names the holder, the OU its role, and the host serves TLS name checks."""
+    def issued_roles(self) -> set[str]:
+        """Of the certificates in the folder."""
+        roles: set[str] = set()
+        for file in self.folder.glob("*.pem"):
+            with suppress(OSError, ValueError):
+                certificate = pem.certificates(pem.read(file))[0]
+                if certificate.issuer == self._cert.subject != certificate.subject:
+                    roles.update(pem.roles(certificate))
+        return roles
+
+    def issue(
+        self,
+        name: str,
+        role: str,
+        uri: str,
+        days: float = CERTIFICATE_DAYS,
+        other_hosts: Sequence[str] = (),
+    ) -> TlsFiles:
+        """The URI SAN names the holder, the OU its role, and the hosts serve TLS name checks."""
         key = ec.generate_private_key(ec.SECP256R1())
         subject = x509.Name(
             [
@@ -45,7 +70,8 @@ class Authority:
                 x509.NameAttribute(NameOID.COMMON_NAME, name[:64]),
             ]
         )
-        names = [x509.UniformResourceIdentifier(uri), _host_name(urlsplit(uri).hostname or "")]
+        hosts = [urlsplit(uri).hostname or "", *other_hosts]
+        names = [x509.UniformResourceIdentifier(uri), *map(_host_name, hosts)]
         uses = [ExtendedKeyUsageOID.SERVER_AUTH, ExtendedKeyUsageOID.CLIENT_AUTH]
         issuer_id = x509.AuthorityKeyIdentifier.from_issuer_public_key(self._key.public_key())
         certificate = (
@@ -69,7 +95,7 @@ class Authority:
 
 
 def _builder(
-    subject: x509.Name, issuer: x509.Name, key: ec.EllipticCurvePrivateKey, days: int, is_ca: bool
+    subject: x509.Name, issuer: x509.Name, key: ec.EllipticCurvePrivateKey, days: float, is_ca: bool
 ) -> x509.CertificateBuilder:
     now = datetime.now(UTC)
     usage = x509.KeyUsage(
@@ -107,9 +133,35 @@ def _host_name(host: str) -> x509.GeneralName:
 def _save(
     certificate: x509.Certificate, cert_path: Path, key: ec.EllipticCurvePrivateKey, key_path: Path
 ) -> None:
-    pem = serialization.Encoding.PEM
-    key_path.touch(mode=0o600)
-    key_path.write_bytes(
-        key.private_bytes(pem, serialization.PrivateFormat.PKCS8, serialization.NoEncryption())
-    )
-    cert_path.write_bytes(certificate.public_bytes(pem))
+    """Both are written before either is replaced, so that a full disk leaves the old pair."""
+    encoding, plain = serialization.Encoding.PEM, serialization.NoEncryption()
+    files = [
+        (key_path, key.private_bytes(encoding, serialization.PrivateFormat.PKCS8, plain), 0o600),
+        (cert_path, certificate.public_bytes(encoding), 0o644),
+    ]
+    staged: dict[Path, Path] = {}
+    try:
+        for path, content, mode in files:
+            target = path.resolve()
+            descriptor, name = tempfile.mkstemp(prefix=".new-", dir=target.parent)
+            staged[Path(name)] = target
+            with os.fdopen(descriptor, "wb") as file:
+                file.write(content)
+                file.flush()
+                _copy_access(target, descriptor, mode)
+                os.fsync(descriptor)
+        for new, target in staged.items():
+            new.replace(target)
+    finally:
+        for new in staged:
+            new.unlink(missing_ok=True)
+
+
+def _copy_access(old: Path, descriptor: int, default_mode: int) -> None:
+    """A server that runs as another user must still be able to read its renewed files."""
+    if not old.exists():
+        os.fchmod(descriptor, default_mode)
+        return
+    status = old.stat()
+    os.fchown(descriptor, status.st_uid, status.st_gid)
+    os.fchmod(descriptor, stat.S_IMODE(status.st_mode))

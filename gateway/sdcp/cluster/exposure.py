@@ -1,15 +1,21 @@
 """How the API is guarded: its keys, its certificate, and where it may listen."""
 
+import asyncio
 import re
 import socket
 import ssl
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from ipaddress import ip_address
+from pathlib import Path
 
 import aiohttp
 from cryptography import x509
 from cryptography.hazmat.primitives import hashes
 
-from sdcp.cluster.config import Api
+from sdcp.adapters import pem
+from sdcp.adapters.rotation import Contents, Followed
+from sdcp.cluster.config import Api, ApiTls
 from sdcp.errors import UserError
 
 _BEARER_TOKEN = re.compile(r"[A-Za-z0-9._~+/-]+=*")  # RFC 6750
@@ -17,7 +23,9 @@ _BEARER_TOKEN = re.compile(r"[A-Za-z0-9._~+/-]+=*")  # RFC 6750
 
 def check_exposure(api: Api, host: str) -> None:
     """Everything about the API's guards that would stop a front end on `host`."""
-    server_context(api)
+    if api.tls:
+        with _explained(api.tls):
+            _context(pem.read(api.tls.cert), pem.read(api.tls.key))
     try:
         found = socket.getaddrinfo(host or None, 0, flags=socket.AI_PASSIVE)
     except (OSError, UnicodeError) as error:
@@ -54,14 +62,43 @@ def read_keys(api: Api) -> list[str]:
 def server_context(api: Api) -> ssl.SSLContext | None:
     if api.tls is None:
         return None
-    context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
+    with _explained(api.tls):
+        return _Certificate(api.tls).listening
+
+
+@contextmanager
+def _explained(tls: ApiTls) -> Iterator[None]:
     try:
-        context.load_cert_chain(api.tls.cert, api.tls.key, password="")  # never prompt for one
+        yield
     except OSError as error:
         raise UserError(
-            f"Cannot load {api.tls.cert} and {api.tls.key} as a PEM certificate and its "
+            f"Cannot load {tls.cert} and {tls.key} as a PEM certificate and its "
             f"unencrypted key: {error}"
         ) from error
+
+
+class _Certificate:
+    """Gives each handshake the last good pair that the files have held."""
+
+    def __init__(self, tls: ApiTls) -> None:
+        self._files = Followed([tls.cert, tls.key], self._accept)
+        self.listening = self._latest = _context(*self._files.contents)
+        self.listening.sni_callback = self._choose  # called even if the client names no server
+
+    def _accept(self, _: Contents, found: Contents) -> None:
+        pem.check_pair(*found)
+        self._latest = _context(*found)
+
+    def _choose(self, connection: ssl.SSLObject | ssl.SSLSocket, *_: object) -> None:
+        self._files.catch_up()  # our own commands expect what is in the file at this moment
+        connection.context = self._latest
+
+
+def _context(chain: bytes, key: bytes) -> ssl.SSLContext:
+    context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
+    with pem.in_memory(chain) as chain_file, pem.in_memory(key) as key_file:
+        # With a password, it never prompts for one.
+        context.load_cert_chain(f"/dev/fd/{chain_file}", f"/dev/fd/{key_file}", password="")
     return context
 
 
@@ -70,7 +107,26 @@ def own_trust(api: Api) -> aiohttp.Fingerprint | bool:
     if api.tls is None:
         return True
     try:
-        certificate = x509.load_pem_x509_certificate(api.tls.cert.read_bytes())
+        return _Pin(api.tls.cert)
     except (OSError, ValueError) as error:
         raise UserError(f"Cannot read the certificate {api.tls.cert}: {error}") from error
-    return aiohttp.Fingerprint(certificate.fingerprint(hashes.SHA256()))
+
+
+class _Pin(aiohttp.Fingerprint):
+    """Looks at the file again before it refuses, for a long chat can outlast a certificate."""
+
+    def __init__(self, file: Path) -> None:
+        self._file = file
+        self._read()
+
+    def _read(self) -> None:
+        certificate = x509.load_pem_x509_certificate(pem.read(self._file))
+        super().__init__(certificate.fingerprint(hashes.SHA256()))
+
+    def check(self, transport: asyncio.Transport) -> None:
+        try:
+            super().check(transport)
+        except aiohttp.ServerFingerprintMismatch:
+            with suppress(OSError, ValueError):
+                self._read()
+            super().check(transport)

@@ -1,0 +1,15 @@
+"""What Envoy imports: the application, with the listener's certificates kept current beside it."""
+
+import json
+import os
+import pkgutil
+import threading
+
+from sdcp.adapters.envoy import ENTRY_VARIABLE
+from sdcp.adapters.envoy_secrets import Secrets
+
+_entry = json.loads(os.environ[ENTRY_VARIABLE])
+application = pkgutil.resolve_name(_entry["app"])
+threading.Thread(
+    target=Secrets.model_validate_json(_entry["secrets"]).keep_current, daemon=True
+).start()
