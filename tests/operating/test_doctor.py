@@ -38,6 +38,12 @@ def test_a_gateways_certificate(tmp_path, issued, swapped, level, words):
     assert [(f.level, words in f.text) for f in report.findings] == [(level, True)]
 
 
+def test_a_machine_need_not_hold_the_operators_key(tmp_path):
+    config = Config(routers=[URI], tls=dict.fromkeys(["ca", "cert", "key"], tmp_path / "absent"))
+    check_files(report := Report(), Instance("operator", Role.OPERATOR, config))
+    assert [finding.level for finding in report.findings] == ["skipped"]
+
+
 def test_digests_that_differ_are_a_fault():
     (report := Report()).agree("targets", {"a": "11", "b": "22", "c": "11"}, "Fix it.")
     (finding,) = report.findings

@@ -42,6 +42,14 @@ def test_flags_beat_variables_which_beat_a_table_which_beats_the_shared_settings
     assert (limits.sessions, limits.requests, limits.choices, limits.cache_mb) == (1, 2, 3, 4)
 
 
+def test_a_flag_may_give_what_a_table_lacks(file):
+    file.write_text(EXAMPLE.replace('triton = { address = "10.0.0.1:8001" }', ""))
+    with pytest.raises(UserError, match=r"instances\.verifier-1\.triton\.address: this is needed"):
+        load_config(file, {}, Role.VERIFIER, "verifier-1")
+    triton = load_config(file, {"triton": {"address": "a:1"}}, Role.VERIFIER, "verifier-1").triton
+    assert (triton.address, str(triton.tls.ca)) == ("a:1", "triton/ca.pem")
+
+
 def test_a_drafter_by_lookup_inherits_no_triton(file):
     table = 'role = "drafter"\nuri = "https://a"\nlookup_tokenizer = "m"\ntls = {cert="c", key="k"}'
     file.write_text(f"{EXAMPLE}[instances.quoter]\n{table}")
@@ -60,7 +68,6 @@ def test_a_drafter_by_lookup_inherits_no_triton(file):
         ("[api]", "[api]\nport = 'eighty'", "api.port: .* integer, not 'eighty'"),
         ("https://10.0.0.2:9001", "https://10.0.0.1:9001", "instances.router-2.uri: router-1 has"),
         ("https://10.0.0.2:9001", "10.0.0.2:9001", "instances.router-2.uri: a base URI"),
-        ('triton = { address = "10.0.0.1:8001" }', "", "instances.verifier-1.triton.address: "),
         ("[instances.operator]", "[instance.operator]", "instance: .* mean instances"),
     ],
 )
@@ -82,6 +89,9 @@ def test_a_fault_in_a_variable_or_a_flag_is_not_blamed_on_the_file(file, monkeyp
     with pytest.raises(UserError, match=r"^SDCP_LIMITS__SESIONS: .* mean sessions"):
         load_config(file, {}, Role.CACHE)
     assert caplog.messages == ["SDCP_ROUTRES is not a setting. Did you mean SDCP_ROUTERS?"]
+    monkeypatch.setenv("SDCP_CACHES", "https://a")
+    with pytest.raises(UserError, match=r"^SDCP_CACHES: .* JSON"):
+        load_config(None)
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,7 @@ from sdcp.cli.common import ConfigFile, out, print_report
 from sdcp.cluster.checks.certificates import holder, read_chain
 from sdcp.cluster.checks.machine import check_machine
 from sdcp.cluster.config import Config, load_config
-from sdcp.cluster.fleet import Instance, described_in, running_in
+from sdcp.cluster.fleet import Instance, described_in, is_readable, running_in
 from sdcp.cluster.home import Home
 from sdcp.errors import UserError
 from sdcp.protocol.identity import Role
@@ -31,7 +31,7 @@ def _without_tables(file: Path | None) -> list[Instance]:
         roles, _ = holder(read_chain(settings.tls.cert)[0])
         if len(roles) != 1 or roles[0] not in tuple(Role):
             raise UserError(f"{settings.tls.cert} names no role. Make one with `sdcp certs`.")
-        return [Instance(roles[0], Role(roles[0]), settings)]
+        return [Instance(roles[0], Role(roles[0]), settings, surely_here=True)]
     home = Home.from_environment()
     state = home.read_state()
     return running_in(home) if state and state.supervisor.find() else []
@@ -39,5 +39,5 @@ def _without_tables(file: Path | None) -> list[Instance]:
 
 def _caller(instances: list[Instance]) -> Config | None:
     """An operator if its key is here. Any gateway's certificate shows nearly as much."""
-    able = [i for i in instances if i.is_here and i.config.tls and i.config.tls.key.exists()]
+    able = [i for i in instances if i.is_here and i.config.tls and is_readable(i.config.tls.key)]
     return min(able, key=lambda instance: instance.role != Role.OPERATOR).config if able else None

@@ -208,7 +208,7 @@ def load_config(
         settings = SettingsFile(file)
         layers = [settings.shared]
         if settings.roles or instance:
-            instance_configs(settings)  # so that a fault anywhere in the file is found at once
+            _check_parts(settings)
             layers = settings.layers(settings.pick(role, instance))
     elif instance:
         raise UserError("--instance names a table of the file in --config. Pass that too.")
@@ -217,8 +217,7 @@ def load_config(
 
 def instance_configs(file: SettingsFile) -> dict[str, Config]:
     """As the file has them: this process's variables say nothing of other machines."""
-    for layer in (file.shared, *map(file.own, file.roles)):
-        check_part(Config, layer)
+    _check_parts(file)
     return {name: build(Config, file.layers(name)) for name in file.roles}
 
 
@@ -228,12 +227,19 @@ def required(value: T | None, setting: str) -> T:
     return value
 
 
+def _check_parts(file: SettingsFile) -> None:
+    for layer in (file.shared, *map(file.own, file.roles)):
+        check_part(Config, layer)
+
+
 def _variables() -> Layer:
     _warn_of_misspelt_variables()
     try:
         return Layer(EnvSettingsSource(_Variables)(), _variable)
     except SettingsError as error:
-        raise UserError(f"An SDCP_* variable for a list or table must be JSON: {error}") from error
+        field = re.search(r'field "(\w+)"', str(error))
+        name = _variable((field[1] if field else "*",))
+        raise UserError(f'{name}: a list or a table must be JSON, such as ["a", "b"].') from error
 
 
 @cache

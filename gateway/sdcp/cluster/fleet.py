@@ -1,5 +1,6 @@
 """The gateways that a file or the local cluster describes, as seen from this machine."""
 
+import os
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
@@ -16,11 +17,16 @@ from sdcp.protocol.identity import Role
 _EVERY_ADDRESS = ("0.0.0.0", "::", "")
 
 
+def is_readable(file: Path | None) -> bool:
+    return file is not None and os.access(file, os.R_OK)
+
+
 @dataclass(frozen=True)
 class Instance:
     name: str
     role: Role
     config: Config
+    surely_here: bool = False
 
     @property
     def host(self) -> str:
@@ -32,8 +38,12 @@ class Instance:
     @cached_property
     def is_here(self) -> bool:
         """If not, its paths and its loopback addresses mean nothing on this machine."""
+        if self.surely_here:
+            return True
+        if self.role == Role.OPERATOR:
+            return is_readable(self.config.tls and self.config.tls.key)
         with suppress(OSError, UnicodeError):
-            return self.role == Role.OPERATOR or bool(bind_briefly(self.host, 0))
+            return bool(bind_briefly(self.host, 0))
         return False
 
     @property
@@ -81,6 +91,6 @@ def described_in(path: Path) -> list[Instance]:
 def running_in(home: Home) -> list[Instance]:
     roles = {m.name: Role(m.role) for m in home.running_state().members if m.role in tuple(Role)}
     return [
-        Instance(name, role, build(Config, [SettingsFile(home.run / f"{name}.toml").shared]))
+        Instance(name, role, build(Config, [SettingsFile(home.run / f"{name}.toml").shared]), True)
         for name, role in (roles | {"operator": Role.OPERATOR}).items()
     ]

@@ -2,6 +2,7 @@
 
 import importlib.metadata
 import importlib.resources
+import os
 import re
 import shutil
 from collections.abc import Mapping
@@ -79,7 +80,7 @@ def build(folder: Path, target: str, draft: str, device: str) -> Manifest:
 
 def _refuse_to_replace(folder: Path) -> None:
     for entry in map(folder.joinpath, _ENTRIES):
-        if entry.is_symlink() or entry.exists():
+        if os.path.lexists(entry):
             raise UserError(f"{entry} is in the way. Build in another folder, or move it away.")
 
 

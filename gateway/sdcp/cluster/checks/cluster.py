@@ -9,7 +9,7 @@ from sdcp.cluster.checks.report import Report
 from sdcp.cluster.checks.triton import SAME_TOKENIZER, check_model
 from sdcp.cluster.config import Config
 from sdcp.cluster.console import Console
-from sdcp.cluster.fleet import Instance
+from sdcp.cluster.fleet import Instance, is_readable
 from sdcp.errors import UserError
 from sdcp.protocol.identity import Role
 from sdcp.protocol.messages import StatusRole
@@ -93,7 +93,7 @@ class _Survey:
         name, triton = instance.name, instance.config.triton
         if triton is None:
             return
-        has_key = instance.is_here or not triton.tls or triton.tls.key.is_file()
+        has_key = instance.is_here or not triton.tls or is_readable(triton.tls.key)
         if not (has_key and instance.reach(triton.address)):
             self._report.add("skipped", name, f"its Triton can be tried only on {instance.host}")
             return

@@ -28,7 +28,8 @@ def check_files(report: Report, instance: Instance) -> None:
     with report.checking(name):
         config.check_needs(instance.role)
     if not instance.is_here:
-        report.add("skipped", name, f"its files are on {instance.host}")
+        where = "not on this machine" if instance.role == Role.OPERATOR else f"on {instance.host}"
+        report.add("skipped", name, f"its files are {where}")
         return
     for use, files in config.mutual_tls().items():
         with report.checking(name):

@@ -12,7 +12,7 @@ from sdcp.adapters.object_store import Bucket
 from sdcp.adapters.tls import TlsFiles
 from sdcp.cluster.checks.certificates import client_context, presented_by, report_validity
 from sdcp.cluster.checks.report import Report
-from sdcp.cluster.fleet import Instance
+from sdcp.cluster.fleet import Instance, is_readable
 from sdcp.errors import UserError
 from sdcp.ports import NoAnswer
 
@@ -57,7 +57,7 @@ async def check_store(report: Report, cache: Instance) -> None:
     if location is None or not cache.config.limits.store_mb:
         return
     in_bucket = location.startswith("s3://")
-    has_access = "AWS_ACCESS_KEY_ID" in os.environ and (not store.ca or store.ca.is_file())
+    has_access = "AWS_ACCESS_KEY_ID" in os.environ and (not store.ca or is_readable(store.ca))
     if not cache.is_here and not (in_bucket and has_access):
         report.add("skipped", cache.name, f"{location} can be tried only on {cache.host}")
         return
@@ -66,7 +66,8 @@ async def check_store(report: Report, cache: Instance) -> None:
         await _try_bucket(bucket)
     else:
         # Not through Bucket, which would clear away what the running cache is writing.
-        nearest = next(path for path in (Path(location), *Path(location).parents) if path.exists())
+        folder = Path(location)
+        nearest = next(path for path in (folder, *folder.parents) if os.access(path, os.F_OK))
         if not (nearest.is_dir() and os.access(nearest, os.W_OK | os.X_OK)):
             raise UserError(f"Cannot write in {nearest}. Allow it, or change store.location.")
     report.add("ok", cache.name, f"{location} can be written")
