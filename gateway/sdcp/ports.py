@@ -1,6 +1,6 @@
 """All that the roles ask of the outside world. Adapters and the simulation implement it."""
 
-from collections.abc import AsyncIterator, Mapping, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol, Self
 
@@ -35,6 +35,9 @@ class Response:
     @classmethod
     def of_problem(cls, problem: problems.Problem) -> Self:
         return cls(problem.status, problem.to_json(), problems.MEDIA_TYPE)
+
+
+Handler = Callable[[Peer, Request], Awaitable[Response]]
 
 
 class Transport(Protocol):

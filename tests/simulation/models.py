@@ -29,6 +29,11 @@ def distribution(tokens, sampling=None, error=0.0):
     if sampling is None or sampling["top_k"] == 1 or sampling["temperature"] == 0:
         best = weights.index(max(weights))
         return [float(token == best) for token in range(VOCAB)]
+    if sampling["top_k"]:
+        least = sorted(weights)[-sampling["top_k"]]
+        weights = [
+            weight ** (1 / sampling["temperature"]) * (weight >= least) for weight in weights
+        ]
     total = sum(weights)
     return [weight / total for weight in weights]
 

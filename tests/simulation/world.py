@@ -87,7 +87,7 @@ class World:
     def node(self, uri, role):
         return Node(
             uri=uri,
-            transport=_Transport(self, Peer(uri, role)),
+            transport=SimulatedTransport(self, Peer(uri, role)),
             rng=Random(self.rng.getrandbits(64)),
             routers=[router.uri for router in self.rng.sample(self.routers, len(self.routers))],
             caches=[cache.uri for cache in self.caches],
@@ -147,7 +147,7 @@ class World:
         )
 
 
-class _Transport:
+class SimulatedTransport:
     def __init__(self, world, peer):
         self._world = world
         self._peer = peer

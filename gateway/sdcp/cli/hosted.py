@@ -3,7 +3,8 @@
 import os
 from urllib.parse import urlsplit
 
-from sdcp.adapters.asgi import Application
+from sdcp.adapters.asgi import MAX_MESSAGE_BYTES
+from sdcp.adapters.hosted import Application
 from sdcp.cli.wiring import (
     CONFIG_VARIABLE,
     ROLE_VARIABLE,
@@ -15,8 +16,6 @@ from sdcp.cluster.config import Config, required
 from sdcp.ports import Gateway
 from sdcp.protocol.identity import Role
 from sdcp.roles.cache.service import MAX_OBJECT_BYTES
-
-MAX_MESSAGE_BYTES = 1 << 20  # an opening record must fit in one etcd request
 
 start_logging()
 _role = Role(os.environ[ROLE_VARIABLE])

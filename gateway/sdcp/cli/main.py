@@ -11,6 +11,7 @@ from sdcp.cli import (
     bench,
     certs,
     chat,
+    conformance,
     doctor,
     down,
     generate,
@@ -47,6 +48,7 @@ app.command()(serve.serve)
 app.command()(certs.certs)
 app.add_typer(repo.app, name="repo")
 app.command()(doctor.doctor)
+app.command()(conformance.conformance)
 
 
 def main() -> None:

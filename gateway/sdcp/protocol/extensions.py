@@ -77,6 +77,7 @@ class Usage(Message):
     sessions: Uint = 0
     model: Hash32 | None = None
     tokenizer: Hash32 | None = None
+    vocab: Uint | None = None
     device: str | None = None
     kv_pages: Uint | None = None
     objects: Uint | None = None

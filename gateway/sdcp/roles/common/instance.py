@@ -117,6 +117,7 @@ class Instance(ABC):
             sessions=self.sessions(),
             model=info.model,
             tokenizer=info.tokenizer,
+            vocab=info.vocab,
             device=info.device,
             kv_pages=self.queue.pages_used,
             levels=[self.queue.level_1()] if info.page_bytes else [],

@@ -1,0 +1,63 @@
+"""A role's life inside Envoy: its start, its callers' identities, and its drain."""
+
+import asyncio
+import logging
+import os
+import re
+import signal
+from collections.abc import Awaitable, Callable
+
+from sdcp.adapters.asgi import Endpoint, Receive, Scope, Send, holder
+from sdcp.ports import Gateway
+from sdcp.protocol.identity import Peer
+
+log = logging.getLogger(__name__)
+
+# Envoy's x-forwarded-client-cert header: key=value pairs, a value quoted if it needs to be.
+_CERTIFICATE_FIELD = re.compile(r'(\w+)=("(?:[^"\\]|\\.)*"|[^;]*)')
+# An RFC 2253 name: attribute=value pairs, with special characters escaped.
+_NAME_PART = re.compile(r"([\w.]+)=((?:[^,+\\]|\\.)*)")
+
+
+def _identify(scope: Scope) -> Peer:
+    header = dict(scope["headers"]).get(b"x-forwarded-client-cert", b"").decode("latin-1")
+    fields = _CERTIFICATE_FIELD.findall(header)
+    uris = [value.strip('"') for key, value in fields if key == "URI" and value]
+    subject = dict(fields).get("Subject", "").strip('"')
+    return holder(uris, [value for key, value in _NAME_PART.findall(subject) if key == "OU"])
+
+
+class Application:
+    def __init__(
+        self, start: Callable[[], Awaitable[Gateway]], base_path: str, max_body_bytes: int
+    ) -> None:
+        self._start = start
+        self._endpoint = Endpoint(
+            lambda *call: self._gateway.handle(*call), _identify, base_path, max_body_bytes
+        )
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] == "lifespan":
+            await self._live(receive, send)
+        else:
+            await self._endpoint(scope, receive, send)
+
+    async def _live(self, receive: Receive, send: Send) -> None:
+        await receive()
+        try:
+            self._gateway: Gateway = (
+                await self._start()
+            )  # here, because gRPC channels belong to their loop
+        except Exception:
+            log.exception("the gateway could not start")
+            os._exit(1)
+        self._terminator = asyncio.create_task(self._drain_on_sigterm())
+        await send({"type": "lifespan.startup.complete"})
+        await receive()
+        os._exit(0)
+
+    async def _drain_on_sigterm(self) -> None:
+        await asyncio.to_thread(signal.sigwait, {signal.SIGTERM})
+        log.info("draining")
+        await self._gateway.drain()
+        os._exit(0)  # all that must survive is in etcd

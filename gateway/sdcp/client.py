@@ -1,0 +1,123 @@
+"""A client for the resources of the draft's table 1. docs/client.md is its manual.
+
+The names in `__all__` are public, and nothing else in this package is.
+"""
+
+from collections.abc import Awaitable, Callable
+from contextlib import AbstractAsyncContextManager
+from os import PathLike
+from pathlib import Path
+
+from sdcp.adapters.embedded import holder_of, serving
+from sdcp.adapters.http_client import Http2Transport
+from sdcp.adapters.tls import TlsFiles
+from sdcp.protocol.digests import extend_digest, prompt_digest
+from sdcp.protocol.identity import Role
+from sdcp.protocol.messages import (
+    Action,
+    Assignment,
+    Contract,
+    ContractSampling,
+    Event,
+    Output,
+    Policy,
+    Proposal,
+    Resume,
+    Sampling,
+    SessionOpen,
+    SessionState,
+    Status,
+    Verdict,
+)
+from sdcp.protocol.problems import BadContract, Problem, StaleBase
+from sdcp.roles.common.peers import DrafterClient, RouterClient, Routers, VerifierClient
+from sdcp.roles.common.resources import Call, Resource, Resources
+
+__all__ = [
+    "Action",
+    "Assignment",
+    "BadContract",
+    "Client",
+    "Contract",
+    "ContractSampling",
+    "Event",
+    "Output",
+    "Policy",
+    "Problem",
+    "Proposal",
+    "Resume",
+    "Sampling",
+    "SessionOpen",
+    "SessionState",
+    "StaleBase",
+    "Status",
+    "Verdict",
+    "extend_digest",
+    "prompt_digest",
+]
+
+File = str | PathLike[str]
+
+
+class Client:
+    """One party to the protocol, known by its certificate. Every call may raise Problem."""
+
+    def __init__(self, ca: File, cert: File, key: File, timeout_s: float = 30) -> None:
+        self._tls = TlsFiles(ca=Path(ca), cert=Path(cert), key=Path(key))
+        self._transport = Http2Transport(self._tls)
+        self._timeout_s = timeout_s
+        self.uri = holder_of(self._tls.cert.read_bytes()).uri
+        """This party's base URI, from its certificate."""
+
+    # As a router
+
+    async def open(self, verifier: str, message: SessionOpen) -> SessionState:
+        """Open a session, or resume it in a new epoch (sections 6.1 and 6.9)."""
+        return await self._verifier(verifier).open(message)
+
+    async def name_drafter(self, assignment: Assignment) -> SessionState:
+        """Tell the assignment's verifier. Do this before `assign` (section 6.1)."""
+        return await self._verifier(assignment.verifier).assign(assignment)
+
+    async def assign(self, assignment: Assignment) -> None:
+        """Tell the assignment's drafter."""
+        await DrafterClient(self._transport, assignment.drafter, self._timeout_s).assign(assignment)
+
+    async def change_policy(self, verifier: str, policy: Policy) -> SessionState:
+        """Change the sampling profile from a later round on (section 6.6)."""
+        return await self._verifier(verifier).change_policy(policy)
+
+    # As a drafter or a verifier
+
+    async def report(self, router: str, status: Status) -> None:
+        """Repeat this within the status's `ttl_ms` (section 6.1)."""
+        await RouterClient(self._transport, router, self._timeout_s).report(status)
+
+    async def notify(self, router: str, event: Event) -> None:
+        """Tell a router that a session needs it (section 6.5.2)."""
+        await Routers(self._transport, [router], self._timeout_s).notify(event)
+
+    async def propose(self, verifier: str, proposal: Proposal) -> Verdict:
+        """After a transient problem, send the same proposal again (section 6.9)."""
+        return await self._verifier(verifier).propose(proposal, 0)
+
+    async def output(self, verifier: str, session: bytes, start: int = 1) -> Output:
+        """The committed tokens from index `start` on. The first is 1 (section 6.7)."""
+        return await self._verifier(verifier).output(session, start, 0)
+
+    def receiving_assignments(
+        self, accept: Callable[[Assignment], Awaitable[None]], listen: str = ""
+    ) -> AbstractAsyncContextManager[None]:
+        """Serve `POST assignments` to routers, at `listen` (HOST:PORT) or else at `uri`.
+
+        `accept` should start the work and return, or raise BadContract.
+        """
+
+        async def receive(call: Call) -> None:
+            await accept(call.body(Assignment))
+
+        resources = Resources([Resource("POST", "assignments", [Role.ROUTER], receive)])
+        return serving(resources.handle, self._tls, self.uri, listen)
+
+    def _verifier(self, uri: str) -> VerifierClient:
+        return VerifierClient(self._transport, uri, self._timeout_s)

@@ -1,0 +1,1 @@
+"""Black-box checks of any drafter, verifier or router, by the draft alone."""

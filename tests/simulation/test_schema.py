@@ -1,0 +1,86 @@
+"""Every body that our roles send, against docs/sdcp.cddl, by an outside CDDL implementation."""
+
+import asyncio
+import re
+from collections import defaultdict
+from functools import cache
+from pathlib import Path
+
+import cbor2
+import pycddl
+import pytest
+
+from sdcp.protocol import codec
+from sdcp.protocol.identity import Role
+from sdcp.roles.common.peers import Client, Routers
+from tests.simulation.scenario import session_request, simulate
+from tests.simulation.test_stories import ask
+from tests.simulation.world import World
+
+SCHEMA = (Path(__file__).parents[2] / "docs/sdcp.cddl").read_text()
+BODIES = re.search(r"^body = (.*?)\n\n", SCHEMA, re.M | re.S)[1].replace("/", " ").split()
+STORED = ("Fence", "Opening", "Round", "PolicyChange", "Failure", "Secret", "Placement", "Stored")
+
+
+@cache
+def schema_of(rule):
+    return pycddl.Schema(f"start = {rule}\n{SCHEMA}")
+
+
+def rule_of(message):
+    name = type(message).__name__.replace("_Sparse", "SparseQ").replace("ContractS", "S")
+    return re.sub("(?<=.)([A-Z])", r"-\1", name).lower()
+
+
+async def look_around(world):
+    await asyncio.sleep(1)
+    request = session_request(world.rng, 10)
+    await ask(world, request)
+    transport = world.node("https://operator", Role.OPERATOR).transport
+    await Routers(transport, [world.routers[0].uri], 1).sessions()
+    for machine in world.machines:
+        await Client(transport, machine.uri, 1).usage()
+
+
+@pytest.fixture(scope="module")
+def sent():
+    """For each rule, one body for each set of members that it was seen with."""
+    bodies, encode = defaultdict(dict), codec.encode
+
+    def record(message):
+        body = encode(message)
+        if not type(message).__name__.startswith(STORED) and rule_of(message) != "contract":
+            bodies[rule_of(message)].setdefault(shape(cbor2.loads(body)), body)
+        return body
+
+    def shape(item):
+        if isinstance(item, dict):
+            return tuple((key, shape(value)) for key, value in item.items())
+        return frozenset(map(shape, item)) if isinstance(item, list) else type(item)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(codec, "encode", record)
+        for seed in range(1, 10):
+            simulate(seed)
+        world = World(0)
+        world.run(look_around(world))
+    return {rule: list(found.values()) for rule, found in bodies.items()}
+
+
+def test_every_kind_of_body_is_sent_and_valid(sent):
+    assert sorted(sent) == sorted(BODIES)
+    for rule, bodies in sent.items():
+        for body in bodies:
+            schema_of(rule).validate_cbor(body)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [{"digest": bytes(31)}, {"load": 101}, {"emitted": [-1]}, {"colour": 1}, {"round": None}],
+)
+def test_the_validator_notices_a_wrong_verdict(sent, change):
+    verdict = cbor2.loads(sent["verdict"][0]) | change
+    with pytest.raises(pycddl.ValidationError):
+        schema_of("verdict").validate_cbor(
+            cbor2.dumps({k: v for k, v in verdict.items() if v is not None})
+        )
