@@ -4,9 +4,12 @@ import hmac
 from collections.abc import Iterable
 from hashlib import sha256
 
+from aiohttp import web
+
 from sdcp.frontend.api_errors import ApiError
 
 ANYONE = b""
+CALLER = web.RequestKey("caller", bytes)
 
 
 class Keys:
@@ -14,9 +17,10 @@ class Keys:
 
     def __init__(self, keys: Iterable[str]) -> None:
         self._digests = set(map(_digest, keys))
+        self.required = bool(self._digests)
 
     def caller(self, authorization: str) -> bytes:
-        if not self._digests:
+        if not self.required:
             return ANYONE
         scheme, _, key = authorization.partition(" ")
         if scheme.lower() != "bearer" or (digest := _digest(key.strip())) not in self._digests:

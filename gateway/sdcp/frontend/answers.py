@@ -12,6 +12,7 @@ from sdcp.frontend.answer import Answer
 from sdcp.frontend.api_errors import ApiError
 from sdcp.frontend.contracts import default_contract
 from sdcp.frontend.reader import SessionReader, persist
+from sdcp.frontend.recent import Recent
 from sdcp.frontend.requests import ChatRequest, CompletionRequest, Prompt
 from sdcp.frontend.stopwatch import Stopwatch
 from sdcp.frontend.terms import Terms, id_prefix
@@ -40,6 +41,7 @@ class Answers:
         self.vocabulary = vocabulary
         self.routers = Routers(node.transport, node.routers, node.timing.call_timeout_s)
         self.target: tuple[bytes, int] | None = None  # the model's digest and context
+        self.recent = Recent(node.timing.retention_s)
         self._node = node
         self._share_across_keys = share_across_keys
         self._tokenizer = tokenizer
@@ -97,28 +99,32 @@ class Answers:
         sessions[0] = sessions[0].model_copy(update={"memo": codec.encode(terms)})
         answer = self._answer(terms, sessions)
         await answer.create()
+        self.recent.note(terms, caller)
         metrics.prompt_tokens.inc(answer.prompt_tokens)
         for choice in answer.choices:
             choice.stopwatch = Stopwatch(asked_at)
         return answer
 
     async def find(self, answer_id: str, chat: bool, caller: bytes) -> Answer:
-        """Another's answer is refused in the same words as one that does not exist."""
         with suppress(NotFound):
-            first = await self._recall(_first_session(answer_id, chat))
-            terms = codec.decode(Terms, first.memo) if first.memo else None
-            if terms and terms.id == answer_id and first.contract.tokenizer == self._tokenizer:
-                if not hmac.compare_digest(terms.owner, ownership(caller, first.session)):
-                    raise NotFound("the answer has another owner")
-                others = await asyncio.gather(*map(self._recall, terms.sessions()[1:]))
-                answer = self._answer(terms, [first, *others])
-                await asyncio.gather(*(choice.reader.find() for choice in answer.choices))
-                return answer
-        message = (
-            "There is no such answer for this API key. "
-            f"One is kept for {self._node.timing.retention_s:g} seconds after it ends."
-        )
-        raise ApiError(404, message, code="answer_not_found")
+            terms, first = await self.owned(answer_id, chat, caller)
+            others = await asyncio.gather(*map(self._recall, terms.sessions()[1:]))
+            answer = self._answer(terms, [first, *others])
+            await asyncio.gather(*(choice.reader.find() for choice in answer.choices))
+            return answer
+        raise no_such_answer(self._node)
+
+    async def owned(
+        self, answer_id: str, chat: bool, caller: bytes
+    ) -> tuple[Terms, SessionRequest]:
+        """An answer's terms and first session. Raises NotFound unless it is the caller's."""
+        first = await self._recall(_first_session(answer_id, chat))
+        terms = codec.decode(Terms, first.memo) if first.memo else None
+        if not (terms and terms.id == answer_id and first.contract.tokenizer == self._tokenizer):
+            raise NotFound("the session is not an answer's first")
+        if not hmac.compare_digest(terms.owner, ownership(caller, first.session)):
+            raise NotFound("the answer has another owner")
+        return terms, first
 
     async def _recall(self, session: bytes) -> SessionRequest:
         return await persist(partial(self.routers.recall, session), self._node.timing.stall_s)
@@ -179,6 +185,15 @@ class Answers:
             speculate=request.sdcp.speculate,
             options=request.options(),
         )
+
+
+def no_such_answer(node: Node) -> ApiError:
+    """Another's answer is refused in the same words as one that does not exist."""
+    message = (
+        "There is no such answer for this API key. "
+        f"One is kept for {node.timing.retention_s:g} seconds after it ends."
+    )
+    return ApiError(404, message, code="answer_not_found")
 
 
 def _too_long(tokens: str, context: int, place: str) -> ApiError:

@@ -9,12 +9,13 @@ from aiohttp import web
 from aiohttp.typedefs import Handler
 
 from sdcp import metrics
-from sdcp.frontend.access import Keys
+from sdcp.frontend.access import CALLER, Keys
 from sdcp.frontend.answer import Answer
 from sdcp.frontend.answers import Answers
 from sdcp.frontend.api_errors import ApiError
 from sdcp.frontend.bodies import Bodies
 from sdcp.frontend.choice import Status
+from sdcp.frontend.dashboard.routes import OVERVIEW, Dashboard
 from sdcp.frontend.events import Position, events
 from sdcp.frontend.requests import ChatRequest, CompletionRequest, Profile
 from sdcp.protocol.problems import Problem
@@ -23,7 +24,6 @@ from sdcp.roles.common.node import Node
 MAX_BODY_BYTES = 4 << 20
 BODY_TIMEOUT_S = 30
 
-_CALLER = web.RequestKey("caller", bytes)
 _COMPLETIONS = "/v1/{chat:(?:chat/)?}completions"
 
 
@@ -32,6 +32,7 @@ class Api:
         self._node = node
         self._answers = answers
         self._keys = keys
+        self._dashboard = Dashboard(node, answers, keys.required)
         self._in_flight = 0
         self._started_at = int(time.time())
         self._closing = False
@@ -50,6 +51,7 @@ class Api:
                 web.get("/v1/models", self._list_models),
                 web.get("/v1/models/{model:.+}", self._show_model),
                 web.get("/health", self._health),
+                *self._dashboard.routes(),
             ]
         )
         application.on_response_prepare.append(_count)
@@ -68,9 +70,11 @@ class Api:
 
     @web.middleware
     async def _admit(self, request: web.Request, handler: Handler) -> web.StreamResponse:
-        if request.path == "/health":
+        if request.path == "/health" or request.path in self._dashboard.open_paths:
             return await handler(request)
-        request[_CALLER] = self._keys.caller(request.headers.get("Authorization", ""))
+        request[CALLER] = self._keys.caller(request.headers.get("Authorization", ""))
+        if request.path == OVERVIEW:  # its callers share one sample, and want it most when full
+            return await handler(request)
         if (request.content_length or 0) > MAX_BODY_BYTES:
             raise web.HTTPRequestEntityTooLarge(MAX_BODY_BYTES, request.content_length or 0)
         # A cancellation makes room, so it is never refused for want of any.
@@ -108,7 +112,7 @@ class Api:
             answer, stream = await self._find(http, Position.parse(event_id).answer), True
         else:
             request = (ChatRequest if http.match_info["chat"] else CompletionRequest).parse(body)
-            answer, stream = await self._answers.start(request, http[_CALLER]), request.stream
+            answer, stream = await self._answers.start(request, http[CALLER]), request.stream
         position = Position.within(answer, event_id)
         try:
             if stream:
@@ -148,7 +152,7 @@ class Api:
         return _reply(answer, self._bodies(answer).whole(await answer.so_far()))
 
     async def _find(self, http: web.Request, answer_id: str) -> Answer:
-        return await self._answers.find(answer_id, bool(http.match_info["chat"]), http[_CALLER])
+        return await self._answers.find(answer_id, bool(http.match_info["chat"]), http[CALLER])
 
     def _bodies(self, answer: Answer) -> Bodies:
         return Bodies(answer, self._answers.vocabulary)

@@ -22,6 +22,7 @@ class Vocabulary:
         self.backend.no_truncation()  # some checkpoints were saved with it on
         self.backend.no_padding()
         self.size = len(self._tokenizer)
+        self.has_chat_template = bool(self._tokenizer.chat_template)
         self._added = self.backend.get_added_tokens_decoder()
         self.special = {t.content: token for token, t in self._added.items() if t.special}
         self.longest_token = max(map(len, self.backend.get_vocab()))
@@ -60,7 +61,7 @@ class Vocabulary:
         return encoding.ids
 
     def encode_chat(self, messages: list[dict[str, str]]) -> list[int]:
-        if not self._tokenizer.chat_template:
+        if not self.has_chat_template:
             raise ApiError(400, "This model has no chat template: use /v1/completions.", "model")
         try:
             text = self._tokenizer.apply_chat_template(

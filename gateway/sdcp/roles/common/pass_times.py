@@ -28,3 +28,7 @@ class PassTimes:
         self.row_s = min(per_row for _, per_row in self._usual.values())
         if max(self._usual) < _OPTIMISTIC_ROWS.bit_length():
             self.row_s = min(self.row_s, self.floor_s / _OPTIMISTIC_ROWS)
+
+    def has_timed(self, rows: int) -> bool:
+        """Whether a pass about this small has been seen. If not, the bounds may be far too high."""
+        return any(size <= rows.bit_length() + 1 for size in self._usual)

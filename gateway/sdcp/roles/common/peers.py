@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 
 from sdcp.ports import Request, Response, Transport
 from sdcp.protocol import codec
+from sdcp.protocol.activity import Activity, Alone, Rounds
 from sdcp.protocol.extensions import Instances, Location, Locations, SessionRequest, Usage
 from sdcp.protocol.identity import to_base64url
 from sdcp.protocol.messages import (
@@ -66,8 +67,8 @@ class VerifierClient(Client):
     async def change_policy(self, policy: Policy) -> SessionState:
         return await self._state("POST", _session_path(policy.session, "/policy"), policy)
 
-    async def self_decode(self, session: bytes, tokens: int | None) -> None:
-        query = {"tokens": str(tokens)} if tokens else None
+    async def self_decode(self, session: bytes, tokens: int | None, reason: Alone) -> None:
+        query = {"reason": reason.value} | ({"tokens": str(tokens)} if tokens else {})
         await self._send(_request("POST", _session_path(session, "/self-decode"), query=query))
 
     async def state(self, session: bytes) -> SessionState:
@@ -84,6 +85,13 @@ class VerifierClient(Client):
         request = _request("GET", _session_path(session, "/output"), query={"from": str(start)})
         return codec.decode(Output, await self._send(request, wait_s))
 
+    async def rounds(self, session: bytes, start: int) -> Rounds:
+        request = _request("GET", _session_path(session, "/rounds"), query={"from": str(start)})
+        return codec.decode(Rounds, await self._send(request))
+
+    async def activity(self) -> Activity:
+        return codec.decode(Activity, await self._send(_request("GET", "activity")))
+
     async def _state(self, method: str, path: str, message: Message | None = None) -> SessionState:
         return codec.decode(SessionState, await self._send(_request(method, path, message)))
 
@@ -98,6 +106,9 @@ class DrafterClient(Client):
 
 
 class RouterClient(Client):
+    async def instances(self) -> list[Status]:
+        return codec.decode(Instances, await self._send(_request("GET", "instances"))).instances
+
     async def report(self, status: Status) -> None:
         path = f"instances/{to_base64url(status.instance.encode())}/status"
         await self._send(_request("PUT", path, status))

@@ -9,6 +9,7 @@ from contextlib import nullcontext, suppress
 
 from sdcp import metrics
 from sdcp.ports import NoAnswer
+from sdcp.protocol.activity import Alone
 from sdcp.protocol.draft_length import is_saturated
 from sdcp.protocol.messages import CLOSED, Action, Assignment, SessionState, Status
 from sdcp.protocol.problems import (
@@ -161,7 +162,9 @@ class Reconciler:
         first_token = state.round == 0 and state.cost is not None
         if (alone or first_token) and opening.contract.self_load is not None:
             try:
-                await verifier.self_decode(tracked.session, None if alone else 1)
+                await verifier.self_decode(
+                    tracked.session, None if alone else 1, alone or Alone.FIRST_TOKEN
+                )
             except Conflict:
                 pass  # the verifier is too busy for the contract's self_load
             else:
@@ -260,12 +263,12 @@ class Reconciler:
 
 def _reason_not_to_draft(
     tracked: Tracked, placement: Placement, state: SessionState, drafters: int
-) -> str | None:
+) -> Alone | None:
     reasons = {
-        "not_requested": not placement.speculate,
-        "saturated": state.cost is not None and is_saturated(state.cost),
-        "does_not_pay": tracked.does_not_pay,
-        "no_drafter": not drafters,
-        "drafters_failed": tracked.setbacks >= drafters,
+        Alone.NOT_REQUESTED: not placement.speculate,
+        Alone.SATURATED: state.cost is not None and is_saturated(state.cost),
+        Alone.DOES_NOT_PAY: tracked.does_not_pay,
+        Alone.NO_DRAFTER: not drafters,
+        Alone.DRAFTERS_FAILED: tracked.setbacks >= drafters,
     }
     return next((reason for reason, holds in reasons.items() if holds), None)

@@ -7,6 +7,8 @@ from typing import Any, TypeVar
 
 from sdcp import metrics
 from sdcp.ports import NoAnswer
+from sdcp.protocol.activity import Alone, Rounds
+from sdcp.protocol.draft_length import pass_s
 from sdcp.protocol.draws import noise_keys, noise_seed, round_draws
 from sdcp.protocol.messages import (
     Action,
@@ -30,6 +32,7 @@ from sdcp.roles.common.kv_cursor import KvCursor, model_sampling
 from sdcp.roles.common.model_queue import ModelRefused
 from sdcp.roles.common.node import Signal, about, now
 from sdcp.roles.verifier.counting import count_round
+from sdcp.roles.verifier.journal import Journal, Ledger
 
 log = logging.getLogger(__name__)
 R = TypeVar("R", bound=Record)
@@ -44,12 +47,18 @@ class LiveSession:
     """
 
     def __init__(
-        self, verifier: Instance, session: Session, writer: LogWriter, referred: bool
+        self,
+        verifier: Instance,
+        session: Session,
+        writer: LogWriter,
+        referred: bool,
+        journal: Journal | None = None,
     ) -> None:
         self.session = session
         self.writer = writer
         self.fenced = False
         self.changed_at = self.read_at = now()
+        self._journal = journal or Journal(Ledger(), [])
         self._verifier = verifier
         self._node = verifier.node
         scope, tokens = (
@@ -70,6 +79,16 @@ class LiveSession:
     def state(self) -> SessionState:
         busy = self._model_turn.locked()
         return self.session.state(busy, self._verifier.cost(), self._kv.reference())
+
+    def rounds_from(self, start: int) -> Rounds:
+        session = self.session
+        return Rounds(
+            epoch=session.epoch,
+            state=session.phase,
+            round=session.round,
+            rounds=self._journal.rounds_from(start),
+            reason=session.failure_reason,
+        )
 
     def start(self) -> None:
         if self.running:
@@ -113,7 +132,9 @@ class LiveSession:
     async def fail(self, reason: str) -> None:
         await asyncio.shield(self._node.spawn(self._commit(lambda: self.session.fail(reason))))
 
-    def begin_self_decoding(self, tokens: int | None) -> None:
+    def begin_self_decoding(self, tokens: int | None, reason: Alone) -> None:
+        if self.session.phase != SELF_DECODING:
+            self._journal.alone = reason
         self.session.begin_self_decoding(self._verifier.load(), tokens)
         self._ensure_decoder()
 
@@ -258,6 +279,8 @@ class LiveSession:
         self._changed.notify()
         if isinstance(record, Round):
             count_round(record)
+            cost, times = self._verifier.measured_cost(), self._verifier.queue.times
+            self._journal.add(record, pass_s(cost, 0), not times.has_timed(max(1, cost.sessions)))
         if session.closed:
             facts = {"epoch": session.epoch, "tokens": len(session.output)}
             facts |= session.tally().model_dump()

@@ -5,6 +5,7 @@ import asyncio
 from sdcp import metrics
 from sdcp.ports import Holds, Model, Put
 from sdcp.protocol import codec
+from sdcp.protocol.activity import Activity, Alone, Rounds, Totals
 from sdcp.protocol.draft_length import pass_s
 from sdcp.protocol.identity import Role
 from sdcp.protocol.messages import (
@@ -34,6 +35,7 @@ from sdcp.roles.common.commit_log import CommitLogs, History, LogWriter
 from sdcp.roles.common.instance import Instance
 from sdcp.roles.common.node import Node, now
 from sdcp.roles.common.resources import Call, Resource, Resources
+from sdcp.roles.verifier.journal import Journal, Ledger
 from sdcp.roles.verifier.live_session import LiveSession
 
 # Room for sessions that a failed verifier had already accepted.
@@ -51,7 +53,8 @@ class Verifier(Instance):
         self._opening = 0
         self._store_answered_at = now()
         self._tending: dict[bytes, asyncio.Task[None]] = {}
-        router = [Role.ROUTER]
+        self._ledger = Ledger()
+        router, watchers = [Role.ROUTER], [Role.FRONTEND, Role.OPERATOR]
         readers = [Role.FRONTEND, Role.ROUTER, Role.DRAFTER, Role.OPERATOR]
         self.resources = Resources(
             [
@@ -63,6 +66,8 @@ class Verifier(Instance):
                 Resource("POST", "sessions/{id}/self-decode", router, self._self_decode),
                 Resource("GET", "sessions/{id}", [Role.ROUTER, Role.OPERATOR], self._state),
                 Resource("DELETE", "sessions/{id}", router, self._cancel),
+                Resource("GET", "sessions/{id}/rounds", watchers, self._rounds),
+                Resource("GET", "activity", watchers, self._activity),
                 Resource("GET", "usage", [Role.OPERATOR], self.usage),
             ]
         )
@@ -133,7 +138,9 @@ class Verifier(Instance):
         return await self._state(call)
 
     async def _self_decode(self, call: Call) -> SessionState:
-        self._live(call.session).begin_self_decoding(call.number("tokens"))
+        named = call.request.query.get("reason")
+        reason = next((reason for reason in Alone if reason == named), Alone.UNKNOWN)
+        self._live(call.session).begin_self_decoding(call.number("tokens"), reason)
         return await self._state(call)
 
     async def _cancel(self, call: Call) -> SessionState:
@@ -142,6 +149,17 @@ class Verifier(Instance):
 
     async def _state(self, call: Call) -> SessionState:
         return self._live(call.session).state()
+
+    async def _rounds(self, call: Call) -> Rounds:
+        return self._live(call.session).rounds_from(call.number("from") or 1)
+
+    async def _activity(self, _: Call) -> Activity:
+        return Activity(
+            boot_id=self._boot_id,
+            sessions=self.sessions(),
+            totals=Totals(**self._ledger.totals),
+            alone=dict(self._ledger.alone),
+        )
 
     async def _open(self, call: Call) -> SessionState:
         message = call.body(SessionOpen)
@@ -224,7 +242,9 @@ class Verifier(Instance):
         if earlier := self._held.get(session_id):
             earlier.mark_fenced()
         session = Session(session_id, history.fence.epoch, history.opening, history.records)
-        live = LiveSession(self, session, LogWriter(self._logs, session_id, history), referred)
+        writer = LogWriter(self._logs, session_id, history)
+        live = LiveSession(self, session, writer, referred, Journal(self._ledger, history.records))
+        self._ledger.totals["takeovers"] += live.running and session.epoch > 1
         self._held[session_id] = self._running[session_id] = live
         live.start()
         return live

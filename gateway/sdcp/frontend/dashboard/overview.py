@@ -1,0 +1,151 @@
+"""The whole cluster, as its routers and verifiers tell it.
+
+It is sampled only when someone asks, and all who ask share one sample a second.
+"""
+
+import asyncio
+from collections import Counter, deque
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Any
+
+from sdcp.frontend.dashboard.payoff import judge
+from sdcp.protocol.activity import Activity
+from sdcp.protocol.messages import Status, StatusRole
+from sdcp.protocol.problems import Problem
+from sdcp.roles.common.node import Node, now
+from sdcp.roles.common.peers import RouterClient, VerifierClient
+
+Json = dict[str, Any]
+
+PERIOD_S = 1
+HISTORY_S = 120
+JUDGED_S = 10
+
+
+@dataclass(slots=True)
+class _Interval:
+    start: float
+    end: float
+    totals: Counter[str] = field(default_factory=Counter)
+    alone: Counter[str] = field(default_factory=Counter)
+
+
+@dataclass(slots=True)
+class _Instance:
+    status: Status
+    listed_at: float
+    state: str = "up"
+    activity: Activity | None = None
+    tokens_per_s: float = 0
+
+
+class Overview:
+    def __init__(self, node: Node) -> None:
+        self._node = node
+        self._timeout_s = node.timing.call_timeout_s / 2
+        self._routers: dict[str, bool] = {}  # whether each answered
+        self._instances: dict[str, _Instance] = {}
+        self._history: deque[_Interval] = deque()
+        self._sampling: asyncio.Task[Json] | None = None
+        self._began_at = self._sampled_at = -float("inf")
+
+    async def current(self) -> Json:
+        if not self._sampling or (self._sampling.done() and now() - self._began_at >= PERIOD_S):
+            self._began_at, self._sampling = now(), self._node.spawn(self._sample())
+        return await asyncio.shield(self._sampling)
+
+    async def _sample(self) -> Json:
+        if now() - self._sampled_at > HISTORY_S:
+            self._instances.clear()
+            self._history.clear()
+        await self._list_instances()
+        interval = _Interval(self._sampled_at, now())
+        verifiers = [i for i in self._instances.values() if i.status.role == StatusRole.VERIFIER]
+        await asyncio.gather(*(self._measure(verifier, interval) for verifier in verifiers))
+        if interval.end - interval.start <= HISTORY_S:
+            self._history.append(interval)
+        self._sampled_at = interval.end
+        while self._history and self._history[0].end < interval.end - HISTORY_S:
+            self._history.popleft()
+        return {
+            "routers": [
+                {"uri": uri, "state": "up" if answered else "silent"}
+                for uri, answered in self._routers.items()
+            ],
+            "instances": [_describe(self._instances[uri]) for uri in sorted(self._instances)],
+            "history_s": HISTORY_S,
+            "history": list(map(self._point, self._history)),
+            "payoff": self._payoff(),
+        }
+
+    async def _list_instances(self) -> None:
+        """With no router to ask, the last list stands."""
+
+        async def ask(uri: str) -> list[Status] | None:
+            with suppress(Problem):
+                return await RouterClient(self._node.transport, uri, self._timeout_s).instances()
+            return None
+
+        routers = self._node.routers
+        lists = await asyncio.gather(*map(ask, routers))
+        self._routers = {uri: found is not None for uri, found in zip(routers, lists, strict=True)}
+        listed = {status.instance: status for found in lists for status in found or ()}
+        for uri, status in listed.items():
+            instance = self._instances.setdefault(uri, _Instance(status, now()))
+            instance.status, instance.listed_at = status, now()
+        for uri, instance in list(self._instances.items()):
+            if not any(self._routers.values()):
+                instance.state = "gone" if instance.state == "gone" else "unknown"
+            elif now() - instance.listed_at > HISTORY_S:
+                del self._instances[uri]
+            else:
+                instance.state = "up" if uri in listed else "gone"
+
+    async def _measure(self, verifier: _Instance, interval: _Interval) -> None:
+        verifier.tokens_per_s = 0
+        if verifier.state == "gone":
+            return
+        client = VerifierClient(self._node.transport, verifier.status.instance, self._timeout_s)
+        try:
+            activity = await client.activity()
+        except Problem as problem:
+            if problem.transient:  # any other is from a verifier that lacks the resource
+                verifier.state = "silent"
+            return
+        before, verifier.activity, verifier.state = verifier.activity, activity, "up"
+        if before is None:
+            return
+        totals, alone = Counter(dict(activity.totals)), Counter(activity.alone)
+        if before.boot_id == activity.boot_id:
+            totals, alone = totals - Counter(dict(before.totals)), alone - Counter(before.alone)
+        interval.totals += totals
+        interval.alone += alone
+        verifier.tokens_per_s = totals["tokens"] / (interval.end - interval.start)
+
+    def _point(self, interval: _Interval) -> Json:
+        counts = ("tokens", "proposed", "accepted", "takeovers")
+        return {
+            "ago_s": round(self._sampled_at - interval.end, 2),
+            "seconds": round(interval.end - interval.start, 3),
+        } | {name: interval.totals[name] for name in counts}
+
+    def _payoff(self) -> Json:
+        """Of the last stretch in which anything was decoded."""
+        busy = [interval for interval in self._history if interval.totals["tokens"]]
+        last = busy[-1].end if busy else self._sampled_at
+        recent = [interval for interval in busy if interval.end > last - JUDGED_S]
+        totals = sum((interval.totals for interval in recent), Counter[str]())
+        alone = sum((interval.alone for interval in recent), Counter[str]())
+        return judge(totals, alone) | {"ago_s": round(self._sampled_at - last)}
+
+
+def _describe(instance: _Instance) -> Json:
+    status = instance.status
+    facts: Json = {"uri": status.instance, "role": StatusRole(status.role).name.lower()}
+    facts["state"] = instance.state
+    if instance.state == "up":
+        facts |= status.model_dump(include={"load", "queue", "accept_milli"})
+        if instance.activity:
+            facts |= {"sessions": instance.activity.sessions, "tokens_per_s": instance.tokens_per_s}
+    return facts

@@ -1,0 +1,98 @@
+"""The live page's routes.
+
+Its files hold no data and need no key. Its scripts send the key as any client does, in a header:
+there is no cookie that another site's request could ride on.
+"""
+
+import re
+from importlib.resources import files
+from pathlib import PurePath
+
+from aiohttp import web
+
+from sdcp.frontend.access import CALLER
+from sdcp.frontend.answers import Answers
+from sdcp.frontend.api_errors import ApiError
+from sdcp.frontend.dashboard.overview import Overview
+from sdcp.frontend.dashboard.timelines import Timelines
+from sdcp.roles.common.node import Node
+
+PAGE = "/dashboard"
+OVERVIEW = f"{PAGE}/data/cluster"
+
+_TYPES = {
+    ".html": "text/html",
+    ".css": "text/css",
+    ".js": "text/javascript",
+    ".svg": "image/svg+xml",
+}
+_POLICY = [
+    "default-src 'none'",
+    *(f"{kind}-src 'self'" for kind in ("script", "style", "img", "connect")),
+    "base-uri 'none'",
+    "form-action 'none'",
+    "frame-ancestors 'none'",
+    "require-trusted-types-for 'script'",  # and with no policy, no text can become markup
+    "trusted-types 'none'",
+]
+_HEADERS = {
+    "Content-Security-Policy": "; ".join(_POLICY),
+    "Cache-Control": "no-store",
+    "Cross-Origin-Resource-Policy": "same-origin",
+    "Referrer-Policy": "no-referrer",
+    "X-Content-Type-Options": "nosniff",
+}
+
+
+class Dashboard:
+    def __init__(self, node: Node, answers: Answers, needs_key: bool) -> None:
+        self._answers = answers
+        self._overview = Overview(node)
+        self._timelines = Timelines(node, answers)
+        self._files = {
+            f"{PAGE}/{file.name}": (file.read_bytes(), _TYPES[suffix])
+            for file in (files(__package__) / "static").iterdir()
+            if (suffix := PurePath(file.name).suffix) in _TYPES
+        }
+        page, kind = self._files.pop(f"{PAGE}/index.html")
+        if needs_key:
+            page = page.replace(b"<body>", b"<body data-needs-key>")
+        self._files[PAGE] = page, kind
+        self.open_paths = {*self._files, f"{PAGE}/"}
+
+    def routes(self) -> list[web.RouteDef]:
+        return [
+            *(web.get(path, self._file) for path in self._files),
+            web.get(f"{PAGE}/", _to_the_page),
+            web.get(OVERVIEW, self._cluster),
+            web.get(PAGE + "/data/answers/{name}/rounds", self._rounds),
+        ]
+
+    async def _file(self, http: web.Request) -> web.Response:
+        body, kind = self._files[http.path]
+        return web.Response(body=body, content_type=kind, charset="utf-8", headers=_HEADERS)
+
+    async def _cluster(self, http: web.Request) -> web.Response:
+        answers = self._answers
+        body = await self._overview.current() | {
+            "model": answers.model,
+            "chat": answers.vocabulary.has_chat_template,
+            "answers": answers.recent.listing(http[CALLER]),
+        }
+        return web.json_response(body, headers=_HEADERS)
+
+    async def _rounds(self, http: web.Request) -> web.Response:
+        choice, start = _number(http, "choice"), _number(http, "from")
+        body = await self._timelines.read(http[CALLER], http.match_info["name"], choice, start)
+        return web.json_response(body, headers=_HEADERS)
+
+
+async def _to_the_page(_: web.Request) -> web.Response:
+    # Relative, as are all of the page's addresses, so that a proxy may add a prefix.
+    return web.Response(status=308, headers={"Location": f"..{PAGE}"})
+
+
+def _number(http: web.Request, name: str) -> int:
+    if not re.fullmatch(r"[0-9]{1,9}", text := http.query.get(name, "0")):
+        raise ApiError(400, f"{name} must be a whole number of at most 9 digits.", name)
+    return int(text)

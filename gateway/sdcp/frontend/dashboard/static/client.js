@@ -1,0 +1,67 @@
+// Calls to the front end. The key goes in a header, and nowhere else.
+
+const STORED = "sdcp-key";
+
+/** Reading it throws in a browser that blocks site data. */
+function storage() {
+  try {
+    return sessionStorage;
+  } catch {
+    return null;
+  }
+}
+
+let key = storage()?.getItem(STORED);
+
+export const hasKey = () => Boolean(key);
+
+export function setKey(value) {
+  key = value;
+  if (value) storage()?.setItem(STORED, value);
+  else storage()?.removeItem(STORED);
+}
+
+export class Refusal extends Error {
+  constructor(status, message) {
+    super(message);
+    this.status = status;
+  }
+}
+
+export async function call(path, options) {
+  const headers = key ? { Authorization: `Bearer ${key}` } : {};
+  if (options.body) headers["Content-Type"] = "application/json";
+  const response = await fetch(path, { ...options, headers });
+  if (response.ok) return response;
+  const body = await response.json().catch(() => null);
+  throw new Refusal(response.status, body?.error?.message ?? `The server answered ${response.status}.`);
+}
+
+export async function data(path) {
+  const response = await call(`dashboard/data/${path}`, { signal: AbortSignal.timeout(20_000) });
+  return response.json();
+}
+
+/** The chunks of a streamed answer. Throws if it breaks off before its end. */
+export async function* chunks(response) {
+  const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
+  let rest = "";
+  let ended = false;
+  for (let part = await reader.read(); !part.done; part = await reader.read()) {
+    const lines = (rest + part.value).split("\n");
+    rest = lines.pop();
+    for (const line of lines) {
+      if (line === "data: [DONE]") ended = true;
+      else if (line.startsWith("data: ")) yield JSON.parse(line.slice("data: ".length));
+    }
+  }
+  if (!ended) throw new Error("the stream was cut short");
+}
+
+/** Waits, and goes on waiting while the tab is hidden, so that it costs the cluster nothing. */
+export async function pause(ms) {
+  await new Promise((resolve) => setTimeout(resolve, ms));
+  if (document.hidden) {
+    await new Promise((resolve) => document.addEventListener("visibilitychange", resolve, { once: true }));
+  }
+}

@@ -1,0 +1,69 @@
+import { showCharts } from "./charts.js";
+import { data, hasKey, pause, setKey } from "./client.js";
+import { showInstances, showPayoff } from "./cluster.js";
+import { $, say } from "./dom.js";
+import { useChat } from "./prompt.js";
+import { showRecent } from "./session.js";
+
+const PERIOD_MS = 1000;
+const needsKey = "needsKey" in document.body.dataset;
+
+function askForKey(complaint = "") {
+  setKey(null);
+  $("main").hidden = $("#sign-out").hidden = true;
+  $("#sign-in").hidden = false;
+  say($("#link"), "");
+  say($("#key-error"), complaint);
+  $("#key").focus();
+}
+
+function show(cluster) {
+  $("#sign-in").hidden = true;
+  $("#sign-out").hidden = !hasKey();
+  $("main").hidden = false;
+  $("main").classList.remove("stale");
+  say($("#model"), cluster.model);
+  if (cluster.routers.some((router) => router.state === "up")) say($("#link"), "Live", "good");
+  else say($("#link"), "No router answers", "bad");
+  useChat(cluster.chat);
+  showPayoff(cluster.payoff);
+  showCharts(cluster.history, cluster.history_s);
+  showInstances(cluster);
+  showRecent(cluster.answers);
+}
+
+let watching = false;
+
+async function watch() {
+  if (watching) return;
+  for (watching = true; ; await pause(PERIOD_MS)) {
+    const cluster = await data("cluster").catch((error) => error);
+    if (cluster.status === 401) break;
+    if (cluster instanceof Error) {
+      $("main").classList.add("stale");
+      say($("#link"), "The front end does not answer. Trying again", "bad");
+    } else show(cluster);
+  }
+  watching = false;
+  // Start afresh, or the next key would see what this one had on the page.
+  if (!$("main").hidden) signOut();
+  else askForKey("The server does not know that key.");
+}
+
+function signOut() {
+  setKey(null);
+  location.reload();
+}
+
+$("#sign-in").addEventListener("submit", (event) => {
+  event.preventDefault();
+  const key = $("#key").value.trim();
+  $("#key").value = "";
+  if (!/^[ -~]+$/.test(key)) return askForKey("A key has only ASCII letters, digits and punctuation.");
+  setKey(key);
+  watch();
+});
+$("#sign-out").addEventListener("click", signOut);
+
+if (needsKey && !hasKey()) askForKey();
+else watch();

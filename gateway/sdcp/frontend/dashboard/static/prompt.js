@@ -1,0 +1,85 @@
+// The prompt box: an ordinary streamed request, with each token marked by its origin.
+
+import { call, chunks, Refusal } from "./client.js";
+import { $, html, say } from "./dom.js";
+import { follow } from "./session.js";
+import { count, figure } from "./words.js";
+
+let chat = true;
+let running = null;
+
+export function useChat(hasTemplate) {
+  chat = hasTemplate;
+}
+
+function request() {
+  const prompt = $("#prompt").value;
+  return JSON.stringify({
+    ...(chat ? { messages: [{ role: "user", content: prompt }] } : { prompt }),
+    max_tokens: $("#max-tokens").valueAsNumber,
+    temperature: $("#temperature").valueAsNumber,
+    stream: true,
+    sdcp: { origins: true, speculate: $("#speculate").checked },
+  });
+}
+
+function append(origins) {
+  const output = $("#output");
+  const atEnd = output.scrollHeight - output.scrollTop - output.clientHeight < 8;
+  for (const { text, origin } of origins) {
+    output.append(html("span", { class: `token ${origin}`, title: origin.replace("_", "-") }, text));
+  }
+  if (atEnd) output.scrollTop = output.scrollHeight;
+}
+
+/** Returns a line about how it went. */
+async function stream(signal) {
+  const asked = performance.now();
+  const route = chat ? "v1/chat/completions" : "v1/completions";
+  const response = await call(route, { method: "POST", body: request(), signal });
+  follow(response.headers.get("X-Request-Id"));
+  let [tokens, first, last] = [0, null, null];
+  for await (const chunk of chunks(response)) {
+    if (chunk.error) throw new Refusal(response.status, chunk.error.message);
+    const { origins } = chunk.choices[0];
+    if (!origins.length) continue;
+    append(origins);
+    tokens += origins.length;
+    last = performance.now();
+    first ??= { at: last, tokens };
+    say($("#outcome"), "Streaming…");
+  }
+  const parts = [count(tokens, "token")];
+  if (first) parts.push(`first after ${((first.at - asked) / 1000).toFixed(2)} s`);
+  if (last > first?.at) parts.push(`then ${figure((1000 * (tokens - first.tokens)) / (last - first.at))} tokens/s`);
+  return parts.join(", ");
+}
+
+$("#ask").addEventListener("submit", async (event) => {
+  event.preventDefault();
+  if (running) return;
+  running = new AbortController();
+  const focus = document.activeElement;
+  [$("#send").disabled, $("#stop").disabled] = [true, false];
+  if (focus === $("#send")) $("#stop").focus();
+  $("#output").replaceChildren();
+  say($("#outcome"), "Waiting for the first token…");
+  try {
+    say($("#outcome"), await stream(running.signal));
+  } catch (error) {
+    if (running.signal.aborted) say($("#outcome"), "Stopped.");
+    else say($("#outcome"), error instanceof Refusal ? error.message : "The connection to the front end broke.", "bad");
+  }
+  running = null;
+  if (document.activeElement === $("#stop")) $("#prompt").focus();
+  [$("#send").disabled, $("#stop").disabled] = [false, true];
+});
+
+// Hanging up cancels the answer.
+$("#stop").addEventListener("click", () => running?.abort());
+
+$("#prompt").addEventListener("keydown", (event) => {
+  if (event.key !== "Enter" || event.shiftKey || event.isComposing) return;
+  event.preventDefault();
+  $("#ask").requestSubmit();
+});

@@ -1,0 +1,41 @@
+"""The last answers that this front end started, for each key."""
+
+from collections import defaultdict, deque
+from hashlib import sha256
+from typing import Any
+
+from sdcp.frontend.access import ANYONE
+from sdcp.frontend.terms import Terms
+from sdcp.roles.common.node import now
+
+MOST_FOR_A_KEY = 20
+
+
+class Recent:
+    def __init__(self, retention_s: float) -> None:
+        self._retention_s = retention_s
+        self._started: dict[bytes, deque[tuple[str, int, float]]] = defaultdict(
+            lambda: deque(maxlen=MOST_FOR_A_KEY)
+        )
+
+    def note(self, terms: Terms, caller: bytes) -> None:
+        self._started[caller].appendleft((terms.id, terms.created, now()))
+
+    def listing(self, caller: bytes) -> list[dict[str, Any]]:
+        return [
+            {"name": _name(answer_id, caller), "created": created}
+            for answer_id, created, at in self._started[caller]
+            if now() - at < self._retention_s
+        ]
+
+    def answer_id(self, name: str, caller: bytes) -> str:
+        """Takes a name from the listing, or an id."""
+        ids = (answer_id for answer_id, *_ in self._started[caller])
+        return next((answer_id for answer_id in ids if _name(answer_id, caller) == name), name)
+
+
+def _name(answer_id: str, caller: bytes) -> str:
+    """Without keys, whoever knows an id can read the answer, so the listing gives none away."""
+    return (
+        f"answer-{sha256(answer_id.encode()).hexdigest()[:12]}" if caller == ANYONE else answer_id
+    )

@@ -1,0 +1,64 @@
+"""What the live page shows of a verifier: each session's rounds, and their running totals."""
+
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from sdcp.protocol.activity import MAX_ROUNDS, Alone, RoundSummary
+from sdcp.protocol.messages import Action
+from sdcp.protocol.records import Record, Round
+from sdcp.roles.common.node import now
+
+
+@dataclass(frozen=True, slots=True)
+class Ledger:
+    totals: Counter[str] = field(default_factory=Counter)
+    alone: Counter[str] = field(default_factory=Counter)
+
+
+class _Entry(NamedTuple):
+    """Far smaller than the message that it becomes."""
+
+    epoch: int
+    drafter: str | None
+    m: int
+    accepted: int
+    emitted: int
+    action: int
+    us: int | None
+    alone: str | None
+
+
+class Journal:
+    def __init__(self, ledger: Ledger, earlier: Iterable[Record]) -> None:
+        self.alone = Alone.UNKNOWN  # the reason for the current period
+        self._ledger = ledger
+        self._entries = [_entry(record) for record in earlier if isinstance(record, Round)]
+        self._last_drafter: str | None = None
+        self._last_at = now()
+
+    def add(self, record: Round, plain_step_s: float, guessed: bool) -> None:
+        verdict, totals = record.verdict, self._ledger.totals
+        tokens, us = len(verdict.emitted), round(1e6 * (now() - self._last_at))
+        self._entries.append(_entry(record, us, None if record.drafter else self.alone.value))
+        totals.update(tokens=tokens, proposed=record.m, accepted=verdict.accepted)
+        if record.drafter is None:
+            self._ledger.alone[self.alone.value] += tokens
+        elif verdict.action == Action.SELF_DECODE:
+            self.alone = Alone.REJECTED
+        if record.drafter and record.drafter == self._last_drafter:
+            plain_us = round(1e6 * plain_step_s * tokens)
+            totals.update(timed_rounds=1, timed_tokens=tokens, timed_us=us, plain_us=plain_us)
+            totals["guessed_rounds"] += guessed
+        self._last_drafter, self._last_at = record.drafter, now()
+
+    def rounds_from(self, start: int) -> list[RoundSummary]:
+        entries = self._entries[start - 1 : start - 1 + MAX_ROUNDS]
+        return [RoundSummary(**entry._asdict()) for entry in entries]
+
+
+def _entry(record: Round, us: int | None = None, alone: str | None = None) -> _Entry:
+    verdict = record.verdict
+    counts = record.m, verdict.accepted, len(verdict.emitted)
+    return _Entry(verdict.epoch, record.drafter, *counts, verdict.action, us, alone)
