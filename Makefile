@@ -6,11 +6,15 @@ SDCP := $(BIN)/sdcp
 INSTALLED := .venv/installed
 PROMPT ?= Write a Python function that checks whether a number is prime, and explain it.
 export PROMPT
+VERSION := $(shell sed -n 's/^version = "\(.*\)"/\1/p' pyproject.toml)
+HELM := $(or $(wildcard $(BIN)/helm),helm)
+COMPOSE := docker compose --file deploy/compose/compose.yaml $(if $(GPU),--file deploy/compose/gpu.yaml)
 
 .PHONY: help install demo up down status logs bench overhead savings gpu-check lint test simulate chaos soak
+.PHONY: gateway-image triton-image compose-up compose-down chart
 
 help:
-	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "  make %-9s %s\n", $$1, $$2 }' $(MAKEFILE_LIST)
+	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "  make %-13s %s\n", $$1, $$2 }' $(MAKEFILE_LIST)
 	@echo 'Pass flags in ARGS, as in: make up ARGS="--verifiers 2"'
 
 demo: $(INSTALLED) ## Start a cluster, stream one answer, and stop it
@@ -64,6 +68,22 @@ chaos: $(INSTALLED) ## Inject 200 faults into a real cluster, and compare every 
 
 soak: $(INSTALLED) ## Serve 5,000 sessions, and check that nothing is left behind
 	$(BIN)/python -m tests.cluster.soak $(ARGS)
+
+gateway-image: ## Build the gateways' image, named for REGISTRY=HOST/PATH if that is given
+triton-image: ## Build Triton's image, likewise
+gateway-image triton-image: %-image:
+	docker build --file deploy/$*/Dockerfile --tag $(REGISTRY:%=%/)sdcp-$*:$(VERSION) $(ARGS) .
+
+compose-up: $(INSTALLED) ## Start a cluster, Prometheus and Grafana in Docker; GPU=1 uses a GPU
+	PATH="$(CURDIR)/$(BIN):$$PATH" deploy/compose/prepare $(ARGS)
+	$(COMPOSE) up --build --detach --wait
+
+compose-down: ## Stop them
+	$(COMPOSE) down
+
+chart: ## Lint the Helm chart, and package it in dist/
+	$(HELM) lint --strict deploy/helm/sdcp --values deploy/helm/example.yaml $(ARGS)
+	$(HELM) package deploy/helm/sdcp --destination dist
 
 install: $(INSTALLED) ## Create .venv, with sdcp, Triton and etcd in it
 

@@ -1,0 +1,8 @@
+global:
+  scrape_interval: 15s
+  evaluation_interval: 15s
+rule_files: [alerts.yml]
+scrape_configs:
+  - job_name: sdcp
+    static_configs:
+      - targets: ["frontend:9090", "router:9090", "cache:9090", "verifier:9090", "drafter:9090"]

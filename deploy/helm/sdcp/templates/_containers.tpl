@@ -1,0 +1,103 @@
+{{- define "sdcp.restrictions" -}}
+imagePullPolicy: {{ .Values.images.pullPolicy }}
+terminationMessagePolicy: FallbackToLogsOnError
+securityContext:
+  allowPrivilegeEscalation: false
+  readOnlyRootFilesystem: true
+  capabilities: {drop: [ALL]}
+{{- end }}
+
+{{- define "sdcp.gateway" -}}
+{{- $frontend := eq .role "frontend" }}
+{{- $host := printf "%s.%s" ($frontend | ternary "api" "$(POD_NAME)") (include "sdcp.domain" .) }}
+{{- /* The names that `sdcp certs` gives its files, or those that cert-manager does. */}}
+{{- $stem := printf "%s-%s-9443" .role $host }}
+{{- $files := dict "CA" "ca.pem" "CERT" (print $stem ".pem") "KEY" (print $stem ".key") }}
+{{- if .Values.certificates.issuer.name }}
+{{- $files = dict "CA" "ca.crt" "CERT" "tls.crt" "KEY" "tls.key" }}
+{{- end -}}
+name: gateway
+image: {{ .Values.images.gateway | quote }}
+args: [serve, {{ .role }}, --config, /config/sdcp.toml]
+{{ include "sdcp.restrictions" . }}
+resources: {{ toJson (get .Values .role).resources }}
+env:
+  - name: POD_NAME
+    valueFrom: {fieldRef: {fieldPath: metadata.name}}
+  {{- if not $frontend }}
+  - name: SDCP_URI
+    value: https://{{ $host }}:9443
+  {{- end }}
+  {{- range $setting, $file := $files }}
+  - name: SDCP_TLS__{{ $setting }}
+    value: /tls/{{ $file }}
+  {{- end }}
+{{- if eq .role "cache" }}
+  {{- /* A cache deletes what is in its location to keep its budget, so no two share one. */}}
+  - name: SDCP_STORE__LOCATION
+    value: {{ printf "%s/$(POD_NAME)" (.Values.store.location | default "/tmp" | trimSuffix "/") | quote }}
+{{- with .Values.store.credentialsSecret }}
+envFrom:
+  - secretRef: {name: {{ quote . }}}
+{{- end }}
+{{- end }}
+ports:
+  - {{ $frontend | ternary "{name: api, containerPort: 8080}" "{name: sdcp, containerPort: 9443}" }}
+  - {name: metrics, containerPort: 9090}
+startupProbe:
+  httpGet: {path: /live, port: metrics}
+  periodSeconds: 2
+  failureThreshold: 60
+livenessProbe:
+  httpGet: {path: /live, port: metrics}
+  timeoutSeconds: 5
+readinessProbe:
+  httpGet: {path: /ready, port: metrics}
+  periodSeconds: 3
+  timeoutSeconds: 3
+{{- if $frontend }}
+{{- /* It stops listening at SIGTERM, so first let the Service forget it. */}}
+lifecycle:
+  preStop: {exec: {command: [sleep, "5"]}}
+{{- end }}
+volumeMounts:
+  - {name: tmp, mountPath: /tmp}
+  - {name: config, mountPath: /config, readOnly: true}
+  {{- /* Whole folders: a file that is mounted by subPath never changes. */}}
+  {{- range include "sdcp.secrets" . | fromYaml | keys | concat (list "tls") | uniq | sortAlpha }}
+  - {name: {{ . }}, mountPath: /{{ . }}, readOnly: true}
+  {{- end }}
+  {{- if $frontend }}
+  - {name: models, mountPath: /models, readOnly: true}
+  {{- end }}
+{{- end }}
+
+{{/* As a sidecar, it is ready before its gateway starts, and is stopped only after the drain. */}}
+{{- define "sdcp.triton" -}}
+{{- $triton := (get .Values .role).triton }}
+{{- $model := eq .role "verifier" | ternary "target" "draft" -}}
+name: triton
+restartPolicy: Always
+image: {{ .Values.images.triton | quote }}
+args: [serve-model, {{ $model }}]
+{{ include "sdcp.restrictions" . }}
+resources: {{ toJson $triton.resources }}
+{{- if not (toJson $triton.resources | contains "nvidia.com/") }}
+{{- /* NVIDIA's image would otherwise see the GPUs of other pods. */}}
+env:
+  - {name: NVIDIA_VISIBLE_DEVICES, value: void}
+{{- end }}
+startupProbe:
+  exec: {command: [probe-model, {{ $model }}]}
+  periodSeconds: 5
+  timeoutSeconds: 65
+  failureThreshold: {{ div $triton.loadSeconds 5 }}
+livenessProbe:
+  exec: {command: [probe-model, {{ $model }}]}
+  timeoutSeconds: 65
+  failureThreshold: 2
+volumeMounts:
+  - {name: models, mountPath: /models, readOnly: true}
+  - {name: triton-tmp, mountPath: /tmp}
+  - {name: shm, mountPath: /dev/shm}
+{{- end }}

@@ -1,0 +1,76 @@
+{{- define "sdcp.pod" -}}
+{{- $own := get .Values .role -}}
+metadata:
+  labels: {{- include "sdcp.selector" . | nindent 4 }}
+  annotations:
+    checksum/settings: {{ include "sdcp.settings" . | sha256sum | quote }}
+    {{- with $own.podAnnotations }}{{ toYaml . | nindent 4 }}{{ end }}
+spec:
+  # A Service named sdcp would otherwise put SDCP_* variables among the settings.
+  enableServiceLinks: false
+  automountServiceAccountToken: false
+  terminationGracePeriodSeconds: {{ add (ceil .Values.settings.timing.drain_s) 15 }}
+  securityContext: {{ toJson .Values.podSecurityContext }}
+  {{- with .Values.images.pullSecrets }}
+  imagePullSecrets: {{ toJson . }}
+  {{- end }}
+  {{- range $field, $value := omit $own "replicas" "maxUnavailable" "resources" "triton" "podAnnotations" }}
+  {{ $field }}: {{ toJson $value }}
+  {{- end }}
+  {{- if not (hasKey $own "topologySpreadConstraints") }}
+  topologySpreadConstraints:
+    - topologyKey: kubernetes.io/hostname
+      maxSkew: 1
+      whenUnsatisfiable: ScheduleAnyway
+      labelSelector:
+        matchLabels: {{- include "sdcp.selector" . | nindent 10 }}
+  {{- end }}
+  {{- if $own.triton }}
+  initContainers:
+    - {{ include "sdcp.triton" . | indent 6 | trim }}
+  {{- end }}
+  containers:
+    - {{ include "sdcp.gateway" . | indent 6 | trim }}
+  volumes:
+    - {name: tmp, emptyDir: {}}
+    - {name: config, configMap: {name: {{ .Release.Name }}-{{ .role }}}}
+    {{- range $name, $secret := include "sdcp.secrets" . | fromYaml }}
+    - {name: {{ $name }}, secret: {secretName: {{ quote $secret }}, defaultMode: 288}}  # 0440
+    {{- end }}
+    {{- if .Values.certificates.issuer.name }}
+    - {{ include "sdcp.issuedCertificate" . | indent 6 | trim }}
+    {{- end }}
+    {{- if or $own.triton (eq .role "frontend") }}
+    {{- $models := deepCopy .Values.models.volume }}
+    {{- /* Or each pod's start would hand the files to its fsGroup. */}}
+    {{- with $models.persistentVolumeClaim }}{{ $_ := set . "readOnly" true }}{{ end }}
+    - {{ set $models "name" "models" | toJson }}
+    {{- end }}
+    {{- with $own.triton }}
+    - {name: triton-tmp, emptyDir: {}}
+    - {name: shm, emptyDir: {medium: Memory, sizeLimit: {{ .sharedMemory }}}}
+    {{- end }}
+{{- end }}
+
+{{/* The pods of a StatefulSet share one template, so Certificate resources would need a volume
+for each of them, and scaling would restart them all. The driver fills in the pod's name. */}}
+{{- define "sdcp.issuedCertificate" -}}
+{{- $host := printf "${POD_NAME}.%s" (include "sdcp.domain" .) -}}
+name: tls
+csi:
+  driver: csi.cert-manager.io
+  readOnly: true
+  volumeAttributes:
+    {{- range $field, $value := .Values.certificates.issuer }}
+    csi.cert-manager.io/issuer-{{ $field }}: {{ quote $value }}
+    {{- end }}
+    csi.cert-manager.io/duration: {{ quote .Values.certificates.duration }}
+    csi.cert-manager.io/organizationalunits: {{ .role }}
+    csi.cert-manager.io/uri-sans: https://{{ $host }}:9443
+    csi.cert-manager.io/dns-names: {{ $host }}
+    csi.cert-manager.io/key-usages: digital signature,key encipherment,server auth,client auth
+    csi.cert-manager.io/key-encoding: PKCS8
+    {{- with .Values.podSecurityContext.fsGroup }}
+    csi.cert-manager.io/fs-group: {{ int . | quote }}
+    {{- end }}
+{{- end }}

@@ -1,0 +1,57 @@
+{{- if not .Values.etcd.endpoints }}
+{{- fail "Set etcd.endpoints to every member of your etcd, as HOST:PORT." }}
+{{- end }}
+{{- if not .Values.models.volume }}
+{{- fail "Set models.volume to a volume that holds what `sdcp repo build` wrote." }}
+{{- end }}
+{{- if and (not .Values.store.location) (or .Values.store.endpoint .Values.store.caSecret) }}
+{{- fail "Set store.location to s3://BUCKET/PREFIX, or leave out the rest of store." }}
+{{- end }}
+{{- if not (regexMatch "^[a-z]([-a-z0-9]{0,38}[a-z0-9])?$" .Release.Name) }}
+{{- fail "The release's name goes into host names: start with a letter, and use at most 40 letters, digits and hyphens." }}
+{{- end }}
+
+{{- range $role := include "sdcp.roles" . | splitList " " }}
+{{- with dict "role" $role "Values" $.Values "Release" $.Release }}
+{{- $own := get .Values $role }}
+---
+apiVersion: v1
+kind: ConfigMap
+metadata:
+  name: {{ .Release.Name }}-{{ $role }}
+  {{- include "sdcp.metadata" . | nindent 2 }}
+data:
+  sdcp.toml: | {{- include "sdcp.settings" . | trim | nindent 4 }}
+---
+apiVersion: apps/v1
+{{- /* Gateways call each other by the name in a certificate. None calls a front end. */}}
+kind: {{ eq $role "frontend" | ternary "Deployment" "StatefulSet" }}
+metadata:
+  name: {{ .Release.Name }}-{{ $role }}
+  {{- include "sdcp.metadata" . | nindent 2 }}
+spec:
+  {{- if not (kindIs "invalid" $own.replicas) }}
+  replicas: {{ int $own.replicas }}
+  {{- end }}
+  {{- if ne $role "frontend" }}
+  serviceName: {{ quote .Release.Name }}
+  podManagementPolicy: Parallel
+  # A new pod has a new address. An update waits for DNS caches to drop the old one.
+  minReadySeconds: 30
+  {{- end }}
+  selector:
+    matchLabels: {{- include "sdcp.selector" . | nindent 6 }}
+  template: {{- include "sdcp.pod" . | nindent 4 }}
+---
+apiVersion: policy/v1
+kind: PodDisruptionBudget
+metadata:
+  name: {{ .Release.Name }}-{{ $role }}
+  {{- include "sdcp.metadata" . | nindent 2 }}
+spec:
+  maxUnavailable: {{ toJson $own.maxUnavailable }}
+  unhealthyPodEvictionPolicy: AlwaysAllow
+  selector:
+    matchLabels: {{- include "sdcp.selector" . | nindent 6 }}
+{{- end }}
+{{- end }}

@@ -1,0 +1,47 @@
+{{- if .Values.networkPolicy.enabled }}
+{{- $policy := .Values.networkPolicy }}
+{{- $ours := dict "podSelector" (dict "matchLabels" (include "sdcp.selector" . | fromYaml)) }}
+{{- range $role := include "sdcp.roles" . | splitList " " }}
+{{- with dict "role" $role "Values" $.Values "Release" $.Release }}
+---
+apiVersion: networking.k8s.io/v1
+kind: NetworkPolicy
+metadata:
+  name: {{ .Release.Name }}-{{ $role }}
+  {{- include "sdcp.metadata" . | nindent 2 }}
+spec:
+  podSelector:
+    matchLabels: {{- include "sdcp.selector" . | nindent 6 }}
+  policyTypes: [Ingress, Egress]
+  {{- /* A rule with no peers admits everyone, so it is left out. */}}
+  {{- $ingress := list }}
+  {{- $peers := dict "9443" (prepend $policy.operatorsFrom $ours) }}
+  {{- if eq $role "frontend" }}{{ $peers = dict "8080" $policy.apiFrom }}{{ end }}
+  {{- range $port, $from := set $peers "9090" $policy.metricsFrom }}
+    {{- if $from }}
+      {{- $ingress = append $ingress (dict "from" $from "ports" (list (dict "port" (int $port)))) }}
+    {{- end }}
+  {{- end }}
+  ingress: {{- toYaml $ingress | nindent 4 }}
+  egress:
+    - to: [{{ toJson $ours }}]
+      ports: [{port: 9443}]
+    - ports: [{port: 53, protocol: UDP}, {port: 53, protocol: TCP}]
+    {{- /* A policy cannot name a host, so etcd and the store are known by their ports. */}}
+    {{- if has $role (list "router" "verifier") }}
+    - ports:
+        {{- $ports := list }}
+        {{- range .Values.etcd.endpoints }}{{ $ports = append $ports (regexFind "[0-9]+$" .) }}{{ end }}
+        {{- range uniq $ports }}
+        - port: {{ . }}
+        {{- end }}
+    {{- end }}
+    {{- if and (eq $role "cache") .Values.store.location }}
+    {{- $url := urlParse (.Values.store.endpoint | default "https://s3.amazonaws.com") }}
+    {{- $usual := eq $url.scheme "https" | ternary "443" "80" }}
+    - ports: [{port: {{ regexFind ":[0-9]+$" $url.host | trimPrefix ":" | default $usual }}}]
+    {{- end }}
+    {{- with $policy.extraEgress }}{{ toYaml . | nindent 4 }}{{ end }}
+{{- end }}
+{{- end }}
+{{- end }}
