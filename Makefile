@@ -10,8 +10,8 @@ VERSION := $(shell sed -n 's/^version = "\(.*\)"/\1/p' pyproject.toml)
 HELM := $(or $(wildcard $(BIN)/helm),helm)
 COMPOSE := docker compose --file deploy/compose/compose.yaml $(if $(GPU),--file deploy/compose/gpu.yaml)
 
-.PHONY: help install demo up down status logs bench overhead savings gpu-check lint test simulate chaos soak
-.PHONY: gateway-image triton-image compose-up compose-down chart
+.PHONY: help install demo up down status logs bench overhead savings gpu-check lint test simulate chaos soak fuzz
+.PHONY: dist gateway-image triton-image compose-up compose-down chart
 
 help:
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "  make %-13s %s\n", $$1, $$2 }' $(MAKEFILE_LIST)
@@ -39,9 +39,10 @@ bench: $(INSTALLED) ## Measure it, with and without speculation, and beside PEER
 		$(SDCP) up --detach && trap '$(SDCP) down' EXIT && trap 'exit 130' INT TERM || exit; fi; \
 		$(SDCP) bench --baseline --report build/bench $(if $(PEER),--peer $(PEER)) $(ARGS)
 
-overhead: $(INSTALLED) ## Measure a round beside its bare calls, and its cost to each role
+overhead: $(INSTALLED) ## Measure a round beside its bare calls, its cost to each role, and how that grows
 	$(BIN)/python -m tests.overhead
 	$(BIN)/python -m tests.overhead.costs
+	$(BIN)/python -m tests.overhead.growth
 
 savings: $(INSTALLED) ## Measure what the cache saves and costs, with the default models
 	$(BIN)/python -m tests.cluster.savings
@@ -68,6 +69,12 @@ chaos: $(INSTALLED) ## Inject 200 faults into a real cluster, and compare every 
 
 soak: $(INSTALLED) ## Serve 5,000 sessions, and check that nothing is left behind
 	$(BIN)/python -m tests.cluster.soak $(ARGS)
+
+fuzz: $(INSTALLED) ## Send 100,000 malformed and mutated messages to a real cluster
+	$(BIN)/python -m tests.cluster.fuzz $(ARGS)
+
+dist: $(INSTALLED) ## Build the wheel and the sdist in dist/
+	$(BIN)/hatchling build
 
 gateway-image: ## Build the gateways' image, named for REGISTRY=HOST/PATH if that is given
 triton-image: ## Build Triton's image, likewise

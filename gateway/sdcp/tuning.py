@@ -13,6 +13,8 @@ class Timing(Section):
     status_ttl_s: PositiveFloat = 3
     call_timeout_s: PositiveFloat = 3
     model_timeout_s: PositiveFloat = 60
+    receive_s: PositiveFloat = 30
+    idle_s: PositiveFloat = 75
     output_wait_s: PositiveFloat = 1
     check_s: PositiveFloat = 1
     stall_s: PositiveFloat = 5

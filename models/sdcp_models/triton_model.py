@@ -1,5 +1,6 @@
 """The engine behind Triton's Python backend."""
 
+import gc
 import json
 from pathlib import Path
 from typing import Any, ClassVar
@@ -18,6 +19,8 @@ class EngineModel:
     is_draft: ClassVar[bool]
 
     def initialize(self, args: dict[str, str]) -> None:
+        gc.freeze()
+        gc.enable()  # model.py turned it off
         parameters = json.loads(args["model_config"])["parameters"]
         values = {name: value["string_value"] for name, value in parameters.items()}
         beside_code = Path(args["model_repository"], args["model_version"], values["model"])

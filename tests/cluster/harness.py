@@ -3,7 +3,9 @@
 import asyncio
 import json
 import os
+import re
 import socket
+import ssl
 import subprocess
 import sys
 import time
@@ -45,6 +47,17 @@ def is_listening(pid):
     return any(c.status == psutil.CONN_LISTEN for c in psutil.Process(pid).net_connections())
 
 
+def reset_peak(process):
+    Path(f"/proc/{process.pid}/clear_refs").write_text("5")
+
+
+def peak_bytes(process):
+    """Of its resident memory."""
+    return (
+        int(re.search(r"VmHWM:\s*(\d+)", Path(f"/proc/{process.pid}/status").read_text())[1]) << 10
+    )
+
+
 async def eventually(condition, within_s=60):
     """The condition's first true value. The deadline only ends a hang."""
     deadline = time.monotonic() + within_s
@@ -52,6 +65,41 @@ async def eventually(condition, within_s=60):
         assert time.monotonic() < deadline, f"{condition.__name__} never came true"
         await asyncio.sleep(0.1)
     return value
+
+
+def client_context(files):
+    context = ssl.create_default_context(cafile=files.ca)
+    context.load_cert_chain(files.cert, files.key)
+    context.set_alpn_protocols(["h2"])
+    return context
+
+
+@asynccontextmanager
+async def lone_cache(folder, uri, files, **variables):
+    """Its process, and a way to read its warnings."""
+    environment = (
+        child_environment() | {"SDCP_HOME": str(folder), "TMPDIR": str(folder)} | variables
+    )
+    environment |= {f"SDCP_TLS__{name.upper()}": str(file) for name, file in files}
+    command, log = [sys.executable, "-m", "sdcp", "serve", "cache", "--uri", uri], folder / "log"
+
+    async def warnings():
+        lines = map(json.loads, log.read_text().splitlines())
+        return [line["message"] for line in lines if line["level"] != "INFO"]
+
+    async def listening():
+        assert process.returncode is None, log.read_text()
+        return is_listening(process.pid)
+
+    with log.open("w") as errors:
+        process = await asyncio.create_subprocess_exec(*command, env=environment, stderr=errors)
+    try:
+        await eventually(listening)
+        yield process, warnings
+    finally:
+        with suppress(ProcessLookupError):
+            process.kill()
+        await process.wait()
 
 
 @dataclass
@@ -217,11 +265,11 @@ class Cluster:
         names = ("sessions", "kv_pages", "objects", "unpublished_pages")
         return {name: sum(instance[name] or 0 for instance in instances) for name in names}
 
-    async def idle(self):
+    async def idle(self, within_s=60):
         async def nothing_held():
             return not any((await self.holdings()).values())
 
-        await eventually(nothing_held)
+        await eventually(nothing_held, within_s)
 
     # Asking
 

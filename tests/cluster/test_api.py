@@ -124,6 +124,10 @@ def test_a_body_past_the_limit_is_a_413(client, cluster):
 def test_a_huge_prompt_is_refused_without_being_tokenized(client, cluster):
     with pytest.raises(openai.BadRequestError, match="has at least"):
         client.completions.create(model=cluster.target, prompt="a" * (1 << 20))
+    with pytest.raises(openai.BadRequestError, match="has at least"):
+        client.chat.completions.create(
+            model=cluster.target, messages=[{"role": "user", "content": ""}] * CONTEXT
+        )
 
 
 async def test_choices_that_do_not_all_fit_leave_nothing_running(client, cluster):

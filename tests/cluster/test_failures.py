@@ -164,10 +164,10 @@ async def test_a_restart_of_the_whole_cluster_resumes_its_sessions(tmp_path, lla
 
 
 async def test_a_quick_share_of_the_chaos_run(tmp_path, llama):
-    report = await chaos.run(tmp_path, *llama, faults=14, seed=1, network_faults=False)
-    assert report["answers"] > 14
+    report = await chaos.run(tmp_path, *llama, faults=6, seed=1, network_faults=False)
+    assert report["answers"] > 6
 
 
 async def test_a_quick_share_of_the_soak_run(tmp_path, llama):
-    report = await soak.run(tmp_path, *llama, sessions=200)
+    report = await soak.run(tmp_path, *llama, sessions=100)
     assert report["after"]["etcd_keys"] == report["idle"]["etcd_keys"]

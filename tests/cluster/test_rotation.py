@@ -1,12 +1,10 @@
 """Running gateways take up new certificates, and no request notices."""
 
 import asyncio
-import json
 import os
 import shutil
 import socket
 import ssl
-import sys
 from contextlib import asynccontextmanager, suppress
 from pathlib import Path
 from urllib.parse import urlsplit
@@ -27,12 +25,11 @@ from sdcp.adapters.triton import TritonModel
 from sdcp.cluster.certs import Authority
 from sdcp.cluster.config import Api, load_config
 from sdcp.cluster.exposure import own_trust, server_context
-from sdcp.cluster.plan import child_environment
 from sdcp.ports import Delete, ModelMessage, NoAnswer, Put, Request
 from sdcp.protocol.identity import Role
 from sdcp.protocol.records import Round
 from tests import tiny_models
-from tests.cluster.harness import eventually, free_port, is_listening
+from tests.cluster.harness import client_context, eventually, free_port, lone_cache
 from tests.cluster.outsider import curl
 
 EXPIRED = -0.01  # days
@@ -45,13 +42,6 @@ def quick_polls(monkeypatch):
 
 def serial(file):
     return x509.load_pem_x509_certificate(file.read_bytes()).serial_number
-
-
-def client_context(files):
-    context = ssl.create_default_context(cafile=files.ca)
-    context.load_cert_chain(files.cert, files.key)
-    context.set_alpn_protocols(["h2"])
-    return context
 
 
 def shake_hands(uri, context, session=None):
@@ -123,32 +113,6 @@ class Mounted:
     def rename_over(self, files):
         files.key.replace(self.files.key)
         files.cert.replace(self.files.cert)
-
-
-@asynccontextmanager
-async def lone_cache(folder, uri, files):
-    """Its process, and a way to read its warnings."""
-    environment = child_environment() | {"SDCP_HOME": str(folder), "TMPDIR": str(folder)}
-    environment |= {f"SDCP_TLS__{name.upper()}": str(file) for name, file in files}
-    command, log = [sys.executable, "-m", "sdcp", "serve", "cache", "--uri", uri], folder / "log"
-
-    async def warnings():
-        lines = map(json.loads, log.read_text().splitlines())
-        return [line["message"] for line in lines if line["level"] != "INFO"]
-
-    async def listening():
-        assert process.returncode is None, log.read_text()
-        return is_listening(process.pid)
-
-    with log.open("w") as errors:
-        process = await asyncio.create_subprocess_exec(*command, env=environment, stderr=errors)
-    try:
-        await eventually(listening)
-        yield process, warnings
-    finally:
-        with suppress(ProcessLookupError):
-            process.kill()
-        await process.wait()
 
 
 @asynccontextmanager

@@ -95,9 +95,24 @@ def test_an_address_that_is_not_configured_is_never_followed(start, outsider):
         session = start(rule=2)
         assert session.propose([7], q_rows=f"{elsewhere}/objects/q").status == 409
         assert outsider.session(f"{elsewhere}/objects/p").open().status == 422
+        for disguised in (f"{outsider.cache}@{elsewhere[8:]}", f"{outsider.cache}/../{elsewhere}"):
+            assert session.propose([7], q_rows=f"{disguised}/objects/q").status == 409
+        assert outsider.session(PROMPT).open(commit_log=elsewhere).status == 422
+
+        # These are only hints, so the message succeeds without them.
+        resume = {"round": 0, "committed": 0, "digest": session.state["digest"]}
+        resume |= {"committed_tokens": elsewhere, "target_kv": elsewhere}
+        session = start(list(range(200)))
+        assert session.open(epoch=2, prompt_kv=elsewhere, resume=resume).status == 200
+        session.common["epoch"] = 2
+        assert session.start().propose([7], draft_kv=elsewhere).status == 200
+
         drafter = outsider.instances("drafter")[0]["uri"]
-        assignment = session.assignment(drafter=drafter, verifier=elsewhere)
-        assert outsider.send("router", "POST", f"{drafter}/assignments", assignment).status == 403
+        for member, status in {"verifier": 403, "prompt": 422, "committed_tokens": 204}.items():
+            message = session.assignment(drafter=drafter, **{member: f"{elsewhere}/objects/t"})
+            assert (
+                outsider.send("router", "POST", f"{drafter}/assignments", message).status == status
+            )
         with pytest.raises(BlockingIOError):
             mock.accept()
 

@@ -12,7 +12,7 @@ from cryptography import x509
 from cryptography.x509.oid import NameOID
 
 from sdcp.cli import serve
-from sdcp.cli.main import app
+from sdcp.cli.main import build_app
 
 ROOT = Path(__file__).parents[2]
 DEPLOY = ROOT / "deploy"
@@ -48,7 +48,7 @@ def settings_of(arguments, environment, mounts):
         mock.patch.object(serve, "check_port", side_effect=AboutToListen),
         pytest.raises(AboutToListen),
     ):
-        app([outside(argument, mounts) for argument in arguments], standalone_mode=False)
+        build_app(["serve"])([outside(word, mounts) for word in arguments], standalone_mode=False)
     return check.call_args.args[1]
 
 

@@ -2,6 +2,7 @@
 
 import asyncio
 
+from sdcp.protocol.limits import MAX_LOOKUP_NAMES
 from sdcp.protocol.pages import Seal
 from tests.simulation.models import PAGE_TOKENS
 from tests.simulation.scenario import session_request
@@ -49,6 +50,16 @@ async def test_a_prefix_comes_from_memory_and_after_a_restart_from_the_store(wor
     assert await cached_tokens(world, scope=bytes([1] * 16)) == 0
     assert [await cached_tokens(world, scope=None) for _ in range(2)] == [0, 0]
     assert world.verifiers[0].gateway.status().cache_mbps is not None
+
+
+@story(drafters=[])
+async def test_a_long_lookup_goes_in_parts(world):
+    pages = [number.to_bytes(32) for number in range(2 * MAX_LOOKUP_NAMES + 1)]
+    stored = world.verifiers[0].gateway.stored
+    for page in pages[::MAX_LOOKUP_NAMES]:
+        await stored.put(page, b"kv")
+    levels = await stored.levels(pages, reading=True)
+    assert (levels[::MAX_LOOKUP_NAMES], sum(levels)) == ([2, 2, 2], 6)
 
 
 @story(drafters=[])

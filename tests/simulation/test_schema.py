@@ -12,7 +12,7 @@ import pytest
 
 from sdcp.protocol import codec
 from sdcp.protocol.identity import Role
-from sdcp.roles.common.peers import Client, Routers
+from sdcp.roles.common.peers import Client, Routers, VerifierClient
 from tests.simulation.scenario import session_request, simulate
 from tests.simulation.test_stories import ask
 from tests.simulation.world import World
@@ -40,6 +40,9 @@ async def look_around(world):
     await Routers(transport, [world.routers[0].uri], 1).sessions()
     for machine in world.machines:
         await Client(transport, machine.uri, 1).usage()
+    verifier = VerifierClient(transport, world.verifiers[0].uri, 1)
+    await verifier.activity()
+    await verifier.rounds(request.session, 1)
 
 
 @pytest.fixture(scope="module")

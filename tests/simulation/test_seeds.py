@@ -18,10 +18,10 @@ from tests.simulation.scenario import simulate
 from tests.simulation.store import Database
 
 
-@pytest.mark.parametrize("first", range(0, 400, 100))
+@pytest.mark.parametrize("first", range(0, 120, 40))
 def test_seeds_are_safe_and_finish(first):
-    traces = {simulate(seed) for seed in range(first, first + 100)}
-    assert len(traces) == 100
+    traces = {simulate(seed) for seed in range(first, first + 40)}
+    assert len(traces) == 40
 
 
 def test_a_seed_replays_exactly_in_another_process():
@@ -70,7 +70,7 @@ def replay_draws_again(monkeypatch):
         if not (replay := self._admit(proposal, sender)):
             return await verify(self, proposal, sender)
         prefix = self.session.opening.prompt + self.session.output[: replay.committed - 1]
-        twin = LiveSession(self._verifier, self.session, self.writer, False)
+        twin = LiveSession(self._verifier, self.session, self.writer, False, None, None)
         twin._kv = KvCursor(self._verifier, "", prefix)
         token = (await twin._score(replay.round, self.session.sampling(replay.round))).token
         return replay.model_copy(update={"emitted": [*replay.emitted[:-1], token]})

@@ -7,7 +7,7 @@ from functools import wraps
 import pytest
 
 from sdcp.protocol.messages import Action, Options, Sampling
-from sdcp.protocol.problems import NotFound, Overloaded, Unavailable
+from sdcp.protocol.problems import BadContract, NotFound, Overloaded, Unavailable
 from sdcp.protocol.records import Fence, Opening, Round
 from sdcp.roles.common.commit_log import CommitLogs
 from sdcp.tuning import Limits
@@ -156,6 +156,12 @@ async def test_without_a_verifier_a_request_is_refused(world):
     await asyncio.sleep(3)
     with pytest.raises(Unavailable, match="no verifier"):
         await ask(world, session_request(world.rng, 5))
+
+
+@story()
+async def test_a_model_that_no_verifier_ever_had_is_a_bad_contract(world):
+    with pytest.raises(BadContract, match="no verifier has this target"):
+        await ask(world, session_request(world.rng, 5, target=bytes(32)))
 
 
 @story(verifiers=2)

@@ -1,9 +1,12 @@
 """Presents a role's handler as an ASGI application."""
 
+import asyncio
 import logging
 from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import dataclass
 from typing import Any
 from urllib.parse import parse_qsl
+from weakref import WeakValueDictionary
 
 from sdcp import metrics
 from sdcp.ports import Handler, Request, Response
@@ -12,8 +15,8 @@ from sdcp.protocol.identity import Peer, Role
 
 log = logging.getLogger(__name__)
 
-MAX_REQUESTS_IN_FLIGHT = 4096
-MAX_MESSAGE_BYTES = 1 << 20  # an opening record must fit in one etcd request
+MAX_REQUESTS_A_CALLER = 4096
+MAX_ARRIVING_BYTES_A_CALLER = 256 << 20
 
 Scope = dict[str, Any]
 Receive = Callable[[], Awaitable[dict[str, Any]]]
@@ -27,6 +30,14 @@ def holder(uris: Sequence[str], units: Sequence[object]) -> Peer:
     return Peer(uris[0], Role(str(units[0])))
 
 
+@dataclass
+class _Share:
+    """What one caller holds. Limits apply to each, so that none can lock the others out."""
+
+    requests: int = 0
+    arriving_bytes: int = 0
+
+
 class Endpoint:
     def __init__(
         self,
@@ -34,15 +45,16 @@ class Endpoint:
         identify: Callable[[Scope], Peer],
         base_path: str,
         max_body_bytes: int,
+        receive_s: float,
     ) -> None:
         self._handle = handle
         self._identify = identify
         self._base_path = base_path.rstrip("/") + "/"
         self._max_body_bytes = max_body_bytes
-        self._in_flight = 0
+        self._receive_s = receive_s
+        self._shares: WeakValueDictionary[Peer, _Share] = WeakValueDictionary()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        self._in_flight += 1
         try:
             response = await self._respond(scope, receive)
         except problems.Problem as problem:
@@ -50,8 +62,6 @@ class Endpoint:
         except Exception:
             log.exception("%s %r failed", scope["method"], scope["path"])
             response = Response.of_problem(problems.Problem("internal error"))
-        finally:
-            self._in_flight -= 1
         metrics.responses.labels(response.status).inc()
         headers = [(b"content-type", response.content_type.encode())] if response.body else []
         if response.status in (429, 503):
@@ -60,30 +70,42 @@ class Endpoint:
         await send({"type": "http.response.body", "body": response.body})
 
     async def _respond(self, scope: Scope, receive: Receive) -> Response:
-        if self._in_flight > MAX_REQUESTS_IN_FLIGHT:
-            raise problems.Unavailable("too many requests are in flight")
         headers = {name: value.decode("latin-1") for name, value in scope["headers"]}
         peer = self._identify(scope)
         if not scope["path"].startswith(self._base_path):
             raise problems.NotFound("no such resource")
-        request = Request(
-            method=scope["method"],
-            path=scope["path"].removeprefix(self._base_path),
-            query=dict(parse_qsl(scope["query_string"].decode("latin-1"))),
-            body=await self._read_body(receive),
-            content_type=headers.get(b"content-type", "").partition(";")[0].strip().lower(),
-            accept=headers.get(b"accept", ""),
-        )
-        return await self._handle(peer, request)
+        share = self._shares.setdefault(peer, _Share())
+        if share.requests >= MAX_REQUESTS_A_CALLER:
+            raise problems.Overloaded(f"this caller has {share.requests} requests in progress")
+        share.requests += 1
+        try:
+            request = Request(
+                method=scope["method"],
+                path=scope["path"].removeprefix(self._base_path),
+                query=dict(parse_qsl(scope["query_string"].decode("latin-1"))),
+                body=await self._read_body(receive, share),
+                content_type=headers.get(b"content-type", "").partition(";")[0].strip().lower(),
+                accept=headers.get(b"accept", ""),
+            )
+            return await self._handle(peer, request)
+        finally:
+            share.requests -= 1
 
-    async def _read_body(self, receive: Receive) -> bytes:
+    async def _read_body(self, receive: Receive, share: _Share) -> bytes:
         body = bytearray()
-        while True:
-            event = await receive()
-            if event["type"] != "http.request":
-                raise problems.Malformed("the client hung up")
-            body += event.get("body", b"")
-            if len(body) > self._max_body_bytes:
-                raise problems.TooLarge(f"the body is over {self._max_body_bytes} bytes")
-            if not event.get("more_body"):
-                return bytes(body)
+        try:
+            async with asyncio.timeout(self._receive_s):
+                while (event := await receive())["type"] == "http.request":
+                    body += (chunk := event.get("body", b""))
+                    share.arriving_bytes += len(chunk)
+                    if len(body) > self._max_body_bytes:
+                        raise problems.TooLarge(f"the body is over {self._max_body_bytes} bytes")
+                    if share.arriving_bytes > MAX_ARRIVING_BYTES_A_CALLER:
+                        raise problems.Overloaded("this caller is sending too many bodies at once")
+                    if not event.get("more_body"):
+                        return bytes(body)
+        except TimeoutError:
+            raise problems.TooSlow(f"the body took over {self._receive_s:g} seconds") from None
+        finally:
+            share.arriving_bytes -= len(body)
+        raise problems.Malformed("the client hung up")

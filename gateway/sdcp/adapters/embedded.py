@@ -9,14 +9,15 @@ from typing import Any
 from urllib.parse import urlsplit
 
 import anycorn
-from cryptography import x509
-from cryptography.x509.oid import NameOID
 
-from sdcp.adapters.asgi import MAX_MESSAGE_BYTES, Endpoint, Scope, holder
+from sdcp.adapters import pem
+from sdcp.adapters.asgi import Endpoint, Scope, holder
 from sdcp.adapters.tls import TlsFiles
 from sdcp.ports import Handler
 from sdcp.protocol.identity import Peer
+from sdcp.protocol.limits import MAX_MESSAGE_BYTES
 from sdcp.protocol.problems import Forbidden
+from sdcp.tuning import Timing
 
 
 class _Settings(anycorn.Config):
@@ -26,16 +27,9 @@ class _Settings(anycorn.Config):
         return context
 
 
-def holder_of(pem: bytes) -> Peer:
-    certificate = x509.load_pem_x509_certificate(pem)
-    units = certificate.subject.get_attributes_for_oid(NameOID.ORGANIZATIONAL_UNIT_NAME)
-    uris = [
-        uri
-        for extension in certificate.extensions
-        if isinstance(extension.value, x509.SubjectAlternativeName)
-        for uri in extension.value.get_values_for_type(x509.UniformResourceIdentifier)
-    ]
-    return holder(uris, [unit.value for unit in units])
+def holder_of(chain: bytes) -> Peer:
+    certificate = pem.certificates(chain)[0]
+    return holder(pem.uris(certificate), pem.roles(certificate))
 
 
 def _identify(scope: Scope) -> Peer:
@@ -49,7 +43,7 @@ async def serving(
     handle: Handler, tls: TlsFiles, uri: str, listen: str = ""
 ) -> AsyncIterator[None]:
     base = urlsplit(uri)
-    endpoint = Endpoint(handle, _identify, base.path, MAX_MESSAGE_BYTES)
+    endpoint = Endpoint(handle, _identify, base.path, MAX_MESSAGE_BYTES, Timing().receive_s)
 
     async def application(scope: Any, receive: Any, send: Any) -> None:
         if scope["type"] == "lifespan":

@@ -17,6 +17,17 @@ from sdcp.adapters.tls import TlsFiles
 MAX_STREAMS_PER_CONNECTION = 2048
 ENTRY_VARIABLE = "_SDCP_ENTRY"
 
+# pyvoy never answers a request whose path is not UTF-8. Ours are all ASCII.
+_ASCII_PATH = {"safe_regex": {"regex": r"([!-$&->@-~]|%[0-7][0-9A-Fa-f])*(\?[!-~]*)?"}}
+_REFUSE_OTHER_PATHS = {
+    "name": "envoy.filters.http.fault",
+    "typed_config": {
+        "@type": "type.googleapis.com/envoy.extensions.filters.http.fault.v3.HTTPFault",
+        "headers": [{"name": ":path", "string_match": _ASCII_PATH, "invert_match": True}],
+        "abort": {"http_status": 400, "percentage": {"numerator": 100}},
+    },
+}
+
 
 def _embedded_python_environment() -> dict[str, str]:
     """What the Python inside Envoy needs to be this one."""
@@ -56,12 +67,14 @@ def envoy_config(app: str, host: str, port: int, tls: TlsFiles) -> dict[str, Any
         "disable_stateless_session_resumption": True,
         "disable_stateful_session_resumption": True,
     }
-    chain["filters"][0]["typed_config"] |= {
+    manager = chain["filters"][0]["typed_config"]
+    manager["http_filters"].insert(0, _REFUSE_OTHER_PATHS)
+    manager |= {
         "codec_type": "HTTP2",  # ALPN alone lets in an HTTP/1.1 client that offers none
         "http2_protocol_options": {"max_concurrent_streams": MAX_STREAMS_PER_CONNECTION},
         "forward_client_cert_details": "SANITIZE_SET",
         "set_current_client_cert_details": {"uri": True, "subject": True},
-        "request_timeout": "30s",
+        "request_headers_timeout": "10s",
     }
     return config
 

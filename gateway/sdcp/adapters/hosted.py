@@ -29,11 +29,19 @@ def _identify(scope: Scope) -> Peer:
 
 class Application:
     def __init__(
-        self, start: Callable[[], Awaitable[Gateway]], base_path: str, max_body_bytes: int
+        self,
+        start: Callable[[], Awaitable[Gateway]],
+        base_path: str,
+        max_body_bytes: int,
+        receive_s: float,
     ) -> None:
         self._start = start
         self._endpoint = Endpoint(
-            lambda *call: self._gateway.handle(*call), _identify, base_path, max_body_bytes
+            lambda *call: self._gateway.handle(*call),
+            _identify,
+            base_path,
+            max_body_bytes,
+            receive_s,
         )
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -45,9 +53,8 @@ class Application:
     async def _live(self, receive: Receive, send: Send) -> None:
         await receive()
         try:
-            self._gateway: Gateway = (
-                await self._start()
-            )  # here, because gRPC channels belong to their loop
+            # Here, because gRPC channels belong to their loop.
+            self._gateway: Gateway = await self._start()
         except Exception:
             log.exception("the gateway could not start")
             os._exit(1)

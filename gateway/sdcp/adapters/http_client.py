@@ -7,9 +7,8 @@ import pyqwest
 from sdcp.adapters.rotation import Renewed, follow
 from sdcp.adapters.tls import Credentials, TlsFiles
 from sdcp.ports import NoAnswer, Request, Response
+from sdcp.protocol.limits import MAX_OBJECT_BYTES
 from sdcp.protocol.problems import TooLarge
-
-MAX_RESPONSE_BYTES = 64 << 20
 
 _FAILURES = (OSError, pyqwest.ReadError, pyqwest.WriteError, pyqwest.RemoteProtocolError)
 
@@ -50,8 +49,8 @@ class Http2Transport:
                 chunks, size = [], 0
                 async for chunk in reply.content:
                     chunks.append(chunk)
-                    if (size := size + len(chunk)) > MAX_RESPONSE_BYTES:
-                        raise TooLarge(f"{base_uri} sent over {MAX_RESPONSE_BYTES} bytes")
+                    if (size := size + len(chunk)) > MAX_OBJECT_BYTES:
+                        raise TooLarge(f"{base_uri} sent over {MAX_OBJECT_BYTES} bytes")
                 content_type = reply.headers.get("content-type") or ""
                 return Response(reply.status, b"".join(chunks), content_type)
         except _FAILURES as error:

@@ -1,4 +1,4 @@
-"""Whether the contents of certificate files are fit to replace those in use."""
+"""What certificate files hold, and whether that is fit to replace what is in use."""
 
 import os
 from codecs import BOM_UTF8
@@ -47,6 +47,14 @@ def roles(certificate: x509.Certificate) -> list[str]:
     return [str(unit.value) for unit in units]
 
 
+def uris(certificate: x509.Certificate) -> list[str]:
+    try:
+        names = certificate.extensions.get_extension_for_class(x509.SubjectAlternativeName)
+    except x509.ExtensionNotFound:
+        return []
+    return names.value.get_values_for_type(x509.UniformResourceIdentifier)
+
+
 def check_pair(chain: bytes, key: bytes) -> x509.Certificate:
     certificate = certificates(chain)[0]
     try:
@@ -66,7 +74,7 @@ def check_successor(previous: bytes, chain: bytes, key: bytes) -> None:
     new, old = check_pair(chain, key), x509.load_pem_x509_certificate(previous)
     if set(roles(old)) & set(Role):
         check_key_type(new)
-        if (roles(new), _uris(new)) != (roles(old), _uris(old)):
+        if (roles(new), uris(new)) != (roles(old), uris(old)):
             raise ValueError("the certificate was issued for another role or URI")
 
 
@@ -79,11 +87,3 @@ def check_key_type(certificate: x509.Certificate) -> None:
             pass
         case _:
             raise ValueError("the key must be P-256, P-384, P-521, or RSA of at least 2048 bits")
-
-
-def _uris(certificate: x509.Certificate) -> list[str]:
-    try:
-        names = certificate.extensions.get_extension_for_class(x509.SubjectAlternativeName)
-    except x509.ExtensionNotFound:
-        return []
-    return names.value.get_values_for_type(x509.UniformResourceIdentifier)

@@ -4,12 +4,13 @@ import json
 from typing import Any
 
 from sdcp.cli.common import AsJson, ConfigFile, out, print_table, with_console
-from sdcp.cli.sessions import SessionId, read_history, session_id
+from sdcp.cli.sessions import IDS_MAY_START_WITH_A_DASH, SessionId, read_history, session_id
 from sdcp.errors import UserError
 from sdcp.protocol.audit import find_faults
 from sdcp.protocol.messages import Action
 from sdcp.protocol.records import Failure, PolicyChange, Record, Round
 
+CONTEXT_SETTINGS = IDS_MAY_START_WITH_A_DASH
 _COLUMNS = ["round", "epoch", "drafter", "proposed", "accepted", "committed", "action", "detail"]
 
 

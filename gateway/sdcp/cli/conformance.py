@@ -19,6 +19,7 @@ from typing import Annotated, Any
 
 import typer
 
+from sdcp.adapters.embedded import serving
 from sdcp.adapters.http_client import Http2Transport
 from sdcp.adapters.tls import TlsFiles
 from sdcp.cli.common import AsJson, out, print_table, with_console
@@ -137,8 +138,6 @@ async def _test(
     timeout_s: float,
     facts: dict[str, Any],
 ) -> list[Result]:
-    from sdcp.adapters.embedded import serving  # slow to import
-
     @asynccontextmanager
     async def play(part: Role, handle: Handler) -> AsyncIterator[str]:
         uri = f"https://{listen or _free_address()}"

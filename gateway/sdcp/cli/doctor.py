@@ -3,8 +3,10 @@
 import asyncio
 from pathlib import Path
 
+from sdcp.adapters import pem
 from sdcp.cli.common import ConfigFile, out, print_report
-from sdcp.cluster.checks.certificates import holder, read_chain
+from sdcp.cluster.checks.certificates import read_chain
+from sdcp.cluster.checks.cluster import check_cluster
 from sdcp.cluster.checks.machine import check_machine
 from sdcp.cluster.config import Config, load_config
 from sdcp.cluster.fleet import Instance, described_in, is_readable, running_in
@@ -15,8 +17,6 @@ from sdcp.protocol.identity import Role
 
 def doctor(config: ConfigFile = None) -> None:
     """Check certificates, reachability, versions and models, and say how to fix each fault."""
-    from sdcp.cluster.checks.cluster import check_cluster  # tritonclient is slow to import
-
     if instances := (described_in(config) if config else []) or _without_tables(config):
         print_report(asyncio.run(check_cluster(instances, _caller(instances))))
     else:
@@ -28,7 +28,7 @@ def _without_tables(file: Path | None) -> list[Instance]:
     """The one gateway that the settings are for, or else the local cluster's."""
     settings = load_config(file)
     if settings.tls:
-        roles, _ = holder(read_chain(settings.tls.cert)[0])
+        roles = pem.roles(read_chain(settings.tls.cert)[0])
         if len(roles) != 1 or roles[0] not in tuple(Role):
             raise UserError(f"{settings.tls.cert} names no role. Make one with `sdcp certs`.")
         return [Instance(roles[0], Role(roles[0]), settings, surely_here=True)]

@@ -3,7 +3,6 @@
 import os
 from urllib.parse import urlsplit
 
-from sdcp.adapters.asgi import MAX_MESSAGE_BYTES
 from sdcp.adapters.hosted import Application
 from sdcp.cli.wiring import (
     CONFIG_VARIABLE,
@@ -15,7 +14,7 @@ from sdcp.cli.wiring import (
 from sdcp.cluster.config import Config, required
 from sdcp.ports import Gateway
 from sdcp.protocol.identity import Role
-from sdcp.roles.cache.service import MAX_OBJECT_BYTES
+from sdcp.protocol.limits import MAX_MESSAGE_BYTES, MAX_OBJECT_BYTES
 
 start_logging()
 _role = Role(os.environ[ROLE_VARIABLE])
@@ -33,4 +32,5 @@ application = Application(
     _start,
     base_path=urlsplit(required(_config.uri, "uri")).path,
     max_body_bytes=MAX_OBJECT_BYTES if _role == Role.CACHE else MAX_MESSAGE_BYTES,
+    receive_s=_config.timing.receive_s,
 )

@@ -1,58 +1,57 @@
 """The entry point."""
 
+import gc
 import sys
+from collections.abc import Sequence
+from importlib import import_module, metadata
 from io import TextIOWrapper
-from typing import cast
+from typing import Annotated, cast
 
 import typer
 
-from sdcp.cli import (
-    audit,
-    bench,
-    certs,
-    chat,
-    conformance,
-    doctor,
-    down,
-    generate,
-    logs,
-    repo,
-    scale,
-    serve,
-    sessions,
-    status,
-    up,
-)
 from sdcp.errors import UserError
 from sdcp.protocol.problems import Problem
 
-app = typer.Typer(
-    help="Speculative decoding on NVIDIA Triton, behind an OpenAI-compatible API.",
-    no_args_is_help=True,
-    pretty_exceptions_enable=False,
+# Each is a module, with a function of its name or a Typer called `app`.
+COMMANDS = (
+    *("up", "down", "scale", "status", "logs", "doctor", "generate", "chat", "bench"),
+    *("sessions", "audit", "serve", "certs", "repo", "conformance"),
 )
-for command in (
-    up.up,
-    down.down,
-    scale.scale,
-    status.status,
-    logs.logs,
-    generate.generate,
-    chat.chat,
-):
-    app.command()(command)
-app.command()(bench.bench)
-app.add_typer(sessions.app, name="sessions")
-app.command(context_settings=sessions.IDS_MAY_START_WITH_A_DASH)(audit.audit)
-app.command()(serve.serve)
-app.command()(certs.certs)
-app.add_typer(repo.app, name="repo")
-app.command()(doctor.doctor)
-app.command()(conformance.conformance)
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        print(f"sdcp {metadata.version('sdcp')}")
+        raise typer.Exit
+
+
+def _sdcp(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_show_version, help="Show the version.")
+    ] = False,
+) -> None:
+    """Speculative decoding on NVIDIA Triton, behind an OpenAI-compatible API."""
+
+
+def build_app(names: Sequence[str] = COMMANDS) -> typer.Typer:
+    app = typer.Typer(callback=_sdcp, no_args_is_help=True, pretty_exceptions_enable=False)
+    for name in names:
+        module = import_module(f"sdcp.cli.{name}")
+        if hasattr(module, "app"):
+            app.add_typer(module.app, name=name)
+        else:
+            settings = getattr(module, "CONTEXT_SETTINGS", None)
+            app.command(context_settings=settings)(getattr(module, name))
+    return app
 
 
 def main() -> None:
     cast(TextIOWrapper, sys.stdout).reconfigure(errors="replace")  # a model writes any script
+    # Imports are most of a command's time: load only its own, and collect no garbage meanwhile.
+    gc.disable()
+    app = build_app([name for name in sys.argv[1:2] if name in COMMANDS] or COMMANDS)
+    gc.freeze()
+    gc.enable()
     try:
         app(prog_name="sdcp")
     except (UserError, Problem) as error:

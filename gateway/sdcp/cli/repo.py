@@ -9,6 +9,8 @@ import typer
 
 from sdcp.adapters.tls import TlsFiles
 from sdcp.cli.common import out, print_report
+from sdcp.cluster import repository
+from sdcp.cluster.checks.triton import check_repository
 from sdcp.cluster.config import DEFAULT_DRAFT, DEFAULT_TARGET, Triton, device_name, host_and_port
 from sdcp.errors import UserError
 
@@ -23,8 +25,6 @@ def build(
     device: Annotated[str, typer.Option(help="auto, cpu, cuda or cuda:N.")] = "auto",
 ) -> None:
     """Write a model repository, with code and weights, that a stock Triton server loads."""
-    from sdcp.cluster import repository  # tritonclient is slow to import
-
     manifest = repository.build(folder, target, draft, _valid("--device", device_name, device))
     for name, model in manifest.models.items():
         out.print(f"{folder / name}: {model.source}, with the digest {model.model[:12]}")
@@ -47,8 +47,6 @@ def check(
     key: Annotated[Path | None, typer.Option(help="For TLS: its key.")] = None,
 ) -> None:
     """Run an inference on each model of a server, and compare their tokenizers."""
-    from sdcp.cluster.checks.triton import check_repository
-
     if not (folder or triton or draft_triton):
         raise UserError("Name a server with --triton HOST:PORT, a repository's folder, or both.")
     tls = TlsFiles(ca=ca, cert=cert, key=key) if ca and cert and key else None

@@ -2,6 +2,7 @@
 
 import asyncio
 import signal
+import socket
 from enum import StrEnum
 from typing import Annotated
 from urllib.parse import urlsplit
@@ -22,7 +23,7 @@ from sdcp.cli.wiring import (
 from sdcp.cluster.checkpoints import fetch
 from sdcp.cluster.config import Config, load_config, required
 from sdcp.cluster.exposure import check_exposure, read_keys, server_context
-from sdcp.cluster.preflight import check_port
+from sdcp.cluster.preflight import check_port, listen_on
 from sdcp.protocol.identity import Role
 
 
@@ -96,13 +97,18 @@ async def _serve_api(settings: Config, host: str, port: int) -> None:
         handler_cancellation=True,  # a client that hangs up cancels its session
         access_log=None,
         shutdown_timeout=settings.timing.drain_s,
+        keepalive_timeout=settings.timing.idle_s,  # which also ends headers that never finish
     )
     stop = asyncio.Event()
     for number in (signal.SIGINT, signal.SIGTERM):
         asyncio.get_running_loop().add_signal_handler(number, stop.set)
     await runner.setup()
     tls = server_context(settings.api)
-    await web.TCPSite(runner, host, port, ssl_context=tls, backlog=1024).start()
+    listener = listen_on(host, port)
+    # The kernel then drops a client that takes none of its response.
+    unread_ms = min(round(1000 * settings.timing.abandon_s), 2**31 - 1)
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, unread_ms)
+    await web.SockSite(runner, listener, ssl_context=tls, backlog=1024).start()
     await start_monitor(Role.FRONTEND, settings, api)
     await stop.wait()
     await runner.cleanup()

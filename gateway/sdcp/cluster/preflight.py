@@ -46,7 +46,7 @@ def check_python() -> None:
     if sys.version_info[:2] not in SUPPORTED_PYTHONS:
         raise UserError(
             f"The local Triton needs Python 3.11 or 3.12, and this is {sys.version.split()[0]}. "
-            "Remove .venv and run `make install PYTHON=python3.12`."
+            "Install with another, as in `make install PYTHON=python3.12` after removing .venv."
         )
     if find_libpython() is None:
         raise UserError(
@@ -56,7 +56,10 @@ def check_python() -> None:
     try:
         versions = {n: importlib.metadata.version(n) for n in ("nvidia-pytriton", "torch", "numpy")}
     except importlib.metadata.PackageNotFoundError as error:
-        raise UserError(f"{error.name} is missing. Run `pip install '.[local]'`.") from error
+        raise UserError(
+            f"{error.name} is missing. A local cluster needs sdcp installed with its extra "
+            "`local`, as in `pip install '.[local]'`."
+        ) from error
     if not versions["numpy"].startswith("1."):
         raise UserError(
             "The local Triton returns empty tensors under NumPy 2. Run `pip install 'numpy<2'`."
@@ -66,14 +69,21 @@ def check_python() -> None:
 def find_etcd() -> str:
     search = os.pathsep.join([os.environ.get("PATH", ""), str(Path(sys.executable).parent)])
     if (etcd := shutil.which("etcd", path=search)) is None:
-        raise UserError("etcd is not on PATH. Run `make install`, or install etcd 3.4 or later.")
+        raise UserError(
+            "etcd is not on PATH. Install 3.4 or later, such as Debian's etcd-server. "
+            "In a checkout, `make install` fetches it."
+        )
     return etcd
+
+
+def listen_on(host: str, port: int) -> socket.socket:
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    return socket.create_server((host, port), family=family)
 
 
 def bind_briefly(host: str, port: int) -> str:
     """The host's IP address, or OSError if we cannot listen there."""
-    family = socket.AF_INET6 if ":" in host else socket.AF_INET
-    with socket.create_server((host, port), family=family) as server:
+    with listen_on(host, port) as server:
         return str(server.getsockname()[0])
 
 

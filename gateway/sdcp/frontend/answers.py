@@ -137,7 +137,9 @@ class Answers:
     def _prompts(self, request: Request) -> list[list[int]]:
         if isinstance(request, CompletionRequest):
             return list(map(self._tokens, request.prompt))
-        self._check_characters(sum(len(m.content) for m in request.messages), "messages")
+        a_token = self.vocabulary.longest_token  # which even an empty message takes
+        characters = sum(max(len(message.content), a_token) for message in request.messages)
+        self._check_characters(characters, "messages")
         return [self.vocabulary.encode_chat([m.for_template() for m in request.messages])]
 
     def _tokens(self, prompt: Prompt) -> list[int]:

@@ -22,7 +22,6 @@ from sdcp.protocol.problems import Problem
 from sdcp.roles.common.node import Node
 
 MAX_BODY_BYTES = 4 << 20
-BODY_TIMEOUT_S = 30
 
 _COMPLETIONS = "/v1/{chat:(?:chat/)?}completions"
 
@@ -107,7 +106,7 @@ class Api:
     # Answers
 
     async def _generate(self, http: web.Request) -> web.StreamResponse:
-        body = await _read_body(http)
+        body = await self._read_body(http)
         if event_id := http.headers.get("Last-Event-ID"):
             answer, stream = await self._find(http, Position.parse(event_id).answer), True
         else:
@@ -146,10 +145,19 @@ class Api:
         return _reply(answer, self._bodies(answer).whole(await answer.cancel()))
 
     async def _change_sampling(self, http: web.Request) -> web.Response:
-        profile = Profile.parse(await _read_body(http))
+        profile = Profile.parse(await self._read_body(http))
         answer = await self._find(http, http.match_info["id"])
         await answer.change_sampling(self._answers.routers, profile)
         return _reply(answer, self._bodies(answer).whole(await answer.so_far()))
+
+    async def _read_body(self, http: web.Request) -> bytes:
+        try:
+            async with asyncio.timeout(wait_s := self._node.timing.receive_s):
+                return await http.read()
+        except TimeoutError:
+            raise ApiError(408, f"The body did not arrive within {wait_s:g} seconds.") from None
+        except (ConnectionResetError, web.RequestPayloadError):
+            raise ApiError(400, "The body was cut short, or its encoding is broken.") from None
 
     async def _find(self, http: web.Request, answer_id: str) -> Answer:
         return await self._answers.find(answer_id, bool(http.match_info["chat"]), http[CALLER])
@@ -183,16 +191,6 @@ async def _count(http: web.Request, response: web.StreamResponse) -> None:
 
 def _reply(answer: Answer, body: dict[str, Any]) -> web.Response:
     return web.json_response(body, headers={"X-Request-Id": answer.terms.id})
-
-
-async def _read_body(http: web.Request) -> bytes:
-    try:
-        async with asyncio.timeout(BODY_TIMEOUT_S):
-            return await http.read()
-    except TimeoutError:
-        raise ApiError(408, f"The body did not arrive within {BODY_TIMEOUT_S} seconds.") from None
-    except (ConnectionResetError, web.RequestPayloadError):
-        raise ApiError(400, "The body was cut short, or its encoding is broken.") from None
 
 
 @web.middleware

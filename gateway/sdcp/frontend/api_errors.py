@@ -2,7 +2,7 @@
 
 from typing import Any, Self
 
-from sdcp.protocol.problems import BadContract, Problem
+from sdcp.protocol.problems import BadContract, Problem, TooLarge
 
 _TYPES = {
     401: "authentication_error",
@@ -25,7 +25,7 @@ class ApiError(Exception):
     def of(cls, problem: Problem | Self) -> Self:
         if not isinstance(problem, Problem):
             return problem
-        if isinstance(problem, BadContract):
+        if isinstance(problem, BadContract | TooLarge):
             return cls(400, str(problem))
         return cls(problem.status if problem.status in (429, 503) else 500, str(problem))
 

@@ -7,11 +7,11 @@ from typing import Any, TypeVar
 import cbor2
 from pydantic import ValidationError
 
+from sdcp.protocol.limits import MAX_DEPTH, MAX_ITEMS
 from sdcp.protocol.messages import Message
-from sdcp.protocol.problems import BadContract, Malformed
+from sdcp.protocol.problems import BadContract, Malformed, TooLarge
 
 MEDIA_TYPE = "application/sdcp+cbor"
-MAX_DEPTH = 16
 
 M = TypeVar("M", bound=Message)
 
@@ -22,6 +22,28 @@ def encode(message: Message) -> bytes:
 
 def decode(kind: type[M], data: bytes) -> M:
     return validate(kind, parse(data))
+
+
+def decode_small(kind: type[M], data: bytes) -> M:
+    """For what a drafter or a cache sends. It is counted first: a byte of CBOR can become a list,
+    and many keys can be made to share a hash.
+    """
+    if len(data) > MAX_ITEMS and _has_too_many_items(data):
+        raise TooLarge(f"the message has over {MAX_ITEMS} CBOR items")
+    return decode(kind, data)
+
+
+def _has_too_many_items(data: bytes) -> bool:
+    """However they nest, items are a flat series of heads, of which strings have a payload."""
+    at = 0
+    for _ in range(MAX_ITEMS):
+        major, short = divmod(data[at], 32)
+        width = 1 << (short - 24) if 24 <= short < 28 else 0
+        length = int.from_bytes(data[at + 1 : at + 1 + width]) if short >= 24 else short
+        at += 1 + width + (length if major in (2, 3) else 0)
+        if at >= len(data):
+            return False
+    return True
 
 
 def _opaque(*_: Any) -> object:

@@ -5,8 +5,9 @@ from collections.abc import Iterable, Sequence
 from hashlib import sha256
 
 from sdcp.protocol.codec import encode
+from sdcp.protocol.limits import MAX_TOKENS
 from sdcp.protocol.messages import Contract
-from sdcp.protocol.problems import Malformed
+from sdcp.protocol.problems import Malformed, TooLarge
 
 
 def pack_tokens(tokens: Sequence[int]) -> bytes:
@@ -16,6 +17,8 @@ def pack_tokens(tokens: Sequence[int]) -> bytes:
 def unpack_tokens(data: bytes) -> list[int]:
     if len(data) % 4:
         raise Malformed("a token object is an array of 4-byte integers")
+    if len(data) > 4 * MAX_TOKENS:
+        raise TooLarge(f"a token object holds at most {MAX_TOKENS} tokens")
     return list(struct.unpack(f">{len(data) // 4}I", data))
 
 

@@ -65,11 +65,12 @@ Uint = Annotated[int, Field(ge=0, lt=2**64), PlainSerializer(int)]
 Positive = Annotated[int, Field(ge=1, lt=2**64)]
 Percent = Annotated[int, Field(ge=0, le=100)]
 Permille = Annotated[int, Field(ge=0, le=1000)]
-Tokens = list[Annotated[int, Field(ge=0, lt=2**64)]]
+Tokens = Annotated[list[Annotated[int, Field(ge=0, lt=2**64)]], Field(fail_fast=True)]
 Hash32 = Annotated[bytes, Field(min_length=32, max_length=32)]
 Bytes16 = Annotated[bytes, Field(min_length=16, max_length=16)]
 Uri = Annotated[str, Field(max_length=2048)]
 ActionCode = Annotated[Uint, AfterValidator(_action)]
+Rung = Annotated[Uint, AfterValidator(_rung)]
 
 
 class Message(BaseModel):
@@ -104,7 +105,7 @@ class Contract(Message):
 
     target: Hash32
     tokenizer: Hash32
-    drafters: Annotated[list[Hash32], Field(min_length=1)] | None = None
+    drafters: Annotated[list[Hash32], Field(min_length=1, fail_fast=True)] | None = None
     rule: Uint
     sampling: ContractSampling | None = None
     m_max: Annotated[int, Field(ge=1, le=M_LIMIT)]
@@ -112,7 +113,7 @@ class Contract(Message):
     stop: Tokens
     low_rounds: Positive
     low_ratio: Percent | None = None
-    fallback: Annotated[list[Annotated[Uint, AfterValidator(_rung)]], Field(min_length=1)]
+    fallback: Annotated[list[Rung], Field(min_length=1, fail_fast=True)]
     self_load: Percent | None = None
     self_max: Uint | None = None
     scope: Bytes16 | None = None

@@ -8,6 +8,7 @@ from sdcp.protocol.identity import from_base64url, to_base64url
 from sdcp.protocol.messages import SessionState
 
 MEDIA_TYPE = "application/problem+json"
+_MOST_BYTES_READ = 16 << 10
 _TYPE_PREFIX = "https://iana.org/assignments/http-problem-types#"
 
 
@@ -18,7 +19,7 @@ class Problem(Exception):
     @property
     def transient(self) -> bool:
         """Whether the same request may succeed later."""
-        return self.status == 429 or self.status >= 500
+        return self.status in (408, 429) or self.status >= 500
 
     def members(self) -> dict[str, Any]:
         return {
@@ -93,6 +94,10 @@ class MethodNotAllowed(Problem):
     status = 405
 
 
+class TooSlow(Problem):
+    status = 408
+
+
 class Conflict(Problem):
     status = 409
 
@@ -120,7 +125,7 @@ _BY_STATUS = {kind.status: kind for kind in _KINDS if not kind.suffix}
 def parse_problem(status: int, body: bytes) -> Problem:
     """Rebuild a peer's error. One that is not Problem Details is known by its status alone."""
     try:
-        members = json.loads(body)
+        members = json.loads(body[:_MOST_BYTES_READ])
         detail = str(members.get("detail", ""))
         type_uri = str(members.get("type", ""))
         kind = next((k for k in _KINDS if k.suffix and type_uri.endswith(k.suffix)), None)
@@ -128,7 +133,7 @@ def parse_problem(status: int, body: bytes) -> Problem:
             for name in ("session", "digest"):
                 state[name] = from_base64url(state[name])
             return StaleBase(detail, SessionState.model_validate(state))
-    except (ValueError, AttributeError, KeyError, TypeError):
+    except (ValueError, AttributeError, KeyError, TypeError, RecursionError):
         kind, detail = None, f"HTTP status {status}"
     by_class = Malformed if 400 <= status < 500 else Unavailable
     return (kind or _BY_STATUS.get(status, by_class))(detail)

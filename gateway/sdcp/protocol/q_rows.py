@@ -10,7 +10,7 @@ from pydantic import Field
 
 from sdcp.protocol import codec
 from sdcp.protocol.messages import M_LIMIT, Message, Positive
-from sdcp.protocol.problems import BadProposal, Malformed
+from sdcp.protocol.problems import BadProposal, Malformed, TooLarge
 
 DENSE_MEDIA_TYPE = "application/octet-stream"
 SPARSE_MEDIA_TYPE = "application/sdcp-sparse-q+cbor"
@@ -36,8 +36,8 @@ class QRows:
 
     @classmethod
     def from_dense(cls, data: bytes, vocab: int) -> Self:
-        if len(data) % (4 * vocab):
-            raise BadProposal(f"q_rows must hold rows of {vocab} binary32 values")
+        if len(data) % (4 * vocab) or len(data) > 4 * vocab * M_LIMIT:
+            raise BadProposal(f"q_rows must hold up to {M_LIMIT} rows of {vocab} binary32 values")
         dense = np.frombuffer(data, "<f4").reshape(-1, vocab)
         rows, ids = np.nonzero(dense)
         lengths = np.bincount(rows, minlength=len(dense)).tolist()
@@ -46,8 +46,8 @@ class QRows:
     @classmethod
     def from_sparse(cls, data: bytes) -> Self:
         try:
-            sparse = codec.decode(_Sparse, data)
-        except Malformed as error:
+            sparse = codec.decode_small(_Sparse, data)
+        except (Malformed, TooLarge) as error:
             raise BadProposal(f"q_rows: {error}") from error
         if not len(sparse.ids) == len(sparse.probs) == 4 * sum(sparse.lengths):
             raise BadProposal("q_rows: the lengths do not match the entries")

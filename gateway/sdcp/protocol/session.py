@@ -12,6 +12,7 @@ from sdcp.protocol import escalation
 from sdcp.protocol.digests import extend_digest, prompt_digest
 from sdcp.protocol.draws import noise_seed
 from sdcp.protocol.escalation import Counters
+from sdcp.protocol.limits import MAX_CONTRACT_ENTRIES
 from sdcp.protocol.messages import (
     CLOSED,
     Action,
@@ -59,6 +60,9 @@ def check_prompt(contract: Contract, prompt: Sequence[int], vocab: int) -> None:
         raise BadContract(f"acceptance rule {contract.rule} is not supported")
     if contract.rule == Rule.SHARED_NOISE:
         noise_seed(contract)
+    for name, most in MAX_CONTRACT_ENTRIES.items():
+        if len(getattr(contract, name) or ()) > most:
+            raise BadContract(f"the contract's {name} has over {most} entries")
     if not prompt:
         raise BadContract("the prompt is empty")
     if max(prompt) >= vocab:

@@ -9,8 +9,8 @@ from urllib.parse import urlsplit
 
 from cryptography import x509
 from cryptography.exceptions import InvalidSignature
-from cryptography.x509.oid import NameOID
 
+from sdcp.adapters import pem
 from sdcp.adapters.tls import TlsFiles
 from sdcp.cluster.checks.report import Report
 from sdcp.errors import UserError
@@ -41,20 +41,8 @@ def client_context(files: TlsFiles) -> ssl.SSLContext:
     return context
 
 
-def holder(certificate: x509.Certificate) -> tuple[list[str], list[str]]:
-    """The roles and the URIs that it names."""
-    units = certificate.subject.get_attributes_for_oid(NameOID.ORGANIZATIONAL_UNIT_NAME)
-    uris = [
-        uri
-        for extension in certificate.extensions
-        if isinstance(extension.value, x509.SubjectAlternativeName)
-        for uri in extension.value.get_values_for_type(x509.UniformResourceIdentifier)
-    ]
-    return [str(unit.value) for unit in units], uris
-
-
 def check_holder(certificate: x509.Certificate, name: str, role: str, uri: str | None) -> None:
-    roles, uris = holder(certificate)
+    roles, uris = pem.roles(certificate), pem.uris(certificate)
     if roles != [role] or (uri and uris != [uri]):
         raise UserError(
             f"{name} was issued for another role or URI ({' '.join(roles + uris) or 'none'}). "

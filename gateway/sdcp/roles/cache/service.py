@@ -7,6 +7,7 @@ from sdcp import metrics
 from sdcp.ports import ObjectStore, Request, Response
 from sdcp.protocol.extensions import Found, Level, Lookup, Usage
 from sdcp.protocol.identity import Peer, Role
+from sdcp.protocol.limits import MAX_OBJECT_BYTES
 from sdcp.protocol.problems import Forbidden, NotFound, TooLarge, Unavailable
 from sdcp.protocol.q_rows import DENSE_MEDIA_TYPE, SPARSE_MEDIA_TYPE, QRows
 from sdcp.roles.cache.memory import Leased, Memory
@@ -14,7 +15,6 @@ from sdcp.roles.cache.shelf import PAGE_NAME, Shelf
 from sdcp.roles.common.node import Node, now
 from sdcp.roles.common.resources import Call, Resource, Resources
 
-MAX_OBJECT_BYTES = 64 << 20
 _MEMORY, _STORE = 2, 3
 
 

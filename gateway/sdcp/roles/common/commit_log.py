@@ -7,7 +7,8 @@ from sdcp import metrics
 from sdcp.ports import Delete, Holds, NoAnswer, Put, Store
 from sdcp.protocol import codec
 from sdcp.protocol.identity import parse_session_id, to_base64url
-from sdcp.protocol.problems import StaleEpoch
+from sdcp.protocol.limits import MAX_RECORD_BYTES
+from sdcp.protocol.problems import StaleEpoch, TooLarge
 from sdcp.protocol.records import Fence, Opening, Record, decode_record
 from sdcp.roles.common.node import backoff, now
 
@@ -52,6 +53,8 @@ class CommitLogs:
 
     def creation(self, session: bytes, fence: Fence, opening: Opening) -> list[Put]:
         first = Put(self.record_key(session, 0), codec.encode(opening))
+        if len(first.value) > MAX_RECORD_BYTES:
+            raise TooLarge(f"the contract and the prompt take over {MAX_RECORD_BYTES} bytes")
         return [self.fencing(session, fence), first]
 
     def deletion(self, session: bytes) -> list[Delete]:

@@ -196,11 +196,14 @@ class ModelQueue:
         await self._arrival.wait_for(lambda: self._arrivals > seen, self._node.timing.check_s)
 
     async def _regroup(self) -> None:
+        counted = rows = 0
+
         def worth_running() -> bool:
-            ready = [w for w in self._waiting if w.session not in self._parked]
-            if any(waiting.is_transfer for waiting in ready):
+            nonlocal counted, rows
+            new = [w for w in self._waiting[counted:] if w.session not in self._parked]
+            if any(waiting.is_transfer for waiting in new):
                 return True
-            rows = sum(waiting.rows for waiting in ready)
+            counted, rows = len(self._waiting), rows + sum(waiting.rows for waiting in new)
             # Once arithmetic is the limit, more rows would not ride for free.
             return not (self._awaited and rows) or rows * times.row_s >= 2 * times.floor_s
 
@@ -272,7 +275,7 @@ class ModelQueue:
             return
         self.times.record(rows, seconds)
         metrics.pass_rows.observe(rows)
-        back = [waiting.session for waiting in self._waiting]
+        back = {waiting.session for waiting in self._waiting}
         self._awaited.clear()
         for step in steps:
             if (session := step.session) not in back:

@@ -27,7 +27,8 @@ class Call:
     def body(self, kind: type[M]) -> M:
         if self.request.content_type != codec.MEDIA_TYPE:
             raise problems.UnsupportedMediaType(f"the body must be {codec.MEDIA_TYPE}")
-        return codec.decode(kind, self.request.body)
+        decode = codec.decode if "prompt" in kind.model_fields else codec.decode_small
+        return decode(kind, self.request.body)
 
     def number(self, parameter: str) -> int | None:
         text = self.request.query.get(parameter)

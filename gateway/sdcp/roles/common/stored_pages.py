@@ -8,6 +8,7 @@ from contextlib import suppress
 from sdcp.ports import Request
 from sdcp.protocol import codec
 from sdcp.protocol.extensions import Found, Lookup
+from sdcp.protocol.limits import MAX_LOOKUP_NAMES
 from sdcp.protocol.pages import Seal
 from sdcp.protocol.problems import Malformed, NotFound, Problem, Unavailable
 from sdcp.protocol.q_rows import DENSE_MEDIA_TYPE
@@ -44,11 +45,13 @@ class StoredPages:
         found: dict[str, int] = {}
 
         async def ask(cache: str) -> None:
-            body = codec.encode(Lookup(names=asked[cache], reading=reading))
             with suppress(Problem):
-                request = Request("POST", "lookups", {}, body, codec.MEDIA_TYPE)
-                reply = codec.decode(Found, (await self._caches.send(cache, request)).body)
-                found.update(zip(asked[cache], reply.levels, strict=False))
+                for start in reversed(range(0, len(asked[cache]), MAX_LOOKUP_NAMES)):
+                    some = asked[cache][start : start + MAX_LOOKUP_NAMES]
+                    body = codec.encode(Lookup(names=some, reading=reading))
+                    request = Request("POST", "lookups", {}, body, codec.MEDIA_TYPE)
+                    reply = (await self._caches.send(cache, request)).body
+                    found.update(zip(some, codec.decode_small(Found, reply).levels, strict=False))
 
         await asyncio.gather(*map(ask, asked))
         return [found.get(name, 0) for name in names]

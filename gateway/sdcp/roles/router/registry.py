@@ -1,7 +1,7 @@
 """The instances that are alive, and which of them suits a session (section 6.1)."""
 
 import logging
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Callable
 from dataclasses import dataclass
 from statistics import fmean
@@ -17,6 +17,7 @@ from sdcp.roles.router.affinity import Affinity
 log = logging.getLogger(__name__)
 
 MAX_TTL_S = 300
+_REMEMBERED_MODELS = 64
 # A chunk of the prompt that an instance holds outweighs one session there, up to this much load.
 _MOST_AFFINITY = 25
 
@@ -44,10 +45,11 @@ class Registry:
         self._store = store
         self._known: dict[str, _Known] = {}
         self._writing: set[str] = set()
+        self._served: deque[tuple[bytes | None, bytes | None]] = deque(maxlen=_REMEMBERED_MODELS)
 
     def report(self, status: Status) -> None:
         expires_at = _expiry(status)
-        self._known[status.instance] = _Known(status, expires_at, expires_at)
+        self._learn(_Known(status, expires_at, expires_at))
         if status.ttl_ms and status.instance not in self._writing:
             self._writing.add(status.instance)
             self._node.spawn(self._write(status))
@@ -58,7 +60,21 @@ class Registry:
         status = codec.decode(StoredStatus, entry.value).status
         known = self._known.get(status.instance)
         if known is None or known.first_hand_until < now():
-            self._known[status.instance] = _Known(status, _expiry(status), 0)
+            self._learn(_Known(status, _expiry(status), 0))
+
+    def _learn(self, known: _Known) -> None:
+        status = known.status
+        self._known[status.instance] = known
+        digests = status.model, status.tokenizer
+        if status.role == StatusRole.VERIFIER and digests not in self._served:
+            self._served.append(digests)
+
+    def is_foreign(self, contract: Contract) -> bool:
+        """Whether we have heard from verifiers, and never from one of the contract's model."""
+        return bool(self._served) and not any(
+            model in (None, contract.target) and tokenizer in (None, contract.tokenizer)
+            for model, tokenizer in self._served
+        )
 
     def suspect(self, uri: str) -> None:
         """It did not answer: count it as expired until it reports again."""

@@ -166,6 +166,8 @@ class Router:
         if not (verifiers := self._registry.verifiers(opening, length, placed)):
             if self._registry.verifiers(opening, 0, placed):
                 raise BadContract(f"{length} tokens pass the context of every verifier")
+            if self._registry.is_foreign(contract):
+                raise BadContract("no verifier has this target model and tokenizer")
             raise Unavailable("no verifier of this model is up")
         if load(verifiers[0], placed) >= 100:
             raise Overloaded("every verifier is full")

@@ -32,7 +32,7 @@ from sdcp.roles.common.kv_cursor import KvCursor, model_sampling
 from sdcp.roles.common.model_queue import ModelRefused
 from sdcp.roles.common.node import Signal, about, now
 from sdcp.roles.verifier.counting import count_round
-from sdcp.roles.verifier.journal import Journal, Ledger
+from sdcp.roles.verifier.journal import Journal
 
 log = logging.getLogger(__name__)
 R = TypeVar("R", bound=Record)
@@ -52,20 +52,19 @@ class LiveSession:
         session: Session,
         writer: LogWriter,
         referred: bool,
-        journal: Journal | None = None,
+        journal: Journal,
+        on_end: Callable[[], object],
     ) -> None:
         self.session = session
         self.writer = writer
         self.fenced = False
         self.changed_at = self.read_at = now()
-        self._journal = journal or Journal(Ledger(), [])
+        self._journal = journal
+        self._on_end = on_end
         self._verifier = verifier
         self._node = verifier.node
-        scope, tokens = (
-            scope_of(session.contract, session.id),
-            session.opening.prompt + session.output,
-        )
-        self._kv = KvCursor(verifier, scope, tokens, referred)
+        scope = scope_of(session.contract, session.id)
+        self._kv = KvCursor(verifier, scope, session.opening.prompt + session.output, referred)
         self._model_turn = asyncio.Lock()
         self._log_turn = asyncio.Lock()
         self._changed = Signal()
@@ -91,9 +90,8 @@ class LiveSession:
         )
 
     def start(self) -> None:
-        if self.running:
-            self._node.spawn(self._prefill())
-            self._ensure_decoder()
+        self._node.spawn(self._prefill())
+        self._ensure_decoder()
 
     def check_not_fenced(self) -> None:
         if self.fenced:
@@ -103,9 +101,13 @@ class LiveSession:
         if self.running:
             log.info("fenced", extra=about(self.session.id, epoch=self.session.epoch))
             metrics.sessions_fenced.inc()
-            self._node.spawn(self._kv.release())
+            self._end()
         self.fenced, self.changed_at = True, now()
         self._changed.notify()
+
+    def _end(self) -> None:
+        self._on_end()
+        self._node.spawn(self._kv.release())
 
     async def output(self, start: int) -> Output:
         await self._changed.wait_for(
@@ -285,7 +287,7 @@ class LiveSession:
             facts = {"epoch": session.epoch, "tokens": len(session.output)}
             facts |= session.tally().model_dump()
             log.info(session.failure_reason or "finished", extra=about(session.id, **facts))
-            self._node.spawn(self._kv.release())
+            self._end()
         if session.phase != before and (session.closed or session.phase == AWAITING_DRAFTER):
             self._verifier.announce(session.event())
         self._ensure_decoder()

@@ -1,6 +1,7 @@
 """The verifier's resources, and the sessions' comings and goings."""
 
 import asyncio
+from functools import partial
 
 from sdcp import metrics
 from sdcp.ports import Holds, Model, Put
@@ -78,7 +79,7 @@ class Verifier(Instance):
         self.node.every(self.node.timing.check_s, self._probe_store)
 
     def sessions(self) -> int:
-        return sum(live.running for live in self._running.values())
+        return len(self._running)
 
     def fit(self) -> bool:
         # Cut off from the store, a verifier only looks idle or busy, unless it says otherwise.
@@ -243,17 +244,22 @@ class Verifier(Instance):
             earlier.mark_fenced()
         session = Session(session_id, history.fence.epoch, history.opening, history.records)
         writer = LogWriter(self._logs, session_id, history)
-        live = LiveSession(self, session, writer, referred, Journal(self._ledger, history.records))
-        self._ledger.totals["takeovers"] += live.running and session.epoch > 1
-        self._held[session_id] = self._running[session_id] = live
-        live.start()
+        journal, on_end = (
+            Journal(self._ledger, history.records),
+            partial(self._running.pop, session_id),
+        )
+        live = LiveSession(self, session, writer, referred, journal, on_end)
+        self._held[session_id] = live
+        if live.running:
+            self._running[session_id] = live
+            self._ledger.totals["takeovers"] += session.epoch > 1
+            live.start()
         return live
 
     # Leaving
 
     async def _tidy(self) -> None:
         timing = self.node.timing
-        self._running = {key: live for key, live in self._running.items() if live.running}
         self._tending = {key: task for key, task in self._tending.items() if not task.done()}
         self._held = {
             key: live

@@ -1,0 +1,58 @@
+"""Ten times the input costs the gateways at most ten times the work and the memory.
+
+Work is counted in calls, which do not depend on the machine. `make overhead` times the real thing.
+"""
+
+import asyncio
+import sys
+import tracemalloc
+from functools import cache
+
+import pytest
+
+from sdcp.tuning import Limits
+from tests.simulation.loop import CURRENT
+from tests.simulation.scenario import session_request
+from tests.simulation.test_stories import ask
+from tests.simulation.world import TIMING, World
+
+PROMPT, BATCH = 48, 8
+PATIENT = TIMING.model_copy(update={"model_timeout_s": 60, "call_timeout_s": 60, "stall_s": 60})
+
+
+@cache
+def cost(prompt_length, batch):
+    limits = Limits(sessions=128, prefill_chunk=64, back_off=False)
+    world = World(0, drafters=[{"error": 0.2, "context": 999}], limits=limits, timing=PATIENT)
+    world.verifiers[0].server._context = 999
+    for machine in world.verifiers + world.drafters:
+        machine.server.pool_tokens = 10**6
+    calls = 0
+
+    def count(*_):
+        nonlocal calls
+        calls += CURRENT.get() is not None  # the models and the network are in no process
+
+    async def serve():
+        await asyncio.sleep(1)
+        requests = [
+            session_request(world.rng, 24, prompt_length=prompt_length) for _ in range(batch)
+        ]
+        tracemalloc.start()
+        sys.setprofile(count)
+        try:
+            await asyncio.gather(*(ask(world, request) for request in requests))
+            return calls, tracemalloc.get_traced_memory()[1]
+        finally:
+            sys.setprofile(None)
+            tracemalloc.stop()
+
+    return world.run(serve())
+
+
+@pytest.mark.parametrize("larger", [(10 * PROMPT, BATCH), (PROMPT, 10 * BATCH)])
+def test_cost_grows_no_faster_than_the_input(larger):
+    calls, memory = (a / b for a, b in zip(cost(*larger), cost(PROMPT, BATCH), strict=True))
+    print(calls, memory, cost(PROMPT, BATCH))
+    assert 1 < calls <= 10
+    assert 1 < memory <= 10
