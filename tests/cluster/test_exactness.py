@@ -121,12 +121,3 @@ async def test_a_real_model_in_chat(tmp_path):
         tiny_models.assert_greedy(REAL_TARGET, prompt, tokens)
         text = tokenizer.decode(tokens, skip_special_tokens=True)
         assert choice["message"]["content"] == text.removesuffix("\N{REPLACEMENT CHARACTER}")
-
-
-async def test_the_lookup_drafter_needs_no_model(tmp_path, llama):
-    with Cluster(tmp_path, llama[0], ["lookup"]) as cluster:
-        assert [member.name for member in cluster.members("triton")] == ["triton-target-1"]
-        for options in ({}, {"temperature": 1, "top_k": 1}):
-            accepted, rejected = await check_greedy(cluster, prompts(4, longest=50), 200, **options)
-            assert accepted > 0
-            assert rejected > 0

@@ -152,7 +152,7 @@ async def test_a_restart_of_the_whole_cluster_resumes_its_sessions(tmp_path, lla
     async def finished():
         return (await rounds_of(cluster, sessions[0]))[-1].verdict.action == Action.FINISH
 
-    with Cluster(tmp_path, llama[0], [llama[1]]) as cluster:
+    with Cluster(tmp_path, llama[0], ["lookup"]) as cluster:
         with pytest.raises(aiohttp.ClientError):
             await cluster.stream(PROMPT, LENGTH, stop)
         cluster.sdcp("down")

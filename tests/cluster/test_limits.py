@@ -40,7 +40,8 @@ def unfinished_put(uri, files):
     ):
         while True:
             tls.sendall(h2.data_to_send())
-            assert (data := tls.recv(1 << 16))
+            data = tls.recv(1 << 16)
+            assert data
             for event in h2.receive_data(data):
                 if isinstance(event, ResponseReceived):
                     return dict(event.headers)[b":status"], h2.remote_settings

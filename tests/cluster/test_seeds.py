@@ -5,14 +5,16 @@ from signal import SIGKILL
 
 from sdcp.protocol.records import Round
 from tests.cluster.harness import Cluster
+from tests.cluster.test_exactness import check_greedy, prompts
 
 PROMPT, LENGTH = [2, 7, 1], 250
 
 
-async def test_one_seed_gives_one_text(cluster, llama, tmp_path):
-    async def ask(cluster, seed=11, **options):
-        return await cluster.stream(PROMPT, LENGTH, temperature=1, seed=seed, **options)
+async def ask(cluster, seed=11, **options):
+    return await cluster.stream(PROMPT, LENGTH, temperature=1, seed=seed, **options)
 
+
+async def test_one_seed_gives_one_text(cluster):
     async def kill_the_verifier(answer):
         cluster.signal((await cluster.locate(answer.session)).verifier, SIGKILL)
 
@@ -29,7 +31,12 @@ async def test_one_seed_gives_one_text(cluster, llama, tmp_path):
     records = (await cluster.history(disturbed.session)).records
     assert {record.verdict.epoch for record in records if isinstance(record, Round)} == {1, 2}
 
-    with Cluster(tmp_path, llama[0], ["lookup"]) as with_another_drafter:
-        looked_up = await ask(with_another_drafter)
-    assert looked_up.tokens == alone.tokens
+
+async def test_the_lookup_drafter_needs_no_model_and_changes_no_text(cluster, llama, tmp_path):
+    with Cluster(tmp_path, llama[0], ["lookup"]) as by_lookup:
+        assert [member.name for member in by_lookup.members("triton")] == ["triton-target-1"]
+        for options in ({}, {"temperature": 1, "top_k": 1}):
+            assert all(await check_greedy(by_lookup, prompts(4, longest=50), 200, **options))
+        looked_up = await ask(by_lookup)
+    assert looked_up.tokens == (await ask(cluster, speculate=False)).tokens
     assert sum(looked_up.drafts) > 0

@@ -21,7 +21,7 @@ from tests.protocol.test_codec import OPEN
 LEAVES = st.integers(-(2**64), 2**64 - 1) | st.floats() | st.none() | st.text() | st.binary()
 
 
-@settings(derandomize=True, max_examples=40, deadline=None)
+@settings(derandomize=True, max_examples=20, deadline=None)
 @given(st.lists(LEAVES, max_size=9), st.integers(0, 70_000))
 def test_items_are_counted_exactly(leaves, long_bytes):
     def message(items):

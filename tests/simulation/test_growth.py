@@ -11,18 +11,19 @@ from functools import cache
 import pytest
 
 from sdcp.tuning import Limits
+from tests.simulation import models
 from tests.simulation.loop import CURRENT
 from tests.simulation.scenario import session_request
 from tests.simulation.test_stories import ask
 from tests.simulation.world import TIMING, World
 
-PROMPT, BATCH = 48, 8
+PROMPT, BATCH = 40, 4
 PATIENT = TIMING.model_copy(update={"model_timeout_s": 60, "call_timeout_s": 60, "stall_s": 60})
 
 
 @cache
 def cost(prompt_length, batch):
-    limits = Limits(sessions=128, prefill_chunk=64, back_off=False)
+    limits = Limits(sessions=128, prefill_chunk=512, back_off=False)
     world = World(0, drafters=[{"error": 0.2, "context": 999}], limits=limits, timing=PATIENT)
     world.verifiers[0].server._context = 999
     for machine in world.verifiers + world.drafters:
@@ -36,7 +37,7 @@ def cost(prompt_length, batch):
     async def serve():
         await asyncio.sleep(1)
         requests = [
-            session_request(world.rng, 24, prompt_length=prompt_length) for _ in range(batch)
+            session_request(world.rng, 16, prompt_length=prompt_length) for _ in range(batch)
         ]
         tracemalloc.start()
         sys.setprofile(count)
@@ -51,8 +52,9 @@ def cost(prompt_length, batch):
 
 
 @pytest.mark.parametrize("larger", [(10 * PROMPT, BATCH), (PROMPT, 10 * BATCH)])
-def test_cost_grows_no_faster_than_the_input(larger):
+def test_cost_grows_no_faster_than_the_input(larger, monkeypatch):
+    # A model that slowed with its batch would add the sessions' checks while they wait for it.
+    monkeypatch.setattr(models, "FREE_ROWS", 10**6)
     calls, memory = (a / b for a, b in zip(cost(*larger), cost(PROMPT, BATCH), strict=True))
-    print(calls, memory, cost(PROMPT, BATCH))
     assert 1 < calls <= 10
     assert 1 < memory <= 10

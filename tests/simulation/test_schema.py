@@ -12,6 +12,7 @@ import pytest
 
 from sdcp.protocol import codec
 from sdcp.protocol.identity import Role
+from sdcp.protocol.records import Stored
 from sdcp.roles.common.peers import Client, Routers, VerifierClient
 from tests.simulation.scenario import session_request, simulate
 from tests.simulation.test_stories import ask
@@ -19,7 +20,6 @@ from tests.simulation.world import World
 
 SCHEMA = (Path(__file__).parents[2] / "docs/sdcp.cddl").read_text()
 BODIES = re.search(r"^body = (.*?)\n\n", SCHEMA, re.M | re.S)[1].replace("/", " ").split()
-STORED = ("Fence", "Opening", "Round", "PolicyChange", "Failure", "Secret", "Placement", "Stored")
 
 
 @cache
@@ -52,7 +52,7 @@ def sent():
 
     def record(message):
         body = encode(message)
-        if not type(message).__name__.startswith(STORED) and rule_of(message) != "contract":
+        if not isinstance(message, Stored) and rule_of(message) != "contract":
             bodies[rule_of(message)].setdefault(shape(cbor2.loads(body)), body)
         return body
 
