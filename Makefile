@@ -98,6 +98,6 @@ $(INSTALLED): pyproject.toml constraints.txt
 	@test -n "$(PYTHON)" && $(call supported,$(PYTHON)) || { \
 		echo "sdcp needs Python 3.11 or 3.12. Install one, then run: make install PYTHON=/path/to/it"; exit 1; }
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --constraint constraints.txt --editable '.[dev]'
+	$(BIN)/pip install $(PIP_FLAGS) --constraint constraints.txt --editable '.[dev]'
 	scripts/install-etcd $(BIN)
 	@touch $@
