@@ -7,10 +7,11 @@ from tests.cluster.harness import Cluster, build_pair
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """One worker takes these tests, since two clusters that start together could pick one port."""
+    """One worker takes the shared cluster's tests, and another those that start their own."""
     for item in items:
         if item.path.parent == Path(__file__).parent:
-            item.add_marker(pytest.mark.xdist_group("cluster"))
+            group = "shared" if "shared_cluster" in item.fixturenames else "own"
+            item.add_marker(pytest.mark.xdist_group(group))
 
 
 @pytest.fixture(scope="session")

@@ -1,6 +1,7 @@
 """A real local cluster, driven through the `sdcp` command and the OpenAI API."""
 
 import asyncio
+import fcntl
 import json
 import os
 import re
@@ -9,7 +10,7 @@ import ssl
 import subprocess
 import sys
 import time
-from contextlib import asynccontextmanager, suppress
+from contextlib import asynccontextmanager, contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from signal import SIGKILL
@@ -41,6 +42,14 @@ def build_pair(folder):
 def free_port():
     with socket.create_server(("127.0.0.1", 0)) as server:
         return server.getsockname()[1]
+
+
+@contextmanager
+def one_start_at_a_time():
+    """Two clusters that start together could pick one port."""
+    with Path(__file__).open() as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        yield
 
 
 def is_listening(pid):
@@ -161,7 +170,8 @@ class Cluster:
             assert not found, f"{log.name}: {before[-300:]}{found}{after[:3000]}"
 
     def up(self):
-        self.sdcp("up", "--config", self.config_file, "--detach")
+        with one_start_at_a_time():
+            self.sdcp("up", "--config", self.config_file, "--detach")
 
     def command(self, *arguments):
         return [sys.executable, "-m", "sdcp", *map(str, arguments)]

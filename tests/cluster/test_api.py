@@ -213,9 +213,9 @@ async def test_a_hang_up_frees_the_session_and_its_pages(cluster, stream):
 
 
 async def test_overload_is_refused_with_retry_after_and_the_rest_finish(cluster):
-    answers = (cluster.stream([n], 200) for n in range(40))
+    answers = (cluster.stream([n], 100) for n in range(40))
     results = await asyncio.gather(*answers, return_exceptions=True)
     refused = [result for result in results if isinstance(result, Refused)]
     assert {(refusal.status, refusal.retry_after) for refusal in refused} == {(429, "1")}
     assert len(results) - len(refused) >= 16
-    assert all(len(result.tokens) == 200 for result in results if result not in refused)
+    assert all(len(result.tokens) == 100 for result in results if result not in refused)

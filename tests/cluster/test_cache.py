@@ -111,8 +111,9 @@ async def test_the_cache_is_killed_in_mid_answer(small):
 
 async def test_every_level_keeps_its_budget_under_ten_times_its_size(small):
     await restart_the_cache(small)
-    for number in range(100, 136):  # 0.6 MB each, with the drafter's pages
-        await small.stream(prompt(number), 4)
+    for first in range(100, 136, 4):
+        for number in range(first, first + 4):  # 0.6 MB each, with the drafter's pages
+            await small.stream(prompt(number), 4)
         await small.idle()
         levels = [
             level

@@ -12,6 +12,7 @@ import subprocess
 import sys
 from types import SimpleNamespace
 
+import aiohttp
 import psutil
 import pytest
 
@@ -22,7 +23,7 @@ from sdcp.errors import UserError
 from sdcp.ports import Delete
 from sdcp.protocol.identity import to_base64url
 from tests import tiny_models
-from tests.cluster.harness import Cluster, free_port
+from tests.cluster.harness import Cluster, eventually, free_port, one_start_at_a_time
 from tests.cluster.outsider import curl
 
 
@@ -152,12 +153,12 @@ def processes_in(home):
     return [p for p in running if str(home.root) in " ".join(p.info["cmdline"] or [])]
 
 
-def test_a_child_that_dies_while_starting(stopped, llama, tmp_path):
-    broken = shutil.copytree(llama[0], tmp_path / "broken")
-    (broken / "model.safetensors").write_bytes(b"not weights")
-    message = refusal_to_start(stopped, "--target", broken)
+def test_a_model_that_does_not_load_stops_the_start_with_its_reason(stopped):
+    assert "auto, cpu, cuda or cuda:N" in refusal_to_start(stopped, "--device", "gpu")
+    with one_start_at_a_time():
+        message = refusal_to_start(stopped, "--device", "cuda:99")
     assert message.startswith("triton-target-1")
-    assert "broken" in message
+    assert re.search("cuda:99 needs a CUDA build of torch|there is no cuda:99", message)
     assert not processes_in(stopped.home)
 
 
@@ -173,21 +174,33 @@ def test_tritons_trial_run_of_its_stub_is_not_taken_for_the_model():
         assert [found.pid for found in triton_server.model_processes(os.getpid())] == [model.pid]
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])
-async def test_no_process_is_left_after_ctrl_c_or_down(stopped, number):
-    command = stopped.command("up", "--config", stopped.config_file)
-    up = await asyncio.create_subprocess_exec(
-        *command, env=stopped.environment, stdout=subprocess.PIPE
-    )
-    assert stopped.api in (await up.stdout.readline()).decode()
-    answer = await stopped.stream([1, 2], 100)  # with no drafter at all
-    tiny_models.assert_greedy(stopped.target, [1, 2], answer.tokens)
-    assert processes_in(stopped.home)
-    up.send_signal(number)
-    if await up.wait() != 0:
-        assert number == signal.SIGKILL
-        stopped.sdcp("down")
+async def test_ctrl_c_and_down_leave_no_process_and_the_next_start_resumes(stopped):
+    command, sessions = stopped.command("up", "--config", stopped.config_file), []
+    with one_start_at_a_time():
+        up = await asyncio.create_subprocess_exec(
+            *command, env=stopped.environment, stdout=subprocess.PIPE
+        )
+        assert stopped.api in (await up.stdout.readline()).decode()
+
+    async def interrupt(answer):
+        sessions.append(answer.session)
+        up.send_signal(signal.SIGINT)
+
+    async def finished():
+        return (await stopped.locate(sessions[0])).finish
+
+    with pytest.raises(aiohttp.ClientError):
+        await stopped.stream([1, 2], 500, interrupt)  # with no drafter at all
+    assert (await up.wait(), processes_in(stopped.home)) == (0, [])
+
+    with stopped:
+        await eventually(finished)
+        shown = stopped.sdcp_json("sessions", "show", to_base64url(sessions[0]))
+        stopped.processes()[0].kill()
+        assert processes_in(stopped.home)
     assert not processes_in(stopped.home)
+    assert (shown["epoch"], shown["committed"]) == (2, 500)
+    tiny_models.assert_greedy(stopped.target, [1, 2], shown["tokens"])
 
 
 def test_certs_and_serve(stopped, tmp_path):

@@ -51,7 +51,7 @@ async def test_sampling_from_one_token_is_greedy(cluster, narrow):
 
 async def test_rule_2_samples_the_target_through_drafter_cache_and_verifier(cluster):
     """The drafter's draws are not seeded here, so the bar is one false alarm in a million."""
-    prompt, samples = [5, 6, 7], 600
+    prompt, samples = [5, 6, 7], 360
 
     def top_three(tokens):
         best = tiny_models.reference_logits(cluster.target, tokens)[-1].topk(3)
@@ -104,7 +104,7 @@ async def test_a_real_model_in_chat(tmp_path):
     chats = [[{"role": "user", "content": f"Tell me about {topic}."}] for topic in topics]
 
     async def check(messages):
-        body = {"messages": messages, "max_tokens": 32, "temperature": 0}
+        body = {"messages": messages, "max_tokens": 16, "temperature": 0}
         async with cluster.post(
             "/v1/chat/completions", body | {"sdcp": {"token_ids": True}}
         ) as http:

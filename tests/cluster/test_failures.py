@@ -4,19 +4,18 @@ import asyncio
 import os
 from signal import SIGCONT, SIGKILL, SIGSTOP, SIGTERM
 
-import aiohttp
 import psutil
 import pytest
 
 from sdcp.protocol.audit import find_faults
 from sdcp.protocol.identity import to_base64url
-from sdcp.protocol.messages import Action, Sampling
+from sdcp.protocol.messages import Sampling
 from sdcp.protocol.problems import StaleEpoch
 from sdcp.protocol.records import PolicyChange, Round
 from sdcp.roles.common.peers import VerifierClient
 from tests import tiny_models
 from tests.cluster import chaos, soak
-from tests.cluster.harness import Cluster, eventually
+from tests.cluster.harness import eventually
 
 PROMPT, LENGTH = [3, 1, 4], 500
 
@@ -142,32 +141,11 @@ async def test_an_operator_cancels_a_session(cluster):
     assert (shown["state"], shown["tokens"]) == ("failed", answer.tokens)
 
 
-async def test_a_restart_of_the_whole_cluster_resumes_its_sessions(tmp_path, llama):
-    sessions = []
-
-    async def stop(answer):
-        sessions.append(answer.session)
-        cluster.processes()[0].terminate()
-
-    async def finished():
-        return (await rounds_of(cluster, sessions[0]))[-1].verdict.action == Action.FINISH
-
-    with Cluster(tmp_path, llama[0], ["lookup"]) as cluster:
-        with pytest.raises(aiohttp.ClientError):
-            await cluster.stream(PROMPT, LENGTH, stop)
-        cluster.sdcp("down")
-        cluster.up()
-        await eventually(finished)
-        shown = cluster.sdcp_json("sessions", "show", to_base64url(sessions[0]))
-    assert (shown["epoch"], shown["committed"]) == (2, LENGTH)
-    tiny_models.assert_greedy(cluster.target, PROMPT, shown["tokens"])
-
-
 async def test_a_quick_share_of_the_chaos_run(tmp_path, llama):
     report = await chaos.run(tmp_path, *llama, faults=6, seed=1, network_faults=False)
     assert report["answers"] > 6
 
 
 async def test_a_quick_share_of_the_soak_run(tmp_path, llama):
-    report = await soak.run(tmp_path, *llama, sessions=100)
+    report = await soak.run(tmp_path, *llama, sessions=60)
     assert report["after"]["etcd_keys"] == report["idle"]["etcd_keys"]

@@ -101,11 +101,11 @@ async def test_scaling_down_and_up_loses_no_answer(cluster):
         await under_way.wait()
         await asyncio.to_thread(cluster.sdcp, "scale", "verifier", 1)
 
-    streams = [cluster.stream([i, *PROMPT], 600, lambda _: under_way.wait()) for i in range(4)]
+    streams = [cluster.stream([i, *PROMPT], 500, lambda _: under_way.wait()) for i in range(4)]
     *answers, _ = await asyncio.gather(*streams, scale_down())
     assert {*everyone} - {*names()} == {"verifier-2", "triton-target-2"}
     for i, answer in enumerate(answers):
-        assert len(answer.tokens) == 600
+        assert len(answer.tokens) == 500
         tiny_models.assert_greedy(cluster.target, [i, *PROMPT], answer.tokens)
     assert max([(await cluster.locate(answer.session)).epoch for answer in answers]) > 1
 

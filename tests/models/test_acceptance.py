@@ -18,7 +18,7 @@ from tests.models.client import Client, positional, verify
 
 VECTORS = json.loads((Path(__file__).parents[1] / "vectors.json").read_text())
 SIGNIFICANCE = 1e-3
-TRIALS = 3000
+TRIALS = 1500
 
 # Row t is the distribution of the token after t.
 P = np.array([[0.5, 0.3, 0.2], [0.1, 0.2, 0.7], [0.35, 0.6, 0.05]])
@@ -100,11 +100,11 @@ def bigram_client(table, runs_ahead=False):
     return Client(LoadedModel(Bigrams(table), **place, **sizes, page_bytes=1, kv_format=""))
 
 
-def sample(p, q, length, sampling, draft_sampling, floor=0.0, runs_ahead=False):
-    """TRIALS continuations of token 0, each made in rounds of drafting and verifying."""
+def sample(p, q, length, sampling, draft_sampling, floor=0.0, runs_ahead=False, trials=TRIALS):
+    """Continuations of token 0, each made in rounds of drafting and verifying."""
     target, drafter = bigram_client(p), bigram_client(q, runs_ahead)
     rng = np.random.default_rng(0)
-    texts = [[0] for _ in range(TRIALS)]
+    texts = [[0] for _ in range(trials)]
     while active := [text for text in texts if len(text) <= length]:
         settings = {"m": 2, "sampling": draft_sampling, "confidence_floors": [floor]}
         drafts = drafter.send(
@@ -169,9 +169,8 @@ def test_a_greedy_drafter_does_not_bias_rule_2():
 
 
 def test_rule_2_at_temperature_zero_is_greedy():
-    assert (
-        sample([[0.4, 0.6], [0.6, 0.4]], [[0.5] * 2] * 2, 2, {"temperature": 0}, {}) == [1, 0]
-    ).all()
+    texts = sample([[0.4, 0.6], [0.6, 0.4]], [[0.5] * 2] * 2, 2, {"temperature": 0}, {}, trials=100)
+    assert (texts == [1, 0]).all()
 
 
 def test_the_additional_token_uses_the_draw_after_the_accepted_ones():

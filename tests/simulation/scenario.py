@@ -236,6 +236,14 @@ async def _cut_off_from_all_but_clients(world, machine, duration_s):
     await _cut(world, links, duration_s)
 
 
+async def _lose_verdicts(world, _, duration_s):
+    """Now and then, so that drafters retry rounds that are already committed."""
+    links = [(v.uri, d.uri) for v in world.verifiers for d in world.drafters]
+    for _ in range(round(10 * duration_s) + 1):
+        await _cut(world, links, 0.1)
+        await asyncio.sleep(0.1)
+
+
 async def _lose_etcd(world, _, duration_s):
     await _cut(world, [(None, "etcd"), ("etcd", None)], duration_s)
 
@@ -297,6 +305,7 @@ _FAULTS = [
     _drain,
     _cut_off_from_all_but_clients,
     _lose_etcd,
+    *[_lose_verdicts] * 2,
     _unknown_outcomes,
     _lose_watches,
     _crash_triton,

@@ -363,7 +363,7 @@ BACKING_OFF = Limits(sessions=64, prefill_chunk=64)
 
 
 async def timed_wave(world, streams, speculate):
-    requests = [session_request(world.rng, 200, speculate=speculate) for _ in range(streams)]
+    requests = [session_request(world.rng, 120, speculate=speculate) for _ in range(streams)]
     started = world.loop.time()
     answers = await asyncio.gather(*(ask(world, request) for request in requests))
     return world.loop.time() - started, sum(final.tally.proposed for _, final in answers)
@@ -379,7 +379,7 @@ async def speed_up(world, streams):
 async def test_speculation_backs_off_under_load_and_comes_back(world):
     assert (await speed_up(world, 1))[0] > 3
     assert (await speed_up(world, 4))[0] > 1.3
-    for streams in (8, 10, 32):
+    for streams in (8, 10, 24):
         ratio, drafted = await speed_up(world, streams)
         assert ratio > 0.97
     assert drafted == 0

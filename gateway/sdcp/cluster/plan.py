@@ -3,6 +3,7 @@
 import os
 import random
 import shutil
+import socket
 import sys
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
@@ -19,7 +20,7 @@ from sdcp.cluster.checkpoints import Checkpoint
 from sdcp.cluster.config import LOOKUP, Config, Etcd, Local, Triton
 from sdcp.cluster.home import Home, Member
 from sdcp.cluster.models import ModelServer, model_servers
-from sdcp.cluster.preflight import bind_briefly, check_memory, check_port, find_etcd
+from sdcp.cluster.preflight import check_memory, check_port, find_etcd
 from sdcp.errors import UserError
 from sdcp.protocol.identity import Role
 
@@ -124,8 +125,10 @@ class Plan:
 
     def _new_port(self) -> int:
         for port in random.sample(_PORTS, 100):
-            with suppress(OSError):
-                if port not in self._taken and bind_briefly(HOST, port):
+            # Without SO_REUSEADDR, which would take the port of another cluster's restarting child.
+            with suppress(OSError), socket.socket() as trial:
+                trial.bind((HOST, port))
+                if port not in self._taken:
                     self._taken.append(port)
                     return port
         raise UserError(f"No port from {_PORTS.start} to {_PORTS.stop} is free on {HOST}.")

@@ -1,10 +1,9 @@
-"""`--device`, from the command to the model's parameters."""
+"""From `--device` to the models' parameters."""
 
 from types import SimpleNamespace
 
 from sdcp.cluster.config import Local
 from sdcp.cluster.models import model_servers
-from tests.cluster.harness import Cluster
 
 
 def test_models_on_one_gpu_divide_its_memory():
@@ -20,11 +19,3 @@ def test_models_on_one_gpu_divide_its_memory():
         ("cuda:1", 0.9, 0),
         ("cuda:0", 0.18, 18048),
     ]
-
-
-def test_a_gpu_that_is_not_there_stops_the_start_with_the_reason(tmp_path, llama):
-    cluster = Cluster(tmp_path, llama[0], ["lookup"])
-    flags = "--config", cluster.config_file, "--detach", "--device"
-    assert "auto, cpu, cuda or cuda:N" in cluster.sdcp("up", *flags, "gpu", succeeds=False).stderr
-    message = cluster.sdcp("up", *flags, "cuda:99", succeeds=False).stderr
-    assert "cuda:99 needs a CUDA build of torch" in message or "there is no cuda:99" in message
