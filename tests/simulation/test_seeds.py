@@ -13,6 +13,7 @@ from sdcp.protocol.session import Session
 from sdcp.roles.common.commit_log import LogWriter
 from sdcp.roles.common.kv_cursor import KvCursor
 from sdcp.roles.verifier.live_session import LiveSession
+from tests.simulation import scenario
 from tests.simulation.referee import Violation
 from tests.simulation.scenario import simulate
 from tests.simulation.store import Database
@@ -34,6 +35,11 @@ def test_a_seed_replays_exactly_in_another_process():
             check=True,
         )
         assert replay.stdout.splitlines()[-1] == f"trace {simulate(seed):08x}"
+
+
+def only_faults(monkeypatch, *faults):
+    """Among all the others, a rare bug takes a hundred seeds or more to show."""
+    monkeypatch.setattr(scenario, "_FAULTS", faults)
 
 
 def release_before_append(monkeypatch):
@@ -76,6 +82,7 @@ def replay_draws_again(monkeypatch):
         return replay.model_copy(update={"emitted": [*replay.emitted[:-1], token]})
 
     monkeypatch.setattr(LiveSession, "verify", redraw)
+    only_faults(monkeypatch, scenario._lose_verdicts)
 
 
 def policy_forgotten_in_failover(monkeypatch):
@@ -102,6 +109,7 @@ def unknown_append_taken_for_success(monkeypatch):
 
 def pages_taken_on_trust(monkeypatch):
     monkeypatch.setattr(Seal, "_mac", lambda *_: b"")
+    only_faults(monkeypatch, scenario._damage_the_cache, scenario._crash_triton)
 
 
 @pytest.mark.parametrize(

@@ -17,8 +17,8 @@ from sdcp.protocol.identity import Role
 _EVERY_ADDRESS = ("0.0.0.0", "::", "")
 
 
-def is_readable(file: Path | None) -> bool:
-    return file is not None and os.access(file, os.R_OK)
+def is_readable(file: Path) -> bool:
+    return os.access(file, os.R_OK)
 
 
 @dataclass(frozen=True)
@@ -41,7 +41,7 @@ class Instance:
         if self.surely_here:
             return True
         if self.role == Role.OPERATOR:
-            return is_readable(self.config.tls and self.config.tls.key)
+            return self.config.tls is not None and is_readable(self.config.tls.key)
         with suppress(OSError, UnicodeError):
             return bool(bind_briefly(self.host, 0))
         return False
