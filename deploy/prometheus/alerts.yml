@@ -156,12 +156,10 @@ groups:
     rules:
       - alert: SdcpSpeculationSlower
         # The speculation dashboard's speed-up, while a tenth or more of the tokens come from drafted rounds.
-        # The estimate tends to be low, so the threshold is well under 1.
+        # Waits behind prefills lower the estimate, so the threshold is well under 1.
         expr: |
-          sum by (cluster) (
-            (rate(sdcp_generation_tokens_total[10m]) - rate(sdcp_self_decoded_tokens_total[10m]))
-            * avg_over_time(sdcp_plain_step_seconds[10m]))
-          / sum by (cluster) (rate(sdcp_round_stage_seconds_sum{stage=~"draft|propose"}[10m])) < 0.7
+          sum by (cluster) (rate(sdcp_timed_plain_seconds_total[10m]))
+          / sum by (cluster) (rate(sdcp_timed_round_seconds_total[10m])) < 0.7
           and sum by (cluster) (rate(sdcp_self_decoded_tokens_total[10m]))
           / sum by (cluster) (rate(sdcp_generation_tokens_total[10m])) <= 0.9
         for: 30m

@@ -187,14 +187,12 @@ tests:
     input_series:
       - {series: 'sdcp_generation_tokens_total{cluster="a"}', values: 0+1000x80}
       - {series: 'sdcp_self_decoded_tokens_total{cluster="a"}', values: 0+100x80}
-      - {series: 'sdcp_plain_step_seconds{cluster="a"}', values: 0.1x80}
-      - {series: 'sdcp_round_stage_seconds_sum{cluster="a", stage="draft"}', values: 0+40x40 1720+120x40}
-      - {series: 'sdcp_round_stage_seconds_sum{cluster="a", stage="propose"}', values: 0+60x80}
-      - {series: 'sdcp_round_stage_seconds_sum{cluster="a", stage="score"}', values: 0+50x80}
+      - {series: 'sdcp_timed_plain_seconds_total{cluster="a"}', values: 0+90x80}
+      - {series: 'sdcp_timed_round_seconds_total{cluster="a"}', values: 0+100x40 4180+180x40}
       - {series: 'sdcp_generation_tokens_total{cluster="b"}', values: 0+1000x80}
       - {series: 'sdcp_self_decoded_tokens_total{cluster="b"}', values: 0+990x80}
-      - {series: 'sdcp_plain_step_seconds{cluster="b"}', values: 0.1x80}
-      - {series: 'sdcp_round_stage_seconds_sum{cluster="b", stage="draft"}', values: 0+60x80}
+      - {series: 'sdcp_timed_plain_seconds_total{cluster="b"}', values: 0+1x80}
+      - {series: 'sdcp_timed_round_seconds_total{cluster="b"}', values: 0+60x80}
     promql_expr_test:
       - expr: &SdcpSpeculationSlower sum without (alertname, alertstate, severity) (ALERTS{alertname="SdcpSpeculationSlower", alertstate="firing"})
         eval_time: 40m

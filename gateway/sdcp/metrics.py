@@ -93,7 +93,12 @@ prefix_hits = _instance.counter("prefix_cache_hits", "Those that its own pool ha
 pass_rows = _instance.histogram(
     "iteration_tokens", "Tokens in one Triton call", [2**n for n in range(11)]
 )
-stage = _instance.histogram("round_stage_seconds", "A round's time, by stage", _STEP_S, stage=[])
+stage = _instance.histogram(
+    "round_stage_seconds",
+    "A round's time, by stage",
+    _STEP_S,
+    stage=["draft", "propose", "fetch_q", "score", "commit"],
+)
 
 _verifier = _Group()
 generation_tokens = _verifier.counter("generation_tokens", "Committed tokens")
@@ -111,6 +116,12 @@ draft_length = _verifier.histogram(
     "spec_decode_draft_length", "M, the tokens in a proposal", (1, 2, 3, 4, 5, 6, 8, 12, 16, 32, 64)
 )
 plain_step = _verifier.gauge("plain_step_seconds", "A target pass without drafts, at this load")
+timed_round_seconds = _verifier.counter(
+    "timed_round_seconds", "Commit to commit, of rounds that followed another of the same drafter"
+)
+timed_plain_seconds = _verifier.counter(
+    "timed_plain_seconds", "The estimate for those rounds' tokens without drafts"
+)
 escalations = _verifier.counter(
     "escalations",
     "Steps down the fallback list",

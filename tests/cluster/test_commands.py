@@ -97,7 +97,7 @@ async def test_sessions_and_audit(cluster):
 
 def test_doctor_finds_no_fault_in_a_running_cluster(cluster):
     report = cluster.sdcp("doctor").stdout
-    assert report.count("ran an inference") == 4
+    assert (report.count("ran an inference"), report.count("skipped")) == (4, 0)
     assert re.search(r"ok +targets +\w+ at verifier-1, verifier-2", report)
 
 

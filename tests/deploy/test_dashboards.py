@@ -16,6 +16,8 @@ STEADY = {
     'spec_decode_num_accepted_tokens_total{instance="busy", drafter="a"}': 200,
     'generation_tokens_total{instance="idle"}': 0,
     'self_decoded_tokens_total{instance="idle"}': 0,
+    'timed_plain_seconds_total{instance="busy"}': 27,
+    'timed_round_seconds_total{instance="busy"}': 18,
     'round_stage_seconds_sum{stage="draft"}': 5,
     'round_stage_seconds_sum{stage="propose"}': 15,
     'round_stage_seconds_sum{stage="score"}': 11,

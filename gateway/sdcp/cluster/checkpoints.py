@@ -2,11 +2,13 @@
 
 import json
 from collections.abc import Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from hashlib import sha256
 from pathlib import Path
 
 from huggingface_hub import snapshot_download
+from huggingface_hub.utils.tqdm import disable_progress_bars
 
 from sdcp.cluster.config import LOOKUP
 from sdcp.errors import UserError
@@ -60,12 +62,13 @@ def check_tokenizers(target: str, drafts: Sequence[str]) -> dict[str, Checkpoint
 
 
 def fetch(name: str, weights: bool) -> Checkpoint:
-    """Download what is missing, with progress bars."""
+    """Download what is missing, with progress bars for the weights."""
     folder = Path(name).expanduser()
     if not folder.is_dir():
         patterns = _TEXT_FILES + _WEIGHT_FILES if weights else _TEXT_FILES
         try:
-            folder = Path(snapshot_download(name, allow_patterns=patterns))
+            with nullcontext() if weights else disable_progress_bars():
+                folder = Path(snapshot_download(name, allow_patterns=patterns))
         except (OSError, ValueError) as error:
             reason = str(error).strip().splitlines()[0]
             raise UserError(

@@ -89,8 +89,10 @@ def described_in(path: Path) -> list[Instance]:
 
 
 def running_in(home: Home) -> list[Instance]:
-    roles = {m.name: Role(m.role) for m in home.running_state().members if m.role in tuple(Role)}
-    return [
-        Instance(name, role, build(Config, [SettingsFile(home.run / f"{name}.toml").shared]), True)
-        for name, role in (roles | {"operator": Role.OPERATOR}).items()
-    ]
+    def instance(name: str, role: Role, metrics: str | None = None) -> Instance:
+        config = build(Config, [SettingsFile(home.run / f"{name}.toml").shared])
+        return Instance(name, role, config.model_copy(update={"metrics": metrics}), True)
+
+    members = [member for member in home.running_state().members if member.role in tuple(Role)]
+    gateways = [instance(member.name, Role(member.role), member.metrics) for member in members]
+    return [*gateways, instance("operator", Role.OPERATOR)]

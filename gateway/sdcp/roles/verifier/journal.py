@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from sdcp import metrics
 from sdcp.protocol.activity import MAX_ROUNDS, Alone, RoundSummary
 from sdcp.protocol.messages import Action
 from sdcp.protocol.records import Record, Round
@@ -51,6 +52,8 @@ class Journal:
             plain_us = round(1e6 * plain_step_s * tokens)
             totals.update(timed_rounds=1, timed_tokens=tokens, timed_us=us, plain_us=plain_us)
             totals["guessed_rounds"] += guessed
+            metrics.timed_round_seconds.inc(us / 1e6)
+            metrics.timed_plain_seconds.inc(plain_us / 1e6)
         self._last_drafter, self._last_at = record.drafter, now()
 
     def rounds_from(self, start: int) -> list[RoundSummary]:
