@@ -2,17 +2,37 @@
 
 from types import SimpleNamespace
 
+import pytest
+
 from sdcp.cluster.config import Local
-from sdcp.cluster.models import model_servers
+from sdcp.cluster.models import check_gpus_have_room, model_servers
+from sdcp.errors import UserError
+
+CHECKPOINTS = {
+    name: SimpleNamespace(folder=name, weight_bytes=mb << 20)
+    for name, mb in (("big", 16000), ("small", 2000))
+}
+
+
+def servers_of(**settings):
+    return model_servers(Local(target="big", drafts=["small"], **settings), CHECKPOINTS)
+
+
+def test_a_new_server_needs_a_gpu_that_is_not_yet_divided():
+    def grow(**settings):
+        check_gpus_have_room(
+            servers_of(verifiers=1, **settings), servers_of(verifiers=2, **settings)
+        )
+
+    grow(devices=["cpu"])
+    grow(devices=["cuda:0", "cuda:1"])
+    grow(devices=["cuda:0"], target_kv_mb=1000, draft_kv_mb=100)
+    with pytest.raises(UserError, match="divided GPU 0"):
+        grow(devices=["cuda:0"], target_kv_mb=1000)
 
 
 def test_models_on_one_gpu_divide_its_memory():
-    checkpoints = {
-        name: SimpleNamespace(folder=name, weight_bytes=mb << 20)
-        for name, mb in (("big", 16000), ("small", 2000))
-    }
-    local = Local(target="big", drafts=["small"], verifiers=2, devices=["cuda:0", "cuda:1"])
-    servers = model_servers(local, checkpoints)
+    servers = servers_of(verifiers=2, devices=["cuda:0", "cuda:1"])
     parameters = [server.parameters(servers, 0) for server in servers]
     assert [(p["device"], p["kv_share"], p["others_mb"]) for p in parameters] == [
         ("cuda:0", 0.72, 4048),

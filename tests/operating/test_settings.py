@@ -47,7 +47,8 @@ def test_a_flag_may_give_what_a_table_lacks(file):
     with pytest.raises(UserError, match=r"instances\.verifier-1\.triton\.address: this is needed"):
         load_config(file, {}, Role.VERIFIER, "verifier-1")
     triton = load_config(file, {"triton": {"address": "a:1"}}, Role.VERIFIER, "verifier-1").triton
-    assert (triton.address, str(triton.tls.ca)) == ("a:1", "triton/ca.pem")
+    assert (triton.address, str(triton.tls.ca)) == ("a:1", "target/ca.pem")
+    assert str(load_config(file, {}, Role.DRAFTER, "drafter-1").triton.tls.ca) == "draft/ca.pem"
 
 
 def test_a_drafter_by_lookup_inherits_no_triton(file):

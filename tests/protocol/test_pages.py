@@ -1,5 +1,6 @@
 """A stored page opens only as what it was sealed as."""
 
+import json
 from pathlib import Path
 
 import pytest
@@ -25,6 +26,12 @@ def test_no_damage_yields_other_content():
     for damaged in (*flipped, *(BODY[:at] for at in range(len(BODY)))):
         with pytest.raises(Malformed):
             SEAL.open(PAGE, damaged)
+
+
+def test_a_shape_that_no_array_can_have_is_only_malformed():
+    header = json.dumps({"kv": {"dtype": "U8", "shape": [1] * 70, "data_offsets": [0, 1]}}).encode()
+    with pytest.raises(Malformed):
+        SEAL.open(PAGE, len(header).to_bytes(8, "little") + header + b"x")
 
 
 def test_a_page_cannot_stand_in_for_another():

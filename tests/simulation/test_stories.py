@@ -4,12 +4,16 @@ import asyncio
 from collections import Counter
 from functools import wraps
 
+import numpy as np
 import pytest
 
+from sdcp.ports import ModelMessage
 from sdcp.protocol.messages import Action, Options, Sampling
-from sdcp.protocol.problems import BadContract, NotFound, Overloaded, Unavailable
+from sdcp.protocol.problems import BadContract, NotFound, Overloaded, QUnavailable, Unavailable
+from sdcp.protocol.q_rows import QRows
 from sdcp.protocol.records import Fence, Opening, Round
 from sdcp.roles.common.commit_log import CommitLogs
+from sdcp.roles.common.model_queue import MAX_TRANSFER_BYTES
 from sdcp.tuning import Limits
 from tests.simulation.models import greedy
 from tests.simulation.scenario import is_idle, reading, session_request
@@ -140,6 +144,58 @@ async def test_speculation_gives_way_to_the_target_while_the_cache_is_down(world
     world.kill(world.cache)
     tokens, final = await ask(world, session_request(world.rng, 30, temperature_milli=1000))
     assert (len(tokens), final.tally.proposed) == (30, 0)
+
+
+@story()
+async def test_a_drafter_cannot_hold_an_answer_with_q_rows_that_never_come(world):
+    transport = world.drafters[0].gateway.node.transport
+    send = transport.send
+
+    async def repeat(*call):
+        while True:
+            await send(*call)
+
+    async def flood_with_proposals(base_uri, request, timeout_s):
+        if request.path == "proposals":
+            await asyncio.gather(*(repeat(base_uri, request, 60) for _ in range(3)))
+        return await send(base_uri, request, timeout_s)
+
+    async def never_come(*_):
+        await asyncio.sleep(0.1)
+        raise QUnavailable("no such object")
+
+    transport.send = flood_with_proposals
+    world.verifiers[0].gateway.objects.fetch_q = never_come
+    async with asyncio.timeout(30):
+        tokens, _ = await ask(world, session_request(world.rng, 10, temperature_milli=1000))
+    assert len(tokens) == 10
+
+
+@story()
+async def test_large_q_rows_go_to_the_model_in_separate_passes(world):
+    queue, sizes = world.verifiers[0].gateway.queue, []
+    entries = MAX_TRANSFER_BYTES // 8 // 2
+    q = QRows(entries, [entries], np.zeros(entries, np.int32), np.zeros(entries, np.float32))
+
+    async def run(calls):
+        sizes.append(len(calls))
+        return [ModelMessage({})] * len(calls)
+
+    queue._model.run = run
+    calls = [ModelMessage({"op": "verify", "session": name}, q) for name in "abc"]
+    await asyncio.gather(*(queue.call(call, 1, [], 0) for call in calls))
+    assert sizes == [2, 1]
+
+
+@story(drafters=[])
+async def test_a_bug_in_a_pass_ends_its_answer(world):
+    world.verifiers[0].gateway.queue.call = None
+    logged = []
+    world.loop.fail = logged.append
+    async with asyncio.timeout(30):
+        _, final = await ask(world, session_request(world.rng, 10))
+    assert final.finish == Action.FAIL
+    assert {type(error) for error in logged} == {TypeError}
 
 
 @story(limits=Limits(sessions=3))

@@ -7,9 +7,9 @@ from pathlib import Path
 
 import prometheus_client
 from aiohttp import web
-from cryptography import x509
 
 from sdcp import metrics
+from sdcp.adapters import pem
 from sdcp.ports import Monitored
 from sdcp.protocol.identity import Role
 
@@ -42,7 +42,7 @@ class Monitor:
         self._gateway.set_gauges()
         for use, file in self._certificates.items():
             with suppress(OSError, ValueError):  # it is being replaced
-                chain = x509.load_pem_x509_certificates(file.read_bytes())
+                chain = pem.certificates(pem.read(file))
                 # A chain needs all its links, and a bundle of CAs any one of them.
                 ends = max if use.endswith("_ca") else min
                 expiry = ends(certificate.not_valid_after_utc for certificate in chain)

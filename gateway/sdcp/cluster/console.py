@@ -17,8 +17,8 @@ from sdcp.cluster.home import Member
 from sdcp.protocol.extensions import Usage
 from sdcp.protocol.identity import Role
 from sdcp.protocol.problems import Problem
-from sdcp.roles.common.commit_log import CommitLogs
-from sdcp.roles.common.peers import Client, Routers
+from sdcp.roles.common.commit_log import CommitLogs, template_of
+from sdcp.roles.common.peers import Client, RouterClient, Routers
 
 
 class Console:
@@ -63,7 +63,7 @@ class Console:
         return {
             "api": apis[0] if apis else None,
             "ca": str(self.tls.ca),
-            "commit_log": self.logs.template,
+            "commit_log": template_of(self.config.name),
             "instances": list(map(_describe_member, members, usages)),
         }
 
@@ -83,7 +83,7 @@ class Console:
 
     async def _known_to(self, router: str) -> list[str]:
         try:
-            statuses = await Routers(self.transport, [router], self._timeout_s).instances()
+            statuses = await RouterClient(self.transport, router, self._timeout_s).instances()
         except Problem:
             return []
         return [status.instance for status in statuses]

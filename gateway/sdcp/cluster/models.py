@@ -8,6 +8,7 @@ from typing import Literal
 
 from sdcp.cluster.checkpoints import Checkpoint
 from sdcp.cluster.config import LOOKUP, Local
+from sdcp.errors import UserError
 
 Kind = Literal["target", "draft"]
 
@@ -59,6 +60,17 @@ class ModelServer:
             "kv_share": round(share, 4),
             "others_mb": others_mb,
         }
+
+
+def check_gpus_have_room(planned: Sequence[ModelServer], new: Sequence[ModelServer]) -> None:
+    """Pools without a chosen size divide a GPU among the servers that were `planned` at first."""
+    divided = {server.gpu for server in planned if not server.chosen_kv_mb}
+    for server in new:
+        if not server.in_host_memory and server.gpu in divided and server not in planned:
+            raise UserError(
+                f"The running models have divided GPU {server.gpu} among them. Start the cluster "
+                "again with more instances, or with local.target_kv_mb and local.draft_kv_mb set."
+            )
 
 
 def model_servers(local: Local, checkpoints: Mapping[str, Checkpoint]) -> list[ModelServer]:

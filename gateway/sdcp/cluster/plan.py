@@ -19,7 +19,7 @@ from sdcp.cluster.certs import Authority
 from sdcp.cluster.checkpoints import Checkpoint
 from sdcp.cluster.config import LOOKUP, Config, Etcd, Local, Triton
 from sdcp.cluster.home import Home, Member
-from sdcp.cluster.models import ModelServer, model_servers
+from sdcp.cluster.models import ModelServer, check_gpus_have_room, model_servers
 from sdcp.cluster.preflight import check_memory, check_port, find_etcd
 from sdcp.errors import UserError
 from sdcp.protocol.identity import Role
@@ -68,6 +68,7 @@ class Plan:
         triton_server.write_backends(home.run / "backends")
         self._local = local = config.local
         self._checkpoints = checkpoints
+        self._first_servers = model_servers(local, checkpoints)
         self._etcd = etcd = self._add_etcd(local.etcd_nodes)
         routers = [self._new_uri() for _ in range(local.routers)]
         caches = [self._new_uri() for _ in range(local.caches)]
@@ -102,6 +103,7 @@ class Plan:
             raise UserError("This cluster has no draft model. Start it again with --draft.")
         servers = model_servers(local, self._checkpoints)
         new = [s for s in servers if s.kind == _MODEL_OF[role] and s.number > present]
+        check_gpus_have_room(self._first_servers, new)
         check_memory(new, gateways=count - present)
         self._local, self.launches = local, []
         for number in range(present + 1, count + 1):

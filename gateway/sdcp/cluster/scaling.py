@@ -24,7 +24,8 @@ class Order(BaseModel):
 
 def place_order(home: Home, order: Order) -> None:
     """Return once it has been carried out."""
-    home.running_state()
+    if not any(member.metrics for member in home.running_state().members):
+        raise UserError("sdcp 0.1 started this cluster, and takes no orders. Start it again first.")
     with (home.run / "scale.lock").open("w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
         _await_outcome(home)  # of a command that was interrupted

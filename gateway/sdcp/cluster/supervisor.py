@@ -2,6 +2,7 @@
 
 import asyncio
 import ctypes
+import logging
 import os
 import signal
 import time
@@ -16,6 +17,8 @@ from sdcp.cluster.plan import Launch, Plan, triton_repository
 from sdcp.cluster.scaling import Order, close_order, open_order
 from sdcp.errors import UserError
 from sdcp.protocol.identity import Role
+
+log = logging.getLogger(__name__)
 
 _POLL_S = 0.25
 _START_TIMEOUT_S = 900
@@ -56,9 +59,12 @@ class _Supervisor:
         try:
             await self._start(self._plan.launches, report)
             while True:
-                await self._tend()
-                if order := open_order(self._home):
-                    close_order(self._home, order, await self._carry_out(order))
+                try:
+                    await self._tend()
+                    if order := open_order(self._home):
+                        close_order(self._home, order, await self._carry_out(order))
+                except OSError as error:  # a full disk must not stop what already runs
+                    log.warning("%s", error)
         finally:
             # Every part is built to survive a crash, so stopping is one: unfinished sessions stay
             # in etcd and resume at the next start.
@@ -100,7 +106,7 @@ class _Supervisor:
                 await self._start(self._plan.grow(order.role, present, order.count))
             else:
                 await self._drain(order.role, range(order.count + 1, present + 1))
-        except (UserError, OSError) as error:  # a full disk must not stop what already runs
+        except (UserError, OSError) as error:
             self._remove_changing()
             return str(error)
         return ""

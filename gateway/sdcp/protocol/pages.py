@@ -7,8 +7,8 @@ from hashlib import sha256
 
 import numpy as np
 from blake3 import blake3
-from safetensors import SafetensorError
-from safetensors.numpy import load, save
+from safetensors import SafetensorError, deserialize
+from safetensors.numpy import save
 
 from sdcp.protocol.messages import Contract
 from sdcp.protocol.problems import Malformed
@@ -45,8 +45,9 @@ class Seal:
 
     def open(self, page: bytes, body: bytes) -> bytes:
         try:
-            tensors = load(body)
-            content, mac, version = (tensors[name].tobytes() for name in ("kv", "mac", "v"))
+            # As bytes, since NumPy refuses some shapes.
+            tensors = dict(deserialize(body))  # type: ignore[no-untyped-call]
+            content, mac, version = (bytes(tensors[name]["data"]) for name in ("kv", "mac", "v"))
         except (SafetensorError, KeyError) as error:
             raise Malformed(f"it is cut short or garbled: {error}") from error
         if version != _VERSION or not hmac.compare_digest(mac, self._mac(page, content)):

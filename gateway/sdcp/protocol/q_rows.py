@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from pydantic import Field
 
 from sdcp.protocol import codec
+from sdcp.protocol.limits import MAX_OBJECT_BYTES
 from sdcp.protocol.messages import M_LIMIT, Message, Positive
 from sdcp.protocol.problems import BadProposal, Malformed, TooLarge
 
@@ -51,11 +52,15 @@ class QRows:
             raise BadProposal(f"q_rows: {error}") from error
         if not len(sparse.ids) == len(sparse.probs) == 4 * sum(sparse.lengths):
             raise BadProposal("q_rows: the lengths do not match the entries")
+        if 4 * sparse.vocab * len(sparse.lengths) > MAX_OBJECT_BYTES:
+            raise TooLarge(f"the dense form of these rows is over {MAX_OBJECT_BYTES} bytes")
         ids, probs = np.frombuffer(sparse.ids, "<i4"), np.frombuffer(sparse.probs, "<f4")
         rows = cls(sparse.vocab, sparse.lengths, ids, probs)
         if ((ids < 0) | (ids >= sparse.vocab)).any():
             raise BadProposal("q_rows: a token is outside the vocabulary")
-        if len(np.unique(rows._row_numbers() * sparse.vocab + ids)) != len(ids):
+        named = np.zeros((len(sparse.lengths), sparse.vocab), bool)
+        named[rows._row_numbers(), ids] = True
+        if np.count_nonzero(named) != len(ids):
             raise BadProposal("q_rows: a row names a token twice")
         return rows
 

@@ -21,7 +21,7 @@ _RENEW = "Renew it: see docs/certificates.md."
 
 def read_chain(file: Path) -> list[x509.Certificate]:
     try:
-        return x509.load_pem_x509_certificates(file.read_bytes())
+        return pem.certificates(pem.read(file))
     except (OSError, ValueError) as error:
         reason = error.strerror if isinstance(error, OSError) else "it holds no PEM certificate"
         raise UserError(f"Cannot read {file}: {reason}. Check the path and its rights.") from error

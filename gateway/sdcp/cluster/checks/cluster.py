@@ -14,7 +14,8 @@ from sdcp.errors import UserError
 from sdcp.protocol.identity import Role
 from sdcp.protocol.messages import StatusRole
 from sdcp.protocol.problems import Forbidden, Problem
-from sdcp.roles.common.peers import Routers
+from sdcp.roles.common.commit_log import root_of
+from sdcp.roles.common.peers import RouterClient
 
 
 async def check_cluster(instances: Sequence[Instance], caller: Config | None) -> Report:
@@ -111,7 +112,7 @@ class _Survey:
         if not (etcd := next((config.etcd for config in configs if config.etcd), None)):
             self._report.add("skipped", "etcd", "no instance on this machine uses it")
             return
-        root = f"/sdcp/{self._console.config.name}/"
+        root = root_of(self._console.config.name)
 
         async def check(endpoint: str) -> None:
             with self._report.checking("etcd"):
@@ -123,7 +124,7 @@ class _Survey:
         """It also knows of instances that the file does not, and of models out of our reach."""
         name = self._names.get(uri, uri)
         try:
-            statuses = await Routers(self._console.transport, [uri], self._wait_s).instances()
+            statuses = await RouterClient(self._console.transport, uri, self._wait_s).instances()
         except Forbidden:
             self._report.add("skipped", name, "its instances are not told to this role")
             return

@@ -7,8 +7,7 @@ from sdcp import metrics
 from sdcp.ports import ObjectStore, Request, Response
 from sdcp.protocol.extensions import Found, Level, Lookup, Usage
 from sdcp.protocol.identity import Peer, Role
-from sdcp.protocol.limits import MAX_OBJECT_BYTES
-from sdcp.protocol.problems import Forbidden, NotFound, TooLarge, Unavailable
+from sdcp.protocol.problems import Forbidden, NotFound, Unavailable
 from sdcp.protocol.q_rows import DENSE_MEDIA_TYPE, SPARSE_MEDIA_TYPE, QRows
 from sdcp.roles.cache.memory import Leased, Memory
 from sdcp.roles.cache.shelf import PAGE_NAME, Shelf
@@ -80,9 +79,7 @@ class Cache:
     async def _put(self, call: Call) -> None:
         body = call.request.body
         if sparse := call.request.content_type == SPARSE_MEDIA_TYPE:
-            rows = QRows.from_sparse(body)
-            if 4 * rows.vocab * len(rows.lengths) > MAX_OBJECT_BYTES:
-                raise TooLarge(f"the dense form of these rows is over {MAX_OBJECT_BYTES} bytes")
+            QRows.from_sparse(body)  # so that the writer hears of a fault, not the reader
         self._check_owner(call)
         lease_s = self._node.timing.lease_s
         if (lease_ms := call.number("lease_ms")) is not None:

@@ -20,13 +20,21 @@ class History:
     records: list[Record]
 
 
+def root_of(cluster: str) -> str:
+    return f"/sdcp/{cluster}/"
+
+
+def template_of(cluster: str) -> str:
+    return f"etcd://{cluster}/sessions/{{id}}"
+
+
 class CommitLogs:
     """The logs of one cluster."""
 
     def __init__(self, store: Store, cluster: str) -> None:
         self.store = store
-        self.root = f"/sdcp/{cluster}/"
-        self.template = f"etcd://{cluster}/sessions/{{id}}"
+        self.root = root_of(cluster)
+        self.template = template_of(cluster)
 
     def reference(self, session: bytes) -> str:
         return self.template.format(id=to_base64url(session))

@@ -59,6 +59,10 @@ class _Waiting:
         return "tokens" in self.call.fields
 
     @property
+    def q_bytes(self) -> int:
+        return q.ids.nbytes + q.probs.nbytes if (q := self.call.q) else 0
+
+    @property
     def rows(self) -> int:
         if self.is_transfer:
             return 0
@@ -220,16 +224,19 @@ class ModelQueue:
         self._parked = sessions
         if transfers := self._take_transfers():
             return transfers
-        batch, later, prefill = [], [], 0
+        batch, later, prefill, q_bytes = [], [], 0, 0
         for waiting in self._waiting:
             if waiting.result.done():
                 continue
             chunk_is_full = waiting.prefill_tokens and prefill >= self._node.limits.prefill_chunk
-            if chunk_is_full or (waiting.needs_pages and waiting.session in self._parked):
+            too_large = q_bytes and q_bytes + waiting.q_bytes > MAX_TRANSFER_BYTES
+            parked = waiting.needs_pages and waiting.session in self._parked
+            if chunk_is_full or too_large or parked:
                 later.append(waiting)
             else:
                 batch.append(waiting)
                 prefill += waiting.prefill_tokens
+                q_bytes += waiting.q_bytes
         self._waiting = later
         return batch
 

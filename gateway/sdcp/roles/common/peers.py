@@ -51,7 +51,7 @@ class Client:
         self._timeout_s = timeout_s
 
     async def usage(self) -> Usage:
-        return codec.decode(Usage, await self._send(_request("GET", "usage")))
+        return codec.decode_small(Usage, await self._send(_request("GET", "usage")))
 
     async def _send(self, request: Request, extra_s: float = 0) -> bytes:
         return (await exchange(self._transport, self.uri, request, self._timeout_s + extra_s)).body

@@ -22,7 +22,7 @@ from sdcp.protocol.messages import (
     Verdict,
 )
 from sdcp.protocol.pages import scope_of
-from sdcp.protocol.problems import Overloaded, SessionClosed, StaleEpoch
+from sdcp.protocol.problems import Overloaded, Problem, SessionClosed, StaleEpoch
 from sdcp.protocol.q_rows import QRows
 from sdcp.protocol.records import Record, Round
 from sdcp.protocol.session import AWAITING_DRAFTER, SELF_DECODING, Score, Session
@@ -69,6 +69,7 @@ class LiveSession:
         self._log_turn = asyncio.Lock()
         self._changed = Signal()
         self._proposals = 0
+        self._fetching_q = False
         self._decoder: asyncio.Task[None] | None = None
 
     @property
@@ -76,7 +77,8 @@ class LiveSession:
         return not (self.fenced or self.session.closed)
 
     def state(self) -> SessionState:
-        busy = self._model_turn.locked()
+        # A drafter could keep us fetching for ever, and its router would take that for progress.
+        busy = self._model_turn.locked() and not self._fetching_q
         return self.session.state(busy, self._verifier.cost(), self._kv.reference())
 
     def rounds_from(self, start: int) -> Rounds:
@@ -169,8 +171,12 @@ class LiveSession:
         if self.session.contract.rule != Rule.SAMPLING or proposal.q_rows is None:
             return None
         vocab = self._verifier.queue.info.vocab
-        with metrics.stage.labels("fetch_q").time():
-            q = await self._verifier.objects.fetch_q(proposal.q_rows, vocab)
+        self._fetching_q = True
+        try:
+            with metrics.stage.labels("fetch_q").time():
+                q = await self._verifier.objects.fetch_q(proposal.q_rows, vocab)
+        finally:
+            self._fetching_q = False
         q.check(proposal.tokens, vocab)
         return q
 
@@ -216,6 +222,10 @@ class LiveSession:
             raise SessionClosed(str(refusal)) from refusal
         except SessionClosed:
             self.check_not_fenced()
+            raise
+        except Exception as error:
+            if not isinstance(error, Problem):  # a bug: nothing would ever try this pass again
+                await self.fail("the verifier failed, and its log says why")
             raise
         self._kv.speculated(draft)
         logprobs = [Logprobs(**place) for place in result.get("logprobs", ())]
