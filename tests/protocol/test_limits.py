@@ -3,6 +3,7 @@
 from itertools import product
 
 import cbor2
+import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -61,6 +62,8 @@ def test_objects_are_measured_before_they_are_unpacked():
         unpack_tokens(bytes(4 * MAX_TOKENS + 4))
     with pytest.raises(problems.BadProposal, match="up to 64 rows"):
         QRows.from_dense(bytes(4 * (M_LIMIT + 1)), 1)
+    with pytest.raises(problems.TooLarge, match="dense form"):
+        QRows.from_sparse(QRows(2**25, [1], np.array([0]), np.array([1.0])).to_sparse())
 
 
 def test_a_prompt_that_etcd_would_not_take():

@@ -58,3 +58,10 @@ def test_cost_grows_no_faster_than_the_input(larger, monkeypatch):
     calls, memory = (a / b for a, b in zip(cost(*larger), cost(PROMPT, BATCH), strict=True))
     assert 1 < calls <= 10
     assert 1 < memory <= 10
+
+
+def test_a_prompt_token_costs_no_more_in_a_long_prompt(monkeypatch):
+    """The fixed costs of a session would hide a quadratic term from the test above."""
+    monkeypatch.setattr(models, "FREE_ROWS", 10**6)
+    short, middle, long = (cost(length, BATCH)[0] for length in (PROMPT, 5 * PROMPT, 10 * PROMPT))
+    assert (long - middle) / 5 <= 1.5 * (middle - short) / 4
