@@ -3,6 +3,7 @@
 import ssl
 
 import pytest
+import tomli_w
 from aiohttp import web
 from aiohttp.test_utils import RawTestServer
 
@@ -11,7 +12,7 @@ from sdcp.cluster.checks.gateway import check_files
 from sdcp.cluster.checks.report import Report
 from sdcp.cluster.checks.stores import check_store
 from sdcp.cluster.config import Config
-from sdcp.cluster.fleet import Instance
+from sdcp.cluster.fleet import Instance, described_in
 from sdcp.errors import UserError
 from sdcp.protocol.identity import Role
 
@@ -42,6 +43,16 @@ def test_a_machine_need_not_hold_the_operators_key(tmp_path):
     config = Config(routers=[URI], tls=dict.fromkeys(["ca", "cert", "key"], tmp_path / "absent"))
     check_files(report := Report(), Instance("operator", Role.OPERATOR, config))
     assert [finding.level for finding in report.findings] == ["skipped"]
+
+
+def test_an_operator_need_not_hold_a_key_for_etcd(tmp_path):
+    tls = Authority(tmp_path).issue("me", "operator", URI).model_dump(mode="json")
+    etcd = {"endpoints": ["127.0.0.1:2379"], "tls": dict.fromkeys(tls, str(tmp_path / "absent"))}
+    instances = {"me": {"role": "operator", "tls": tls}}
+    file = tmp_path / "cluster.toml"
+    file.write_text(tomli_w.dumps({"routers": [URI], "etcd": etcd, "instances": instances}))
+    check_files(report := Report(), *described_in(file))
+    assert [finding.level for finding in report.findings] == ["ok"]
 
 
 def test_digests_that_differ_are_a_fault():

@@ -85,7 +85,15 @@ def described_in(path: Path) -> list[Instance]:
     """Empty for a file that has no `[instances.NAME]` tables."""
     file = SettingsFile(path)
     configs = instance_configs(file)
-    return [Instance(name, role, configs[name]) for name, role in file.roles.items()]
+    return [Instance(name, role, _usable(role, configs[name])) for name, role in file.roles.items()]
+
+
+def _usable(role: Role, config: Config) -> Config:
+    """An operator also works on machines that must not hold a key for etcd."""
+    etcd_tls = config.mutual_tls().get("etcd")
+    if role == Role.OPERATOR and etcd_tls and not is_readable(etcd_tls.key):
+        return config.model_copy(update={"etcd": None})
+    return config
 
 
 def running_in(home: Home) -> list[Instance]:
