@@ -60,9 +60,9 @@ async def test_a_gateway_refuses_what_is_too_slow_too_large_or_no_text(tmp_path)
         assert await status("PUT", "objects/x", bytes(MAX_OBJECT_BYTES + 1)) == 413
         assert await status("POST", "lookups", cbor2.dumps([[]] * 10**6)) == 413
         assert await status("GET", "objects/%FF") == 400
-        assert await status("GET", "objects/x") == 404
         code, settings = await slow
         assert (code, settings.max_concurrent_streams) == (b"408", MAX_STREAMS_PER_CONNECTION)
+        assert await status("GET", "objects/x") == 404
         assert await warnings() == []
 
 

@@ -95,7 +95,8 @@ class Endpoint:
         body = bytearray()
         try:
             async with asyncio.timeout(self._receive_s):
-                while (event := await receive())["type"] == "http.request":
+                # pyvoy logs a traceback when a future that it is yet to complete was cancelled.
+                while (event := await asyncio.shield(receive()))["type"] == "http.request":
                     body += (chunk := event.get("body", b""))
                     share.arriving_bytes += len(chunk)
                     if len(body) > self._max_body_bytes:

@@ -96,13 +96,15 @@ class LiveCredentials:
 
 
 _live: weakref.WeakValueDictionary[TlsFiles, LiveCredentials] = weakref.WeakValueDictionary()
+_live_lock = threading.Lock()  # the listener's are followed from a thread of its own
 
 
 def follow(tls: TlsFiles) -> LiveCredentials:
     """One for a process, so that its listener and its client agree, and a fault is logged once."""
-    if (live := _live.get(tls)) is None:
-        live = _live[tls] = LiveCredentials(tls)
-    return live
+    with _live_lock:
+        if (live := _live.get(tls)) is None:
+            live = _live[tls] = LiveCredentials(tls)
+        return live
 
 
 class Renewed(Generic[T]):
