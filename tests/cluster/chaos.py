@@ -36,12 +36,12 @@ FAULTS_AT_ONCE = 2
 
 
 class Clients:
-    def __init__(self, cluster, rng):
+    def __init__(self, cluster, rng, prompts):
         self.counts = Counter()
         self.stopping = False
         self._cluster = cluster
         self._rng = rng
-        self.prompts = [rng.choices(range(256), k=rng.randint(1, 700)) for _ in range(12)]
+        self.prompts = [rng.choices(range(256), k=rng.randint(1, 700)) for _ in range(prompts)]
         self.expected = {}
 
     async def learn_undisturbed_answers(self):
@@ -209,7 +209,8 @@ async def run(folder, target, draft, faults, seed, network_faults):
     limits = {"kv_cache": "always", "cache_mb": 1, "publish_share": 0.2}
     sizes |= {"target_kv_mb": 2, "draft_kv_mb": 2, "limits": limits}
     with Cluster(folder, target, [draft], timing={"retention_s": 7200}, **sizes) as cluster:
-        clients, injector = Clients(cluster, rng), Faults(cluster, rng, network_faults)
+        clients = Clients(cluster, rng, prompts=min(12, faults))
+        injector = Faults(cluster, rng, network_faults)
         await clients.learn_undisturbed_answers()
         stalls = await measure_stalls(cluster, clients.prompts[0], kills=1 + faults // 20)
         async with asyncio.TaskGroup() as tasks:

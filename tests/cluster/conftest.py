@@ -2,7 +2,8 @@ from pathlib import Path
 
 import pytest
 
-from tests.cluster.harness import Cluster, build_pair
+from sdcp_models.loading import load
+from tests.cluster.harness import Cluster, build_pair, one_start_at_a_time
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -16,7 +17,11 @@ def pytest_collection_modifyitems(items):
 
 @pytest.fixture(scope="session")
 def llama(tmp_path_factory):
-    return build_pair(tmp_path_factory.mktemp("llama"))
+    pair = build_pair(tmp_path_factory.mktemp("llama"))
+    with one_start_at_a_time():  # or each Triton of the first clusters would compile the kernels
+        for quantize, model in enumerate(pair):
+            load(str(model), kv_mb=1, threads=1, quantize=bool(quantize))
+    return pair
 
 
 @pytest.fixture(scope="session")
