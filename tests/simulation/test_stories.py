@@ -2,8 +2,10 @@
 
 import asyncio
 from collections import Counter
+from dataclasses import replace
 from functools import wraps
 
+import cbor2
 import numpy as np
 import pytest
 
@@ -169,6 +171,23 @@ async def test_a_drafter_cannot_hold_an_answer_with_q_rows_that_never_come(world
     async with asyncio.timeout(30):
         tokens, _ = await ask(world, session_request(world.rng, 10, temperature_milli=1000))
     assert len(tokens) == 10
+
+
+@story(drafters=[GOOD])
+async def test_a_drafter_hands_back_an_assignment_whose_round_cannot_be_followed(world):
+    transport = world.routers[0].gateway._node.transport
+    send = transport.send
+
+    async def with_the_last_round(base_uri, request, timeout_s):
+        if request.path == "assignments":
+            body = cbor2.dumps(cbor2.loads(request.body) | {"round": 2**64 - 1})
+            request = replace(request, body=body)
+        return await send(base_uri, request, timeout_s)
+
+    transport.send = with_the_last_round
+    tokens, _ = await ask(world, session_request(world.rng, 10))
+    assert len(tokens) == 10
+    assert world.referee.assignments[0].round == 2**64 - 1
 
 
 @story()

@@ -118,6 +118,8 @@ class Job:
         return not is_saturated(cost) and model.beats(pass_s(cost, 0), contract.m_max)
 
     async def _play_round(self) -> bool:
+        if self._round >= self._contract.max_new:  # every round commits a token
+            raise Conflict("the session has had more rounds than its contract has room for")
         draft = await self._draft()
         try:
             verdict = await self._propose(draft)
