@@ -329,12 +329,11 @@ def capped(cluster):
 
 async def run(cluster, messages, seed, at_once=2):
     kinds = [name for name in vars(Fuzzer) if name.startswith("fuzz_")]
-    statuses, longest_s = defaultdict(Counter), 0.0
+    statuses, slowest = defaultdict(Counter), {}
     numbers, stopping = iter(track(range(messages), "Fuzzing")), asyncio.Event()
     members = cluster.members()
 
     async def fuzz(fuzzer):
-        nonlocal longest_s
         for number in numbers:
             fuzzer.rng = random.Random(f"{seed} {number}")
             kind, started = kinds[number % len(kinds)], time.monotonic()
@@ -344,8 +343,9 @@ async def run(cluster, messages, seed, at_once=2):
             except Exception as error:
                 error.add_note(f"Message {number} of seed {seed}, from {kind}")
                 raise
-            statuses[kind.removeprefix("fuzz_")][status] += 1
-            longest_s = max(longest_s, time.monotonic() - started)
+            name, took_s = kind.removeprefix("fuzz_"), round(time.monotonic() - started, 2)
+            statuses[name][status] += 1
+            slowest[name] = max(slowest.get(name, (0, 0)), (took_s, number))
         for session in fuzzer.victims.values():
             await session.as_router("DELETE")
 
@@ -378,7 +378,7 @@ async def run(cluster, messages, seed, at_once=2):
     return {
         "statuses": {kind: dict(sorted(counts.items())) for kind, counts in statuses.items()},
         "undisturbed answers": watching.result(),
-        "slowest, s": round(longest_s, 2),
+        "slowest": {name: "{} s, message {}".format(*worst) for name, worst in slowest.items()},
         "peak growth, MB": peaks,
     }
 
