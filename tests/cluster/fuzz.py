@@ -30,6 +30,7 @@ from tests.cluster.harness import Cluster, Refused, build_pair, eventually, peak
 from tests.cluster.mutations import JSON_PIECES, TEXTS, mutated_bytes, mutated_cbor, mutated_json
 
 DEADLINE_S = 30
+API_DEADLINE_S = 120  # a request that is still valid may ask for a whole context of tokens
 SPARE_MEMORY = 256 << 20
 PROMPT = [10, 20, 30]
 QUERIES = [*TEXTS, "0", "1", "-1", "1e3", "٣", "9" * 19, "9" * 30]
@@ -338,7 +339,7 @@ async def run(cluster, messages, seed, at_once=2):
             fuzzer.rng = random.Random(f"{seed} {number}")
             kind, started = kinds[number % len(kinds)], time.monotonic()
             try:
-                async with asyncio.timeout(DEADLINE_S):
+                async with asyncio.timeout(API_DEADLINE_S if kind == "fuzz_api" else DEADLINE_S):
                     status = await getattr(fuzzer, kind)()
             except Exception as error:
                 error.add_note(f"Message {number} of seed {seed}, from {kind}")
