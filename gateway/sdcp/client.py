@@ -30,8 +30,8 @@ from sdcp.protocol.messages import (
     Verdict,
 )
 from sdcp.protocol.problems import BadContract, Problem, StaleBase
-from sdcp.roles.common.peers import DrafterClient, RouterClient, Routers, VerifierClient
-from sdcp.roles.common.resources import Call, Resource, Resources
+from sdcp.roles.rpc.peers import DrafterClient, RouterClient, Routers, VerifierClient
+from sdcp.roles.rpc.resources import Call, Resource, Resources
 
 __all__ = [
     "Action",

@@ -12,7 +12,7 @@ from sdcp.protocol.identity import to_base64url
 from sdcp.protocol.messages import Sampling
 from sdcp.protocol.problems import StaleEpoch
 from sdcp.protocol.records import PolicyChange, Round
-from sdcp.roles.common.peers import VerifierClient
+from sdcp.roles.rpc.peers import VerifierClient
 from tests import tiny_models
 from tests.cluster import chaos, soak
 from tests.cluster.harness import eventually

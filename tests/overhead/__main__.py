@@ -20,8 +20,8 @@ from sdcp.ports import Request
 from sdcp.protocol import codec
 from sdcp.protocol.messages import Assignment, Contract, Proposal, SessionOpen, Status
 from sdcp.protocol.problems import Problem
-from sdcp.roles.common.commit_log import CommitLogs
-from sdcp.roles.common.peers import VerifierClient
+from sdcp.roles.commit_log import CommitLogs
+from sdcp.roles.rpc.peers import VerifierClient
 from tests.cluster.harness import Cluster, build_pair, eventually, free_port
 
 DRAFTER = "https://drafter.invalid"

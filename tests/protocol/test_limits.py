@@ -15,7 +15,7 @@ from sdcp.protocol.messages import M_LIMIT, Sampling, SessionOpen
 from sdcp.protocol.q_rows import QRows
 from sdcp.protocol.records import Fence, Opening
 from sdcp.protocol.session import check_prompt
-from sdcp.roles.common.commit_log import CommitLogs
+from sdcp.roles.commit_log import CommitLogs
 from tests.protocol import samples
 from tests.protocol.test_codec import OPEN
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from sdcp.roles.common.kv_budget import KvBudget
+from sdcp.roles.scheduling.kv_budget import KvBudget
 
 
 @pytest.mark.parametrize(("shared_pages", "running"), [(0, "a"), (45, "abc"), (60, "abcd")])

@@ -3,8 +3,8 @@
 import asyncio
 from types import SimpleNamespace
 
-from sdcp.roles.common.page_loader import PageLoader
-from sdcp.roles.common.pass_times import PassTimes
+from sdcp.roles.caching.page_loader import PageLoader
+from sdcp.roles.scheduling.pass_times import PassTimes
 from sdcp.tuning import Limits
 
 

@@ -1,6 +1,6 @@
 import pytest
 
-from sdcp.roles.common.pass_times import PassTimes
+from sdcp.roles.scheduling.pass_times import PassTimes
 
 
 def test_the_floor_and_the_cost_of_a_row_survive_an_outlier():

@@ -103,7 +103,7 @@ async def test_a_slow_store_is_given_up_and_later_tried_again(world):
     await restart_caches(world)
     world.cache.bucket.delay_s = 0.25
     for machine in world.verifiers:
-        machine.gateway.queue.times.record(1000, 1)  # computing is quick
+        machine.gateway.scheduler.times.record(1000, 1)  # computing is quick
     assert 0 < await cached_tokens(world) < CACHED
     await restart_caches(world)
     assert await cached_tokens(world) == 0
@@ -169,7 +169,7 @@ async def test_publishing_keeps_to_its_share_while_an_answer_runs(world):
 @story(drafters=[])
 async def test_a_page_sealed_without_the_secret_is_refused(world):
     await cached_tokens(world)
-    info, stored = world.verifiers[0].gateway.queue.info, world.cache.bucket.objects
+    info, stored = world.verifiers[0].gateway.scheduler.info, world.cache.bucket.objects
     for page in world.verifiers[0].server.pages:
         name = world.verifiers[0].gateway.stored.reference(page).rpartition("/")[2]
         stored[name] = Seal(b"", info.model, info.kv_format).close(page, bytes(PAGE_TOKENS))

@@ -19,10 +19,10 @@ from sdcp.protocol.identity import Peer
 from sdcp.protocol.messages import Action, Verdict
 from sdcp.protocol.problems import Problem
 from sdcp.protocol.q_rows import QRows
-from sdcp.roles.common.node import now
-from sdcp.roles.common.peers import VerifierClient
 from sdcp.roles.drafter.job import Job
+from sdcp.roles.node import now
 from sdcp.roles.router import registry
+from sdcp.roles.rpc.peers import VerifierClient
 from sdcp.roles.verifier import live_session
 from tests.simulation.loop import Process
 from tests.simulation.models import TARGET, TOKENIZER, VOCAB

@@ -13,7 +13,7 @@ import pytest
 from sdcp.protocol import codec
 from sdcp.protocol.identity import Role
 from sdcp.protocol.records import Stored
-from sdcp.roles.common.peers import Client, Routers, VerifierClient
+from sdcp.roles.rpc.peers import Client, Routers, VerifierClient
 from tests.simulation.scenario import session_request, simulate
 from tests.simulation.test_stories import ask
 from tests.simulation.world import World

@@ -10,8 +10,7 @@ import pytest
 from sdcp.protocol.pages import Seal
 from sdcp.protocol.records import PolicyChange
 from sdcp.protocol.session import Session
-from sdcp.roles.common.commit_log import LogWriter
-from sdcp.roles.common.kv_cursor import KvCursor
+from sdcp.roles.commit_log import LogWriter
 from sdcp.roles.verifier.live_session import LiveSession
 from tests.simulation import scenario
 from tests.simulation.referee import Violation
@@ -77,7 +76,7 @@ def replay_draws_again(monkeypatch):
             return await verify(self, proposal, sender)
         prefix = self.session.opening.prompt + self.session.output[: replay.committed - 1]
         twin = LiveSession(self._verifier, self.session, self.writer, False, None, None)
-        twin._kv = KvCursor(self._verifier, "", prefix)
+        twin._kv._tokens = prefix
         token = (await twin._score(replay.round, self.session.sampling(replay.round))).token
         return replay.model_copy(update={"emitted": [*replay.emitted[:-1], token]})
 

@@ -14,8 +14,8 @@ from sdcp.protocol.messages import Action, Options, Sampling
 from sdcp.protocol.problems import BadContract, NotFound, Overloaded, QUnavailable, Unavailable
 from sdcp.protocol.q_rows import QRows
 from sdcp.protocol.records import Fence, Opening, Round
-from sdcp.roles.common.commit_log import CommitLogs
-from sdcp.roles.common.model_queue import MAX_TRANSFER_BYTES
+from sdcp.roles.commit_log import CommitLogs
+from sdcp.roles.scheduling.scheduler import MAX_TRANSFER_BYTES
 from sdcp.tuning import Limits
 from tests.simulation.models import greedy
 from tests.simulation.scenario import is_idle, reading, session_request
@@ -192,7 +192,7 @@ async def test_a_drafter_hands_back_an_assignment_whose_round_cannot_be_followed
 
 @story()
 async def test_large_q_rows_go_to_the_model_in_separate_passes(world):
-    queue, sizes = world.verifiers[0].gateway.queue, []
+    queue, sizes = world.verifiers[0].gateway.scheduler, []
     entries = MAX_TRANSFER_BYTES // 8 // 2
     q = QRows(entries, [entries], np.zeros(entries, np.int32), np.zeros(entries, np.float32))
 
@@ -208,7 +208,7 @@ async def test_large_q_rows_go_to_the_model_in_separate_passes(world):
 
 @story(drafters=[])
 async def test_a_bug_in_a_pass_ends_its_answer(world):
-    world.verifiers[0].gateway.queue.call = None
+    world.verifiers[0].gateway.scheduler.call = None
     logged = []
     world.loop.fail = logged.append
     async with asyncio.timeout(30):
@@ -353,7 +353,7 @@ async def test_an_idle_verifier_without_etcd_attracts_no_session(world):
 
 @story()
 async def test_a_garbled_reply_from_the_model_hangs_nothing(world):
-    model = world.verifiers[0].gateway.queue._model
+    model = world.verifiers[0].gateway.scheduler._model
 
     async def garble_once():
         async def no_results(_):

@@ -5,11 +5,11 @@ from random import Random
 
 from sdcp.protocol.identity import Peer, Role
 from sdcp.roles.cache.service import Cache
-from sdcp.roles.common.commit_log import CommitLogs
-from sdcp.roles.common.node import Node
-from sdcp.roles.common.peers import Routers
+from sdcp.roles.commit_log import CommitLogs
 from sdcp.roles.drafter.service import Drafter
+from sdcp.roles.node import Node
 from sdcp.roles.router.service import Router
+from sdcp.roles.rpc.peers import Routers
 from sdcp.roles.verifier.service import Verifier
 from sdcp.tuning import Limits, Timing
 from tests.simulation.bucket import SimulatedBucket

@@ -12,7 +12,7 @@ from sdcp.protocol.extensions import Location
 from sdcp.protocol.identity import parse_session_id, to_base64url
 from sdcp.protocol.messages import Action
 from sdcp.protocol.session import Session
-from sdcp.roles.common.commit_log import History
+from sdcp.roles.commit_log import History
 
 app = typer.Typer(help="List, show and cancel sessions.")
 

@@ -15,10 +15,10 @@ from sdcp.cluster.home import Home
 from sdcp.ports import Gateway, Model, Monitored, ObjectStore
 from sdcp.protocol.identity import Role
 from sdcp.roles.cache.service import Cache
-from sdcp.roles.common.commit_log import CommitLogs
-from sdcp.roles.common.node import Node
+from sdcp.roles.commit_log import CommitLogs
 from sdcp.roles.drafter.lookup import LookupModel
 from sdcp.roles.drafter.service import Drafter
+from sdcp.roles.node import Node
 from sdcp.roles.router.service import Router
 from sdcp.roles.verifier.service import Verifier
 

@@ -17,8 +17,8 @@ from sdcp.cluster.home import Member
 from sdcp.protocol.extensions import Usage
 from sdcp.protocol.identity import Role
 from sdcp.protocol.problems import Problem
-from sdcp.roles.common.commit_log import CommitLogs, template_of
-from sdcp.roles.common.peers import Client, RouterClient, Routers
+from sdcp.roles.commit_log import CommitLogs, template_of
+from sdcp.roles.rpc.peers import Client, RouterClient, Routers
 
 
 class Console:

@@ -11,7 +11,7 @@ from sdcp.frontend.requests import Profile
 from sdcp.frontend.terms import Terms
 from sdcp.frontend.text import Spelling
 from sdcp.protocol.problems import SessionClosed
-from sdcp.roles.common.peers import Routers
+from sdcp.roles.rpc.peers import Routers
 
 
 class Answer:

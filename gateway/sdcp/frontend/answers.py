@@ -22,8 +22,8 @@ from sdcp.protocol.extensions import SessionRequest
 from sdcp.protocol.identity import SESSION_ID_BYTES, parse_session_id
 from sdcp.protocol.messages import StatusRole
 from sdcp.protocol.problems import NotFound
-from sdcp.roles.common.node import Node, now
-from sdcp.roles.common.peers import Routers
+from sdcp.roles.node import Node, now
+from sdcp.roles.rpc.peers import Routers
 
 Request = ChatRequest | CompletionRequest
 

@@ -19,7 +19,7 @@ from sdcp.frontend.dashboard.routes import OVERVIEW, Dashboard
 from sdcp.frontend.events import Position, events
 from sdcp.frontend.requests import ChatRequest, CompletionRequest, Profile
 from sdcp.protocol.problems import Problem
-from sdcp.roles.common.node import Node
+from sdcp.roles.node import Node
 
 MAX_BODY_BYTES = 4 << 20
 

@@ -10,8 +10,8 @@ from sdcp.protocol.digests import extend_digest, prompt_digest
 from sdcp.protocol.extensions import Location, SessionRequest
 from sdcp.protocol.messages import Output
 from sdcp.protocol.problems import Overloaded, Problem, Unavailable
-from sdcp.roles.common.node import Node, Signal, backoff, now
-from sdcp.roles.common.peers import Routers, VerifierClient
+from sdcp.roles.node import Node, Signal, backoff, now
+from sdcp.roles.rpc.peers import Routers, VerifierClient
 
 T = TypeVar("T")
 

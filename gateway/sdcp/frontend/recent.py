@@ -6,7 +6,7 @@ from typing import Any
 
 from sdcp.frontend.access import ANYONE
 from sdcp.frontend.terms import Terms
-from sdcp.roles.common.node import now
+from sdcp.roles.node import now
 
 MOST_FOR_A_KEY = 20
 

@@ -69,6 +69,7 @@ Tokens = Annotated[list[Annotated[int, Field(ge=0, lt=2**64)]], Field(fail_fast=
 Hash32 = Annotated[bytes, Field(min_length=32, max_length=32)]
 Bytes16 = Annotated[bytes, Field(min_length=16, max_length=16)]
 Uri = Annotated[str, Field(max_length=2048)]
+Features = Annotated[list[Annotated[str, Field(max_length=64)]], Field(max_length=64)]
 ActionCode = Annotated[Uint, AfterValidator(_action)]
 Rung = Annotated[Uint, AfterValidator(_rung)]
 
@@ -201,6 +202,7 @@ class Status(Message):
     context: Uint | None = None
     boot_id: Bytes16 | None = None
     capacity: Positive | None = None
+    features: Features | None = None
 
 
 class Proposal(Message):

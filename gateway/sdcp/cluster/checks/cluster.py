@@ -14,8 +14,8 @@ from sdcp.errors import UserError
 from sdcp.protocol.identity import Role
 from sdcp.protocol.messages import StatusRole
 from sdcp.protocol.problems import Forbidden, Problem
-from sdcp.roles.common.commit_log import root_of
-from sdcp.roles.common.peers import RouterClient
+from sdcp.roles.commit_log import root_of
+from sdcp.roles.rpc.peers import RouterClient
 
 
 async def check_cluster(instances: Sequence[Instance], caller: Config | None) -> Report:

@@ -20,7 +20,7 @@ from sdcp.cluster.fleet import Instance
 from sdcp.errors import UserError
 from sdcp.protocol.identity import Role
 from sdcp.protocol.problems import Forbidden, Problem
-from sdcp.roles.common.peers import Client
+from sdcp.roles.rpc.peers import Client
 
 
 def check_files(report: Report, instance: Instance) -> None:

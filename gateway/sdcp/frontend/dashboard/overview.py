@@ -13,8 +13,8 @@ from sdcp.frontend.dashboard.payoff import judge
 from sdcp.protocol.activity import Activity
 from sdcp.protocol.messages import Status, StatusRole
 from sdcp.protocol.problems import Problem
-from sdcp.roles.common.node import Node, now
-from sdcp.roles.common.peers import RouterClient, VerifierClient
+from sdcp.roles.node import Node, now
+from sdcp.roles.rpc.peers import RouterClient, VerifierClient
 
 Json = dict[str, Any]
 

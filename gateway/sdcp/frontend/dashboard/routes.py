@@ -15,7 +15,7 @@ from sdcp.frontend.answers import Answers
 from sdcp.frontend.api_errors import ApiError
 from sdcp.frontend.dashboard.overview import Overview
 from sdcp.frontend.dashboard.timelines import Timelines
-from sdcp.roles.common.node import Node
+from sdcp.roles.node import Node
 
 PAGE = "/dashboard"
 OVERVIEW = f"{PAGE}/data/cluster"

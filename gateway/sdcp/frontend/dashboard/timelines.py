@@ -10,8 +10,8 @@ from sdcp.frontend.terms import id_prefix
 from sdcp.protocol.extensions import Location
 from sdcp.protocol.messages import Action
 from sdcp.protocol.problems import NotFound, Problem
-from sdcp.roles.common.node import Node
-from sdcp.roles.common.peers import VerifierClient
+from sdcp.roles.node import Node
+from sdcp.roles.rpc.peers import VerifierClient
 
 _MOST_FOLLOWED = 256
 

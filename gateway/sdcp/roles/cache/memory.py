@@ -4,7 +4,7 @@ from collections import OrderedDict, deque
 from dataclasses import dataclass
 
 from sdcp.protocol.problems import Overloaded, TooLarge
-from sdcp.roles.common.node import now
+from sdcp.roles.node import now
 
 _OVERHEAD_BYTES = 512  # so that the budget bounds the number of objects too
 _REMEMBERED_READS = 4096

@@ -11,8 +11,8 @@ from sdcp.protocol.problems import Forbidden, NotFound, Unavailable
 from sdcp.protocol.q_rows import DENSE_MEDIA_TYPE, SPARSE_MEDIA_TYPE, QRows
 from sdcp.roles.cache.memory import Leased, Memory
 from sdcp.roles.cache.shelf import PAGE_NAME, Shelf
-from sdcp.roles.common.node import Node, now
-from sdcp.roles.common.resources import Call, Resource, Resources
+from sdcp.roles.node import Node, now
+from sdcp.roles.rpc.resources import Call, Resource, Resources
 
 _MEMORY, _STORE = 2, 3
 

@@ -2,9 +2,9 @@
 
 from collections import defaultdict, deque
 
-from sdcp.protocol.draft_length import Acceptance, RoundModel, pass_s
 from sdcp.protocol.messages import Cost
-from sdcp.roles.common.node import now
+from sdcp.roles.draft_length import Acceptance, RoundModel, pass_s
+from sdcp.roles.node import now
 
 # Measurements that stop a drafter from working are never corrected, so they are forgotten.
 _MEMORY_S = 30

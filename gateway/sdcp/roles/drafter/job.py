@@ -3,16 +3,11 @@
 import asyncio
 import logging
 from contextlib import nullcontext
-from dataclasses import dataclass
-from typing import Any
 
 from sdcp import metrics
 from sdcp.ports import NoAnswer
 from sdcp.protocol.digests import extend_digest, prompt_digest
-from sdcp.protocol.draft_length import is_saturated, pass_s
-from sdcp.protocol.draws import noise_keys, noise_seed
-from sdcp.protocol.messages import Action, Assignment, Event, Proposal, Rule, Sampling, Verdict
-from sdcp.protocol.pages import scope_of
+from sdcp.protocol.messages import Action, Assignment, Event, Proposal, Sampling, Verdict
 from sdcp.protocol.problems import (
     Conflict,
     Limit,
@@ -23,23 +18,18 @@ from sdcp.protocol.problems import (
     StaleBase,
     StaleEpoch,
 )
-from sdcp.protocol.q_rows import SPARSE_MEDIA_TYPE, QRows
-from sdcp.roles.common.instance import Instance
-from sdcp.roles.common.kv_cursor import KvCursor, model_sampling
-from sdcp.roles.common.node import about, backoff, now
-from sdcp.roles.common.peers import VerifierClient
+from sdcp.protocol.q_rows import SPARSE_MEDIA_TYPE
+from sdcp.roles.draft_length import is_saturated, pass_s
+from sdcp.roles.drafter.draft_sequence import Draft, DraftSequence
 from sdcp.roles.drafter.experience import Experience
 from sdcp.roles.drafter.lookup import LookupIndex
+from sdcp.roles.instance import Instance
+from sdcp.roles.node import about, backoff, now
+from sdcp.roles.rpc.peers import VerifierClient
 
 log = logging.getLogger(__name__)
 
 _REPUBLISH_TRIES = 3
-
-
-@dataclass(frozen=True, slots=True)
-class _Draft:
-    tokens: list[int]
-    q: QRows | None
 
 
 class Progress:
@@ -48,7 +38,7 @@ class Progress:
     def __init__(
         self, drafter: Instance, experience: Experience, assignment: Assignment, prompt: list[int]
     ) -> None:
-        self.kv = KvCursor(drafter, scope_of(assignment.contract, assignment.session), prompt)
+        self.kv = DraftSequence(drafter, assignment, prompt)
         self.lookup = LookupIndex(prompt)
         self.committed = 0
         self.digest = prompt_digest(assignment.contract, prompt)
@@ -138,7 +128,7 @@ class Job:
         return verdict.action in (Action.CONTINUE, Action.REDUCE)
 
     def _adopt(self, tokens: list[int]) -> None:
-        if max(tokens, default=0) >= self._drafter.queue.info.vocab:
+        if max(tokens, default=0) >= self._drafter.scheduler.info.vocab:
             raise Conflict("the verifier committed a token outside the vocabulary")
         self.progress.extend(tokens)
 
@@ -153,37 +143,29 @@ class Job:
         if progress.digest != digest:
             raise Conflict("the output does not match the verifier's digest")
 
-    async def _draft(self) -> _Draft:
+    async def _draft(self) -> Draft:
         progress, contract, experience = self.progress, self._contract, self._experience
-        room = self._drafter.queue.info.context - len(progress.kv)
+        room = self._drafter.scheduler.info.context - len(progress.kv)
         if room < 1:
             raise Conflict("the session has outgrown the draft model's context")
         # The verifier adds a token of its own, so the last one needs no draft.
         wanted = contract.max_new - progress.committed - 1
         limit = max(1, min(contract.m_max, self._m_cap, room, wanted))
         model = experience.round_model(progress.acceptance.alpha, self._cost)
-        if self._drafter.queue.info.runs_ahead:  # it makes all m passes, so stopping saves nothing
+        if (
+            self._drafter.scheduler.info.runs_ahead
+        ):  # it makes all m passes, so stopping saves nothing
             m, floors = model.best_m(limit), list[float]()
         else:
             floors = model.confidence_floors(limit)
             m = len(floors) + 1
-        call: dict[str, Any] = {"op": "draft", "m": m, "stop": contract.stop, "sampling": None}
-        call |= {"confidence_floors": floors, "hint": progress.lookup.guess()}
-        if contract.rule != Rule.GREEDY:
-            call["sampling"] = model_sampling(self._sampling)
-        if contract.rule == Rule.SAMPLING:
-            call["draws"] = [self._node.rng.random() for _ in range(m)]
-        elif contract.rule == Rule.SHARED_NOISE:
-            call["noise_keys"] = noise_keys(noise_seed(contract), progress.committed + 1, m)
         started = now()
-        result = await progress.kv.call(call)
-        tokens = result.fields["tokens"]
-        progress.kv.speculated(tokens[:-1])
+        draft = await progress.kv.draft(m, self._sampling, floors, progress.lookup.guess())
         metrics.stage.labels("draft").observe(now() - started)
-        experience.record_drafting(self._cost, now() - started, len(tokens))
-        return _Draft(tokens, result.q)
+        experience.record_drafting(self._cost, now() - started, len(draft.tokens))
+        return draft
 
-    async def _propose(self, draft: _Draft) -> Verdict:
+    async def _propose(self, draft: Draft) -> Verdict:
         """Every retry sends the tokens that were sampled: sampling anew could bias the output."""
         tries_left = _REPUBLISH_TRIES
         while True:
@@ -195,9 +177,9 @@ class Job:
             except Limit:
                 if len(draft.tokens) == 1:
                     raise
-                draft = _Draft(draft.tokens[:1], draft.q and draft.q.head(1))
+                draft = Draft(draft.tokens[:1], draft.q and draft.q.head(1))
 
-    async def _publish_and_send(self, draft: _Draft) -> Verdict:
+    async def _publish_and_send(self, draft: Draft) -> Verdict:
         started = now()
         objects, q = self._drafter.objects, draft.q
         async with (

@@ -18,11 +18,11 @@ from sdcp.protocol.problems import (
     Unavailable,
 )
 from sdcp.protocol.session import check_prompt
-from sdcp.roles.common.instance import Instance
-from sdcp.roles.common.node import Node
-from sdcp.roles.common.resources import Call, Resource, Resources
 from sdcp.roles.drafter.experience import Experience
 from sdcp.roles.drafter.job import Job, Progress
+from sdcp.roles.instance import Instance
+from sdcp.roles.node import Node
+from sdcp.roles.rpc.resources import Call, Resource, Resources
 
 
 @dataclass(frozen=True, slots=True)
@@ -108,7 +108,7 @@ class Drafter(Instance):
             raise Forbidden("the verifier is neither configured nor registered with a router")
 
     def _check_contract(self, assignment: Assignment, prompt: list[int]) -> None:
-        contract, info = assignment.contract, self.queue.info
+        contract, info = assignment.contract, self.scheduler.info
         if contract.tokenizer != info.tokenizer:
             raise BadContract("the tokenizer digest is not this drafter's tokenizer")
         if contract.drafters and info.model not in contract.drafters:

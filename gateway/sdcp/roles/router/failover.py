@@ -11,11 +11,11 @@ from sdcp.ports import NoAnswer
 from sdcp.protocol.messages import Resume, SessionOpen, SessionState
 from sdcp.protocol.problems import NotFound, Problem, StaleEpoch, Unavailable
 from sdcp.protocol.session import Session
-from sdcp.roles.common.node import Node, about
-from sdcp.roles.common.objects import Objects
-from sdcp.roles.common.peers import VerifierClient
+from sdcp.roles.caching.objects import Objects
+from sdcp.roles.node import Node, about
 from sdcp.roles.router.placements import Outdated, Placement, Placements, Tracked
 from sdcp.roles.router.registry import Registry
+from sdcp.roles.rpc.peers import VerifierClient
 
 log = logging.getLogger(__name__)
 

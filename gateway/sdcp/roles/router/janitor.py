@@ -1,8 +1,8 @@
 """Keeps the store from growing: retention of ended sessions, and compaction of history."""
 
 from sdcp.ports import Holds
-from sdcp.roles.common.commit_log import CommitLogs
-from sdcp.roles.common.node import Node, now
+from sdcp.roles.commit_log import CommitLogs
+from sdcp.roles.node import Node, now
 from sdcp.roles.router.placements import Placements
 
 

@@ -16,8 +16,8 @@ from sdcp.protocol.identity import parse_session_id, to_base64url
 from sdcp.protocol.messages import ActionCode, Bytes16, Uint, Uri
 from sdcp.protocol.problems import NotFound, Unavailable
 from sdcp.protocol.records import Fence, Opening, Stored
-from sdcp.roles.common.commit_log import CommitLogs
-from sdcp.roles.common.node import now
+from sdcp.roles.commit_log import CommitLogs
+from sdcp.roles.node import now
 
 
 class Placement(Stored):

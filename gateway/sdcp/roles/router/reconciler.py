@@ -10,7 +10,6 @@ from contextlib import nullcontext, suppress
 from sdcp import metrics
 from sdcp.ports import NoAnswer
 from sdcp.protocol.activity import Alone
-from sdcp.protocol.draft_length import is_saturated
 from sdcp.protocol.messages import CLOSED, Action, Assignment, SessionState, Status
 from sdcp.protocol.problems import (
     Conflict,
@@ -21,12 +20,13 @@ from sdcp.protocol.problems import (
     Unavailable,
 )
 from sdcp.protocol.session import ACTIVE, SELF_DECODING
-from sdcp.roles.common.node import Node, about, now
-from sdcp.roles.common.objects import Objects
-from sdcp.roles.common.peers import DrafterClient, VerifierClient
+from sdcp.roles.caching.objects import Objects
+from sdcp.roles.draft_length import is_saturated
+from sdcp.roles.node import Node, about, now
 from sdcp.roles.router.failover import Failover
 from sdcp.roles.router.placements import Outdated, Placement, Placements, Tracked
 from sdcp.roles.router.registry import Registry
+from sdcp.roles.rpc.peers import DrafterClient, VerifierClient
 
 log = logging.getLogger(__name__)
 

@@ -11,7 +11,7 @@ from sdcp.protocol import codec
 from sdcp.protocol.identity import to_base64url
 from sdcp.protocol.messages import Contract, Status, StatusRole
 from sdcp.protocol.records import Opening, Stored
-from sdcp.roles.common.node import Node, now
+from sdcp.roles.node import Node, now
 from sdcp.roles.router.affinity import Affinity
 
 log = logging.getLogger(__name__)

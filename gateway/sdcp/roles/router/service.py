@@ -19,16 +19,16 @@ from sdcp.protocol.problems import (
     Unavailable,
 )
 from sdcp.protocol.records import Opening
-from sdcp.roles.common.caches import Caches
-from sdcp.roles.common.commit_log import CommitLogs
-from sdcp.roles.common.node import Node
-from sdcp.roles.common.objects import Objects
-from sdcp.roles.common.resources import Call, Resource, Resources
+from sdcp.roles.caching.caches import Caches
+from sdcp.roles.caching.objects import Objects
+from sdcp.roles.commit_log import CommitLogs
+from sdcp.roles.node import Node
 from sdcp.roles.router.failover import Failover
 from sdcp.roles.router.janitor import Janitor
 from sdcp.roles.router.placements import Outdated, Placement, Placements
 from sdcp.roles.router.reconciler import Reconciler
 from sdcp.roles.router.registry import Registry, load
+from sdcp.roles.rpc.resources import Call, Resource, Resources
 
 _PATROLS_PER_CHECK = 5
 _POLICY_ATTEMPTS = 10

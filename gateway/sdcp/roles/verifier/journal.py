@@ -9,7 +9,7 @@ from sdcp import metrics
 from sdcp.protocol.activity import MAX_ROUNDS, Alone, RoundSummary
 from sdcp.protocol.messages import Action
 from sdcp.protocol.records import Record, Round
-from sdcp.roles.common.node import now
+from sdcp.roles.node import now
 
 
 @dataclass(frozen=True, slots=True)

@@ -3,16 +3,13 @@
 import asyncio
 import logging
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from sdcp import metrics
 from sdcp.ports import NoAnswer
 from sdcp.protocol.activity import Alone, Rounds
-from sdcp.protocol.draft_length import pass_s
-from sdcp.protocol.draws import noise_keys, noise_seed, round_draws
 from sdcp.protocol.messages import (
     Action,
-    Logprobs,
     Output,
     Policy,
     Proposal,
@@ -21,18 +18,18 @@ from sdcp.protocol.messages import (
     SessionState,
     Verdict,
 )
-from sdcp.protocol.pages import scope_of
 from sdcp.protocol.problems import Overloaded, Problem, SessionClosed, StaleEpoch
 from sdcp.protocol.q_rows import QRows
 from sdcp.protocol.records import Record, Round
 from sdcp.protocol.session import AWAITING_DRAFTER, SELF_DECODING, Score, Session
-from sdcp.roles.common.commit_log import LogWriter
-from sdcp.roles.common.instance import Instance
-from sdcp.roles.common.kv_cursor import KvCursor, model_sampling
-from sdcp.roles.common.model_queue import ModelRefused
-from sdcp.roles.common.node import Signal, about, now
+from sdcp.roles.commit_log import LogWriter
+from sdcp.roles.draft_length import pass_s
+from sdcp.roles.instance import Instance
+from sdcp.roles.node import Signal, about, now
+from sdcp.roles.scheduling.scheduler import ModelRefused
 from sdcp.roles.verifier.counting import count_round
 from sdcp.roles.verifier.journal import Journal
+from sdcp.roles.verifier.target_sequence import TargetSequence
 
 log = logging.getLogger(__name__)
 R = TypeVar("R", bound=Record)
@@ -63,8 +60,7 @@ class LiveSession:
         self._on_end = on_end
         self._verifier = verifier
         self._node = verifier.node
-        scope = scope_of(session.contract, session.id)
-        self._kv = KvCursor(verifier, scope, session.opening.prompt + session.output, referred)
+        self._kv = TargetSequence(verifier, session, referred)
         self._model_turn = asyncio.Lock()
         self._log_turn = asyncio.Lock()
         self._changed = Signal()
@@ -146,7 +142,7 @@ class LiveSession:
 
     def _admit(self, proposal: Proposal, sender: str) -> Verdict | None:
         self.check_not_fenced()
-        return self.session.admit(proposal, sender, self._verifier.queue.info.vocab)
+        return self.session.admit(proposal, sender, self._verifier.scheduler.info.vocab)
 
     async def _prefill(self) -> None:
         async with self._model_turn:
@@ -170,7 +166,7 @@ class LiveSession:
         """Before any draw: giving up on a round after seeing its outcome would bias the output."""
         if self.session.contract.rule != Rule.SAMPLING or proposal.q_rows is None:
             return None
-        vocab = self._verifier.queue.info.vocab
+        vocab = self._verifier.scheduler.info.vocab
         self._fetching_q = True
         try:
             with metrics.stage.labels("fetch_q").time():
@@ -203,20 +199,8 @@ class LiveSession:
     async def _score(
         self, round_: int, sampling: Sampling, draft: Sequence[int] = (), q: QRows | None = None
     ) -> Score:
-        opening, rule = self.session.opening, self.session.contract.rule
-        call: dict[str, Any] = {"op": "verify", "draft": draft, "rule": rule}
-        call |= {"sampling": model_sampling(sampling), "logprobs": opening.options.logprobs}
-        if rule == Rule.SAMPLING:
-            unseeded = self._node.rng.random
-            draws = round_draws(sampling.seed, self.session.id, round_, len(draft), unseeded)
-            call |= {"accept_draws": draws.acceptance, "token_draws": draws.token}
-            call["q_lengths"] = q.lengths if q else []
-        elif rule == Rule.SHARED_NOISE:
-            # By the cursor, which is ahead of the log while a self-decoded token is appended.
-            first = len(self._kv) - len(opening.prompt) + 1
-            call["noise_keys"] = noise_keys(noise_seed(opening.contract), first, len(draft) + 1)
         try:
-            result = (await self._kv.call(call, q)).fields
+            return await self._kv.score(round_, sampling, draft, q)
         except ModelRefused as refusal:
             await self.fail(f"the target model failed: {refusal}")
             raise SessionClosed(str(refusal)) from refusal
@@ -227,10 +211,6 @@ class LiveSession:
             if not isinstance(error, Problem):  # a bug: nothing would ever try this pass again
                 await self.fail("the verifier failed, and its log says why")
             raise
-        self._kv.speculated(draft)
-        logprobs = [Logprobs(**place) for place in result.get("logprobs", ())]
-        cached = self._kv.cached_tokens if round_ == 1 else None
-        return Score(result["accepted"], result["token"], logprobs or None, cached or None)
 
     # Self-decoding
 
@@ -291,7 +271,7 @@ class LiveSession:
         self._changed.notify()
         if isinstance(record, Round):
             count_round(record)
-            cost, times = self._verifier.measured_cost(), self._verifier.queue.times
+            cost, times = self._verifier.measured_cost(), self._verifier.scheduler.times
             self._journal.add(record, pass_s(cost, 0), not times.has_timed(max(1, cost.sessions)))
         if session.closed:
             facts = {"epoch": session.epoch, "tokens": len(session.output)}

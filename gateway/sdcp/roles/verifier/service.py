@@ -7,7 +7,6 @@ from sdcp import metrics
 from sdcp.ports import Holds, Model, Put
 from sdcp.protocol import codec
 from sdcp.protocol.activity import Activity, Alone, Rounds, Totals
-from sdcp.protocol.draft_length import pass_s
 from sdcp.protocol.identity import Role
 from sdcp.protocol.messages import (
     Assignment,
@@ -32,10 +31,11 @@ from sdcp.protocol.problems import (
 )
 from sdcp.protocol.records import CANCELLED, Fence, Opening, Secret
 from sdcp.protocol.session import Session, check_prompt
-from sdcp.roles.common.commit_log import CommitLogs, History, LogWriter
-from sdcp.roles.common.instance import Instance
-from sdcp.roles.common.node import Node, now
-from sdcp.roles.common.resources import Call, Resource, Resources
+from sdcp.roles.commit_log import CommitLogs, History, LogWriter
+from sdcp.roles.draft_length import pass_s
+from sdcp.roles.instance import Instance
+from sdcp.roles.node import Node, now
+from sdcp.roles.rpc.resources import Call, Resource, Resources
 from sdcp.roles.verifier.journal import Journal, Ledger
 from sdcp.roles.verifier.live_session import LiveSession
 
@@ -186,7 +186,7 @@ class Verifier(Instance):
     # Opening
 
     def _check_contract(self, contract: Contract, prompt: list[int]) -> None:
-        info = self.queue.info
+        info = self.scheduler.info
         if contract.target != info.model:
             raise BadContract("the target digest is not this verifier's model")
         if contract.tokenizer != info.tokenizer:

@@ -12,15 +12,15 @@ from sdcp.protocol.limits import MAX_LOOKUP_NAMES
 from sdcp.protocol.pages import Seal
 from sdcp.protocol.problems import Malformed, NotFound, Problem, Unavailable
 from sdcp.protocol.q_rows import DENSE_MEDIA_TYPE
-from sdcp.roles.common.caches import Caches
-from sdcp.roles.common.model_queue import ModelQueue
-from sdcp.roles.common.node import Node, now
+from sdcp.roles.caching.caches import Caches
+from sdcp.roles.node import Node, now
+from sdcp.roles.scheduling.scheduler import Scheduler
 
 _NEWEST_WEIGHT = 0.2
 
 
 class StoredPages:
-    def __init__(self, node: Node, caches: Caches, queue: ModelQueue) -> None:
+    def __init__(self, node: Node, caches: Caches, queue: Scheduler) -> None:
         self.secret: bytes | None = None
         self.bytes_per_s: float | None = None  # of one transfer
         self._node = node

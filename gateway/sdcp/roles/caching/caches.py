@@ -8,8 +8,8 @@ from hashlib import sha256
 from sdcp import metrics
 from sdcp.ports import NoAnswer, Request, Response
 from sdcp.protocol.problems import Unavailable
-from sdcp.roles.common.node import Node, backoff
-from sdcp.roles.common.peers import exchange
+from sdcp.roles.node import Node, backoff
+from sdcp.roles.rpc.peers import exchange
 
 log = logging.getLogger(__name__)
 

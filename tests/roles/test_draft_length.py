@@ -2,8 +2,8 @@
 
 import pytest
 
-from sdcp.protocol.draft_length import Acceptance, RoundModel, expected_tokens, is_saturated, pass_s
 from sdcp.protocol.messages import Cost
+from sdcp.roles.draft_length import Acceptance, RoundModel, expected_tokens, is_saturated, pass_s
 
 
 def cost(sessions):

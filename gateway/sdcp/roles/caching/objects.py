@@ -11,8 +11,8 @@ from sdcp.ports import NoAnswer, Request, Response
 from sdcp.protocol.digests import pack_tokens, unpack_tokens
 from sdcp.protocol.problems import BadContract, NotFound, Problem, QUnavailable, Unavailable
 from sdcp.protocol.q_rows import DENSE_MEDIA_TYPE, SPARSE_MEDIA_TYPE, QRows
-from sdcp.roles.common.caches import Caches
-from sdcp.roles.common.node import Node
+from sdcp.roles.caching.caches import Caches
+from sdcp.roles.node import Node
 
 T = TypeVar("T")
 

@@ -9,9 +9,10 @@ from sdcp import metrics
 from sdcp.ports import Model, ModelMessage, NoAnswer
 from sdcp.protocol.extensions import Level
 from sdcp.protocol.problems import Problem, SessionClosed, Unavailable
-from sdcp.roles.common.kv_budget import KvBudget
-from sdcp.roles.common.node import Node, Signal, now
-from sdcp.roles.common.pass_times import PassTimes
+from sdcp.roles.node import Node, Signal, now
+from sdcp.roles.scheduling.kv_budget import KvBudget
+from sdcp.roles.scheduling.pass_times import PassTimes
+from sdcp_models.interface.features import FIRST_RELEASE_FEATURES
 
 log = logging.getLogger(__name__)
 
@@ -37,6 +38,7 @@ class ModelInfo:
     kv_format: str
     device: str = "cpu"
     runs_ahead: bool = False
+    features: tuple[str, ...] = FIRST_RELEASE_FEATURES
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -69,7 +71,7 @@ class _Waiting:
         return len(self.call.fields.get("tokens", ())) + len(self.call.fields.get("draft", ()))
 
 
-class ModelQueue:
+class Scheduler:
     def __init__(self, node: Node, model: Model) -> None:
         self.healthy = False
         self.pages_used = 0

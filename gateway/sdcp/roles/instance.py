@@ -11,15 +11,15 @@ from sdcp.protocol.extensions import Usage
 from sdcp.protocol.identity import Peer
 from sdcp.protocol.messages import Cost, Event, Status, StatusRole
 from sdcp.protocol.problems import Problem
-from sdcp.roles.common.caches import Caches
-from sdcp.roles.common.model_queue import ModelQueue
-from sdcp.roles.common.node import Node, now
-from sdcp.roles.common.objects import Objects
-from sdcp.roles.common.page_loader import PageLoader
-from sdcp.roles.common.page_publisher import PagePublisher
-from sdcp.roles.common.peers import RouterClient, Routers
-from sdcp.roles.common.resources import Call, Resources
-from sdcp.roles.common.stored_pages import StoredPages
+from sdcp.roles.caching.caches import Caches
+from sdcp.roles.caching.objects import Objects
+from sdcp.roles.caching.page_loader import PageLoader
+from sdcp.roles.caching.page_publisher import PagePublisher
+from sdcp.roles.caching.stored_pages import StoredPages
+from sdcp.roles.node import Node, now
+from sdcp.roles.rpc.peers import RouterClient, Routers
+from sdcp.roles.rpc.resources import Call, Resources
+from sdcp.roles.scheduling.scheduler import Scheduler
 
 _REPORTS_PER_TTL = 4
 _EVENT_PAUSES_S = (0.05, 0.25, 1)
@@ -31,12 +31,12 @@ class Instance(ABC):
 
     def __init__(self, node: Node, model: Model) -> None:
         self.node = node
-        self.queue = ModelQueue(node, model)
+        self.scheduler = Scheduler(node, model)
         self.caches = Caches(node)
         self.objects = Objects(node, self.caches)
-        self.stored = StoredPages(node, self.caches, self.queue)
-        self.loader = PageLoader(node, self.queue, self.stored)
-        self.publisher = PagePublisher(node, self.queue, self.stored, self.sessions)
+        self.stored = StoredPages(node, self.caches, self.scheduler)
+        self.loader = PageLoader(node, self.scheduler, self.stored)
+        self.publisher = PagePublisher(node, self.scheduler, self.stored, self.sessions)
         self.routers = Routers(node.transport, node.routers, node.timing.call_timeout_s)
         self.draining = False
         self._boot_id = node.rng.randbytes(16)
@@ -51,11 +51,11 @@ class Instance(ABC):
 
     def fit(self) -> bool:
         """Whether routers should count on this instance."""
-        return self.queue.healthy and not self.draining
+        return self.scheduler.healthy and not self.draining
 
     def set_gauges(self) -> None:
         metrics.session_limit.set(self.node.limits.sessions)
-        self.queue.set_gauges(self.sessions())
+        self.scheduler.set_gauges(self.sessions())
 
     def load(self) -> int:
         return min(100, 100 * self.sessions() // self.node.limits.sessions)
@@ -65,7 +65,7 @@ class Instance(ABC):
         return self.measured_cost() if self.node.limits.back_off else None
 
     def measured_cost(self) -> Cost:
-        times = self.queue.times
+        times = self.scheduler.times
         return Cost(
             pass_us=round(1e6 * times.floor_s),
             row_us=round(1e6 * times.row_s),
@@ -73,12 +73,12 @@ class Instance(ABC):
         )
 
     def status(self) -> Status:
-        info = self.queue.info
+        info = self.scheduler.info
         return Status(
             instance=self.node.uri,
             role=self.role,
             load=self.load(),
-            queue=len(self.queue),
+            queue=len(self.scheduler),
             accept_milli=self.accept_milli(),
             cache_mbps=self._cache_mbps(),
             ttl_ms=round(1000 * self.node.timing.status_ttl_s) if self.fit() else 0,
@@ -87,6 +87,7 @@ class Instance(ABC):
             context=info.context,
             boot_id=self._boot_id,
             capacity=self.node.limits.sessions,
+            features=list(info.features),
         )
 
     def _cache_mbps(self) -> int | None:
@@ -95,7 +96,7 @@ class Instance(ABC):
 
     def start(self) -> None:
         period_s = self.node.timing.status_ttl_s / _REPORTS_PER_TTL
-        self.node.every(period_s, self.queue.probe)
+        self.node.every(period_s, self.scheduler.probe)
         for router in self.node.routers:
             self.node.every(period_s, partial(self._report, router))
 
@@ -111,7 +112,7 @@ class Instance(ABC):
             await asyncio.sleep(0.05)
 
     async def usage(self, _: Call) -> Usage:
-        info = self.queue.info
+        info = self.scheduler.info
         return Usage(
             load=self.load(),
             sessions=self.sessions(),
@@ -119,8 +120,8 @@ class Instance(ABC):
             tokenizer=info.tokenizer,
             vocab=info.vocab,
             device=info.device,
-            kv_pages=self.queue.pages_used,
-            levels=[self.queue.level_1()] if info.page_bytes else [],
+            kv_pages=self.scheduler.pages_used,
+            levels=[self.scheduler.level_1()] if info.page_bytes else [],
             cache_faults=self.caches.faults,
             cache_mbps=self._cache_mbps(),
             unpublished_pages=len(self.publisher),

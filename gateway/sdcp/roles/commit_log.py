@@ -10,7 +10,7 @@ from sdcp.protocol.identity import parse_session_id, to_base64url
 from sdcp.protocol.limits import MAX_RECORD_BYTES
 from sdcp.protocol.problems import StaleEpoch, TooLarge
 from sdcp.protocol.records import Fence, Opening, Record, decode_record
-from sdcp.roles.common.node import backoff, now
+from sdcp.roles.node import backoff, now
 
 
 @dataclass(frozen=True, slots=True)

@@ -4,9 +4,9 @@ import asyncio
 from collections.abc import Awaitable, Callable, Sequence
 from itertools import takewhile
 
-from sdcp.roles.common.model_queue import ModelQueue
-from sdcp.roles.common.node import Node, now
-from sdcp.roles.common.stored_pages import StoredPages
+from sdcp.roles.caching.stored_pages import StoredPages
+from sdcp.roles.node import Node, now
+from sdcp.roles.scheduling.scheduler import Scheduler
 
 # A rate that stops all fetching is never corrected, so it is forgotten.
 _MEMORY_S = 60
@@ -16,7 +16,7 @@ _GROUP_BYTES = 8 << 20  # small enough for the allocators on the way to reuse th
 
 
 class PageLoader:
-    def __init__(self, node: Node, queue: ModelQueue, stored: StoredPages) -> None:
+    def __init__(self, node: Node, queue: Scheduler, stored: StoredPages) -> None:
         self._node = node
         self._queue = queue
         self._stored = stored

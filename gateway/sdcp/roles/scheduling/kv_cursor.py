@@ -15,7 +15,7 @@ from sdcp.protocol.messages import Sampling
 from sdcp.protocol.pages import extend_names
 from sdcp.protocol.problems import SessionClosed, Unavailable
 from sdcp.protocol.q_rows import QRows
-from sdcp.roles.common.instance import Instance
+from sdcp.roles.instance import Instance
 
 _STEP_TOKENS = 2  # a drafter is this far behind after a round that accepted everything
 
@@ -38,11 +38,11 @@ class KvCursor:
         self.cached_tokens = 0
         """How many of the first tokens needed no pass."""
         self._instance = instance
-        self._queue = instance.queue
+        self._queue = instance.scheduler
         self._chunk = instance.node.limits.prefill_chunk
         self._scope = None if instance.node.limits.kv_cache == "off" else scope
         self._referred = referred
-        self._key = instance.queue.new_session()
+        self._key = instance.scheduler.new_session()
         self._tokens = list(tokens)
         self._held = 0
         self._held_hash = sha256()

@@ -7,9 +7,9 @@ from contextlib import suppress
 from itertools import islice
 
 from sdcp.protocol.problems import Problem
-from sdcp.roles.common.model_queue import ModelQueue
-from sdcp.roles.common.node import Node, now
-from sdcp.roles.common.stored_pages import StoredPages
+from sdcp.roles.caching.stored_pages import StoredPages
+from sdcp.roles.node import Node, now
+from sdcp.roles.scheduling.scheduler import Scheduler
 
 _MOST_NAMES = 8192
 _NAMES_A_LOOKUP = 512
@@ -23,7 +23,7 @@ class PagePublisher:
     """Nothing waits for it, and whatever it fails to publish is computed again if wanted."""
 
     def __init__(
-        self, node: Node, queue: ModelQueue, stored: StoredPages, sessions: Callable[[], int]
+        self, node: Node, queue: Scheduler, stored: StoredPages, sessions: Callable[[], int]
     ) -> None:
         self._node = node
         self._queue = queue

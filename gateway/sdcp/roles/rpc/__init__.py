@@ -1,0 +1,1 @@
+"""Calls between gateways: `peers` makes them, and `resources` serves them."""

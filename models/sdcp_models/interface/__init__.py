@@ -1,0 +1,1 @@
+"""What the gateways and the engines share. Nothing here imports torch."""
