@@ -152,9 +152,8 @@ class Job:
         wanted = contract.max_new - progress.committed - 1
         limit = max(1, min(contract.m_max, self._m_cap, room, wanted))
         model = experience.round_model(progress.acceptance.alpha, self._cost)
-        if (
-            self._drafter.scheduler.info.runs_ahead
-        ):  # it makes all m passes, so stopping saves nothing
+        if self._drafter.scheduler.info.runs_ahead:
+            # Such a model queues all m passes at once, so stopping early would save nothing.
             m, floors = model.best_m(limit), list[float]()
         else:
             floors = model.confidence_floors(limit)
