@@ -1,0 +1,50 @@
+"""The earlier release that this checkout must work with, taken from the repository's history.
+
+The release gets a virtual environment of its own, because PYTHONPATH would not reach all of its
+processes: Triton's Python stub ignores it, and takes its packages from the first python3 on PATH.
+That environment installs nothing. It names the release's sources and then this environment's
+packages in a .pth file, and Python does not follow the .pth files of a folder named in that way,
+so this checkout's editable install stays out of sight.
+"""
+
+import fcntl
+import shutil
+import subprocess
+import sys
+import sysconfig
+import venv
+from pathlib import Path
+
+COMMIT = "c9a8b0a"
+CHECKOUT = Path(__file__).resolve().parents[2]
+RELEASE = CHECKOUT / "build" / f"release-{COMMIT}"
+
+
+def release_python() -> Path:
+    """An interpreter that imports `sdcp` and `sdcp_models` from the release."""
+    environment = RELEASE / ".venv"
+    path_file = Path(sysconfig.get_path("purelib", "venv", {"base": environment})) / "release.pth"
+    paths = f"{RELEASE / 'gateway'}\n{RELEASE / 'models'}\n{sysconfig.get_path('purelib')}\n"
+    RELEASE.parent.mkdir(exist_ok=True)
+    with RELEASE.with_suffix(".lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        # The file is written last, so a folder that is half made, or was moved, is made again.
+        if not path_file.exists() or path_file.read_text() != paths:
+            shutil.rmtree(RELEASE, ignore_errors=True)
+            _unpack_sources()
+            venv.create(environment, symlinks=True)
+            (environment / "bin" / "etcd").symlink_to(Path(sys.executable).with_name("etcd"))
+            path_file.write_text(paths)
+    return environment / "bin" / "python"
+
+
+def _unpack_sources():
+    archive = subprocess.run(["git", "archive", COMMIT], cwd=CHECKOUT, capture_output=True)
+    if archive.returncode:
+        raise RuntimeError(
+            f"The earlier release is commit {COMMIT}, which git cannot find in {CHECKOUT} "
+            f"({archive.stderr.decode().strip()}). In a shallow clone, fetch it with "
+            "`git fetch --unshallow`. Without a clone, make one with `git clone`."
+        )
+    RELEASE.mkdir()
+    subprocess.run(["tar", "-x", "-C", RELEASE], input=archive.stdout, check=True)
