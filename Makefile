@@ -40,12 +40,12 @@ bench: $(INSTALLED) ## Measure it, with and without speculation, and beside PEER
 		$(SDCP) bench --baseline --report build/bench $(if $(PEER),--peer $(PEER)) $(ARGS)
 
 overhead: $(INSTALLED) ## Measure a round beside its bare calls, its cost to each role, and how that grows
-	$(BIN)/python -m tests.overhead
-	$(BIN)/python -m tests.overhead.costs
-	$(BIN)/python -m tests.overhead.growth
+	$(BIN)/python -m benchmarks.round_time
+	$(BIN)/python -m benchmarks.role_costs
+	$(BIN)/python -m benchmarks.growth
 
 savings: $(INSTALLED) ## Measure what the cache saves and costs, with the default models
-	$(BIN)/python -m tests.cluster.savings
+	$(BIN)/python -m benchmarks.savings
 
 # It downloads nothing, so without .venv it takes the packages of the Python at hand.
 gpu-check: ## Check and time the GPU path; without a GPU, a reduced check

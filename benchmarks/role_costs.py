@@ -12,7 +12,7 @@ import psutil
 from tests.cluster.harness import Cluster, build_pair
 
 STREAMS = 32
-WAVES = 3
+REPEATS = 3
 TOKENS = 120  # less than a chunk, so that no KV page is published
 
 
@@ -35,7 +35,7 @@ async def stored_kb(cluster):
 async def a_round(cluster, streams, temperature):
     stored = await stored_kb(cluster)  # outside the counters, which would count its traffic
     before, started, rounds = counters(cluster), time.monotonic(), 0
-    for _ in range(WAVES):
+    for _ in range(REPEATS):
         answers = await asyncio.gather(
             *(cluster.stream([1, 2 + i], TOKENS, temperature=temperature) for i in range(streams))
         )
@@ -43,7 +43,7 @@ async def a_round(cluster, streams, temperature):
     spent, seconds = counters(cluster) - before, time.monotonic() - started
     spent["etcd keys and values, KB"] = await stored_kb(cluster) - stored
     return {name: round(total / rounds, 2) for name, total in spent.items()} | {
-        "tokens": round(WAVES * streams * TOKENS / rounds, 2),
+        "tokens": round(REPEATS * streams * TOKENS / rounds, 2),
         "rounds a second": round(rounds / seconds),
     }
 

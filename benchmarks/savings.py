@@ -35,7 +35,7 @@ def shared_prefix():
     tokenizer = Tokenizer.from_file(
         str(fetch(DEFAULTS.target, weights=False).folder / "tokenizer.json")
     )
-    text = (Path(__file__).parents[2] / "docs/architecture.md").read_text()
+    text = (Path(__file__).parents[1] / "docs/architecture.md").read_text()
     return tokenizer.encode(text).ids[:PREFIX_TOKENS]
 
 

@@ -119,11 +119,11 @@ async def measure(bench):
     old = await eventually(both_answer)
     for _ in range(8000):
         await old()
-    crowd = [await bench.session() for _ in range(CALLERS)]
+    sessions = [await bench.session() for _ in range(CALLERS)]
     runs = []
     for _ in range(RUNS):
         early, late, bare = await median_ms(await bench.session(), old, bench.bare_round)
-        ours_rate, bare_rate = await rate(crowd), await rate([bench.bare_round] * CALLERS)
+        ours_rate, bare_rate = await rate(sessions), await rate([bench.bare_round] * CALLERS)
         runs.append(
             {
                 "round, ms": early,
@@ -148,7 +148,7 @@ def main():
                 cluster.signal(name, SIGKILL)
             port = free_port()
             arguments = [cluster.home.run / "verifier-1.toml", str(port)]
-            bare = subprocess.Popen([sys.executable, "-m", "tests.overhead.bare", *arguments])
+            bare = subprocess.Popen([sys.executable, "-m", "benchmarks.bare_server", *arguments])
             try:
                 report = asyncio.run(measure(Bench(cluster, f"https://127.0.0.1:{port}")))
             finally:

@@ -48,5 +48,5 @@ async def application(scope, receive, send):
 if __name__ == "__main__":
     _, config_file, port = sys.argv
     tls = load_config(Path(config_file)).tls
-    config = envoy_config("tests.overhead.bare:application", "127.0.0.1", int(port), tls)
+    config = envoy_config("benchmarks.bare_server:application", "127.0.0.1", int(port), tls)
     exec_envoy(config, {"BARE_CONFIG": config_file})
