@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from sdcp.frontend.api_errors import ApiError
 from sdcp.frontend.choice import Choice
 from sdcp.protocol.messages import Logprobs, Output
-from tests.frontend.test_text import ids, spell
+from tests.frontend.test_detokenizer import ids, token_bytes
 from tests.protocol.samples import SESSION, contract
 
 STOP_TOKEN = 9999
@@ -33,7 +33,7 @@ WORDS = [
 TEXTS = st.lists(st.sampled_from(WORDS), min_size=1, max_size=12).map("".join)
 
 
-def pieces(rounds, stop=(), skip=0):
+def deltas(rounds, stop=(), skip=0):
     total = sum(map(len, rounds))
 
     async def outputs(follow):
@@ -45,20 +45,20 @@ def pieces(rounds, stop=(), skip=0):
             yield Output(**position, tokens=tokens, final=start > total, logprobs=logprobs)
 
     async def read():
-        return [piece async for piece in Choice(0, reader, spell, stop).pieces(skip)]
+        return [delta async for delta in Choice(0, reader, token_bytes, stop).deltas(skip)]
 
     request = SimpleNamespace(contract=contract(max_new=total, stop=[STOP_TOKEN]))
     reader = SimpleNamespace(request=request, outputs=outputs, abandon=lambda: None)
     return asyncio.run(read())
 
 
-def texts(pieces):
-    return ["".join(step.text for step in piece.steps) for piece in pieces]
+def texts(deltas):
+    return ["".join(step.text for step in delta.steps) for delta in deltas]
 
 
-def steps_and_ending(pieces):
-    endings = [piece.finish_reason for piece in pieces if piece.finish_reason]
-    return [step for piece in pieces for step in piece.steps] + endings
+def steps_and_ending(deltas):
+    endings = [delta.finish_reason for delta in deltas if delta.finish_reason]
+    return [step for delta in deltas for step in delta.steps] + endings
 
 
 def cut(data, tokens):
@@ -67,46 +67,46 @@ def cut(data, tokens):
 
 
 def test_a_stop_string_in_the_middle_of_a_round():
-    sent = pieces([ids("a END b c d")], ["END"])
+    sent = deltas([ids("a END b c d")], ["END"])
     assert (texts(sent), sent[-1].finish_reason) == (["a ", ""], "stop")
 
 
 def test_a_stop_string_over_four_rounds():
-    sent = pieces([ids(text) for text in ("DEF", "G", "HI", "J")], ["DEFGHIJ"])
+    sent = deltas([ids(text) for text in ("DEF", "G", "HI", "J")], ["DEFGHIJ"])
     assert (texts(sent), sent[-1].finish_reason) == ([""] * 5, "stop")
     assert not any(step.logprobs for step in steps_and_ending(sent)[:-1])
 
 
 def test_an_emoji_over_two_rounds():
-    assert texts(pieces([ids("🙂")[:2], ids("🙂")[2:]])) == ["", "🙂", ""]
+    assert texts(deltas([ids("🙂")[:2], ids("🙂")[2:]])) == ["", "🙂", ""]
 
 
 def test_the_stop_token_releases_what_was_held_back():
-    sent = pieces([ids("a EN"), [STOP_TOKEN]], ["END"])
+    sent = deltas([ids("a EN"), [STOP_TOKEN]], ["END"])
     assert (texts(sent), sent[-1].finish_reason) == (["a ", "EN", ""], "stop")
 
 
 def test_a_position_beyond_the_end_is_refused():
     with pytest.raises(ApiError, match="beyond"):
-        pieces([ids("ab")], skip=4)
+        deltas([ids("ab")], skip=4)
 
 
 @settings(derandomize=True, deadline=None, max_examples=300)
 @given(TEXTS, TEXTS.map(lambda text: text[:3]), st.data())
 def test_any_rounds_give_the_text_before_the_stop_string(text, stop, data):
-    sent = pieces(cut(data, ids(text)), [stop])
+    sent = deltas(cut(data, ids(text)), [stop])
     expected = text.partition(stop)[0]
     assert "".join(texts(sent)) == expected
     assert sent[-1].finish_reason == ("stop" if stop in text else "length")
-    scored = [place.ids[0] for piece in sent for s in piece.steps for _, place in s.logprobs]
-    assert expected.encode().startswith(b"".join(spell(token, False) for token in scored))
+    scored = [place.ids[0] for delta in sent for s in delta.steps for _, place in s.logprobs]
+    assert expected.encode().startswith(b"".join(token_bytes(token, False) for token in scored))
     assert stop in text or scored == ids(text)
 
 
 @settings(derandomize=True, deadline=None, max_examples=300)
 @given(TEXTS, TEXTS.map(lambda text: text[:3]), st.data())
 def test_a_reading_with_other_rounds_gives_exactly_the_rest(text, stop, data):
-    first = pieces(cut(data, ids(text)), [stop])
+    first = deltas(cut(data, ids(text)), [stop])
     seen = first[: data.draw(st.integers(1, len(first)))]
-    rest = pieces(cut(data, ids(text)), [stop], skip=seen[-1].end)
+    rest = deltas(cut(data, ids(text)), [stop], skip=seen[-1].end)
     assert steps_and_ending(seen + rest) == steps_and_ending(first)

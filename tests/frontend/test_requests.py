@@ -1,4 +1,4 @@
-"""Which request bodies are taken, and what the others are told."""
+"""Which request responses are taken, and what the others are told."""
 
 import json
 
@@ -15,7 +15,7 @@ def parse(**fields):
 
 
 def test_values_that_change_nothing_are_taken():
-    harmless = {
+    no_op_values = {
         "presence_penalty": 0,
         "tools": [],
         "n": 1,
@@ -23,7 +23,7 @@ def test_values_that_change_nothing_are_taken():
         "audio": None,
         "stop": "",
     }
-    assert parse(**harmless, temperature=None) == parse()
+    assert parse(**no_op_values, temperature=None) == parse()
 
 
 @pytest.mark.parametrize(

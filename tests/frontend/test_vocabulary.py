@@ -4,7 +4,7 @@ import pytest
 from tokenizers import Tokenizer, decoders, models, processors
 from transformers import PreTrainedTokenizerFast
 
-from sdcp.frontend.text import TextStream
+from sdcp.frontend.detokenizer import Detokenizer
 from sdcp.frontend.vocabulary import Vocabulary
 
 PIECES = ["<s>", "▁a", "a", "▁", "<0xC3>", "<0xA9>"]
@@ -41,8 +41,8 @@ def test_the_bytes_of_sentencepiece_tokens(vocabulary):
 
 
 def test_a_continuation_keeps_its_first_space_and_a_reply_does_not(vocabulary):
-    for spell, expected in (
-        (vocabulary.spell_continuation, " a aé"),
-        (vocabulary.spell_reply, "a aé"),
+    for token_bytes, expected in (
+        (vocabulary.continuation_bytes, " a aé"),
+        (vocabulary.reply_bytes, "a aé"),
     ):
-        assert "".join(map(TextStream(spell, ()).push, [0, 1, 1, 4, 5])) == expected
+        assert "".join(map(Detokenizer(token_bytes, ()).push, [0, 1, 1, 4, 5])) == expected

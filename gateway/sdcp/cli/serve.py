@@ -81,17 +81,17 @@ def serve(
 async def _serve_api(settings: Config, host: str, port: int) -> None:
     # Imported here, because transformers takes a second that no other command needs.
     from sdcp.frontend.access import Keys
-    from sdcp.frontend.answers import Answers
     from sdcp.frontend.api import Api
+    from sdcp.frontend.service import AnswerService
     from sdcp.frontend.vocabulary import Vocabulary
 
     checkpoint = fetch(settings.api.model, weights=False)
     name, vocabulary = settings.api.name or checkpoint.name, Vocabulary(checkpoint.folder)
     node = build_node(settings)
-    answers = Answers(
+    service = AnswerService(
         node, name, vocabulary, checkpoint.tokenizer_digest, settings.api.cache_scope == "cluster"
     )
-    api = Api(node, answers, Keys(read_keys(settings.api)))
+    api = Api(node, service, Keys(read_keys(settings.api)))
     runner = web.AppRunner(
         api.application(),
         handler_cancellation=True,  # a client that hangs up cancels its session

@@ -1,24 +1,28 @@
-"""An answer: a session for each of its choices, and the terms under which they are rendered."""
+"""An answer: a session for each of its choices, and the metadata under which they are rendered."""
 
 import asyncio
 from collections.abc import AsyncGenerator, Sequence
 from contextlib import suppress
 
 from sdcp.frontend.api_errors import ApiError
-from sdcp.frontend.choice import Choice, Piece, Status
+from sdcp.frontend.choice import Choice, Delta, Status
+from sdcp.frontend.detokenizer import TokenBytes
+from sdcp.frontend.metadata import AnswerMetadata
 from sdcp.frontend.reader import SessionReader
-from sdcp.frontend.requests import Profile
-from sdcp.frontend.terms import Terms
-from sdcp.frontend.text import Spelling
+from sdcp.frontend.requests import SamplingFields
 from sdcp.protocol.problems import SessionClosed
 from sdcp.roles.rpc.peers import Routers
 
 
 class Answer:
-    def __init__(self, terms: Terms, readers: Sequence[SessionReader], spell: Spelling) -> None:
-        self.terms = terms
+    def __init__(
+        self, metadata: AnswerMetadata, readers: Sequence[SessionReader], token_bytes: TokenBytes
+    ) -> None:
+        self.metadata = metadata
         self.options = readers[0].request.options
-        self.choices = [Choice(i, reader, spell, terms.stop) for i, reader in enumerate(readers)]
+        self.choices = [
+            Choice(i, reader, token_bytes, metadata.stop) for i, reader in enumerate(readers)
+        ]
         self._readers = readers
 
     @property
@@ -27,12 +31,12 @@ class Answer:
 
     @property
     def prompt_tokens(self) -> int:
-        return sum(len(reader.request.prompt) for reader in self._readers[:: self.terms.n])
+        return sum(len(reader.request.prompt) for reader in self._readers[:: self.metadata.n])
 
     @property
     def cached_tokens(self) -> int:
         """Of each prompt, those that none of its choices computed."""
-        cached, n = [choice.tally.cached for choice in self.choices], self.terms.n
+        cached, n = [choice.tally.cached for choice in self.choices], self.metadata.n
         return sum(min(cached[first : first + n]) for first in range(0, len(cached), n))
 
     async def create(self) -> None:
@@ -46,44 +50,44 @@ class Answer:
         for choice in self.choices:
             choice.abandon()
 
-    async def pieces(self, skip: Sequence[int]) -> AsyncGenerator[Piece]:
+    async def deltas(self, skip: Sequence[int]) -> AsyncGenerator[Delta]:
         """Those of every choice as they come, after the given number of its steps."""
-        streams = [choice.pieces(skip[choice.index]) for choice in self.choices]
+        streams = [choice.deltas(skip[choice.index]) for choice in self.choices]
 
-        async def next_of(index: int) -> Piece | None:
-            if (piece := await anext(streams[index], None)) is None:
+        async def next_of(index: int) -> Delta | None:
+            if (delta := await anext(streams[index], None)) is None:
                 _check_completed(self.choices[index])
-            return piece
+            return delta
 
         waiting = {asyncio.create_task(next_of(index)) for index in range(len(streams))}
         try:
             while waiting:
                 done, _ = await asyncio.wait(waiting, return_when=asyncio.FIRST_COMPLETED)
                 waiting.remove(task := done.pop())
-                if piece := task.result():
-                    yield piece
-                    waiting.add(asyncio.create_task(next_of(piece.index)))
+                if delta := task.result():
+                    yield delta
+                    waiting.add(asyncio.create_task(next_of(delta.index)))
         finally:
             for task in waiting:
                 task.cancel()
             await asyncio.gather(*waiting, return_exceptions=True)
 
-    async def whole(self) -> list[Piece]:
-        """Each choice in one piece, once all are complete."""
-        pieces = await self.so_far(until_ended=True)
+    async def whole(self) -> list[Delta]:
+        """Each choice in one delta, once all are complete."""
+        deltas = await self.so_far(until_ended=True)
         for choice in self.choices:
             _check_completed(choice)
-        return pieces
+        return deltas
 
-    async def so_far(self, until_ended: bool = False) -> list[Piece]:
+    async def so_far(self, until_ended: bool = False) -> list[Delta]:
         return await asyncio.gather(*(choice.whole(until_ended) for choice in self.choices))
 
-    async def cancel(self) -> list[Piece]:
+    async def cancel(self) -> list[Delta]:
         await asyncio.gather(*(reader.cancel() for reader in self._readers))
         return await self.so_far(until_ended=True)
 
-    async def change_sampling(self, routers: Routers, profile: Profile) -> None:
-        """The profile's members replace the request's, for each choice that still runs."""
+    async def change_sampling(self, routers: Routers, fields: SamplingFields) -> None:
+        """The fields's members replace the request's, for each choice that still runs."""
         changed = False
         for request in (reader.request for reader in self._readers):
             if request.contract.sampling is None:
@@ -94,7 +98,7 @@ class Answer:
                 raise ApiError(400, message, code="answer_is_greedy")
             with suppress(SessionClosed):
                 await routers.change_policy(
-                    request.session, profile.over(request.contract.sampling)
+                    request.session, fields.applied_to(request.contract.sampling)
                 )
                 changed = True
         if not changed:

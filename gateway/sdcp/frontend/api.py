@@ -11,13 +11,13 @@ from aiohttp.typedefs import Handler
 from sdcp import metrics
 from sdcp.frontend.access import CALLER, Keys
 from sdcp.frontend.answer import Answer
-from sdcp.frontend.answers import Answers
 from sdcp.frontend.api_errors import ApiError
-from sdcp.frontend.bodies import Bodies
 from sdcp.frontend.choice import Status
 from sdcp.frontend.dashboard.routes import OVERVIEW, Dashboard
 from sdcp.frontend.events import Position, events
-from sdcp.frontend.requests import ChatRequest, CompletionRequest, Profile
+from sdcp.frontend.requests import ChatRequest, CompletionRequest, SamplingFields
+from sdcp.frontend.responses import ResponseBuilder
+from sdcp.frontend.service import AnswerService
 from sdcp.protocol.problems import Problem
 from sdcp.roles.node import Node
 
@@ -27,11 +27,11 @@ _COMPLETIONS = "/v1/{chat:(?:chat/)?}completions"
 
 
 class Api:
-    def __init__(self, node: Node, answers: Answers, keys: Keys) -> None:
+    def __init__(self, node: Node, service: AnswerService, keys: Keys) -> None:
         self._node = node
-        self._answers = answers
+        self._service = service
         self._keys = keys
-        self._dashboard = Dashboard(node, answers, keys.required)
+        self._dashboard = Dashboard(node, service, keys.required)
         self._in_flight = 0
         self._started_at = int(time.time())
         self._closing = False
@@ -55,11 +55,11 @@ class Api:
         )
         application.on_response_prepare.append(_count)
         application.on_shutdown.append(self._close)
-        self._node.every(self._node.timing.check_s, self._answers.find_target)
+        self._node.every(self._node.timing.check_s, self._service.find_target)
         return application
 
     def fit(self) -> bool:
-        return self._answers.target is not None and not self._closing
+        return self._service.target is not None and not self._closing
 
     def set_gauges(self) -> None:
         metrics.requests_in_progress.set(self._in_flight)
@@ -86,7 +86,7 @@ class Api:
             self._in_flight -= 1
 
     async def _health(self, _: web.Request) -> web.Response:
-        self._answers.known_target()
+        self._service.known_target()
         return web.json_response({"status": "ok", "requests": self._in_flight})
 
     # Models
@@ -95,15 +95,15 @@ class Api:
         return web.json_response({"object": "list", "data": [self._model()]})
 
     async def _show_model(self, http: web.Request) -> web.Response:
-        self._answers.check_model(http.match_info["model"])
+        self._service.check_model(http.match_info["model"])
         return web.json_response(self._model())
 
     def _model(self) -> dict[str, Any]:
-        model = {"id": self._answers.model, "object": "model", "created": self._started_at}
-        target = self._answers.target
+        model = {"id": self._service.model, "object": "model", "created": self._started_at}
+        target = self._service.target
         return model | {"owned_by": "sdcp"} | ({"max_model_len": target[1]} if target else {})
 
-    # Answers
+    # AnswerService
 
     async def _generate(self, http: web.Request) -> web.StreamResponse:
         body = await self._read_body(http)
@@ -111,12 +111,12 @@ class Api:
             answer, stream = await self._find(http, Position.parse(event_id).answer), True
         else:
             request = (ChatRequest if http.match_info["chat"] else CompletionRequest).parse(body)
-            answer, stream = await self._answers.start(request, http[CALLER]), request.stream
+            answer, stream = await self._service.start(request, http[CALLER]), request.stream
         position = Position.within(answer, event_id)
         try:
             if stream:
                 return await self._stream(http, answer, position)
-            return _reply(answer, self._bodies(answer).whole(await answer.whole()))
+            return _reply(answer, self._responses(answer).whole(await answer.whole()))
         finally:
             self._leave(answer)
 
@@ -124,10 +124,10 @@ class Api:
         """The request is over, whether or not its answer is."""
         if self._closing:
             return  # it is we who hang up, and the client may resume elsewhere
-        name, running = answer.terms.id, answer.status == Status.IN_PROGRESS
+        name, running = answer.metadata.id, answer.status == Status.IN_PROGRESS
         if not answer.options.background:
             answer.abandon()
-        elif running and answer.terms.stop and name not in self._unattended:
+        elif running and answer.metadata.stop and name not in self._unattended:
             # Only a reader can see a stop string, and end the session there.
             self._unattended[name] = self._node.spawn(answer.so_far(until_ended=True))
             self._unattended[name].add_done_callback(lambda _: self._unattended.pop(name))
@@ -138,17 +138,17 @@ class Api:
         answer = await self._find(http, http.match_info["id"])
         if (event_id := http.headers.get("Last-Event-ID")) or stream == "true":
             return await self._stream(http, answer, Position.within(answer, event_id))
-        return _reply(answer, self._bodies(answer).whole(await answer.so_far()))
+        return _reply(answer, self._responses(answer).whole(await answer.so_far()))
 
     async def _cancel(self, http: web.Request) -> web.Response:
         answer = await self._find(http, http.match_info["id"])
-        return _reply(answer, self._bodies(answer).whole(await answer.cancel()))
+        return _reply(answer, self._responses(answer).whole(await answer.cancel()))
 
     async def _change_sampling(self, http: web.Request) -> web.Response:
-        profile = Profile.parse(await self._read_body(http))
+        fields = SamplingFields.parse(await self._read_body(http))
         answer = await self._find(http, http.match_info["id"])
-        await answer.change_sampling(self._answers.routers, profile)
-        return _reply(answer, self._bodies(answer).whole(await answer.so_far()))
+        await answer.change_sampling(self._service.routers, fields)
+        return _reply(answer, self._responses(answer).whole(await answer.so_far()))
 
     async def _read_body(self, http: web.Request) -> bytes:
         try:
@@ -160,10 +160,10 @@ class Api:
             raise ApiError(400, "The body was cut short, or its encoding is broken.") from None
 
     async def _find(self, http: web.Request, answer_id: str) -> Answer:
-        return await self._answers.find(answer_id, bool(http.match_info["chat"]), http[CALLER])
+        return await self._service.find(answer_id, bool(http.match_info["chat"]), http[CALLER])
 
-    def _bodies(self, answer: Answer) -> Bodies:
-        return Bodies(answer, self._answers.vocabulary)
+    def _responses(self, answer: Answer) -> ResponseBuilder:
+        return ResponseBuilder(answer, self._service.vocabulary)
 
     async def _stream(
         self, http: web.Request, answer: Answer, position: Position
@@ -173,12 +173,12 @@ class Api:
                 "Content-Type": "text/event-stream",
                 "Cache-Control": "no-cache",
                 "X-Accel-Buffering": "no",  # or nginx holds the events back
-                "X-Request-Id": answer.terms.id,
+                "X-Request-Id": answer.metadata.id,
             }
         )
         with suppress(ConnectionError):  # the client hung up
             await response.prepare(http)
-            async with aclosing(events(answer, self._bodies(answer), position)) as stream:
+            async with aclosing(events(answer, self._responses(answer), position)) as stream:
                 async for event in stream:
                     await response.write(event)
         return response
@@ -190,7 +190,7 @@ async def _count(http: web.Request, response: web.StreamResponse) -> None:
 
 
 def _reply(answer: Answer, body: dict[str, Any]) -> web.Response:
-    return web.json_response(body, headers={"X-Request-Id": answer.terms.id})
+    return web.json_response(body, headers={"X-Request-Id": answer.metadata.id})
 
 
 @web.middleware

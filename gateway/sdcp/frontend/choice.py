@@ -1,4 +1,4 @@
-"""One session's tokens, as the pieces of one choice.
+"""One session's tokens, as the deltas of one choice.
 
 A choice is a fixed series of steps: one for each token, and then its ending. What a step yields
 depends on the tokens alone, never on how they were cut into rounds or responses. So any front end
@@ -11,9 +11,9 @@ from dataclasses import dataclass, field
 from enum import StrEnum
 
 from sdcp.frontend.api_errors import ApiError
+from sdcp.frontend.detokenizer import Detokenizer, TokenBytes
 from sdcp.frontend.reader import SessionReader
 from sdcp.frontend.stopwatch import Stopwatch
-from sdcp.frontend.text import Spelling, TextStream
 from sdcp.protocol.messages import Logprobs, Origin, Output, Tally
 from sdcp.protocol.records import CANCELLED
 
@@ -37,7 +37,7 @@ class Step:
 
 
 @dataclass(frozen=True, slots=True)
-class Piece:
+class Delta:
     index: int
     start: int  # how many of the choice's steps came before
     steps: list[Step] = field(default_factory=list)
@@ -52,7 +52,7 @@ class Choice:
     """One reading at a time."""
 
     def __init__(
-        self, index: int, reader: SessionReader, spell: Spelling, stop: Sequence[str]
+        self, index: int, reader: SessionReader, token_bytes: TokenBytes, stop: Sequence[str]
     ) -> None:
         self.index = index
         self.reader = reader
@@ -61,10 +61,10 @@ class Choice:
         self.length = 0
         self.tally = Tally(rounds=0, proposed=0, accepted=0)
         self.stopwatch: Stopwatch | None = None  # only where it was asked for
-        self._spell = spell
+        self._token_bytes = token_bytes
         self._stop = stop
 
-    async def pieces(self, skip: int = 0, follow: bool = True) -> AsyncGenerator[Piece]:
+    async def deltas(self, skip: int = 0, follow: bool = True) -> AsyncGenerator[Delta]:
         """The steps after the first `skip`. They stop short if `status` is not completed."""
         self._restart()
         async with aclosing(self.reader.outputs(follow)) as outputs:
@@ -74,15 +74,15 @@ class Choice:
                 if self.status != Status.IN_PROGRESS and skip > self.length + 1:
                     raise ApiError(400, "Last-Event-ID lies beyond the answer.", "Last-Event-ID")
                 if unsent := steps[max(0, skip - start) :]:
-                    yield Piece(self.index, max(start, skip), unsent)
+                    yield Delta(self.index, max(start, skip), unsent)
                 if self._finish_reason:
                     if skip <= self.length:
-                        yield Piece(self.index, self.length, [], self._finish_reason)
+                        yield Delta(self.index, self.length, [], self._finish_reason)
                     return
 
-    async def whole(self, follow: bool) -> Piece:
-        steps = [step async for piece in self.pieces(0, follow) for step in piece.steps]
-        return Piece(self.index, 0, steps, self._finish_reason)
+    async def whole(self, follow: bool) -> Delta:
+        steps = [step async for delta in self.deltas(0, follow) for step in delta.steps]
+        return Delta(self.index, 0, steps, self._finish_reason)
 
     def abandon(self) -> None:
         self.reader.abandon()
@@ -98,7 +98,7 @@ class Choice:
 
     def _restart(self) -> None:
         self.status, self.length = Status.IN_PROGRESS, 0
-        self._text = TextStream(self._spell, self._stop)
+        self._text = Detokenizer(self._token_bytes, self._stop)
         self._logprobs: list[Logprobs] = []
         self._finish_reason: str | None = None
 

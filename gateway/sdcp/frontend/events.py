@@ -9,7 +9,7 @@ from typing import Self
 
 from sdcp.frontend.answer import Answer
 from sdcp.frontend.api_errors import ApiError
-from sdcp.frontend.bodies import Bodies
+from sdcp.frontend.responses import ResponseBuilder
 from sdcp.protocol.problems import Problem
 
 _EVENT_ID = re.compile(r"([\w-]+):(\d{1,9}(?:\.\d{1,9})*)(:usage)?", re.ASCII)
@@ -32,7 +32,7 @@ class Position:
 
     @classmethod
     def within(cls, answer: Answer, event_id: str | None) -> Self:
-        start = cls(answer.terms.id, [0] * len(answer.choices))
+        start = cls(answer.metadata.id, [0] * len(answer.choices))
         position = cls.parse(event_id) if event_id else start
         if (position.answer, len(position.steps)) != (start.answer, len(start.steps)):
             raise ApiError(400, _NOT_OURS, "Last-Event-ID")
@@ -42,20 +42,22 @@ class Position:
         return f"{self.answer}:{'.'.join(map(str, self.steps))}{':usage' * self.usage}"
 
 
-async def events(answer: Answer, bodies: Bodies, position: Position) -> AsyncGenerator[bytes]:
+async def events(
+    answer: Answer, responses: ResponseBuilder, position: Position
+) -> AsyncGenerator[bytes]:
     """No event lacks data: once it has seen an id, the openai package fails on one that does."""
     try:
-        async with aclosing(answer.pieces([max(0, n - 1) for n in position.steps])) as pieces:
-            async for piece in pieces:
+        async with aclosing(answer.deltas([max(0, n - 1) for n in position.steps])) as deltas:
+            async for delta in deltas:
                 # In order and before any text: the openai package's stream helper relies on it.
                 for index in [index for index, sent in enumerate(position.steps) if not sent]:
                     position.steps[index] = 1
-                    yield _event(json.dumps(bodies.opening(index)), position)
-                position.steps[piece.index] = 1 + piece.end
-                yield _event(json.dumps(bodies.chunk(piece)), position)
-        if answer.terms.include_usage and not position.usage:
+                    yield _event(json.dumps(responses.opening(index)), position)
+                position.steps[delta.index] = 1 + delta.end
+                yield _event(json.dumps(responses.chunk(delta)), position)
+        if answer.metadata.include_usage and not position.usage:
             position.usage = True
-            yield _event(json.dumps(bodies.usage_chunk()), position)
+            yield _event(json.dumps(responses.usage_chunk()), position)
     except (ApiError, Problem) as error:
         yield _event(json.dumps(ApiError.of(error).body()))
     yield _event("[DONE]")

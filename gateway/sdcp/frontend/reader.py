@@ -47,7 +47,7 @@ class SessionReader:
         """Cancel in the background, and keep trying."""
         if not self._ended:
             self._ended = True
-            self._node.spawn(self._cancel_at_last())
+            self._node.spawn(self._cancel_after_creation())
 
     async def outputs(self, follow: bool = True) -> AsyncGenerator[Output]:
         """Each token once and in order: up to the final message, or just those committed so far."""
@@ -65,14 +65,14 @@ class SessionReader:
                 return
 
     async def _ask(self, call: Callable[[], Awaitable[T]]) -> T:
-        return await persist(call, self._node.timing.stall_s)
+        return await retry(call, self._node.timing.stall_s)
 
     async def _next_output(self, start: int, follow: bool) -> Output:
         node, timing = self._node, self._node.timing
         pauses = backoff(0.05, 0.25)
         heard_at = now()
-        patience_s = timing.abandon_s if follow else timing.stall_s
-        while now() - heard_at < patience_s:
+        timeout_s = timing.abandon_s if follow else timing.stall_s
+        while now() - heard_at < timeout_s:
             tried, output = self._location, None
             verifier = VerifierClient(node.transport, tried.verifier, timing.call_timeout_s)
             with suppress(Problem):
@@ -89,7 +89,7 @@ class SessionReader:
                 self._locating = node.spawn(self._relocate())
             if output is None or output.epoch < self._epoch_seen:
                 await self._moved.wait_for(partial(self._has_left, tried), next(pauses))
-        raise Unavailable(f"no verifier answered for {patience_s:g} seconds")
+        raise Unavailable(f"no verifier answered for {timeout_s:g} seconds")
 
     def _has_left(self, location: Location) -> bool:
         return self._location.epoch != location.epoch
@@ -105,17 +105,17 @@ class SessionReader:
                 self._location = location
                 self._moved.notify()
 
-    async def _cancel_at_last(self) -> None:
+    async def _cancel_after_creation(self) -> None:
         # After the creation, or the cancellation could arrive first and find nothing.
         with suppress(Unavailable):  # a refusal created nothing, but this outcome is unknown
             if self._creating:
                 await self._creating
         session = self.request.session
-        await persist(lambda: self._routers.cancel(session), self._node.timing.abandon_s)
+        await retry(lambda: self._routers.cancel(session), self._node.timing.abandon_s)
 
 
-async def persist(call: Callable[[], Awaitable[T]], patience_s: float) -> T:
-    deadline, pauses = now() + patience_s, backoff()
+async def retry(call: Callable[[], Awaitable[T]], timeout_s: float) -> T:
+    deadline, pauses = now() + timeout_s, backoff()
     while True:
         try:
             return await call()

@@ -5,21 +5,21 @@ from hashlib import sha256
 from typing import Any
 
 from sdcp.frontend.access import ANYONE
-from sdcp.frontend.terms import Terms
+from sdcp.frontend.metadata import AnswerMetadata
 from sdcp.roles.node import now
 
-MOST_FOR_A_KEY = 20
+MAX_ANSWERS_PER_KEY = 20
 
 
-class Recent:
+class RecentAnswers:
     def __init__(self, retention_s: float) -> None:
         self._retention_s = retention_s
         self._started: dict[bytes, deque[tuple[str, int, float]]] = defaultdict(
-            lambda: deque(maxlen=MOST_FOR_A_KEY)
+            lambda: deque(maxlen=MAX_ANSWERS_PER_KEY)
         )
 
-    def note(self, terms: Terms, caller: bytes) -> None:
-        self._started[caller].appendleft((terms.id, terms.created, now()))
+    def note(self, metadata: AnswerMetadata, caller: bytes) -> None:
+        self._started[caller].appendleft((metadata.id, metadata.created, now()))
 
     def listing(self, caller: bytes) -> list[dict[str, Any]]:
         return [

@@ -1,4 +1,4 @@
-"""The request bodies of the OpenAI API, as far as we implement them."""
+"""The request responses of the OpenAI API, as far as we implement them."""
 
 from collections.abc import Mapping
 from typing import Annotated, Any, ClassVar, Literal, Self
@@ -22,7 +22,7 @@ Prompt = str | list[int]
 class Body(BaseModel):
     model_config = ConfigDict(strict=True, extra="forbid", allow_inf_nan=False)
 
-    harmless: ClassVar[Mapping[str, tuple[Any, ...]]] = {}
+    no_op_values: ClassVar[Mapping[str, tuple[Any, ...]]] = {}
     """Fields that we do not implement, with the values under which that changes nothing."""
 
     @model_validator(mode="before")
@@ -33,7 +33,7 @@ class Body(BaseModel):
         return {
             name: value
             for name, value in data.items()
-            if not (value is None or name in _LABELS or value in cls.harmless.get(name, ()))
+            if not (value is None or name in _LABELS or value in cls.no_op_values.get(name, ()))
         }
 
     @classmethod
@@ -57,7 +57,7 @@ class Body(BaseModel):
 
 
 class StreamOptions(Body):
-    harmless = {"include_obfuscation": (False,)}
+    no_op_values = {"include_obfuscation": (False,)}
 
     include_usage: bool = False
     continuous_usage_stats: bool = False
@@ -70,12 +70,12 @@ class SdcpOptions(Body):
     origins: bool = False
 
 
-class Profile(Body):
+class SamplingFields(Body):
     temperature: Annotated[float, Field(ge=0, le=2)] | None = None
     top_p: Annotated[float, Field(ge=0, le=1)] | None = None
     top_k: Annotated[int, Field(ge=-1, lt=2**31)] | None = None
 
-    def over(self, sampling: Sampling) -> Sampling:
+    def applied_to(self, sampling: Sampling) -> Sampling:
         """`sampling`, with the members that were given here."""
         given = {
             "temperature_milli": self.temperature and round(1000 * self.temperature),
@@ -86,8 +86,8 @@ class Profile(Body):
         return Sampling(**sampling.model_dump() | members)
 
 
-class Generation(Profile):
-    harmless = {
+class Generation(SamplingFields):
+    no_op_values = {
         "best_of": (1,),
         "echo": (False,),
         "presence_penalty": (0,),
@@ -129,11 +129,11 @@ class Generation(Profile):
     def sampling(self, sample: int) -> ContractSampling:
         """Each of a prompt's n samples has a seed of its own."""
         seed = None if self.seed is None else (self.seed + sample) % 2**64
-        return ContractSampling(**self.over(Sampling(seed=seed)).model_dump())
+        return ContractSampling(**self.applied_to(Sampling(seed=seed)).model_dump())
 
 
 class ChatMessage(Body):
-    harmless = {"tool_calls": ([],), "annotations": ([],)}
+    no_op_values = {"tool_calls": ([],), "annotations": ([],)}
 
     role: Literal["system", "developer", "user", "assistant"]
     content: str

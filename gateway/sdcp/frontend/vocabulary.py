@@ -46,14 +46,14 @@ class Vocabulary:
             return bytes.fromhex(byte[1])
         return piece.replace("\u2581", " ").encode()
 
-    def spell_continuation(self, token: int, first: bool) -> bytes:
+    def continuation_bytes(self, token: int, first: bool) -> bytes:
         special = token in self._added and self._added[token].special
         return b"" if special else self.bytes_of(token)
 
-    def spell_reply(self, token: int, first: bool) -> bytes:
+    def reply_bytes(self, token: int, first: bool) -> bytes:
         """SentencePiece starts every text with a space that is no part of it."""
-        spelled = self.spell_continuation(token, first)
-        return spelled.removeprefix(b" ") if first and self._drops_first_space else spelled
+        raw = self.continuation_bytes(token, first)
+        return raw.removeprefix(b" ") if first and self._drops_first_space else raw
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
         # Unlike `encode`, this lets go of the GIL, so a huge prompt stalls no other stream.

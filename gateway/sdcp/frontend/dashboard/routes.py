@@ -11,10 +11,10 @@ from pathlib import PurePath
 from aiohttp import web
 
 from sdcp.frontend.access import CALLER
-from sdcp.frontend.answers import Answers
 from sdcp.frontend.api_errors import ApiError
 from sdcp.frontend.dashboard.overview import Overview
 from sdcp.frontend.dashboard.timelines import Timelines
+from sdcp.frontend.service import AnswerService
 from sdcp.roles.node import Node
 
 PAGE = "/dashboard"
@@ -45,10 +45,10 @@ _HEADERS = {
 
 
 class Dashboard:
-    def __init__(self, node: Node, answers: Answers, needs_key: bool) -> None:
-        self._answers = answers
+    def __init__(self, node: Node, service: AnswerService, needs_key: bool) -> None:
+        self._service = service
         self._overview = Overview(node)
-        self._timelines = Timelines(node, answers)
+        self._timelines = Timelines(node, service)
         self._files = {
             f"{PAGE}/{file.name}": (file.read_bytes(), _TYPES[suffix])
             for file in (files(__package__) / "static").iterdir()
@@ -73,11 +73,11 @@ class Dashboard:
         return web.Response(body=body, content_type=kind, charset="utf-8", headers=_HEADERS)
 
     async def _cluster(self, http: web.Request) -> web.Response:
-        answers = self._answers
+        service = self._service
         body = await self._overview.current() | {
-            "model": answers.model,
-            "chat": answers.vocabulary.has_chat_template,
-            "answers": answers.recent.listing(http[CALLER]),
+            "model": service.model,
+            "chat": service.vocabulary.has_chat_template,
+            "answers": service.recent.listing(http[CALLER]),
         }
         return web.json_response(body, headers=_HEADERS)
 

@@ -4,22 +4,22 @@ from collections import OrderedDict
 from contextlib import suppress
 from typing import Any
 
-from sdcp.frontend.answers import Answers, no_such_answer
 from sdcp.frontend.api_errors import ApiError
-from sdcp.frontend.terms import id_prefix
+from sdcp.frontend.metadata import id_prefix
+from sdcp.frontend.service import AnswerService, no_such_answer
 from sdcp.protocol.extensions import Location
 from sdcp.protocol.messages import Action
 from sdcp.protocol.problems import NotFound, Problem
 from sdcp.roles.node import Node
 from sdcp.roles.rpc.peers import VerifierClient
 
-_MOST_FOLLOWED = 256
+_MAX_FOLLOWED = 256
 
 
 class Timelines:
-    def __init__(self, node: Node, answers: Answers) -> None:
+    def __init__(self, node: Node, service: AnswerService) -> None:
         self._node = node
-        self._answers = answers
+        self._service = service
         # So that following a session asks no router for as long as it advances.
         self._followed: OrderedDict[tuple[bytes, str, int], tuple[Location, int]] = OrderedDict()
 
@@ -41,7 +41,7 @@ class Timelines:
             found = await verifier.rounds(location.session, start)
             if found.rounds:  # a verifier that is cut off has none, and may have been replaced
                 self._followed[key] = location, choices
-                if len(self._followed) > _MOST_FOLLOWED:
+                if len(self._followed) > _MAX_FOLLOWED:
                     self._followed.popitem(last=False)
             facts = {"verifier": location.verifier, "choices": choices}
             facts["state"] = Action(found.state).name.lower()
@@ -49,9 +49,9 @@ class Timelines:
         return {"state": "unreachable", "rounds": []}
 
     async def _locate(self, caller: bytes, name: str, choice: int) -> tuple[Location, int]:
-        answer_id = self._answers.recent.answer_id(name, caller)
+        answer_id = self._service.recent.answer_id(name, caller)
         chat = answer_id.startswith(id_prefix(chat=True))
-        terms, _ = await self._answers.owned(answer_id, chat, caller)
-        if choice >= len(sessions := terms.sessions()):
+        metadata, _ = await self._service.owned(answer_id, chat, caller)
+        if choice >= len(sessions := metadata.sessions()):
             raise ApiError(400, f"The choices run from 0 to {len(sessions) - 1}.", "choice")
-        return await self._answers.routers.locate(sessions[choice]), len(sessions)
+        return await self._service.routers.locate(sessions[choice]), len(sessions)

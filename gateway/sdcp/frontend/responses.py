@@ -1,10 +1,10 @@
-"""An answer in the bodies that OpenAI's clients read."""
+"""An answer in the responses that OpenAI's clients read."""
 
 from collections.abc import Sequence
 from typing import Any
 
 from sdcp.frontend.answer import Answer
-from sdcp.frontend.choice import Piece
+from sdcp.frontend.choice import Delta
 from sdcp.frontend.vocabulary import Vocabulary
 from sdcp.protocol.messages import Logprobs
 
@@ -13,58 +13,58 @@ Json = dict[str, Any]
 _ROLE = {"role": "assistant"}
 
 
-class Bodies:
+class ResponseBuilder:
     def __init__(self, answer: Answer, vocabulary: Vocabulary) -> None:
         self._answer = answer
-        self._terms = answer.terms
+        self._metadata = answer.metadata
         self._vocabulary = vocabulary
 
-    def whole(self, pieces: Sequence[Piece]) -> Json:
-        choices = [self._choice(piece, "message", _ROLE) for piece in pieces]
+    def whole(self, deltas: Sequence[Delta]) -> Json:
+        choices = [self._choice(delta, "message", _ROLE) for delta in deltas]
         body = self._body("chat.completion", choices, self._usage())
         return body | {"status": self._answer.status}
 
     def opening(self, index: int) -> Json:
-        return self.chunk(Piece(index, 0), _ROLE)
+        return self.chunk(Delta(index, 0), _ROLE)
 
-    def chunk(self, piece: Piece, role: Json | None = None) -> Json:
-        usage = self._usage() if self._terms.continuous_usage else None
+    def chunk(self, delta: Delta, role: Json | None = None) -> Json:
+        usage = self._usage() if self._metadata.continuous_usage else None
         return self._body(
-            "chat.completion.chunk", [self._choice(piece, "delta", role or {})], usage
+            "chat.completion.chunk", [self._choice(delta, "delta", role or {})], usage
         )
 
     def usage_chunk(self) -> Json:
         return self._body("chat.completion.chunk", [], self._usage())
 
     def _body(self, chat_object: str, choices: list[Json], usage: Json | None) -> Json:
-        terms = self._terms
+        metadata = self._metadata
         return {
-            "id": terms.id,
-            "object": chat_object if terms.chat else "text_completion",
-            "created": terms.created,
-            "model": terms.model,
+            "id": metadata.id,
+            "object": chat_object if metadata.chat else "text_completion",
+            "created": metadata.created,
+            "model": metadata.model,
             "choices": choices,
-        } | ({"usage": usage} if usage or terms.include_usage else {})
+        } | ({"usage": usage} if usage or metadata.include_usage else {})
 
-    def _choice(self, piece: Piece, chat_member: str, role: Json) -> Json:
-        terms, text = self._terms, "".join(step.text for step in piece.steps)
-        choice: Json = {"index": piece.index}
-        choice |= {chat_member: role | {"content": text}} if terms.chat else {"text": text}
-        choice |= {"logprobs": self._logprobs(piece), "finish_reason": piece.finish_reason}
-        if terms.token_ids:
-            choice["token_ids"] = [step.token for step in piece.steps]
-        if terms.origins:
+    def _choice(self, delta: Delta, chat_member: str, role: Json) -> Json:
+        metadata, text = self._metadata, "".join(step.text for step in delta.steps)
+        choice: Json = {"index": delta.index}
+        choice |= {chat_member: role | {"content": text}} if metadata.chat else {"text": text}
+        choice |= {"logprobs": self._logprobs(delta), "finish_reason": delta.finish_reason}
+        if metadata.token_ids:
+            choice["token_ids"] = [step.token for step in delta.steps]
+        if metadata.origins:
             choice["origins"] = [
-                {"text": step.text, "origin": step.origin.name.lower()} for step in piece.steps
+                {"text": step.text, "origin": step.origin.name.lower()} for step in delta.steps
             ]
         return choice
 
-    def _logprobs(self, piece: Piece) -> Json | None:
+    def _logprobs(self, delta: Delta) -> Json | None:
         if self._answer.options.logprobs is None:
             return None
-        places = [place for step in piece.steps for place in step.logprobs]
+        places = [place for step in delta.steps for place in step.logprobs]
         rows = [self._entries(logprobs) for _, logprobs in places]
-        if self._terms.chat:
+        if self._metadata.chat:
             return {"content": [own | {"top_logprobs": best} for own, *best in rows]}
         return {
             "tokens": [own["token"] for own, *_ in rows],
@@ -76,10 +76,10 @@ class Bodies:
         }
 
     def _entries(self, logprobs: Logprobs) -> list[Json]:
-        pieces = map(self._vocabulary.bytes_of, logprobs.ids)
+        deltas = map(self._vocabulary.bytes_of, logprobs.ids)
         return [
             {"token": raw.decode(errors="backslashreplace"), "logprob": value, "bytes": list(raw)}
-            for raw, value in zip(pieces, logprobs.values, strict=True)
+            for raw, value in zip(deltas, logprobs.values, strict=True)
         ]
 
     def _usage(self) -> Json:

@@ -11,7 +11,7 @@ def id_prefix(chat: bool) -> str:
     return "chatcmpl-" if chat else "cmpl-"
 
 
-class Terms(Stored):
+class AnswerMetadata(Stored):
     """Stored as the memo of the answer's first session."""
 
     first_session: Bytes16

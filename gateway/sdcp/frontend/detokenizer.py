@@ -4,18 +4,18 @@ import codecs
 from bisect import bisect_right
 from collections.abc import Callable, Sequence
 
-Spelling = Callable[[int, bool], bytes]
+TokenBytes = Callable[[int, bool], bytes]
 """The bytes that a token adds to a text, given whether it is the first to add any."""
 
 
-class TextStream:
+class Detokenizer:
     """Never releases half of a character, or text that may yet turn out to be a stop string."""
 
-    def __init__(self, spell: Spelling, stop_strings: Sequence[str]) -> None:
+    def __init__(self, token_bytes: TokenBytes, stop_strings: Sequence[str]) -> None:
         self.stopped = False
         self.offsets: list[int] = []
         """For each token, where the character of its first byte starts."""
-        self._spell = spell
+        self._token_bytes = token_bytes
         self._stop_strings = stop_strings
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
         self._begun = False
@@ -25,8 +25,8 @@ class TextStream:
         self._token_ends: list[int] = []
 
     def push(self, token: int) -> str:
-        piece = self._decoder.decode(self._spell(token, not self._begun))
-        self._begun = self._begun or bool(self._spell(token, False))
+        piece = self._decoder.decode(self._token_bytes(token, not self._begun))
+        self._begun = self._begun or bool(self._token_bytes(token, False))
         self.offsets.append(self._decoded_length)
         self._decoded_length += len(piece)
         in_a_character = bool(self._decoder.getstate()[0])

@@ -11,11 +11,11 @@ from sdcp.frontend.access import ANYONE, ownership, scope
 from sdcp.frontend.answer import Answer
 from sdcp.frontend.api_errors import ApiError
 from sdcp.frontend.contracts import default_contract
-from sdcp.frontend.reader import SessionReader, persist
-from sdcp.frontend.recent import Recent
+from sdcp.frontend.metadata import AnswerMetadata, id_prefix
+from sdcp.frontend.reader import SessionReader, retry
+from sdcp.frontend.recent import RecentAnswers
 from sdcp.frontend.requests import ChatRequest, CompletionRequest, Prompt
 from sdcp.frontend.stopwatch import Stopwatch
-from sdcp.frontend.terms import Terms, id_prefix
 from sdcp.frontend.vocabulary import Vocabulary
 from sdcp.protocol import codec
 from sdcp.protocol.extensions import SessionRequest
@@ -28,7 +28,7 @@ from sdcp.roles.rpc.peers import Routers
 Request = ChatRequest | CompletionRequest
 
 
-class Answers:
+class AnswerService:
     def __init__(
         self,
         node: Node,
@@ -41,7 +41,7 @@ class Answers:
         self.vocabulary = vocabulary
         self.routers = Routers(node.transport, node.routers, node.timing.call_timeout_s)
         self.target: tuple[bytes, int] | None = None  # the model's digest and context
-        self.recent = Recent(node.timing.retention_s)
+        self.recent = RecentAnswers(node.timing.retention_s)
         self._node = node
         self._share_across_keys = share_across_keys
         self._tokenizer = tokenizer
@@ -75,7 +75,7 @@ class Answers:
             raise ApiError(400, message, "n")
         prompts = await asyncio.to_thread(self._prompts, request)
         first_session = self._node.rng.randbytes(SESSION_ID_BYTES)
-        terms = Terms(
+        metadata = AnswerMetadata(
             first_session=first_session,
             owner=ownership(caller, first_session),
             chat=isinstance(request, ChatRequest),
@@ -92,14 +92,14 @@ class Answers:
         shared = scope(ANYONE if self._share_across_keys else caller, request.cache_salt)
         sessions = [
             self._session(request, shared, session, prompts[index // request.n], index % request.n)
-            for index, session in enumerate(terms.sessions())
+            for index, session in enumerate(metadata.sessions())
         ]
         if len(sessions) > 1:
             sessions = [session.model_copy(update={"group": first_session}) for session in sessions]
-        sessions[0] = sessions[0].model_copy(update={"memo": codec.encode(terms)})
-        answer = self._answer(terms, sessions)
+        sessions[0] = sessions[0].model_copy(update={"memo": codec.encode(metadata)})
+        answer = self._answer(metadata, sessions)
         await answer.create()
-        self.recent.note(terms, caller)
+        self.recent.note(metadata, caller)
         metrics.prompt_tokens.inc(answer.prompt_tokens)
         for choice in answer.choices:
             choice.stopwatch = Stopwatch(asked_at)
@@ -107,32 +107,36 @@ class Answers:
 
     async def find(self, answer_id: str, chat: bool, caller: bytes) -> Answer:
         with suppress(NotFound):
-            terms, first = await self.owned(answer_id, chat, caller)
-            others = await asyncio.gather(*map(self._recall, terms.sessions()[1:]))
-            answer = self._answer(terms, [first, *others])
+            metadata, first = await self.owned(answer_id, chat, caller)
+            others = await asyncio.gather(*map(self._recall, metadata.sessions()[1:]))
+            answer = self._answer(metadata, [first, *others])
             await asyncio.gather(*(choice.reader.find() for choice in answer.choices))
             return answer
         raise no_such_answer(self._node)
 
     async def owned(
         self, answer_id: str, chat: bool, caller: bytes
-    ) -> tuple[Terms, SessionRequest]:
-        """An answer's terms and first session. Raises NotFound unless it is the caller's."""
+    ) -> tuple[AnswerMetadata, SessionRequest]:
+        """An answer's metadata and first session. Raises NotFound unless it is the caller's."""
         first = await self._recall(_first_session(answer_id, chat))
-        terms = codec.decode(Terms, first.memo) if first.memo else None
-        if not (terms and terms.id == answer_id and first.contract.tokenizer == self._tokenizer):
+        metadata = codec.decode(AnswerMetadata, first.memo) if first.memo else None
+        if not (
+            metadata and metadata.id == answer_id and first.contract.tokenizer == self._tokenizer
+        ):
             raise NotFound("the session is not an answer's first")
-        if not hmac.compare_digest(terms.owner, ownership(caller, first.session)):
+        if not hmac.compare_digest(metadata.owner, ownership(caller, first.session)):
             raise NotFound("the answer has another owner")
-        return terms, first
+        return metadata, first
 
     async def _recall(self, session: bytes) -> SessionRequest:
-        return await persist(partial(self.routers.recall, session), self._node.timing.stall_s)
+        return await retry(partial(self.routers.recall, session), self._node.timing.stall_s)
 
-    def _answer(self, terms: Terms, sessions: list[SessionRequest]) -> Answer:
+    def _answer(self, metadata: AnswerMetadata, sessions: list[SessionRequest]) -> Answer:
         readers = [SessionReader(self._node, self.routers, session) for session in sessions]
         words = self.vocabulary
-        return Answer(terms, readers, words.spell_reply if terms.chat else words.spell_continuation)
+        return Answer(
+            metadata, readers, words.reply_bytes if metadata.chat else words.continuation_bytes
+        )
 
     def _prompts(self, request: Request) -> list[list[int]]:
         if isinstance(request, CompletionRequest):

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
-from sdcp.frontend.text import TextStream
+from sdcp.frontend.detokenizer import Detokenizer
 
 BYTE_OF = {character: byte for byte, character in bytes_to_unicode().items()}
 ALPHABET = sorted(pre_tokenizers.ByteLevel.alphabet())
@@ -18,12 +18,12 @@ TOKENIZER.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
 TOKENIZER.decoder = decoders.ByteLevel()
 
 
-def spell(token, first):
+def token_bytes(token, first):
     return bytes(map(BYTE_OF.get, TOKENIZER.id_to_token(token) or ""))
 
 
 def stream(tokens, stop_strings=()):
-    text = TextStream(spell, stop_strings)
+    text = Detokenizer(token_bytes, stop_strings)
     return [text.push(token) for token in tokens if not text.stopped] + [text.flush()]
 
 
