@@ -12,8 +12,8 @@ from statistics import median
 
 from tokenizers import Tokenizer
 
-from sdcp.cluster.checkpoints import fetch
 from sdcp.cluster.config import Local
+from sdcp.cluster.models import fetch
 from tests.cluster.harness import Cluster, eventually
 
 RUNS = 3

@@ -11,8 +11,8 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from sdcp_models.architecture import check_configuration
-from sdcp_models.checkpoint import Checkpoint
 from sdcp_models.errors import ModelError
+from sdcp_models.interface.checkpoint import Checkpoint
 from sdcp_models.options import Options
 from sdcp_models.runner import LoadedModel
 

@@ -29,8 +29,8 @@ expect.set_options(timeout=60_000)  # it only ends a hang
 @asynccontextmanager
 async def dashboard(url, complaints=()):
     """The page, and its requests. It must stay on its origin, and log only the given complaints."""
-    chromium = shutil.which("chromium")
-    assert chromium, "chromium is not on PATH"
+    chromium = shutil.which("chromium") or shutil.which("chromium-headless-shell")
+    assert chromium, "Chromium is missing: run `make test`, which fetches it"
     requests, logged = [], []
     async with async_playwright() as playwright:
         browser = await playwright.chromium.launch(

@@ -9,7 +9,7 @@ from sdcp.cluster.models import check_gpus_have_room, model_servers
 from sdcp.errors import UserError
 
 CHECKPOINTS = {
-    name: SimpleNamespace(folder=name, weight_bytes=mb << 20)
+    name: SimpleNamespace(folder=name, weight_bytes=lambda mb=mb: mb << 20)
     for name, mb in (("big", 16000), ("small", 2000))
 }
 

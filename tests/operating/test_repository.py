@@ -11,7 +11,7 @@ import pytest
 from sdcp.cluster import repository
 from sdcp.cluster.checks.triton import check_repository
 from sdcp.errors import UserError
-from sdcp_models.checkpoint import Checkpoint
+from sdcp_models.interface.checkpoint import Checkpoint
 
 
 @pytest.fixture
@@ -39,7 +39,7 @@ async def test_a_repository_holds_all_that_it_needs(model, tmp_path):
     assert not any(path.is_symlink() for path in folder.rglob("*"))
     config = (folder / "target/config.pbtxt").read_text()
     assert ("cuda:1" in config, str(tmp_path) in config) == (True, False)
-    assert manifest.models["target"].model == Checkpoint(model).weights_digest()
+    assert manifest.models["target"].model == Checkpoint.locate(str(model)).weights_digest()
 
     code = "".join(file.read_text() for file in folder.rglob("*.py"))
     imported = set(re.findall(r"^\s*(?:from|import) (\w+)[\w.]*(?:$| import | as )", code, re.M))

@@ -20,9 +20,9 @@ from sdcp.cli.wiring import (
     start_logging,
     start_monitor,
 )
-from sdcp.cluster.checkpoints import fetch
 from sdcp.cluster.config import Config, load_config, required
 from sdcp.cluster.exposure import check_exposure, read_keys, server_context
+from sdcp.cluster.models import fetch
 from sdcp.cluster.preflight import check_port, listen_on
 from sdcp.protocol.identity import Role
 
@@ -88,8 +88,9 @@ async def _serve_api(settings: Config, host: str, port: int) -> None:
     checkpoint = fetch(settings.api.model, weights=False)
     name, vocabulary = settings.api.name or checkpoint.name, Vocabulary(checkpoint.folder)
     node = build_node(settings)
+    tokenizer = bytes.fromhex(checkpoint.tokenizer_digest())
     service = AnswerService(
-        node, name, vocabulary, checkpoint.tokenizer_digest, settings.api.cache_scope == "cluster"
+        node, name, vocabulary, tokenizer, settings.api.cache_scope == "cluster"
     )
     api = Api(node, service, Keys(read_keys(settings.api)))
     runner = web.AppRunner(

@@ -107,10 +107,7 @@ def _model(config: Config, default_name: str) -> Model:
 
 
 def _lookup(config: Config) -> Model:
-    from tokenizers import Tokenizer
-
-    from sdcp.cluster.checkpoints import fetch
+    from sdcp.cluster.models import fetch
 
     checkpoint = fetch(required(config.lookup_tokenizer, "lookup_tokenizer"), weights=False)
-    vocab = Tokenizer.from_file(str(checkpoint.folder / "tokenizer.json")).get_vocab_size()
-    return LookupModel(checkpoint.tokenizer_digest, vocab)
+    return LookupModel(bytes.fromhex(checkpoint.tokenizer_digest()), checkpoint.tokenizer_size())

@@ -1,4 +1,4 @@
-"""The Triton models of a local cluster: their devices, and how those are shared."""
+"""The models of a cluster: their files, their devices, and how they share a GPU's memory."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -6,9 +6,9 @@ from itertools import cycle
 from pathlib import Path
 from typing import Literal
 
-from sdcp.cluster.checkpoints import Checkpoint
 from sdcp.cluster.config import LOOKUP, Local
 from sdcp.errors import UserError
+from sdcp_models.interface.checkpoint import Checkpoint, CheckpointError
 
 Kind = Literal["target", "draft"]
 
@@ -20,11 +20,31 @@ _GPU_OVERHEAD_MB = 2048  # of each process: a CUDA context, graphs and activatio
 _NVIDIA_DRIVER = Path("/dev/nvidiactl")
 
 
+def fetch(name: str, weights: bool) -> Checkpoint:
+    try:
+        return Checkpoint.locate(name, weights)
+    except CheckpointError as error:
+        raise UserError(f"Cannot use {name}: {error}.") from error
+
+
+def check_tokenizers(target: str, drafts: Sequence[str]) -> dict[str, Checkpoint]:
+    """Check that the models share a tokenizer, and return them by name, without their weights."""
+    names = dict.fromkeys([target, *(name for name in drafts if name != LOOKUP)])
+    checkpoints = {name: fetch(name, weights=False) for name in names}
+    for name, checkpoint in checkpoints.items():
+        if checkpoint.tokenizer_digest() != checkpoints[target].tokenizer_digest():
+            raise UserError(
+                f"{name} and {target} have different tokenizers. Pass --draft with a "
+                "smaller model of the target's family, or --draft lookup."
+            )
+    return checkpoints
+
+
 @dataclass(frozen=True, slots=True)
 class ModelServer:
     kind: Kind
     number: int
-    """That of its verifier or drafter."""
+    """The number of the verifier or drafter that it serves."""
     checkpoint: Checkpoint
     device: str
     chosen_kv_mb: int | None
@@ -35,7 +55,7 @@ class ModelServer:
 
     @property
     def gpu(self) -> int | None:
-        """The one that it takes if it can."""
+        """The index of the GPU that it uses, if the machine has that GPU."""
         return None if self.device == "cpu" else int(self.device.partition(":")[2] or 0)
 
     @property
@@ -43,11 +63,11 @@ class ModelServer:
         return self.device == "cpu" or (self.device == "auto" and not _NVIDIA_DRIVER.exists())
 
     def parameters(self, everyone: Sequence["ModelServer"], threads: int) -> dict[str, object]:
-        """For its config.pbtxt."""
+        """The parameters of its config.pbtxt. `everyone` is all of the cluster's model servers."""
         together = [server for server in everyone if server.gpu == self.gpu]
         parts = sum(_KV_PARTS[server.kind] for server in together if not server.chosen_kv_mb)
         others_mb = sum(
-            (server.checkpoint.weight_bytes >> 20) + _GPU_OVERHEAD_MB + (server.chosen_kv_mb or 0)
+            (server.checkpoint.weight_bytes() >> 20) + _GPU_OVERHEAD_MB + (server.chosen_kv_mb or 0)
             for server in together
             if server is not self
         )

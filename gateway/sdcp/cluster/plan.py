@@ -16,13 +16,13 @@ from pydantic import BaseModel
 from sdcp.adapters.tls import TlsFiles
 from sdcp.cluster import triton_server
 from sdcp.cluster.certs import Authority
-from sdcp.cluster.checkpoints import Checkpoint
 from sdcp.cluster.config import LOOKUP, Config, Etcd, Local, Triton
 from sdcp.cluster.home import Home, Member
 from sdcp.cluster.models import ModelServer, check_gpus_have_room, model_servers
 from sdcp.cluster.preflight import check_memory, check_port, find_etcd
 from sdcp.errors import UserError
 from sdcp.protocol.identity import Role
+from sdcp_models.interface.checkpoint import Checkpoint
 
 HOST = "127.0.0.1"
 # Below the ephemeral range, so that no outgoing connection takes the port of a restarting child.

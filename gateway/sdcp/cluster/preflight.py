@@ -12,11 +12,11 @@ from pathlib import Path
 import psutil
 from find_libpython import find_libpython
 
-from sdcp.cluster.checkpoints import Checkpoint, check_tokenizers, fetch
 from sdcp.cluster.config import Config, Local
 from sdcp.cluster.exposure import check_exposure
-from sdcp.cluster.models import ModelServer, model_servers
+from sdcp.cluster.models import ModelServer, check_tokenizers, fetch, model_servers
 from sdcp.errors import UserError
+from sdcp_models.interface.checkpoint import Checkpoint
 
 SUPPORTED_PYTHONS = ((3, 11), (3, 12))
 _TRITON_OVERHEAD_BYTES = 600 << 20
@@ -101,7 +101,7 @@ def check_memory(servers: list[ModelServer], gateways: int) -> None:
     """What the cluster needs to start: only a quarter of each KV pool is resident by then."""
     needed = len(servers) * _TRITON_OVERHEAD_BYTES + gateways * _GATEWAY_BYTES
     needed += sum(
-        s.checkpoint.weight_bytes + (s.kv_mb << 20) // 4 for s in servers if s.in_host_memory
+        s.checkpoint.weight_bytes() + (s.kv_mb << 20) // 4 for s in servers if s.in_host_memory
     )
     available = psutil.virtual_memory().available
     with suppress(OSError, ValueError):  # no such file, or "max", means no limit

@@ -6,17 +6,17 @@ import os
 import re
 import shutil
 from collections.abc import Mapping
-from hashlib import file_digest, sha256
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Literal, Self
 
 from pydantic import BaseModel, ValidationError
 
-from sdcp.cluster.checkpoints import Checkpoint, check_tokenizers, fetch
 from sdcp.cluster.config import LOOKUP
+from sdcp.cluster.models import check_tokenizers, fetch
 from sdcp.cluster.triton_server import NO_BYTECODE, write_repository
 from sdcp.errors import UserError, first_fault
+from sdcp_models.interface.checkpoint import Checkpoint, combine_digests, file_digest
 
 MANIFEST = "manifest.json"
 REQUIREMENTS = "requirements.txt"
@@ -55,7 +55,7 @@ class Manifest(BaseModel):
         return [
             name
             for name, digest in self.files.items()
-            if not (folder / name).is_file() or _digest(folder / name) != digest
+            if not (folder / name).is_file() or file_digest(folder / name) != digest
         ]
 
 
@@ -95,7 +95,7 @@ def _write(folder: Path, checkpoints: Mapping[str, Checkpoint], device: str) -> 
     (folder / REQUIREMENTS).write_text(_requirements(device), encoding="utf-8")
     # Without config.pbtxt, which is the operator's to tune.
     versioned = sorted(file for file in folder.glob("*/1/**/*") if file.is_file())
-    files = {str(file.relative_to(folder)): _digest(file) for file in versioned}
+    files = {str(file.relative_to(folder)): file_digest(file) for file in versioned}
     manifest = Manifest(
         sdcp=importlib.metadata.version("sdcp"),
         models={model: _describe(model, source, files) for model, source in checkpoints.items()},
@@ -115,8 +115,8 @@ def _copy(files: list[Path], folder: Path) -> None:
 def _describe(model: str, source: Checkpoint, files: Mapping[str, str]) -> BuiltModel:
     """With the digests that the model's `info` call will report."""
     parts = [files[f"{model}/1/checkpoint/{file.name}"] for file in source.weight_files()]
-    whole = parts[0] if len(parts) == 1 else sha256(bytes.fromhex("".join(parts))).hexdigest()
-    return BuiltModel(source=source.name, model=whole, tokenizer=source.tokenizer_digest.hex())
+    whole = combine_digests(parts)
+    return BuiltModel(source=source.name, model=whole, tokenizer=source.tokenizer_digest())
 
 
 def _requirements(device: str) -> str:
@@ -127,8 +127,3 @@ def _requirements(device: str) -> str:
         if (found := re.match(r"([\w-]+)([^;]*)", requirement)) and found[1] in ranges:
             ranges[found[1]].add(found[2].strip())
     return "".join(f"{name}{','.join(sorted(parts))}\n" for name, parts in ranges.items())
-
-
-def _digest(file: Path) -> str:
-    with file.open("rb") as content:
-        return file_digest(content, "sha256").hexdigest()

@@ -3,13 +3,13 @@
 import asyncio
 from collections.abc import Sequence
 
-from sdcp.cluster.checkpoints import fetch
 from sdcp.cluster.checks import gateway, stores
 from sdcp.cluster.checks.report import Report
 from sdcp.cluster.checks.triton import SAME_TOKENIZER, check_model
 from sdcp.cluster.config import Config
 from sdcp.cluster.console import Console
 from sdcp.cluster.fleet import Instance, is_readable
+from sdcp.cluster.models import fetch
 from sdcp.errors import UserError
 from sdcp.protocol.identity import Role
 from sdcp.protocol.messages import StatusRole
@@ -86,7 +86,7 @@ class _Survey:
                 await stores.check_store(self._report, instance)
             elif instance.role == Role.FRONTEND and instance.is_here:
                 checkpoint = await asyncio.to_thread(fetch, instance.config.api.model, False)
-                self._tokenizers[instance.name] = checkpoint.tokenizer_digest.hex()
+                self._tokenizers[instance.name] = checkpoint.tokenizer_digest()
             elif instance.role in (Role.VERIFIER, Role.DRAFTER):
                 await self._triton(instance)
 

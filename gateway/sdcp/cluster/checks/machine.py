@@ -3,10 +3,10 @@
 import platform
 
 from sdcp.cluster import preflight
-from sdcp.cluster.checkpoints import check_tokenizers
 from sdcp.cluster.checks.report import Report
 from sdcp.cluster.config import Config
 from sdcp.cluster.exposure import check_exposure
+from sdcp.cluster.models import check_tokenizers
 
 
 def check_machine(config: Config) -> Report:
@@ -25,7 +25,7 @@ def check_machine(config: Config) -> Report:
         report.add("ok", "models", f"one tokenizer in {', '.join(checkpoints)}")
         with report.checking("memory"):
             preflight.check_room(local, checkpoints)
-            if all(checkpoint.weight_bytes for checkpoint in checkpoints.values()):
+            if all(checkpoint.weight_bytes() for checkpoint in checkpoints.values()):
                 report.add("ok", "memory", "enough is free")
             else:
                 report.add("skipped", "memory", "the weights are not on this machine yet")

@@ -1,0 +1,106 @@
+"""Models by name, from a mock hub that serves files but no listing."""
+
+import json
+import threading
+from hashlib import sha256
+from http.server import BaseHTTPRequestHandler, HTTPServer
+
+import pytest
+from huggingface_hub import constants, hf_hub_download
+
+from sdcp.cluster.models import fetch
+from sdcp.errors import UserError
+
+NAME = "someone/tiny"
+TEXT = ["config.json", "generation_config.json", "tokenizer.json", "tokenizer_config.json"]
+
+
+class Files(BaseHTTPRequestHandler):
+    def do_HEAD(self):
+        hub, name = self.server, self.path.removeprefix(f"/{NAME}/resolve/main/")
+        status = hub.failures.get(name, 200 if name in hub.files else 404)
+        body = hub.files[name] if status == 200 else b""
+        self.send_response(status)
+        self.send_header("Content-Length", len(body))
+        if status == 200:
+            self.send_header("X-Repo-Commit", "c" * 40)
+            self.send_header("ETag", sha256(body).hexdigest())
+        elif status == 404 and hub.explains_404:
+            self.send_header("X-Error-Code", "EntryNotFound")
+        self.end_headers()
+        return name, body
+
+    def do_GET(self):
+        name, body = self.do_HEAD()
+        self.server.downloads.append(name)
+        self.wfile.write(body)
+
+    def log_message(self, *_):
+        pass
+
+
+@pytest.fixture(params=["hub", "mirror"])
+def hub(request, tmp_path, monkeypatch):
+    """The hub itself says in a header that a file is absent. A mirror answers with a bare 404."""
+    with HTTPServer(("127.0.0.1", 0), Files) as server:
+        server.files = {name: name.encode() for name in [*TEXT, "model.safetensors"]}
+        server.failures, server.downloads = {}, []
+        server.explains_404 = request.param == "hub"
+        url = f"http://127.0.0.1:{server.server_port}"
+        template = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, url)
+        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
+        monkeypatch.setattr(constants, "ENDPOINT", url)
+        monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path))
+        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+        monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
+        monkeypatch.setattr(constants, "HF_HUB_DISABLE_TELEMETRY", True)
+        monkeypatch.setattr("time.sleep", lambda _: None)  # The client pauses between retries.
+        threading.Thread(target=server.serve_forever, args=[0.01]).start()
+        yield server
+        server.shutdown()
+
+
+def contents(checkpoint):
+    return {file.name: file.read_bytes() for file in checkpoint.folder.iterdir()}
+
+
+def test_a_cache_that_holds_only_the_tokenizer_is_completed(hub):
+    hf_hub_download(NAME, "tokenizer.json")
+    assert sorted(contents(fetch(NAME, weights=False))) == TEXT
+    assert contents(fetch(NAME, weights=True)) == hub.files
+    assert sorted(hub.downloads) == sorted(hub.files)
+
+
+def test_shards_are_found_through_their_index(hub):
+    shards = {"model-1.safetensors": b"one", "model-2.safetensors": b"two"}
+    del hub.files["model.safetensors"]
+    index = json.dumps({"weight_map": dict(zip("ab", shards, strict=True))})
+    hub.files |= shards | {"model.safetensors.index.json": index.encode()}
+    digests = b"".join(sha256(shard).digest() for shard in shards.values())
+    assert fetch(NAME, weights=True).weights_digest() == sha256(digests).hexdigest()
+
+
+@pytest.mark.parametrize(
+    ("file", "status"),
+    [
+        ("config.json", 404),
+        ("config.json", 503),
+        ("generation_config.json", 503),
+        ("model.safetensors", 503),
+    ],
+)
+def test_a_failed_download_is_reported_as_one_and_the_next_completes_it(hub, file, status):
+    hf_hub_download(NAME, "tokenizer.json")
+    hub.failures[file] = status
+    with pytest.raises(UserError, match=f"{NAME}: its download failed: .*{status}.*{file}"):
+        fetch(NAME, weights=True)
+    hub.failures.clear()
+    assert contents(fetch(NAME, weights=True)) == hub.files
+
+
+def test_a_complete_cache_needs_no_hub(hub):
+    fetch(NAME, weights=False)
+    hub.failures = dict.fromkeys([*hub.files, "added_tokens.json"], 503)
+    assert sorted(contents(fetch(NAME, weights=False))) == TEXT
+    with pytest.raises(UserError, match="its download failed"):
+        fetch(NAME, weights=True)
