@@ -1,46 +1,97 @@
-"""A short run that shows whether a runner computes what transformers does."""
+"""A short run at start-up that shows whether a runner computes what transformers does.
+
+The reference is always computed in float32. A model that runs in 16 bits cannot match it closely,
+and how far it strays depends on its weights, so no fixed tolerance suits every model. The trial
+therefore measures how far stock transformers strays in 16 bits, and allows a multiple of that.
+"""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor, nn
+from torch.nn.utils import parametrize
 
 from sdcp_models.errors import ModelError
+from sdcp_models.pages import PAGE_TOKENS, pages_for
 from sdcp_models.runner import Runner, Span
 
 _log = logging.getLogger(__name__)
 
-_TOKENS = 8
+_TOKENS = PAGE_TOKENS + 4
+_LAST_PASS_TOKENS = 6
+"""The last pass starts on the first page and ends on the second."""
+_ROUNDING_MARGIN = 3
+"""Two sound 16-bit runs round differently, so one may stray further than the other."""
 
 
 class Trial:
     def __init__(self, model: Any, vocab: int, device: torch.device, tolerance: float) -> None:
-        """Runs `model` with stock attention. `tolerance` is a share of the largest logit."""
-        self._tokens = np.random.default_rng(0).integers(vocab, size=_TOKENS).tolist()
-        with torch.inference_mode():
-            output = model(torch.tensor([self._tokens], device=device), use_cache=False)
-        self._expected = output.logits[0].float()
-        if not self._expected.isfinite().all():
-            raise ModelError("its logits are NaN or infinite")
-        self._allowed_error = tolerance * self._expected.abs().max()
+        """Run `model` with stock attention.
 
-    def choose(self, general: Runner, fuse: Callable[[], Runner] | None) -> Runner:
-        """The fused runner, if there is one and it passes."""
-        if not self._passes(general):
+        `tolerance` is the error that is allowed in any precision, as a share of the largest logit.
+        """
+        length = min(_TOKENS, model.config.get_text_config().max_position_embeddings)
+        self._tokens = np.random.default_rng(0).integers(vocab, size=length).tolist()
+        self._expected = as_loaded = stock_logits(model, self._tokens, device)
+        if not as_loaded.isfinite().all():
+            raise ModelError("its logits are NaN or infinite")
+        if any(parameter.itemsize < 4 for parameter in model.parameters()):
+            with in_float32(model):
+                self._expected = stock_logits(model, self._tokens, device)
+        self._allowed_error = max(
+            tolerance * float(self._expected.abs().max()),
+            _ROUNDING_MARGIN * float((as_loaded - self._expected).abs().max()),
+        )
+
+    def choose(self, general: Runner, fuse: Callable[[], Runner] | None, context: int) -> Runner:
+        """Return the fused runner if there is one and it passes, and otherwise the general one."""
+        if not self._passes(general, context):
             raise ModelError("its logits with paged attention differ from those of transformers")
         if fuse is None:
             return general
-        if self._passes(fused := fuse()):
+        if self._passes(fused := fuse(), context):
             return fused
         _log.warning("The fused decoder disagrees with transformers; using the slower path.")
         return general
 
-    def _passes(self, runner: Runner) -> bool:
-        """With a wrong turn that is rolled back: state outside the pool would show."""
-        tokens, half = self._tokens, _TOKENS // 2
-        first = runner.forward([Span([*tokens[:half], tokens[0]], 0, [0], half + 1)])[:half]
-        second = runner.forward([Span(tokens[half:], half, [0], _TOKENS - half)])
-        error = (torch.cat([first, second]) - self._expected).abs().max()
+    def _passes(self, runner: Runner, context: int) -> bool:
+        """The first pass ends in a wrong token that the second rolls back, which exposes any state
+        outside the KV pool. The pages are in falling order, which exposes a misread page table.
+        """
+        tokens = self._tokens[:context]
+        pages = list(reversed(range(pages_for(len(tokens)))))
+        kept = max(0, len(tokens) - _LAST_PASS_TOKENS)
+        first = runner.forward([Span([*tokens[:kept], tokens[0]], 0, pages, kept + 1)])[:kept]
+        second = runner.forward([Span(tokens[kept:], kept, pages, len(tokens) - kept)])
+        error = (torch.cat([first, second]) - self._expected[: len(tokens)]).abs().max()
         return bool(error <= self._allowed_error)
+
+
+@torch.inference_mode()
+def stock_logits(model: Any, tokens: Sequence[int], device: torch.device, rows: int = 0) -> Tensor:
+    """The logits that transformers computes for the last `rows` tokens, or for all of them."""
+    ids = torch.tensor([tokens], device=device)
+    logits: Tensor = model(ids, use_cache=False, logits_to_keep=rows).logits[0]
+    return logits.float()
+
+
+@contextmanager
+def in_float32(model: nn.Module) -> Iterator[None]:
+    """Widen each weight only while it is read, so that no room is needed for a second model."""
+    with ExitStack() as undo:
+        for module in list(model.modules()):
+            for name, _ in list(module.named_parameters(recurse=False)):
+                parametrize.register_parametrization(module, name, _Widen(), unsafe=True)
+                undo.callback(
+                    parametrize.remove_parametrizations, module, name, leave_parametrized=False
+                )
+        yield
+
+
+class _Widen(nn.Module):
+    def forward(self, weight: Tensor) -> Tensor:
+        return weight.float()

@@ -4,6 +4,7 @@ import json
 import os
 import subprocess
 import sys
+import sysconfig
 
 import numpy as np
 import pytest
@@ -15,6 +16,7 @@ from sdcp_models.errors import ModelError
 from sdcp_models.gpu.check import correctness, speed
 from sdcp_models.gpu.check.report import check_all
 from sdcp_models.gpu.check.subject import SMALL_SHAPE, Subject
+from sdcp_models.gpu.compiler import check_compiler
 from sdcp_models.gpu.fused import FusedRunner
 from sdcp_models.gpu.general import GeneralRunner
 from sdcp_models.gpu.memory import Memory
@@ -147,6 +149,23 @@ def test_what_does_not_fit_is_refused_with_the_sizes():
 def test_a_device_that_is_not_there_is_refused(tiny, device, reason):
     with pytest.raises(ModelError, match=reason):
         load(tiny(), kv_mb=1, device=device)
+
+
+def test_a_missing_compiler_or_header_is_named(tmp_path, monkeypatch):
+    for variable in ("CC", "CPATH", "C_INCLUDE_PATH"):
+        monkeypatch.delenv(variable, raising=False)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    monkeypatch.setattr(sysconfig, "get_path", lambda *_: str(tmp_path))
+    with pytest.raises(ModelError, match="install gcc or clang"):
+        check_compiler()
+    (tmp_path / "clang").touch(0o755)
+    with pytest.raises(ModelError, match=r"Python\.h, .*python3-dev"):
+        check_compiler()
+    (tmp_path / "Python.h").touch()
+    check_compiler()
+    monkeypatch.setenv("CC", "icc")
+    with pytest.raises(ModelError, match="CC names 'icc'"):
+        check_compiler()
 
 
 def test_auto_takes_the_cpu_when_the_gpu_will_not_do(tiny, monkeypatch, caplog):

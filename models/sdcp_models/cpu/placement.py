@@ -36,7 +36,7 @@ def place(model: Any, vocab: int, options: Options) -> LoadedModel:
     fuses = options.fuse and is_llama_shaped(model, pool)
     fuse = partial(FusedRunner, model, pool, team, context) if fuses else None
     return LoadedModel(
-        runner=trial.choose(GeneralRunner(model, pool, team), fuse),
+        runner=trial.choose(GeneralRunner(model, pool, team), fuse, context),
         pool=pool,
         device=_DEVICE,
         runs_ahead=False,

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from sdcp_models.architecture import take_over_attention
+from sdcp_models.gpu.compiler import check_compiler
 from sdcp_models.gpu.fused import FusedRunner, is_llama_shaped, join_layers
 from sdcp_models.gpu.general import GeneralRunner
 from sdcp_models.gpu.graphs import on_device
@@ -16,12 +17,11 @@ from sdcp_models.pages import PAGE_TOKENS, pages_in
 from sdcp_models.runner import LoadedModel
 from sdcp_models.trial import Trial
 
-# Stock transformers rounds to 16 bits after every step, so it is itself this far from the truth.
-_TOLERANCE_IN_16_BITS = 0.1
-
 
 def place(model: Any, vocab: int, device: torch.device, options: Options) -> LoadedModel:
     """The weights and the KV keep the model's type."""
+    if device.type == "cuda":
+        check_compiler()
     config, dtype = model.config.get_text_config(), model.dtype
     weights = sum(parameter.nbytes for parameter in model.parameters())
     working = working_bytes(config.vocab_size)
@@ -29,7 +29,7 @@ def place(model: Any, vocab: int, device: torch.device, options: Options) -> Loa
         if model.device != device:
             Memory.of(device).check_weights(weights, working)
         model.requires_grad_(False).to(device)
-        trial = Trial(model, vocab, device, 1e-3 if dtype.itemsize > 2 else _TOLERANCE_IN_16_BITS)
+        trial = Trial(model, vocab, device, tolerance=1e-3)
         layers = take_over_attention(model, device)
         joined = join_layers(model) if options.fuse and is_llama_shaped(model) else None
 
@@ -41,7 +41,7 @@ def place(model: Any, vocab: int, device: torch.device, options: Options) -> Loa
         context = min(config.max_position_embeddings, pages * PAGE_TOKENS)
         pool = Pool(layers, pages, dtype, device)
         fuse = partial(FusedRunner, model, joined, pool, context) if joined else None
-        runner = trial.choose(GeneralRunner(model, pool), fuse)
+        runner = trial.choose(GeneralRunner(model, pool), fuse, context)
     return LoadedModel(
         runner=runner,
         pool=pool,

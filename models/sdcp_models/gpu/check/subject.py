@@ -1,14 +1,13 @@
 """Models with seeded random weights, and what stock transformers makes of them."""
 
 from collections.abc import Sequence
-from contextlib import ExitStack
 from dataclasses import dataclass, field
 from hashlib import sha256
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from transformers import AutoModelForCausalLM, LlamaConfig
 
 from sdcp_models.calls import Draft, Exchange, Verify
@@ -16,6 +15,7 @@ from sdcp_models.errors import ModelError
 from sdcp_models.gpu.fused import FusedRunner
 from sdcp_models.gpu.placement import place
 from sdcp_models.options import Options
+from sdcp_models.trial import in_float32, stock_logits
 
 TAIL = 8
 """Logits are compared on the last tokens of each text."""
@@ -70,33 +70,14 @@ class Subject:
         rng = np.random.default_rng(0)
         self.texts = [rng.integers(self.model.vocab, size=n).tolist() for n in shape.text_lengths]
         self.expected = torch.cat([self.reference(text, TAIL) for text in self.texts])
-        rounded = torch.cat([self._stock_logits(text, TAIL) for text in self.texts])
+        rounded = torch.cat([stock_logits(stock, text, device, TAIL) for text in self.texts])
         self.tolerance = 1.5 * float((rounded - self.expected).abs().max())
         """Half as much again as the error of stock transformers in 16 bits."""
 
     def reference(self, tokens: Sequence[int], rows: int) -> Tensor:
-        """In float32, one matrix at a time, so that it needs no room for a second model."""
-        originals = {}
-
-        def widen(module: nn.Module, *_: object) -> None:
-            for parameter in module.parameters():
-                originals[parameter], parameter.data = parameter.data, parameter.data.float()
-
-        def restore(module: nn.Module, *_: object) -> None:
-            for parameter in module.parameters():
-                parameter.data = originals.pop(parameter)
-
-        with ExitStack() as hooks:
-            for module in self._stock.modules():
-                if not list(module.children()):
-                    hooks.enter_context(module.register_forward_pre_hook(widen))
-                    hooks.enter_context(module.register_forward_hook(restore))
-            return self._stock_logits(tokens, rows)
-
-    def _stock_logits(self, tokens: Sequence[int], rows: int) -> Tensor:
-        ids = torch.tensor([tokens], device=self.model.device)
-        logits: Tensor = self._stock(ids, use_cache=False, logits_to_keep=rows).logits[0]
-        return logits.float()
+        """The float32 logits of the last `rows` tokens."""
+        with in_float32(self._stock):
+            return stock_logits(self._stock, tokens, self.model.device, rows)
 
 
 def exchange(session: str, text: list[int], keep: int, **fields: Any) -> Exchange:
