@@ -2,11 +2,11 @@
 
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Protocol, Self
+from typing import Protocol, Self
 
 from sdcp.protocol import problems
 from sdcp.protocol.identity import Peer
-from sdcp.protocol.q_rows import QRows
+from sdcp_models.interface import messages
 
 
 class NoAnswer(problems.Unavailable):
@@ -135,18 +135,9 @@ class ObjectStore(Protocol):
     async def delete(self, name: str) -> None: ...
 
 
-# The model: see docs/models.md for the fields
-
-
-@dataclass(frozen=True, slots=True)
-class ModelMessage:
-    """A call to a model, or its result."""
-
-    fields: Mapping[str, Any]
-    q: QRows | None = None
-    kv: bytes = b""
+# The model
 
 
 class Model(Protocol):
-    async def run(self, calls: Sequence[ModelMessage]) -> list[ModelMessage]:
-        """Run the calls as one batch."""
+    async def run(self, requests: Sequence[messages.Request]) -> list[messages.Reply]:
+        """Run the requests as one batch. Raises NoAnswer if the batch as a whole fails."""

@@ -31,6 +31,7 @@ class Limits(Section):
     requests: PositiveInt = 256
     choices: PositiveInt = 32
     prefill_chunk: PositiveInt = 128
+    batch_tokens: PositiveInt | None = None
     cache_mb: PositiveInt = 512
     store_mb: NonNegativeInt = 4096
     kv_cache: Literal["measured", "always", "off"] = "measured"

@@ -26,9 +26,8 @@ class Proposed(NamedTuple):
     """Each row's probability of its draft token."""
 
 
-def greedy(logits: Tensor, draft: Tensor) -> tuple[Tensor, Tensor]:
-    """Rule 1."""
-    best = logits.max(1).indices
+def greedy(best: Tensor, draft: Tensor) -> tuple[Tensor, Tensor]:
+    """Rule 1. `best` is each row's most probable token."""
     return best == draft, best
 
 
@@ -45,7 +44,8 @@ def shared_noise(p: Tensor, draft: Tensor, keys: Tensor) -> tuple[Tensor, Tensor
     """Rule 65280. The draft decides only how many of the target's own picks one pass yields."""
     ids = torch.arange(p.shape[1], device=p.device)
     if p.is_cpu and not (possible := p.amax(0) > 0).all() and possible.any():
-        ids = ids[possible]  # the noise is dear, and a filter leaves few tokens
+        # The noise is costly to compute, and top-k or top-p leaves few tokens that need it.
+        ids = ids[possible]
         p = p.index_select(1, ids)
     best = ids[perturbed(p, ids, keys).max(1).indices]
     return best == draft, best

@@ -1,9 +1,13 @@
-"""Turns a pass's logits into tokens where they lie, for all its sessions at once."""
+"""Turns the logits of a forward pass into tokens, on the device and for all rows at once.
 
-from collections import defaultdict
+A table with one entry for each row of logits says what to do with that row. Rows that use the same
+method go through it together, so the number of tensor operations does not grow with the batch.
+The results stay on the device until `collect` fetches those of several passes in one wait.
+"""
+
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from itertools import islice
+from enum import IntEnum
 from typing import Any
 
 import numpy as np
@@ -12,134 +16,186 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from sdcp_models import acceptance, sampling
-from sdcp_models.noise import perturbed, signed
-from sdcp_models.sampling import Profile
+from sdcp_models.interface.messages import SamplingParams
+from sdcp_models.noise import perturbed
 from sdcp_models.transfers import download, upload
 
 FLAT_ROW_CONFIDENCE = 0.4
 """Rule 2 accepts wherever p and q overlap, which they do even when neither has a favourite."""
 
-_ROWS_AT_ONCE = 32
-"""Bounds the float64 copies of the logits."""
+NO_LOGPROBS = -1
 
+_ROWS_AT_ONCE = 32
+"""Sampling copies its rows of logits to float64, and this bounds the memory for that."""
+
+
+class Method(IntEnum):
+    VERIFY_GREEDILY = 0
+    VERIFY_BY_SAMPLING = 1
+    VERIFY_WITH_NOISE = 2
+    DRAFT_GREEDILY = 3
+    DRAFT_BY_SAMPLING = 4
+    DRAFT_WITH_NOISE = 5
+
+
+ROW = np.dtype(
+    [
+        ("method", "i8"),
+        ("temperature", "f8"),
+        ("top_k", "i8"),
+        ("top_p", "f8"),
+        ("logprobs", "i8"),  # how many alternatives to report, or NO_LOGPROBS
+        ("draw", "f8"),  # the uniform that picks the row's token
+        ("noise_key", "u8"),
+        ("draft", "i8"),  # the drafted token that the row judges, or acceptance.NO_DRAFT
+        ("accept_draw", "f8"),
+        ("q_of_draft", "f8"),
+        ("q_start", "i8"),  # where the row's entries start in RowTable.q_ids
+        ("q_length", "i8"),
+    ]
+)
+"""What to make of one row of logits. A method reads only the fields that it needs."""
+
+Rows = NDArray[Any]
+Indices = NDArray[np.int64]
 Columns = dict[str, Tensor]
-Method = Callable[[Tensor, Sequence["Question"]], Columns]
+Results = dict[str, NDArray[Any]]
+"""An array for each column that the methods return, with an entry for each row. Every row has a
+`token`, and `usable`, which is false if its logits hold a NaN or an infinity.
+"""
+
+_NO_FILTER = SamplingParams()
+
+
+def row_for(
+    method: Method, params: SamplingParams | None, vocab: int, logprobs: int | None = None
+) -> tuple[float, ...]:
+    """A ROW with the fields that all the rows of one request have in common."""
+    params = params or _NO_FILTER
+    alternatives = NO_LOGPROBS if logprobs is None else min(logprobs, vocab)
+    common = method, params.temperature, min(params.top_k, vocab), params.top_p, alternatives
+    return (*common, 0, 0, acceptance.NO_DRAFT, 0, 0, 0, 0)
 
 
 @dataclass(frozen=True, slots=True)
-class Question:
-    """What to make of one row of logits. A method reads only the fields that it needs."""
-
-    method: Method
-    profile: Profile
-    draw: float = 0
-    noise_key: int = 0
-    draft: int = acceptance.NO_DRAFT
-    accept_draw: float = 0
-    q_ids: NDArray[np.int64] = field(default_factory=lambda: np.zeros(0, np.int64))
+class RowTable:
+    rows: Rows
+    q_ids: Indices = field(default_factory=lambda: np.zeros(0, np.int64))
     q_probs: NDArray[np.float64] = field(default_factory=lambda: np.zeros(0))
-    logprobs: int | None = None
 
+    def part(self, indices: Indices) -> "RowTable":
+        return RowTable(self.rows[indices], self.q_ids, self.q_probs)
 
-Answer = dict[str, Any]
-"""A row of each of the method's columns: `token` and `usable` at least."""
+    def column(self, name: str, device: torch.device) -> Tensor:
+        values = self.rows[name].copy()
+        if values.dtype == np.float64:
+            return upload(values, torch.float64, device)
+        # Torch has no unsigned arithmetic, so a noise key travels as the int64 with its bits.
+        return upload(values.view(np.int64), torch.long, device)
 
 
 class Decisions:
-    """The answers to one pass's questions, still on the device."""
+    """The results for one pass's rows, still on the device."""
 
-    def __init__(self, logits: Tensor, questions: Sequence[Question]) -> None:
-        self.rows = len(questions)
-        self.parts: list[tuple[list[int], Columns]] = []
-        self._device = logits.device
-        alike = defaultdict(list)
-        for row, question in enumerate(questions):
-            alike[question.method, question.logprobs].append(row)
-        for rows in alike.values():
-            for first in range(0, len(rows), _ROWS_AT_ONCE):
-                some = rows[first : first + _ROWS_AT_ONCE]
-                columns = _answer(self._select(logits, some), [questions[row] for row in some])
-                self.parts.append((some, columns))
+    def __init__(self, logits: Tensor, table: RowTable) -> None:
+        self.count = len(table.rows)
+        self.parts: list[tuple[Indices, Columns]] = []
+        alternatives = int(table.rows["logprobs"].max(initial=NO_LOGPROBS))
+        groups = 2 * table.rows["method"] + (table.rows["logprobs"] != NO_LOGPROBS)
+        for group in np.unique(groups).tolist():
+            method, with_logprobs = divmod(group, 2)
+            alike = np.flatnonzero(groups == group)
+            makes_no_copy = method == Method.VERIFY_GREEDILY and not with_logprobs
+            step = len(alike) if makes_no_copy else _ROWS_AT_ONCE
+            for first in range(0, len(alike), step):
+                indices = alike[first : first + step]
+                own_logits = _select(logits, indices)
+                columns = _METHODS[method](own_logits, table.part(indices))
+                if "usable" not in columns:
+                    columns["usable"] = own_logits.amax(1).isfinite()
+                if with_logprobs:
+                    columns["logprob_ids"], columns["logprob_values"] = sampling.log_probabilities(
+                        own_logits, columns["token"], alternatives
+                    )
+                self.parts.append((indices, columns))
 
-    def tokens(self, rows: Sequence[int]) -> Tensor:
-        order = [row for some, _ in self.parts for row in some]
-        places = {row: place for place, row in enumerate(order)}
-        tokens = torch.cat([columns["token"] for _, columns in self.parts])
-        return self._select(tokens, [places[row] for row in rows])
-
-    def _select(self, tensor: Tensor, rows: list[int]) -> Tensor:
-        if rows == list(range(rows[0], rows[-1] + 1)):
-            return tensor[rows[0] : rows[-1] + 1]
-        return tensor.index_select(0, upload(rows, torch.long, self._device))
+    def tokens(self, indices: Indices) -> Tensor:
+        """The tokens of these rows, for a next pass that does not wait for the host to see them."""
+        places = np.argsort(np.concatenate([indices for indices, _ in self.parts]))
+        tokens = [columns["token"] for _, columns in self.parts]
+        return _select(tokens[0] if len(tokens) == 1 else torch.cat(tokens), places[indices])
 
 
-def collect(passes: Sequence[Decisions], device: torch.device) -> list[Answer]:
-    """The answers of all the passes, in order. This is where the host waits for the device."""
-    tensors = [t for one in passes for _, columns in one.parts for t in columns.values()]
+def collect(passes: Sequence[Decisions], device: torch.device) -> list[Results]:
+    """Fetch each pass's results. This is the only place where the host waits for the device."""
+    tensors = [tensor for one in passes for _, columns in one.parts for tensor in columns.values()]
     arrays = iter(download(tensors, device))
-    answers: list[Answer] = []
+    collected = []
     for one in passes:
-        found = {}
-        for rows, columns in one.parts:
-            for row, *values in zip(rows, *islice(arrays, len(columns)), strict=True):
-                found[row] = dict(zip(columns, values, strict=True))
-        answers += [found[row] for row in range(one.rows)]
-    return answers
+        results: Results = {}
+        for indices, columns in one.parts:
+            for name, values in zip(columns, arrays, strict=False):
+                if name not in results:
+                    results[name] = np.zeros((one.count, *values.shape[1:]), values.dtype)
+                results[name][indices] = values
+        collected.append(results)
+    return collected
 
 
-def _answer(logits: Tensor, questions: Sequence[Question]) -> Columns:
-    columns = questions[0].method(logits, questions)
-    columns["usable"] = logits.amax(1).isfinite()
-    if (alternatives := questions[0].logprobs) is not None:
-        ids, values = sampling.log_probabilities(logits, columns["token"], alternatives)
-        columns |= {"logprob_ids": ids, "logprob_values": values}
-    return columns
+def _select(tensor: Tensor, indices: Indices) -> Tensor:
+    if (np.diff(indices) == 1).all():
+        return tensor[int(indices[0]) : int(indices[-1]) + 1]
+    return tensor.index_select(0, upload(indices, torch.long, tensor.device))
 
 
-# The target's methods
+# The target's methods. `stands` says whether the row's drafted token is accepted.
 
 
-def verify_greedily(logits: Tensor, questions: Sequence[Question]) -> Columns:
-    stands, tokens = acceptance.greedy(logits, _drafts(logits, questions))
-    return {"stands": stands, "token": tokens}
+def _verify_greedily(logits: Tensor, table: RowTable) -> Columns:
+    highest, best = sampling.argmax(logits)
+    stands, tokens = acceptance.greedy(best, table.column("draft", logits.device))
+    return {"stands": stands, "token": tokens, "usable": highest.isfinite()}
 
 
-def verify_by_sampling(logits: Tensor, questions: Sequence[Question]) -> Columns:
+def _verify_by_sampling(logits: Tensor, table: RowTable) -> Columns:
     device, vocab = logits.device, logits.shape[1]
-    places = np.concatenate([row * vocab + q.q_ids for row, q in enumerate(questions)])
-    probs = np.concatenate([q.q_probs for q in questions])
-    scalars = [(q.q_probs[q.q_ids == q.draft].sum(), q.accept_draw, q.draw) for q in questions]
-    of_draft, accept_draws, token_draws = upload(scalars, torch.float64, device).T
-    proposed = acceptance.Proposed(
-        upload(places, torch.long, device), upload(probs, torch.float64, device), of_draft
+    starts, lengths = table.rows["q_start"], table.rows["q_length"]
+    row_of_entry = np.repeat(np.arange(len(lengths)), lengths)
+    entries = np.arange(len(row_of_entry)) + (starts - (lengths.cumsum() - lengths))[row_of_entry]
+    q = acceptance.Proposed(
+        places=upload(row_of_entry * vocab + table.q_ids[entries], torch.long, device),
+        probs=upload(table.q_probs[entries], torch.float64, device),
+        of_draft=table.column("q_of_draft", device),
     )
-    p = sampling.distributions(logits, [q.profile for q in questions])
     stands, tokens = acceptance.speculative_sampling(
-        p, proposed, _drafts(logits, questions), accept_draws, token_draws
+        sampling.distributions(logits, table.rows),
+        q,
+        *(table.column(name, device) for name in ("draft", "accept_draw", "draw")),
     )
     return {"stands": stands, "token": tokens}
 
 
-def verify_with_noise(logits: Tensor, questions: Sequence[Question]) -> Columns:
-    p = sampling.distributions(logits, [q.profile for q in questions])
+def _verify_with_noise(logits: Tensor, table: RowTable) -> Columns:
     stands, tokens = acceptance.shared_noise(
-        p, _drafts(logits, questions), _noise_keys(logits, questions)
+        sampling.distributions(logits, table.rows),
+        *(table.column(name, logits.device) for name in ("draft", "noise_key")),
     )
     return {"stands": stands, "token": tokens}
 
 
-# The drafter's methods
+# The drafter's methods. `confidence` estimates the chance that the token will be accepted.
 
 
-def draft_greedily(logits: Tensor, _: Sequence[Question]) -> Columns:
+def _draft_greedily(logits: Tensor, _: RowTable) -> Columns:
     tokens, confidences = sampling.most_probable(logits)
-    return {"token": tokens, "confidence": confidences}
+    return {"token": tokens, "confidence": confidences.double()}
 
 
-def draft_by_sampling(logits: Tensor, questions: Sequence[Question]) -> Columns:
-    ids, exact = sampling.published_rows(logits, [q.profile for q in questions])
-    probs = exact.float()  # the token must come from the row as it travels
-    picked = sampling.pick(probs, upload([q.draw for q in questions], torch.float64, ids.device))
+def _draft_by_sampling(logits: Tensor, table: RowTable) -> Columns:
+    ids, exact = sampling.published_rows(logits, table.rows)
+    # Rule 2 is exact only if the token is drawn from the very row that the verifier receives.
+    probs = exact.float()
+    picked = sampling.pick(probs, table.column("draw", logits.device))
     return {
         "token": ids.gather(1, picked[:, None])[:, 0],
         "confidence": FLAT_ROW_CONFIDENCE + (1 - FLAT_ROW_CONFIDENCE) * exact.amax(1),
@@ -148,17 +204,18 @@ def draft_by_sampling(logits: Tensor, questions: Sequence[Question]) -> Columns:
     }
 
 
-def draft_with_noise(logits: Tensor, questions: Sequence[Question]) -> Columns:
-    ids, probs = sampling.published_rows(logits, [q.profile for q in questions])
-    best, confidences = sampling.most_probable(
-        perturbed(probs, ids, _noise_keys(logits, questions))
-    )
+def _draft_with_noise(logits: Tensor, table: RowTable) -> Columns:
+    ids, probs = sampling.published_rows(logits, table.rows)
+    keys = table.column("noise_key", logits.device)
+    best, confidences = sampling.most_probable(perturbed(probs, ids, keys))
     return {"token": ids.gather(1, best[:, None])[:, 0], "confidence": confidences}
 
 
-def _drafts(logits: Tensor, questions: Sequence[Question]) -> Tensor:
-    return upload([q.draft for q in questions], torch.long, logits.device)
-
-
-def _noise_keys(logits: Tensor, questions: Sequence[Question]) -> Tensor:
-    return upload([signed(q.noise_key) for q in questions], torch.long, logits.device)
+_METHODS: dict[int, Callable[[Tensor, RowTable], Columns]] = {
+    Method.VERIFY_GREEDILY: _verify_greedily,
+    Method.VERIFY_BY_SAMPLING: _verify_by_sampling,
+    Method.VERIFY_WITH_NOISE: _verify_with_noise,
+    Method.DRAFT_GREEDILY: _draft_greedily,
+    Method.DRAFT_BY_SAMPLING: _draft_by_sampling,
+    Method.DRAFT_WITH_NOISE: _draft_with_noise,
+}

@@ -5,5 +5,5 @@ class ModelError(Exception):
     """The model cannot be served."""
 
 
-class CallError(Exception):
-    """One call cannot be answered; the others in its batch are unharmed."""
+class BadRequest(Exception):
+    """One request cannot be answered. The others in its batch are unharmed."""

@@ -1,15 +1,12 @@
-"""Level 1 of the cache: who holds each page of the KV pool, and which prefix it continues.
+"""The allocator of the KV pool's pages, with prefix caching. This is level 1 of the cache.
 
-A page that is full of committed tokens gets a name, and is never written again. Any session with
-the same prefix and scope may then hold it too, and it outlives its last holder until the room is
-needed. No tensors live here.
+A page is what vLLM calls a block. Once it is full of committed tokens it gets a prefix hash, and is
+never written again. Any session with the same prefix and scope may then hold it too. When its last
+holder lets go it becomes spare: it stays findable until its memory is needed. No tensors live here.
 """
 
 from collections import OrderedDict
 from collections.abc import Sequence
-from hashlib import sha256
-
-import numpy as np
 
 from sdcp_models.errors import ModelError
 
@@ -26,19 +23,14 @@ def pages_in(kv_mb: float, page_bytes: int) -> int:
     return int(kv_mb * 2**20 // page_bytes)
 
 
-def next_name(previous: bytes, tokens: Sequence[int]) -> bytes:
-    """The first page's `previous` is the SHA-256 of the scope."""
-    return sha256(previous + np.asarray(tokens, "<i4").tobytes()).digest()
-
-
-class Pages:
+class PageAllocator:
     def __init__(self, total: int) -> None:
         self.total = total
-        self._holders = [0] * total
-        self._names: dict[int, bytes] = {}
-        self._named: dict[bytes, int] = {}
-        self._spare: OrderedDict[int, None] = OrderedDict()  # named and not held, oldest first
-        # A stack, so that pages are reused before fresh memory is touched.
+        self._ref_counts = [0] * total
+        self._hash_of: dict[int, bytes] = {}
+        self._page_of: dict[bytes, int] = {}
+        self._spare: OrderedDict[int, None] = OrderedDict()  # the oldest comes first
+        # This is a stack, so that pages are reused before fresh memory is touched.
         self._free = list(reversed(range(total)))
 
     @property
@@ -49,35 +41,35 @@ class Pages:
     def held(self) -> int:
         return self.total - len(self._free) - len(self._spare)
 
-    def find(self, name: bytes) -> int | None:
-        return self._named.get(name)
+    def find(self, page_hash: bytes) -> int | None:
+        return self._page_of.get(page_hash)
 
-    def take(self) -> int | None:
-        """A page to write, or None if all are held."""
+    def allocate(self) -> int | None:
+        """A page to write, or None if sessions hold them all."""
         if self._free:
             page = self._free.pop()
         elif self._spare:
             page, _ = self._spare.popitem(last=False)
-            del self._named[self._names.pop(page)]
+            del self._page_of[self._hash_of.pop(page)]
         else:
             return None
-        self._holders[page] = 1
+        self._ref_counts[page] = 1
         return page
 
-    def give_name(self, page: int, name: bytes) -> None:
-        self._names[page], self._named[name] = name, page
+    def set_hash(self, page: int, page_hash: bytes) -> None:
+        self._hash_of[page], self._page_of[page_hash] = page_hash, page
 
     def hold(self, page: int) -> None:
-        self._holders[page] += 1
+        self._ref_counts[page] += 1
         self._spare.pop(page, None)
 
-    def let_go(self, pages: Sequence[int]) -> None:
-        # The last first, so that eviction shortens a prefix and never leaves a hole in it.
+    def free(self, pages: Sequence[int]) -> None:
+        # The last page goes first, so that eviction shortens a prefix and leaves no hole in it.
         for page in reversed(pages):
-            self._holders[page] -= 1
-            if self._holders[page]:
+            self._ref_counts[page] -= 1
+            if self._ref_counts[page]:
                 continue
-            if page in self._names:
+            if page in self._hash_of:
                 self._spare[page] = None
             else:
                 self._free.append(page)

@@ -1,13 +1,11 @@
-"""Sampling profiles (section 4.1 of the draft), applied to rows of float32 logits.
+"""Sampling profiles (section 4.1 of the spec), applied to rows of float32 logits.
 
 Only on a CPU does anything here branch on a tensor's values, so a GPU is never waited for.
 """
 
-from collections.abc import Sequence
-from typing import Annotated
-
+import numpy as np
 import torch
-from pydantic import BaseModel, ConfigDict, Field
+from numpy.typing import NDArray
 from torch import Tensor
 
 from sdcp_models.transfers import upload
@@ -21,26 +19,22 @@ LEAST_LOGPROB = -9999.0
 _USUAL_NUCLEUS = 256
 
 
-class Profile(BaseModel):
-    """Temperature, top-k and top-p, applied in that order."""
-
-    model_config = ConfigDict(frozen=True, allow_inf_nan=False)
-
-    temperature: Annotated[float, Field(ge=0)] = 1.0
-    top_k: Annotated[int, Field(ge=0)] = 0
-    top_p: Annotated[float, Field(ge=0, le=1)] = 1.0
+Filters = NDArray[Any]
+"""A structured array with a `temperature`, a `top_k` and a `top_p` for each row of logits."""
 
 
-class _Profiles:
-    """One profile for each row of `logits`."""
+class _Filtered:
+    """Rows of logits, each with its own temperature, top-k and top-p, applied in that order."""
 
-    def __init__(self, logits: Tensor, profiles: Sequence[Profile]) -> None:
+    def __init__(self, logits: Tensor, filters: Filters) -> None:
         vocab = logits.shape[1]
-        counts = [min(p.top_k or vocab, vocab) if p.temperature else 1 for p in profiles]
-        self.largest_top_k = max((count for count in counts if count < vocab), default=0)
-        self.has_top_p = any(profile.top_p < 1 for profile in profiles)
-        table = [(p.temperature or 1, k, p.top_p) for p, k in zip(profiles, counts, strict=True)]
-        columns = upload(table, torch.float64, logits.device).T[..., None]
+        temperature, top_k, top_p = filters["temperature"], filters["top_k"], filters["top_p"]
+        # A top-k of 0 keeps every token, and a temperature of 0 keeps only the best.
+        counts = np.where(temperature > 0, np.where(top_k > 0, top_k.clip(max=vocab), vocab), 1)
+        self.largest_top_k = int(counts.max(where=counts < vocab, initial=0))
+        self.has_top_p = bool((top_p < 1).any())
+        table = np.stack([np.where(temperature > 0, temperature, 1), counts, top_p])
+        columns = upload(table, torch.float64, logits.device)[..., None]
         self._temperature, self._top_k, self._top_p = columns.unbind()
         self._logits = logits
         self._highest = logits.amax(1, keepdim=True)
@@ -61,9 +55,9 @@ class _Profiles:
         return top_k.where(self._top_p == 1, nucleus.minimum(top_k))
 
 
-def distributions(logits: Tensor, profiles: Sequence[Profile]) -> Tensor:
-    """The float64 probabilities that each row's profile defines."""
-    rows = _Profiles(logits, profiles)
+def distributions(logits: Tensor, filters: Filters) -> Tensor:
+    """The float64 probabilities that each row's filters define."""
+    rows = _Filtered(logits, filters)
     weights = rows.weights(logits)
     if rows.has_top_p or rows.largest_top_k:
         kept, least = _cut(logits, rows)
@@ -72,7 +66,7 @@ def distributions(logits: Tensor, profiles: Sequence[Profile]) -> Tensor:
     return weights.div_(weights.sum(1, keepdim=True))
 
 
-def _cut(logits: Tensor, rows: _Profiles) -> tuple[Tensor, Tensor]:
+def _cut(logits: Tensor, rows: _Filtered) -> tuple[Tensor, Tensor]:
     """How many tokens each row keeps, and the logit of the last."""
     vocab = logits.shape[1]
     # A nucleus is usually small, but only a CPU can afford to look whether it was.
@@ -85,9 +79,9 @@ def _cut(logits: Tensor, rows: _Profiles) -> tuple[Tensor, Tensor]:
     return kept, ranked.gather(1, kept.clamp(max=count) - 1).where(kept <= count, -torch.inf)
 
 
-def published_rows(logits: Tensor, profiles: Sequence[Profile]) -> tuple[Tensor, Tensor]:
-    """The same, cut to the best PUBLISHED_TOKENS: ascending ids, and their probabilities."""
-    rows = _Profiles(logits, profiles)
+def published_rows(logits: Tensor, filters: Filters) -> tuple[Tensor, Tensor]:
+    """Each distribution, cut to its best PUBLISHED_TOKENS: ascending ids, and probabilities."""
+    rows = _Filtered(logits, filters)
     ids = _best(logits, max(PUBLISHED_TOKENS, rows.largest_top_k if rows.has_top_p else 0))
     kept = rows.kept(logits.gather(1, ids))
     ids, ranks = ids[:, :PUBLISHED_TOKENS].sort(1)
@@ -102,9 +96,19 @@ def pick(weights: Tensor, draws: Tensor) -> Tensor:
     return (mass > draws[:, None] * mass.amax(1, keepdim=True)).max(1).indices
 
 
+def argmax(logits: Tensor) -> tuple[Tensor, Tensor]:
+    """Each row's highest logit, and the lowest id that has it. A NaN counts as the highest."""
+    if not logits.is_cpu:
+        highest, tokens = logits.max(1)
+        return highest, tokens
+    # On a CPU NumPy's is vectorised, and several times as fast as torch's.
+    tokens = torch.from_numpy(logits.numpy().argmax(1))
+    return logits.gather(1, tokens[:, None])[:, 0], tokens
+
+
 def most_probable(logits: Tensor) -> tuple[Tensor, Tensor]:
     """Each row's greedy token, and its softmax probability."""
-    highest, tokens = logits.max(1)
+    highest, tokens = argmax(logits)
     return tokens, 1 / (logits - highest[:, None]).exp_().sum(1)
 
 

@@ -2,6 +2,8 @@
 
 import gc
 import json
+import logging
+from itertools import islice
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -9,10 +11,13 @@ import numpy as np
 import triton_python_backend_utils as backend
 from numpy.typing import NDArray
 
-from sdcp_models.calls import Exchange, Message, decode, encode
 from sdcp_models.engine import Engine
-from sdcp_models.errors import CallError, ModelError
+from sdcp_models.errors import ModelError
+from sdcp_models.interface import wire
+from sdcp_models.interface.tensors import BadBatch, Tensors
 from sdcp_models.loading import load
+
+_log = logging.getLogger(__name__)
 
 
 class EngineModel:
@@ -20,7 +25,7 @@ class EngineModel:
 
     def initialize(self, args: dict[str, str]) -> None:
         gc.freeze()
-        gc.enable()  # model.py turned it off
+        gc.enable()  # model.py turned the collector off while torch was imported
         parameters = json.loads(args["model_config"])["parameters"]
         values = {name: value["string_value"] for name, value in parameters.items()}
         beside_code = Path(args["model_repository"], args["model_version"], values["model"])
@@ -38,35 +43,45 @@ class EngineModel:
             raise backend.TritonModelException(str(error)) from error
         self._engine = Engine(model)
 
-    def execute(self, requests: list[Any]) -> list[Any]:
-        batches = [_decode(request) for request in requests]
-        self._engine.execute(
-            exchange for batch in batches if isinstance(batch, list) for exchange in batch
-        )
-        return [self._respond(batch) for batch in batches]
+    def execute(self, calls: list[Any]) -> list[Any]:
+        """Triton may hand over several callers' batches at once, and they then share one pass."""
+        try:
+            return self._answer(calls)
+        except BadBatch as error:
+            failure = str(error)
+        except Exception as error:
+            failure = f"The engine failed: {error!r}."
+            _log.exception("A batch failed")
+        if len(calls) == 1:
+            return [backend.InferenceResponse([], backend.TritonError(failure))]
+        # Repeating a request is harmless, and one caller's batch must not fail another's.
+        return [self.execute([call])[0] for call in calls]
 
-    def _respond(self, batch: list[Exchange] | CallError) -> Any:
-        if isinstance(batch, CallError):
-            return backend.InferenceResponse([], backend.TritonError(str(batch)))
-        message = encode(batch)
-        outputs = [_output("results", np.frombuffer(message.body, np.uint8))]
-        outputs.append(_output("kv_out", message.kv))
+    def _answer(self, calls: list[Any]) -> list[Any]:
+        inputs = list(map(_tensors, calls))
+        batches = list(map(wire.decode_requests, inputs))
+        replies = iter(self._engine.execute([request for batch in batches for request in batch]))
+        return [
+            self._response(wire.encode_replies(list(islice(replies, len(batch))), tensors))
+            for batch, tensors in zip(batches, inputs, strict=True)
+        ]
+
+    def _response(self, tensors: Tensors) -> Any:
+        outputs = [_output("results", np.frombuffer(tensors.body, np.uint8))]
+        outputs.append(_output("kv_out", np.frombuffer(tensors.kv, np.uint8)))
         if self.is_draft:
-            outputs += [_output("q_ids", message.q_ids), _output("q_probs", message.q_probs)]
+            outputs += [_output("q_ids", tensors.q_ids), _output("q_probs", tensors.q_probs)]
         return backend.InferenceResponse(outputs)
 
 
-def _decode(request: Any) -> list[Exchange] | CallError:
-    body = _input(request, "calls").tobytes()
-    try:
-        return decode(Message(body, *(_input(request, n) for n in ("q_ids", "q_probs", "kv_in"))))
-    except CallError as error:
-        return error
+def _tensors(call: Any) -> Tensors:
+    body, q_ids, q_probs, kv = (_input(call, n) for n in ("calls", "q_ids", "q_probs", "kv_in"))
+    return Tensors(body.tobytes(), q_ids, q_probs, kv.data)
 
 
-def _input(request: Any, name: str) -> NDArray[Any]:
-    tensor = backend.get_input_tensor_by_name(request, name)
-    return np.zeros(0) if tensor is None else np.ravel(tensor.as_numpy())
+def _input(call: Any, name: str) -> NDArray[Any]:
+    tensor = backend.get_input_tensor_by_name(call, name)
+    return np.zeros(0, np.uint8) if tensor is None else np.ravel(tensor.as_numpy())
 
 
 def _output(name: str, values: NDArray[Any]) -> Any:

@@ -25,9 +25,10 @@ from sdcp.adapters.triton import TritonModel
 from sdcp.cluster.certs import Authority
 from sdcp.cluster.config import Api, load_config
 from sdcp.cluster.exposure import own_trust, server_context
-from sdcp.ports import Delete, ModelMessage, NoAnswer, Put, Request
+from sdcp.ports import Delete, NoAnswer, Put, Request
 from sdcp.protocol.identity import Role
 from sdcp.protocol.records import Round
+from sdcp_models.interface.messages import InfoRequest
 from tests import tiny_models
 from tests.cluster.harness import client_context, eventually, free_port, lone_cache
 from tests.cluster.outsider import curl
@@ -261,7 +262,7 @@ async def test_a_renewal_gets_an_expired_client_back_into_etcd_and_triton(cluste
     model = TritonModel(verifier.triton.address, "target", issue(verifier.triton, EXPIRED), 10)
     for link, client, call in (
         (verifier.etcd, store, lambda: store.scan("/test/")),
-        (verifier.triton, model, lambda: model.run([ModelMessage({"op": "info"})])),
+        (verifier.triton, model, lambda: model.run([InfoRequest()])),
     ):
         with pytest.raises(NoAnswer):
             await call()

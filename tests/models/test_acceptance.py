@@ -14,6 +14,7 @@ from sdcp.protocol.draws import noise_keys
 from sdcp_models import acceptance, noise
 from sdcp_models.batch import batch_of
 from sdcp_models.runner import LoadedModel, tokens_of
+from sdcp_models.sampling import argmax
 from tests.models.client import Client, positional, verify
 
 VECTORS = json.loads((Path(__file__).parents[1] / "vectors.json").read_text())
@@ -68,7 +69,7 @@ def test_rule_2_vectors(case):
 def test_rule_1_stops_at_the_first_difference_and_breaks_ties_low(draft, expected):
     logits = torch.tensor([[0.0, 1, 1], [5, 5, 5], [0, 0, 3]])
     draft = torch.tensor([*draft, acceptance.NO_DRAFT])
-    assert first_refusal(*acceptance.greedy(logits, draft)) == expected
+    assert first_refusal(*acceptance.greedy(argmax(logits)[1], draft)) == expected
 
 
 @pytest.mark.parametrize(("draw", "expected"), [(0.2, 0), (0.7, 1)])
@@ -97,7 +98,8 @@ class Bigrams:
 def bigram_client(table, runs_ahead=False):
     place = {"pool": None, "device": torch.device("cpu"), "runs_ahead": runs_ahead}
     sizes = {"vocab": len(table), "context": 16, "pages_total": 512, "weight_bytes": 0}
-    return Client(LoadedModel(Bigrams(table), **place, **sizes, page_bytes=1, kv_format=""))
+    model = LoadedModel(Bigrams(table), **place, **sizes, page_bytes=1, kv_format="")
+    return Client(model, arrays=True)
 
 
 def sample(p, q, length, sampling, draft_sampling, floor=0.0, runs_ahead=False, trials=TRIALS):

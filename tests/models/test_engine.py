@@ -8,10 +8,10 @@ import pytest
 from safetensors.torch import load_file, save_file
 
 from sdcp_models import decisions
-from sdcp_models.calls import Message, decode
-from sdcp_models.errors import CallError
+from sdcp_models.interface import wire
+from sdcp_models.interface.tensors import BadBatch, Tensors
+from sdcp_models.kv_cache import IDLE_LIMIT_S, KvCache
 from sdcp_models.loading import load
-from sdcp_models.sessions import IDLE_LIMIT_S, SessionTable
 from sdcp_models.transfers import download
 from tests import tiny_models
 from tests.models.client import Client, positional, speculate, verify
@@ -38,9 +38,9 @@ def model(tiny, request):
     return dataclasses.replace(load(tiny(), kv_mb=1), runs_ahead=request.param == "running ahead")
 
 
-@pytest.fixture
-def client(model):
-    return Client(model)
+@pytest.fixture(params=["json", "arrays"])
+def client(model, request):
+    return Client(model, arrays=request.param == "arrays")
 
 
 @pytest.fixture
@@ -126,7 +126,7 @@ def test_a_batch_is_one_pass_and_drafts_step_together(recorded):
         positional("draft", "d", [], [4], m=2),
     ]
     together = client.send(*calls)
-    assert passes == [[20, 7, 3, 1], [1, 1], [1]]
+    assert passes == [[3, 20, 1, 7], [1, 1], [1]]
     assert together == [client.call(call) for call in calls]
 
 
@@ -154,12 +154,12 @@ def test_the_least_recently_used_session_outside_the_pass_is_evicted(tiny):
 
 
 def test_a_session_in_the_pass_is_never_evicted_however_old():
-    table = SessionTable(pages_total=2)
+    cache, tables = KvCache(pages_total=2), {}
     for name in ("old", "new"):
-        table.open(name, 0, None, now_s=0)
-        table.reserve({name: 1})
-    table.reserve({"old": 17})
-    assert (len(table), sorted(table["old"].pages)) == (1, [0, 1])
+        tables[name] = cache.open(name, None, now_s=0)
+        cache.reserve({name: 1})
+    cache.reserve({"old": 17})
+    assert (len(cache), sorted(tables["old"].pages)) == (1, [0, 1])
 
 
 def test_a_batch_too_large_for_the_pool_is_split(tiny):
@@ -219,8 +219,8 @@ def test_a_bad_call_fails_alone(client, call, reason):
 
 @pytest.mark.parametrize("body", [b"", b"\xff", b"{}"])
 def test_a_request_must_be_a_json_list(body):
-    with pytest.raises(CallError):
-        decode(Message(body))
+    with pytest.raises(BadBatch):
+        wire.decode_requests(Tensors(body))
 
 
 def test_nan_logits_fail_their_call_alone(tiny, tmp_path):

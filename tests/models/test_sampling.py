@@ -7,7 +7,22 @@ import pytest
 import torch
 from scipy.special import softmax
 
-from sdcp_models.sampling import Profile, distributions, most_probable, pick, published_rows
+from sdcp_models import sampling
+from sdcp_models.decisions import ROW, Method, row_for
+from sdcp_models.interface.messages import SamplingParams
+from sdcp_models.sampling import most_probable, pick
+
+
+def filters(profiles):
+    return np.array([row_for(Method.DRAFT_BY_SAMPLING, p, vocab=10**6) for p in profiles], ROW)
+
+
+def distributions(logits, profiles):
+    return sampling.distributions(logits, filters(profiles))
+
+
+def published_rows(logits, profiles):
+    return sampling.published_rows(logits, filters(profiles))
 
 
 def by_full_sort(logits, profile):
@@ -20,7 +35,7 @@ def by_full_sort(logits, profile):
 
 
 PROFILES = [
-    Profile(temperature=temperature, top_k=top_k, top_p=top_p)
+    SamplingParams(temperature=temperature, top_k=top_k, top_p=top_p)
     for temperature, top_k, top_p in product([0.3, 1, 5], [0, 1, 7, 100, 5000], [0, 0.37, 0.99, 1])
 ]
 
@@ -47,13 +62,15 @@ def test_profiles_alone_and_in_one_batch(profiles):
 
 
 def test_top_p_stops_at_a_prefix_that_reaches_it_exactly():
-    assert distributions(torch.zeros(1, 4), [Profile(top_p=0.5)]).tolist() == [[0.5, 0.5, 0, 0]]
+    assert distributions(torch.zeros(1, 4), [SamplingParams(top_p=0.5)]).tolist() == [
+        [0.5, 0.5, 0, 0]
+    ]
 
 
 @pytest.mark.parametrize("settings", [{"temperature": 0}, {"temperature": 1e-4}, {"top_p": 1e-4}])
 @pytest.mark.parametrize("draw", [0, 0.5, 1 - 2**-53])
 def test_extreme_profiles_give_the_most_probable_token(settings, draw):
-    logits, profiles = torch.tensor([[29, -np.inf, 30, 29.9]]), [Profile(**settings)]
+    logits, profiles = torch.tensor([[29, -np.inf, 30, 29.9]]), [SamplingParams(**settings)]
     assert picked(distributions(logits, profiles), draw) == 2
     ids, probs = published_rows(logits, profiles)
     assert ids[0, picked(probs, draw)] == 2
@@ -61,7 +78,7 @@ def test_extreme_profiles_give_the_most_probable_token(settings, draw):
 
 def test_ties_go_to_the_smallest_id():
     logits = torch.tensor([[0.2, 0.4, 0.4]]).log()
-    assert distributions(logits, [Profile(temperature=0)]).tolist() == [[0, 1, 0]]
+    assert distributions(logits, [SamplingParams(temperature=0)]).tolist() == [[0, 1, 0]]
     assert [value.item() for value in most_probable(logits)] == [1, pytest.approx(0.4)]
 
 

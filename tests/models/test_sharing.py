@@ -3,10 +3,9 @@
 import dataclasses
 import random
 
-import numpy as np
 import pytest
 
-from sdcp.protocol.pages import extend_names
+from sdcp_models.interface.hashes import extend_page_hashes
 from sdcp_models.loading import load
 from tests.models.client import Client, positional, verify
 from tests.models.test_engine import MISS, PAGE_MB, Recorder, release
@@ -86,7 +85,7 @@ def test_no_history_of_sharing_rollback_and_eviction_changes_a_logit(client, tin
 
 def saved_pages(client):
     names = []
-    extend_names(names, "a", PROMPT, 16)
+    extend_page_hashes(names, "a", PROMPT, 16)
     client.send(*({"op": "save", "page": name.hex()} for name in names))
     return client.response.kv
 
@@ -106,7 +105,7 @@ def test_pages_move_to_another_pool(client, tiny):
 )
 def test_pages_that_do_not_add_up_are_refused(client, announced, sent, tokens):
     adopt = positional("adopt", "s", [], PROMPT[:tokens], scope="a", kv_bytes=announced)
-    assert "error" in client.call(adopt, kv=np.zeros(sent, np.uint8))
+    assert "error" in client.call(adopt, kv=bytes(sent))
     assert client.info()["pages_spare"] == client.info()["pages_used"] == 0
 
 

@@ -5,8 +5,9 @@ from pathlib import Path
 
 import pytest
 
-from sdcp.protocol.pages import Seal, extend_names
+from sdcp.protocol.pages import Seal
 from sdcp.protocol.problems import Malformed
+from sdcp_models.interface.hashes import extend_page_hashes
 
 TERMS = {"secret": b"secret", "model": b"model", "kv_format": "format"}
 SEAL, PAGE, CONTENT = Seal(**TERMS), b"name", bytes(range(64))
@@ -16,7 +17,7 @@ BODY = SEAL.close(PAGE, CONTENT)
 def test_a_version_1_page_is_found_and_opens():
     """Never regenerate the file."""
     names = []
-    extend_names(names, "scope", range(40), 16)
+    extend_page_hashes(names, "scope", range(40), 16)
     stored = Path(__file__).with_name("page_v1") / SEAL.object_name(names[1])
     assert SEAL.open(names[1], stored.read_bytes()) == CONTENT
 

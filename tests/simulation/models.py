@@ -1,16 +1,35 @@
 """A toy language model that answers the real call interface from the KV that it was sent."""
 
 import math
-import struct
 from bisect import bisect_right
 from hashlib import sha256
 from itertools import accumulate
 
 import numpy as np
 
-from sdcp.ports import ModelMessage
-from sdcp.protocol.pages import extend_names
+from sdcp.ports import NoAnswer
 from sdcp.protocol.q_rows import QRows
+from sdcp_models.interface.features import FIRST_RELEASE_FEATURES
+from sdcp_models.interface.hashes import PrefixHash, extend_page_hashes
+from sdcp_models.interface.messages import (
+    AdoptReply,
+    AdoptRequest,
+    Done,
+    DraftReply,
+    DraftRequest,
+    InfoReply,
+    InfoRequest,
+    Miss,
+    PassRequest,
+    ReleaseAllRequest,
+    ReleaseRequest,
+    SamplingParams,
+    SaveReply,
+    SaveRequest,
+    SparseRows,
+    VerifyReply,
+    VerifyRequest,
+)
 from tests.simulation.network import RESET
 
 VOCAB = 16
@@ -18,7 +37,7 @@ TARGET = sha256(b"target").digest()
 TOKENIZER = sha256(b"tokenizer").digest()
 IDLE_S = 8
 PAGE_TOKENS = 4
-PLAIN_SAMPLING = {"temperature": 1, "top_k": 0}
+PLAIN_SAMPLING = SamplingParams()
 FREE_ROWS = 12  # beyond these, a pass grows with its rows
 
 
@@ -26,14 +45,12 @@ def distribution(tokens, sampling=None, error=0.0):
     """It depends on every token, so a wrong KV shows. A drafter is wrong at a share of places."""
     noise = sha256(bytes(tokens)).digest()
     weights = [(1 + byte) ** 4 for byte in (noise[16:] if noise[-1] < 256 * error else noise[:16])]
-    if sampling is None or sampling["top_k"] == 1 or sampling["temperature"] == 0:
+    if sampling is None or sampling.top_k == 1 or sampling.temperature == 0:
         best = weights.index(max(weights))
         return [float(token == best) for token in range(VOCAB)]
-    if sampling["top_k"]:
-        least = sorted(weights)[-sampling["top_k"]]
-        weights = [
-            weight ** (1 / sampling["temperature"]) * (weight >= least) for weight in weights
-        ]
+    if sampling.top_k:
+        least = sorted(weights)[-sampling.top_k]
+        weights = [weight ** (1 / sampling.temperature) * (weight >= least) for weight in weights]
     total = sum(weights)
     return [weight / total for weight in weights]
 
@@ -69,6 +86,10 @@ class ToyServer:
         self._believed = {}
         self.pool_tokens = 10_000
         self.misses = self.adopted_tokens = 0
+        self.features = FIRST_RELEASE_FEATURES
+        self.fails_on = lambda tokens: False  # whether a pass over this text raises
+        self.batches = []
+        self.busy_until = 0
         self.pages = {}  # a page holds its own tokens, so a wrong one shows
 
     def lose_kv(self):
@@ -78,97 +99,114 @@ class ToyServer:
     def sessions(self):
         return sum(self._loop.time() - used < IDLE_S for _, used in self._kv.values())
 
-    def execute(self, message):
-        call = message.fields
-        if call["op"] == "info":
-            digests = {"model": self._digest.hex(), "tokenizer": TOKENIZER.hex()}
-            sizes = {"vocab": VOCAB, "context": self._context, "pages_used": len(self._kv)}
-            pages = {"page_tokens": PAGE_TOKENS, "page_bytes": PAGE_TOKENS, "kv_format": "toy"}
-            pool = {"pool_tokens": self.pool_tokens, "pages_spare": 0}
-            return ModelMessage(digests | sizes | pages | pool)
-        if call["op"] == "release_all":
-            start = call["starting_with"]
-            self._kv = {name: kv for name, kv in self._kv.items() if not name.startswith(start)}
-            return ModelMessage({})
-        if call["op"] == "save":
-            return ModelMessage({}, kv=self.pages.get(bytes.fromhex(call["page"]), b""))
-        held, _ = self._kv.pop(call["session"], ([], 0))
-        if call["op"] == "release":
-            return ModelMessage({})
-        kept = held[: call["keep"]]
+    def run(self, requests):
+        self.batches.append(requests)
+        for request in requests:
+            if isinstance(request, PassRequest):
+                kept = self._believed.get(request.session, [])[: request.keep]
+                if self.fails_on(kept + request.tokens):
+                    return NoAnswer("the engine failed")
+        return list(map(self._execute, requests))
+
+    def _execute(self, request):
+        match request:
+            case InfoRequest():
+                return InfoReply(
+                    self._digest,
+                    TOKENIZER,
+                    VOCAB,
+                    self._context,
+                    page_tokens=PAGE_TOKENS,
+                    page_bytes=PAGE_TOKENS,
+                    kv_format="toy",
+                    pool_tokens=self.pool_tokens,
+                    pages_used=len(self._kv),
+                    pages_spare=0,
+                    features=self.features,
+                )
+            case ReleaseAllRequest(start):
+                self._kv = {name: kv for name, kv in self._kv.items() if not name.startswith(start)}
+                return Done()
+            case SaveRequest(page):
+                return SaveReply(self.pages.get(bytes.fromhex(page), b""))
+            case ReleaseRequest(session):
+                self._kv.pop(session, None)
+                return Done()
+        return self._extend(request)
+
+    def _extend(self, request):
+        held, _ = self._kv.pop(request.session, ([], 0))
+        kept = held[: request.keep]
         # As in a real pool, nothing says whether adopted pages are those of their tokens.
-        believed = self._believed.pop(call["session"], [])[: len(kept)]
-        if sha256(struct.pack(f"<{len(kept)}i", *believed)).hexdigest() != call["prefix"]:
+        believed = self._believed.pop(request.session, [])[: len(kept)]
+        if request.keep and PrefixHash().of(believed, len(believed)) != request.prefix:
             self.misses += 1
-            return ModelMessage({"miss": True})
-        names = []
-        extend_names(names, call["scope"] or "", believed + call["tokens"], PAGE_TOKENS)
-        kv = kept + (list(message.kv) if call["op"] == "adopt" else call["tokens"])
-        self.adopted_tokens += len(message.kv)
-        self._kv[call["session"]] = kv, self._loop.time()
-        for start, name in zip(
-            range(0, len(kv) - PAGE_TOKENS + 1, PAGE_TOKENS), names, strict=False
-        ):
-            self.pages[name] = bytes(kv[start : start + PAGE_TOKENS])
-        operations = {"verify": self._verify, "draft": self._draft, "adopt": self._adopt}
-        result = operations[call["op"]](kv, call, message.q) if call["op"] in operations else None
-        text = believed + call["tokens"]
-        self._believed[call["session"]] = (text + kv[len(text) :])[: len(kv)]
+            return Miss()
+        text, hashes = believed + request.tokens, []
+        extend_page_hashes(hashes, request.scope or "", text, PAGE_TOKENS)
+        adopts = isinstance(request, AdoptRequest)
+        kv = kept + list(request.kv if adopts else request.tokens)
+        self.adopted_tokens += len(request.kv) if adopts else 0
+        self._kv[request.session] = kv, self._loop.time()
+        for index, digest in enumerate(hashes[: len(kv) // PAGE_TOKENS]):
+            self.pages[digest] = bytes(kv[index * PAGE_TOKENS :][:PAGE_TOKENS])
+        match request:
+            case VerifyRequest():
+                reply = self._verify(kv, request)
+            case DraftRequest():
+                reply = self._draft(kv, request)
+            case _:  # Level 1 of the cache is left to the real engine's tests.
+                reply = AdoptReply(len(kv)) if adopts else Done()
+        self._believed[request.session] = (text + kv[len(text) :])[: len(kv)]
         while sum(len(held) for held, _ in self._kv.values()) > self.pool_tokens:
             del self._kv[next(iter(self._kv))]  # the least recently used
         assert len(kv) <= self._context, "a pass ran past the context"
-        return result or ModelMessage({})
+        return reply
 
-    def _adopt(self, kv, *_):
-        """Level 1 is left to the real engine's tests."""
-        return ModelMessage({"held": len(kv)})
-
-    def _verify(self, kv, call, q):
-        prefix, draft = list(kv), list(call["draft"])
+    def _verify(self, kv, request):
+        prefix, draft = list(kv), request.draft
         kv += draft
-        accepted, token = self._accept(prefix, draft, call, q)
-        result = {"accepted": accepted, "token": token}
-        if call["logprobs"] is not None:
-            emitted = [*draft[:accepted], token]
-            result["logprobs"] = [
-                {"ids": [token], "values": [logprob(prefix + emitted[:i], token)]}
-                for i, token in enumerate(emitted)
-            ]
-        return ModelMessage(result)
+        reply = VerifyReply(*self._accept(prefix, request))
+        if request.logprobs is not None:
+            reply.logprob_ids = emitted = [*draft[: reply.accepted], reply.token]
+            reply.logprob_values = [logprob(prefix + emitted[:i], t) for i, t in enumerate(emitted)]
+        return reply
 
-    def _accept(self, prefix, draft, call, q):
-        sampling = call["sampling"] if call["rule"] != 1 else None
-        rows = q and np.frombuffer(q.to_dense(), "<f4").reshape(-1, VOCAB).tolist()
+    def _accept(self, prefix, request):
+        draft, q = request.draft, request.q
+        sampling = request.sampling if request.rule != 1 else None
+        dense = q and QRows(VOCAB, q.lengths, q.ids, q.probs).to_dense()
+        rows = q and np.frombuffer(dense, "<f4").reshape(-1, VOCAB).tolist()
         for i, token in enumerate([*draft, None]):
             p = distribution(prefix + draft[:i], sampling)
-            if call["rule"] != 2:
-                own = noisy_pick(p, call["noise_keys"][i]) if sampling else p.index(1.0)
+            if request.rule != 2:
+                own = noisy_pick(p, request.noise_keys[i]) if sampling else p.index(1.0)
                 if token != own:
                     return i, own
-            elif token is None or call["accept_draws"][i] >= p[token] / rows[i][token]:
+            elif token is None or request.accept_draws[i] >= p[token] / rows[i][token]:
                 if token is not None:
                     residual = [max(0, a - b) for a, b in zip(p, rows[i], strict=True)]
                     p = residual if any(residual) else p
-                return i, pick(p, call["token_draws"][i])
+                return i, pick(p, request.token_draws[i])
         raise AssertionError("unreachable")
 
-    def _draft(self, kv, call, _):
+    def _draft(self, kv, request):
         tokens, rows = [], []
-        floors = [0, *call["confidence_floors"]]
+        floors = [0, *request.confidence_floors]
         confidence = max(0.5, 1 - self._error)  # a poor model is also too sure of itself
-        while len(tokens) < call["m"] and confidence ** len(tokens) >= floors[len(tokens)]:
-            rows.append(distribution(kv + tokens, call["sampling"], self._error))
-            if keys := call.get("noise_keys"):
-                tokens.append(noisy_pick(rows[-1], keys[len(tokens)]))
+        while len(tokens) < request.m and confidence ** len(tokens) >= floors[len(tokens)]:
+            rows.append(distribution(kv + tokens, request.sampling, self._error))
+            if request.noise_keys:
+                tokens.append(noisy_pick(rows[-1], request.noise_keys[len(tokens)]))
             else:
-                tokens.append(
-                    pick(rows[-1], call["draws"][len(tokens)] if "draws" in call else 0.5)
-                )
-            if tokens[-1] in call["stop"]:
+                tokens.append(pick(rows[-1], request.draws[len(tokens)] if request.draws else 0.5))
+            if tokens[-1] in request.stop:
                 break
         kv += tokens[:-1]
-        q = call.get("draws") and QRows.from_dense(np.array(rows, "<f4").tobytes(), VOCAB)
-        return ModelMessage({"tokens": tokens}, q)
+        if not request.draws:
+            return DraftReply(tokens)
+        q = QRows.from_dense(np.array(rows, "<f4").tobytes(), VOCAB)
+        return DraftReply(tokens, q=SparseRows(q.lengths, q.ids, q.probs))
 
 
 class SimulatedModel:
@@ -179,16 +217,20 @@ class SimulatedModel:
         self._pass_s = pass_s
         self._timeout_s = timeout_s
 
-    async def run(self, calls):
+    async def run(self, requests):
         def serve(reply):
             if not self._server.up:
                 reply(RESET)
                 return
-            results = [self._server.execute(call) for call in calls]
-            passes = [call for call in calls if call.fields["op"] != "adopt"]
-            rows = sum(len(c.fields.get(name, ())) for c in passes for name in ("tokens", "draft"))
-            seconds = rows and self._pass_s * max(1, rows / FREE_ROWS)
-            self._network.loop.call_later(seconds, reply, results)
+            passes = [request for request in requests if isinstance(request, PassRequest)]
+            rows = sum(len(r.tokens) + len(getattr(r, "draft", ())) for r in passes)
+            # Like Triton, the server runs one batch at a time.
+            start = max(self._network.loop.time(), self._server.busy_until)
+            self._server.busy_until = start + (rows and self._pass_s * max(1, rows / FREE_ROWS))
+            self._network.loop.call_at(self._server.busy_until, reply, self._server.run(requests))
 
         triton = f"triton of {self._client}"
-        return await self._network.call(self._client, triton, serve, self._timeout_s)
+        replies = await self._network.call(self._client, triton, serve, self._timeout_s)
+        if isinstance(replies, NoAnswer):
+            raise replies
+        return replies

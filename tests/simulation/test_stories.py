@@ -6,16 +6,12 @@ from dataclasses import replace
 from functools import wraps
 
 import cbor2
-import numpy as np
 import pytest
 
-from sdcp.ports import ModelMessage
 from sdcp.protocol.messages import Action, Options, Sampling
 from sdcp.protocol.problems import BadContract, NotFound, Overloaded, QUnavailable, Unavailable
-from sdcp.protocol.q_rows import QRows
 from sdcp.protocol.records import Fence, Opening, Round
 from sdcp.roles.commit_log import CommitLogs
-from sdcp.roles.scheduling.scheduler import MAX_TRANSFER_BYTES
 from sdcp.tuning import Limits
 from tests.simulation.models import greedy
 from tests.simulation.scenario import is_idle, reading, session_request
@@ -190,25 +186,9 @@ async def test_a_drafter_hands_back_an_assignment_whose_round_cannot_be_followed
     assert world.referee.assignments[0].round == 2**64 - 1
 
 
-@story()
-async def test_large_q_rows_go_to_the_model_in_separate_passes(world):
-    queue, sizes = world.verifiers[0].gateway.scheduler, []
-    entries = MAX_TRANSFER_BYTES // 8 // 2
-    q = QRows(entries, [entries], np.zeros(entries, np.int32), np.zeros(entries, np.float32))
-
-    async def run(calls):
-        sizes.append(len(calls))
-        return [ModelMessage({})] * len(calls)
-
-    queue._model.run = run
-    calls = [ModelMessage({"op": "verify", "session": name}, q) for name in "abc"]
-    await asyncio.gather(*(queue.call(call, 1, [], 0) for call in calls))
-    assert sizes == [2, 1]
-
-
 @story(drafters=[])
 async def test_a_bug_in_a_pass_ends_its_answer(world):
-    world.verifiers[0].gateway.scheduler.call = None
+    world.verifiers[0].gateway.scheduler.submit = None
     logged = []
     world.loop.fail = logged.append
     async with asyncio.timeout(30):
@@ -353,7 +333,7 @@ async def test_an_idle_verifier_without_etcd_attracts_no_session(world):
 
 @story()
 async def test_a_garbled_reply_from_the_model_hangs_nothing(world):
-    model = world.verifiers[0].gateway.scheduler._model
+    model = world.verifiers[0].gateway.scheduler.health._model
 
     async def garble_once():
         async def no_results(_):

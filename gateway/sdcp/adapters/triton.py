@@ -1,6 +1,5 @@
 """A model on a Triton server, through tritonclient's gRPC client."""
 
-import json
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,8 +10,10 @@ from tritonclient.utils import InferenceServerException, np_to_triton_dtype
 
 from sdcp.adapters.rotation import Renewed, follow
 from sdcp.adapters.tls import GRPC_RECONNECT_OPTIONS, Credentials, TlsFiles
-from sdcp.ports import ModelMessage, NoAnswer
-from sdcp.protocol.q_rows import QRows
+from sdcp.ports import NoAnswer
+from sdcp_models.interface import wire
+from sdcp_models.interface.messages import InfoReply, Reply, Request
+from sdcp_models.interface.tensors import Tensors
 
 
 def _input(name: str, values: NDArray[Any]) -> InferInput:
@@ -31,41 +32,37 @@ class TritonModel:
         )
         self._name = name
         self._timeout_s = timeout_s
-        self._vocab = 0
+        self._info: InfoReply | None = None  # it says which encodings the engine reads
 
     async def close(self) -> None:
         await self._client.close()
 
-    async def run(self, calls: Sequence[ModelMessage]) -> list[ModelMessage]:
-        text = json.dumps([call.fields for call in calls], separators=(",", ":"))
-        inputs = [_input("calls", np.frombuffer(text.encode(), np.uint8))]
-        if rows := [call.q for call in calls if call.q]:
-            inputs.append(_input("q_ids", np.concatenate([q.ids for q in rows])))
-            inputs.append(_input("q_probs", np.concatenate([q.probs for q in rows])))
-        if kv := b"".join(call.kv for call in calls):
-            inputs.append(_input("kv_in", np.frombuffer(kv, np.uint8)))
+    async def run(self, requests: Sequence[Request]) -> list[Reply]:
+        tensors = wire.encode_requests(requests, self._info)
+        named: dict[str, NDArray[Any]] = {
+            "calls": np.frombuffer(tensors.body, np.uint8),
+            "q_ids": tensors.q_ids,
+            "q_probs": tensors.q_probs,
+            "kv_in": np.frombuffer(tensors.kv, np.uint8),
+        }
+        inputs = [_input(name, values) for name, values in named.items() if len(values)]
         client = self._client.get()
         try:
-            reply = await client.infer(self._name, inputs, client_timeout=self._timeout_s)
+            result = await client.infer(self._name, inputs, client_timeout=self._timeout_s)
         except InferenceServerException as error:
             raise NoAnswer(f"Triton: {error.message()}") from error
-        if not (encoded := reply.as_numpy("results").tobytes()):
+        response = result.get_response()
+        outputs = dict(
+            zip((o.name for o in response.outputs), response.raw_output_contents, strict=False)
+        )
+        if not outputs.get("results"):
             raise NoAnswer("Triton returned an empty tensor: run this build with NumPy 1")
-        return self._attach_tensors(json.loads(encoded), reply)
-
-    def _attach_tensors(self, results: list[dict[str, Any]], reply: Any) -> list[ModelMessage]:
-        messages, start, kv_start = [], 0, 0
-        for fields in results:
-            self._vocab = fields.get("vocab", self._vocab)
-            q = None
-            if lengths := fields.get("q_lengths"):
-                entries = slice(start, start := start + sum(lengths))
-                ids, probs = (
-                    reply.as_numpy(name).ravel()[entries] for name in ("q_ids", "q_probs")
-                )
-                q = QRows(self._vocab, lengths, ids, probs)
-            kv = b""
-            if size := fields.get("kv_bytes"):
-                kv = reply.as_numpy("kv_out")[0, kv_start : (kv_start := kv_start + size)].tobytes()
-            messages.append(ModelMessage(fields, q, kv))
-        return messages
+        tensors = Tensors(
+            outputs["results"],
+            np.frombuffer(outputs.get("q_ids", b""), np.int32),
+            np.frombuffer(outputs.get("q_probs", b""), np.float32),
+            outputs.get("kv_out", b""),
+        )
+        replies = wire.decode_replies(tensors, requests)
+        self._info = next((r for r in replies if isinstance(r, InfoReply)), self._info)
+        return replies

@@ -1,9 +1,6 @@
 """KV pages as they are named and stored. docs/cache.md describes both."""
 
 import hmac
-import struct
-from collections.abc import Sequence
-from hashlib import sha256
 
 import numpy as np
 from blake3 import blake3
@@ -21,14 +18,6 @@ def scope_of(contract: Contract, session: bytes) -> str:
     return (contract.scope or session).hex()
 
 
-def extend_names(names: list[bytes], scope: str, tokens: Sequence[int], page_tokens: int) -> None:
-    """Bring `names` up to the last whole page of `tokens`. Each stands for all the text so far."""
-    for start in range(len(names) * page_tokens, len(tokens) - page_tokens + 1, page_tokens):
-        previous = names[-1] if names else sha256(scope.encode()).digest()
-        page = struct.pack(f"<{page_tokens}i", *tokens[start : start + page_tokens])
-        names.append(sha256(previous + page).digest())
-
-
 class Seal:
     """Without the secret, nobody can forge a page, or tell from its name what text it is for."""
 
@@ -39,7 +28,7 @@ class Seal:
     def object_name(self, page: bytes) -> str:
         return blake3(b"\0" + page, key=self._key).hexdigest()
 
-    def close(self, page: bytes, content: bytes) -> bytes:
+    def close(self, page: bytes, content: bytes | memoryview) -> bytes:
         tensors = {"kv": content, "mac": self._mac(page, content), "v": _VERSION}
         return save({name: np.frombuffer(data, np.uint8) for name, data in tensors.items()})
 
@@ -54,5 +43,5 @@ class Seal:
             raise Malformed("it does not match its digest")
         return content
 
-    def _mac(self, page: bytes, content: bytes) -> bytes:
+    def _mac(self, page: bytes, content: bytes | memoryview) -> bytes:
         return blake3(b"\1" + page, key=self._key).update(content).digest()

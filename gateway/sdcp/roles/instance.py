@@ -13,8 +13,8 @@ from sdcp.protocol.messages import Cost, Event, Status, StatusRole
 from sdcp.protocol.problems import Problem
 from sdcp.roles.caching.caches import Caches
 from sdcp.roles.caching.objects import Objects
-from sdcp.roles.caching.page_loader import PageLoader
 from sdcp.roles.caching.page_publisher import PagePublisher
+from sdcp.roles.caching.prefix_cache import SharedPrefixCache
 from sdcp.roles.caching.stored_pages import StoredPages
 from sdcp.roles.node import Node, now
 from sdcp.roles.rpc.peers import RouterClient, Routers
@@ -35,8 +35,8 @@ class Instance(ABC):
         self.caches = Caches(node)
         self.objects = Objects(node, self.caches)
         self.stored = StoredPages(node, self.caches, self.scheduler)
-        self.loader = PageLoader(node, self.scheduler, self.stored)
         self.publisher = PagePublisher(node, self.scheduler, self.stored, self.sessions)
+        self.prefix_cache = SharedPrefixCache(node, self.scheduler, self.stored, self.publisher)
         self.routers = Routers(node.transport, node.routers, node.timing.call_timeout_s)
         self.draining = False
         self._boot_id = node.rng.randbytes(16)
@@ -51,11 +51,16 @@ class Instance(ABC):
 
     def fit(self) -> bool:
         """Whether routers should count on this instance."""
-        return self.scheduler.healthy and not self.draining
+        return self.scheduler.health.healthy and not self.draining
 
     def set_gauges(self) -> None:
         metrics.session_limit.set(self.node.limits.sessions)
-        self.scheduler.set_gauges(self.sessions())
+        waiting = min(self.sessions(), len(self.scheduler.waiting))
+        metrics.running.set(self.sessions() - waiting)
+        metrics.waiting.set(waiting)
+        metrics.model_up.set(self.scheduler.health.healthy)
+        if info := self.scheduler.health.latest:
+            metrics.kv_usage.set(info.pages_used * info.page_tokens / info.pool_tokens)
 
     def load(self) -> int:
         return min(100, 100 * self.sessions() // self.node.limits.sessions)
@@ -96,7 +101,9 @@ class Instance(ABC):
 
     def start(self) -> None:
         period_s = self.node.timing.status_ttl_s / _REPORTS_PER_TTL
-        self.node.every(period_s, self.scheduler.probe)
+        self.scheduler.start(self.prefix_cache)
+        self.node.every(period_s, self.scheduler.health.probe)
+        self.node.every(period_s, self.scheduler.health.notice_hang)
         for router in self.node.routers:
             self.node.every(period_s, partial(self._report, router))
 
@@ -120,8 +127,8 @@ class Instance(ABC):
             tokenizer=info.tokenizer,
             vocab=info.vocab,
             device=info.device,
-            kv_pages=self.scheduler.pages_used,
-            levels=[self.scheduler.level_1()] if info.page_bytes else [],
+            kv_pages=info.pages_used,
+            levels=[self.prefix_cache.level_1()] if info.page_bytes else [],
             cache_faults=self.caches.faults,
             cache_mbps=self._cache_mbps(),
             unpublished_pages=len(self.publisher),

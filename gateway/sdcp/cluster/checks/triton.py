@@ -3,7 +3,6 @@
 import secrets
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from tritonclient.grpc.aio import InferenceServerClient
 from tritonclient.utils import InferenceServerException
@@ -15,14 +14,22 @@ from sdcp.cluster.checks.report import Report
 from sdcp.cluster.config import Triton
 from sdcp.cluster.repository import Manifest
 from sdcp.errors import UserError
-from sdcp.ports import ModelMessage, NoAnswer
+from sdcp.ports import NoAnswer
 from sdcp.tuning import Timing
+from sdcp_models.interface.messages import (
+    GREEDY,
+    DraftReply,
+    DraftRequest,
+    InfoReply,
+    InfoRequest,
+    Refusal,
+    ReleaseRequest,
+    Request,
+    VerifyReply,
+    VerifyRequest,
+)
 
 SAME_TOKENIZER = "A draft model and the front ends need the target's own tokenizer.json."
-_TRIALS: dict[str, dict[str, Any]] = {
-    "target": {"op": "verify", "draft": [4], "rule": 1},
-    "draft": {"op": "draft", "m": 2},
-}
 
 
 @dataclass(frozen=True, slots=True)
@@ -43,16 +50,16 @@ async def check_model(
     model = TritonModel(triton.address, name, triton.tls, timing.model_timeout_s)
     try:
         info = await _infer(model, kind)
-    except (NoAnswer, ValueError) as error:
+    except (NoAnswer, KeyError, ValueError) as error:
         raise UserError(
             f"{name} at {triton.address} failed an inference ({error}). Load the {kind} of "
             "`sdcp repo build` there; Triton's log says why a model does not load."
         ) from error
     finally:
         await model.close()
-    where = f"Triton {version} at {triton.address}, on {info.get('device', 'cpu')}"
+    where = f"Triton {version} at {triton.address}, on {info.device}"
     report.add("ok", subject, f"{name} ran an inference in {where}")
-    return Digests(info["model"], info["tokenizer"])
+    return Digests(info.model.hex(), info.tokenizer.hex())
 
 
 async def check_repository(folder: Path | None, servers: dict[str, Triton]) -> Report:
@@ -110,11 +117,12 @@ async def _server_version(triton: Triton, timeout_s: float) -> str:
         ) from error
 
 
-async def _infer(model: TritonModel, kind: str) -> dict[str, Any]:
-    session = {"session": f"check {secrets.token_hex(8)}"}
-    trial = session | {"keep": 0, "prefix": "", "tokens": [1, 2, 3]} | _TRIALS[kind]
-    info, result = await model.run([ModelMessage({"op": "info"}), ModelMessage(trial)])
-    await model.run([ModelMessage(session | {"op": "release"})])
-    if not result.fields.keys() & {"token", "tokens"}:
-        raise ValueError(result.fields.get("error", "it gave no token"))
-    return dict(info.fields)
+async def _infer(model: TritonModel, kind: str) -> InfoReply:
+    session = f"check {secrets.token_hex(8)}"
+    trial: Request = DraftRequest(session, 0, "", [1, 2, 3], m=2)
+    if kind == "target":
+        trial = VerifyRequest(session, 0, "", [1, 2, 3], draft=[4], rule=GREEDY)
+    info, reply, _ = await model.run([InfoRequest(), trial, ReleaseRequest(session)])
+    if not (isinstance(info, InfoReply) and isinstance(reply, VerifyReply | DraftReply)):
+        raise ValueError(reply.error if isinstance(reply, Refusal) else "it gave no token")
+    return info

@@ -16,9 +16,9 @@ _GROUP_BYTES = 8 << 20  # small enough for the allocators on the way to reuse th
 
 
 class PageLoader:
-    def __init__(self, node: Node, queue: Scheduler, stored: StoredPages) -> None:
+    def __init__(self, node: Node, scheduler: Scheduler, stored: StoredPages) -> None:
         self._node = node
-        self._queue = queue
+        self._scheduler = scheduler
         self._stored = stored
         self._page_s: dict[int, tuple[float, float]] = {}  # by level: a page's time, and when
         self._loading: dict[bytes, asyncio.Event] = {}  # by the first page
@@ -45,7 +45,7 @@ class PageLoader:
         self, names: Sequence[bytes], adopt: Callable[[list[bytes]], Awaitable[bool]]
     ) -> None:
         levels = list(takewhile(bool, await self._stored.levels(names, reading=True)))
-        size = max(1, min(_MOST_AT_ONCE, _GROUP_BYTES // self._queue.info.page_bytes))
+        size = max(1, min(_MOST_AT_ONCE, _GROUP_BYTES // self._scheduler.info.page_bytes))
 
         async def fetch(start: int) -> list[bytes | None]:
             group = names[start : min(start + size, len(levels))]
@@ -65,7 +65,7 @@ class PageLoader:
             ahead.cancel()
 
     def _pays(self, level: int) -> bool:
-        computing_s = self._queue.times.row_s * self._queue.info.page_tokens
+        computing_s = self._scheduler.times.row_s * self._scheduler.info.page_tokens
         unknown = not computing_s or self._node.limits.kv_cache == "always"
         return unknown or self._usual_s(level) < computing_s
 

@@ -10,6 +10,7 @@ from sdcp.protocol.problems import Problem
 from sdcp.roles.caching.stored_pages import StoredPages
 from sdcp.roles.node import Node, now
 from sdcp.roles.scheduling.scheduler import Scheduler
+from sdcp_models.interface.messages import SaveReply, SaveRequest
 
 _MOST_NAMES = 8192
 _NAMES_A_LOOKUP = 512
@@ -23,20 +24,20 @@ class PagePublisher:
     """Nothing waits for it, and whatever it fails to publish is computed again if wanted."""
 
     def __init__(
-        self, node: Node, queue: Scheduler, stored: StoredPages, sessions: Callable[[], int]
+        self, node: Node, scheduler: Scheduler, stored: StoredPages, sessions: Callable[[], int]
     ) -> None:
         self._node = node
-        self._queue = queue
+        self._scheduler = scheduler
         self._stored = stored
         self._sessions = sessions
         self._backlog: dict[bytes, None] = {}
         self._published: OrderedDict[bytes, None] = OrderedDict()
-        self._hurried = 0
+        self._publishing_now = 0
         self._worker: asyncio.Task[None] | None = None
         self._next_turn_at = 0.0
 
     def __len__(self) -> int:
-        return len(self._backlog) + self._hurried
+        return len(self._backlog) + self._publishing_now
 
     def has_published(self, name: bytes) -> bool:
         return name in self._published
@@ -49,20 +50,22 @@ class PagePublisher:
         if self._backlog and (self._worker is None or self._worker.done()):
             self._worker = self._node.spawn(self._work())
 
-    def hurry(self, names: Sequence[bytes]) -> None:
+    def publish_now(self, names: Sequence[bytes]) -> None:
         """The fresh pages of a long prompt, which a failover would miss most. They go at once,
         unless that could slow another session.
         """
         count = 0
         if self._stored.usable and self._sessions() <= 1:
-            count = max(0, _MOST_BYTES_AT_ONCE // self._queue.info.page_bytes - self._hurried)
+            count = max(
+                0, _MOST_BYTES_AT_ONCE // self._scheduler.info.page_bytes - self._publishing_now
+            )
         for name in names[:count]:
-            self._hurried += 1
-            self._node.spawn(self._publish(name)).add_done_callback(self._end_hurry)
+            self._publishing_now += 1
+            self._node.spawn(self._publish(name)).add_done_callback(self._on_published_now)
         self.offer(names[count:])
 
-    def _end_hurry(self, _: object) -> None:
-        self._hurried -= 1
+    def _on_published_now(self, _: object) -> None:
+        self._publishing_now -= 1
 
     async def _work(self) -> None:
         while names := list(islice(self._backlog, _NAMES_A_LOOKUP)):
@@ -85,9 +88,10 @@ class PagePublisher:
 
     async def _publish(self, name: bytes) -> None:
         with suppress(Problem):
-            if content := await self._queue.save(name):
+            reply = await self._scheduler.transfers.submit(SaveRequest(name.hex()))
+            if isinstance(reply, SaveReply) and reply.kv:
                 started = now()
-                await self._stored.put(name, content)
+                await self._stored.put(name, reply.kv)
                 self._note_published(name)
                 cost_s = _COST_PER_PUT * (now() - started)
                 self._next_turn_at = now() + cost_s / self._node.limits.publish_share

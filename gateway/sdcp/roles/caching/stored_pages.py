@@ -20,16 +20,16 @@ _NEWEST_WEIGHT = 0.2
 
 
 class StoredPages:
-    def __init__(self, node: Node, caches: Caches, queue: Scheduler) -> None:
+    def __init__(self, node: Node, caches: Caches, scheduler: Scheduler) -> None:
         self.secret: bytes | None = None
         self.bytes_per_s: float | None = None  # of one transfer
         self._node = node
         self._caches = caches
-        self._queue = queue
+        self._scheduler = scheduler
 
     @property
     def usable(self) -> bool:
-        wanted = self._node.limits.kv_cache != "off" and self._queue.info.page_bytes
+        wanted = self._node.limits.kv_cache != "off" and self._scheduler.info.page_bytes
         return bool(wanted and self.secret is not None and self._caches.ranked(""))
 
     def reference(self, page: bytes) -> str:
@@ -69,7 +69,7 @@ class StoredPages:
                 await self._caches.send(cache, Request("DELETE", path))  # so that it is replaced
         return None
 
-    async def put(self, page: bytes, content: bytes) -> None:
+    async def put(self, page: bytes, content: bytes | memoryview) -> None:
         started, (cache, path) = now(), self._place(page)
         body = self._seal().close(page, content)
         await self._caches.send(cache, Request("PUT", path, {}, body, DENSE_MEDIA_TYPE))
@@ -77,7 +77,7 @@ class StoredPages:
 
     def _seal(self) -> Seal:
         assert self.secret is not None
-        return Seal(self.secret, self._queue.info.model, self._queue.info.kv_format)
+        return Seal(self.secret, self._scheduler.info.model, self._scheduler.info.kv_format)
 
     def _place(self, page: bytes) -> tuple[str, str]:
         name = self._seal().object_name(page)

@@ -5,8 +5,18 @@ from hashlib import sha256
 
 import numpy as np
 
-from sdcp.ports import ModelMessage
-from sdcp.protocol.q_rows import QRows
+from sdcp_models.interface.messages import (
+    AdoptReply,
+    AdoptRequest,
+    Done,
+    DraftReply,
+    DraftRequest,
+    InfoReply,
+    InfoRequest,
+    Reply,
+    Request,
+    SparseRows,
+)
 
 LOOKUP_DIGEST = sha256(b"sdcp prompt lookup").digest()
 _INDEXED_LENGTHS = (3, 2, 1)
@@ -43,30 +53,33 @@ class LookupModel:
     """Stands in for a draft model, and proposes the hint that a real one would only check."""
 
     def __init__(self, tokenizer: bytes, vocab: int) -> None:
-        self._vocab = vocab
-        digests = {"model": LOOKUP_DIGEST.hex(), "tokenizer": tokenizer.hex()}
-        self._info = digests | {
-            "vocab": vocab,
-            "context": 2**31,
-            "pool_tokens": 2**62,
-            "pages_used": 0,
-            "pages_spare": 0,
-            "page_tokens": 1024,
-            "page_bytes": 0,
-            "kv_format": "",
-        }
+        self._info = InfoReply(
+            model=LOOKUP_DIGEST,
+            tokenizer=tokenizer,
+            vocab=vocab,
+            context=2**31,
+            page_tokens=1024,
+            page_bytes=0,
+            kv_format="",
+            pool_tokens=2**62,
+            pages_used=0,
+            pages_spare=0,
+            batch_tokens=2**31,
+        )
 
-    async def run(self, calls: Sequence[ModelMessage]) -> list[ModelMessage]:
-        return list(map(self._answer, calls))
+    async def run(self, requests: Sequence[Request]) -> list[Reply]:
+        return list(map(self._reply, requests))
 
-    def _answer(self, message: ModelMessage) -> ModelMessage:
-        call = message.fields
-        if call["op"] == "adopt":
-            return ModelMessage({"held": call["keep"] + len(call["tokens"])})
-        if call["op"] != "draft":
-            return ModelMessage(self._info if call["op"] == "info" else {})
-        # A proposal may not be empty, and a wrong token costs the verifier next to nothing.
-        tokens = call["hint"][: call["m"]] or call["tokens"][-1:]
-        ones = np.ones(len(tokens), np.float32)
-        one_hot = QRows(self._vocab, [1] * len(tokens), np.array(tokens, np.int32), ones)
-        return ModelMessage({"tokens": tokens}, one_hot if "draws" in call else None)
+    def _reply(self, request: Request) -> Reply:
+        match request:
+            case InfoRequest():
+                return self._info
+            case AdoptRequest():
+                return AdoptReply(held=request.keep + len(request.tokens))
+            case DraftRequest():
+                # A proposal may not be empty, and a wrong token costs the verifier next to nothing.
+                tokens = request.hint[: request.m] or request.tokens[-1:]
+                ids, ones = np.array(tokens, np.int32), np.ones(len(tokens), np.float32)
+                one_hot = SparseRows([1] * len(tokens), ids, ones)
+                return DraftReply(tokens, q=one_hot if request.draws else None)
+        return Done()

@@ -5,8 +5,8 @@ from collections.abc import Callable
 from itertools import takewhile
 
 from sdcp.protocol.messages import Status
-from sdcp.protocol.pages import extend_names
 from sdcp.protocol.records import Opening
+from sdcp_models.interface.hashes import extend_page_hashes
 
 _MOST_REMEMBERED = 100_000
 
@@ -38,5 +38,5 @@ class Affinity:
     def _chunks(self, opening: Opening) -> list[bytes]:
         names: list[bytes] = []
         if scope := opening.contract.scope:
-            extend_names(names, scope.hex(), opening.prompt, self._chunk_tokens)
+            extend_page_hashes(names, scope.hex(), opening.prompt, self._chunk_tokens)
         return names

@@ -1,5 +1,6 @@
 """What a model's passes cost, learnt from the passes that it serves."""
 
+import math
 from collections import defaultdict, deque
 from statistics import median_low
 
@@ -28,6 +29,12 @@ class PassTimes:
         self.row_s = min(per_row for _, per_row in self._usual.values())
         if max(self._usual) < _OPTIMISTIC_ROWS.bit_length():
             self.row_s = min(self.row_s, self.floor_s / _OPTIMISTIC_ROWS)
+
+    def expected_s(self, rows: int) -> float:
+        """A generous estimate for a pass. Before any pass has been timed, there is no bound."""
+        if not rows:
+            return 0
+        return self.floor_s + rows * self.row_s if self._usual else math.inf
 
     def has_timed(self, rows: int) -> bool:
         """Whether a pass about this small has been seen. If not, the bounds may be far too high."""

@@ -1,293 +1,412 @@
-"""Gathers the sessions' model calls into batches, and knows whether the model is well."""
+"""The scheduler: decides which sessions a model runs next, and who may hold KV memory.
+
+Each drafter and verifier has one. It lives in the gateway, so it serves any engine and runs in the
+simulation. The engine only executes the batches that it is sent.
+
+A session asks for a step: one verify or draft request, after whatever prefill that needs. The
+loop in `_run` then does what vLLM's does: schedule a batch, run it, and post-process the replies.
+
+Admission. A sequence is `waiting` until the KV pool has room for it, and then `running`. When the
+running ones have outgrown the pool, the newest is preempted: its KV is released, and computed again
+when it is readmitted. Without this, sessions would evict each other at every step.
+
+Batching. A batch holds at most `limits.batch_tokens` tokens. Decoding sequences go first. A prompt
+goes in chunks of `limits.prefill_chunk`, and a batch takes about one chunk while anything decodes,
+so that a new request pauses the other streams only briefly.
+
+Timing. Unlike in vLLM, a sequence is not always ready: between two steps its session is away,
+committing tokens and getting the next draft. A small pass costs as much as a larger one, so a
+batch waits briefly for the sessions that usually come straight back. Once the ready sequences fill
+a pass there is nothing to wait for, and that batch is built and sent while the last still runs.
+
+Failure. When a batch fails, `health` checks the model. If the model is sound, the batch's sequences
+are tried again, and `failures` narrows down the one at fault. If not, their steps fail with
+NoAnswer, the instance withdraws its status, and routers move its sessions.
+"""
 
 import asyncio
 import logging
+import math
+from bisect import insort
 from collections.abc import Sequence
-from dataclasses import dataclass
+from itertools import count
+from operator import attrgetter
+from typing import Any, Protocol
 
 from sdcp import metrics
-from sdcp.ports import Model, ModelMessage, NoAnswer
-from sdcp.protocol.extensions import Level
-from sdcp.protocol.problems import Problem, SessionClosed, Unavailable
+from sdcp.ports import Model, NoAnswer
+from sdcp.protocol.messages import M_LIMIT
+from sdcp.protocol.problems import Problem, SessionClosed
 from sdcp.roles.node import Node, Signal, now
-from sdcp.roles.scheduling.kv_budget import KvBudget
+from sdcp.roles.scheduling.batch import Batch
+from sdcp.roles.scheduling.failures import MAX_TRIES, Failures
+from sdcp.roles.scheduling.health import ModelHealth, expect
 from sdcp.roles.scheduling.pass_times import PassTimes
-from sdcp_models.interface.features import FIRST_RELEASE_FEATURES
+from sdcp.roles.scheduling.sequence import DECODE_TOKENS, Step, TokenSequence
+from sdcp.roles.scheduling.transfers import Transfers
+from sdcp_models.interface.messages import (
+    Done,
+    DraftReply,
+    DraftRequest,
+    ExtendRequest,
+    InfoReply,
+    Miss,
+    PassRequest,
+    Refusal,
+    ReleaseRequest,
+    Reply,
+    VerifyReply,
+    VerifyRequest,
+)
 
 log = logging.getLogger(__name__)
 
-# A pass waits for the sessions that the last one answered, if they usually come back within this
-# share of a pass. That keeps them in one pass instead of two that take turns.
-_REGROUP_SHARE = 0.7
-# Triton passes a request through shared memory, of which a container has 64 MB by default.
-MAX_TRANSFER_BYTES = 24 << 20
+_MAX_IN_FLIGHT = 2
+# A batch waits this share of a small pass for sessions that are on their way back.
+_WAIT_SHARE = 0.7
+# A running sequence is counted this much longer than it is, for its draft and its last page.
+_SLACK_TOKENS = 32
+# A sequence is admitted only with this much room to grow, or it would soon be preempted.
+_GROWTH_TOKENS = 64
+# Decoding leaves this share of a batch to a prompt that is waiting, so that no prompt starves.
+_PREFILL_SHARE = 0.25
+
+_arrival = attrgetter("arrival")
 
 
 class ModelRefused(Problem):
-    """The model rejected this call, and would reject it again."""
+    """The model cannot run this session's request, and trying again will not help."""
 
 
-@dataclass(frozen=True, slots=True)
-class ModelInfo:
-    model: bytes
-    tokenizer: bytes
-    vocab: int
-    context: int
-    page_tokens: int
-    page_bytes: int
-    kv_format: str
-    device: str = "cpu"
-    runs_ahead: bool = False
-    features: tuple[str, ...] = FIRST_RELEASE_FEATURES
+class PrefixCache(Protocol):
+    """Levels 2 and 3 of the cache, which play the part of vLLM's KV connector."""
 
+    def worth_fetching(self, sequence: TokenSequence) -> bool: ...
 
-@dataclass(frozen=True, slots=True, eq=False)
-class _Waiting:
-    call: ModelMessage
-    prefill_tokens: int
-    came_back_soon: bool
-    result: asyncio.Future[ModelMessage]
+    async def fetch(self, sequence: TokenSequence) -> None:
+        """Load as much of the sequence's prefix into the model as the caches have."""
 
-    @property
-    def session(self) -> str:
-        return str(self.call.fields.get("session", ""))
-
-    @property
-    def is_transfer(self) -> bool:
-        return self.call.fields["op"] in ("adopt", "save")
-
-    @property
-    def needs_pages(self) -> bool:
-        return "tokens" in self.call.fields
-
-    @property
-    def q_bytes(self) -> int:
-        return q.ids.nbytes + q.probs.nbytes if (q := self.call.q) else 0
-
-    @property
-    def rows(self) -> int:
-        if self.is_transfer:
-            return 0
-        return len(self.call.fields.get("tokens", ())) + len(self.call.fields.get("draft", ()))
+    def on_computed(self, sequence: TokenSequence, keep: int, reused: int, end: int) -> None:
+        """A request added the tokens from `keep` to `end`, and found `reused` in the pool."""
 
 
 class Scheduler:
     def __init__(self, node: Node, model: Model) -> None:
-        self.healthy = False
-        self.pages_used = 0
-        self._pages_filled = 0
-        self._reused_tokens = self._brought_tokens = 0  # of prompts: from level 1, and not
+        self.health = ModelHealth(node, model)
         self.times = PassTimes()
+        self.running: list[TokenSequence] = []  # oldest first, as is `waiting`
+        self.waiting: list[TokenSequence] = []
+        self._changed = Signal()
+        self.transfers = Transfers(self.health, self._changed.notify)
         self._node = node
-        self._model = model
-        self._owner = f"{node.uri} "
-        self._info: ModelInfo | None = None
-        self._waiting: list[_Waiting] = []
-        self._arrival = Signal()
-        self._arrivals = 0
-        self._budget = KvBudget(idle_s=node.timing.stall_s)
-        self._pool_tokens = 0
-        self._pumping = False
-        self._answered_at: dict[str, float] = {}  # by session, until its next call
-        self._awaited: set[str] = set()
-        self._parked: set[str] = set()  # for want of KV pages
+        self._failures = Failures()
+        self._arrivals = count(1)
+        self._admitted: dict[TokenSequence, None] = {}  # `running`, for quick look-ups
+        self._ready: dict[TokenSequence, None] = {}  # running ones with a step to run, in its order
+        self._expected_back: dict[TokenSequence, None] = {}
+        self._to_release: list[TokenSequence] = []
+        self._in_flight = 0
+        self._prefill_in_flight = 0
+        self._pool_changed = False
 
     def __len__(self) -> int:
-        return len(self._waiting)
+        return len(self._ready) + len(self.waiting)
 
     @property
-    def info(self) -> ModelInfo:
-        if self._info is None:
-            raise Unavailable("the model has not loaded yet")
-        return self._info
+    def info(self) -> InfoReply:
+        return self.health.info
 
-    def new_session(self) -> str:
-        """Unique, so that releasing an earlier cursor of a session cannot hit a later one."""
-        return self._owner + self._node.rng.randbytes(12).hex()
+    def start(self, cache: PrefixCache) -> None:
+        self._cache = cache
+        self._node.every(self._node.timing.check_s, self._run)
 
-    async def probe(self) -> None:
-        """An inference, because Triton can report healthy after its Python process died."""
-        if self._info is None:  # if this gateway was killed, its sessions still hold their pages
-            leftovers = {"op": "release_all", "starting_with": self._owner}
-            await self._enqueue(ModelMessage(leftovers), 0)
-        fields = (await self._enqueue(ModelMessage({"op": "info"}), 0)).fields
-        digests = bytes.fromhex(fields["model"]), bytes.fromhex(fields["tokenizer"])
-        others: tuple[str, ...] = ("vocab", "context", "page_tokens", "page_bytes", "kv_format")
-        others += ("device", "runs_ahead")  # which an older model repository does not report
-        info = ModelInfo(*digests, **{name: fields[name] for name in others if name in fields})
-        self._info = self._info or info
-        self.pages_used, self._pool_tokens = fields["pages_used"], fields["pool_tokens"]
-        self._pages_filled = self.pages_used + fields["pages_spare"]
-        self.healthy = info == self._info
-        if not self.healthy:
-            log.error("Triton now serves another model; restart this gateway to use it")
+    # What sessions ask for
 
-    def set_gauges(self, sessions: int) -> None:
-        waiting = min(sessions, len(self._parked))
-        metrics.running.set(sessions - waiting)
-        metrics.waiting.set(waiting)
-        metrics.model_up.set(self.healthy)
-        if self._pool_tokens:
-            metrics.kv_usage.set(self.pages_used * self.info.page_tokens / self._pool_tokens)
-
-    def level_1(self) -> Level:
-        tokens, size = self.info.page_tokens, self.info.page_bytes
-        return Level(
-            level=1,
-            used_bytes=self._pages_filled * size,
-            budget_bytes=self._pool_tokens // tokens * size,
-            hits=self._reused_tokens // tokens,
-            misses=self._brought_tokens // tokens,
-        )
-
-    async def save(self, page: bytes) -> bytes:
-        """The page's content, or nothing if the model no longer has it."""
-        if not self.healthy:
+    def submit(self, sequence: TokenSequence, step: Step) -> asyncio.Future[Any]:
+        """Ask for a step. It takes the place of any prefill that the sequence is waiting for."""
+        if sequence.released:
+            raise SessionClosed("the session has ended")
+        if self._failures.is_hopeless(sequence.session):
+            raise _hopeless()
+        if not self.health.healthy:
             raise NoAnswer("the model is not answering")
-        return (await self._enqueue(ModelMessage({"op": "save", "page": page.hex()}), 0)).kv
+        self._end_step(sequence, None)
+        sequence.step = step
+        away_s = now() - sequence.last_used_at if sequence.arrival else 0
+        sequence.returns_quickly = away_s <= _WAIT_SHARE * self.times.floor_s
+        sequence.arrival = sequence.arrival or next(self._arrivals)
+        self._expected_back.pop(sequence, None)
+        if sequence in self._admitted:
+            self._make_ready(sequence)
+        elif sequence not in self.waiting:
+            sequence.hash_pages(self.info.page_tokens)
+            insort(self.waiting, sequence, key=_arrival)
+            self._pool_changed = True
+        self._changed.notify()
+        return step.reply
 
-    async def release(self, session: str) -> None:
-        self._budget.release(session)
-        for waiting in self._waiting:
-            if waiting.session == session and not waiting.result.done():
-                waiting.result.set_exception(SessionClosed("the session has ended"))
-        if self.healthy:  # otherwise the model drops it once it has been idle
-            await self._enqueue(ModelMessage({"op": "release", "session": session}), 0)
+    def release(self, sequence: TokenSequence) -> None:
+        sequence.released = True
+        self._end_step(sequence, SessionClosed("the session has ended"))
+        if sequence in self._admitted:
+            self._evict(sequence)
+        elif sequence in self.waiting:
+            self.waiting.remove(sequence)
+        self._changed.notify()
 
-    async def call(
-        self, call: ModelMessage, length: int, pages: Sequence[bytes], prefill_tokens: int
-    ) -> ModelMessage:
-        """`length` and `pages` are the whole session's, even if this call carries only a chunk."""
-        if not self.healthy:
-            raise NoAnswer("the model is not answering")
-        self._budget.claim(call.fields["session"], length, pages, now())
-        result = await self._enqueue(call, prefill_tokens)
-        if "error" in result.fields:
-            raise ModelRefused(result.fields["error"])
-        if prefill_tokens and not result.fields.get("miss"):
-            reused, keep = result.fields.get("reused", 0), call.fields["keep"]
-            added = result.fields.get("held", keep + prefill_tokens) - keep
-            metrics.prefix_queries.inc(added)
-            metrics.prefix_hits.inc(reused)
-            self._reused_tokens += reused
-            self._brought_tokens += added - reused
-        return result
+    # The loop
 
-    def _enqueue(self, call: ModelMessage, prefill_tokens: int) -> asyncio.Future[ModelMessage]:
-        session = call.fields.get("session", "")
-        soon = now() - self._answered_at.pop(session, now()) <= _REGROUP_SHARE * self.times.floor_s
-        waiting = _Waiting(call, prefill_tokens, soon, asyncio.get_running_loop().create_future())
-        self._waiting.append(waiting)
-        self._awaited.discard(session)
-        self._arrivals += 1
-        self._arrival.notify()
-        if not self._pumping:
-            self._pumping = True
-            self._node.spawn(self._pump())
-        return waiting.result
-
-    async def _pump(self) -> None:
-        try:
-            while self._waiting:
-                await self._regroup()
-                if batch := self._take_batch():
-                    await self._run(batch)
-                elif self._waiting:
-                    await self._wait_for_room()
-        finally:
-            self._pumping = False
-
-    async def _wait_for_room(self) -> None:
-        seen = self._arrivals
-        await self._arrival.wait_for(lambda: self._arrivals > seen, self._node.timing.check_s)
-
-    async def _regroup(self) -> None:
-        counted = rows = 0
-
-        def worth_running() -> bool:
-            nonlocal counted, rows
-            new = [w for w in self._waiting[counted:] if w.session not in self._parked]
-            if any(waiting.is_transfer for waiting in new):
-                return True
-            counted, rows = len(self._waiting), rows + sum(waiting.rows for waiting in new)
-            # Once arithmetic is the limit, more rows would not ride for free.
-            return not (self._awaited and rows) or rows * times.row_s >= 2 * times.floor_s
-
-        times = self.times
-        await asyncio.sleep(0)
-        await self._arrival.wait_for(worth_running, _REGROUP_SHARE * times.floor_s)
-
-    def _take_batch(self) -> list[_Waiting]:
-        """Every decoding step, and one chunk's worth of prefill, so that no stream stalls."""
-        sessions = {waiting.session for waiting in self._waiting if waiting.needs_pages}
-        if sessions:
-            pool = self._pool_tokens, self.info.page_tokens
-            sessions -= self._budget.admit(*pool, sessions, now())
-        self._parked = sessions
-        if transfers := self._take_transfers():
-            return transfers
-        batch, later, prefill, q_bytes = [], [], 0, 0
-        for waiting in self._waiting:
-            if waiting.result.done():
+    async def _run(self) -> None:
+        while True:
+            await self._changed.wait_for(self._has_work, self._node.timing.check_s)
+            await asyncio.sleep(0)  # lets sessions that were woken together all submit
+            if not self._in_flight:
+                self._fit_pool()
+                await self._changed.wait_for(self._should_go, _WAIT_SHARE * self.times.floor_s)
+                if self._pool_changed:
+                    self._fit_pool()
+            elif not self._can_send_ahead():
                 continue
-            chunk_is_full = waiting.prefill_tokens and prefill >= self._node.limits.prefill_chunk
-            too_large = q_bytes and q_bytes + waiting.q_bytes > MAX_TRANSFER_BYTES
-            parked = waiting.needs_pages and waiting.session in self._parked
-            if chunk_is_full or too_large or parked:
-                later.append(waiting)
+            if self.transfers:
+                await self.transfers.run()
+            elif batch := self._schedule():
+                self._in_flight += 1
+                self._prefill_in_flight += batch.prefill_tokens
+                self._node.spawn(self._execute(batch))
+
+    def _has_work(self) -> bool:
+        if self._in_flight:
+            return self._can_send_ahead()
+        return bool(self._ready or self.transfers or self._to_release or self._pool_changed)
+
+    def _should_go(self) -> bool:
+        if self.transfers or not (self._expected_back and self._ready):
+            return True
+        return self._fills_a_pass(list(self._ready))
+
+    def _can_send_ahead(self) -> bool:
+        """Page transfers, admission and preemption all need the model to be between batches."""
+        if self._in_flight >= _MAX_IN_FLIGHT or self.transfers or self._pool_changed:
+            return False
+        decoding = [sequence for sequence in self._ready if not sequence.is_prefilling]
+        return self._fills_a_pass(decoding) and not self._outgrew_pool()
+
+    def _fills_a_pass(self, sequences: list[TokenSequence]) -> bool:
+        """Whether more rows would no longer come for free with the one read of the weights."""
+        rows = sum(s.num_pending + s.step.draft_tokens for s in sequences if s.step)
+        arithmetic_bound = rows * self.times.row_s >= 2 * self.times.floor_s > 0
+        return arithmetic_bound or (rows > 0 and rows >= self._batch_tokens())
+
+    # Admission and preemption
+
+    def _fit_pool(self) -> None:
+        """Preempt until the running sequences fit in the KV pool, and admit those that then do."""
+        self._pool_changed = False
+        while self._outgrew_pool():
+            self._preempt(self._idle_sequence() or self.running[-1])
+        while self.waiting:
+            sequence = self.waiting[0]
+            if not self.running or self._fit([*self.running, sequence], _GROWTH_TOKENS):
+                insort(self.running, self.waiting.pop(0), key=_arrival)
+                self._admitted[sequence] = None
+                self._make_ready(sequence)
+            elif idle := self._idle_sequence():
+                self._preempt(idle)
             else:
-                batch.append(waiting)
-                prefill += waiting.prefill_tokens
-                q_bytes += waiting.q_bytes
-        self._waiting = later
-        return batch
+                break
+        self._pool_changed = False
 
-    def _take_transfers(self) -> list[_Waiting]:
-        """Apart from passes, whose times they would blur, and first, since they take far less."""
-        batch: list[_Waiting] = []
-        size = 0
-        for waiting in self._waiting:
-            if waiting.is_transfer and not (
-                waiting.session in self._parked or waiting.result.done()
-            ):
-                size += len(waiting.call.kv) if waiting.needs_pages else self.info.page_bytes
-                if batch and size > MAX_TRANSFER_BYTES:
-                    break
-                batch.append(waiting)
-        self._waiting = [waiting for waiting in self._waiting if waiting not in batch]
-        return batch
+    def _outgrew_pool(self) -> bool:
+        return len(self.running) > 1 and not self._fit(self.running)
 
-    async def _run(self, batch: list[_Waiting]) -> None:
-        started = now()
-        try:
-            results = await self._model.run([waiting.call for waiting in batch])
-            answers = list(zip(batch, results, strict=True))
-        except Exception as error:  # whatever it is, the callers must not wait for ever
-            if self.healthy:
-                log.warning("the model stopped answering: %r", error)
-            self.healthy = False
-            self._answered_at.clear()  # no release will come for them
-            for waiting in batch:
-                if not waiting.result.done():
-                    waiting.result.set_exception(NoAnswer(str(error)))
-        else:
-            if not any(result.fields.get("miss") for result in results):
-                reused = sum(result.fields.get("reused", 0) for result in results)
-                steps = [waiting for waiting in batch if waiting.rows]
-                self._note_pass(steps, reused, now() - started)
-            for waiting, result in answers:
-                if not waiting.result.done():
-                    waiting.result.set_result(result)
+    def _fit(self, sequences: list[TokenSequence], extra_tokens: int = 0) -> bool:
+        info = self.info
+        tokens = extra_tokens + sum(len(s.tokens) + _SLACK_TOKENS for s in sequences)
+        if tokens <= info.pool_tokens:
+            return True
+        # Only a pool that looks full is worth the time that it takes to count shared pages once.
+        hashes = [digest for sequence in sequences for digest in sequence.page_hashes]
+        return tokens - info.page_tokens * (len(hashes) - len(set(hashes))) <= info.pool_tokens
 
-    def _note_pass(self, steps: list[_Waiting], reused: int, seconds: float) -> None:
-        if (rows := sum(step.rows for step in steps) - reused) <= 0:
+    def _idle_sequence(self) -> TokenSequence | None:
+        before = now() - self._node.timing.stall_s
+        return next((s for s in self.running if not s.step and s.last_used_at < before), None)
+
+    def _preempt(self, sequence: TokenSequence) -> None:
+        self._evict(sequence)
+        if sequence.step:
+            insort(self.waiting, sequence, key=_arrival)
+
+    def _evict(self, sequence: TokenSequence) -> None:
+        self.running.remove(sequence)
+        for group in (self._admitted, self._ready, self._expected_back):
+            group.pop(sequence, None)
+        sequence.lose_kv()
+        self._to_release.append(sequence)
+        self._pool_changed = self._pool_changed or bool(self.waiting)
+
+    def _make_ready(self, sequence: TokenSequence) -> None:
+        """Queue the sequence for the next batch, after a search of the caches if it has no KV."""
+        if not (step := sequence.step) or sequence.in_flight:
             return
-        self.times.record(rows, seconds)
-        metrics.pass_rows.observe(rows)
-        back = {waiting.session for waiting in self._waiting}
-        self._awaited.clear()
-        for step in steps:
-            if (session := step.session) not in back:
-                self._answered_at[session] = now()
-                if step.came_back_soon:
-                    self._awaited.add(session)
+        sequence.last_used_at = now()
+        lacks_kv = not (sequence.num_computed or sequence.fetch or step.keeps_missing)
+        if lacks_kv and self._cache.worth_fetching(sequence):
+            sequence.fetch = self._node.spawn(self._cache.fetch(sequence))
+            sequence.fetch.add_done_callback(lambda _: self._after_fetch(sequence))
+        if sequence.fetch and not sequence.fetch.done():
+            return
+        if step.request is None and (sequence.num_pending <= step.leave or step.keeps_missing):
+            self._end_step(sequence, None)
+        else:
+            self._ready[sequence] = None
+
+    def _after_fetch(self, sequence: TokenSequence) -> None:
+        if sequence in self._admitted:
+            self._make_ready(sequence)
+            self._changed.notify()
+
+    # Batching
+
+    def _batch_tokens(self) -> int:
+        limits = self._node.limits
+        return limits.batch_tokens or max(self.info.batch_tokens, limits.prefill_chunk + M_LIMIT)
+
+    def _schedule(self) -> Batch | None:
+        batch = Batch([sequence.name for sequence in self._to_release if not sequence.in_flight])
+        self._to_release = [sequence for sequence in self._to_release if sequence.in_flight]
+        for sequence in [s for s in self._ready if not s.step or s.step.reply.cancelled()]:
+            self._end_step(sequence, None)
+        if not self.health.healthy:
+            # The model drops the KV of the unreleased sequences once they have been idle.
+            for sequence in list(self._ready):
+                self._end_step(sequence, NoAnswer("the model is not answering"))
+            return None
+
+        budget, chunk = self._batch_tokens(), self._node.limits.prefill_chunk
+        # A suspect of a failure may need a batch to itself, which it can get only by going first.
+        for sequence in [s for s in self._ready if self._batch_limit(s) < math.inf]:
+            self._add(batch, sequence, budget - batch.tokens)
+        prefills = [sequence for sequence in self._ready if sequence.is_prefilling]
+        decode_budget = budget - int(_PREFILL_SHARE * budget) if prefills else budget
+        for sequence in [sequence for sequence in self._ready if not sequence.is_prefilling]:
+            self._add(batch, sequence, decode_budget - batch.tokens)
+        others_decode = prefills and not all(sequence.is_prefilling for sequence in self.running)
+        for sequence in prefills:
+            if others_decode and batch.prefill_tokens + self._prefill_in_flight >= chunk:
+                break
+            self._add(batch, sequence, budget - batch.tokens)
+        return batch if batch.members or batch.releases else None
+
+    def _batch_limit(self, sequence: TokenSequence) -> float:
+        reach = sequence.num_computed + max(self._node.limits.prefill_chunk, DECODE_TOKENS)
+        return self._failures.batch_limit(sequence.session, reach)
+
+    def _add(self, batch: Batch, sequence: TokenSequence, room: int) -> None:
+        try:
+            added = batch.add(
+                sequence, room, self._node.limits.prefill_chunk, self._batch_limit(sequence)
+            )
+        except Exception as error:  # a bug in one session's request must not stop the loop
+            self._end_step(sequence, error)
+        else:
+            if added:
+                sequence.in_flight = True
+                del self._ready[sequence]
+
+    # Running a batch
+
+    async def _execute(self, batch: Batch) -> None:
+        requests = [*map(ReleaseRequest, batch.releases), *(m.request for m in batch.members)]
+        started, runs_alone = now(), self._in_flight == 1
+        try:
+            replies = await self.health.run(requests, self.times.expected_s(batch.tokens))
+            self._postprocess(batch, replies[len(batch.releases) :])
+            # The time of a batch that waited behind another is not the time of its pass.
+            if runs_alone:
+                self._record_time(batch, replies, now() - started)
+        except Exception as error:
+            await self._handle_failure(batch, error)
+        finally:
+            self._in_flight -= 1
+            self._prefill_in_flight -= batch.prefill_tokens
+            for member in batch.members:
+                member.sequence.in_flight = False
+                if member.sequence in self._admitted:
+                    self._make_ready(member.sequence)
+            self._changed.notify()
+
+    def _postprocess(self, batch: Batch, replies: Sequence[Reply]) -> None:
+        finished_at = now()
+        self._expected_back.clear()
+        for member, reply in zip(batch.members, replies, strict=True):
+            sequence, step, request = member
+            sequence.last_used_at = finished_at
+            if sequence.released:
+                continue
+            if isinstance(reply, Miss):
+                step.misses += 1
+                sequence.lose_kv()
+                continue
+            if isinstance(reply, Refusal):
+                self._end_step(sequence, ModelRefused(reply.error))
+                continue
+            result = expect(_REPLY_TO[type(request)], reply)
+            self._failures.record_success(sequence.session, member.end)
+            sequence.num_cached += result.reused
+            sequence.mark_computed(member.end)
+            self._cache.on_computed(sequence, request.keep, result.reused, member.end)
+            # The session may have given up this step, and added tokens, while the batch ran.
+            if isinstance(result, Done) or step.reply.done():
+                continue
+            if member.end == len(sequence.tokens):
+                sequence.draft_in_kv = _draft_in_kv(request, result)
+            self._end_step(sequence, result)
+            if sequence.returns_quickly:
+                self._expected_back[sequence] = None
+
+    def _record_time(self, batch: Batch, replies: Sequence[Reply], seconds: float) -> None:
+        results = [reply for reply in replies if isinstance(reply, Done | VerifyReply | DraftReply)]
+        rows = batch.tokens - sum(result.reused for result in results)
+        if rows > 0 and len(results) == len(replies):
+            self.times.record(rows, seconds)
+            metrics.pass_rows.observe(rows)
+
+    async def _handle_failure(self, batch: Batch, error: Exception) -> None:
+        log.warning("a batch of %d sessions failed: %r", len(batch.members), error)
+        model_is_sound = await self.health.check(after_failed_pass=True)
+        for member in batch.members:
+            session = member.sequence.session
+            self._failures.record_failure(session, member.end, len(batch.members))
+            if self._failures.is_hopeless(session):
+                self._end_step(member.sequence, _hopeless())
+            elif not model_is_sound:
+                self._end_step(member.sequence, NoAnswer(str(error)))
+
+    def _end_step(self, sequence: TokenSequence, outcome: Reply | Exception | None) -> None:
+        step, sequence.step = sequence.step, None
+        self._ready.pop(sequence, None)
+        if step is None or step.reply.done():
+            return
+        if isinstance(outcome, Exception):
+            step.reply.set_exception(outcome)
+        else:
+            step.reply.set_result(outcome)
+
+
+_REPLY_TO: dict[type, type[Done | VerifyReply | DraftReply]] = {
+    ExtendRequest: Done,
+    VerifyRequest: VerifyReply,
+    DraftRequest: DraftReply,
+}
+
+
+def _draft_in_kv(request: PassRequest, reply: VerifyReply | DraftReply) -> list[int]:
+    """A draft model never runs its own last token, while the target runs the whole draft."""
+    if isinstance(reply, DraftReply):
+        return reply.tokens[:-1]
+    return request.draft if isinstance(request, VerifyRequest) else []
+
+
+def _hopeless() -> ModelRefused:
+    return ModelRefused(f"this request made it fail {MAX_TRIES} times; its server's log says why")

@@ -1,41 +1,60 @@
-"""One session's side of the target model: turns a draft into a model request, and back."""
+"""One session's side of the target model: turns a draft into a verify request, and back."""
 
 from collections.abc import Sequence
-from typing import Any
+from functools import partial
+from typing import Literal, cast
 
 from sdcp.protocol.draws import noise_keys, noise_seed, round_draws
 from sdcp.protocol.messages import Logprobs, Rule, Sampling
-from sdcp.protocol.pages import scope_of
 from sdcp.protocol.q_rows import QRows
 from sdcp.protocol.session import Score, Session
 from sdcp.roles.instance import Instance
-from sdcp.roles.scheduling.kv_cursor import KvCursor, model_sampling
+from sdcp.roles.scheduling.sequence import DECODE_TOKENS, Step
+from sdcp.roles.session_kv import SessionKv, sampling_params
+from sdcp_models.interface.messages import SparseRows, VerifyReply, VerifyRequest
 
 
-class TargetSequence(KvCursor):
-    def __init__(self, verifier: Instance, session: Session, referred: bool) -> None:
-        scope = scope_of(session.contract, session.id)
-        super().__init__(verifier, scope, session.opening.prompt + session.output, referred)
+class TargetSequence(SessionKv):
+    def __init__(self, verifier: Instance, session: Session, known_cached: bool) -> None:
+        tokens = session.opening.prompt + session.output
+        super().__init__(verifier, session.id, session.contract, tokens)
+        self._sequence.known_cached = known_cached
         self._session = session
-        self._rng = verifier.node.rng
+
+    async def prefill(self) -> None:
+        """The prompt's last chunk travels with the first verify request, which saves a pass."""
+        sequence = self._sequence
+        leave = max(self._instance.node.limits.prefill_chunk, DECODE_TOKENS)
+        if not sequence.step and (sequence.known_cached or sequence.num_pending > leave):
+            await self._scheduler.submit(sequence, Step(None, leave=leave))
 
     async def score(
         self, round_: int, sampling: Sampling, draft: Sequence[int] = (), q: QRows | None = None
     ) -> Score:
-        opening, rule = self._session.opening, self._session.contract.rule
-        call: dict[str, Any] = {"op": "verify", "draft": draft, "rule": rule}
-        call |= {"sampling": model_sampling(sampling), "logprobs": opening.options.logprobs}
+        """Every random value is drawn here, once, so a pass that is tried again has one outcome."""
+        session, m = self._session, len(draft)
+        rule, logprobs = session.contract.rule, session.opening.options.logprobs
+        request = partial(
+            VerifyRequest,
+            draft=list(draft),
+            rule=cast(Literal[1, 2, 65280], int(rule)),
+            sampling=None if rule == Rule.GREEDY else sampling_params(sampling),
+            logprobs=logprobs,
+        )
         if rule == Rule.SAMPLING:
-            unseeded = self._rng.random
-            draws = round_draws(sampling.seed, self._session.id, round_, len(draft), unseeded)
-            call |= {"accept_draws": draws.acceptance, "token_draws": draws.token}
-            call["q_lengths"] = q.lengths if q else []
+            unseeded = self._instance.node.rng.random
+            draws = round_draws(sampling.seed, session.id, round_, m, unseeded)
+            rows = q and SparseRows(q.lengths, q.ids, q.probs)
+            request = partial(
+                request, accept_draws=draws.acceptance, token_draws=draws.token, q=rows
+            )
         elif rule == Rule.SHARED_NOISE:
-            # By the cursor, which is ahead of the log while a self-decoded token is appended.
-            first = len(self) - len(opening.prompt) + 1
-            call["noise_keys"] = noise_keys(noise_seed(opening.contract), first, len(draft) + 1)
-        result = (await self.call(call, q)).fields
-        self.speculated(draft)
-        logprobs = [Logprobs(**place) for place in result.get("logprobs", ())]
-        cached = self.cached_tokens if round_ == 1 else None
-        return Score(result["accepted"], result["token"], logprobs or None, cached or None)
+            # The sequence is ahead of the log while a self-decoded token is being appended.
+            first = len(self) - len(session.opening.prompt) + 1
+            keys = noise_keys(noise_seed(session.contract), first, m + 1)
+            request = partial(request, noise_keys=keys)
+        q_bytes = q.ids.nbytes + q.probs.nbytes if q else 0
+        reply: VerifyReply = await self._scheduler.submit(self._sequence, Step(request, m, q_bytes))
+        places = [Logprobs(ids=ids, values=values) for ids, values in reply.logprobs()]
+        cached = self._sequence.num_cached if round_ == 1 else None
+        return Score(reply.accepted, reply.token, places or None, cached or None)

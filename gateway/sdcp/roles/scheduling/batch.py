@@ -1,0 +1,60 @@
+"""The requests of one call to the model, and what the scheduler needs to apply their replies."""
+
+import math
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from sdcp.roles.scheduling.sequence import DECODE_TOKENS, Step, TokenSequence
+from sdcp.roles.scheduling.transfers import MAX_TRANSFER_BYTES
+from sdcp_models.interface.messages import ExtendRequest, PassRequest
+
+
+class Scheduled(NamedTuple):
+    sequence: TokenSequence
+    step: Step
+    request: PassRequest
+
+    @property
+    def end(self) -> int:
+        """How many of the sequence's tokens the model will hold after this request."""
+        return self.request.keep + len(self.request.tokens)
+
+
+@dataclass(eq=False, slots=True)
+class Batch:
+    releases: list[str]
+    """The names of sequences whose KV the model may free. They go before the other requests."""
+    members: list[Scheduled] = field(default_factory=list)
+    tokens: int = 0
+    prefill_tokens: int = 0
+    q_bytes: int = 0
+    most_members: float = math.inf
+    """The least batch limit among its members, which is finite if one is suspected of a failure."""
+
+    def add(self, sequence: TokenSequence, room: int, chunk: int, most_members: float) -> bool:
+        """Add the sequence's step if it fits in `room` tokens, or else a chunk of its prefill."""
+        step, pending, is_prefill = sequence.step, sequence.num_pending, sequence.is_prefilling
+        assert step is not None
+        most_members = min(most_members, self.most_members)
+        too_large = self.q_bytes + step.q_bytes > MAX_TRANSFER_BYTES
+        if self.members and (len(self.members) >= most_members or too_large):
+            return False
+
+        rows = pending + step.draft_tokens
+        # A step that cannot be cut into chunks may exceed the room if it is the batch's first.
+        can_be_cut = pending > DECODE_TOKENS and not step.keeps_missing
+        fits = rows <= room and pending <= chunk if can_be_cut else rows <= room or not self.members
+        request: PassRequest
+        if step.request and fits:
+            request = sequence.request(step.request, len(sequence.tokens))
+            self.q_bytes += step.q_bytes
+        elif can_be_cut and room > 0:
+            rows = min(chunk, room, pending - 1)
+            request = sequence.request(ExtendRequest, sequence.num_computed + rows)
+        else:
+            return False
+        self.members.append(Scheduled(sequence, step, request))
+        self.most_members = most_members
+        self.tokens += rows
+        self.prefill_tokens += len(request.tokens) if is_prefill else 0
+        return True

@@ -1,0 +1,125 @@
+"""Knows whether a model works. Every request to the model goes through here.
+
+An instance whose model is unhealthy withdraws its status, and routers then move all its sessions.
+That is costly, so one failed request decides nothing: it is followed by a check, and only a failed
+check makes the model unhealthy. A model that hangs fails no request until `model_timeout_s`, so
+one that stays silent for far longer than its work should take is unhealthy too, until it answers.
+"""
+
+import logging
+from collections.abc import Sequence
+from typing import TypeVar
+
+from sdcp.ports import Model, NoAnswer
+from sdcp.protocol.problems import Unavailable
+from sdcp.roles.node import Node, now
+from sdcp_models.interface.messages import (
+    GREEDY,
+    InfoReply,
+    InfoRequest,
+    ReleaseAllRequest,
+    ReleaseRequest,
+    Reply,
+    Request,
+    VerifyRequest,
+)
+
+log = logging.getLogger(__name__)
+R = TypeVar("R", bound=Reply)
+
+_STALLS_ALLOWED = 2
+_SLOWDOWN_ALLOWED = 10
+
+
+def expect(kind: type[R], reply: Reply) -> R:
+    if not isinstance(reply, kind):
+        raise NoAnswer(f"the model gave a {type(reply).__name__} in place of a {kind.__name__}")
+    return reply
+
+
+class ModelHealth:
+    def __init__(self, node: Node, model: Model) -> None:
+        self.latest: InfoReply | None = None
+        """The model's last `info`. A gateway serves only the model that it saw first."""
+        self._node = node
+        self._model = model
+        self._name_prefix = f"{node.uri} "
+        self.healthy = False
+        self._needs_trial = False
+        self._expected_s: list[float] = []  # for each call that has not returned
+        self._silent_since = 0.0
+
+    @property
+    def info(self) -> InfoReply:
+        if self.latest is None:
+            raise Unavailable("the model has not loaded yet")
+        return self.latest
+
+    def new_name(self) -> str:
+        """A name for a session at the model, which shows that it is this gateway's."""
+        return self._name_prefix + self._node.rng.randbytes(12).hex()
+
+    async def run(self, requests: Sequence[Request], expected_s: float = 0) -> list[Reply]:
+        """Raises NoAnswer, whatever goes wrong, so that no caller is left waiting."""
+        if not self._expected_s:
+            self._silent_since = now()
+        self._expected_s.append(expected_s)
+        try:
+            replies = await self._model.run(requests)
+        except Exception as error:
+            raise NoAnswer(str(error) or repr(error)) from error
+        finally:
+            self._expected_s.remove(expected_s)
+            self._silent_since = now()
+        if len(replies) != len(requests):
+            raise NoAnswer(f"the model gave {len(replies)} replies to {len(requests)} requests")
+        return replies
+
+    async def probe(self) -> None:
+        """Called regularly, because Triton can report healthy after its Python process died."""
+        try:
+            await self._examine()
+        except NoAnswer:
+            await self.check()
+
+    async def check(self, after_failed_pass: bool = False) -> bool:
+        """After a failure: whether the model itself is sound, so that the fault lay elsewhere."""
+        self._needs_trial |= after_failed_pass
+        if self.healthy:
+            try:
+                await self._examine()
+            except NoAnswer as error:
+                if self.healthy:
+                    log.warning("the model stopped answering: %s", error)
+                self.healthy = False
+        return self.healthy
+
+    async def notice_hang(self) -> None:
+        if self.healthy and self._is_overdue():
+            log.warning("the model has not answered for %.0f s", now() - self._silent_since)
+            self.healthy = False
+
+    def _is_overdue(self) -> bool:
+        if not self._expected_s:
+            return False
+        allowed_s = _STALLS_ALLOWED * self._node.timing.stall_s
+        return now() - self._silent_since > allowed_s + _SLOWDOWN_ALLOWED * sum(self._expected_s)
+
+    async def _examine(self) -> None:
+        requests: list[Request] = [InfoRequest()]
+        if self.latest is None:
+            # If this gateway was killed, its sessions still hold their pages.
+            requests.insert(0, ReleaseAllRequest(self._name_prefix))
+        info = expect(InfoReply, (await self.run(requests))[-1])
+        if self.latest not in (None, info):
+            log.error("Triton now serves another model; restart this gateway to use it")
+            self.healthy = False
+            return
+        self.latest = info
+        if self._needs_trial:
+            # An engine whose device has failed still answers `info`, so it must run one token.
+            name = self.new_name()
+            trial = VerifyRequest(name, 0, "", [0], draft=[], rule=GREEDY)
+            await self.run([trial, ReleaseRequest(name)])
+            self._needs_trial = False
+        self.healthy = True

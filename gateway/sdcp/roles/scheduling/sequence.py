@@ -1,0 +1,115 @@
+"""One session's tokens, and how many of them a model has in its KV."""
+
+import asyncio
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+from sdcp_models.interface.hashes import PrefixHash, extend_page_hashes
+from sdcp_models.interface.messages import DraftRequest, Positional, VerifyRequest
+
+P = TypeVar("P", bound=Positional)
+
+DECODE_TOKENS = 2
+"""A sequence with more uncomputed tokens than this is prefilling. A verifier's has one after each
+round, and a drafter's has two after a round that accepted the whole draft.
+"""
+
+
+@dataclass(slots=True)
+class Step:
+    """What a session is waiting for: one request, after as much prefill as that needs."""
+
+    request: Callable[..., VerifyRequest | DraftRequest] | None
+    """Builds the request from a position. None if the session wants only the prefill."""
+    draft_tokens: int = 0
+    """The rows that the request adds to a pass beyond the sequence's own tokens."""
+    q_bytes: int = 0
+    leave: int = DECODE_TOKENS
+    """A step without a request is over once no more than this many tokens are pending."""
+    misses: int = 0
+    reply: asyncio.Future[Any] = field(default_factory=asyncio.Future)
+
+    @property
+    def keeps_missing(self) -> bool:
+        """Another gateway's sessions are evicting this one between its chunks. It is then sent
+        whole, since a request that keeps nothing cannot miss.
+        """
+        return self.misses > 1
+
+
+@dataclass(eq=False, slots=True)
+class TokenSequence:
+    name: str
+    """What the model calls it. It is unique, so a late release cannot hit a later sequence."""
+    session: bytes
+    scope: str | None
+    tokens: list[int]
+    """The prompt and the committed output. Tokens are only ever added."""
+    num_computed: int = 0
+    """How many leading tokens have their KV in the model."""
+    num_cached: int = 0
+    """How many of those came from a cache, and so needed no pass."""
+    draft_in_kv: Sequence[int] | None = None
+    """After a step: the drafted tokens whose KV follows that of all of `tokens`."""
+    page_hashes: list[bytes] = field(default_factory=list)
+    prefix_hash: PrefixHash = field(default_factory=PrefixHash)
+
+    # The scheduler's state.
+    step: Step | None = None
+    arrival: int = 0
+    last_used_at: float = 0
+    returns_quickly: bool = False
+    in_flight: bool = False
+    fetch: asyncio.Task[None] | None = None
+    """The search of the caches for its prefix. None before that, and once its KV is lost."""
+    released: bool = False
+
+    # The prefix cache's state.
+    known_cached: bool = False
+    """A peer has said that the cache holds pages of this sequence."""
+    pages_offered: int = 0
+    pages_published: int = 0
+
+    @property
+    def num_pending(self) -> int:
+        return len(self.tokens) - self.num_computed
+
+    @property
+    def is_prefilling(self) -> bool:
+        return len(self.tokens) - self.num_computed > DECODE_TOKENS
+
+    def request(self, kind: Callable[..., P], end: int) -> P:
+        """A request that keeps the computed tokens, and adds those up to `end`."""
+        keep, self.draft_in_kv = self.num_computed, None
+        prefix = self.prefix_hash.of(self.tokens, keep)
+        return kind(self.name, keep, prefix, self.tokens[keep:end], self.scope)
+
+    def append(self, committed: Sequence[int]) -> None:
+        """Add committed tokens. The KV of a draft is kept for as far as the draft was right."""
+        computed = self.num_computed
+        if self.draft_in_kv is not None:
+            computed = len(self.tokens)
+            for drafted, token in zip(self.draft_in_kv, committed, strict=False):
+                if drafted != token:
+                    break
+                computed += 1
+        self.draft_in_kv = None
+        self.tokens += committed
+        self.mark_computed(computed)
+
+    def mark_computed(self, count: int) -> None:
+        # The last token always stays pending, because the pass over it yields the next logits.
+        self.num_computed = min(count, len(self.tokens) - 1)
+
+    def lose_kv(self) -> None:
+        if self.fetch:
+            self.fetch.cancel()
+        self.num_computed = self.num_cached = 0
+        self.draft_in_kv = self.fetch = None
+
+    def hash_pages(self, page_tokens: int) -> list[bytes]:
+        """The prefix hash of each whole page. A sequence without a scope shares none."""
+        if self.scope:
+            extend_page_hashes(self.page_hashes, self.scope, self.tokens, page_tokens)
+        return self.page_hashes

@@ -1,0 +1,265 @@
+"""The requests that a gateway sends to an engine, and the engine's replies.
+
+An engine holds weights and KV, and runs one batch of requests at a time. Every request that
+touches a session's KV is positional: it says how many of the session's tokens to keep, gives the
+hash of those, and lists the tokens to add. So repeating a request is harmless, rolling back a
+rejected draft needs no request of its own, and an engine that has lost the KV notices, and replies
+with a `Miss`. The caller supplies every random value, so a reply depends on its request alone.
+
+The annotations state what is valid. `wire` checks them where a batch enters the engine.
+docs/models.md describes each field.
+"""
+
+from dataclasses import dataclass, field
+from typing import Annotated, ClassVar, Final, Literal
+
+import numpy as np
+from numpy.typing import NDArray
+from pydantic import ConfigDict, Field, SkipValidation
+
+from sdcp_models.interface.features import FIRST_RELEASE_FEATURES
+
+# The acceptance rules: the two of section 6.4, and ours.
+GREEDY: Final = 1
+SAMPLING: Final = 2
+SHARED_NOISE: Final = 65280
+
+Count = Annotated[int, Field(ge=0, strict=True)]
+Draw = Annotated[float, Field(ge=0, lt=1)]
+NoiseKey = Annotated[int, Field(ge=0, lt=2**64, strict=True)]
+PageBytes = bytes | memoryview
+
+_VALIDATION = ConfigDict(allow_inf_nan=False, arbitrary_types_allowed=True)
+
+
+@dataclass(frozen=True, slots=True)
+class SamplingParams:
+    """Temperature, top-k and top-p, applied in that order. The defaults change nothing."""
+
+    __pydantic_config__: ClassVar = _VALIDATION
+
+    temperature: Annotated[float, Field(ge=0)] = 1.0
+    top_k: Annotated[int, Field(ge=0)] = 0
+    top_p: Annotated[float, Field(ge=0, le=1)] = 1.0
+
+
+@dataclass(frozen=True, slots=True)
+class SparseRows:
+    """The drafter's distributions q: the non-zero entries of each row, one row after another."""
+
+    lengths: list[int]
+    ids: NDArray[np.int32]
+    probs: NDArray[np.float32]
+
+
+# Requests
+
+
+@dataclass(slots=True)
+class InfoRequest:
+    op: ClassVar = "info"
+
+
+@dataclass(slots=True)
+class ReleaseRequest:
+    op: ClassVar = "release"
+
+    session: str
+
+
+@dataclass(slots=True)
+class ReleaseAllRequest:
+    """Release every session whose name starts with this text."""
+
+    op: ClassVar = "release_all"
+
+    starting_with: str
+
+
+@dataclass(slots=True)
+class SaveRequest:
+    """Read one KV page out of the pool. `page` is its prefix hash in hexadecimal."""
+
+    op: ClassVar = "save"
+
+    page: Annotated[str, Field(pattern=r"^[0-9a-f]{64}$")]
+
+
+@dataclass(slots=True)
+class Positional:
+    """Keep the session's first `keep` tokens, whose hash is `prefix`, and add `tokens`."""
+
+    __pydantic_config__: ClassVar = _VALIDATION
+
+    session: str
+    keep: Count
+    prefix: str
+    tokens: Annotated[list[Count], Field(min_length=1)]
+    scope: str | None = None
+    """Sessions of one scope share the pages of a common prefix."""
+
+
+@dataclass(slots=True)
+class AdoptRequest(Positional):
+    """Add as many of the tokens as need no forward pass: first those on the pages in `kv`, and
+    then those on pages that the pool already has.
+    """
+
+    op: ClassVar = "adopt"
+
+    kv: SkipValidation[PageBytes] = b""
+
+
+@dataclass(slots=True)
+class ExtendRequest(Positional):
+    """Compute the tokens' KV and no logits. This is one chunk of a prefill."""
+
+    op: ClassVar = "extend"
+
+
+@dataclass(slots=True, kw_only=True)
+class VerifyRequest(Positional):
+    """Score `draft` after the tokens, and apply the acceptance rule. With an empty draft this is
+    a plain decode step.
+    """
+
+    op: ClassVar = "verify"
+
+    draft: list[Count]
+    rule: Literal[1, 2, 65280]
+    sampling: SamplingParams | None = None
+    accept_draws: list[Draw] = field(default_factory=list)
+    token_draws: list[Draw] = field(default_factory=list)
+    noise_keys: list[NoiseKey] = field(default_factory=list)
+    q: SkipValidation[SparseRows | None] = None
+    logprobs: Count | None = None
+
+    def __post_init__(self) -> None:
+        m, q_rows = len(self.draft), len(self.q.lengths) if self.q else 0
+        lengths = len(self.accept_draws), len(self.token_draws), q_rows
+        if self.rule == SAMPLING and lengths != (m, m + 1, m):
+            raise ValueError("rule 2 needs M accept_draws, M + 1 token_draws and M q_lengths")
+        if self.rule == SHARED_NOISE and len(self.noise_keys) != m + 1:
+            raise ValueError("rule 65280 needs M + 1 noise_keys")
+
+
+@dataclass(slots=True, kw_only=True)
+class DraftRequest(Positional):
+    """Generate up to `m` tokens: greedily without `sampling`, and otherwise from `noise_keys` if
+    there are any, or else from `draws`.
+    """
+
+    op: ClassVar = "draft"
+
+    m: Annotated[int, Field(ge=1, strict=True)]
+    sampling: SamplingParams | None = None
+    draws: list[Draw] = field(default_factory=list)
+    noise_keys: list[NoiseKey] = field(default_factory=list)
+    stop: list[int] = field(default_factory=list)
+    confidence_floors: list[float] = field(default_factory=list)
+    hint: list[Count] = field(default_factory=list)
+
+    def __post_init__(self) -> None:
+        if self.sampling is not None and len(self.noise_keys or self.draws) < self.m:
+            raise ValueError("sampling needs m draws or m noise_keys")
+
+
+PassRequest = ExtendRequest | VerifyRequest | DraftRequest
+"""The requests that take part in a forward pass."""
+
+Request = (
+    InfoRequest | ReleaseRequest | ReleaseAllRequest | SaveRequest | AdoptRequest | PassRequest
+)
+
+
+# Replies. In each, `reused` counts the request's tokens whose pages the pool already had.
+
+
+@dataclass(slots=True)
+class Miss:
+    """The session does not hold the prefix. Send its tokens again, with `keep` 0."""
+
+
+@dataclass(slots=True)
+class Refusal:
+    """The request is bad, and would be refused again. The rest of its batch is unharmed."""
+
+    error: str
+
+
+@dataclass(slots=True)
+class Done:
+    """The reply to an extend or a release."""
+
+    reused: int = 0
+
+
+@dataclass(slots=True)
+class InfoReply:
+    """What an engine serves and can do. Two are equal if sessions and pages of one suit the other.
+
+    The fields with defaults are missing from the replies of earlier releases.
+    """
+
+    model: bytes
+    tokenizer: bytes
+    vocab: int
+    context: int
+    page_tokens: int
+    page_bytes: int
+    kv_format: str
+    pool_tokens: int = field(compare=False)
+    pages_used: int = field(compare=False)
+    pages_spare: int = field(compare=False)
+    """Pages that no session holds, and that the pool keeps in case their prefix comes again."""
+    pages_total: int = field(default=0, compare=False)
+    sessions: int = field(default=0, compare=False)
+    device: str = "cpu"
+    runs_ahead: bool = False
+    """The engine queues all of a draft's passes at once, so stopping early saves nothing."""
+    features: tuple[str, ...] = field(default=FIRST_RELEASE_FEATURES, compare=False)
+    batch_tokens: int = field(default=240, compare=False)
+    """The most tokens that the engine runs in one forward pass."""
+    array_formats: tuple[int, ...] = field(default=(), compare=False)
+    """The versions of the array encoding that the engine reads. Every engine reads JSON."""
+
+
+@dataclass(slots=True)
+class SaveReply:
+    kv: PageBytes
+    """Empty if the pool does not have the page."""
+
+
+@dataclass(slots=True)
+class AdoptReply:
+    held: int
+    """How many tokens the session now has in the KV."""
+    reused: int = 0
+
+
+@dataclass(slots=True)
+class VerifyReply:
+    accepted: int
+    token: int
+    """The target's own token, which follows the accepted ones."""
+    logprob_ids: list[int] = field(default_factory=list)
+    logprob_values: list[float] = field(default_factory=list)
+    reused: int = 0
+
+    def logprobs(self) -> list[tuple[list[int], list[float]]]:
+        """For each emitted token: the ids and log probabilities of it and its alternatives."""
+        ids, values = self.logprob_ids, self.logprob_values
+        width = len(ids) // (self.accepted + 1)
+        starts = range(0, len(ids), width or 1)
+        return [(ids[start : start + width], values[start : start + width]) for start in starts]
+
+
+@dataclass(slots=True)
+class DraftReply:
+    tokens: list[int]
+    confidences: list[float] = field(default_factory=list)
+    q: SparseRows | None = None
+    reused: int = 0
+
+
+Reply = Miss | Refusal | Done | InfoReply | SaveReply | AdoptReply | VerifyReply | DraftReply

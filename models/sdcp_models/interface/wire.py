@@ -1,0 +1,37 @@
+"""A batch of requests or replies as the tensors of one Triton call.
+
+There are two encodings. Batches for a forward pass travel as arrays, if the engine's `info` offers
+that. Everything else travels as JSON, which every release reads, and which is easy to write by
+hand. A reply has the encoding of its request.
+"""
+
+from collections.abc import Sequence
+
+from sdcp_models.interface import as_arrays, as_json
+from sdcp_models.interface.messages import InfoReply, Refusal, Reply, Request
+from sdcp_models.interface.tensors import Tensors
+
+
+def encode_requests(requests: Sequence[Request], engine: InfoReply | None) -> Tensors:
+    if engine and as_arrays.VERSION in engine.array_formats and as_arrays.can_carry(requests):
+        return as_arrays.encode(requests)
+    return as_json.encode_requests(requests)
+
+
+def decode_requests(tensors: Tensors) -> list[Request | Refusal]:
+    """A bad request becomes its refusal. Raises BadBatch if the whole batch cannot be read."""
+    if as_arrays.matches(tensors):
+        return as_arrays.decode_requests(tensors)
+    return as_json.decode_requests(tensors)
+
+
+def encode_replies(replies: Sequence[Reply], request: Tensors) -> Tensors:
+    if as_arrays.matches(request):
+        return as_arrays.encode(replies)
+    return as_json.encode_replies(replies)
+
+
+def decode_replies(tensors: Tensors, requests: Sequence[Request]) -> list[Reply]:
+    if as_arrays.matches(tensors):
+        return as_arrays.decode_replies(tensors)
+    return as_json.decode_replies(tensors, requests)
