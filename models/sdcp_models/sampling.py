@@ -3,6 +3,8 @@
 Only on a CPU does anything here branch on a tensor's values, so a GPU is never waited for.
 """
 
+from typing import Any
+
 import numpy as np
 import torch
 from numpy.typing import NDArray
