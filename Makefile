@@ -41,6 +41,7 @@ bench: $(INSTALLED) ## Measure it, with and without speculation, and beside PEER
 
 overhead: $(INSTALLED) ## Measure a round beside its bare calls, its cost to each role, and how that grows
 	$(BIN)/python -m benchmarks.round_time
+	$(BIN)/python -m benchmarks.host_time
 	$(BIN)/python -m benchmarks.verifier_cpu
 	$(BIN)/python -m benchmarks.role_costs
 	$(BIN)/python -m benchmarks.growth

@@ -24,7 +24,9 @@ class Span:
 
 class Runner(Protocol):
     max_rows: int
-    """Bounds a pass's activations. So many rows are far past the point where weights cost time."""
+    """The most tokens in one pass. It bounds the memory for activations, and is large enough that
+    reading the weights is a small part of such a pass.
+    """
 
     def forward(self, spans: Sequence[Span], drawn: Tensor | None = None) -> Tensor:
         """Write the spans' keys and values, and return their float32 logit rows in order.
@@ -77,11 +79,13 @@ def positions_of(spans: Sequence[Span]) -> list[int]:
 def forward_all(runner: Runner, spans: Sequence[Span], drawn: Tensor | None = None) -> Tensor:
     """`runner.forward` for spans of any length."""
     size = runner.max_rows
+    if sum(len(span.tokens) for span in spans) <= size:
+        return runner.forward(spans, drawn)
     parts = [
         runner.forward(part, None if drawn is None else drawn[index * size :][:size])
         for index, part in enumerate(_passes(spans, size))
     ]
-    return parts[0] if len(parts) == 1 else torch.cat(parts)
+    return torch.cat(parts)
 
 
 def _passes(spans: Sequence[Span], size: int) -> Iterator[list[Span]]:

@@ -44,7 +44,7 @@ class Instance(ABC):
 
     @abstractmethod
     def sessions(self) -> int:
-        """How many are unfinished."""
+        """The number of unfinished sessions at this instance."""
 
     def accept_milli(self) -> int | None:
         return None
@@ -66,7 +66,9 @@ class Instance(ABC):
         return min(100, 100 * self.sessions() // self.node.limits.sessions)
 
     def cost(self) -> Cost | None:
-        """Told nothing of it, drafters and routers speculate whether or not it pays."""
+        """What a pass costs, for drafters and routers to plan with. With `limits.back_off` unset
+        they are told nothing, and so speculate whether or not it pays.
+        """
         return self.measured_cost() if self.node.limits.back_off else None
 
     def measured_cost(self) -> Cost:
@@ -111,7 +113,7 @@ class Instance(ABC):
         return await self.resources.handle(peer, request)
 
     async def drain(self) -> None:
-        """Withdraw, and serve on until the routers have moved every session."""
+        """Withdraw the status, and keep serving until the routers have moved every session."""
         self.draining = True
         reports = [self.node.spawn(self._report(router)) for router in self.node.routers]
         deadline = now() + self.node.timing.drain_s

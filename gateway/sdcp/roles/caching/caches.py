@@ -17,7 +17,7 @@ _PROBE = Request("GET", "objects/probe")  # any answer will do
 
 
 class Caches:
-    """One that fails is left out until it answers a probe, so a hung cache delays one request."""
+    """A cache that fails is left out until it answers a probe, so a hang delays one request."""
 
     def __init__(self, node: Node) -> None:
         self.uris = node.caches
@@ -26,8 +26,10 @@ class Caches:
         self._down: dict[str, None] = {}
 
     def ranked(self, name: str) -> list[str]:
-        """By rendezvous hashing: every gateway agrees, and a cache's loss moves only its names."""
-        # By place in the list, so that a cache keeps its pages when its address changes.
+        """The caches that are up, the one that should keep this name first. This is rendezvous
+        hashing, so every gateway agrees, and losing a cache moves only its own names.
+        """
+        # A cache is scored by its place in the list, so it keeps its pages if its address changes.
         scored = ((sha256(f"{i} {name}".encode()).digest(), c) for i, c in enumerate(self.uris))
         return [cache for _, cache in sorted(scored) if cache not in self._down]
 
@@ -46,7 +48,7 @@ class Caches:
                 self._down[cache] = None
                 self.note_fault(str(error))
                 self._node.spawn(self._await_return(cache))
-            # Not NoAnswer, which a caller would take for silence from its own peer.
+            # This must not be NoAnswer, which a caller would take for silence from its own peer.
             raise Unavailable(str(error)) from error
 
     async def _await_return(self, cache: str) -> None:

@@ -43,7 +43,7 @@ class Objects:
 
     @asynccontextmanager
     async def leased_tokens(self, tokens: list[int]) -> AsyncIterator[str | None]:
-        """None if no cache takes them."""
+        """A reference to the tokens, or None if no cache takes them."""
         async with AsyncExitStack() as stack:
             reference = None
             with suppress(Problem):
@@ -54,7 +54,7 @@ class Objects:
     async def send_prompt(
         self, prompt: list[int], send: Callable[[list[int] | str], Awaitable[T]]
     ) -> T:
-        """A long one goes by reference and, if that fails for any reason, by value."""
+        """Send a long prompt by reference and, if that fails for any reason, by value."""
         if len(prompt) > self.most_by_value:
             async with self.leased_tokens(prompt) as reference:
                 try:
@@ -74,7 +74,7 @@ class Objects:
         return QRows.from_dense(response.body, vocab)
 
     async def tokens(self, tokens: list[int] | str) -> list[int]:
-        """Whether they came by value or by reference."""
+        """The tokens of a message, whether it holds them or refers to them."""
         if isinstance(tokens, list):
             return tokens
         try:
@@ -84,7 +84,7 @@ class Objects:
             raise kind(f"the tokens could not be fetched: {problem}") from problem
 
     async def _publish(self, body: bytes, content_type: str) -> str:
-        """At the first cache that takes it."""
+        """Store the body at the first cache that takes it, and return its URI."""
         name = f"sha256-{sha256(body).hexdigest()}-{self._node.rng.randbytes(8).hex()}"
         lease = {"lease_ms": str(round(1000 * self._node.timing.lease_s))}
         request = Request("PUT", f"objects/{name}", lease, body, content_type)

@@ -8,7 +8,7 @@ from sdcp.roles.caching.stored_pages import StoredPages
 from sdcp.roles.node import Node, now
 from sdcp.roles.scheduling.scheduler import Scheduler
 
-# A rate that stops all fetching is never corrected, so it is forgotten.
+# A measurement so slow that it stops all fetching could never be corrected, so it expires.
 _MEMORY_S = 60
 _NEWEST_WEIGHT = 0.3
 _MOST_AT_ONCE = 8
@@ -20,43 +20,45 @@ class PageLoader:
         self._node = node
         self._scheduler = scheduler
         self._stored = stored
-        self._page_s: dict[int, tuple[float, float]] = {}  # by level: a page's time, and when
-        self._loading: dict[bytes, asyncio.Event] = {}  # by the first page
+        # For each level of the cache: how long a page takes to fetch, and when that was measured.
+        self._page_s: dict[int, tuple[float, float]] = {}
+        self._loading: dict[bytes, asyncio.Event] = {}  # by the hash of the load's first page
 
     async def load(
-        self, names: Sequence[bytes], adopt: Callable[[list[bytes]], Awaitable[bool]]
+        self, hashes: Sequence[bytes], adopt: Callable[[list[bytes]], Awaitable[bool]]
     ) -> bool:
-        """Hands `adopt` a few pages at a time, in order, while it returns true.
+        """Fetch the pages a few at a time, and hand them to `adopt` until it returns false.
 
-        If another session is loading them already, waits for that instead, and returns false.
+        If another session is loading them already, this waits for that instead, and returns false.
         """
-        if done := self._loading.get(names[0]):
+        if done := self._loading.get(hashes[0]):
             await done.wait()
             return False
-        self._loading[names[0]] = asyncio.Event()
+        self._loading[hashes[0]] = asyncio.Event()
         try:
             if self._stored.usable:
-                await self._load(names, adopt)
+                await self._load(hashes, adopt)
         finally:
-            self._loading.pop(names[0]).set()
+            self._loading.pop(hashes[0]).set()
         return True
 
     async def _load(
-        self, names: Sequence[bytes], adopt: Callable[[list[bytes]], Awaitable[bool]]
+        self, hashes: Sequence[bytes], adopt: Callable[[list[bytes]], Awaitable[bool]]
     ) -> None:
-        levels = list(takewhile(bool, await self._stored.levels(names, reading=True)))
+        levels = list(takewhile(bool, await self._stored.levels(hashes, reading=True)))
         size = max(1, min(_MOST_AT_ONCE, _GROUP_BYTES // self._scheduler.info.page_bytes))
 
         async def fetch(start: int) -> list[bytes | None]:
-            group = names[start : min(start + size, len(levels))]
-            pays = group and self._pays(max(levels[start : start + size]))
-            return await asyncio.gather(*map(self._stored.get, group if pays else ()))
+            group = hashes[start : min(start + size, len(levels))]
+            worthwhile = group and self._is_quicker_than_prefill(max(levels[start : start + size]))
+            return await asyncio.gather(*map(self._stored.get, group if worthwhile else ()))
 
         ahead = asyncio.create_task(fetch(0))
         try:
             for start in range(0, len(levels), size):
                 started, group = now(), await ahead
-                ahead = asyncio.create_task(fetch(start + size))  # while the model takes these in
+                # The next group is fetched while the model takes this one in.
+                ahead = asyncio.create_task(fetch(start + size))
                 pages = [page for page in takewhile(bool, group) if page]
                 if not (pages and await adopt(pages)) or len(pages) < len(group):
                     return
@@ -64,7 +66,7 @@ class PageLoader:
         finally:
             ahead.cancel()
 
-    def _pays(self, level: int) -> bool:
+    def _is_quicker_than_prefill(self, level: int) -> bool:
         computing_s = self._scheduler.times.row_s * self._scheduler.info.page_tokens
         unknown = not computing_s or self._node.limits.kv_cache == "always"
         return unknown or self._usual_s(level) < computing_s
@@ -74,6 +76,6 @@ class PageLoader:
         return seconds if now() - at < _MEMORY_S else 0
 
     def _record(self, level: int, seconds: float) -> None:
-        # From zero, so that one slow group, such as one that waited for a pass, decides nothing.
+        # The average starts from zero, so that one group that waited for a pass decides nothing.
         usual_s = self._usual_s(level)
         self._page_s[level] = usual_s + _NEWEST_WEIGHT * (seconds - usual_s), now()

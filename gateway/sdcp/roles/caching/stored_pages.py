@@ -36,7 +36,9 @@ class StoredPages:
         return "/".join(self._place(page))
 
     async def levels(self, pages: Sequence[bytes], reading: bool) -> list[int]:
-        """Where each page is, or 0. Asking keeps them, the first ones longest."""
+        """The level at which each page is, or 0 if it is at none. A look-up marks the pages as
+        used, in such an order that a prefix is evicted from its end.
+        """
         seal, asked = self._seal(), defaultdict(list)
         names = [seal.object_name(page) for page in pages]
         for name in names:
@@ -66,7 +68,8 @@ class StoredPages:
                 return self._seal().open(page, body)
             except (NotFound, Malformed) as problem:
                 self._caches.note_fault(f"{cache}/{path}: {problem}")
-                await self._caches.send(cache, Request("DELETE", path))  # so that it is replaced
+                # A damaged page is deleted so that the next publisher replaces it.
+                await self._caches.send(cache, Request("DELETE", path))
         return None
 
     async def put(self, page: bytes, content: bytes | memoryview) -> None:

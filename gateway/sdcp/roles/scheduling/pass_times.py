@@ -9,9 +9,11 @@ _OPTIMISTIC_ROWS = 16
 
 
 class PassTimes:
-    """A pass takes about the longer of `floor_s`, to read the weights, and `row_s` for each row.
+    """A small pass is bound by memory: it takes `floor_s`, the time to read the weights once. A
+    large pass is bound by arithmetic, and takes `row_s` for each token.
 
-    Every pass bounds both from above, so each is the least over the sizes of pass seen.
+    Every pass gives an upper bound on both. Passes are grouped by size, in powers of two, and each
+    estimate is the least of the groups' medians.
     """
 
     def __init__(self) -> None:

@@ -28,7 +28,7 @@ import asyncio
 import logging
 import math
 from bisect import insort
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from itertools import count
 from operator import attrgetter
 from typing import Any, Protocol
@@ -94,20 +94,20 @@ class Scheduler:
     def __init__(self, node: Node, model: Model) -> None:
         self.health = ModelHealth(node, model)
         self.times = PassTimes()
-        self.running: list[TokenSequence] = []  # oldest first, as is `waiting`
-        self.waiting: list[TokenSequence] = []
+        # The dictionaries serve as ordered sets.
+        self.running: dict[TokenSequence, None] = {}
+        self.waiting: list[TokenSequence] = []  # oldest first
         self._changed = Signal()
         self.transfers = Transfers(self.health, self._changed.notify)
         self._node = node
         self._failures = Failures()
         self._arrivals = count(1)
-        self._admitted: dict[TokenSequence, None] = {}  # `running`, for quick look-ups
-        self._ready: dict[TokenSequence, None] = {}  # running ones with a step to run, in its order
+        self._ready: dict[TokenSequence, None] = {}  # running, and with a step for the next batch
         self._expected_back: dict[TokenSequence, None] = {}
         self._to_release: list[TokenSequence] = []
-        self._in_flight = 0
+        self._in_flight = 0  # batches
         self._prefill_in_flight = 0
-        self._pool_changed = False
+        self._pool_changed = False  # whether a waiting sequence may now fit
 
     def __len__(self) -> int:
         return len(self._ready) + len(self.waiting)
@@ -136,7 +136,7 @@ class Scheduler:
         sequence.returns_quickly = away_s <= _WAIT_SHARE * self.times.floor_s
         sequence.arrival = sequence.arrival or next(self._arrivals)
         self._expected_back.pop(sequence, None)
-        if sequence in self._admitted:
+        if sequence in self.running:
             self._make_ready(sequence)
         elif sequence not in self.waiting:
             sequence.hash_pages(self.info.page_tokens)
@@ -148,7 +148,7 @@ class Scheduler:
     def release(self, sequence: TokenSequence) -> None:
         sequence.released = True
         self._end_step(sequence, SessionClosed("the session has ended"))
-        if sequence in self._admitted:
+        if sequence in self.running:
             self._evict(sequence)
         elif sequence in self.waiting:
             self.waiting.remove(sequence)
@@ -177,9 +177,11 @@ class Scheduler:
     def _has_work(self) -> bool:
         if self._in_flight:
             return self._can_send_ahead()
-        return bool(self._ready or self.transfers or self._to_release or self._pool_changed)
+        can_release = self._to_release and self.health.healthy
+        return bool(self._ready or self.transfers or can_release or self._pool_changed)
 
     def _should_go(self) -> bool:
+        """False while it pays to wait for sessions that were in the last batch."""
         if self.transfers or not (self._expected_back and self._ready):
             return True
         return self._fills_a_pass(list(self._ready))
@@ -201,14 +203,12 @@ class Scheduler:
 
     def _fit_pool(self) -> None:
         """Preempt until the running sequences fit in the KV pool, and admit those that then do."""
-        self._pool_changed = False
         while self._outgrew_pool():
-            self._preempt(self._idle_sequence() or self.running[-1])
+            self._preempt(self._idle_sequence() or max(self.running, key=_arrival))
         while self.waiting:
             sequence = self.waiting[0]
             if not self.running or self._fit([*self.running, sequence], _GROWTH_TOKENS):
-                insort(self.running, self.waiting.pop(0), key=_arrival)
-                self._admitted[sequence] = None
+                self.running[self.waiting.pop(0)] = None
                 self._make_ready(sequence)
             elif idle := self._idle_sequence():
                 self._preempt(idle)
@@ -219,7 +219,7 @@ class Scheduler:
     def _outgrew_pool(self) -> bool:
         return len(self.running) > 1 and not self._fit(self.running)
 
-    def _fit(self, sequences: list[TokenSequence], extra_tokens: int = 0) -> bool:
+    def _fit(self, sequences: Collection[TokenSequence], extra_tokens: int = 0) -> bool:
         info = self.info
         tokens = extra_tokens + sum(len(s.tokens) + _SLACK_TOKENS for s in sequences)
         if tokens <= info.pool_tokens:
@@ -238,8 +238,7 @@ class Scheduler:
             insort(self.waiting, sequence, key=_arrival)
 
     def _evict(self, sequence: TokenSequence) -> None:
-        self.running.remove(sequence)
-        for group in (self._admitted, self._ready, self._expected_back):
+        for group in (self.running, self._ready, self._expected_back):
             group.pop(sequence, None)
         sequence.lose_kv()
         self._to_release.append(sequence)
@@ -262,7 +261,7 @@ class Scheduler:
             self._ready[sequence] = None
 
     def _after_fetch(self, sequence: TokenSequence) -> None:
-        if sequence in self._admitted:
+        if sequence in self.running:
             self._make_ready(sequence)
             self._changed.notify()
 
@@ -273,16 +272,16 @@ class Scheduler:
         return limits.batch_tokens or max(self.info.batch_tokens, limits.prefill_chunk + M_LIMIT)
 
     def _schedule(self) -> Batch | None:
-        batch = Batch([sequence.name for sequence in self._to_release if not sequence.in_flight])
-        self._to_release = [sequence for sequence in self._to_release if sequence.in_flight]
         for sequence in [s for s in self._ready if not s.step or s.step.reply.cancelled()]:
             self._end_step(sequence, None)
         if not self.health.healthy:
-            # The model drops the KV of the unreleased sequences once they have been idle.
             for sequence in list(self._ready):
                 self._end_step(sequence, NoAnswer("the model is not answering"))
             return None
 
+        # Two batches in flight may arrive in either order, so no sequence is ever in both.
+        batch = Batch([sequence.name for sequence in self._to_release if not sequence.in_flight])
+        self._to_release = [sequence for sequence in self._to_release if sequence.in_flight]
         budget, chunk = self._batch_tokens(), self._node.limits.prefill_chunk
         # A suspect of a failure may need a batch to itself, which it can get only by going first.
         for sequence in [s for s in self._ready if self._batch_limit(s) < math.inf]:
@@ -332,7 +331,7 @@ class Scheduler:
             self._prefill_in_flight -= batch.prefill_tokens
             for member in batch.members:
                 member.sequence.in_flight = False
-                if member.sequence in self._admitted:
+                if member.sequence in self.running:
                     self._make_ready(member.sequence)
             self._changed.notify()
 
@@ -373,7 +372,10 @@ class Scheduler:
             metrics.pass_rows.observe(rows)
 
     async def _handle_failure(self, batch: Batch, error: Exception) -> None:
-        log.warning("a batch of %d sessions failed: %r", len(batch.members), error)
+        if isinstance(error, NoAnswer):
+            log.warning("a batch of %d sessions failed: %s", len(batch.members), error)
+        else:
+            log.error("a batch's replies could not be applied", exc_info=error)
         model_is_sound = await self.health.check(after_failed_pass=True)
         for member in batch.members:
             session = member.sequence.session
