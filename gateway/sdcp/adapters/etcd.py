@@ -3,13 +3,12 @@
 import asyncio
 from collections.abc import AsyncGenerator, AsyncIterator, Sequence
 from contextlib import aclosing
-from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import grpc
 from aetcd.rpc import kv_pb2, rpc_pb2, rpc_pb2_grpc
 
-from sdcp.adapters.group_commit import GroupCommit
+from sdcp.adapters.group_commit import GroupCommit, Transaction
 from sdcp.adapters.rotation import Renewed, follow
 from sdcp.adapters.tls import GRPC_RECONNECT_OPTIONS, Credentials, TlsFiles
 from sdcp.ports import Delete, Entry, Holds, NoAnswer, Outcome, Put
@@ -17,6 +16,7 @@ from sdcp.ports import Delete, Entry, Holds, NoAnswer, Outcome, Put
 _PAGE_KEYS = 2000
 # A member that is cut off from its leader then fails at once, and ends its watches.
 _REQUIRE_LEADER = (("hasleader", "true"),)
+_CREATE, _VALUE = rpc_pb2.Compare.CREATE, rpc_pb2.Compare.VALUE
 
 
 def _prefix_end(prefix: str) -> bytes:
@@ -28,20 +28,34 @@ def _entry(pair: Any) -> Entry:
     return Entry(pair.key.decode(), pair.value, pair.mod_revision)
 
 
-def _comparison(guard: Holds) -> Any:
-    compare, key = rpc_pb2.Compare, guard.key.encode()
-    if guard.value is None:
-        return compare(key=key, target=compare.CREATE, result=compare.EQUAL, create_revision=0)
-    return compare(key=key, target=compare.VALUE, result=compare.EQUAL, value=guard.value)
+def _fill(request: Any, guards: Sequence[Holds], writes: Sequence[Put | Delete]) -> None:
+    """Write a transaction into an empty TxnRequest. If a guard fails, it reads the guarded keys.
+
+    The parts are added in place, because protobuf copies a message that is put inside another.
+    """
+    compare, success, failure = request.compare, request.success, request.failure
+    for guard in guards:
+        key = guard.key.encode()
+        if guard.value is None:
+            compare.add(key=key, target=_CREATE, create_revision=0)  # the default test is equality
+        else:
+            compare.add(key=key, target=_VALUE, value=guard.value)
+        failure.add().request_range.key = key
+    for write in writes:
+        if isinstance(write, Put):
+            put = success.add().request_put
+            put.key, put.value = write.key.encode(), write.value
+        else:
+            deletion = success.add().request_delete_range
+            deletion.key = write.key.encode()
+            deletion.range_end = _prefix_end(write.key) if write.prefix else b""
 
 
-def _operation(write: Put | Delete) -> Any:
-    key = write.key.encode()
-    if isinstance(write, Put):
-        return rpc_pb2.RequestOp(request_put=rpc_pb2.PutRequest(key=key, value=write.value))
-    end = _prefix_end(write.key) if write.prefix else b""
-    deletion = rpc_pb2.DeleteRangeRequest(key=key, range_end=end)
-    return rpc_pb2.RequestOp(request_delete_range=deletion)
+def _outcome(reply: Any, revision: int) -> Outcome:
+    if reply.succeeded:
+        return Outcome(True, revision, {})
+    found = [_entry(pair) for step in reply.responses for pair in step.response_range.kvs]
+    return Outcome(False, revision, {entry.key: entry for entry in found})
 
 
 class _Channels:
@@ -64,7 +78,7 @@ class EtcdStore:
         self._timeout_s = timeout_s
         self._watches: list[Any] = []
         self._channels = Renewed(follow(tls), self._connect, _Channels.close, timeout_s)
-        self._group_commit = GroupCommit(partial(self._call, "Txn"))
+        self._group_commit = GroupCommit(self._transact_group)
 
     async def close(self) -> None:
         await self._channels.close()
@@ -93,26 +107,31 @@ class EtcdStore:
         return _entry(reply.kvs[0]) if reply.kvs else None
 
     async def transact(self, guards: Sequence[Holds], writes: Sequence[Put | Delete]) -> Outcome:
-        reads = [rpc_pb2.RangeRequest(key=guard.key.encode()) for guard in guards]
-        request = rpc_pb2.TxnRequest(
-            compare=map(_comparison, guards),
-            success=map(_operation, writes),
-            failure=[rpc_pb2.RequestOp(request_range=read) for read in reads],
-        )
-        if any(isinstance(write, Delete) for write in writes):  # a range could overlap any key
-            reply = await self._call("Txn", request)
-            revision = reply.header.revision
-        else:
-            keys = frozenset(step.key.encode() for steps in (guards, writes) for step in steps)
-            reply, revision = await self._group_commit.submit(request, keys)
-        found = [_entry(pair) for step in reply.responses for pair in step.response_range.kvs]
-        return Outcome(reply.succeeded, revision, {e.key: e for e in found})
+        if Delete not in map(type, writes):
+            return await self._group_commit.submit(guards, cast("Sequence[Put]", writes))
+        # A deleted range could overlap any key, so a deletion goes in a request of its own.
+        request = rpc_pb2.TxnRequest()
+        _fill(request, guards, writes)
+        reply = await self._call("Txn", request)
+        return _outcome(reply, reply.header.revision)
+
+    async def _transact_group(self, group: list[Transaction]) -> list[Outcome]:
+        request = rpc_pb2.TxnRequest()
+        for guards, writes, _ in group:
+            nested = request.success.add().request_txn
+            nested.SetInParent()  # even if it stays empty
+            _fill(nested, guards, writes)
+        reply = await self._call("Txn", request)
+        revision = reply.header.revision
+        # A response of another kind would read as a failed guard, so it counts as missing.
+        responses = [step.response_txn for step in reply.responses if step.HasField("response_txn")]
+        return [_outcome(response, revision) for response in responses]
 
     async def compact(self, revision: int) -> None:
         await self._call("Compact", rpc_pb2.CompactionRequest(revision=revision))
 
     async def watch(self, prefix: str, after_revision: int) -> AsyncIterator[Entry]:
-        """It moves to the channels of a new certificate without missing an event."""
+        """The watch moves to the channels of a new certificate without missing an event."""
         used = None
         while (channels := self._channels.get()) is not used:
             used = channels

@@ -1,72 +1,90 @@
-"""Sends the transactions of several sessions to etcd as one, which shares the disk sync."""
+"""Sends the transactions of several sessions to etcd in one request, so they share a disk sync.
+
+One request is in flight at a time, and the transactions that arrive meanwhile form the next. Each
+succeeds or fails by its own guards. etcd evaluates all the guards of a request before any of its
+writes, so transactions that touch the same key never share a request.
+
+Every caller gets an outcome or NoAnswer, whatever happens to the request. A request that failed
+may still have been applied, and NoAnswer tells the caller to find out by sending the same again.
+"""
 
 import asyncio
+import logging
 from collections import deque
-from collections.abc import Awaitable, Callable
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Awaitable, Callable, Sequence
+from typing import NamedTuple
 
-from aetcd.rpc import rpc_pb2
+from sdcp.ports import Holds, NoAnswer, Outcome, Put
 
-from sdcp.ports import NoAnswer
+log = logging.getLogger(__name__)
 
-# Well inside etcd's limits of 128 operations and 1.5 MiB.
-_MAX_MEMBERS = 64
+# These are well inside etcd's limits of 128 operations and 1.5 MiB for one request.
+_MAX_TRANSACTIONS = 64
 _MAX_BYTES = 256 << 10
 
 
-@dataclass(frozen=True, slots=True)
-class _Member:
-    transaction: Any
-    keys: frozenset[bytes]
-    reply: asyncio.Future[tuple[Any, int]]
+class Transaction(NamedTuple):
+    guards: Sequence[Holds]
+    writes: Sequence[Put]
+    outcome: asyncio.Future[Outcome]
 
 
 class GroupCommit:
-    """One request is in flight; whatever arrives meanwhile is nested in the next. Each nested
-    transaction succeeds or fails by its own guards. etcd evaluates all the guards before any
-    write, so transactions that touch the same key never share a request.
-    """
-
-    def __init__(self, send: Callable[[Any], Awaitable[Any]]) -> None:
+    def __init__(self, send: Callable[[list[Transaction]], Awaitable[list[Outcome]]]) -> None:
         self._send = send
-        self._waiting: deque[_Member] = deque()
-        self._pump: asyncio.Task[None] | None = None
+        self._waiting: deque[Transaction] = deque()
+        self._in_flight: list[Transaction] = []
+        self._sender: asyncio.Task[None] | None = None
 
-    def submit(self, transaction: Any, keys: frozenset[bytes]) -> asyncio.Future[tuple[Any, int]]:
-        """Resolves to the transaction's own response, and the store's revision after it."""
-        member = _Member(transaction, keys, asyncio.get_running_loop().create_future())
-        self._waiting.append(member)
-        if self._pump is None or self._pump.done():
-            self._pump = asyncio.create_task(self._run())
-        return member.reply
+    def submit(self, guards: Sequence[Holds], writes: Sequence[Put]) -> asyncio.Future[Outcome]:
+        outcome: asyncio.Future[Outcome] = asyncio.get_running_loop().create_future()
+        self._waiting.append(Transaction(guards, writes, outcome))
+        if self._sender is None:
+            self._sender = asyncio.create_task(self._send_groups())
+            self._sender.add_done_callback(self._fail_if_interrupted)
+        return outcome
 
-    async def _run(self) -> None:
+    async def _send_groups(self) -> None:
         while self._waiting:
-            group = self._take_group()
-            nested = [rpc_pb2.RequestOp(request_txn=member.transaction) for member in group]
-            try:
-                reply = await self._send(rpc_pb2.TxnRequest(success=nested))
-            except NoAnswer as error:
-                # Those behind would only wait out another time-out before their own retry.
-                group += self._waiting
-                self._waiting.clear()
-                for member in group:
-                    if not member.reply.cancelled():
-                        member.reply.set_exception(NoAnswer(str(error)))
-            else:
-                for member, response in zip(group, reply.responses, strict=True):
-                    if not member.reply.cancelled():
-                        member.reply.set_result((response.response_txn, reply.header.revision))
+            self._in_flight = group = self._take_group()
+            outcomes = await self._send(group)
+            if len(outcomes) != len(group):
+                raise NoAnswer(f"etcd answered {len(outcomes)} of {len(group)} transactions")
+            for transaction, outcome in zip(group, outcomes, strict=True):
+                if not transaction.outcome.done():  # its caller may have been cancelled
+                    transaction.outcome.set_result(outcome)
+        self._in_flight, self._sender = [], None
 
-    def _take_group(self) -> list[_Member]:
-        group = [self._waiting.popleft()]
-        keys, size = set(group[0].keys), group[0].transaction.ByteSize()
-        while self._waiting and len(group) < _MAX_MEMBERS:
-            following = self._waiting[0]
-            size += following.transaction.ByteSize()
-            if size > _MAX_BYTES or not keys.isdisjoint(following.keys):
+    def _fail_if_interrupted(self, sender: asyncio.Task[None]) -> None:
+        """This is a callback, because a task that is cancelled before it starts runs no code."""
+        if sender is not self._sender:
+            return
+        error = (
+            NoAnswer("the etcd call was cancelled") if sender.cancelled() else sender.exception()
+        )
+        if not isinstance(error, NoAnswer):
+            log.error("a grouped etcd transaction failed", exc_info=error)
+        # The waiting ones fail too, or they would sit out a second time-out before their retry.
+        for transaction in (*self._in_flight, *self._waiting):
+            if not transaction.outcome.done():
+                transaction.outcome.set_exception(NoAnswer(str(error)))
+        self._waiting.clear()
+        self._in_flight, self._sender = [], None
+
+    def _take_group(self) -> list[Transaction]:
+        """Take the oldest transactions that can share a request, and always at least one."""
+        group: list[Transaction] = []
+        taken_keys: set[str] = set()
+        size = 0
+        while self._waiting and len(group) < _MAX_TRANSACTIONS:
+            guards, writes, _ = self._waiting[0]
+            steps: tuple[Holds | Put, ...] = (*guards, *writes)
+            keys = []
+            for step in steps:
+                keys.append(step.key)
+                size += len(step.key) + len(step.value or b"")
+            if group and (size > _MAX_BYTES or not taken_keys.isdisjoint(keys)):
                 break
-            keys |= following.keys
+            taken_keys.update(keys)
             group.append(self._waiting.popleft())
         return group
