@@ -8,8 +8,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from sdcp.protocol import codec, problems
+from sdcp.protocol.activity import Activity, Totals
 from sdcp.protocol.digests import contract_digest
-from sdcp.protocol.messages import Action, Event, SessionOpen
+from sdcp.protocol.messages import Action, Event, Logprobs, Output, SessionOpen, Tally
 from tests.protocol import samples
 
 CONTRACT = cbor2.loads(codec.encode(samples.contract()))
@@ -18,6 +19,30 @@ OPEN = {"session": bytes(16), "epoch": 1, "contract": CONTRACT, "prompt": [1], "
 
 def decode_open(**changes):
     return codec.decode(SessionOpen, cbor2.dumps(OPEN | changes))
+
+
+@settings(derandomize=True, deadline=None)
+@given(
+    st.integers(0, 2000) | st.integers(0, 2**64 - 1),
+    st.lists(st.floats(width=16) | st.floats(), max_size=4),
+    st.dictionaries(st.text(max_size=30), st.integers(0, 99), max_size=4),
+)
+def test_the_encoding_is_cbor2s_canonical_one(number, floats, counts):
+    output = Output(
+        session=bytes(16),
+        epoch=number,
+        start=1,
+        tokens=[number] * 30,
+        final=bool(number % 2),
+        finish=Action.FINISH,
+        tally=Tally(rounds=number, proposed=0, accepted=0),
+        reason="naïve",
+        logprobs=[Logprobs(ids=[], values=floats)] * 2,
+    )
+    activity = Activity(boot_id=bytes(16), sessions=number, totals=Totals(), alone=counts)
+    for message in (output, activity, decode_open()):
+        dump = message.model_dump(exclude_none=True, by_alias=True)
+        assert codec.encode(message) == cbor2.dumps(dump, canonical=True)
 
 
 def test_unknown_keys_are_ignored_whatever_they_hold():

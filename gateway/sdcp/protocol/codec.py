@@ -2,6 +2,7 @@
 
 import io
 from collections import defaultdict
+from functools import cache
 from typing import Any, TypeVar
 
 import cbor2
@@ -15,9 +16,39 @@ MEDIA_TYPE = "application/sdcp+cbor"
 
 M = TypeVar("M", bound=Message)
 
+_SMALL_INTEGERS = [cbor2.dumps(number) for number in range(1024)]
+# The head of a map is the encoding of its size, with major type 5 in the top three bits.
+_MAP_HEADS = [bytes([0xA0 | size[0], *size[1:]]) for size in _SMALL_INTEGERS]
+
 
 def encode(message: Message) -> bytes:
-    return cbor2.dumps(message.model_dump(exclude_none=True, by_alias=True), canonical=True)
+    """A map of the members that are present.
+
+    cbor2 could encode a dump of the whole message, but it would encode and sort the keys anew
+    each time, which takes longer than all the rest.
+    """
+    values, members = message.__dict__, []
+    for name, key in _keys_in_order(type(message)):
+        if (value := values[name]) is None:
+            continue
+        if type(value) is int and 0 <= value < len(_SMALL_INTEGERS):
+            members.append(key + _SMALL_INTEGERS[value])
+        elif type(type(value)) is type(Message):  # much quicker than pydantic's `isinstance`
+            members.append(key + encode(value))
+        else:
+            members.append(key + cbor2.dumps(value, canonical=True, default=_encode_nested))
+    return _MAP_HEADS[len(members)] + b"".join(members)
+
+
+@cache
+def _keys_in_order(kind: type[Message]) -> list[tuple[str, bytes]]:
+    """Each member's name and its encoded key, sorted by the key's bytes."""
+    keys = {name: cbor2.dumps(field.alias or name) for name, field in kind.model_fields.items()}
+    return sorted(keys.items(), key=lambda pair: pair[1])
+
+
+def _encode_nested(encoder: cbor2.CBOREncoder, message: Message) -> None:
+    encoder.write(encode(message))
 
 
 def decode(kind: type[M], data: bytes) -> M:
@@ -25,8 +56,10 @@ def decode(kind: type[M], data: bytes) -> M:
 
 
 def decode_small(kind: type[M], data: bytes) -> M:
-    """For what a drafter or a cache sends. It is counted first: a byte of CBOR can become a list,
-    and many keys can be made to share a hash.
+    """Decode what a drafter or a cache sent, after counting its items.
+
+    One byte of CBOR can become a list, and many keys can be made to share a hash, so the size in
+    bytes does not bound the cost of parsing.
     """
     if len(data) > MAX_ITEMS and _has_too_many_items(data):
         raise TooLarge(f"the message has over {MAX_ITEMS} CBOR items")

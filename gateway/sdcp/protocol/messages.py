@@ -49,10 +49,11 @@ class StatusRole(IntEnum):
 
 LADDER: Final = (Action.REDUCE, Action.SWITCH, Action.SELF_DECODE, Action.FAIL)
 CLOSED: Final = (Action.FINISH, Action.FAIL)
+_ACTIONS: Final = {int(action): action for action in Action}
 
 
 def _action(code: int) -> Action:
-    return Action(min(code, Action.FAIL))  # section 5.2: an unknown action means "fail"
+    return _ACTIONS.get(code, Action.FAIL)  # section 5.2: an unknown action means "fail"
 
 
 def _rung(code: int) -> int:
