@@ -4,6 +4,7 @@ No label names a session, a key or anything else that a client picks.
 """
 
 from collections.abc import Sequence
+from functools import cache
 from typing import TypeVar
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
@@ -23,16 +24,18 @@ class _Group(CollectorRegistry):
         return Gauge(name, meaning, labels, "sdcp", registry=self)
 
     def counter(self, name: str, meaning: str, **label: Sequence[object]) -> Counter:
-        return _zeroed(Counter(name, meaning, label, "sdcp", registry=self), label)
+        return _with_series(Counter(name, meaning, label, "sdcp", registry=self), label)
 
     def histogram(
         self, name: str, meaning: str, buckets: Sequence[float], **label: Sequence[object]
     ) -> Histogram:
         metric = Histogram(name, meaning, label, "sdcp", registry=self, buckets=buckets)
-        return _zeroed(metric, label)
+        return _with_series(metric, label)
 
 
-def _zeroed(metric: _Metric, label: dict[str, Sequence[object]]) -> _Metric:
+def _with_series(metric: _Metric, label: dict[str, Sequence[object]]) -> _Metric:
+    # `labels` checks its arguments and takes a lock at each call. No series is ever removed.
+    metric.labels = cache(metric.labels)  # type: ignore[method-assign,assignment]
     for values in label.values():
         for value in values:
             metric.labels(value)

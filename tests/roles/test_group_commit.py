@@ -1,4 +1,4 @@
-"""Whatever becomes of a grouped request, each of its callers hears of it, and the next one works."""
+"""Whatever becomes of a grouped request, every caller hears of it, and the next one works."""
 
 import asyncio
 

@@ -1,11 +1,13 @@
-"""A role's life inside Envoy: its start, its callers' identities, and its drain."""
+"""Runs a role inside Envoy: starts it, tells it who each caller is, and drains it on SIGTERM."""
 
 import asyncio
+import gc
 import logging
 import os
 import re
 import signal
 from collections.abc import Awaitable, Callable
+from functools import lru_cache
 
 from sdcp.adapters.asgi import Endpoint, Receive, Scope, Send, holder
 from sdcp.ports import Gateway
@@ -17,11 +19,19 @@ log = logging.getLogger(__name__)
 _CERTIFICATE_FIELD = re.compile(r'(\w+)=("(?:[^"\\]|\\.)*"|[^;]*)')
 # An RFC 2253 name: attribute=value pairs, with special characters escaped.
 _NAME_PART = re.compile(r"([\w.]+)=((?:[^,+\\]|\\.)*)")
+# The requests in progress hold thousands of objects, which reference counting frees within
+# milliseconds. At Python's default of 700, the collector would examine most of them first.
+_NEW_OBJECTS_A_COLLECTION = 10_000
 
 
 def _identify(scope: Scope) -> Peer:
-    header = dict(scope["headers"]).get(b"x-forwarded-client-cert", b"").decode("latin-1")
-    fields = _CERTIFICATE_FIELD.findall(header)
+    return _holder_in(dict(scope["headers"]).get(b"x-forwarded-client-cert", b""))
+
+
+@lru_cache(maxsize=1024)
+def _holder_in(header: bytes) -> Peer:
+    """Envoy has verified the certificate, and sends the same header with each of its requests."""
+    fields = _CERTIFICATE_FIELD.findall(header.decode("latin-1"))
     uris = [value.strip('"') for key, value in fields if key == "URI" and value]
     subject = dict(fields).get("Subject", "").strip('"')
     return holder(uris, [value for key, value in _NAME_PART.findall(subject) if key == "OU"])
@@ -53,11 +63,13 @@ class Application:
     async def _live(self, receive: Receive, send: Send) -> None:
         await receive()
         try:
-            # Here, because gRPC channels belong to their loop.
+            # The role is built here, because a gRPC channel belongs to the loop that made it.
             self._gateway: Gateway = await self._start()
         except Exception:
             log.exception("the gateway could not start")
             os._exit(1)
+        gc.freeze()  # what start-up made stays for good, so no collection need examine it
+        gc.set_threshold(_NEW_OBJECTS_A_COLLECTION)
         self._terminator = asyncio.create_task(self._drain_on_sigterm())
         await send({"type": "lifespan.startup.complete"})
         await receive()

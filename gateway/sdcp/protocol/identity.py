@@ -2,8 +2,9 @@
 
 import base64
 import re
-from dataclasses import dataclass
 from enum import StrEnum
+from functools import lru_cache
+from typing import NamedTuple
 
 SESSION_ID_BYTES = 16
 
@@ -19,8 +20,7 @@ class Role(StrEnum):
     OPERATOR = "operator"
 
 
-@dataclass(frozen=True, slots=True)
-class Peer:
+class Peer(NamedTuple):
     """The holder of a verified client certificate."""
 
     uri: str
@@ -37,6 +37,7 @@ def from_base64url(text: str) -> bytes:
     return base64.urlsafe_b64decode(text + "=" * (-len(text) % 4))
 
 
+@lru_cache(maxsize=4096)  # a reader names its session again after every round
 def parse_session_id(text: str) -> bytes:
     session = from_base64url(text)
     if len(session) != SESSION_ID_BYTES:

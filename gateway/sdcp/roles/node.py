@@ -39,22 +39,41 @@ class Signal:
     """Wakes everyone who is waiting at that moment."""
 
     def __init__(self) -> None:
-        self._event = asyncio.Event()
+        self._waiters: dict[asyncio.Future[None], None] = {}  # in order of arrival
 
     def notify(self) -> None:
-        self._event.set()
-        self._event.clear()
+        for waiter in self._waiters:
+            if not waiter.done():
+                waiter.set_result(None)
+        self._waiters.clear()
 
     async def wait_for(self, condition: Callable[[], object], timeout_s: float) -> None:
-        """Return when the condition holds or the time is up."""
+        """Return when the condition holds or the time is up.
+
+        Every request for output waits here, and a plain timer costs far less than
+        `asyncio.timeout` around an `asyncio.Event`.
+        """
         if condition():
             return
+        loop, expired = asyncio.get_running_loop(), False
+
+        def expire() -> None:
+            nonlocal expired
+            expired = True
+            if not waiter.done():
+                waiter.set_result(None)
+
+        timer = loop.call_later(timeout_s, expire)
         try:
-            async with asyncio.timeout(timeout_s):
-                while not condition():
-                    await self._event.wait()
-        except TimeoutError:
-            pass
+            while True:
+                waiter = loop.create_future()
+                self._waiters[waiter] = None
+                await waiter
+                if expired or condition():
+                    return
+        finally:
+            timer.cancel()
+            self._waiters.pop(waiter, None)
 
 
 @dataclass
@@ -75,11 +94,11 @@ class Node:
         task.add_done_callback(self._reap)
         return task
 
-    def every(self, period_s: float, chore: Callable[[], Awaitable[None]]) -> None:
+    def every(self, period_s: float, work: Callable[[], Awaitable[None]]) -> None:
         async def repeat() -> None:
             while True:
                 try:
-                    await chore()
+                    await work()
                 except Exception as error:
                     _report(error)
                 await asyncio.sleep(period_s)

@@ -3,6 +3,8 @@
 import re
 from collections.abc import Awaitable, Callable, Collection, Sequence
 from dataclasses import dataclass
+from functools import cache
+from typing import NamedTuple
 
 from sdcp.ports import Request, Response
 from sdcp.protocol import codec, problems
@@ -10,9 +12,15 @@ from sdcp.protocol.codec import M
 from sdcp.protocol.identity import Peer, Role, parse_session_id
 from sdcp.protocol.messages import Message
 
+_UNSIGNED = re.compile(r"[0-9]{1,19}")
 
-@dataclass(frozen=True, slots=True)
-class Call:
+
+@cache
+def _holds_prompt(kind: type[Message]) -> bool:
+    return "prompt" in kind.model_fields
+
+
+class Call(NamedTuple):
     peer: Peer
     request: Request
     name: str  # what stood for {id} in the path
@@ -27,12 +35,12 @@ class Call:
     def body(self, kind: type[M]) -> M:
         if self.request.content_type != codec.MEDIA_TYPE:
             raise problems.UnsupportedMediaType(f"the body must be {codec.MEDIA_TYPE}")
-        decode = codec.decode if "prompt" in kind.model_fields else codec.decode_small
+        decode = codec.decode if _holds_prompt(kind) else codec.decode_small
         return decode(kind, self.request.body)
 
     def number(self, parameter: str) -> int | None:
         text = self.request.query.get(parameter)
-        if text is not None and not re.fullmatch(r"[0-9]{1,19}", text):
+        if text is not None and not _UNSIGNED.fullmatch(text):
             raise problems.Malformed(f"{parameter} must be an unsigned integer")
         return None if text is None else int(text)
 

@@ -17,6 +17,8 @@ def count_round(record: Round) -> None:
     metrics.draft_length.observe(record.m)
     for position in range(record.m):
         metrics.draft_tokens_at.labels(position).inc()
-        metrics.accepted_tokens_at.labels(position).inc(position < verdict.accepted)
+        accepted = metrics.accepted_tokens_at.labels(position)  # this starts the series at zero
+        if position < verdict.accepted:
+            accepted.inc()
     if verdict.action in LADDER:
         metrics.escalations.labels(Action(verdict.action).name.lower()).inc()

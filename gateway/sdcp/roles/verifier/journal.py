@@ -41,20 +41,26 @@ class Journal:
 
     def add(self, record: Round, plain_step_s: float, guessed: bool) -> None:
         verdict, totals = record.verdict, self._ledger.totals
-        tokens, us = len(verdict.emitted), round(1e6 * (now() - self._last_at))
+        tokens, committed_at = len(verdict.emitted), now()
+        us = round(1e6 * (committed_at - self._last_at))
         self._entries.append(_entry(record, us, None if record.drafter else self.alone.value))
-        totals.update(tokens=tokens, proposed=record.m, accepted=verdict.accepted)
+        totals["tokens"] += tokens
+        totals["proposed"] += record.m
+        totals["accepted"] += verdict.accepted
         if record.drafter is None:
             self._ledger.alone[self.alone.value] += tokens
         elif verdict.action == Action.SELF_DECODE:
             self.alone = Alone.REJECTED
         if record.drafter and record.drafter == self._last_drafter:
             plain_us = round(1e6 * plain_step_s * tokens)
-            totals.update(timed_rounds=1, timed_tokens=tokens, timed_us=us, plain_us=plain_us)
+            totals["timed_rounds"] += 1
+            totals["timed_tokens"] += tokens
+            totals["timed_us"] += us
+            totals["plain_us"] += plain_us
             totals["guessed_rounds"] += guessed
             metrics.timed_round_seconds.inc(us / 1e6)
             metrics.timed_plain_seconds.inc(plain_us / 1e6)
-        self._last_drafter, self._last_at = record.drafter, now()
+        self._last_drafter, self._last_at = record.drafter, committed_at
 
     def rounds_from(self, start: int) -> list[RoundSummary]:
         entries = self._entries[start - 1 : start - 1 + MAX_ROUNDS]
