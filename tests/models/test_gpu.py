@@ -10,21 +10,20 @@ import numpy as np
 import pytest
 import torch
 
-from sdcp_models import decisions
-from sdcp_models.decisions import Decisions, Question
+from sdcp_models.decisions import ROW, Decisions, Method, RowTable, row_for
 from sdcp_models.errors import ModelError
 from sdcp_models.gpu.check import correctness, speed
-from sdcp_models.gpu.check.report import check_all
-from sdcp_models.gpu.check.subject import SMALL_SHAPE, Subject
+from sdcp_models.gpu.check.report import check_all, print_times
+from sdcp_models.gpu.check.subject import REAL_SHAPES, SMALL_SHAPE, Subject
 from sdcp_models.gpu.compiler import check_compiler
 from sdcp_models.gpu.fused import FusedRunner
 from sdcp_models.gpu.general import GeneralRunner
 from sdcp_models.gpu.memory import Memory
 from sdcp_models.gpu.tables import TableBuffer
+from sdcp_models.interface.messages import SamplingParams
 from sdcp_models.loading import INTERPRETER, load
 from sdcp_models.options import Options
 from sdcp_models.runner import Span
-from sdcp_models.sampling import Profile
 from tests import tiny_models
 from tests.models.client import Client, speculate
 from tests.models.test_runners import assert_close, random_tokens
@@ -76,13 +75,15 @@ def test_the_reduced_check_passes(capsys):
     assert capsys.readouterr().out.count("  ok  ") == len(correctness.CHECKS)
 
 
-def test_the_rest_of_the_check_runs_and_a_wrong_kernel_fails_it(monkeypatch):
+def test_the_rest_of_the_check_runs_and_a_wrong_kernel_fails_it(monkeypatch, capsys):
     subject, fill = Subject(SMALL_SHAPE, CPU), TableBuffer.fill
     assert correctness.sampling(subject) == (0, 0)
     with monkeypatch.context() as patch:
         patch.setattr(subject.runner, "_decode", lambda t: torch.zeros(len(t.tokens), 64))
         patch.setattr(subject.runner, "graphs", {})
-        assert set(speed.call_times(subject, 1)) >= {"verify 5 rows", "draft step, greedy"}
+        print_times(subject, 1e9, speed.Workload(4, (1, 2), 8, (4, 8), repeats=1))
+    printed = capsys.readouterr().out
+    assert all(name in printed for shape in REAL_SHAPES for name in shape.aims)
 
     def off_by_one(*args):
         tables = fill(*args)
@@ -111,16 +112,15 @@ def test_the_kernels_compile_for_sm_90(pytestconfig):
     assert max(k["shared_bytes"] for k in kernels) <= 227 << 10
 
 
-@pytest.mark.parametrize("method", [n for n in dir(decisions) if n.startswith(("verify", "draft"))])
+@pytest.mark.parametrize("method", Method)
 def test_no_decision_needs_a_value_from_the_device(method):
     """Tensors on the meta device have none, so whatever would wait for a GPU raises."""
-    q = {"draft": 1, "q_ids": np.array([1]), "q_probs": np.ones(1)}
-    questions = [
-        Question(getattr(decisions, method), profile, logprobs=logprobs, **q)
-        for profile in (Profile(), Profile(top_k=50, top_p=0.9), Profile(temperature=0))
-        for logprobs in (None, 2)
-    ]
-    assert Decisions(torch.empty(6, 300, device="meta"), questions).tokens([4, 1]).shape == (2,)
+    profiles = SamplingParams(), SamplingParams(top_k=50, top_p=0.9), SamplingParams(temperature=0)
+    rows = np.array([row_for(method, p, 300, top) for p in profiles for top in (None, 2)], ROW)
+    rows["draft"] = rows["q_length"] = rows["q_of_draft"] = 1
+    table = RowTable(rows, np.array([1]), np.ones(1))
+    decisions = Decisions(torch.empty(6, 300, device="meta"), table)
+    assert decisions.tokens(np.array([4, 1])).shape == (2,)
 
 
 def test_a_pool_takes_its_share_whoever_loads_first():

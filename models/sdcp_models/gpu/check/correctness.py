@@ -8,19 +8,25 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from sdcp_models import decisions
-from sdcp_models.decisions import Decisions, Question, collect
+from sdcp_models.decisions import ROW, Decisions, Method, RowTable, collect, row_for
 from sdcp_models.engine import Engine
-from sdcp_models.gpu.check.subject import TAIL, Subject, exchange
+from sdcp_models.gpu.check.subject import TAIL, Subject, execute, position
+from sdcp_models.interface.messages import (
+    GREEDY,
+    SAMPLING,
+    SHARED_NOISE,
+    DraftRequest,
+    SamplingParams,
+    VerifyRequest,
+)
 from sdcp_models.pages import pages_for
 from sdcp_models.runner import Span, forward_all
-from sdcp_models.sampling import Profile
 
 Finding = tuple[float, float]
 
 
 def _pages(subject: Subject, number: int) -> list[int]:
-    """For one of four texts: interleaved with the others', and in falling order."""
+    """The pages of one of four texts. They lie between the others', in falling order."""
     count = pages_for(max(subject.shape.text_lengths))
     return [4 * page + number for page in reversed(range(count))]
 
@@ -74,7 +80,7 @@ def graphs(subject: Subject) -> Finding:
     sizes = {size - spare for size in recorded for spare in (0, 1)} - {0}
     _run(subject, _head(subject, 0))
     for rows in sorted(size for size in sizes if size <= subject.shape.largest_graph):
-        span = Span(text[:rows], len(text) // 2, pages, rows)
+        span = Span(text[:rows], min(len(text) // 2, len(text) - rows), pages, rows)
         replayed = _run(subject, span)
         runner.graphs = {}
         distances.append((replayed - _run(subject, span)).abs().max())
@@ -94,27 +100,38 @@ def moved_pages(subject: Subject) -> Finding:
 
 def sampling(subject: Subject) -> Finding:
     """Every rule and profile, against the CPU on the same logits: tokens that differ,"""
-    methods = [getattr(decisions, n) for n in dir(decisions) if n.startswith(("verify_", "draft_"))]
-    profiles = Profile(), Profile(temperature=0.7, top_k=50), Profile(top_p=0.9)
-    rng, questions = np.random.default_rng(0), []
-    logits = subject.expected.repeat(len(methods), 1)
-    settings = product(methods, profiles, range(len(subject.expected) // len(profiles)))
-    for (method, profile, _), best in zip(settings, logits.argmax(1).tolist(), strict=True):
-        draws = rng.random(), int(rng.integers(2**63)), best, rng.random()
-        q = np.array([best, best ^ 1]), np.array([0.2, 0.8])
-        questions.append(Question(method, profile, *draws, *q, logprobs=2))
-    ours, cpus = (collect([Decisions(on, questions)], on.device) for on in (logits, logits.cpu()))
-    return sum(a["token"] != b["token"] for a, b in zip(ours, cpus, strict=True)), 0
+    vocab, rng = subject.model.vocab, np.random.default_rng(0)
+    profiles = [
+        SamplingParams(),
+        SamplingParams(temperature=0.7, top_k=50),
+        SamplingParams(top_p=0.9),
+    ]
+    differing = 0
+    # Each profile goes alone, since a batch without filters takes a shorter path, and then all mix.
+    for method, mix in product(Method, [*([profile] for profile in profiles), profiles]):
+        logits = subject.expected[rng.permutation(len(subject.expected))[:12]]
+        count, best = len(logits), logits.argmax(1).cpu().numpy()
+        rows = np.array([row_for(method, mix[i % len(mix)], vocab, 2) for i in range(count)], ROW)
+        rows["draw"], rows["accept_draw"] = rng.random((2, count))
+        rows["noise_key"] = rng.integers(2**64, size=count, dtype=np.uint64)
+        rows["draft"], rows["q_of_draft"] = best, 0.2
+        rows["q_start"], rows["q_length"] = 2 * np.arange(count), 2
+        table = RowTable(rows, np.stack([best, best ^ 1], 1).ravel(), np.tile([0.2, 0.8], count))
+        [ours], [cpus] = (collect([Decisions(x, table)], x.device) for x in (logits, logits.cpu()))
+        differing += int((ours["token"] != cpus["token"]).sum())
+    return differing, 0
 
 
 def speculation(subject: Subject) -> Finding:
     """Greedy rounds of drafting and verifying: a token falls short of the reference's best by"""
     engine, text, keep = Engine(subject.model), list(subject.texts[2]), 0
     for _ in range(3):
-        engine.execute([drafted := exchange("drafter", text, max(0, keep - 1), m=3)])
-        draft = drafted.result["tokens"]
-        engine.execute([verified := exchange("target", text, keep, draft=draft, rule=1)])
-        text += [*draft[: verified.result["accepted"]], verified.result["token"]]
+        [drafted] = execute(
+            engine, DraftRequest(**position("drafter", text, max(0, keep - 1)), m=3)
+        )
+        verify = VerifyRequest(**position("target", text, keep), draft=drafted.tokens, rule=GREEDY)
+        [verdict] = execute(engine, verify)
+        text += [*drafted.tokens[: verdict.accepted], verdict.token]
         keep = len(text) - 1
     output = text[len(subject.texts[2]) :]
     rows = subject.reference(text[:-1], len(output))
@@ -124,17 +141,20 @@ def speculation(subject: Subject) -> Finding:
 
 def synchronisations(subject: Subject) -> Finding:
     """A call that drafts, samples and verifies waits for the device this often:"""
-    text, profile = subject.texts[2], Profile(top_k=50, top_p=0.9)
-    calls = [
-        exchange("a", text, 0, m=3, sampling=profile, draws=[0.5] * 3),
-        exchange("b", text, 0, draft=[], rule=2, sampling=profile, token_draws=[0.5], logprobs=2),
-        exchange("c", text, 0, m=2),
-        exchange("d", text, 0, draft=[1], rule=65280, noise_keys=[1, 2]),
-    ]
+    a, b, c, d = (position(session, subject.texts[2], 0) for session in "abcd")
+    profile = SamplingParams(top_k=50, top_p=0.9)
+    requests = (
+        DraftRequest(**a, m=3, sampling=profile, draws=[0.5] * 3),
+        VerifyRequest(
+            **b, draft=[], rule=SAMPLING, sampling=profile, token_draws=[0.5], logprobs=2
+        ),
+        DraftRequest(**c, m=2),
+        VerifyRequest(**d, draft=[1], rule=SHARED_NOISE, noise_keys=[1, 2]),
+    )
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         torch.cuda.set_sync_debug_mode("warn")
-        Engine(subject.model).execute(calls)
+        execute(Engine(subject.model), *requests)
         torch.cuda.set_sync_debug_mode("default")
     return sum("called a synchronizing" in str(warning.message) for warning in caught), 1
 

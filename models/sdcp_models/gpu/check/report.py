@@ -11,7 +11,7 @@ from sdcp_models.gpu.check.subject import REAL_SHAPES, SMALL_SHAPE, Shape, Subje
 
 
 def check_all(device: torch.device) -> bool:
-    """Whether every result is right. A time that misses its aim is printed, and fails nothing."""
+    """Return whether every result is right. A time that misses its aim fails nothing."""
     if device.type != "cuda":
         return _check(SMALL_SHAPE, device, None)
     bandwidth = speed.bytes_per_s(device)
@@ -38,11 +38,20 @@ def _check(shape: Shape, device: torch.device, bandwidth: float | None) -> bool:
         verdict = "ok  " if found <= allowed else "FAIL"
         print(f"  {verdict}  {check.__doc__} {found:.3g}, of {allowed:.3g} allowed", flush=True)
     if bandwidth:
-        read_s = subject.bytes_read / bandwidth
-        print(f"  One read of the weights takes {1e3 * read_s:.2f} ms. Whole calls:")
-        for name, seconds in speed.call_times(subject).items():
-            line = f"  {name:>24} {1e3 * seconds:7.2f} ms {seconds / read_s:6.2f} reads"
-            if aim := shape.aims.get(name):
-                line += f"  {'meets' if seconds <= aim * read_s else 'MISSES'} the aim of {aim}"
-            print(line)
+        print_times(subject, bandwidth, speed.Workload())
     return passed
+
+
+def print_times(subject: Subject, bandwidth: float, workload: speed.Workload) -> None:
+    read_s = subject.bytes_read / bandwidth
+    print(f"  One read of the weights takes {1e3 * read_s:.2f} ms.")
+    print(f"  Whole calls, for sessions of {workload.context_tokens} tokens:")
+    for name, seconds in speed.decode_times(subject.model, workload):
+        line = f"    {name:<36} {1e3 * seconds:7.2f} ms {seconds / read_s:6.2f} reads"
+        if aim := subject.shape.aims.get(name):
+            line += f"  {'meets' if seconds <= aim * read_s else 'MISSES'} the aim of {aim}"
+        print(line, flush=True)
+    print(f"  Prefill of {workload.prompt_tokens:,} tokens:")
+    for size, seconds in speed.prefill_times(subject.model, workload):
+        name, rate = f"in chunks of {size:,}", workload.prompt_tokens / seconds
+        print(f"    {name:<36} {1e3 * seconds:7.2f} ms {rate:9,.0f} tokens/s", flush=True)

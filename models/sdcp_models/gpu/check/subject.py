@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from hashlib import sha256
 from typing import Any
 
 import numpy as np
@@ -10,10 +9,12 @@ import torch
 from torch import Tensor
 from transformers import AutoModelForCausalLM, LlamaConfig
 
-from sdcp_models.calls import Draft, Exchange, Verify
+from sdcp_models.engine import Engine
 from sdcp_models.errors import ModelError
 from sdcp_models.gpu.fused import FusedRunner
 from sdcp_models.gpu.placement import place
+from sdcp_models.interface.hashes import PrefixHash
+from sdcp_models.interface.messages import Miss, Refusal, Request
 from sdcp_models.options import Options
 from sdcp_models.trial import in_float32, stock_logits
 
@@ -26,11 +27,11 @@ class Shape:
     name: str
     settings: dict[str, Any]
     text_lengths: tuple[int, int, int] = (1300, 75, 11)
-    largest_graph: int = 256
-    kv_mb: float = 1024
+    largest_graph: int = 1024
+    kv_mb: float = 5120
     dtype: torch.dtype = torch.bfloat16
     aims: dict[str, float] = field(default_factory=dict)
-    """In reads of the weights."""
+    """The longest that each named call should take, in reads of the weights."""
 
 
 def _llama(vocab: int, hidden: int, mlp: int, layers: int, heads: int) -> dict[str, Any]:
@@ -43,15 +44,15 @@ REAL_SHAPES = (
     Shape(
         "The shape of Llama 3.2 1B",
         _llama(128256, 2048, 8192, 16, 32) | {"tie_word_embeddings": True},
-        aims={"draft step, greedy": 2},
+        aims={"draft step, greedy, batch 1": 2},
     ),
     Shape(
         "The shape of Llama 3.1 8B",
         _llama(128256, 4096, 14336, 32, 32),
-        aims={"verify 5 rows": 1.4},
+        aims={"verify 4 drafts, greedy, batch 1": 1.4},
     ),
 )
-# In fp16, because the interpreter truncates to bf16 where a GPU rounds.
+# This one is fp16, because the interpreter truncates to bf16 where a GPU would round.
 SMALL_SHAPE = Shape("A small Llama", _llama(300, 64, 96, 2, 2), (12, 18, 9), 4, 1, torch.float16)
 
 
@@ -72,7 +73,7 @@ class Subject:
         self.expected = torch.cat([self.reference(text, TAIL) for text in self.texts])
         rounded = torch.cat([stock_logits(stock, text, device, TAIL) for text in self.texts])
         self.tolerance = 1.5 * float((rounded - self.expected).abs().max())
-        """Half as much again as the error of stock transformers in 16 bits."""
+        """A runner may stray from float32 half as far again as stock transformers in 16 bits."""
 
     def reference(self, tokens: Sequence[int], rows: int) -> Tensor:
         """The float32 logits of the last `rows` tokens."""
@@ -80,15 +81,23 @@ class Subject:
             return stock_logits(self._stock, tokens, self.model.device, rows)
 
 
-def exchange(session: str, text: list[int], keep: int, **fields: Any) -> Exchange:
-    """A `draft` call if `fields` has an m, and otherwise a `verify` call."""
-    prefix = sha256(np.asarray(text[:keep], "<i4").tobytes()).hexdigest()
-    fields |= {"session": session, "keep": keep, "prefix": prefix, "tokens": text[keep:]}
-    return Exchange(Draft(op="draft", **fields) if "m" in fields else Verify(op="verify", **fields))
+def position(session: str, text: list[int], keep: int) -> dict[str, Any]:
+    """The fields of a request that keeps `keep` tokens of `text`, and adds the rest."""
+    prefix = PrefixHash().of(text, keep)
+    return {"session": session, "keep": keep, "prefix": prefix, "tokens": text[keep:]}
+
+
+def execute(engine: Engine, *requests: Request) -> list[Any]:
+    """Return the replies. A request that did no work must not pass a check or be timed."""
+    replies = engine.execute(requests)
+    for reply in replies:
+        if isinstance(reply, Miss | Refusal):
+            raise ModelError(f"the engine replied with {reply}")
+    return replies
 
 
 def _random_model(shape: Shape, device: torch.device) -> Any:
-    """Scaled so that every layer matters, and logits spread over several units."""
+    """The weights are scaled so that every layer matters, and logits span several units."""
     with device:
         model = AutoModelForCausalLM.from_config(  # type: ignore[no-untyped-call]
             LlamaConfig(**shape.settings), dtype=shape.dtype, attn_implementation="eager"
