@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 
 from sdcp.frontend.api_errors import ApiError
 from sdcp.frontend.choice import Choice
+from sdcp.frontend.pacing import Turns
 from sdcp.protocol.messages import Logprobs, Output
 from tests.frontend.test_detokenizer import ids, token_bytes
 from tests.protocol.samples import SESSION, contract
@@ -45,7 +46,7 @@ def deltas(rounds, stop=(), skip=0):
             yield Output(**position, tokens=tokens, final=start > total, logprobs=logprobs)
 
     async def read():
-        return [delta async for delta in Choice(0, reader, token_bytes, stop).deltas(skip)]
+        return [delta async for delta in Choice(0, reader, token_bytes, stop, Turns()).deltas(skip)]
 
     request = SimpleNamespace(contract=contract(max_new=total, stop=[STOP_TOKEN]))
     reader = SimpleNamespace(request=request, outputs=outputs, abandon=lambda: None)

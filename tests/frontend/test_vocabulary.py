@@ -5,6 +5,8 @@ from tokenizers import Tokenizer, decoders, models, processors
 from transformers import PreTrainedTokenizerFast
 
 from sdcp.frontend.detokenizer import Detokenizer
+from sdcp.frontend.prompts import tokenize
+from sdcp.frontend.requests import ChatRequest, CompletionRequest
 from sdcp.frontend.vocabulary import Vocabulary
 
 PIECES = ["<s>", "▁a", "a", "▁", "<0xC3>", "<0xA9>"]
@@ -32,8 +34,9 @@ def vocabulary(tmp_path):
 
 
 def test_a_prompt_has_exactly_one_start_token(vocabulary):
-    assert vocabulary.encode_chat([{"role": "user", "content": "a"}]) == [0, 2]
-    assert vocabulary.encode("a") == [0, 2]
+    chat = ChatRequest(messages=[{"role": "user", "content": "a"}])
+    for request in (chat, CompletionRequest(prompt="a")):
+        assert tokenize(request, vocabulary, context=10) == [[0, 2]]
 
 
 def test_the_bytes_of_sentencepiece_tokens(vocabulary):

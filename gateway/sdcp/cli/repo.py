@@ -30,6 +30,7 @@ def build(
         out.print(f"{folder / name}: {model.source}, with the digest {model.model[:12]}")
     out.print(f"Triton's Python needs the packages in {folder / repository.REQUIREMENTS}")
     out.print(f"Front ends need a copy of {folder / repository.TOKENIZER}, as api.model")
+    out.print(f"With a copy, also set api.model_digest to {manifest.models['target'].model}")
 
 
 @app.command()

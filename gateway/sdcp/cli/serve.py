@@ -1,6 +1,7 @@
 """`sdcp serve`."""
 
 import asyncio
+import gc
 import signal
 import socket
 from enum import StrEnum
@@ -23,6 +24,7 @@ from sdcp.cli.wiring import (
 from sdcp.cluster.config import Config, load_config, required
 from sdcp.cluster.exposure import check_exposure, read_keys, server_context
 from sdcp.cluster.models import fetch
+from sdcp.cluster.named_weights import named_digest
 from sdcp.cluster.preflight import check_port, listen_on
 from sdcp.protocol.identity import Role
 
@@ -83,15 +85,15 @@ async def _serve_api(settings: Config, host: str, port: int) -> None:
     from sdcp.frontend.access import Keys
     from sdcp.frontend.api import Api
     from sdcp.frontend.service import AnswerService
+    from sdcp.frontend.target import TargetTracker
     from sdcp.frontend.vocabulary import Vocabulary
 
     checkpoint = fetch(settings.api.model, weights=False)
     name, vocabulary = settings.api.name or checkpoint.name, Vocabulary(checkpoint.folder)
     node = build_node(settings)
     tokenizer = bytes.fromhex(checkpoint.tokenizer_digest())
-    service = AnswerService(
-        node, name, vocabulary, tokenizer, settings.api.cache_scope == "cluster"
-    )
+    target = TargetTracker(tokenizer, named_digest(settings.api, checkpoint))
+    service = AnswerService(node, name, vocabulary, target, settings.api.cache_scope == "cluster")
     api = Api(node, service, Keys(read_keys(settings.api)))
     runner = web.AppRunner(
         api.application(),
@@ -103,6 +105,7 @@ async def _serve_api(settings: Config, host: str, port: int) -> None:
     stop = asyncio.Event()
     for number in (signal.SIGINT, signal.SIGTERM):
         asyncio.get_running_loop().add_signal_handler(number, stop.set)
+    gc.freeze()  # Each full collection would pause every stream to walk the imported modules.
     await runner.setup()
     tls = server_context(settings.api)
     listener = listen_on(host, port)

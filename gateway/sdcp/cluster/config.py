@@ -110,6 +110,7 @@ class Api(Section):
     host: str = "127.0.0.1"
     port: Annotated[int, Field(ge=1, le=65535)] = 8080
     model: str = DEFAULT_TARGET
+    model_digest: Annotated[str, Field(pattern=r"^[0-9a-fA-F]{64}$")] | None = None
     name: str | None = None
     keys_file: AbsolutePath | None = None
     tls: ApiTls | None = None

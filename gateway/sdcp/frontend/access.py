@@ -1,4 +1,4 @@
-"""Who is calling, and whose an answer is."""
+"""API keys: who is calling, which answers they own, and whose cached prefixes they share."""
 
 import hmac
 from collections.abc import Iterable
@@ -13,7 +13,7 @@ CALLER = web.RequestKey("caller", bytes)
 
 
 class Keys:
-    """Held as digests, so that the time a look-up takes says nothing about a key."""
+    """Keys are held as digests, so that the time a look-up takes says nothing about them."""
 
     def __init__(self, keys: Iterable[str]) -> None:
         self._digests = set(map(_digest, keys))
@@ -30,12 +30,12 @@ class Keys:
 
 
 def ownership(caller: bytes, session: bytes) -> bytes:
-    """What etcd stores. It differs for each answer, so it neither shows nor links keys."""
+    """An answer's stored owner. It differs for each answer, so it neither shows nor links keys."""
     return hmac.digest(caller, b"owner\0" + session, "sha256")
 
 
 def scope(caller: bytes, salt: str) -> bytes:
-    """Prefixes are shared only within one, so that no caller can time another's prompts."""
+    """Cached prefixes are shared only within a scope, so timing reveals no other key's prompts."""
     return hmac.digest(caller, b"scope\0" + salt.encode(), "sha256")[:16]
 
 

@@ -1,4 +1,4 @@
-"""An answer: a session for each of its choices, and the metadata under which they are rendered."""
+"""An answer is all that one request generates: one or more choices, each of which is a session."""
 
 import asyncio
 from collections.abc import AsyncGenerator, Sequence
@@ -8,6 +8,7 @@ from sdcp.frontend.api_errors import ApiError
 from sdcp.frontend.choice import Choice, Delta, Status
 from sdcp.frontend.detokenizer import TokenBytes
 from sdcp.frontend.metadata import AnswerMetadata
+from sdcp.frontend.pacing import Turns
 from sdcp.frontend.reader import SessionReader
 from sdcp.frontend.requests import SamplingFields
 from sdcp.protocol.problems import SessionClosed
@@ -20,10 +21,13 @@ class Answer:
     ) -> None:
         self.metadata = metadata
         self.options = readers[0].request.options
+        self._turns = Turns()
         self.choices = [
-            Choice(i, reader, token_bytes, metadata.stop) for i, reader in enumerate(readers)
+            Choice(index, reader, token_bytes, metadata.stop, self._turns)
+            for index, reader in enumerate(readers)
         ]
         self._readers = readers
+        self._abandoned = False
 
     @property
     def status(self) -> Status:
@@ -35,23 +39,31 @@ class Answer:
 
     @property
     def cached_tokens(self) -> int:
-        """Of each prompt, those that none of its choices computed."""
+        """The prompt tokens that came from the cache for every choice of their prompt."""
         cached, n = [choice.tally.cached for choice in self.choices], self.metadata.n
         return sum(min(cached[first : first + n]) for first in range(0, len(cached), n))
 
     async def create(self) -> None:
+        """Create every choice's session. If one is refused, the others are cancelled."""
+
+        async def create_in_turn(reader: SessionReader) -> None:
+            await self._turns.wait()  # Encoding a long prompt takes milliseconds for each choice.
+            if not self._abandoned:
+                await reader.create()
+
         try:
-            await asyncio.gather(*(reader.create() for reader in self._readers))
+            await asyncio.gather(*map(create_in_turn, self._readers))
         except BaseException:
             self.abandon()
             raise
 
     def abandon(self) -> None:
+        self._abandoned = True
         for choice in self.choices:
             choice.abandon()
 
     async def deltas(self, skip: Sequence[int]) -> AsyncGenerator[Delta]:
-        """Those of every choice as they come, after the given number of its steps."""
+        """Every choice's deltas as they arrive, leaving out choice i's first `skip[i]` steps."""
         streams = [choice.deltas(skip[choice.index]) for choice in self.choices]
 
         async def next_of(index: int) -> Delta | None:
@@ -87,7 +99,7 @@ class Answer:
         return await self.so_far(until_ended=True)
 
     async def change_sampling(self, routers: Routers, fields: SamplingFields) -> None:
-        """The fields's members replace the request's, for each choice that still runs."""
+        """Override the request's sampling with these fields, in each choice that still runs."""
         changed = False
         for request in (reader.request for reader in self._readers):
             if request.contract.sampling is None:

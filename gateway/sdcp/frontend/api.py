@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from collections.abc import Iterator, Sequence
 from contextlib import aclosing, suppress
 from typing import Any
 
@@ -12,17 +13,18 @@ from sdcp import metrics
 from sdcp.frontend.access import CALLER, Keys
 from sdcp.frontend.answer import Answer
 from sdcp.frontend.api_errors import ApiError
-from sdcp.frontend.choice import Status
+from sdcp.frontend.choice import Delta, Status
 from sdcp.frontend.dashboard.routes import OVERVIEW, Dashboard
 from sdcp.frontend.events import Position, events
+from sdcp.frontend.json_body import MAX_BODY_BYTES
 from sdcp.frontend.requests import ChatRequest, CompletionRequest, SamplingFields
-from sdcp.frontend.responses import ResponseBuilder
+from sdcp.frontend.responses import ResponseBuilder, json_fragments
 from sdcp.frontend.service import AnswerService
 from sdcp.protocol.problems import Problem
 from sdcp.roles.node import Node
 
-MAX_BODY_BYTES = 4 << 20
-
+_WRITE_BYTES = 32 << 10
+_JSON = "application/json; charset=utf-8"
 _COMPLETIONS = "/v1/{chat:(?:chat/)?}completions"
 
 
@@ -55,14 +57,17 @@ class Api:
         )
         application.on_response_prepare.append(_count)
         application.on_shutdown.append(self._close)
-        self._node.every(self._node.timing.check_s, self._service.find_target)
+        self._node.every(self._node.timing.check_s, self._refresh_target)
         return application
 
     def fit(self) -> bool:
-        return self._service.target is not None and not self._closing
+        return self._service.target.ready and not self._closing
 
     def set_gauges(self) -> None:
         metrics.requests_in_progress.set(self._in_flight)
+
+    async def _refresh_target(self) -> None:
+        await self._service.refresh_target()
 
     async def _close(self, _: web.Application) -> None:
         self._closing = True
@@ -72,11 +77,12 @@ class Api:
         if request.path == "/health" or request.path in self._dashboard.open_paths:
             return await handler(request)
         request[CALLER] = self._keys.caller(request.headers.get("Authorization", ""))
-        if request.path == OVERVIEW:  # its callers share one sample, and want it most when full
+        # The live page's overview is cheap, and matters most when the front end is full.
+        if request.path == OVERVIEW:
             return await handler(request)
         if (request.content_length or 0) > MAX_BODY_BYTES:
             raise web.HTTPRequestEntityTooLarge(MAX_BODY_BYTES, request.content_length or 0)
-        # A cancellation makes room, so it is never refused for want of any.
+        # A cancellation makes room, so the limit does not apply to it.
         if self._in_flight >= self._node.limits.requests and not request.path.endswith("/cancel"):
             raise ApiError(429, f"{self._in_flight} requests are in progress, which is the limit.")
         self._in_flight += 1
@@ -86,49 +92,54 @@ class Api:
             self._in_flight -= 1
 
     async def _health(self, _: web.Request) -> web.Response:
-        self._service.known_target()
+        self._service.target.require()
         return web.json_response({"status": "ok", "requests": self._in_flight})
 
     # Models
 
     async def _list_models(self, _: web.Request) -> web.Response:
-        return web.json_response({"object": "list", "data": [self._model()]})
+        return web.json_response({"object": "list", "data": [await self._model()]})
 
     async def _show_model(self, http: web.Request) -> web.Response:
         self._service.check_model(http.match_info["model"])
-        return web.json_response(self._model())
+        return web.json_response(await self._model())
 
-    def _model(self) -> dict[str, Any]:
+    async def _model(self) -> dict[str, Any]:
+        """The context is looked up afresh, since the verifiers may have restarted with another."""
         model = {"id": self._service.model, "object": "model", "created": self._started_at}
-        target = self._service.target
-        return model | {"owned_by": "sdcp"} | ({"max_model_len": target[1]} if target else {})
+        model["owned_by"] = "sdcp"
+        with suppress(Problem, TimeoutError):
+            async with asyncio.timeout(self._node.timing.call_timeout_s):
+                if target := await self._service.refresh_target():
+                    model["max_model_len"] = max(target.contexts)
+        return model
 
-    # AnswerService
+    # Answers
 
     async def _generate(self, http: web.Request) -> web.StreamResponse:
         body = await self._read_body(http)
         if event_id := http.headers.get("Last-Event-ID"):
             answer, stream = await self._find(http, Position.parse(event_id).answer), True
         else:
-            request = (ChatRequest if http.match_info["chat"] else CompletionRequest).parse(body)
-            answer, stream = await self._service.start(request, http[CALLER]), request.stream
+            kind = ChatRequest if http.match_info["chat"] else CompletionRequest
+            answer, stream = await self._service.start(kind, body, http[CALLER])
         position = Position.within(answer, event_id)
         try:
             if stream:
                 return await self._stream(http, answer, position)
-            return _reply(answer, self._responses(answer).whole(await answer.whole()))
+            return await self._reply(http, answer, await answer.whole())
         finally:
             self._leave(answer)
 
     def _leave(self, answer: Answer) -> None:
-        """The request is over, whether or not its answer is."""
+        """Decide what becomes of an answer when the request that started it ends."""
         if self._closing:
-            return  # it is we who hang up, and the client may resume elsewhere
+            return  # We are shutting down, and the client may resume at another front end.
         name, running = answer.metadata.id, answer.status == Status.IN_PROGRESS
         if not answer.options.background:
             answer.abandon()
         elif running and answer.metadata.stop and name not in self._unattended:
-            # Only a reader can see a stop string, and end the session there.
+            # Verifiers know no stop strings, so we must read on to end the session at one.
             self._unattended[name] = self._node.spawn(answer.so_far(until_ended=True))
             self._unattended[name].add_done_callback(lambda _: self._unattended.pop(name))
 
@@ -138,17 +149,17 @@ class Api:
         answer = await self._find(http, http.match_info["id"])
         if (event_id := http.headers.get("Last-Event-ID")) or stream == "true":
             return await self._stream(http, answer, Position.within(answer, event_id))
-        return _reply(answer, self._responses(answer).whole(await answer.so_far()))
+        return await self._reply(http, answer, await answer.so_far())
 
-    async def _cancel(self, http: web.Request) -> web.Response:
+    async def _cancel(self, http: web.Request) -> web.StreamResponse:
         answer = await self._find(http, http.match_info["id"])
-        return _reply(answer, self._responses(answer).whole(await answer.cancel()))
+        return await self._reply(http, answer, await answer.cancel())
 
-    async def _change_sampling(self, http: web.Request) -> web.Response:
-        fields = SamplingFields.parse(await self._read_body(http))
+    async def _change_sampling(self, http: web.Request) -> web.StreamResponse:
+        fields = await self._service.workers.run(SamplingFields.parse, await self._read_body(http))
         answer = await self._find(http, http.match_info["id"])
         await answer.change_sampling(self._service.routers, fields)
-        return _reply(answer, self._responses(answer).whole(await answer.so_far()))
+        return await self._reply(http, answer, await answer.so_far())
 
     async def _read_body(self, http: web.Request) -> bytes:
         try:
@@ -164,6 +175,23 @@ class Api:
 
     def _responses(self, answer: Answer) -> ResponseBuilder:
         return ResponseBuilder(answer, self._service.vocabulary)
+
+    async def _reply(
+        self, http: web.Request, answer: Answer, deltas: Sequence[Delta]
+    ) -> web.StreamResponse:
+        """Send a whole answer. A long one is serialized as it is sent, between other work."""
+        headers = {"Content-Type": _JSON, "X-Request-Id": answer.metadata.id}
+        fragments = json_fragments(self._responses(answer).whole(deltas))
+        if len(block := _next_block(fragments)) < _WRITE_BYTES:
+            return web.Response(body=block, headers=headers)
+        response = web.StreamResponse(headers=headers)
+        with suppress(ConnectionError):  # the client hung up
+            await response.prepare(http)
+            while block:
+                await response.write(block)
+                await asyncio.sleep(0)  # A write yields only when the socket's buffer is full.
+                block = _next_block(fragments)
+        return response
 
     async def _stream(
         self, http: web.Request, answer: Answer, position: Position
@@ -189,8 +217,14 @@ async def _count(http: web.Request, response: web.StreamResponse) -> None:
         metrics.responses.labels(response.status).inc()
 
 
-def _reply(answer: Answer, body: dict[str, Any]) -> web.Response:
-    return web.json_response(body, headers={"X-Request-Id": answer.metadata.id})
+def _next_block(fragments: Iterator[str]) -> bytes:
+    """At least `_WRITE_BYTES`, unless the fragments run out."""
+    block = bytearray()
+    for fragment in fragments:
+        block += fragment.encode()
+        if len(block) >= _WRITE_BYTES:
+            break
+    return bytes(block)
 
 
 @web.middleware

@@ -12,6 +12,12 @@ _TYPES = {
 }
 
 
+def excerpt(text: str, characters: int = 80) -> str:
+    """At most one line of a text that came from a client, for quoting in an error."""
+    line = "".join(text[:characters].splitlines()[:1])
+    return text if line == text else f"{line}..."
+
+
 class ApiError(Exception):
     def __init__(
         self, status: int, message: str, param: str | None = None, code: str | None = None
@@ -23,6 +29,7 @@ class ApiError(Exception):
 
     @classmethod
     def of(cls, problem: Problem | Self) -> Self:
+        """What a client is told of a failure, which may be another gateway's."""
         if not isinstance(problem, Problem):
             return problem
         if isinstance(problem, BadContract | TooLarge):

@@ -1,8 +1,9 @@
-"""One session's tokens, as the deltas of one choice.
+"""Turns one session's tokens into the text of one choice.
 
-A choice is a fixed series of steps: one for each token, and then its ending. What a step yields
-depends on the tokens alone, never on how they were cut into rounds or responses. So any front end
-can replay the first steps in silence, and send exactly the rest.
+A choice is a fixed series of steps: one for each token, and then one for its finish reason. What a
+step yields depends on the tokens alone, never on how they were grouped into rounds or responses.
+That is what makes a stream resumable: any front end can replay the steps that the client already
+has without sending them, and then send exactly the rest.
 """
 
 from collections.abc import AsyncGenerator, Sequence
@@ -12,10 +13,13 @@ from enum import StrEnum
 
 from sdcp.frontend.api_errors import ApiError
 from sdcp.frontend.detokenizer import Detokenizer, TokenBytes
+from sdcp.frontend.pacing import Turns
 from sdcp.frontend.reader import SessionReader
 from sdcp.frontend.stopwatch import Stopwatch
 from sdcp.protocol.messages import Logprobs, Origin, Output, Tally
 from sdcp.protocol.records import CANCELLED
+
+MAX_DELTA_TOKENS = 32  # This is more than a round commits, so only a backlog is ever split.
 
 
 class Status(StrEnum):
@@ -32,12 +36,17 @@ class Step:
     token: int
     origin: Origin
     text: str
-    # With their offsets in the text. They wait for it, or they would give a stop string away.
     logprobs: list[tuple[int, Logprobs]]
+    """Those of the tokens whose text this step completes, each with its offset in the text.
+
+    They are held back with the text, since they would otherwise reveal part of a stop string.
+    """
 
 
 @dataclass(frozen=True, slots=True)
 class Delta:
+    """Consecutive steps of one choice. In a stream, each delta is one chunk."""
+
     index: int
     start: int  # how many of the choice's steps came before
     steps: list[Step] = field(default_factory=list)
@@ -49,10 +58,15 @@ class Delta:
 
 
 class Choice:
-    """One reading at a time."""
+    """Each call of `deltas` or `whole` starts from the first token, so calls must not overlap."""
 
     def __init__(
-        self, index: int, reader: SessionReader, token_bytes: TokenBytes, stop: Sequence[str]
+        self,
+        index: int,
+        reader: SessionReader,
+        token_bytes: TokenBytes,
+        stop: Sequence[str],
+        turns: Turns,
     ) -> None:
         self.index = index
         self.reader = reader
@@ -60,14 +74,19 @@ class Choice:
         self.failure = ""
         self.length = 0
         self.tally = Tally(rounds=0, proposed=0, accepted=0)
-        self.stopwatch: Stopwatch | None = None  # only where it was asked for
+        self.stopwatch: Stopwatch | None = None  # only at the front end that took the request
         self._token_bytes = token_bytes
         self._stop = stop
+        self._turns = turns
 
     async def deltas(self, skip: int = 0, follow: bool = True) -> AsyncGenerator[Delta]:
-        """The steps after the first `skip`. They stop short if `status` is not completed."""
+        """The steps after the first `skip`. With `follow`, this waits for tokens still to come.
+
+        If the session fails or is cancelled, the deltas end without a finish reason and `status`
+        says why.
+        """
         self._restart()
-        async with aclosing(self.reader.outputs(follow)) as outputs:
+        async with aclosing(self._short_outputs(follow)) as outputs:
             async for output in outputs:
                 start, steps = self.length, self._take(output)
                 self._time()
@@ -88,6 +107,18 @@ class Choice:
         self.reader.abandon()
         if self.stopwatch:
             self.stopwatch.stop("abort")
+
+    async def _short_outputs(self, follow: bool) -> AsyncGenerator[Output]:
+        """The session's output, in parts that are short enough to render without a break."""
+        await self._turns.wait()  # The reader starts by hashing the whole prompt.
+        async with aclosing(self.reader.outputs(follow)) as outputs:
+            async for output in outputs:
+                while len(output.tokens) > MAX_DELTA_TOKENS:
+                    head = _part(output, slice(MAX_DELTA_TOKENS))
+                    yield head.model_copy(update={"final": False})
+                    output = _part(output, slice(MAX_DELTA_TOKENS, None))
+                    await self._turns.wait()
+                yield output
 
     def _time(self) -> None:
         if self.stopwatch:
@@ -111,7 +142,7 @@ class Choice:
             steps.append(self._step(token, Origin(origin)))
             if self._finish_reason:
                 self.status = Status.COMPLETED
-                self.reader.abandon()  # the verifier knows nothing of stop strings
+                self.reader.abandon()  # The verifier knows no stop strings, and would go on.
                 return steps
         if output.final:
             self.status = Status.CANCELLED if output.reason == CANCELLED else Status.FAILED
@@ -130,3 +161,8 @@ class Choice:
             self._finish_reason = "stop" if is_stop or stream.stopped else "length"
         released = enumerate(self._logprobs[before : stream.tokens_released()], before)
         return Step(token, origin, text, [(stream.offsets[i], place) for i, place in released])
+
+
+def _part(output: Output, which: slice) -> Output:
+    columns = {"tokens": output.tokens, "origins": output.origins, "logprobs": output.logprobs}
+    return output.model_copy(update={name: v[which] for name, v in columns.items() if v})

@@ -4,9 +4,9 @@ from collections.abc import Sequence
 
 from sdcp.protocol.messages import Action, Contract, ContractSampling, Rule
 
-M_MAX = 16
-LOW_ROUNDS = 6
-SELF_MAX = 64
+M_MAX = 16  # the most tokens in a draft
+LOW_ROUNDS = 6  # how many rounds of low acceptance trigger the next fallback action
+SELF_MAX = 64  # the most tokens in one period of self-decoding
 
 
 def default_contract(
@@ -18,8 +18,12 @@ def default_contract(
     speculate: bool,
     scope: bytes | None = None,
 ) -> Contract:
-    """Poor drafts never fail the request: the ladder is longer than the answer can climb, and
-    self-decoding is permitted at any load. Its periods are short, so bad luck does not last.
+    """A contract under which poor drafts never fail the request.
+
+    When acceptance stays low, the verifier takes the next action in `fallback`: shorter drafts,
+    another drafter, and then a period in which the target decodes alone. We list more such periods
+    than the answer can use up, and permit them at any load. Each is short, so that speculation is
+    soon tried again.
     """
     rule = Rule.GREEDY if sampling.temperature_milli == 0 else Rule.SAMPLING
     rule = rule if sampling.seed is None else Rule.SHARED_NOISE

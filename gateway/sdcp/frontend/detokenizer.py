@@ -1,4 +1,4 @@
-"""Tokens to text, as they arrive."""
+"""Incremental detokenization, with stop strings."""
 
 import codecs
 from bisect import bisect_right
@@ -9,7 +9,7 @@ TokenBytes = Callable[[int, bool], bytes]
 
 
 class Detokenizer:
-    """Never releases half of a character, or text that may yet turn out to be a stop string."""
+    """Holds back half of a character, and text that may yet turn out to be a stop string."""
 
     def __init__(self, token_bytes: TokenBytes, stop_strings: Sequence[str]) -> None:
         self.stopped = False

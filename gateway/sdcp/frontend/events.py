@@ -1,6 +1,5 @@
-"""An answer as server-sent events, each with an id from which any front end can go on."""
+"""An answer as server-sent events, each with an id from which any front end can resume."""
 
-import json
 import re
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
@@ -9,7 +8,7 @@ from typing import Self
 
 from sdcp.frontend.answer import Answer
 from sdcp.frontend.api_errors import ApiError
-from sdcp.frontend.responses import ResponseBuilder
+from sdcp.frontend.responses import ResponseBuilder, to_json
 from sdcp.protocol.problems import Problem
 
 _EVENT_ID = re.compile(r"([\w-]+):(\d{1,9}(?:\.\d{1,9})*)(:usage)?", re.ASCII)
@@ -18,10 +17,11 @@ _NOT_OURS = "Last-Event-ID must be the id of an event of this answer."
 
 @dataclass(slots=True)
 class Position:
-    """What a client has been sent: for each choice, its opening and steps; perhaps the usage."""
+    """How much of an answer a client has been sent. As a string, it is an event's id."""
 
     answer: str
     steps: list[int]
+    """For each choice, how many of its steps were sent, plus one for its opening chunk."""
     usage: bool = False
 
     @classmethod
@@ -45,21 +45,21 @@ class Position:
 async def events(
     answer: Answer, responses: ResponseBuilder, position: Position
 ) -> AsyncGenerator[bytes]:
-    """No event lacks data: once it has seen an id, the openai package fails on one that does."""
+    """The events after `position`. Each has data, or the openai package would fail on it."""
     try:
         async with aclosing(answer.deltas([max(0, n - 1) for n in position.steps])) as deltas:
             async for delta in deltas:
-                # In order and before any text: the openai package's stream helper relies on it.
+                # The openai package's stream helper needs every choice opened, in order, first.
                 for index in [index for index, sent in enumerate(position.steps) if not sent]:
                     position.steps[index] = 1
-                    yield _event(json.dumps(responses.opening(index)), position)
+                    yield _event(to_json(responses.opening(index)), position)
                 position.steps[delta.index] = 1 + delta.end
-                yield _event(json.dumps(responses.chunk(delta)), position)
+                yield _event(to_json(responses.chunk(delta)), position)
         if answer.metadata.include_usage and not position.usage:
             position.usage = True
-            yield _event(json.dumps(responses.usage_chunk()), position)
+            yield _event(to_json(responses.usage_chunk()), position)
     except (ApiError, Problem) as error:
-        yield _event(json.dumps(ApiError.of(error).body()))
+        yield _event(to_json(ApiError.of(error).body()))
     yield _event("[DONE]")
 
 

@@ -12,7 +12,7 @@ def id_prefix(chat: bool) -> str:
 
 
 class AnswerMetadata(Stored):
-    """Stored as the memo of the answer's first session."""
+    """It is stored in the `memo` of the answer's first session, which routers keep for us."""
 
     first_session: Bytes16
     owner: Hash32
@@ -32,6 +32,6 @@ class AnswerMetadata(Stored):
         return id_prefix(self.chat) + to_base64url(self.first_session)
 
     def sessions(self) -> list[bytes]:
-        """One for each choice."""
+        """The id of each choice's session. They derive from the first, so they need no storing."""
         texts = (self.first_session + i.to_bytes(4) for i in range(1, self.prompts * self.n))
         return [self.first_session, *(sha256(text).digest()[:SESSION_ID_BYTES] for text in texts)]

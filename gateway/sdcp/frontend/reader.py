@@ -1,4 +1,13 @@
-"""Starts or finds a session, and follows its output, from verifier to verifier (section 6.7)."""
+"""Starts or finds a session, and follows its output across failovers (the spec's section 6.7).
+
+The reader long-polls the session's verifier for the tokens after those that it has. Because it asks
+by position, a repeated request or a change of verifier can neither lose nor repeat a token, and the
+verifier's digest of the committed prefix confirms that.
+
+When a poll fails or brings nothing, the reader asks a router where the session is now, which also
+makes that router repair the session if it needs it. Each failover raises the session's epoch, so a
+reply with an older epoch is from a verifier that has been replaced, and is ignored.
+"""
 
 import asyncio
 from collections.abc import AsyncGenerator, Awaitable, Callable
@@ -44,13 +53,13 @@ class SessionReader:
         await self._ask(lambda: self._routers.cancel(self.request.session))
 
     def abandon(self) -> None:
-        """Cancel in the background, and keep trying."""
+        """Cancel the session in the background, unless it has already ended."""
         if not self._ended:
             self._ended = True
             self._node.spawn(self._cancel_after_creation())
 
     async def outputs(self, follow: bool = True) -> AsyncGenerator[Output]:
-        """Each token once and in order: up to the final message, or just those committed so far."""
+        """Each token once and in order. Without `follow`, this stops at those committed so far."""
         digest = prompt_digest(self.request.contract, self.request.prompt)
         received = 0
         while True:
@@ -81,8 +90,9 @@ class SessionReader:
                 self._epoch_seen, heard_at = output.epoch, now()
                 if output.tokens or output.final or not follow:
                     return output
-            # Silence counts too: a verifier that is cut off may not know that it was replaced.
-            # In the background, so that a slow router never holds up a healthy verifier.
+            # An empty reply is also a reason to ask a router, because a verifier that is cut off
+            # may not know that it was replaced. We ask in the background, so that a slow router
+            # never holds up a healthy verifier.
             if self._locating is None or self._locating.done():
                 if self._locating:
                     self._locating.result()
@@ -106,8 +116,9 @@ class SessionReader:
                 self._moved.notify()
 
     async def _cancel_after_creation(self) -> None:
-        # After the creation, or the cancellation could arrive first and find nothing.
-        with suppress(Unavailable):  # a refusal created nothing, but this outcome is unknown
+        # A cancellation that overtook the creation would find nothing to cancel. If the creation
+        # was refused there is no session, but if it was Unavailable there may be one.
+        with suppress(Unavailable):
             if self._creating:
                 await self._creating
         session = self.request.session
@@ -115,6 +126,7 @@ class SessionReader:
 
 
 async def retry(call: Callable[[], Awaitable[T]], timeout_s: float) -> T:
+    """Repeat a call while it fails transiently. Overload is passed on, for the client to retry."""
     deadline, pauses = now() + timeout_s, backoff()
     while True:
         try:

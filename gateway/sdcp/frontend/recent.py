@@ -1,4 +1,4 @@
-"""The last answers that this front end started, for each key."""
+"""The last answers that this front end started, for each key. The live page lists them."""
 
 from collections import defaultdict, deque
 from hashlib import sha256
@@ -29,7 +29,7 @@ class RecentAnswers:
         ]
 
     def answer_id(self, name: str, caller: bytes) -> str:
-        """Takes a name from the listing, or an id."""
+        """The id behind a name from the listing. Any other name is taken to be an id."""
         ids = (answer_id for answer_id, *_ in self._started[caller])
         return next((answer_id for answer_id in ids if _name(answer_id, caller) == name), name)
 

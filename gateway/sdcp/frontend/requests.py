@@ -1,18 +1,20 @@
-"""The request responses of the OpenAI API, as far as we implement them."""
+"""The request bodies of the OpenAI API, as far as we implement them."""
 
 from collections.abc import Mapping
 from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
-from pydantic_core import from_json
 
 from sdcp.errors import first_fault
-from sdcp.frontend.api_errors import ApiError
+from sdcp.frontend.api_errors import ApiError, excerpt
+from sdcp.frontend.json_body import parse_object
 from sdcp.protocol.messages import MAX_ALTERNATIVES, ContractSampling, Options, Sampling
 
+MAX_MESSAGES = 32768
 MAX_STOP_STRINGS = 16
 MAX_STOP_LENGTH = 256
 
+# These fields only label a request, so any value is ignored.
 _LABELS = ("user", "metadata", "safety_identifier", "prompt_cache_key", "service_tier")
 
 Alternatives = Annotated[int, Field(ge=0, le=MAX_ALTERNATIVES)]
@@ -20,14 +22,17 @@ Prompt = str | list[int]
 
 
 class Body(BaseModel):
+    """A JSON object in a request. A field that we do not implement is refused, never ignored."""
+
     model_config = ConfigDict(strict=True, extra="forbid", allow_inf_nan=False)
 
     no_op_values: ClassVar[Mapping[str, tuple[Any, ...]]] = {}
-    """Fields that we do not implement, with the values under which that changes nothing."""
+    """The exceptions: for each such field, the values that ask for nothing."""
 
     @model_validator(mode="before")
     @classmethod
     def _drop_what_changes_nothing(cls, data: Any) -> Any:
+        # Because this runs for each message, a long validation also hands over the GIL regularly.
         if not isinstance(data, dict):
             return data
         return {
@@ -38,18 +43,13 @@ class Body(BaseModel):
 
     @classmethod
     def parse(cls, body: bytes) -> Self:
-        try:
-            fields = from_json(body.removeprefix(b"\xef\xbb\xbf"))
-        except ValueError as error:
-            raise ApiError(400, f"The body is not valid JSON: {error}") from error
-        if not isinstance(fields, dict):
-            raise ApiError(400, "The body must be a JSON object.")
+        fields = parse_object(body)
         try:
             return cls.model_validate(fields)
         except ValidationError as error:
             for fault in error.errors(include_input=False, include_url=False):
                 if fault["type"] == "extra_forbidden":
-                    place = ".".join(map(str, fault["loc"]))
+                    place = excerpt(".".join(map(str, fault["loc"])))
                     message = f"{place} is not supported."
                     raise ApiError(400, message, place, "unsupported_parameter") from error
             place, reason = first_fault(error)
@@ -76,7 +76,7 @@ class SamplingFields(Body):
     top_k: Annotated[int, Field(ge=-1, lt=2**31)] | None = None
 
     def applied_to(self, sampling: Sampling) -> Sampling:
-        """`sampling`, with the members that were given here."""
+        """A copy of `sampling` in which the fields that the client set replace its own."""
         given = {
             "temperature_milli": self.temperature and round(1000 * self.temperature),
             "top_p_milli": self.top_p and round(1000 * self.top_p),
@@ -87,6 +87,8 @@ class SamplingFields(Body):
 
 
 class Generation(SamplingFields):
+    """The fields that chat and completion requests share."""
+
     no_op_values = {
         "best_of": (1,),
         "echo": (False,),
@@ -112,7 +114,7 @@ class Generation(SamplingFields):
     n: Annotated[int, Field(ge=1)] = 1
     seed: Annotated[int, Field(ge=-(2**63), lt=2**64)] | None = None
     stop: list[Annotated[str, Field(min_length=1, max_length=MAX_STOP_LENGTH)]] = Field(
-        default=[], max_length=MAX_STOP_STRINGS
+        default=[], max_length=MAX_STOP_STRINGS, fail_fast=True
     )
     ignore_eos: bool = False
     cache_salt: str = ""
@@ -154,10 +156,19 @@ class ChatMessage(Body):
 
 
 class ChatRequest(Generation):
+    default_token_limit: ClassVar[int | None] = None
+
     messages: Annotated[list[ChatMessage], Field(min_length=1, fail_fast=True)]
     max_completion_tokens: Annotated[int, Field(ge=1)] | None = None
     logprobs: bool = False
     top_logprobs: Alternatives = 0
+
+    @field_validator("messages", mode="before")
+    @classmethod
+    def _count_before_validating(cls, messages: Any) -> Any:
+        if isinstance(messages, list) and len(messages) > MAX_MESSAGES:
+            raise ValueError(f"there are {len(messages)}, and the limit is {MAX_MESSAGES}")
+        return messages
 
     def choices(self) -> int:
         return self.n
@@ -173,6 +184,8 @@ class ChatRequest(Generation):
 
 
 class CompletionRequest(Generation):
+    default_token_limit: ClassVar[int | None] = 16  # OpenAI's default for this route
+
     prompt: list[Prompt]
     logprobs: Alternatives | None = None
 
@@ -193,7 +206,7 @@ class CompletionRequest(Generation):
         return self.n * len(self.prompt)
 
     def token_limit(self) -> int | None:
-        return self.max_tokens or 16  # OpenAI's default for this route
+        return self.max_tokens
 
     def options(self) -> Options:
         return Options(logprobs=self.logprobs, background=self.sdcp.background)

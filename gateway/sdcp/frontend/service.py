@@ -1,4 +1,8 @@
-"""Starts the answer to a request, and finds one again by its id."""
+"""Starts the answer to a request, and finds one again by its id.
+
+A front end stores nothing. An answer's id is that of its first session, and the rest of what is
+needed to render it is stored with that session, so any front end can serve any answer.
+"""
 
 import asyncio
 import hmac
@@ -12,15 +16,17 @@ from sdcp.frontend.answer import Answer
 from sdcp.frontend.api_errors import ApiError
 from sdcp.frontend.contracts import default_contract
 from sdcp.frontend.metadata import AnswerMetadata, id_prefix
+from sdcp.frontend.pacing import Workers
+from sdcp.frontend.prompts import tokenize
 from sdcp.frontend.reader import SessionReader, retry
 from sdcp.frontend.recent import RecentAnswers
-from sdcp.frontend.requests import ChatRequest, CompletionRequest, Prompt
+from sdcp.frontend.requests import ChatRequest, CompletionRequest
 from sdcp.frontend.stopwatch import Stopwatch
+from sdcp.frontend.target import Target, TargetTracker, max_new_tokens
 from sdcp.frontend.vocabulary import Vocabulary
 from sdcp.protocol import codec
 from sdcp.protocol.extensions import SessionRequest
 from sdcp.protocol.identity import SESSION_ID_BYTES, parse_session_id
-from sdcp.protocol.messages import StatusRole
 from sdcp.protocol.problems import NotFound
 from sdcp.roles.node import Node, now
 from sdcp.roles.rpc.peers import Routers
@@ -34,46 +40,51 @@ class AnswerService:
         node: Node,
         model: str,
         vocabulary: Vocabulary,
-        tokenizer: bytes,
+        target: TargetTracker,
         share_across_keys: bool,
     ) -> None:
         self.model = model
         self.vocabulary = vocabulary
         self.routers = Routers(node.transport, node.routers, node.timing.call_timeout_s)
-        self.target: tuple[bytes, int] | None = None  # the model's digest and context
+        self.target = target
+        self.workers = Workers()
         self.recent = RecentAnswers(node.timing.retention_s)
         self._node = node
         self._share_across_keys = share_across_keys
-        self._tokenizer = tokenizer
 
-    async def find_target(self) -> None:
-        verifiers = [
-            (status.model, status.context)
-            for status in await self.routers.instances()
-            if status.role == StatusRole.VERIFIER and status.tokenizer == self._tokenizer
-            if status.model and status.context
-        ]
-        # The model in use stays while any verifier has it, and through a gap with none at all.
-        current = [found for found in verifiers if self.target and found[0] == self.target[0]]
-        self.target = max(current or verifiers, default=self.target)
-
-    def known_target(self) -> tuple[bytes, int]:
-        if self.target is None:
-            raise ApiError(503, "No verifier with this model's tokenizer has come up yet.")
-        return self.target
+    async def refresh_target(self) -> Target | None:
+        """Ask a router which verifiers are up. The result is None if none of them is ours."""
+        return self.target.observe(await self.routers.instances())
 
     def check_model(self, name: str | None) -> None:
         if name not in (None, self.model):
             message = f"This server has one model, {self.model}."
             raise ApiError(404, message, "model", "model_not_found")
 
-    async def start(self, request: Request, caller: bytes) -> Answer:
+    async def start(self, kind: type[Request], body: bytes, caller: bytes) -> tuple[Answer, bool]:
+        """Create the sessions that a body asks for. Also says whether it asks for a stream."""
         asked_at = now()
+        prepare = partial(self._prepare, kind, caller)
+        metadata, sessions, stream = await self.workers.run(prepare, body)
+        answer = self._answer(metadata, sessions)
+        await answer.create()
+        self.recent.note(metadata, caller)
+        metrics.prompt_tokens.inc(answer.prompt_tokens)
+        for choice in answer.choices:
+            choice.stopwatch = Stopwatch(asked_at)
+        return answer, stream
+
+    def _prepare(
+        self, kind: type[Request], caller: bytes, body: bytes
+    ) -> tuple[AnswerMetadata, list[SessionRequest], bool]:
+        """All the work that grows with the body. It runs on a worker thread."""
+        request = kind.parse(body)
         self.check_model(request.model)
         if (choices := request.choices()) > (limit := self._node.limits.choices):
             message = f"The request asks for {choices} choices, and the limit is {limit}."
             raise ApiError(400, message, "n")
-        prompts = await asyncio.to_thread(self._prompts, request)
+        target = self.target.require()
+        prompts = tokenize(request, self.vocabulary, max(target.contexts))
         first_session = self._node.rng.randbytes(SESSION_ID_BYTES)
         metadata = AnswerMetadata(
             first_session=first_session,
@@ -89,21 +100,17 @@ class AnswerService:
             token_ids=request.sdcp.token_ids,
             origins=request.sdcp.origins,
         )
-        shared = scope(ANYONE if self._share_across_keys else caller, request.cache_salt)
+        cache_scope = scope(ANYONE if self._share_across_keys else caller, request.cache_salt)
         sessions = [
-            self._session(request, shared, session, prompts[index // request.n], index % request.n)
-            for index, session in enumerate(metadata.sessions())
+            self._session(
+                request, target, cache_scope, session, prompts[i // request.n], i % request.n
+            )
+            for i, session in enumerate(metadata.sessions())
         ]
         if len(sessions) > 1:
             sessions = [session.model_copy(update={"group": first_session}) for session in sessions]
         sessions[0] = sessions[0].model_copy(update={"memo": codec.encode(metadata)})
-        answer = self._answer(metadata, sessions)
-        await answer.create()
-        self.recent.note(metadata, caller)
-        metrics.prompt_tokens.inc(answer.prompt_tokens)
-        for choice in answer.choices:
-            choice.stopwatch = Stopwatch(asked_at)
-        return answer
+        return metadata, sessions, request.stream
 
     async def find(self, answer_id: str, chat: bool, caller: bytes) -> Answer:
         with suppress(NotFound):
@@ -120,9 +127,8 @@ class AnswerService:
         """An answer's metadata and first session. Raises NotFound unless it is the caller's."""
         first = await self._recall(_first_session(answer_id, chat))
         metadata = codec.decode(AnswerMetadata, first.memo) if first.memo else None
-        if not (
-            metadata and metadata.id == answer_id and first.contract.tokenizer == self._tokenizer
-        ):
+        is_readable = first.contract.tokenizer == self.target.tokenizer
+        if not (metadata and metadata.id == answer_id and is_readable):
             raise NotFound("the session is not an answer's first")
         if not hmac.compare_digest(metadata.owner, ownership(caller, first.session)):
             raise NotFound("the answer has another owner")
@@ -133,34 +139,9 @@ class AnswerService:
 
     def _answer(self, metadata: AnswerMetadata, sessions: list[SessionRequest]) -> Answer:
         readers = [SessionReader(self._node, self.routers, session) for session in sessions]
-        words = self.vocabulary
-        return Answer(
-            metadata, readers, words.reply_bytes if metadata.chat else words.continuation_bytes
-        )
-
-    def _prompts(self, request: Request) -> list[list[int]]:
-        if isinstance(request, CompletionRequest):
-            return list(map(self._tokens, request.prompt))
-        a_token = self.vocabulary.longest_token  # which even an empty message takes
-        characters = sum(max(len(message.content), a_token) for message in request.messages)
-        self._check_characters(characters, "messages")
-        return [self.vocabulary.encode_chat([m.for_template() for m in request.messages])]
-
-    def _tokens(self, prompt: Prompt) -> list[int]:
-        if not prompt:
-            raise ApiError(400, "The prompt is empty.", "prompt")
-        if isinstance(prompt, str):
-            self._check_characters(len(prompt), "prompt")
-            return self.vocabulary.encode(prompt)
-        if min(prompt) < 0 or max(prompt) >= self.vocabulary.size:
-            raise ApiError(400, f"Token ids run from 0 to {self.vocabulary.size - 1}.", "prompt")
-        return prompt
-
-    def _check_characters(self, count: int, place: str) -> None:
-        """Tokenizing megabytes would take seconds."""
-        _, context = self.known_target()
-        if (fewest := count // self.vocabulary.longest_token) >= context:
-            raise _too_long(f"at least {fewest}", context, place)
+        vocabulary = self.vocabulary
+        token_bytes = vocabulary.reply_bytes if metadata.chat else vocabulary.continuation_bytes
+        return Answer(metadata, readers, token_bytes)
 
     def _stop_tokens(self, request: Request) -> list[int]:
         """A special token has no text, so one that is named in `stop` must stop by its id."""
@@ -169,20 +150,24 @@ class AnswerService:
         return sorted(named.union(() if request.ignore_eos else self.vocabulary.stop_tokens))
 
     def _session(
-        self, request: Request, shared: bytes, session: bytes, prompt: list[int], sample: int
+        self,
+        request: Request,
+        target: Target,
+        cache_scope: bytes,
+        session: bytes,
+        prompt: list[int],
+        sample: int,
     ) -> SessionRequest:
-        target, context = self.known_target()
-        if (room := context - len(prompt)) < 1:
-            place = "messages" if isinstance(request, ChatRequest) else "prompt"
-            raise _too_long(str(len(prompt)), context, place)
         contract = default_contract(
-            target,
-            self._tokenizer,
-            max_new=min(request.token_limit() or room, room),
+            target.digest,
+            self.target.tokenizer,
+            max_new=max_new_tokens(
+                target.contexts, len(prompt), request.token_limit(), request.default_token_limit
+            ),
             stop=self._stop_tokens(request),
             sampling=request.sampling(sample),
             speculate=request.sdcp.speculate,
-            scope=shared,
+            scope=cache_scope,
         )
         return SessionRequest(
             session=session,
@@ -194,19 +179,12 @@ class AnswerService:
 
 
 def no_such_answer(node: Node) -> ApiError:
-    """Another's answer is refused in the same words as one that does not exist."""
+    """Another key's answer is refused in the same words as one that does not exist."""
     message = (
         "There is no such answer for this API key. "
         f"One is kept for {node.timing.retention_s:g} seconds after it ends."
     )
     return ApiError(404, message, code="answer_not_found")
-
-
-def _too_long(tokens: str, context: int, place: str) -> ApiError:
-    message = (
-        f"The prompt has {tokens} tokens, and the context holds {context}, the answer included."
-    )
-    return ApiError(400, message, place, "context_length_exceeded")
 
 
 def _first_session(answer_id: str, chat: bool) -> bytes:

@@ -9,10 +9,14 @@ from tokenizers import Tokenizer
 from transformers import PreTrainedTokenizerFast  # unlike AutoTokenizer, this imports no torch
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
-from sdcp.frontend.api_errors import ApiError
+from sdcp.frontend.api_errors import ApiError, excerpt
 
 _CHARACTERS: dict[int, str] = bytes_to_unicode()  # type: ignore[no-untyped-call]
 _BYTE_OF = {character: byte for byte, character in _CHARACTERS.items()}
+
+_CHUNK_CHARACTERS = 4096
+# Cutting a text changes the tokens next to the cut. This allows for far more than it ever does.
+_CUT_MARGIN_TOKENS = 256
 
 
 class Vocabulary:
@@ -25,7 +29,7 @@ class Vocabulary:
         self.has_chat_template = bool(self._tokenizer.chat_template)
         self._added = self.backend.get_added_tokens_decoder()
         self.special = {t.content: token for token, t in self._added.items() if t.special}
-        self.longest_token = max(map(len, self.backend.get_vocab()))
+        self._longest_token = max(map(len, self.backend.get_vocab()))
         decoder = self.backend.decoder
         self._is_byte_level = bool(decoder and decoder.decode(["\u0120"]) == " ")
         self._drops_first_space = bool(decoder and decoder.decode(["\u2581a"]) == "a")
@@ -36,7 +40,7 @@ class Vocabulary:
         self.stop_tokens = sorted({token for token in declared if token is not None})
 
     def bytes_of(self, token: int) -> bytes:
-        """The tokenizer's own decoding cannot give these, where a token is part of a character."""
+        """A token's raw bytes. The tokenizer's `decode` loses them if they are half a character."""
         piece: str = self.backend.id_to_token(token) or ""
         if token in self._added:
             return piece.encode()
@@ -47,27 +51,49 @@ class Vocabulary:
         return piece.replace("\u2581", " ").encode()
 
     def continuation_bytes(self, token: int, first: bool) -> bytes:
+        """What a token adds to a text that continues a prompt. A special token adds nothing."""
         special = token in self._added and self._added[token].special
         return b"" if special else self.bytes_of(token)
 
     def reply_bytes(self, token: int, first: bool) -> bytes:
-        """SentencePiece starts every text with a space that is no part of it."""
+        """The same for a chat reply, less the space that SentencePiece starts a text with."""
         raw = self.continuation_bytes(token, first)
         return raw.removeprefix(b" ") if first and self._drops_first_space else raw
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
-        # Unlike `encode`, this lets go of the GIL, so a huge prompt stalls no other stream.
+        # Unlike the tokenizer's `encode`, this releases the GIL while it works.
         (encoding,) = self.backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)
         return encoding.ids
 
-    def encode_chat(self, messages: list[dict[str, str]]) -> list[int]:
+    def tokens_at_least(self, text: str, enough: int) -> int:
+        """A lower bound on the text's tokens, found with work in proportion to `enough`.
+
+        The tokenizer needs over a hundred bytes of memory for each token, so a text that may be
+        far too long is counted in chunks first. Their sum is only an estimate, since each cut can
+        add tokens. Once it passes `enough`, the prefix read so far is tokenized in one piece, which
+        leaves a single cut to allow for. The result is 0 if the text may have fewer than `enough`.
+        """
+        estimate, threshold = 0, enough + 2 * _CUT_MARGIN_TOKENS
+        if len(text) <= threshold:
+            return 0
+        for end in range(_CHUNK_CHARACTERS, len(text), _CHUNK_CHARACTERS):
+            estimate += len(self.encode(text[end - _CHUNK_CHARACTERS : end], False))
+            if estimate >= threshold:
+                # Some added tokens swallow all whitespace before them, so keep what follows it.
+                prefix = text[:end] + text[end:].lstrip()[: self._longest_token]
+                if (bound := len(self.encode(prefix, False)) - _CUT_MARGIN_TOKENS) >= enough:
+                    return bound
+                threshold *= 2
+        return 0
+
+    def render_chat(self, messages: list[dict[str, str]]) -> str:
         if not self.has_chat_template:
             raise ApiError(400, "This model has no chat template: use /v1/completions.", "model")
         try:
-            text = self._tokenizer.apply_chat_template(
+            text: str = self._tokenizer.apply_chat_template(
                 messages, add_generation_prompt=True, tokenize=False
             )
         except TemplateError as error:
-            raise ApiError(400, f"The chat template refused: {error}", "messages") from error
-        # The template writes whatever start token the model wants.
-        return self.encode(text, add_special_tokens=False)
+            reason = excerpt(str(error), 200)  # A template may quote a message.
+            raise ApiError(400, f"The chat template refused: {reason}", "messages") from error
+        return text

@@ -73,7 +73,7 @@ async def check_api(report: Report, console: Console, instance: Instance) -> Non
     except aiohttp.ClientResponseError as error:
         raise UserError(
             f"{instance.uri}/health answers {error.status}. A front end needs a router, and a "
-            "verifier whose tokenizer is that of its api.model."
+            "verifier with the tokenizer and weights that it names. That page says what is missing."
         ) from error
     except (aiohttp.ClientError, TimeoutError) as error:
         raise UserError(

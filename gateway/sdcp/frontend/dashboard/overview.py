@@ -1,6 +1,8 @@
-"""The whole cluster, as its routers and verifiers tell it.
+"""The live page's view of the whole cluster.
 
-It is sampled only when someone asks, and all who ask share one sample a second.
+Routers list the instances, and each verifier reports running totals of its work. The difference
+between two samples of those totals is one point of the history. The cluster is sampled only when
+someone asks, and at most once a second however many ask.
 """
 
 import asyncio
@@ -80,7 +82,7 @@ class Overview:
         }
 
     async def _list_instances(self) -> None:
-        """With no router to ask, the last list stands."""
+        """Merge the routers' lists. If no router answers, the instances that we know are kept."""
 
         async def ask(uri: str) -> list[Status] | None:
             with suppress(Problem):
@@ -110,7 +112,7 @@ class Overview:
         try:
             activity = await client.activity()
         except Problem as problem:
-            if problem.transient:  # any other is from a verifier that lacks the resource
+            if problem.transient:  # Any other problem means that it has no such resource.
                 verifier.state = "silent"
             return
         before, verifier.activity, verifier.state = verifier.activity, activity, "up"
@@ -131,7 +133,7 @@ class Overview:
         } | {name: interval.totals[name] for name in counts}
 
     def _payoff(self) -> Json:
-        """Of the last stretch in which anything was decoded."""
+        """Whether speculation paid in the `JUDGED_S` seconds up to the last decoded token."""
         busy = [interval for interval in self._history if interval.totals["tokens"]]
         last = busy[-1].end if busy else self._sampled_at
         recent = [interval for interval in busy if interval.end > last - JUDGED_S]

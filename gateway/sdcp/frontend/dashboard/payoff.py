@@ -9,7 +9,10 @@ _LOW_ACCEPTANCE = 0.5
 
 
 def judge(totals: Counter[str], alone: Counter[str]) -> dict[str, Any]:
-    """`state` is pays, may_pay, loses, off or idle. Loses and off come with a `reason`."""
+    """The result's `state` is pays, may_pay, loses, off or idle. Loses and off have a `reason`.
+
+    `alone` counts the tokens that the target decoded without a draft, by the reason for that.
+    """
     drafted = totals["tokens"] - alone.total()
     # Neither a first token nor a request for no speculation is a sign that it does not pay.
     forced = Counter({**alone, Alone.FIRST_TOKEN: 0, Alone.NOT_REQUESTED: 0})

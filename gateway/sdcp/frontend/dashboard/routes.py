@@ -32,7 +32,7 @@ _POLICY = [
     "base-uri 'none'",
     "form-action 'none'",
     "frame-ancestors 'none'",
-    "require-trusted-types-for 'script'",  # and with no policy, no text can become markup
+    "require-trusted-types-for 'script'",  # With the next, no text can become markup.
     "trusted-types 'none'",
 ]
 _HEADERS = {
@@ -88,7 +88,7 @@ class Dashboard:
 
 
 async def _to_the_page(_: web.Request) -> web.Response:
-    # Relative, as are all of the page's addresses, so that a proxy may add a prefix.
+    # All of the page's addresses are relative, so that a proxy may add a prefix.
     return web.Response(status=308, headers={"Location": f"..{PAGE}"})
 
 

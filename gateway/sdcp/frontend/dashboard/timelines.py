@@ -1,4 +1,4 @@
-"""An answer's rounds, for the key that made it."""
+"""The rounds of an answer, for the live page's timeline. Only its owner may read them."""
 
 from collections import OrderedDict
 from contextlib import suppress
@@ -20,11 +20,11 @@ class Timelines:
     def __init__(self, node: Node, service: AnswerService) -> None:
         self._node = node
         self._service = service
-        # So that following a session asks no router for as long as it advances.
+        # Locations are remembered, so that no router is asked while a session advances.
         self._followed: OrderedDict[tuple[bytes, str, int], tuple[Location, int]] = OrderedDict()
 
     async def read(self, caller: bytes, name: str, choice: int, start: int) -> dict[str, Any]:
-        """`state` is "unreachable" between one verifier and the next."""
+        """The rounds from `start` on. During a failover, `state` is "unreachable"."""
         key = (caller, name, choice)
         followed = self._followed.pop(key, None)
         try:
@@ -39,7 +39,8 @@ class Timelines:
         verifier = VerifierClient(self._node.transport, location.verifier, timeout_s)
         with suppress(Problem):
             found = await verifier.rounds(location.session, start)
-            if found.rounds:  # a verifier that is cut off has none, and may have been replaced
+            # A verifier with no new rounds may have been replaced, so its location is dropped.
+            if found.rounds:
                 self._followed[key] = location, choices
                 if len(self._followed) > _MAX_FOLLOWED:
                     self._followed.popitem(last=False)

@@ -1,0 +1,20 @@
+"""Works out which weights a front end's settings name."""
+
+from contextlib import suppress
+
+from sdcp.cluster.config import Api
+from sdcp.cluster.repository import MANIFEST, TOKENIZER, Manifest
+from sdcp_models.interface.checkpoint import Checkpoint, CheckpointError
+
+
+def named_digest(api: Api, checkpoint: Checkpoint) -> bytes | None:
+    """The model digest, or None if `api.model` gives a tokenizer and says nothing of weights."""
+    if api.model_digest:
+        return bytes.fromhex(api.model_digest)
+    folder = checkpoint.folder
+    if folder.match(TOKENIZER) and (folder.parents[2] / MANIFEST).is_file():
+        return bytes.fromhex(Manifest.read(folder.parents[2]).models["target"].model)
+    with suppress(CheckpointError):  # A damaged index names no weights.
+        if not checkpoint.missing_files(weights=True):
+            return bytes.fromhex(checkpoint.weights_digest())
+    return None

@@ -1,0 +1,48 @@
+"""Keeps one large request from holding up the others.
+
+One event loop serves every stream, so whatever runs on it without a break pauses them all. A
+thread is only half a cure: Python code hands the GIL over every few milliseconds, but one call into
+C or Rust, such as `json.loads` or a pydantic validation, may keep it until it returns. So:
+
+- A request is parsed, validated and tokenized on a thread of `Workers`, in calls that are short
+  (see json_body.py) or that release the GIL (see vocabulary.py).
+- What must run on the loop is cut into slices of a millisecond or so. The choices of one answer
+  take `Turns`, and a reply is serialized as it is sent (see responses.py).
+"""
+
+import asyncio
+from collections import defaultdict
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import TypeVar
+
+T = TypeVar("T")
+
+_SMALL_BODY_BYTES = 16 << 10
+
+
+class Workers:
+    """One thread for each size class of body: under 16 KiB, under 64 KiB, and so on by fours.
+
+    A request therefore queues only behind others of about its own size, and however many large
+    bodies arrive, only one of each class is expanded in memory at a time.
+    """
+
+    def __init__(self) -> None:
+        self._threads: dict[int, ThreadPoolExecutor] = defaultdict(lambda: ThreadPoolExecutor(1))
+
+    async def run(self, work: Callable[[bytes], T], body: bytes) -> T:
+        size_class = ((len(body) // _SMALL_BODY_BYTES).bit_length() + 1) // 2
+        loop = asyncio.get_running_loop()
+        return await loop.run_in_executor(self._threads[size_class], work, body)
+
+
+class Turns:
+    """Lets at most one of the tasks that share it go on in each iteration of the event loop."""
+
+    def __init__(self) -> None:
+        self._lock = asyncio.Lock()
+
+    async def wait(self) -> None:
+        async with self._lock:
+            await asyncio.sleep(0)

@@ -1,0 +1,85 @@
+"""Which weights this front end answers from, and how long an answer their verifiers can hold.
+
+A session's contract names the target by the digest of its weights, and routers give the session
+only to a verifier with that digest. The tokenizer cannot stand in for the digest, because all the
+fine-tunes of one base model share it.
+
+A front end whose settings name no digest adopts the one that the verifiers with its tokenizer
+report, and keeps it until it is restarted. It takes no new request while they report several.
+"""
+
+import logging
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+from sdcp.frontend.api_errors import ApiError
+from sdcp.protocol.messages import Status, StatusRole
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True, slots=True)
+class Target:
+    digest: bytes
+    contexts: Sequence[int]
+    """For each verifier, the most tokens that one session can hold, the prompt included."""
+
+
+class TargetTracker:
+    def __init__(self, tokenizer: bytes, digest: bytes | None) -> None:
+        self.tokenizer = tokenizer
+        self._digest = digest
+        self._is_named = digest is not None
+        # The target, or the reason why there is none. It is one attribute because threads read it.
+        self._state: Target | str = "No verifier with this model's tokenizer has come up yet."
+
+    @property
+    def ready(self) -> bool:
+        return isinstance(self._state, Target)
+
+    def require(self) -> Target:
+        if isinstance(state := self._state, str):
+            raise ApiError(503, state)
+        return state
+
+    def observe(self, statuses: Iterable[Status]) -> Target | None:
+        """Take in a router's list of live instances, and return the target if it is among them."""
+        contexts: dict[bytes, list[int]] = {}
+        for status in statuses:
+            is_ours = status.role == StatusRole.VERIFIER and status.tokenizer == self.tokenizer
+            if is_ours and status.model and status.context:
+                contexts.setdefault(status.model, []).append(status.context)
+        if not contexts:
+            return None  # The last target stands, so that a request can wait out a restart.
+        state = self._choose(contexts)
+        if isinstance(state, str) and state != self._state:
+            log.warning("%s", state)
+        self._state = state
+        return state if isinstance(state, Target) else None
+
+    def _choose(self, contexts: dict[bytes, list[int]]) -> Target | str:
+        found = ", ".join(sorted(digest.hex()[:12] for digest in contexts))
+        if len(contexts) > 1 and not self._is_named:
+            return f"Set api.model_digest: the verifiers have different weights ({found})."
+        self._digest = self._digest or next(iter(contexts))
+        if self._digest not in contexts:
+            return (
+                f"No verifier has this front end's weights, {self._digest.hex()[:12]}. To serve "
+                f"those that are up ({found}), restart it with their api.model_digest."
+            )
+        return Target(self._digest, contexts[self._digest])
+
+
+def max_new_tokens(
+    contexts: Sequence[int], prompt_tokens: int, asked: int | None, default: int | None
+) -> int:
+    """An answer's token limit. At least one of the contexts must be longer than the prompt.
+
+    A session can fail over only to a verifier that holds its prompt and its whole limit. So where
+    the client sets no limit, we take one that suits every verifier that has room for the prompt.
+    A client's own limit is cut only when no verifier could meet it.
+    """
+    rooms = [context - prompt_tokens for context in contexts if context > prompt_tokens]
+    if asked:
+        return min(asked, max(rooms))
+    return min([*rooms, default] if default else rooms)

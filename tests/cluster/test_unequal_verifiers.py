@@ -1,0 +1,76 @@
+"""Verifiers that differ: first in how many tokens they hold, and then in their weights."""
+
+import json
+import shutil
+from contextlib import AsyncExitStack
+from signal import SIGKILL
+
+from sdcp.cli.sessions import session_id
+from sdcp.cluster.plan import triton_repository
+from tests import tiny_models
+from tests.cluster.harness import Cluster, Refused, eventually
+
+# Long enough that an answer is still under way when its verifier is killed.
+LARGER, SMALLER = 640, 600
+PROMPT = [3, 1, 4]
+
+
+def with_context(model, folder, context):
+    file = shutil.copytree(model, folder) / "config.json"
+    file.write_text(json.dumps(json.loads(file.read_text()) | {"max_position_embeddings": context}))
+    return folder
+
+
+async def swap_second_verifiers_model(cluster, old, new):
+    config = triton_repository(cluster.home, "triton-target-2") / "target/config.pbtxt"
+    config.write_text(config.read_text().replace(str(old), str(new)))
+    await cluster.restart("triton-target-2", "verifier-2")
+
+
+async def check_a_chat_without_a_limit_fails_over_to_the_smaller(cluster):
+    body = {"messages": [{"role": "user", "content": "Hi"}], "ignore_eos": True, "stream": True}
+    body |= {"stream_options": {"include_usage": True}, "sdcp": {"speculate": False}}
+    async with cluster.post("/v1/completions", {"prompt": [1] * SMALLER, "max_tokens": 2}):
+        pass  # What fits only the larger is still served.
+    async with AsyncExitStack() as chats:
+        while True:  # A chat that goes to the smaller stays open, so the next goes to the larger.
+            response = await chats.enter_async_context(cluster.post("/v1/chat/completions", body))
+            session = session_id(response.headers["X-Request-Id"])
+            if (await cluster.locate(session)).verifier == cluster.member("verifier-1").uri:
+                break
+        cluster.signal("verifier-1", SIGKILL)
+        *_, last = [line async for line in response.content if line.startswith(b"data: {")]
+    assert json.loads(last.removeprefix(b"data:"))["usage"]["total_tokens"] == SMALLER
+    assert (await cluster.locate(session)).epoch > 1
+
+
+async def check_each_front_end_answers_from_its_own_weights(cluster, fine_tune, unnamed_url):
+    async def check_answers_from(model, url):
+        body = {"prompt": PROMPT, "max_tokens": 40, "temperature": 0, "sdcp": {"token_ids": True}}
+        async with cluster.post("/v1/completions", body, url) as response:
+            (choice,) = (await response.json())["choices"]
+        tiny_models.assert_greedy(model, PROMPT, choice["token_ids"])
+
+    async def unnamed_refuses():
+        try:
+            await check_answers_from(cluster.target, unnamed_url)
+        except Refused as refusal:
+            return refusal.status == 503 and "Set api.model_digest" in str(refusal)
+
+    await eventually(unnamed_refuses)
+    await check_answers_from(cluster.target, cluster.api)
+    async with cluster.another_front_end(SDCP_API__MODEL=str(fine_tune)) as (url, _):
+        await check_answers_from(fine_tune, url)
+
+
+async def test_verifiers_that_differ(tmp_path, llama):
+    larger = with_context(llama[0], tmp_path / "larger", LARGER)
+    smaller = with_context(llama[0], tmp_path / "smaller", SMALLER)
+    no_weights = shutil.ignore_patterns("*.safetensors")
+    tokenizer = shutil.copytree(larger, tmp_path / "tokenizer", ignore=no_weights)
+    with Cluster(tmp_path, larger, ["lookup"], verifiers=2, drafters=0) as cluster:
+        await swap_second_verifiers_model(cluster, larger, smaller)
+        async with cluster.another_front_end(SDCP_API__MODEL=str(tokenizer)) as (unnamed_url, _):
+            await check_a_chat_without_a_limit_fails_over_to_the_smaller(cluster)
+            await swap_second_verifiers_model(cluster, smaller, llama[1])
+            await check_each_front_end_answers_from_its_own_weights(cluster, llama[1], unnamed_url)
