@@ -174,7 +174,9 @@ def test_tritons_trial_run_of_its_stub_is_not_taken_for_the_model():
         assert [found.pid for found in triton_server.model_processes(os.getpid())] == [model.pid]
 
 
-async def test_ctrl_c_and_down_leave_no_process_and_the_next_start_resumes(stopped):
+async def test_ctrl_c_and_down_leave_no_process_and_the_next_start_resumes(stopped, tmp_path):
+    stopped.target = str(tiny_models.build(tmp_path / "target", context=4096))
+    stopped.environment["SDCP_LOCAL__TARGET"] = stopped.target
     command, sessions = stopped.command("up", "--config", stopped.config_file), []
     with one_start_at_a_time():
         up = await asyncio.create_subprocess_exec(
@@ -193,7 +195,10 @@ async def test_ctrl_c_and_down_leave_no_process_and_the_next_start_resumes(stopp
         await stopped.stream([1, 2], 500, interrupt)  # with no drafter at all
     assert (await up.wait(), processes_in(stopped.home)) == (0, [])
 
+    stopped.environment["SDCP_LOCAL__TARGET_KV_MB"] = "1"  # a pool of 2,048 tokens
     with stopped:
+        async with aiohttp.request("GET", f"{stopped.api}/v1/models") as response:
+            assert (await response.json())["data"][0]["max_model_len"] == 2048
         await eventually(finished)
         shown = stopped.sdcp_json("sessions", "show", to_base64url(sessions[0]))
         stopped.processes()[0].kill()

@@ -9,10 +9,11 @@ from random import Random
 
 from sdcp.frontend.contracts import default_contract
 from sdcp.frontend.reader import SessionReader
+from sdcp.ports import NoAnswer
 from sdcp.protocol.extensions import SessionRequest
 from sdcp.protocol.messages import Action, ContractSampling, Options, Sampling
-from sdcp.protocol.problems import Problem
-from tests.simulation.models import TARGET, TOKENIZER, VOCAB
+from sdcp.protocol.problems import BadContract, Problem
+from tests.simulation.models import TARGET, TOKENIZER, VOCAB, ToyServer
 from tests.simulation.referee import require
 from tests.simulation.world import LIMITS, World
 
@@ -21,6 +22,7 @@ log = logging.getLogger("sdcp.simulation")
 FAULTS_END_S = 7
 FINISH_WITHIN_S = 30
 TIDY_WITHIN_S = 80
+SMALL_CONTEXT = 48  # too small for about a third of the sessions
 TIDINESS_CHECKED_EVERY = 10  # seeds: waiting out the retention triples a run's cost
 
 
@@ -62,6 +64,8 @@ def simulate(seed, verbose=False):
         limits=limits,
         caches=rng.randint(1, 2),
     )
+    for machine in world.verifiers[1:]:
+        machine.server = ToyServer(world.loop, context=rng.choice([SMALL_CONTEXT, 256]))
     for machine in world.verifiers + world.drafters:
         machine.server.pool_tokens = rng.choice([150, 10_000, 10_000])
     try:
@@ -168,7 +172,9 @@ async def _client(world, number):
                 if hang_up_after and len(received) >= hang_up_after:
                     return
     except Problem as problem:
-        require(not accepted and problem.transient, f"an answer failed: {problem!r}")
+        length = len(request.prompt) + request.contract.max_new
+        too_long = isinstance(problem, BadContract) and length > SMALL_CONTEXT
+        require(not accepted and (problem.transient or too_long), f"an answer failed: {problem!r}")
         return
     committed = world.referee.logs[request.session]
     require(received == committed.tokens, "the client's tokens are not the log's")
@@ -244,6 +250,28 @@ async def _lose_verdicts(world, _, duration_s):
         await asyncio.sleep(0.1)
 
 
+async def _lose_check(world, *_):
+    router, verifier = world.rng.choice(world.routers), world.rng.choice(world.verifiers)
+    if router.gateway:
+        lose_one_call(router, verifier, "GET", reset=world.rng.random() < 0.5)
+
+
+def lose_one_call(router, callee, method, reset):
+    """Lose the router's next such call, by a reset or a time-out. The event says that it was."""
+    transport, lost = router.gateway._node.transport, asyncio.Event()
+    send = transport.send
+
+    async def lossy(base_uri, request, timeout_s):
+        if lost.is_set() or (base_uri, request.method) != (callee.uri, method):
+            return await send(base_uri, request, timeout_s)
+        lost.set()
+        await asyncio.sleep(0 if reset else timeout_s)
+        raise NoAnswer("the call was lost")
+
+    transport.send = lossy
+    return lost
+
+
 async def _lose_etcd(world, _, duration_s):
     await _cut(world, [(None, "etcd"), ("etcd", None)], duration_s)
 
@@ -305,7 +333,7 @@ _FAULTS = [
     _drain,
     _cut_off_from_all_but_clients,
     _lose_etcd,
-    *[_lose_verdicts] * 2,
+    *[_lose_verdicts, _lose_check] * 2,
     _unknown_outcomes,
     _lose_watches,
     _crash_triton,

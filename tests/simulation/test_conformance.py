@@ -23,7 +23,7 @@ from sdcp.roles.drafter.job import Job
 from sdcp.roles.node import now
 from sdcp.roles.router import registry
 from sdcp.roles.rpc.peers import VerifierClient
-from sdcp.roles.verifier import live_session
+from sdcp.roles.verifier import target_sequence
 from tests.simulation.loop import Process
 from tests.simulation.models import TARGET, TOKENIZER, VOCAB
 from tests.simulation.scenario import session_request
@@ -126,7 +126,7 @@ BROKEN = {
         ("opening", (session, "prompt_digest", lambda *_: bytes(32))),
         ("escalation", (escalation, "may_self_decode", lambda *_: True)),
         ("q_preconditions", (QRows, "check", lambda *_: None)),
-        ("seeded_draws", altered(live_session, "round_draws", shifts_the_draws)),
+        ("seeded_draws", altered(target_sequence, "round_draws", shifts_the_draws)),
     ],
     "drafter": [
         ("switching", altered(VerifierClient, "propose", partial(overlooks, never_stops))),

@@ -25,7 +25,8 @@ def story(**cluster):
     def decorate(tell):
         async def main(world):
             await asyncio.sleep(1)
-            await tell(world)
+            async with asyncio.timeout(600):  # or a story that is stuck would run for ever
+                await tell(world)
 
         @wraps(tell, assigned=["__name__", "__doc__"])
         def test():

@@ -32,7 +32,7 @@ EXTENSIONS: dict[type[Message], set[str]] = {
     Assignment: {"assign_seq", "cost"},
     Output: {"committed", "digest", "tally", "reason", "origins", "logprobs"},
     SessionState: {"m_cap", "sampling", "busy", "kv", "cost"},
-    Status: {"model", "tokenizer", "context", "boot_id", "capacity"},
+    Status: {"model", "tokenizer", "context", "boot_id", "capacity", "features"},
     Verdict: {"sampling", "cost"},
 }
 """Ours. Another implementation may use the same names for something else."""

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from sdcp.ports import Model
 from sdcp.protocol.identity import Role
-from sdcp.protocol.messages import Assignment, StatusRole
+from sdcp.protocol.messages import Assignment, Status, StatusRole
 from sdcp.protocol.problems import (
     BadContract,
     Forbidden,
@@ -23,6 +23,7 @@ from sdcp.roles.drafter.job import Job, Progress
 from sdcp.roles.instance import Instance
 from sdcp.roles.node import Node
 from sdcp.roles.rpc.resources import Call, Resource, Resources
+from sdcp_models.interface.features import rule_feature
 
 
 @dataclass(frozen=True, slots=True)
@@ -52,6 +53,12 @@ class Drafter(Instance):
 
     def sessions(self) -> int:
         return len(self._jobs)
+
+    def features(self) -> list[str]:
+        return list(self.scheduler.info.features)
+
+    def status(self) -> Status:
+        return super().status().model_copy(update={"features": self.features()})
 
     def accept_milli(self) -> int | None:
         return self._experience.accept_milli()
@@ -114,6 +121,8 @@ class Drafter(Instance):
         if contract.drafters and info.model not in contract.drafters:
             raise BadContract("the contract does not permit this draft model")
         check_prompt(contract, prompt, info.vocab)
+        if rule_feature(contract.rule) not in self.features():
+            raise BadContract(f"this drafter lacks support for rule {contract.rule}")
 
 
 def _supersedes(new: Assignment, old: Assignment) -> bool:

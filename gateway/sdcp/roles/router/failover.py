@@ -1,20 +1,35 @@
-"""Keeps a session open at a living verifier (section 6.9).
+"""Keeps a session open at a living verifier, and moves it when there is none (section 6.9).
 
-A wrong suspicion is safe: the fence, not the failure detector, decides who may commit.
+A session belongs to one verifier in each epoch. The session's commit log has a fence, which names
+the epoch and its owner, and the store accepts an append only while the fence names the writer.
+
+A failover has three steps. The router finds another verifier that can serve the session and that
+answers. In one transaction it raises the epoch, and names that verifier in both the fence and the
+placement. Then it opens the session there, and the new verifier replays the log. Every token that
+was ever released is in the log, so the answer goes on where it stopped. The reconciler then finds
+the session without a drafter, and assigns one.
+
+The router fails a session over when its verifier's status has expired or shows a restart, when the
+verifier twice leaves a check unanswered, or when it cannot take the session for now. A wrong
+suspicion costs a prefill and nothing else. The old verifier may still be running, but after the
+fence its appends fail, and it releases no token that it has not appended. If the router dies
+between the steps, the next check by any router finds that the verifier in the placement does not
+hold the session, and sends the open.
 """
 
 import logging
 from contextlib import suppress
+from functools import partial
 
 from sdcp import metrics
-from sdcp.ports import NoAnswer
 from sdcp.protocol.messages import Resume, SessionOpen, SessionState
-from sdcp.protocol.problems import NotFound, Problem, StaleEpoch, Unavailable
+from sdcp.protocol.problems import BadContract, NotFound, Problem, StaleEpoch, Unavailable
 from sdcp.protocol.session import Session
 from sdcp.roles.caching.objects import Objects
 from sdcp.roles.node import Node, about
 from sdcp.roles.router.placements import Outdated, Placement, Placements, Tracked
 from sdcp.roles.router.registry import Registry
+from sdcp.roles.router.selection import Selection
 from sdcp.roles.rpc.peers import VerifierClient
 
 log = logging.getLogger(__name__)
@@ -22,10 +37,16 @@ log = logging.getLogger(__name__)
 
 class Failover:
     def __init__(
-        self, node: Node, registry: Registry, placements: Placements, objects: Objects
+        self,
+        node: Node,
+        registry: Registry,
+        selection: Selection,
+        placements: Placements,
+        objects: Objects,
     ) -> None:
         self._node = node
         self._registry = registry
+        self._selection = selection
         self._placements = placements
         self._logs = placements.logs
         self._objects = objects
@@ -33,47 +54,43 @@ class Failover:
     def verifier(self, uri: str) -> VerifierClient:
         return VerifierClient(self._node.transport, uri, self._node.timing.call_timeout_s)
 
-    async def reach(
-        self, tracked: Tracked, new: bool
-    ) -> tuple[Placement, VerifierClient, SessionState]:
-        placement, state = tracked.placement, None
-        refused = None
-        if self._registry.is_alive(placement.verifier, placement.verifier_boot):
+    async def ensure_open(self, tracked: Tracked, new: bool) -> tuple[Placement, SessionState]:
+        """Return where the session is open, and its state there. A `new` one is not open yet."""
+        placement, failed = tracked.placement, None
+        if self._registry.may_be_alive(placement.verifier, placement.verifier_boot):
             try:
-                state = None if new else await self._state(tracked, placement)
-                state = state or await self._open(tracked, placement)
+                state = None if new else await self._check(tracked, placement)
+                return placement, state or await self._open(tracked, placement)
             except Problem as problem:
                 if not problem.transient or isinstance(problem, Outdated):
                     raise
-                refused = placement.verifier
-        if state is None and (moved := await self._fence(tracked, placement, refused)):
-            placement, state = moved, await self._open(tracked, moved)
-        if state is None and refused is None:
-            # With no successor, a draining verifier had better finish its own sessions.
-            state = await self._state(tracked, placement)
-        if state is None:
-            raise Unavailable("no verifier can take the session")
-        return placement, self.verifier(placement.verifier), state
+                failed = placement.verifier
+        if moved := await self._fence(tracked, placement, but_not=failed):
+            return moved, await self._open(tracked, moved)
+        # With no successor, a verifier that is draining may as well finish its own sessions.
+        if failed is None and (state := await self._check(tracked, placement)):
+            return placement, state
+        opening = await self._placements.opening(tracked)
+        reason = self._selection.why_no_verifier(opening, placement.speculate)
+        detail = f": {reason}" if isinstance(reason, BadContract) else ""
+        raise Unavailable(f"no verifier can take the session{detail}")
 
-    async def _state(self, tracked: Tracked, placement: Placement) -> SessionState | None:
-        """None if the verifier answers, but does not hold the session in this epoch."""
-        try:
-            with suppress(NotFound, StaleEpoch):
-                state = await self.verifier(placement.verifier).state(tracked.session)
-                return state if state.epoch == placement.epoch else None
-        except NoAnswer:
-            self._registry.suspect(placement.verifier)
-            raise
+    async def _check(self, tracked: Tracked, placement: Placement) -> SessionState | None:
+        """Return None if the verifier answers, but does not hold the session in this epoch."""
+        ask = partial(self.verifier(placement.verifier).state, tracked.session)
+        with suppress(NotFound, StaleEpoch):
+            state = await self._registry.call(placement.verifier, ask)
+            return state if state.epoch == placement.epoch else None
         return None
 
     async def _fence(
-        self, tracked: Tracked, old: Placement, refused: str | None
+        self, tracked: Tracked, old: Placement, but_not: str | None
     ) -> Placement | None:
+        """Give the next epoch to the best verifier that answers. Return None if there is none."""
         opening = await self._placements.opening(tracked)
-        length = len(opening.prompt) + opening.contract.max_new
         placed = self._placements.counts(without=tracked)
-        for status in self._registry.verifiers(opening, length, placed):
-            if status.instance == refused:
+        for status in self._selection.verifiers(opening, old.speculate, placed):
+            if status.instance == but_not:
                 continue
             changes = {
                 "epoch": old.epoch + 1,
@@ -82,11 +99,11 @@ class Failover:
             }
             try:
                 # A router that can reach no verifier must not take sessions from those that work.
-                await self._state(tracked, old.model_copy(update=changes))
+                await self._check(tracked, old.model_copy(update=changes))
             except Unavailable:
                 continue
             placement = await self._placements.update(tracked, old, **changes)
-            self._registry.affinity.note(opening, status)
+            self._selection.affinity.note(opening, status)
             facts = about(tracked.session, epoch=placement.epoch, verifier=placement.verifier)
             log.warning("failed over", extra=facts)
             metrics.failovers.inc()
@@ -120,7 +137,7 @@ class Failover:
             round=session.round,
             committed=len(session.output),
             digest=session.digest,
-            # The verifier must read the log anyway, and a failover should wait for no cache.
+            # The verifier reads the log anyway, and a failover should not depend on a cache.
             committed_tokens=self._logs.reference(tracked.session),
             target_kv=tracked.kv,
         )

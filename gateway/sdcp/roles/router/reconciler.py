@@ -8,7 +8,6 @@ import logging
 from contextlib import nullcontext, suppress
 
 from sdcp import metrics
-from sdcp.ports import NoAnswer
 from sdcp.protocol.activity import Alone
 from sdcp.protocol.messages import CLOSED, Action, Assignment, SessionState, Status
 from sdcp.protocol.problems import (
@@ -26,6 +25,7 @@ from sdcp.roles.node import Node, about, now
 from sdcp.roles.router.failover import Failover
 from sdcp.roles.router.placements import Outdated, Placement, Placements, Tracked
 from sdcp.roles.router.registry import Registry
+from sdcp.roles.router.selection import Selection
 from sdcp.roles.rpc.peers import DrafterClient, VerifierClient
 
 log = logging.getLogger(__name__)
@@ -39,6 +39,7 @@ class Reconciler:
         self,
         node: Node,
         registry: Registry,
+        selection: Selection,
         placements: Placements,
         failover: Failover,
         objects: Objects,
@@ -46,6 +47,7 @@ class Reconciler:
         self._node = node
         self._check_s = node.timing.check_s
         self._registry = registry
+        self._selection = selection
         self._placements = placements
         self._failover = failover
         self._objects = objects
@@ -72,14 +74,14 @@ class Reconciler:
             raise Unavailable("the session is being moved")
 
     def _lost_an_instance(self, tracked: Tracked) -> bool:
-        placement, alive = tracked.placement, self._registry.is_alive
+        placement, alive = tracked.placement, self._registry.may_be_alive
         if not alive(placement.verifier, placement.verifier_boot):
             return True
         return placement.drafter is not None and not self._has_drafter(placement)
 
     def _has_drafter(self, placement: Placement) -> bool:
         drafter = placement.drafter
-        return drafter is not None and self._registry.is_alive(drafter, placement.drafter_boot)
+        return drafter is not None and self._registry.may_be_alive(drafter, placement.drafter_boot)
 
     async def _work(self, tracked: Tracked) -> None:
         try:
@@ -106,7 +108,8 @@ class Reconciler:
 
     async def _step(self, tracked: Tracked, new: bool) -> SessionState:
         epoch_before = tracked.placement.epoch
-        placement, verifier, state = await self._failover.reach(tracked, new)
+        placement, state = await self._failover.ensure_open(tracked, new)
+        verifier = self._failover.verifier(placement.verifier)
         tracked.reached_at, tracked.kv = now(), state.kv or tracked.kv
         if placement.cancelled and state.state not in CLOSED:
             state = await verifier.cancel(tracked.session)
@@ -152,9 +155,8 @@ class Reconciler:
     ) -> None:
         """Give the session a drafter or, when none will do, have the verifier decode it."""
         opening = await self._placements.opening(tracked)
-        length = len(opening.prompt) + state.committed
         placed = self._placements.counts(without=tracked)
-        drafters = self._registry.drafters(opening, length, placed)
+        drafters = self._selection.drafters(opening, state.committed, placed)
         drafters = drafters if placement.speculate else []
         drafters.sort(key=lambda status: (status.instance == placement.drafter) != keep)
         alone = _reason_not_to_draft(tracked, placement, state, len(drafters))
@@ -223,12 +225,10 @@ class Reconciler:
         tracked.needs_drafter = True  # until the verifier has it, in case this call fails
         state = await verifier.assign(assignment(state))
         tracked.needs_drafter = False
-        self._registry.affinity.note(opening, drafter)
+        self._selection.affinity.note(opening, drafter)
         try:
             await self._brief(assignment(state), opening.prompt, verifier)
         except Problem as problem:
-            if isinstance(problem, NoAnswer):
-                self._registry.suspect(drafter.instance)
             facts = about(tracked.session, drafter=drafter.instance)
             log.info("the drafter refused: %r", problem, extra=facts)
             self.blame_drafter(tracked)
@@ -241,7 +241,11 @@ class Reconciler:
 
         async def send(prompt: list[int] | str) -> None:
             changes = {"prompt": prompt, "committed_tokens": reference}
-            await self._drafter(assignment.drafter).assign(assignment.model_copy(update=changes))
+            drafter, message = (
+                self._drafter(assignment.drafter),
+                assignment.model_copy(update=changes),
+            )
+            await self._registry.call(drafter.uri, lambda: drafter.assign(message))
 
         committed = []
         if assignment.committed > self._objects.most_by_value:

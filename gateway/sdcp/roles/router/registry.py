@@ -1,25 +1,32 @@
-"""The instances that are alive, and which of them suits a session (section 6.1)."""
+"""Which drafters and verifiers are alive, as this router sees it (section 6.1).
+
+An instance is alive for `ttl_ms` after this router receives its status, by this router's clock.
+Routers also write each status that they receive to the store and watch each other's writes, so an
+instance that can reach one router is known to all.
+
+A status that is already in the store when a router lists it may be of any age: it may be from
+before the whole cluster was restarted. So it is only a reason to expect a report. Until the report
+comes or is overdue, the instance is given no new session, and keeps those that it has.
+"""
 
 import logging
-from collections import Counter, deque
-from collections.abc import Callable
+from collections import deque
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
-from statistics import fmean
+from typing import TypeVar
 
-from sdcp.ports import Delete, Entry, Put, Store
+from sdcp.ports import Delete, Entry, NoAnswer, Put, Store
 from sdcp.protocol import codec
 from sdcp.protocol.identity import to_base64url
 from sdcp.protocol.messages import Contract, Status, StatusRole
-from sdcp.protocol.records import Opening, Stored
+from sdcp.protocol.records import Stored
 from sdcp.roles.node import Node, now
-from sdcp.roles.router.affinity import Affinity
 
 log = logging.getLogger(__name__)
+T = TypeVar("T")
 
 MAX_TTL_S = 300
 _REMEMBERED_MODELS = 64
-# A chunk of the prompt that an instance holds outweighs one session there, up to this much load.
-_MOST_AFFINITY = 25
 
 
 class StoredStatus(Stored):
@@ -29,38 +36,45 @@ class StoredStatus(Stored):
 @dataclass(slots=True)
 class _Known:
     status: Status
-    expires_at: float
-    first_hand_until: float
+    expires_at: float = 0
+    first_hand_until: float = 0
+    """Until then the instance's own report to this router outranks any copy in the store."""
+    expected_until: float = 0
+    """The status is of unknown age, and a fresh one is due by then."""
 
 
 class Registry:
-    """Expiry is by this router's clock. Reports also go to the store, where a router that has
-    just started, or that an instance does not report to, finds them.
-    """
-
     def __init__(self, node: Node, store: Store, prefix: str) -> None:
         self.prefix = prefix
-        self.affinity = Affinity(node.limits.prefill_chunk)
         self._node = node
         self._store = store
         self._known: dict[str, _Known] = {}
         self._writing: set[str] = set()
         self._served: deque[tuple[bytes | None, bytes | None]] = deque(maxlen=_REMEMBERED_MODELS)
+        self._first_reports_due_at = now() + node.timing.status_ttl_s
+
+    # Learning
 
     def report(self, status: Status) -> None:
+        """Take a status from the instance itself."""
         expires_at = _expiry(status)
-        self._learn(_Known(status, expires_at, expires_at))
+        self._learn(_Known(status, expires_at, first_hand_until=expires_at))
         if status.ttl_ms and status.instance not in self._writing:
             self._writing.add(status.instance)
             self._node.spawn(self._write(status))
 
-    def observe(self, entry: Entry) -> None:
+    def observe(self, entry: Entry, fresh: bool) -> None:
+        """Take a status from the store. It is fresh if a watch has just seen it being written."""
         if entry.value is None:
             return
         status = codec.decode(StoredStatus, entry.value).status
         known = self._known.get(status.instance)
-        if known is None or known.first_hand_until < now():
-            self._learn(_Known(status, _expiry(status), 0))
+        if known and known.first_hand_until >= now():
+            return
+        if fresh:
+            self._learn(_Known(status, expires_at=_expiry(status)))
+        elif known is None or not self.may_be_alive(status.instance):
+            self._learn(_Known(status, expected_until=_expiry(status)))
 
     def _learn(self, known: _Known) -> None:
         status = known.status
@@ -69,83 +83,63 @@ class Registry:
         if status.role == StatusRole.VERIFIER and digests not in self._served:
             self._served.append(digests)
 
-    def is_foreign(self, contract: Contract) -> bool:
-        """Whether we have heard from verifiers, and never from one of the contract's model."""
-        return bool(self._served) and not any(
-            model in (None, contract.target) and tokenizer in (None, contract.tokenizer)
-            for model, tokenizer in self._served
-        )
+    async def call(self, uri: str, send: Callable[[], Awaitable[T]]) -> T:
+        """Make an idempotent call. If it goes unanswered twice, count the instance as expired.
 
-    def suspect(self, uri: str) -> None:
-        """It did not answer: count it as expired until it reports again."""
-        if self.is_alive(uri):
-            log.warning("%r does not answer", uri)
-            self._known[uri].expires_at = 0
+        One lost message must not move an instance's sessions. The second try costs little when
+        the instance really is gone: a dead process refuses it at once, and a hung one has
+        usually let its status expire during the first, in which case there is no second.
+        """
+        try:
+            try:
+                return await send()
+            except NoAnswer:
+                if not self.may_be_alive(uri):
+                    raise
+            return await send()
+        except NoAnswer:
+            if self.may_be_alive(uri) and (known := self._known.get(uri)):
+                log.warning("%r does not answer", uri)
+                known.expires_at = known.expected_until = 0
+            raise
 
     async def forget_expired(self) -> None:
         for uri, known in list(self._known.items()):
-            if max(known.expires_at, known.first_hand_until) < now():
+            if max(known.expires_at, known.first_hand_until, known.expected_until) < now():
                 await self._store.transact([], [Delete(self._key(uri))])
                 if self._known.get(uri) is known:
                     del self._known[uri]
 
-    def is_alive(self, uri: str, boot_id: bytes | None = None) -> bool:
-        """Another boot id means that the process we knew has died, even within its TTL."""
-        known = self._known.get(uri)
-        if known is None or known.expires_at <= now():
-            return False
-        return boot_id is None or boot_id == known.status.boot_id
+    # Asking
 
     def alive(self) -> list[Status]:
-        return [known.status for uri, known in self._known.items() if self.is_alive(uri)]
+        """The instances that may be given sessions."""
+        return [known.status for known in self._known.values() if now() < known.expires_at]
 
-    def verifiers(self, opening: Opening, length: int, placed: Counter[str]) -> list[Status]:
-        """Those that can serve the contract, least burdened first."""
-        contract, burden = opening.contract, self._burden(opening, placed)
-        suitable = [
-            status
-            for status in self._suitable(StatusRole.VERIFIER, contract, length)
-            if status.model in (None, contract.target)
-        ]
-        return sorted(suitable, key=lambda status: (burden(status), status.load))
+    def may_be_alive(self, uri: str, boot_id: bytes | None = None) -> bool:
+        """Whether the instance may keep its sessions, which it may until its report is overdue.
 
-    def drafters(self, opening: Opening, length: int, placed: Counter[str]) -> list[Status]:
-        """Those that have room, by their model's acceptance weighed against their own burden."""
-        contract, burden = opening.contract, self._burden(opening, placed)
-        suitable = [
-            status
-            for status in self._suitable(StatusRole.DRAFTER, contract, length)
-            if (not contract.drafters or status.model in contract.drafters)
-            and load(status, placed) < 100
-        ]
+        Another boot id means that the process which had them has died, even within its TTL.
+        """
+        if (known := self._known.get(uri)) is None:
+            return now() < self._first_reports_due_at
+        if now() < known.expected_until:
+            return True
+        return now() < known.expires_at and boot_id in (None, known.status.boot_id)
 
-        def merit(drafter: Status) -> float:
-            rates = [s.accept_milli for s in suitable if s.model == drafter.model]
-            known = [rate for rate in rates if rate is not None]
-            # An untried model ranks first, so that every model gets measured.
-            return (1 + fmean(known or [1000])) * (100 - burden(drafter))
+    def expects_a_verifier(self) -> bool:
+        """Whether the store names a verifier that this router is still waiting to hear from."""
+        return any(
+            known.status.role == StatusRole.VERIFIER and now() < known.expected_until
+            for known in self._known.values()
+        )
 
-        return sorted(suitable, key=lambda status: (-merit(status), status.queue))
-
-    def _burden(self, opening: Opening, placed: Counter[str]) -> Callable[[Status], float]:
-        """An instance's load, less what it would save by holding the prompt."""
-        chunks_held = self.affinity.chunks_held(opening)
-
-        def burden(status: Status) -> float:
-            saved = 100 * chunks_held(status) / (status.capacity or 100)
-            own = load(status, placed)
-            return own if own >= 100 else own - min(saved, _MOST_AFFINITY)
-
-        return burden
-
-    def _suitable(self, role: StatusRole, contract: Contract, length: int) -> list[Status]:
-        return [
-            status
-            for status in self.alive()
-            if status.role == role
-            and status.tokenizer in (None, contract.tokenizer)
-            and (status.context is None or length <= status.context)
-        ]
+    def is_foreign(self, contract: Contract) -> bool:
+        """Whether we have heard of verifiers, and never of one with the contract's model."""
+        return bool(self._served) and not any(
+            model in (None, contract.target) and tokenizer in (None, contract.tokenizer)
+            for model, tokenizer in self._served
+        )
 
     def _key(self, uri: str) -> str:
         return self.prefix + to_base64url(uri.encode())
@@ -156,11 +150,6 @@ class Registry:
             await self._store.transact([], [put])
         finally:
             self._writing.discard(status.instance)
-
-
-def load(status: Status, placed: Counter[str]) -> float:
-    """Our own count of an instance's sessions is fresher than its last report."""
-    return 100 * placed[status.instance] / status.capacity if status.capacity else status.load
 
 
 def _expiry(status: Status) -> float:

@@ -27,7 +27,8 @@ from sdcp.roles.router.failover import Failover
 from sdcp.roles.router.janitor import Janitor
 from sdcp.roles.router.placements import Outdated, Placement, Placements
 from sdcp.roles.router.reconciler import Reconciler
-from sdcp.roles.router.registry import Registry, load
+from sdcp.roles.router.registry import Registry
+from sdcp.roles.router.selection import Selection, load
 from sdcp.roles.rpc.resources import Call, Resource, Resources
 
 _PATROLS_PER_CHECK = 5
@@ -41,10 +42,11 @@ class Router:
         self._watched = f"{logs.root}routing/"
         self._registry = Registry(node, logs.store, f"{self._watched}instances/")
         self._placements = Placements(logs, f"{self._watched}sessions/")
+        self._selection = Selection(self._registry, node.limits.prefill_chunk)
         objects = Objects(node, Caches(node))
-        self._failover = Failover(node, self._registry, self._placements, objects)
+        self._failover = Failover(node, self._registry, self._selection, self._placements, objects)
         self._reconciler = Reconciler(
-            node, self._registry, self._placements, self._failover, objects
+            node, self._registry, self._selection, self._placements, self._failover, objects
         )
         self._following = False
         self._janitor = Janitor(node, self._placements, logs)
@@ -93,19 +95,20 @@ class Router:
         store, placements = self._logs.store, self._placements
         entries, revision = await store.scan(self._watched)
         for entry in entries:
-            self._observe(entry)
+            self._observe(entry, fresh=False)
         placements.forget_missing(entries, revision)
         self._following = True
         try:
             async for entry in store.watch(self._watched, revision):
-                self._observe(entry)
+                self._observe(entry, fresh=True)
         finally:
             self._following = False
 
-    def _observe(self, entry: Entry) -> None:
-        for follower in (self._registry, self._placements):
-            if entry.key.startswith(follower.prefix):
-                follower.observe(entry)
+    def _observe(self, entry: Entry, fresh: bool) -> None:
+        if entry.key.startswith(self._registry.prefix):
+            self._registry.observe(entry, fresh)
+        elif entry.key.startswith(self._placements.prefix):
+            self._placements.observe(entry)
 
     # From instances
 
@@ -162,16 +165,15 @@ class Router:
         contract, placed = request.contract, self._placements.counts()
         if not request.speculate and contract.self_load is None:
             raise BadContract("a session without speculation needs self_load")
-        length = len(request.prompt) + contract.max_new
-        if not (verifiers := self._registry.verifiers(opening, length, placed)):
-            if self._registry.verifiers(opening, 0, placed):
-                raise BadContract(f"{length} tokens pass the context of every verifier")
-            if self._registry.is_foreign(contract):
-                raise BadContract("no verifier has this target model and tokenizer")
-            raise Unavailable("no verifier of this model is up")
-        if load(verifiers[0], placed) >= 100:
-            raise Overloaded("every verifier is full")
-        self._registry.affinity.note(opening, verifiers[0])
+        verifiers = self._selection.verifiers(opening, request.speculate, placed)
+        if not verifiers or load(verifiers[0], placed) >= 100:
+            # Callers retry this error, and take most of those below as final.
+            if not self._following or self._registry.expects_a_verifier():
+                raise Unavailable("no verifier that this router has heard from yet can take it")
+            if verifiers:
+                raise Overloaded("every verifier is full")
+            raise self._selection.why_no_verifier(opening, request.speculate)
+        self._selection.affinity.note(opening, verifiers[0])
         placement = Placement(
             epoch=1,
             verifier=verifiers[0].instance,

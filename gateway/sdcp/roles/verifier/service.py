@@ -5,17 +5,17 @@ from functools import partial
 
 from sdcp import metrics
 from sdcp.ports import Holds, Model, Put
-from sdcp.protocol import codec
+from sdcp.protocol import codec, features
 from sdcp.protocol.activity import Activity, Alone, Rounds, Totals
 from sdcp.protocol.identity import Role
 from sdcp.protocol.messages import (
     Assignment,
-    Contract,
     Output,
     Policy,
     Proposal,
     SessionOpen,
     SessionState,
+    Status,
     StatusRole,
     Verdict,
 )
@@ -80,6 +80,13 @@ class Verifier(Instance):
 
     def sessions(self) -> int:
         return len(self._running)
+
+    def features(self) -> list[str]:
+        """What the engine can do, and what this gateway adds."""
+        return [*self.scheduler.info.features, features.BACKGROUND, features.SELF_DECODE]
+
+    def status(self) -> Status:
+        return super().status().model_copy(update={"features": self.features()})
 
     def fit(self) -> bool:
         # Cut off from the store, a verifier only looks idle or busy, unless it says otherwise.
@@ -167,8 +174,8 @@ class Verifier(Instance):
         if message.commit_log != self._logs.reference(message.session):
             raise BadContract(f"commit_log must have the form {self._logs.template}")
         prompt = await self.objects.tokens(message.prompt)
-        self._check_contract(message.contract, prompt)
         opening = Opening(contract=message.contract, prompt=prompt, options=message.options)
+        self._check_can_serve(opening)
         if live := self._already_open(message, opening):
             return live.session.state(cost=self.cost())
         if self.draining:
@@ -185,13 +192,15 @@ class Verifier(Instance):
 
     # Opening
 
-    def _check_contract(self, contract: Contract, prompt: list[int]) -> None:
-        info = self.scheduler.info
+    def _check_can_serve(self, opening: Opening) -> None:
+        contract, prompt, info = opening.contract, opening.prompt, self.scheduler.info
         if contract.target != info.model:
             raise BadContract("the target digest is not this verifier's model")
         if contract.tokenizer != info.tokenizer:
             raise BadContract("the tokenizer digest is not this verifier's tokenizer")
         check_prompt(contract, prompt, info.vocab)
+        if missing := features.missing_for(opening, self.features()):
+            raise BadContract(f"this verifier lacks support for {' and '.join(missing)}")
         if len(prompt) + contract.max_new > info.context:
             raise BadContract(
                 f"{len(prompt)} prompt tokens and {contract.max_new} new ones "

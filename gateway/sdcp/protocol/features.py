@@ -1,0 +1,37 @@
+"""What a session needs from an instance, and what an instance's status says that it can do.
+
+An engine names its own features, such as its acceptance rules. The names here are the gateway's.
+"""
+
+from collections.abc import Collection
+
+from sdcp.protocol.messages import Rule, Status
+from sdcp.protocol.records import Opening
+from sdcp_models.interface.features import FIRST_RELEASE_FEATURES, LOGPROBS, rule_feature
+
+BACKGROUND = "background"
+"""The verifier keeps a session running while nobody reads its output."""
+
+SELF_DECODE = "self-decode"
+"""The verifier decodes without a drafter when a router asks it to."""
+
+_OF_THE_SPEC = (rule_feature(Rule.GREEDY), rule_feature(Rule.SAMPLING))
+_OF_THE_FIRST_RELEASE = (*FIRST_RELEASE_FEATURES, BACKGROUND, SELF_DECODE)
+
+
+def offered_by(status: Status) -> Collection[str]:
+    """Our first release lists no features either, but its `boot_id` tells it from other peers."""
+    if status.features is not None:
+        return status.features
+    return _OF_THE_FIRST_RELEASE if status.boot_id else _OF_THE_SPEC
+
+
+def missing_for(opening: Opening, offered: Collection[str], speculate: bool = True) -> list[str]:
+    """The features that a verifier needs for this session and does not offer."""
+    needed = {
+        rule_feature(opening.contract.rule): True,
+        LOGPROBS: opening.options.logprobs is not None,
+        BACKGROUND: opening.options.background,
+        SELF_DECODE: not speculate,
+    }
+    return [name for name, is_needed in needed.items() if is_needed and name not in offered]

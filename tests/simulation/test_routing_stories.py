@@ -1,0 +1,208 @@
+"""What routers make of lost messages, of their own restarts and of unequal instances."""
+
+import asyncio
+
+import pytest
+
+from sdcp.protocol.identity import Role
+from sdcp.protocol.messages import Action, Options, SessionOpen
+from sdcp.protocol.problems import BadContract, Unavailable
+from sdcp.roles.rpc.peers import VerifierClient
+from tests.simulation.models import ToyServer
+from tests.simulation.scenario import lose_one_call, session_request
+from tests.simulation.test_stories import GOOD, ask, holder, logs_of, rounds_of, story
+from tests.simulation.world import TIMING
+
+
+def request_with(world, max_new, **options):
+    return session_request(world.rng, max_new).model_copy(update={"options": Options(**options)})
+
+
+def restart(world, machine):
+    world.kill(machine)
+    world.boot(machine)
+
+
+def drop_feature(machine, name):
+    offered = [feature for feature in machine.gateway.features() if feature != name]
+    machine.gateway.features = lambda: offered
+
+
+def hide_from_status(machine, *members):
+    status = machine.gateway.status
+    machine.gateway.status = lambda: status().model_copy(update=dict.fromkeys(members))
+
+
+# Checks
+
+
+@story(verifiers=2)
+async def test_one_lost_check_moves_no_session(world):
+    requests = [session_request(world.rng, 200) for _ in range(4)]
+    answers = asyncio.gather(*(ask(world, request) for request in requests))
+    for reset in (False, True):
+        await asyncio.sleep(0.5)
+        await lose_one_call(world.routers[0], world.verifiers[0], "GET", reset).wait()
+    assert [final.epoch for _, final in await answers] == [1] * 4
+
+
+@story(drafters=[GOOD, GOOD])
+async def test_one_lost_assignment_takes_no_other_session_from_its_drafter(world):
+    requests = [session_request(world.rng, 100) for _ in range(4)]
+    answers = [asyncio.create_task(ask(world, request)) for request in requests[:2]]
+    await asyncio.sleep(0.3)
+    losses = [lose_one_call(world.routers[0], each, "POST", True) for each in world.drafters]
+    await asyncio.gather(*answers, *(ask(world, request) for request in requests[2:]))
+    assert any(lost.is_set() for lost in losses)
+    for request in requests:
+        assert len({record.drafter for record in await rounds_of(world, request)}) == 1
+
+
+@story(verifiers=2, timing=TIMING.model_copy(update={"check_s": 5, "stall_s": 20}))
+async def test_a_killed_verifier_is_replaced_without_waiting_for_any_timer(world):
+    request = session_request(world.rng, 100)
+    answer = asyncio.create_task(ask(world, request))
+    await asyncio.sleep(0.5)
+    world.kill(await holder(world, request, "verifier"))
+    await asyncio.sleep(0.1)
+    assert world.referee.opens[-1].epoch == 2
+    await answer
+
+
+# Restarts
+
+
+@story()
+async def test_a_status_from_before_a_restart_is_not_taken_for_a_new_one(world):
+    verifier, routers = world.verifiers[0], world.front_end()[1]
+    world.kill(verifier)
+    restart(world, world.routers[0])
+    await asyncio.sleep(0.1)
+    assert verifier.uri not in [status.instance for status in await routers.instances()]
+    verifier.server = ToyServer(world.loop, context=100)
+    world.boot(verifier)
+    await asyncio.sleep(1)
+    assert [s.context for s in await routers.instances() if s.instance == verifier.uri] == [100]
+
+
+def restart_the_router_and_hold_back_reports(world, verifier):
+    """The new router hears from every other instance well before it hears from this one."""
+    transport = verifier.gateway.node.transport
+
+    async def refuse(*_):
+        raise Unavailable("not now")
+
+    transport.send = refuse
+    world.loop.call_later(1.2, delattr, transport, "send")
+    restart(world, world.routers[0])
+
+
+@story(verifiers=2)
+async def test_a_new_router_takes_no_session_from_a_verifier_that_it_has_yet_to_hear(world):
+    request = session_request(world.rng, 200)
+
+    async def fault():
+        restart_the_router_and_hold_back_reports(world, await holder(world, request, "verifier"))
+
+    assert (await ask(world, request, fault))[1].epoch == 1
+    assert len(world.referee.assignments) == 1
+
+
+@story(verifiers=2)
+async def test_a_new_router_replaces_a_verifier_that_never_reports(world):
+    request = session_request(world.rng, 200)
+
+    async def fault():
+        (await holder(world, request, "verifier")).server.up = False
+        restart(world, world.routers[0])
+
+    assert (await ask(world, request, fault))[1].epoch == 2
+
+
+@story(verifiers=2)
+async def test_a_new_router_refuses_nothing_that_a_verifier_yet_to_report_could_serve(world):
+    drop_feature(world.verifiers[0], "logprobs")
+    restart_the_router_and_hold_back_reports(world, world.verifiers[1])
+    await asyncio.sleep(0.7)
+    assert (await ask(world, request_with(world, 5, logprobs=0)))[1].finish == Action.FINISH
+
+
+# Features
+
+
+@story(verifiers=3)
+async def test_a_session_starts_and_fails_over_only_where_all_of_it_is_served(world):
+    drop_feature(world.verifiers[0], "logprobs")
+    await asyncio.sleep(1)
+    request = request_with(world, 100, logprobs=0)
+    opened = []
+
+    async def kill():
+        opened.append(await holder(world, request, "verifier"))
+        world.kill(opened[0])
+
+    _, final = await ask(world, request, kill)
+    opened.append(await holder(world, request, "verifier"))
+    assert (final.epoch, set(opened)) == (2, set(world.verifiers[1:]))
+
+
+@story(verifiers=2)
+async def test_a_session_waits_for_a_verifier_that_can_serve_it_and_says_why(world):
+    drop_feature(world.verifiers[0], "background")
+    await asyncio.sleep(1)
+    request = request_with(world, 100, background=True)
+
+    async def kill():
+        world.kill(world.verifiers[1])
+        with pytest.raises(Unavailable, match="lacks support for background"):
+            await holder(world, request, "verifier")
+        world.boot(world.verifiers[1])
+
+    assert (await ask(world, request, kill))[1].finish == Action.FINISH
+
+
+@story()
+async def test_a_verifier_of_the_first_release_serves_everything(world):
+    hide_from_status(world.verifiers[0], "features")
+    await asyncio.sleep(1)
+    options = {"options": Options(logprobs=0, background=True)}
+    request = session_request(world.rng, 5, 1000, speculate=False, seed=7)
+    assert (await ask(world, request.model_copy(update=options)))[1].finish == Action.FINISH
+
+
+@story()
+async def test_a_verifier_that_knows_only_the_spec_gets_only_what_the_spec_defines(world):
+    hide_from_status(world.verifiers[0], "features", "boot_id")
+    await asyncio.sleep(1)
+    assert (await ask(world, session_request(world.rng, 5, 1000)))[1].finish == Action.FINISH
+    for request, lacking in [
+        (session_request(world.rng, 5, 1000, seed=7), "rule-65280"),
+        (session_request(world.rng, 5, speculate=False), "self-decode"),
+        (request_with(world, 5, logprobs=0, background=True), "logprobs and background"),
+    ]:
+        with pytest.raises(BadContract, match=f"every verifier .* lacks support for {lacking}$"):
+            await ask(world, request)
+
+
+@story()
+async def test_a_verifier_refuses_an_open_that_it_cannot_honour(world):
+    machine, request = world.verifiers[0], request_with(world, 5, logprobs=0)
+    drop_feature(machine, "logprobs")
+    verifier = VerifierClient(world.node("https://other", Role.ROUTER).transport, machine.uri, 1)
+    terms = {name: getattr(request, name) for name in ("session", "contract", "prompt", "options")}
+    log = logs_of(world).reference(request.session)
+    with pytest.raises(BadContract, match="lacks support for logprobs"):
+        await verifier.open(SessionOpen(epoch=1, commit_log=log, **terms))
+
+
+@story(drafters=[GOOD])
+async def test_a_drafter_neither_gets_nor_takes_a_rule_that_it_lacks(world):
+    drafter, reported = world.drafters[0], world.drafters[0].gateway.status()
+    drop_feature(drafter, "rule-2")
+    await asyncio.sleep(1)
+    _, final = await ask(world, session_request(world.rng, 20, 1000))
+    assert (final.tally.proposed, world.referee.assignments) == (0, [])
+    drafter.gateway.status = lambda: reported
+    await asyncio.sleep(1)
+    _, final = await ask(world, session_request(world.rng, 20, 1000))
+    assert (final.tally.proposed, bool(world.referee.assignments)) == (0, True)
