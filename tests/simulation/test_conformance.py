@@ -19,7 +19,7 @@ from sdcp.protocol.identity import Peer
 from sdcp.protocol.messages import Action, Verdict
 from sdcp.protocol.problems import Problem
 from sdcp.protocol.q_rows import QRows
-from sdcp.roles.drafter.job import Job
+from sdcp.roles.drafter.draft_loop import DraftLoop
 from sdcp.roles.node import now
 from sdcp.roles.router import registry
 from sdcp.roles.rpc.peers import VerifierClient
@@ -106,8 +106,8 @@ async def overlooks(action, propose, *args):
     return verdict.model_copy(update=action(verdict))
 
 
-async def gives_up(_, self, proposal):
-    return await self._verifier.propose(proposal, 5)
+async def gives_up(_, self, send):
+    return await send(5)
 
 
 async def tells_the_drafter_only(_, self, assignment):
@@ -131,7 +131,7 @@ BROKEN = {
     "drafter": [
         ("switching", altered(VerifierClient, "propose", partial(overlooks, never_stops))),
         ("limit", altered(VerifierClient, "propose", partial(overlooks, lambda _: {"m_cap": 8}))),
-        ("retrying", altered(Job, "_send_until_answered", gives_up)),
+        ("retrying", altered(DraftLoop, "_until_answered", gives_up)),
     ],
     "router": [
         ("expiry", (registry, "_expiry", lambda status: now() + 1000 * status.ttl_ms)),

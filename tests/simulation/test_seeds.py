@@ -43,7 +43,7 @@ def only_faults(monkeypatch, *faults):
 
 def release_before_append(monkeypatch):
     async def commit(self, make_record):
-        async with self._log_turn:
+        async with self._log_lock:
             self.check_not_fenced()
             if record := make_record():
                 self._release(record)

@@ -136,7 +136,7 @@ class World:
             return Router(node, logs)
         if machine.role == Role.CACHE:
             cache = Cache(node, machine.bucket)
-            cache._shelf.budget_bytes = STORE_BYTES
+            cache._store.budget_bytes = STORE_BYTES
             return cache
         pass_s = 0.08 if machine.role == Role.VERIFIER else 0.005
         model = SimulatedModel(

@@ -1,1 +1,1 @@
-"""Black-box checks of any drafter, verifier or router, by the draft alone."""
+"""Black-box checks of any drafter, verifier or router, by the spec alone."""

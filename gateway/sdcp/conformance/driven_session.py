@@ -105,7 +105,7 @@ class DrivenSession:
         return await self.router.send("POST", self.rig.url, f"{self.path}/policy", policy)
 
     async def end(self) -> None:
-        """The draft has no way to cancel a session, so it is played out."""
+        """The spec has no way to cancel a session, so it is played out."""
         with suppress(Failed):
             while self.needs_ending and len(self.text) < self.contract["max_new"]:
                 state = await self.assign()

@@ -29,9 +29,9 @@ UNKNOWN_KEY: Map = {"x-conformance": [1, {"nested": b"\0"}]}
 
 
 EXTENSIONS: dict[type[Message], set[str]] = {
-    Assignment: {"assign_seq", "cost"},
+    Assignment: {"assign_seq", "cost", "standby", "alpha_milli"},
     Output: {"committed", "digest", "tally", "reason", "origins", "logprobs"},
-    SessionState: {"m_cap", "sampling", "busy", "kv", "cost"},
+    SessionState: {"m_cap", "sampling", "busy", "kv", "cost", "standby", "alpha_milli"},
     Status: {"model", "tokenizer", "context", "boot_id", "capacity", "features"},
     Verdict: {"sampling", "cost"},
 }

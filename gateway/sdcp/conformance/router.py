@@ -1,4 +1,4 @@
-"""The checks of a router. The draft leaves open how a session is asked for, so a command of the
+"""The checks of a router. The spec leaves open how a session is asked for, so a command of the
 user's does that, and the suite joins in as a drafter.
 """
 

@@ -102,7 +102,7 @@ class ScriptedVerifier:
         if request.path != "proposals":
             return Response.of_problem(problems.NotFound("no such resource"))
         arrival = Arrival(request, asyncio.get_running_loop().create_future())
-        with suppress(Failed):  # a check reports it
+        with suppress(Failed):  # The check that reads this proposal reports its fault.
             if arrival.proposal.session != self.id:
                 return Response.of_problem(problems.SessionClosed("that check is over"))
         self._waiting.append(arrival)

@@ -19,11 +19,11 @@ class Alone(StrEnum):
     DOES_NOT_PAY = "does_not_pay"
     NO_DRAFTER = "no_drafter"
     DRAFTERS_FAILED = "drafters_failed"
-    REJECTED = "rejected"  # the fallback list
+    REJECTED = "rejected"  # The contract's fallback list called for it.
     UNKNOWN = "unknown"
 
 
-# Text on the wire, so that a later release can add a reason.
+# A reason travels as text, so that a later release can add one.
 _Reason = Annotated[str, Field(max_length=32)]
 
 
@@ -31,22 +31,27 @@ class Totals(Message):
     tokens: Uint = 0
     proposed: Uint = 0
     accepted: Uint = 0
-    takeovers: Uint = 0  # unfinished sessions opened in a later epoch than their first
-    # Of the rounds that followed another of the same drafter, and so waited for no assignment:
+    takeovers: Uint = 0
+    """Unfinished sessions that were opened here by a failover."""
+    # The rest count only rounds that followed another of the same drafter, because the time of
+    # any other round includes a wait for an assignment.
     timed_rounds: Uint = 0
     timed_tokens: Uint = 0
     timed_us: Uint = 0
-    plain_us: Uint = 0  # what the target would have taken for those tokens alone
-    guessed_rounds: Uint = 0  # those for which that is from far larger passes, and so too high
+    plain_us: Uint = 0
+    """An estimate of what the target would have taken for those tokens without drafts."""
+    guessed_rounds: Uint = 0
+    """The rounds for which that estimate comes from far larger passes, and so is too high."""
 
 
 class Activity(Message):
-    """Counted since the verifier started."""
+    """A verifier's counts since its process started."""
 
     boot_id: Bytes16
     sessions: Uint
     totals: Totals
-    alone: Annotated[dict[_Reason, Uint], Field(max_length=32)]  # self-decoded tokens
+    alone: Annotated[dict[_Reason, Uint], Field(max_length=32)]
+    """The number of self-decoded tokens for each reason."""
 
 
 class RoundSummary(Message):
@@ -64,6 +69,7 @@ class RoundSummary(Message):
 class Rounds(Message):
     epoch: Uint
     state: ActionCode
-    round: Uint  # the last that is committed
+    round: Uint
+    """The last round that is committed."""
     rounds: Annotated[list[RoundSummary], Field(max_length=MAX_ROUNDS)]
     reason: str | None = None

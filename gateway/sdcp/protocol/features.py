@@ -15,6 +15,9 @@ BACKGROUND = "background"
 SELF_DECODE = "self-decode"
 """The verifier decodes without a drafter when a router asks it to."""
 
+STANDBY = "standby"
+"""A drafter can stay assigned while the verifier decodes alone. Both must have this feature."""
+
 _OF_THE_SPEC = (rule_feature(Rule.GREEDY), rule_feature(Rule.SAMPLING))
 _OF_THE_FIRST_RELEASE = (*FIRST_RELEASE_FEATURES, BACKGROUND, SELF_DECODE)
 

@@ -169,6 +169,8 @@ class SessionState(Message):
     busy: bool | None = None
     kv: Uri | None = None
     cost: Cost | None = None
+    standby: bool | None = None
+    alpha_milli: Permille | None = None
 
 
 class Assignment(Message):
@@ -187,6 +189,8 @@ class Assignment(Message):
     # Extension
     assign_seq: Uint | None = None
     cost: Cost | None = None
+    standby: bool | None = None
+    alpha_milli: Permille | None = None
 
 
 class Status(Message):
@@ -274,6 +278,8 @@ class Event(Message):
     kind: ActionCode
     committed: Uint
     digest: Hash32
+    # Extension
+    reason: Annotated[str, Field(max_length=32)] | None = None
 
 
 class Policy(Message):

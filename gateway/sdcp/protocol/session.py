@@ -7,6 +7,7 @@ successor that applies the same records is in the same state.
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from itertools import islice
 
 from sdcp.protocol import escalation
 from sdcp.protocol.digests import extend_digest, prompt_digest
@@ -47,15 +48,16 @@ from sdcp.protocol.records import Failure, Opening, PolicyChange, Record, Round
 MAX_OUTPUT_TOKENS = 4096
 MAX_OUTPUT_TOKENS_WITH_LOGPROBS = 256
 MAX_POLICIES = 1024
+_ALPHA_ROUNDS = 10
 
-# The draft's action codes, read as states.
+# A session's phase is named by the spec's code for the action that leads to it.
 ACTIVE = Action.CONTINUE
 AWAITING_DRAFTER = Action.SWITCH
 SELF_DECODING = Action.SELF_DECODE
 
 
 def check_prompt(contract: Contract, prompt: Sequence[int], vocab: int) -> None:
-    """What drafter and verifier both require before a token reaches their model."""
+    """Drafters and verifiers both check this before any token reaches their model."""
     if contract.rule not in tuple(Rule):
         raise BadContract(f"acceptance rule {contract.rule} is not supported")
     if contract.rule == Rule.SHARED_NOISE:
@@ -71,10 +73,11 @@ def check_prompt(contract: Contract, prompt: Sequence[int], vocab: int) -> None:
 
 @dataclass(frozen=True, slots=True)
 class Score:
-    """What the target made of a draft."""
+    """The result of the target's pass over a draft."""
 
     accepted: int
-    token: int  # the additional one
+    token: int
+    """The target's own token, which follows the accepted ones."""
     logprobs: list[Logprobs] | None = None
     cached: int | None = None
 
@@ -97,13 +100,16 @@ class Session:
         self.m_cap = self.contract.m_max
         self.phase = AWAITING_DRAFTER if self.contract.max_new else Action.FINISH
         self.drafter: str | None = None
+        self.standby = False
+        """Whether `drafter` stays assigned through self-decoding, and takes over after it."""
         self.failure_reason: str | None = None
         self._stop = frozenset(self.contract.stop)
         self._origins = bytearray()
         self._logprobs: list[Logprobs] = []
         self._assign_seq = -1
         self._policies: list[PolicyChange] = []
-        self._verdicts: dict[int, tuple[str, Verdict]] = {}  # of proposals, by round
+        self._verdicts: dict[int, tuple[str, Verdict, int]] = {}
+        """For each round that had a proposal: its drafter, its verdict and its M."""
         self._proposed = self._accepted = self._cached = 0
         self._period_tokens = 0
         self._period_limit: int | None = None
@@ -142,15 +148,25 @@ class Session:
             busy=busy,
             kv=kv,
             cost=cost,
+            standby=self.standby or None,
+            alpha_milli=None if self.drafter else self._alpha_milli(),
         )
 
-    def event(self) -> Event:
+    def _alpha_milli(self) -> int | None:
+        """The share of drafted tokens accepted lately, for the first drafter after a failover."""
+        recent = list(islice(reversed(self._verdicts.values()), _ALPHA_ROUNDS))
+        accepted = sum(verdict.accepted for _, verdict, _ in recent)
+        rejected = sum(verdict.accepted < m for _, verdict, m in recent)
+        return 1000 * accepted // (accepted + rejected) if accepted + rejected else None
+
+    def event(self, reason: str | None = None) -> Event:
         return Event(
             session=self.id,
             epoch=self.epoch,
             kind=self.phase,
             committed=len(self.output),
             digest=self.digest,
+            reason=reason,
         )
 
     def tally(self) -> Tally:
@@ -178,7 +194,7 @@ class Session:
             logprobs=self._logprobs[start - 1 : end] or None,
         )
 
-    # Transitions that the log does not hold: after a failover the router makes them again.
+    # These transitions are not logged. After a failover, the router makes them again.
 
     def assign(self, assignment: Assignment) -> None:
         self._check_epoch(assignment.epoch)
@@ -187,16 +203,23 @@ class Session:
         if not 1 <= assignment.m_init <= self.contract.m_max:
             raise Limit(f"m_init must be from 1 to {self.contract.m_max}")
         self.check_open()
-        if self.phase == SELF_DECODING:
-            return  # the period's closing event asks for a drafter again
         if assignment.assign_seq is not None:
             if assignment.assign_seq <= self._assign_seq:
                 return
             self._assign_seq = assignment.assign_seq
-        self.drafter, self.m_cap, self.phase = assignment.drafter, assignment.m_init, ACTIVE
+        self.standby = bool(assignment.standby)
+        if self.phase == SELF_DECODING and not self.standby:
+            return  # The event at the end of the period will ask the router for a drafter again.
+        self.drafter, self.m_cap = assignment.drafter, assignment.m_init
+        if self.phase != SELF_DECODING:
+            self.phase = ACTIVE
+
+    def resume_drafting(self) -> None:
+        """Return to the drafter that has stood by during a self-decoding period."""
+        self.phase = ACTIVE
 
     def begin_self_decoding(self, load: int, tokens: int | None = None) -> None:
-        """For at most `tokens`, if that is less than the contract's `self_max`."""
+        """Start a period of at most `tokens`, and at most the contract's `self_max`."""
         self.check_open()
         if self.phase == SELF_DECODING:
             return
@@ -215,15 +238,16 @@ class Session:
             raise StaleEpoch(f"the session is in epoch {self.epoch}, not {epoch}")
 
     def admit(self, proposal: Proposal, sender: str, vocab: int) -> Verdict | None:
-        """Steps 1 to 4 of section 6.3. Returns the verdict to replay, or None to go on."""
-        earner, verdict = self._verdicts.get(proposal.round, (None, None))
+        """Do steps 1 to 4 of section 6.3. Return the verdict to replay, or None to go on."""
+        proposer, verdict, _ = self._verdicts.get(proposal.round, (None, None, 0))
         assigned = sender == self.drafter and (self.phase == ACTIVE or self.closed)
-        earned_last = sender == earner and proposal.round == next(reversed(self._verdicts))
+        # A drafter may ask again for its last verdict, even if that verdict unassigned it.
+        retries_last = sender == proposer and proposal.round == next(reversed(self._verdicts))
         claims = {proposal.drafter, proposal.status.instance}
-        if claims != {sender} or not (assigned or earned_last):
+        if claims != {sender} or not (assigned or retries_last):
             raise NotAssigned("this drafter is not assigned to the session")
         self._check_epoch(proposal.epoch)
-        if sender == earner:
+        if sender == proposer:
             return verdict
         self.check_open()
         position = (proposal.round, proposal.base, proposal.base_digest)
@@ -279,7 +303,7 @@ class Session:
         )
 
     def change_policy(self, policy: Policy) -> PolicyChange | None:
-        """Returns None for a retry of the last change."""
+        """Return None for a retry of the last change."""
         if policy.session != self.id:
             raise Malformed("the policy names another session")
         for last in self._policies[-1:]:
@@ -350,11 +374,13 @@ class Session:
         self._proposed += record.m
         self._accepted += verdict.accepted
         if record.drafter is not None:
-            self._verdicts[verdict.round] = (record.drafter, verdict)
+            self._verdicts[verdict.round] = (record.drafter, verdict, record.m)
         in_period = record.drafter is None and verdict.action == Action.SELF_DECODE
         self._period_tokens = self._period_tokens + 1 if in_period else 0
         if verdict.action == Action.SWITCH:
             self._period_limit = None
+            # If the switch answers a proposal, the fallback list has dismissed its drafter.
+            self.standby &= record.drafter is None
         if verdict.action not in (Action.CONTINUE, Action.REDUCE):
             self.phase = Action(verdict.action)
         if verdict.action == Action.FAIL:

@@ -1,4 +1,16 @@
-"""The commit log (section 6.8) as keys in the store. docs/storage.md gives the layout."""
+"""The commit log (section 6.8) as keys in the store. docs/storage.md gives the layout.
+
+A session's log is a fence and a series of numbered records. The fence names the current epoch and
+the verifier that owns it. Record 0 holds the contract and the prompt, and each later record is a
+round, a policy change or a failure. Replaying the records rebuilds the session.
+
+An append is one transaction with two guards: the fence still names the writer, and the record's key
+does not exist yet. The first guard stops a verifier that has been replaced, however late it learns
+of that. The second means that no record is ever overwritten, so an append is safe to send twice.
+
+That matters when the store does not answer, because the append may or may not have been applied.
+The writer sends the same bytes until it gets an answer, and counts finding them there as success.
+"""
 
 import asyncio
 from dataclasses import dataclass
@@ -48,7 +60,7 @@ class CommitLogs:
     def _records_prefix(self, session: bytes) -> str:
         return f"{self.root}records/{to_base64url(session)}/"
 
-    # Steps of transactions, so that a router can join them with its own.
+    # These return guards and writes, so that a router can put them in a transaction with its own.
 
     def absent(self, session: bytes) -> Holds:
         return Holds(self.fence_key(session), None)
@@ -79,7 +91,8 @@ class CommitLogs:
         return codec.decode(Opening, entry.value) if entry and entry.value else None
 
     async def read(self, session: bytes) -> History | None:
-        # The fence first: records read after it include all that earlier epochs ever wrote.
+        # The fence is read first. Earlier epochs cannot append once it is there, so the records
+        # that are read after it include all of theirs.
         if (fence := await self.fence(session)) is None:
             return None
         entries, _ = await self.store.scan(self._records_prefix(session))
@@ -99,7 +112,7 @@ class CommitLogs:
 
 
 class LogWriter:
-    """Appends for the owner of one epoch. One append at a time."""
+    """Appends for the owner of one epoch. The caller must not start two appends at once."""
 
     def __init__(self, logs: CommitLogs, session: bytes, history: History) -> None:
         self._logs = logs

@@ -6,12 +6,13 @@ from dataclasses import dataclass
 
 from sdcp.protocol.messages import Cost
 
-# How sharply a pass turns from reading weights to doing arithmetic; fitted to measured passes.
+# A pass is memory-bound for a few rows and compute-bound for many. This exponent, which is fitted
+# to measured passes, sets how sharp the turn between the two is.
 _KNEE = 6
 # Speculation must win by this much, to cover what the estimates leave out.
 _MARGIN = 1.05
-# Past this slowdown for one draft a session, the gain is so thin that some sessions would draft
-# and others not, and the others' wait for them would undo it.
+# A verifier is saturated if one drafted token for each session would slow its pass this much. The
+# gain is then so small that only some sessions would draft, and slowing the rest would undo it.
 _SATURATED_SLOWDOWN = 1.4
 
 
@@ -24,7 +25,7 @@ class Acceptance:
     evidence: float = 3
 
     def record(self, accepted: int, m: int) -> None:
-        tested = min(accepted + 1, m)  # tokens after the first rejection are no evidence
+        tested = min(accepted + 1, m)  # Tokens after the first rejection were never tested.
         earlier = self.evidence * self.decay
         self.evidence = earlier + tested
         self.alpha = (self.alpha * earlier + min(accepted, m)) / self.evidence
@@ -35,7 +36,7 @@ def expected_tokens(alpha: float, m: int) -> float:
 
 
 def pass_s(cost: Cost, m: int) -> float:
-    """One target pass, if every session there brings m drafted tokens."""
+    """Estimate a target pass in which every session at the verifier has m drafted tokens."""
     arithmetic_us = cost.row_us * cost.sessions * (m + 1)
     return math.pow(cost.pass_us**_KNEE + arithmetic_us**_KNEE, 1 / _KNEE) / 1e6
 
@@ -47,12 +48,15 @@ def is_saturated(cost: Cost) -> bool:
 
 @dataclass(frozen=True, slots=True)
 class RoundModel:
+    """The formula of section 6.2 for the tokens a second that a draft length yields."""
+
     alpha: float
-    draft_s: float  # t_d
-    verify_s: Callable[[int], float]  # t_v, for a proposal of m tokens
+    draft_s: float
+    """The time to draft one token, which is the spec's t_d."""
+    verify_s: Callable[[int], float]
+    """The time to verify a proposal of m tokens, which is the spec's t_v."""
 
     def rate(self, m: int) -> float:
-        """Tokens a second."""
         return expected_tokens(self.alpha, m) / max(m * self.draft_s + self.verify_s(m), 1e-9)
 
     def best_m(self, limit: int) -> int:
@@ -62,12 +66,15 @@ class RoundModel:
         return self.rate(self.best_m(limit)) * plain_step_s > _MARGIN
 
     def confidence_floors(self, limit: int) -> list[float]:
-        """After k tokens, another is worth its time if the chance that all k stand is at least
-        the k-th of these. The list ends where no chance would be enough.
+        """Return the thresholds at which the draft model stops early.
+
+        After k tokens, another is worth its time if the model's probability that all k will be
+        accepted is at least the k-th threshold. The list ends where no probability is enough.
         """
         best = self.best_m(limit)
         rate, floors = self.rate(best), []
-        for k in range(1, min(limit, 2 * best)):  # a model can be sure of itself and wrong
+        # A draft stops at twice the best length, because a model can be confident and wrong.
+        for k in range(1, min(limit, 2 * best)):
             extra_s = self.draft_s + self.verify_s(k + 1) - self.verify_s(k)
             if rate * extra_s >= self.alpha:
                 break

@@ -1,1 +1,1 @@
-"""The cache: levels 2 and 3. It is trusted with nothing."""
+"""The cache role: level 2 in memory and level 3 in an object store. Readers check its data."""

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from sdcp.protocol.problems import Overloaded, TooLarge
 from sdcp.roles.node import now
 
-_OVERHEAD_BYTES = 512  # so that the budget bounds the number of objects too
+_OVERHEAD_BYTES = 512  # Each object is charged this, so the budget also bounds their number.
 _REMEMBERED_READS = 4096
 
 
@@ -25,7 +25,7 @@ class Memory:
         self.budget_bytes = budget_bytes
         self.leased: dict[str, Leased] = {}
         self.leased_bytes = 0
-        self._pages: OrderedDict[str, bytes] = OrderedDict()  # least recently wanted first
+        self._pages: OrderedDict[str, bytes] = OrderedDict()  # The oldest use comes first.
         self._page_bytes = 0
         self._wanted_once: deque[str] = deque(maxlen=_REMEMBERED_READS)
 
@@ -70,7 +70,7 @@ class Memory:
         self._evict()
 
     def keep_if_wanted_again(self, name: str, body: bytes) -> None:
-        """The first reader has it at level 1 now, and most pages have no second."""
+        """Keep a page from the store only on its second read, since most are read only once."""
         if name in self._wanted_once:
             self.keep(name, body)
         else:

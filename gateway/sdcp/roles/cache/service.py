@@ -10,7 +10,7 @@ from sdcp.protocol.identity import Peer, Role
 from sdcp.protocol.problems import Forbidden, NotFound, Unavailable
 from sdcp.protocol.q_rows import DENSE_MEDIA_TYPE, SPARSE_MEDIA_TYPE, QRows
 from sdcp.roles.cache.memory import Leased, Memory
-from sdcp.roles.cache.shelf import PAGE_NAME, Shelf
+from sdcp.roles.cache.page_store import PAGE_NAME, PageStore
 from sdcp.roles.node import Node, now
 from sdcp.roles.rpc.resources import Call, Resource, Resources
 
@@ -21,8 +21,9 @@ class Cache:
     def __init__(self, node: Node, store: ObjectStore) -> None:
         self._node = node
         self._memory = Memory(node.limits.cache_mb << 20)
-        self._shelf = Shelf(store, node.limits.store_mb << 20)
-        self._found: Counter[int] = Counter()  # pages that readers looked for, by level
+        self._store = PageStore(store, node.limits.store_mb << 20)
+        self._found: Counter[int] = Counter()
+        """How many of the pages that readers looked for were at each level, with 0 for none."""
         models = (Role.DRAFTER, Role.VERIFIER)
         users = (Role.ROUTER, *models)
         self.resources = Resources(
@@ -40,38 +41,38 @@ class Cache:
 
     def start(self) -> None:
         self._node.every(self._node.timing.check_s, self._memory.expire)
-        self._node.every(self._node.timing.stall_s, self._shelf.take_stock)
+        self._node.every(self._node.timing.stall_s, self._store.refresh_index)
 
     async def handle(self, peer: Peer, request: Request) -> Response:
         return await self.resources.handle(peer, request)
 
     async def drain(self) -> None:
-        """Nothing to hand on: pages are in the store, and a drafter publishes its rows again."""
+        """There is nothing to hand on: pages are in the store, and drafters republish q rows."""
 
     def fit(self) -> bool:
-        """Even without its store, which costs only time."""
+        """A cache can serve even without its store, whose loss costs only time."""
         return True
 
     def set_gauges(self) -> None:
-        levels: dict[int, Memory | Shelf] = {_MEMORY: self._memory, _STORE: self._shelf}
+        levels: dict[int, Memory | PageStore] = {_MEMORY: self._memory, _STORE: self._store}
         for level, held in levels.items():
             metrics.cache_used.labels(level).set(held.used_bytes)
             metrics.cache_budget.labels(level).set(held.budget_bytes)
 
     async def usage(self, _: Call) -> Usage:
-        memory, shelf, found = self._memory, self._shelf, self._found
+        memory, store, found = self._memory, self._store, self._found
 
-        def describe(level: int, held: Memory | Shelf, misses: int) -> Level:
+        def describe(level: int, held: Memory | PageStore, misses: int) -> Level:
             sizes = {"used_bytes": held.used_bytes, "budget_bytes": held.budget_bytes}
             return Level(level=level, **sizes, hits=found[level], misses=misses)
 
         levels = [
             describe(_MEMORY, memory, found[0] + found[_STORE]),
-            describe(_STORE, shelf, found[0]),
+            describe(_STORE, store, found[0]),
         ]
         load = 100 * memory.leased_bytes // memory.budget_bytes
         return Usage(
-            load=load, objects=len(memory.leased), levels=levels, cache_faults=shelf.faults
+            load=load, objects=len(memory.leased), levels=levels, cache_faults=store.faults
         )
 
     # Leased objects
@@ -79,7 +80,7 @@ class Cache:
     async def _put(self, call: Call) -> None:
         body = call.request.body
         if sparse := call.request.content_type == SPARSE_MEDIA_TYPE:
-            QRows.from_sparse(body)  # so that the writer hears of a fault, not the reader
+            QRows.from_sparse(body)  # A malformed body is the writer's error, not a reader's.
         self._check_owner(call)
         lease_s = self._node.timing.lease_s
         if (lease_ms := call.number("lease_ms")) is not None:
@@ -113,29 +114,31 @@ class Cache:
             self._found.update(levels)
             for level, count in Counter(levels).items():
                 metrics.cache_lookups.labels(level or "nowhere").inc(count)
-        for name in reversed(lookup.names):  # so that a prefix is evicted from its end
+        # Touching the last page first makes a prefix be evicted from its end.
+        for name in reversed(lookup.names):
             self._memory.touch(name)
-            self._shelf.touch(name)
+            self._store.touch(name)
         return Found(levels=bytes(levels))
 
     def _level_of(self, name: str, reading: bool) -> int:
-        shelved = self._shelf.holds(name)
+        stored = self._store.holds(name)
         # A writer is asked again for a page that the store missed while it was down.
-        wanted = not (reading or shelved) and self._shelf.writable and self._shelf.budget_bytes
+        wanted = not (reading or stored) and self._store.writable and self._store.budget_bytes
         if self._memory.page(name) is not None and not wanted:
             return _MEMORY
-        return _STORE if shelved else 0
+        return _STORE if stored else 0
 
     async def _put_page(self, call: Call) -> None:
         name, body = _page_name(call), call.request.body
         self._memory.keep(name, body)
-        # Waiting paces the writer. Not for long, or a slow store would look like a dead cache.
-        writing = self._node.spawn(self._shelf.write(name, body))
+        # Waiting for the store slows the writer to its pace. The wait is short, or a slow store
+        # would look like a dead cache.
+        writing = self._node.spawn(self._store.write(name, body))
         await asyncio.wait([writing], timeout=self._node.timing.call_timeout_s / 3)
 
     async def _get_page(self, call: Call) -> Response:
         if (body := self._memory.page(name := _page_name(call))) is None:
-            reading = self._node.spawn(self._read_from_shelf(name))
+            reading = self._node.spawn(self._read_from_store(name))
             await asyncio.wait([reading], timeout=self._node.timing.call_timeout_s * 2 / 3)
             if not reading.done():
                 raise Unavailable("the store is slow")
@@ -144,14 +147,14 @@ class Cache:
             raise NotFound("no such page")
         return Response(200, body, DENSE_MEDIA_TYPE)
 
-    async def _read_from_shelf(self, name: str) -> bytes | None:
-        if (body := await self._shelf.read(name)) is not None:
+    async def _read_from_store(self, name: str) -> bytes | None:
+        if (body := await self._store.read(name)) is not None:
             self._memory.keep_if_wanted_again(name, body)
         return body
 
     async def _discard_page(self, call: Call) -> None:
         self._memory.drop(name := _page_name(call))
-        self._node.spawn(self._shelf.discard(name))
+        self._node.spawn(self._store.discard(name))
 
 
 def _page_name(call: Call) -> str:

@@ -1,1 +1,1 @@
-"""The drafter: proposes tokens, and is trusted with nothing."""
+"""The drafter role, which proposes tokens for a verifier to check. Start at `draft_loop`."""

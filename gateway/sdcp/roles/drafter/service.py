@@ -1,4 +1,4 @@
-"""The drafter's resources: taking assignments on, and letting them go."""
+"""The drafter's HTTP resources, which start and stop a `DraftLoop` for each assignment."""
 
 import asyncio
 from collections.abc import Sequence
@@ -6,6 +6,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 
 from sdcp.ports import Model
+from sdcp.protocol.features import STANDBY
 from sdcp.protocol.identity import Role
 from sdcp.protocol.messages import Assignment, Status, StatusRole
 from sdcp.protocol.problems import (
@@ -18,8 +19,8 @@ from sdcp.protocol.problems import (
     Unavailable,
 )
 from sdcp.protocol.session import check_prompt
-from sdcp.roles.drafter.experience import Experience
-from sdcp.roles.drafter.job import Job, Progress
+from sdcp.roles.drafter.draft_loop import DraftLoop, Progress
+from sdcp.roles.drafter.measurements import Measurements
 from sdcp.roles.instance import Instance
 from sdcp.roles.node import Node
 from sdcp.roles.rpc.resources import Call, Resource, Resources
@@ -28,7 +29,7 @@ from sdcp_models.interface.features import rule_feature
 
 @dataclass(frozen=True, slots=True)
 class _Running:
-    job: Job
+    loop: DraftLoop
     prompt: list[int]
     task: asyncio.Task[None]
 
@@ -38,11 +39,12 @@ class Drafter(Instance):
 
     def __init__(self, node: Node, model: Model, verifiers: Sequence[str] = ()) -> None:
         super().__init__(node, model)
-        self.stored.secret = b""  # a forged page can spoil drafts, but never an answer
+        # A drafter seals its KV pages with no secret: a forged page can spoil only its drafts.
+        self.stored.secret = b""
         self._configured_verifiers = verifiers
         self._registered_verifiers: list[str] = []
-        self._experience = Experience()
-        self._jobs: dict[bytes, _Running] = {}
+        self._measurements = Measurements()
+        self._assigned: dict[bytes, _Running] = {}
         self.resources = Resources(
             [
                 Resource("POST", "assignments", [Role.ROUTER], self._assign),
@@ -52,16 +54,20 @@ class Drafter(Instance):
         )
 
     def sessions(self) -> int:
-        return len(self._jobs)
+        return len(self._assigned)
 
     def features(self) -> list[str]:
-        return list(self.scheduler.info.features)
+        return [*self.scheduler.info.features, STANDBY]
 
     def status(self) -> Status:
         return super().status().model_copy(update={"features": self.features()})
 
+    def status_for_proposals(self) -> Status:
+        """Only routers use `features`, so a verifier is spared decoding them in every round."""
+        return super().status().model_copy(update={"features": None})
+
     def accept_milli(self) -> int | None:
-        return self._experience.accept_milli()
+        return self._measurements.accept_milli()
 
     async def _assign(self, call: Call) -> None:
         assignment = call.body(Assignment)
@@ -71,40 +77,41 @@ class Drafter(Instance):
         prompt = await self.objects.tokens(assignment.prompt)
         self._check_contract(assignment, prompt)
         committed: list[int] = []
-        with suppress(Problem):  # the verifier has them too
+        with suppress(Problem):  # The loop can also read these tokens from the verifier.
             committed = await self.objects.tokens(assignment.committed_tokens or [])
         if not self.fit():
             raise Unavailable("this drafter is not taking sessions")
 
-        running = self._jobs.get(assignment.session)
+        running = self._assigned.get(assignment.session)
         if running is None and self.sessions() >= self.node.limits.sessions:
             raise Overloaded("this drafter is full")
-        if running and not _supersedes(assignment, running.job.assignment):
+        if running and not _supersedes(assignment, running.loop.assignment):
             return
         if running and _continues(assignment, prompt, running):
-            progress = running.job.progress
+            progress = running.loop.progress
         else:
-            progress = Progress(self, self._experience, assignment, prompt)
-        job = Job(self, self._experience, assignment, progress)
-        task = self.node.spawn(job.run(committed))
-        self._jobs[assignment.session] = _Running(job, prompt, task)
-        task.add_done_callback(lambda _: self._retire(job))
+            progress = Progress(self, self._measurements, assignment, prompt)
+        loop = DraftLoop(self, self._measurements, assignment, progress)
+        task = self.node.spawn(loop.run(committed))
+        self._assigned[assignment.session] = _Running(loop, prompt, task)
+        task.add_done_callback(lambda _: self._retire(loop))
         if running:
             running.task.cancel()
 
     async def _withdraw(self, call: Call) -> None:
-        running, through = self._jobs.get(call.session), call.number("assign_seq")
-        if running and (through is None or (running.job.assignment.assign_seq or 0) <= through):
+        running, through = self._assigned.get(call.session), call.number("assign_seq")
+        if running and (through is None or (running.loop.assignment.assign_seq or 0) <= through):
             running.task.cancel()
 
-    def _retire(self, job: Job) -> None:
-        session = job.assignment.session
-        current = self._jobs.get(session)
-        if current and current.job is job:
-            del self._jobs[session]
-        elif current and current.job.progress is job.progress:
+    def _retire(self, loop: DraftLoop) -> None:
+        """Release the KV of a loop that has ended, unless the next assignment took it over."""
+        session = loop.assignment.session
+        current = self._assigned.get(session)
+        if current and current.loop is loop:
+            del self._assigned[session]
+        elif current and current.loop.progress is loop.progress:
             return
-        self.node.spawn(job.progress.kv.release())
+        self.node.spawn(loop.progress.kv.release())
 
     async def _check_verifier(self, uri: str) -> None:
         if uri in self._configured_verifiers or uri in self._registered_verifiers:
@@ -135,5 +142,5 @@ def _supersedes(new: Assignment, old: Assignment) -> bool:
 
 def _continues(new: Assignment, prompt: list[int], old: _Running) -> bool:
     """Whether the KV built for the old assignment serves the new one."""
-    same_session = (new.contract, prompt) == (old.job.assignment.contract, old.prompt)
-    return same_session and new.committed >= old.job.progress.committed
+    same_session = (new.contract, prompt) == (old.loop.assignment.contract, old.prompt)
+    return same_session and new.committed >= old.loop.progress.committed

@@ -1,4 +1,4 @@
-"""Which instances probably hold a prompt's first tokens at level 1 of the cache."""
+"""Which instances probably have a prompt's first tokens in their prefix cache."""
 
 from collections import OrderedDict
 from collections.abc import Callable
@@ -12,7 +12,7 @@ _MOST_REMEMBERED = 100_000
 
 
 class Affinity:
-    """From where this router has sent prompts. A wrong guess costs a fetch or a prefill."""
+    """Guesses from where this router has sent prompts. A wrong guess costs a fetch or a prefill."""
 
     def __init__(self, chunk_tokens: int) -> None:
         self._chunk_tokens = chunk_tokens

@@ -12,7 +12,8 @@ class Janitor:
         self._placements = placements
         self._logs = logs
         self._compact_to = 0
-        self._quiet: dict[bytes, tuple[int, float]] = {}  # a log's last revision, and since when
+        self._quiet: dict[bytes, tuple[int, float]] = {}
+        """For each log without a placement: its last revision, and when that was first seen."""
 
     async def delete_ended(self) -> None:
         ended_before = now() - self._timing.retention_s
@@ -27,7 +28,7 @@ class Janitor:
                 await self._placements.delete(tracked)
 
     async def delete_orphans(self) -> None:
-        """Logs with no placement, which an outside router opened, go once they fall silent."""
+        """Delete the logs that a router other than ours has opened, once they stop growing."""
         logs, quiet = self._logs, {}
         silent_before = now() - self._timing.abandon_s - self._timing.retention_s
         for session in await logs.sessions():

@@ -39,29 +39,36 @@ class Placement(Stored):
 
 
 class Outdated(Unavailable):
-    """What we knew of a session has changed. Look again."""
+    """The session has changed since this router read it, so the caller must read it again."""
 
 
 @dataclass(eq=False)
 class Tracked:
+    """A session's placement, and this router's notes on it. Losing the notes does no harm."""
+
     session: bytes
     placement: Placement
     entry: Entry
-    # The rest is this router's working memory. Losing it costs nothing.
     opening: Opening | None = None
     lock: asyncio.Lock = field(default_factory=asyncio.Lock)
     worker: asyncio.Task[None] | None = None
-    wanted: bool = False
+    run_requested: bool = False
     changed_at: float = field(default_factory=now)
     checked_at: float = field(default_factory=now)
     reached_at: float = field(default_factory=now)
     progress_at: float = field(default_factory=now)
     round: int = 0
-    kv: str | None = None  # the last page that its verifier published
+    kv: str | None = None
+    """The last KV page that the verifier has published, from which a successor can load."""
     log_revision: int | None = None
     needs_drafter: bool = False
-    does_not_pay: bool = False  # its drafter asked for a period of self-decoding
-    setbacks: int = 0  # drafters that failed since the last round
+    """The drafter in the placement is not working on the session, even if it is alive."""
+    wants_standby: bool = False
+    """The next run is to choose a drafter to stand by while the verifier decodes alone."""
+    does_not_pay: bool = False
+    """The drafter handed the session back because the target is faster alone."""
+    drafter_failures: int = 0
+    """How many drafters have failed the session since its last round."""
     stalls: int = 0
 
     def location(self) -> Location:
@@ -88,7 +95,7 @@ class Placements:
         return self.prefix + to_base64url(session)
 
     def counts(self, without: Tracked | None = None) -> Counter[str]:
-        """Unfinished sessions by instance."""
+        """Count the unfinished sessions at each instance, with those that are being created."""
         placements = [t.placement for t in self.running.values() if t is not without]
         placements += [p for session, p in self._creating.items() if session not in self.all]
         return Counter(uri for p in placements for uri in (p.verifier, p.drafter) if uri)
@@ -148,7 +155,7 @@ class Placements:
     # Writing
 
     async def create(self, session: bytes, placement: Placement, opening: Opening) -> bool:
-        """Store the contract and prompt before the open. False if the session exists."""
+        """Store the contract and prompt before the open. Return False if the session exists."""
         put = Put(self.key(session), codec.encode(placement))
         writes = [put, *self.logs.creation(session, placement.fence, opening)]
         self._creating[session] = placement
@@ -162,7 +169,7 @@ class Placements:
         return outcome.succeeded
 
     async def update(self, tracked: Tracked, seen: Placement, **changes: Any) -> Placement:
-        """Replace `seen`. A new epoch appends the fence in the same transaction."""
+        """Replace `seen`, or raise Outdated. A new epoch's fence is in the same transaction."""
         session, new = tracked.session, seen.model_copy(update=changes)
         if seen != tracked.placement:
             raise Outdated("another router changed the session")

@@ -16,7 +16,7 @@ from dataclasses import dataclass
 from typing import TypeVar
 
 from sdcp.ports import Delete, Entry, NoAnswer, Put, Store
-from sdcp.protocol import codec
+from sdcp.protocol import codec, features
 from sdcp.protocol.identity import to_base64url
 from sdcp.protocol.messages import Contract, Status, StatusRole
 from sdcp.protocol.records import Stored
@@ -126,6 +126,10 @@ class Registry:
         if now() < known.expected_until:
             return True
         return now() < known.expires_at and boot_id in (None, known.status.boot_id)
+
+    def offers(self, uri: str, feature: str) -> bool:
+        known = self._known.get(uri)
+        return known is not None and feature in features.offered_by(known.status)
 
     def expects_a_verifier(self) -> bool:
         """Whether the store names a verifier that this router is still waiting to hear from."""

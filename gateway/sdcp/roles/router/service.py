@@ -4,6 +4,7 @@ from contextlib import suppress
 
 from sdcp import metrics
 from sdcp.ports import Entry, Request, Response
+from sdcp.protocol.activity import Alone
 from sdcp.protocol.extensions import Instances, Location, Locations, SessionRequest, Usage
 from sdcp.protocol.identity import Peer, Role, to_base64url
 from sdcp.protocol.messages import Action, Event, Policy, Sampling, SessionState, Status, StatusRole
@@ -23,6 +24,7 @@ from sdcp.roles.caching.caches import Caches
 from sdcp.roles.caching.objects import Objects
 from sdcp.roles.commit_log import CommitLogs
 from sdcp.roles.node import Node
+from sdcp.roles.router.assigner import Assigner, note_drafter_failure
 from sdcp.roles.router.failover import Failover
 from sdcp.roles.router.janitor import Janitor
 from sdcp.roles.router.placements import Outdated, Placement, Placements
@@ -31,7 +33,7 @@ from sdcp.roles.router.registry import Registry
 from sdcp.roles.router.selection import Selection, load
 from sdcp.roles.rpc.resources import Call, Resource, Resources
 
-_PATROLS_PER_CHECK = 5
+_SCANS_PER_CHECK = 5
 _POLICY_ATTEMPTS = 10
 
 
@@ -45,8 +47,9 @@ class Router:
         self._selection = Selection(self._registry, node.limits.prefill_chunk)
         objects = Objects(node, Caches(node))
         self._failover = Failover(node, self._registry, self._selection, self._placements, objects)
+        assigner = Assigner(node, self._registry, self._selection, self._placements, objects)
         self._reconciler = Reconciler(
-            node, self._registry, self._selection, self._placements, self._failover, objects
+            node, self._registry, self._placements, self._failover, assigner
         )
         self._following = False
         self._janitor = Janitor(node, self._placements, logs)
@@ -68,8 +71,8 @@ class Router:
 
     def start(self) -> None:
         node, timing = self._node, self._node.timing
-        node.every(timing.check_s / _PATROLS_PER_CHECK, self._follow_store)
-        node.every(timing.check_s / _PATROLS_PER_CHECK, self._reconciler.patrol)
+        node.every(timing.check_s / _SCANS_PER_CHECK, self._follow_store)
+        node.every(timing.check_s / _SCANS_PER_CHECK, self._reconciler.check_sessions)
         node.every(timing.check_s, self._registry.forget_expired)
         node.every(timing.check_s, self._janitor.delete_ended)
         node.every(timing.compact_s, self._janitor.delete_orphans)
@@ -79,7 +82,7 @@ class Router:
         return await self.resources.handle(peer, request)
 
     async def drain(self) -> None:
-        """Nothing to hand on: the other routers already watch every session."""
+        """There is nothing to hand on, since the other routers already watch every session."""
 
     def fit(self) -> bool:
         return self._following
@@ -91,7 +94,7 @@ class Router:
             metrics.instances.labels(role.name.lower()).set(alive.count(role))
 
     async def _follow_store(self) -> None:
-        """List, then watch. When the watch is lost this runs again."""
+        """List the placements and statuses, then watch them. This runs again if the watch ends."""
         store, placements = self._logs.store, self._placements
         entries, revision = await store.scan(self._watched)
         for entry in entries:
@@ -122,16 +125,23 @@ class Router:
 
     async def _event(self, call: Call) -> None:
         event = call.body(Event)
-        with suppress(NotFound):  # the session of an outside router
-            # A drafter can hand a session back before our watch has told of its assignment.
+        with suppress(NotFound):  # The session may belong to a router that is not ours.
+            # A drafter can hand a session back before our watch has shown us its assignment.
             from_drafter = call.peer.role == Role.DRAFTER
             read = self._placements.refresh if from_drafter else self._placements.find
             tracked = await read(event.session)
             placement = tracked.placement
             if (call.peer.uri, event.epoch) == (placement.drafter, placement.epoch):
-                self._reconciler.blame_drafter(tracked)
+                note_drafter_failure(tracked)
                 tracked.does_not_pay = event.kind == Action.SELF_DECODE
-            self._reconciler.wake(tracked)
+            elif call.peer.uri == placement.verifier and event.kind == Action.SELF_DECODE:
+                # The verifier has begun a period without asking us, and its drafter stands by.
+                if event.reason in (Alone.SATURATED, Alone.DOES_NOT_PAY):
+                    metrics.self_decode_periods.labels(event.reason).inc()
+                if event.reason == Alone.SATURATED:
+                    return
+                tracked.wants_standby = True  # Another draft model might do better.
+            self._reconciler.reconcile_soon(tracked)
 
     # From front ends and operators
 
@@ -152,11 +162,11 @@ class Router:
         if not new and opening != await self._placements.opening(tracked):
             raise Conflict("the session exists with another contract or prompt")
         try:
-            await self._reconciler.settle(tracked, new)
+            await self._reconciler.reconcile(tracked, new)
         except Problem as problem:
             if isinstance(problem, BadContract):
                 await self._placements.delete(tracked)
-            # Otherwise the session is stored, and so accepted: the patrol will get it going.
+            # Otherwise the session is stored, and so accepted: a later check will start it.
             if not problem.transient:
                 raise
         return tracked.location()
@@ -187,7 +197,7 @@ class Router:
     async def _locate(self, call: Call) -> Location:
         """Callers ask when they have lost the verifier, so make sure that one has the session."""
         tracked = await self._placements.find(call.session)
-        await self._reconciler.settle(tracked)
+        await self._reconciler.reconcile(tracked)
         return tracked.location()
 
     async def _recall(self, call: Call) -> SessionRequest:
@@ -204,19 +214,19 @@ class Router:
         )
 
     async def _cancel(self, call: Call) -> None:
-        """Stored first, so that a cancellation survives the loss of the verifier."""
+        """The cancellation is stored first, so that it survives the loss of the verifier."""
         tracked = await self._placements.find(call.session)
         while tracked.placement.finish is None and not tracked.placement.cancelled:
             try:
                 await self._placements.update(tracked, tracked.placement, cancelled=True)
             except Outdated:
                 tracked = await self._placements.find(call.session)
-        self._reconciler.wake(tracked)
+        self._reconciler.reconcile_soon(tracked)
 
     async def _change_policy(self, call: Call) -> SessionState:
         sampling = call.body(Sampling)
         tracked = await self._placements.find(call.session)
-        state = await self._reconciler.settle(tracked)
+        state = await self._reconciler.reconcile(tracked)
         verifier = self._failover.verifier(tracked.placement.verifier)
         for attempt in range(_POLICY_ATTEMPTS):
             # Rounds go on meanwhile, so each try aims further ahead.

@@ -1,4 +1,4 @@
-"""The calls that one gateway makes to another. An error comes back as the Problem it was."""
+"""The calls that one gateway makes to another. A peer's error is raised here as a Problem."""
 
 from collections.abc import Mapping, Sequence
 
@@ -73,6 +73,11 @@ class VerifierClient(Client):
 
     async def state(self, session: bytes) -> SessionState:
         return await self._state("GET", _session_path(session))
+
+    async def turn(self, session: bytes, wait_s: float) -> SessionState:
+        """Return the state once the session is not self-decoding, or the verifier's wait is up."""
+        request = _request("GET", _session_path(session, "/turn"))
+        return codec.decode(SessionState, await self._send(request, wait_s))
 
     async def cancel(self, session: bytes) -> SessionState:
         return await self._state("DELETE", _session_path(session))
@@ -152,7 +157,7 @@ class Routers:
         failure: Problem = Unavailable("no router is configured")
         for uri in list(self._uris):
             try:
-                # A router may sit out a call of its own before it answers.
+                # The router may have to wait for a call of its own to time out first.
                 response = await exchange(self._transport, uri, request, 2 * self._timeout_s)
             except Problem as problem:
                 if not problem.transient or isinstance(problem, Overloaded):

@@ -1,8 +1,30 @@
-"""One session at its verifier: rounds, self-decoding, and the order of commit and release."""
+"""One session at its verifier: its rounds, its self-decoding, and the order of commit and release.
+
+A round starts with a drafter's proposal (section 6.3). The verifier checks that it comes from the
+assigned drafter and extends the committed tokens, and fetches the q rows if the rule needs them.
+One target pass then scores the draft, which gives the number of accepted tokens and one token of
+the target's own. These become a record, with the verdict in it, that is appended to the commit log.
+Only when the append has succeeded is the record applied to the session, which is what lets the
+drafter see the verdict and the front end see the tokens. So whatever anyone has seen, a successor
+can rebuild from the log. If the append finds the log fenced, another verifier owns the session: the
+round is dropped unseen, and this verifier serves the session no more. A drafter that missed a
+verdict sends its proposal again, and gets the logged verdict without a second pass.
+
+When the session self-decodes, the target works without a draft, and each token is a round with a
+record of its own. That lasts for a period of a bounded number of tokens. Then a drafter that has
+stood by takes over, or else the session waits for a router to assign one.
+
+`Session` holds the state and decides every transition. This module adds the waiting, with two locks
+that are always taken in the same order. `_model_lock` gives the session's KV to one round or one
+self-decoding period at a time. `_log_lock` is held from making a record until it is applied, so
+each record is made from the state that the last one left. A cancellation or a policy change takes
+only `_log_lock` and never waits for the model, so a round checks for both after its pass.
+"""
 
 import asyncio
 import logging
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import TypeVar
 
 from sdcp import metrics
@@ -18,12 +40,12 @@ from sdcp.protocol.messages import (
     SessionState,
     Verdict,
 )
-from sdcp.protocol.problems import Overloaded, Problem, SessionClosed, StaleEpoch
+from sdcp.protocol.problems import Conflict, Overloaded, Problem, SessionClosed, StaleEpoch
 from sdcp.protocol.q_rows import QRows
 from sdcp.protocol.records import Record, Round
 from sdcp.protocol.session import AWAITING_DRAFTER, SELF_DECODING, Score, Session
 from sdcp.roles.commit_log import LogWriter
-from sdcp.roles.draft_length import pass_s
+from sdcp.roles.draft_length import is_saturated, pass_s
 from sdcp.roles.instance import Instance
 from sdcp.roles.node import Signal, about, now
 from sdcp.roles.scheduling.scheduler import ModelRefused
@@ -38,11 +60,6 @@ MAX_WAITING_PROPOSALS = 16
 
 
 class LiveSession:
-    """Two locks, taken in this order. A round holds `_model_turn` from its checks to its
-    verdict. `_log_turn` covers making a record, appending it and applying it, so a cancellation
-    or a policy never waits for the model.
-    """
-
     def __init__(
         self,
         verifier: Instance,
@@ -61,9 +78,10 @@ class LiveSession:
         self._verifier = verifier
         self._node = verifier.node
         self._kv = TargetSequence(verifier, session, referred)
-        self._model_turn = asyncio.Lock()
-        self._log_turn = asyncio.Lock()
+        self._model_lock = asyncio.Lock()
+        self._log_lock = asyncio.Lock()
         self._changed = Signal()
+        self._phase_changed = Signal()
         self._proposals = 0
         self._fetching_q = False
         self._decoder: asyncio.Task[None] | None = None
@@ -73,8 +91,9 @@ class LiveSession:
         return not (self.fenced or self.session.closed)
 
     def state(self) -> SessionState:
-        # A drafter could keep us fetching for ever, and its router would take that for progress.
-        busy = self._model_turn.locked() and not self._fetching_q
+        # A router takes `busy` for progress. Fetching q rows does not count, or a drafter could
+        # keep a session for ever by naming rows that never come.
+        busy = self._model_lock.locked() and not self._fetching_q
         return self.session.state(busy, self._verifier.cost(), self._kv.reference())
 
     def rounds_from(self, start: int) -> Rounds:
@@ -102,6 +121,7 @@ class LiveSession:
             self._end()
         self.fenced, self.changed_at = True, now()
         self._changed.notify()
+        self._phase_changed.notify()
 
     def _end(self) -> None:
         self._on_end()
@@ -115,7 +135,14 @@ class LiveSession:
         self.check_not_fenced()
         return self.session.output_from(start)
 
-    # A caller that hangs up must not interrupt an append, so these run in tasks of their own.
+    async def wait_for_turn(self) -> None:
+        """Hold a standby drafter's request while the session self-decodes, for a limited time."""
+        await self._phase_changed.wait_for(
+            lambda: self.fenced or self.session.phase != SELF_DECODING,
+            self._node.timing.output_wait_s,
+        )
+
+    # A caller that hangs up must not interrupt an append, so these three run in their own tasks.
 
     async def verify(self, proposal: Proposal, sender: str) -> Verdict:
         if replay := self._admit(proposal, sender):
@@ -132,11 +159,16 @@ class LiveSession:
     async def fail(self, reason: str) -> None:
         await asyncio.shield(self._node.spawn(self._commit(lambda: self.session.fail(reason))))
 
-    def begin_self_decoding(self, tokens: int | None, reason: Alone) -> None:
-        if self.session.phase != SELF_DECODING:
-            self._journal.alone = reason
-        self.session.begin_self_decoding(self._verifier.load(), tokens)
+    def begin_self_decoding(self, tokens: int | None, reason: Alone, standby: bool) -> None:
+        """Start a period, unless one is running. With `standby`, the drafter stays assigned."""
+        session = self.session
+        if session.phase == SELF_DECODING:
+            return
+        session.begin_self_decoding(self._verifier.load(), tokens)
+        session.standby, self._journal.alone = standby, reason
         self._ensure_decoder()
+        if standby:
+            self._verifier.announce(session.event(reason.value))
 
     # Rounds
 
@@ -145,13 +177,13 @@ class LiveSession:
         return self.session.admit(proposal, sender, self._verifier.scheduler.info.vocab)
 
     async def _prefill(self) -> None:
-        async with self._model_turn:
+        async with self._model_lock:
             await self._kv.prefill()
 
     async def _round(self, proposal: Proposal, sender: str) -> Verdict:
         try:
-            async with self._model_turn:
-                # Again: a twin of this request may have held the turn before it.
+            async with self._model_lock:
+                # A retry of the same proposal may have been judged while this one waited.
                 if replay := self._admit(proposal, sender):
                     return replay
                 q = await self._obtain_q(proposal)
@@ -163,7 +195,7 @@ class LiveSession:
             self._proposals -= 1
 
     async def _obtain_q(self, proposal: Proposal) -> QRows | None:
-        """Before any draw: giving up on a round after seeing its outcome would bias the output."""
+        """Fetch the q rows before any draw: dropping a round after one could bias the output."""
         if self.session.contract.rule != Rule.SAMPLING or proposal.q_rows is None:
             return None
         vocab = self._verifier.scheduler.info.vocab
@@ -177,14 +209,15 @@ class LiveSession:
         return q
 
     async def _try_round(self, proposal: Proposal, q: QRows | None) -> Round | None:
-        """Returns None if the policy changed while the model worked."""
+        """Score the draft and commit. Return None if a policy changed during the pass."""
         sampling = self.session.sampling(proposal.round)
-        draft = proposal.tokens[: self.session.remaining]  # so no pass runs past the context
+        # Tokens past `max_new` are cut off, so that the pass stays within the context.
+        draft = proposal.tokens[: self.session.remaining]
         with metrics.stage.labels("score").time():
             score = await self._score(proposal.round, sampling, draft, q and q.head(len(draft)))
 
         def judge() -> Round | None:
-            if not self._still_due(proposal.round, sampling):
+            if not self._is_current(proposal.round, sampling):
                 return None
             load, cost = self._verifier.load(), self._verifier.cost()
             return self.session.judge(proposal, score, load, cost)
@@ -192,7 +225,8 @@ class LiveSession:
         with metrics.stage.labels("commit").time():
             return await self._commit(judge)
 
-    def _still_due(self, round_: int, sampling: Sampling) -> bool:
+    def _is_current(self, round_: int, sampling: Sampling) -> bool:
+        """Whether a pass with this profile can still be used. Raise if the session has ended."""
         self.session.check_open()
         return self.session.sampling(round_) == sampling
 
@@ -208,7 +242,8 @@ class LiveSession:
             self.check_not_fenced()
             raise
         except Exception as error:
-            if not isinstance(error, Problem):  # a bug: nothing would ever try this pass again
+            # Anything else is a bug. Nobody would retry the pass, so the session would hang.
+            if not isinstance(error, Problem):
                 await self.fail("the verifier failed, and its log says why")
             raise
 
@@ -219,7 +254,7 @@ class LiveSession:
             self._decoder = self._node.spawn(self._self_decode())
 
     async def _self_decode(self) -> None:
-        """Each token's append overlaps the pass for the next. Only the append releases it."""
+        """Decode a token a round. The pass for each token overlaps the last token's append."""
         session = self.session
         ahead: tuple[Sampling, asyncio.Task[Score]] | None = None
 
@@ -229,16 +264,17 @@ class LiveSession:
 
         def decide() -> Round | None:
             nonlocal ahead
-            if not self._still_due(session.round + 1, sampling):
+            if not self._is_current(session.round + 1, sampling):
                 return None
             record = session.self_decoded(score, self._verifier.load())
-            # Safe ahead of the append: it either commits this record or ends our ownership.
+            # The model may build on this token before it is durable, because the append either
+            # commits it or ends this verifier's ownership of the session.
             self._kv.extend(record.verdict.emitted)
             if record.verdict.action == Action.SELF_DECODE:
                 ahead = begin(session.round + 2)
             return record
 
-        async with self._model_turn:
+        async with self._model_lock:
             while session.phase == SELF_DECODING and not self.fenced:
                 (sampling, scoring), ahead = ahead or begin(session.round + 1), None
                 try:
@@ -248,10 +284,21 @@ class LiveSession:
                 else:
                     await self._commit(decide)
 
+    def _end_period(self) -> None:
+        """Go on without a router: with the standby drafter, or alone while drafts cannot pay."""
+        if (cost := self._verifier.cost()) and is_saturated(cost):
+            with suppress(Conflict):  # The load may be over the contract's `self_load`.
+                self.begin_self_decoding(None, Alone.SATURATED, standby=True)
+                return
+        # A router may have withdrawn the drafter meanwhile. If so, this makes it assign another.
+        self._verifier.announce(self.session.event())
+        self.session.resume_drafting()
+
     # The commit
 
     async def _commit(self, make_record: Callable[[], R | None]) -> R | None:
-        async with self._log_turn:
+        """Make a record from the current state, append it, and only then release it."""
+        async with self._log_lock:
             self.check_not_fenced()
             if (record := make_record()) is None:
                 return None
@@ -265,6 +312,7 @@ class LiveSession:
             return record
 
     def _release(self, record: Record) -> None:
+        """Apply a record that is durable, and tell those who wait for what it changed."""
         session, before = self.session, self.session.phase
         session.apply(record)
         self.changed_at = now()
@@ -278,6 +326,17 @@ class LiveSession:
             facts |= session.tally().model_dump()
             log.info(session.failure_reason or "finished", extra=about(session.id, **facts))
             self._end()
-        if session.phase != before and (session.closed or session.phase == AWAITING_DRAFTER):
+        if session.phase != before:
+            self._enter_phase()
+
+    def _enter_phase(self) -> None:
+        session = self.session
+        if session.phase == SELF_DECODING:  # The fallback list has called for a period.
+            self._ensure_decoder()
+            if session.standby:
+                self._verifier.announce(session.event(Alone.REJECTED.value))
+        elif session.phase == AWAITING_DRAFTER and session.standby:
+            self._end_period()
+        else:
             self._verifier.announce(session.event())
-        self._ensure_decoder()
+        self._phase_changed.notify()

@@ -1,4 +1,7 @@
-"""The verifier's resources, and the sessions' comings and goings."""
+"""The verifier's HTTP resources, and how it opens sessions and later drops them.
+
+`live_session` runs each session's rounds.
+"""
 
 import asyncio
 from functools import partial
@@ -39,7 +42,7 @@ from sdcp.roles.rpc.resources import Call, Resource, Resources
 from sdcp.roles.verifier.journal import Journal, Ledger
 from sdcp.roles.verifier.live_session import LiveSession
 
-# Room for sessions that a failed verifier had already accepted.
+# A verifier may go this many times over its limit for sessions that a failed one had accepted.
 _FAILOVER_HEADROOM = 2
 
 
@@ -49,12 +52,13 @@ class Verifier(Instance):
     def __init__(self, node: Node, model: Model, logs: CommitLogs) -> None:
         super().__init__(node, model)
         self._logs = logs
-        self._held: dict[bytes, LiveSession] = {}  # ended ones stay a while, for their readers
+        self._held: dict[bytes, LiveSession] = {}
+        """The running sessions, and those that ended lately and may still have readers."""
         self._running: dict[bytes, LiveSession] = {}
         self._opening = 0
         self._store_answered_at = now()
-        self._tending: dict[bytes, asyncio.Task[None]] = {}
-        self._ledger = Ledger()
+        self._housekeeping: dict[bytes, asyncio.Task[None]] = {}
+        self._counts = Ledger()
         router, watchers = [Role.ROUTER], [Role.FRONTEND, Role.OPERATOR]
         readers = [Role.FRONTEND, Role.ROUTER, Role.DRAFTER, Role.OPERATOR]
         self.resources = Resources(
@@ -64,7 +68,10 @@ class Verifier(Instance):
                 Resource("POST", "sessions", router, self._open),
                 Resource("PUT", "sessions/{id}/drafter", router, self._assign),
                 Resource("POST", "sessions/{id}/policy", router, self._change_policy),
-                Resource("POST", "sessions/{id}/self-decode", router, self._self_decode),
+                Resource(
+                    "POST", "sessions/{id}/self-decode", [*router, Role.DRAFTER], self._self_decode
+                ),
+                Resource("GET", "sessions/{id}/turn", [Role.DRAFTER], self._turn),
                 Resource("GET", "sessions/{id}", [Role.ROUTER, Role.OPERATOR], self._state),
                 Resource("DELETE", "sessions/{id}", router, self._cancel),
                 Resource("GET", "sessions/{id}/rounds", watchers, self._rounds),
@@ -75,7 +82,7 @@ class Verifier(Instance):
 
     def start(self) -> None:
         super().start()
-        self.node.every(self.node.timing.check_s, self._tidy)
+        self.node.every(self.node.timing.check_s, self._sweep)
         self.node.every(self.node.timing.check_s, self._probe_store)
 
     def sessions(self) -> int:
@@ -83,13 +90,19 @@ class Verifier(Instance):
 
     def features(self) -> list[str]:
         """What the engine can do, and what this gateway adds."""
-        return [*self.scheduler.info.features, features.BACKGROUND, features.SELF_DECODE]
+        return [
+            *self.scheduler.info.features,
+            features.BACKGROUND,
+            features.SELF_DECODE,
+            features.STANDBY,
+        ]
 
     def status(self) -> Status:
         return super().status().model_copy(update={"features": self.features()})
 
     def fit(self) -> bool:
-        # Cut off from the store, a verifier only looks idle or busy, unless it says otherwise.
+        # A verifier that is cut off from the store can commit nothing, yet still answers a
+        # router's checks. It must withdraw its status for its sessions to be moved.
         stuck_before = now() - self.node.timing.stall_s
         waits = [live.writer.waiting_since for live in self._running.values()]
         waits.append(self._store_answered_at)
@@ -106,7 +119,7 @@ class Verifier(Instance):
             self.stored.secret = await self._agree_on_secret()
 
     async def _agree_on_secret(self) -> bytes:
-        """The first verifier of a cluster picks it."""
+        """Return the key that seals KV pages, which the cluster's first verifier picks."""
         key = f"{self._logs.root}secrets/pages"
         mine = codec.encode(Secret(secret=self.node.rng.randbytes(32)))
         outcome = await self._logs.store.transact([Holds(key, None)], [Put(key, mine)])
@@ -118,6 +131,12 @@ class Verifier(Instance):
         if (live := self._held.get(session)) is None:
             raise NotFound("no such session")
         live.check_not_fenced()
+        return live
+
+    def _live_for_standby(self, call: Call) -> LiveSession:
+        live = self._live(call.session)
+        if not (live.session.standby and call.peer.uri == live.session.drafter):
+            raise NotAssigned("this drafter does not stand by for the session")
         return live
 
     # Resources
@@ -148,8 +167,14 @@ class Verifier(Instance):
     async def _self_decode(self, call: Call) -> SessionState:
         named = call.request.query.get("reason")
         reason = next((reason for reason in Alone if reason == named), Alone.UNKNOWN)
-        self._live(call.session).begin_self_decoding(call.number("tokens"), reason)
-        return await self._state(call)
+        standby = call.peer.role == Role.DRAFTER
+        live = self._live_for_standby(call) if standby else self._live(call.session)
+        live.begin_self_decoding(call.number("tokens"), reason, standby)
+        return live.state()
+
+    async def _turn(self, call: Call) -> SessionState:
+        await self._live_for_standby(call).wait_for_turn()
+        return self._live_for_standby(call).state()
 
     async def _cancel(self, call: Call) -> SessionState:
         await self._live(call.session).fail(CANCELLED)
@@ -165,8 +190,8 @@ class Verifier(Instance):
         return Activity(
             boot_id=self._boot_id,
             sessions=self.sessions(),
-            totals=Totals(**self._ledger.totals),
-            alone=dict(self._ledger.alone),
+            totals=Totals(**self._counts.totals),
+            alone=dict(self._counts.alone),
         )
 
     async def _open(self, call: Call) -> SessionState:
@@ -228,7 +253,7 @@ class Verifier(Instance):
         return Session(session, history.fence.epoch, history.opening, history.records).closed
 
     async def _claim_log(self, message: SessionOpen, opening: Opening) -> History:
-        """Read the log as its owner. The log outranks the message's `resume`."""
+        """Return the log, which must name this verifier. It outranks the message's `resume`."""
         logs, session = self._logs, message.session
         mine = Fence(epoch=message.epoch, owner=self.node.uri)
         history = await logs.read(session)
@@ -254,37 +279,42 @@ class Verifier(Instance):
         session = Session(session_id, history.fence.epoch, history.opening, history.records)
         writer = LogWriter(self._logs, session_id, history)
         journal, on_end = (
-            Journal(self._ledger, history.records),
+            Journal(self._counts, history.records),
             partial(self._running.pop, session_id),
         )
         live = LiveSession(self, session, writer, referred, journal, on_end)
         self._held[session_id] = live
         if live.running:
             self._running[session_id] = live
-            self._ledger.totals["takeovers"] += session.epoch > 1
+            self._counts.totals["takeovers"] += session.epoch > 1
             live.start()
         return live
 
     # Leaving
 
-    async def _tidy(self) -> None:
+    async def _sweep(self) -> None:
+        """Forget ended sessions, fail those that nobody reads, and check on idle ones."""
         timing = self.node.timing
-        self._tending = {key: task for key, task in self._tending.items() if not task.done()}
+        self._housekeeping = {
+            key: task for key, task in self._housekeeping.items() if not task.done()
+        }
         self._held = {
             key: live
             for key, live in self._held.items()
             if live.running or now() - live.changed_at < timing.linger_s
         }
         for key, live in self._running.items():
-            if key in self._tending:
+            if key in self._housekeeping:
                 continue
             unread = now() - live.read_at > timing.abandon_s
             if unread and not live.session.opening.options.background:
-                self._tending[key] = self.node.spawn(live.fail("abandoned: nobody read the output"))
+                self._housekeeping[key] = self.node.spawn(
+                    live.fail("abandoned: nobody read the output")
+                )
             elif now() - live.changed_at > timing.check_s:
-                self._tending[key] = self.node.spawn(self._notice_fence(live))
+                self._housekeeping[key] = self.node.spawn(self._notice_fence(live))
 
     async def _notice_fence(self, live: LiveSession) -> None:
-        """An idle session makes no append that would tell it."""
+        """Look for a fence, which an idle session has no failed append to learn of."""
         if await live.writer.is_fenced():
             live.mark_fenced()

@@ -14,9 +14,9 @@ PAGE_NAME = re.compile(r"[0-9a-f]{64}")
 _MOST_WRITES = 32
 
 
-class Shelf:
-    """The index is in memory, and the store itself is its only backing. After a failed write
-    the store's size is in doubt, so nothing more is written until it has been listed again.
+class PageStore:
+    """The index of pages is kept in memory, and is rebuilt by listing the store. After a failed
+    write the store's size is in doubt, so nothing more is written until it has been listed again.
     """
 
     def __init__(self, store: ObjectStore, budget_bytes: int) -> None:
@@ -25,7 +25,7 @@ class Shelf:
         self.faults = 0
         self.readable = self.writable = False
         self._store = store
-        self._sizes: OrderedDict[str, int] = OrderedDict()  # least recently wanted first
+        self._sizes: OrderedDict[str, int] = OrderedDict()  # The oldest use comes first.
         self._writing: dict[str, None] = {}
         self._making_room = asyncio.Lock()
 
@@ -36,12 +36,12 @@ class Shelf:
         if name in self._sizes:
             self._sizes.move_to_end(name)
 
-    async def take_stock(self) -> None:
+    async def refresh_index(self) -> None:
         if (self.readable and self.writable) or self._writing:
             return
         self.writable = False
         try:
-            # Whatever else is there is not ours to count or delete.
+            # An object that is not named like a page is not ours to count or delete.
             listed = {n: size for n, size in await self._store.sizes() if PAGE_NAME.fullmatch(n)}
             known, self._sizes = list(self._sizes), OrderedDict(listed)
             for name in known:
@@ -94,7 +94,7 @@ class Shelf:
                 self._writing.pop(name, None)
 
     async def _make_room(self, size: int) -> bool:
-        """And count it as used."""
+        """Evict pages until `size` bytes fit, and reserve them. Return whether they fit."""
         async with self._making_room:
             while self._sizes and size <= self.budget_bytes < self.used_bytes + size:
                 await self._delete(next(iter(self._sizes)))

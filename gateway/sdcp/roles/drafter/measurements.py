@@ -1,4 +1,4 @@
-"""What a drafter has measured across its sessions."""
+"""A drafter's recent timings and acceptance over all its sessions, from which it plans rounds."""
 
 from collections import defaultdict, deque
 
@@ -6,39 +6,44 @@ from sdcp.protocol.messages import Cost
 from sdcp.roles.draft_length import Acceptance, RoundModel, pass_s
 from sdcp.roles.node import now
 
-# Measurements that stop a drafter from working are never corrected, so they are forgotten.
+# Measurements are forgotten after this long. Otherwise a bad one that stops all drafting would
+# never be corrected.
 _MEMORY_S = 30
 _SESSION_DECAY = 0.9
 _OVERALL_DECAY = 0.98
-# Until it is measured, a draft step or a round's messages take this share of a target pass.
+# Until they are measured, a draft step and a round's messages are each assumed to take this share
+# of a target pass.
 _ASSUMED_SHARE = 0.05
 _ASSUMED_PASS_S = 0.05
 
 
 class _Durations:
-    """By how many sessions shared the verifier, since they share this drafter too."""
+    """Recent durations, grouped by the verifier's batch size, with which they grow."""
 
     def __init__(self) -> None:
         self._samples: dict[int, deque[tuple[float, float]]] = defaultdict(lambda: deque(maxlen=16))
 
     def record(self, cost: Cost | None, seconds: float) -> None:
-        self._samples[_crowd(cost)].append((now(), seconds))
+        self._samples[_batch_size_class(cost)].append((now(), seconds))
 
     def usual(self, cost: Cost | None, otherwise: float) -> float:
-        """The lower quartile, which leaves out waits behind another session's prefill."""
+        """Return the lower quartile, which leaves out waits behind another session's prefill."""
         since = now() - _MEMORY_S
-        recent = sorted(seconds for at, seconds in self._samples[_crowd(cost)] if at > since)
+        recent = sorted(
+            seconds for at, seconds in self._samples[_batch_size_class(cost)] if at > since
+        )
         return recent[len(recent) // 4] if len(recent) >= 8 else otherwise
 
 
-def _crowd(cost: Cost | None) -> int:
+def _batch_size_class(cost: Cost | None) -> int:
     return cost.sessions.bit_length() if cost else 0
 
 
-class Experience:
+class Measurements:
     def __init__(self) -> None:
         self._drafting = _Durations()
-        self._overhead = _Durations()  # of a round, beyond what the verifier says its pass costs
+        self._overhead = _Durations()
+        """What a round trip takes beyond the cost that the verifier gives for its pass."""
         self._acceptance = Acceptance(_OVERALL_DECAY)
         self._accepted_share = 0.0
         self._rounds = 0
@@ -48,13 +53,13 @@ class Experience:
         self._forget_if_idle()
         return round(1000 * self._accepted_share) if self._rounds else None
 
-    def expectation(self) -> Acceptance:
-        """Where a new session's estimate starts."""
+    def initial_acceptance(self) -> Acceptance:
+        """A new session's estimate starts from the average over all sessions."""
         self._forget_if_idle()
         return Acceptance(_SESSION_DECAY, self._acceptance.alpha)
 
     def round_model(self, alpha: float, cost: Cost | None) -> RoundModel:
-        """Without a cost, t_v is simply the measured round trip."""
+        """If the verifier gives no cost, verifying is taken to last the measured round trip."""
         step_s = pass_s(cost, 0) if cost else _ASSUMED_PASS_S
         draft_s = self._drafting.usual(cost, _ASSUMED_SHARE * step_s)
         overhead_s = self._overhead.usual(cost, _ASSUMED_SHARE * step_s if cost else step_s)

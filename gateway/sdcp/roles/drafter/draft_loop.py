@@ -1,13 +1,41 @@
-"""Drafting for one assignment (section 6.2)."""
+"""The loop that a drafter runs for one assignment (section 6.2).
+
+Each round drafts up to M tokens in one model call, proposes them to the verifier, and waits for the
+verdict. The drafter's text is then extended by the tokens that the verdict says were committed, and
+the KV of rejected tokens is dropped. The verifier is the only authority on the text. Whenever the
+drafter finds itself behind, it reads the missing tokens from the verifier and checks the digest.
+
+Before each round the loop estimates whether drafting still beats the target alone. If it does not,
+the verifier self-decodes for a period. With a `standby` assignment the drafter asks the verifier
+for that itself, keeps its KV, and waits for its turn to come again. Such an assignment can come
+during a period, so the drafter prefills while the target computes the first token. With a plain
+assignment it hands the session back to the router, as it does with either kind if it cannot go on.
+
+A proposal that must be sent again always has the same tokens. Sampling anew, or dropping a token
+for its value, would bias the output under rule 2.
+"""
 
 import asyncio
 import logging
+from collections.abc import Awaitable, Callable
 from contextlib import nullcontext
+from functools import partial
+from typing import TypeVar
 
 from sdcp import metrics
 from sdcp.ports import NoAnswer
+from sdcp.protocol.activity import Alone
 from sdcp.protocol.digests import extend_digest, prompt_digest
-from sdcp.protocol.messages import Action, Assignment, Event, Proposal, Sampling, Verdict
+from sdcp.protocol.messages import (
+    CLOSED,
+    Action,
+    Assignment,
+    Event,
+    Proposal,
+    Sampling,
+    SessionState,
+    Verdict,
+)
 from sdcp.protocol.problems import (
     Conflict,
     Limit,
@@ -19,30 +47,39 @@ from sdcp.protocol.problems import (
     StaleEpoch,
 )
 from sdcp.protocol.q_rows import SPARSE_MEDIA_TYPE
+from sdcp.protocol.session import SELF_DECODING
 from sdcp.roles.draft_length import is_saturated, pass_s
 from sdcp.roles.drafter.draft_sequence import Draft, DraftSequence
-from sdcp.roles.drafter.experience import Experience
 from sdcp.roles.drafter.lookup import LookupIndex
+from sdcp.roles.drafter.measurements import Measurements
 from sdcp.roles.instance import Instance
 from sdcp.roles.node import about, backoff, now
 from sdcp.roles.rpc.peers import VerifierClient
 
 log = logging.getLogger(__name__)
+T = TypeVar("T")
 
 _REPUBLISH_TRIES = 3
+_GOES_ON = (Action.CONTINUE, Action.REDUCE)
 
 
 class Progress:
     """What a drafter knows of a session. It carries over to the session's next assignment."""
 
     def __init__(
-        self, drafter: Instance, experience: Experience, assignment: Assignment, prompt: list[int]
+        self,
+        drafter: Instance,
+        measurements: Measurements,
+        assignment: Assignment,
+        prompt: list[int],
     ) -> None:
         self.kv = DraftSequence(drafter, assignment, prompt)
         self.lookup = LookupIndex(prompt)
         self.committed = 0
         self.digest = prompt_digest(assignment.contract, prompt)
-        self.acceptance = experience.expectation()
+        self.acceptance = measurements.initial_acceptance()
+        if assignment.alpha_milli is not None:
+            self.acceptance.alpha = assignment.alpha_milli / 1000
 
     def extend(self, tokens: list[int]) -> None:
         self.kv.extend(tokens)
@@ -51,15 +88,19 @@ class Progress:
         self.digest = extend_digest(self.digest, tokens)
 
 
-class Job:
+class DraftLoop:
     def __init__(
-        self, drafter: Instance, experience: Experience, assignment: Assignment, progress: Progress
+        self,
+        drafter: Instance,
+        measurements: Measurements,
+        assignment: Assignment,
+        progress: Progress,
     ) -> None:
         self.assignment = assignment
         self.progress = progress
         self._drafter = drafter
         self._node = node = drafter.node
-        self._experience = experience
+        self._measurements = measurements
         self._verifier = VerifierClient(
             node.transport, assignment.verifier, node.timing.call_timeout_s
         )
@@ -67,6 +108,7 @@ class Job:
         self._round = assignment.round
         self._m_cap = assignment.m_init
         self._cost = assignment.cost
+        self._may_back_off = assignment.cost is not None and contract.self_load is not None
         self._sampling = assignment.sampling or contract.sampling or Sampling()
 
     async def run(self, committed: list[int]) -> None:
@@ -76,15 +118,63 @@ class Job:
             if new and extend_digest(self.progress.digest, new) == assignment.digest:
                 self._adopt(new)
             await self._catch_up(assignment.committed, assignment.digest)
-            while self._pays():
-                if not await self._play_round():
-                    return
-            self._hand_back(Action.SELF_DECODE)
+            await (
+                self._draft_with_standby() if assignment.standby else self._draft_while_it_pays()
+            )
         except (NotAssigned, StaleEpoch, SessionClosed):
             pass
         except Problem as problem:
             log.info("handed back: %r", problem, extra=about(assignment.session))
             self._hand_back(Action.SWITCH)
+
+    async def _draft_while_it_pays(self) -> None:
+        while not self._reason_to_back_off():
+            if await self._play_round() not in _GOES_ON:
+                return
+        self._hand_back(Action.SELF_DECODE)
+
+    async def _draft_with_standby(self) -> None:
+        if not self._reason_to_back_off() and self._room() > 0:
+            await self.progress.kv.prefill()
+        await self._wait_for_turn()
+        while True:
+            if reason := self._reason_to_back_off():
+                await self._back_off(reason)
+            else:
+                # A refusal may only mean that a late request of ours has started a period.
+                try:
+                    action = await self._play_round()
+                except NotAssigned:
+                    action = Action.SELF_DECODE
+                if action in _GOES_ON:
+                    continue
+                if action != Action.SELF_DECODE:
+                    return
+            await self._wait_for_turn()
+
+    async def _back_off(self, reason: Alone) -> None:
+        session = self.assignment.session
+        try:
+            await self._until_answered(lambda _: self._verifier.self_decode(session, None, reason))
+        except Conflict:  # The verifier's load is over the contract's `self_load`.
+            self._may_back_off = False
+
+    async def _wait_for_turn(self) -> None:
+        """Wait while the verifier decodes alone, and then catch up with it."""
+        session, wait_s = self.assignment.session, self._node.timing.output_wait_s
+        while True:
+            state = await self._until_answered(lambda _: self._verifier.turn(session, wait_s))
+            if state.state in CLOSED or state.epoch != self.assignment.epoch:
+                raise SessionClosed("the session has ended or moved")
+            if state.state != SELF_DECODING:
+                break
+        self._cost = state.cost
+        await self._resynchronise(state)
+
+    async def _resynchronise(self, state: SessionState) -> None:
+        await self._catch_up(state.committed, state.digest)
+        self._round, self._m_cap = state.round, state.m_cap or self._m_cap
+        self._sampling = state.sampling or self._sampling
 
     def _hand_back(self, kind: Action) -> None:
         self._drafter.announce(
@@ -97,18 +187,23 @@ class Job:
             )
         )
 
-    def _pays(self) -> bool:
-        """Whether drafting beats the target alone, as far as the router lets us choose."""
-        cost, contract = self._cost, self._contract
-        if not (cost and cost.pass_us and self.assignment.cost) or contract.self_load is None:
-            return True
-        # One session's bad run is left to the ladder: sessions that share a pass do best to agree.
-        alpha = max(self.progress.acceptance.alpha, self._experience.expectation().alpha)
-        model = self._experience.round_model(alpha, cost)
-        return not is_saturated(cost) and model.beats(pass_s(cost, 0), contract.m_max)
+    def _reason_to_back_off(self) -> Alone | None:
+        """Say why the target would be faster alone, if it would and the contract lets it be."""
+        if not (self._may_back_off and (cost := self._cost) and cost.pass_us):
+            return None
+        if is_saturated(cost):
+            return Alone.SATURATED
+        # Sessions that share a target pass do best if they all draft or none does. So a session
+        # with a run of poor drafts goes by the drafter's average, and the fallback list handles it.
+        alpha = max(self.progress.acceptance.alpha, self._measurements.initial_acceptance().alpha)
+        model = self._measurements.round_model(alpha, cost)
+        return None if model.beats(pass_s(cost, 0), self._contract.m_max) else Alone.DOES_NOT_PAY
 
-    async def _play_round(self) -> bool:
-        if self._round >= self._contract.max_new:  # every round commits a token
+    def _room(self) -> int:
+        return self._drafter.scheduler.info.context - len(self.progress.kv)
+
+    async def _play_round(self) -> Action:
+        if self._round >= self._contract.max_new:  # Every round commits at least one token.
             raise Conflict("the session has had more rounds than its contract has room for")
         draft = await self._draft()
         try:
@@ -116,16 +211,15 @@ class Job:
         except StaleBase as stale:
             if (state := stale.state) is None:
                 raise
-            await self._catch_up(state.committed, state.digest)
-            self._round, self._m_cap = state.round, state.m_cap or self._m_cap
-            self._sampling = state.sampling or self._sampling
-            return True
-        # By `emitted`, never by `accepted`: a replayed verdict may answer other tokens.
+            await self._resynchronise(state)
+            return Action.CONTINUE
+        # The verdict may be a replay that answers an earlier draft for this round, so `accepted`
+        # need not count the tokens just sent. Only `emitted` says what was committed.
         self._adopt(verdict.emitted)
         await self._catch_up(verdict.committed, verdict.digest)
         self._round, self._m_cap, self._cost = verdict.round, verdict.m_cap, verdict.cost
         self._sampling = verdict.sampling or self._sampling
-        return verdict.action in (Action.CONTINUE, Action.REDUCE)
+        return Action(verdict.action)
 
     def _adopt(self, tokens: list[int]) -> None:
         if max(tokens, default=0) >= self._drafter.scheduler.info.vocab:
@@ -144,14 +238,13 @@ class Job:
             raise Conflict("the output does not match the verifier's digest")
 
     async def _draft(self) -> Draft:
-        progress, contract, experience = self.progress, self._contract, self._experience
-        room = self._drafter.scheduler.info.context - len(progress.kv)
-        if room < 1:
+        progress, contract, measurements = self.progress, self._contract, self._measurements
+        if (room := self._room()) < 1:
             raise Conflict("the session has outgrown the draft model's context")
         # The verifier adds a token of its own, so the last one needs no draft.
         wanted = contract.max_new - progress.committed - 1
         limit = max(1, min(contract.m_max, self._m_cap, room, wanted))
-        model = experience.round_model(progress.acceptance.alpha, self._cost)
+        model = measurements.round_model(progress.acceptance.alpha, self._cost)
         if self._drafter.scheduler.info.runs_ahead:
             # Such a model queues all m passes at once, so stopping early would save nothing.
             m, floors = model.best_m(limit), list[float]()
@@ -161,11 +254,11 @@ class Job:
         started = now()
         draft = await progress.kv.draft(m, self._sampling, floors, progress.lookup.guess())
         metrics.stage.labels("draft").observe(now() - started)
-        experience.record_drafting(self._cost, now() - started, len(draft.tokens))
+        measurements.record_drafting(self._cost, now() - started, len(draft.tokens))
         return draft
 
     async def _propose(self, draft: Draft) -> Verdict:
-        """Every retry sends the tokens that were sampled: sampling anew could bias the output."""
+        """Propose the draft, again if its q rows went missing, and cut short if over m_cap."""
         tries_left = _REPUBLISH_TRIES
         while True:
             try:
@@ -194,25 +287,27 @@ class Job:
                 tokens=draft.tokens,
                 q_rows=q_rows,
                 draft_kv=self.progress.kv.reference(),
-                status=self._drafter.status(),
+                status=self._drafter.status_for_proposals(),
             )
-            verdict = await self._send_until_answered(proposal)
+            verdict = await self._until_answered(partial(self._verifier.propose, proposal))
         self.progress.acceptance.record(verdict.accepted, len(draft.tokens))
         seconds = now() - started
         metrics.stage.labels("propose").observe(seconds)
-        self._experience.record_round(verdict.cost, seconds, verdict.accepted, len(draft.tokens))
+        self._measurements.record_round(verdict.cost, seconds, verdict.accepted, len(draft.tokens))
         return verdict
 
-    async def _send_until_answered(self, proposal: Proposal) -> Verdict:
+    async def _until_answered(self, send: Callable[[float], Awaitable[T]]) -> T:
+        """Repeat a call to the verifier. `send` is given the seconds to add to its time-out."""
         timing = self._node.timing
         deadline = now() + timing.abandon_s
         pauses = backoff()
-        # A retry joins the round in progress, so each waits longer to keep their number small.
+        # The verifier holds each retry of a proposal until its round ends. Each retry waits longer
+        # than the last, so that few of them pile up behind a slow pass.
         waits = backoff(timing.call_timeout_s, timing.model_timeout_s)
         wait_s = 0.0
         while True:
             try:
-                return await self._verifier.propose(proposal, wait_s)
+                return await send(wait_s)
             except Problem as problem:
                 if not problem.transient or now() > deadline:
                     raise
