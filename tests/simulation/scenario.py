@@ -272,6 +272,18 @@ def lose_one_call(router, callee, method, reset):
     return lost
 
 
+async def _stop_standing_by(world, *_):
+    """Until its next restart, an instance does without the feature, as older releases do."""
+    machine = world.rng.choice(world.verifiers + world.drafters)
+    if machine.gateway:
+        drop_feature(machine, "standby")
+
+
+def drop_feature(machine, name):
+    features = machine.gateway.features
+    machine.gateway.features = lambda: [feature for feature in features() if feature != name]
+
+
 async def _lose_etcd(world, _, duration_s):
     await _cut(world, [(None, "etcd"), ("etcd", None)], duration_s)
 
@@ -336,5 +348,6 @@ _FAULTS = [
     *[_lose_verdicts, _lose_check] * 2,
     _unknown_outcomes,
     _lose_watches,
+    _stop_standing_by,
     _crash_triton,
 ]

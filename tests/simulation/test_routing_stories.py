@@ -9,7 +9,7 @@ from sdcp.protocol.messages import Action, Options, SessionOpen
 from sdcp.protocol.problems import BadContract, Unavailable
 from sdcp.roles.rpc.peers import VerifierClient
 from tests.simulation.models import ToyServer
-from tests.simulation.scenario import lose_one_call, session_request
+from tests.simulation.scenario import drop_feature, lose_one_call, session_request
 from tests.simulation.test_stories import GOOD, ask, holder, logs_of, rounds_of, story
 from tests.simulation.world import TIMING
 
@@ -21,11 +21,6 @@ def request_with(world, max_new, **options):
 def restart(world, machine):
     world.kill(machine)
     world.boot(machine)
-
-
-def drop_feature(machine, name):
-    offered = [feature for feature in machine.gateway.features() if feature != name]
-    machine.gateway.features = lambda: offered
 
 
 def hide_from_status(machine, *members):

@@ -10,9 +10,9 @@ from sdcp.protocol.activity import Alone
 from sdcp.protocol.identity import Role
 from sdcp.protocol.messages import Action
 from sdcp.protocol.problems import NotAssigned
-from sdcp.roles.rpc.peers import VerifierClient
-from tests.simulation.scenario import session_request
-from tests.simulation.test_routing_stories import drop_feature, restart
+from sdcp.roles.rpc.peers import Routers, VerifierClient
+from tests.simulation.scenario import drop_feature, session_request
+from tests.simulation.test_routing_stories import restart
 from tests.simulation.test_stories import (
     BACKING_OFF,
     GOOD,
@@ -167,6 +167,23 @@ async def test_with_a_peer_that_cannot_stand_by_the_router_starts_each_period(wo
         assert (await phases_of(world, request))[:3] == [False, True, False]
         del machine.gateway.features
     assert not any(assignment.standby for assignment in world.referee.assignments)
+
+
+@story(routers=2, drafters=[USELESS])
+async def test_a_router_that_withdraws_standby_drafters_stalls_no_answer(world):
+    """A router of the first release does that, since it does not know `standby`."""
+    assigner = world.routers[1].gateway._reconciler._assigner
+    ensure_progress = assigner.ensure_progress
+    assigner._can_stand_by = lambda *_: False
+    assigner.ensure_progress = lambda tracked, placement, verifier, state, moved: ensure_progress(
+        tracked, placement, verifier, state.model_copy(update={"standby": None}), moved
+    )
+    request = session_request(world.rng, 60, low_rounds=2, self_max=12, fallback=[3] * 60)
+    await Routers(world.front_end()[0].transport, [world.routers[0].uri], 1).create(request)
+    async with asyncio.timeout(60 * 0.12):
+        await ask(world, request)
+    assert world.referee.assignments[0].standby
+    assert len(world.referee.assignments) > 1
 
 
 @story(verifiers=2, drafters=[{"error": 0.9}])

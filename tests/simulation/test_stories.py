@@ -418,7 +418,7 @@ async def test_a_full_verifier_still_serves_an_answer_that_has_ended(world):
 BACKING_OFF = Limits(sessions=64, prefill_chunk=64)
 
 
-async def timed_wave(world, streams, speculate):
+async def timed_streams(world, streams, speculate):
     requests = [session_request(world.rng, 120, speculate=speculate) for _ in range(streams)]
     started = world.loop.time()
     answers = await asyncio.gather(*(ask(world, request) for request in requests))
@@ -426,8 +426,8 @@ async def timed_wave(world, streams, speculate):
 
 
 async def speed_up(world, streams):
-    plain_s, _ = await timed_wave(world, streams, speculate=False)
-    speculative_s, drafted = await timed_wave(world, streams, speculate=True)
+    plain_s, _ = await timed_streams(world, streams, speculate=False)
+    speculative_s, drafted = await timed_streams(world, streams, speculate=True)
     return plain_s / speculative_s, drafted
 
 

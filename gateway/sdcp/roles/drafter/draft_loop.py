@@ -287,7 +287,8 @@ class DraftLoop:
                 tokens=draft.tokens,
                 q_rows=q_rows,
                 draft_kv=self.progress.kv.reference(),
-                status=self._drafter.status_for_proposals(),
+                # Only routers use `features`, so the verifier is spared decoding them each round.
+                status=self._drafter.status().model_copy(update={"features": None}),
             )
             verdict = await self._until_answered(partial(self._verifier.propose, proposal))
         self.progress.acceptance.record(verdict.accepted, len(draft.tokens))

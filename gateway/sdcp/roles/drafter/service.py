@@ -62,10 +62,6 @@ class Drafter(Instance):
     def status(self) -> Status:
         return super().status().model_copy(update={"features": self.features()})
 
-    def status_for_proposals(self) -> Status:
-        """Only routers use `features`, so a verifier is spared decoding them in every round."""
-        return super().status().model_copy(update={"features": None})
-
     def accept_milli(self) -> int | None:
         return self._measurements.accept_milli()
 
