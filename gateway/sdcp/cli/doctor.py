@@ -33,8 +33,7 @@ def _without_tables(file: Path | None) -> list[Instance]:
             raise UserError(f"{settings.tls.cert} names no role. Make one with `sdcp certs`.")
         return [Instance(roles[0], Role(roles[0]), settings, surely_here=True)]
     home = Home.from_environment()
-    state = home.read_state()
-    return running_in(home) if state and state.supervisor.find() else []
+    return running_in(home) if home.live_state() else []
 
 
 def _caller(instances: list[Instance]) -> Config | None:

@@ -1,12 +1,13 @@
 """`sdcp status`."""
 
 import json
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from sdcp.cli.common import AsJson, ConfigFile, out, print_table, with_console
+from sdcp.cli.common import AsJson, ConfigFile, err, out, print_table, with_console
 from sdcp.cluster.fleet import Instance, described_in
-from sdcp.cluster.home import Home
+from sdcp.cluster.home import NO_SUPERVISOR, Home, Member
 from sdcp.errors import UserError
 from sdcp.protocol.identity import Role
 
@@ -16,14 +17,23 @@ _CACHE_COLUMNS = ["cache level", "at", "MiB used", "of", "hit rate", "faults", "
 
 def status(config: ConfigFile = None, as_json: AsJson = False) -> None:
     """Show the instances of the local cluster, or of a cluster's file, and their load."""
-    members = _described(config) if config else Home.from_environment().running_state().members
+    members: Sequence[Member | Instance]
+    supervisor = None
+    if config:
+        members = _described(config)
+    else:
+        state = Home.from_environment().running_state()
+        members, supervisor = state.members, state.supervisor.find()
+        if not supervisor:
+            err.print(NO_SUPERVISOR)
     cluster = with_console(config, lambda console: console.describe(members))
+    cluster["supervisor"] = supervisor.pid if supervisor else None
     if as_json:
         print(json.dumps(cluster, indent=2))
         return
     if cluster["api"]:
         out.print(f"API: {cluster['api']}/v1\n")
-    instances = [i | {"state": "up" if i["up"] else "down"} for i in cluster["instances"]]
+    instances = [i | {"state": _state(i)} for i in cluster["instances"]]
     columns = [column for column in _COLUMNS if not (config and column in ("pid", "restarts"))]
     print_table(columns, [[instance[column] for column in columns] for instance in instances])
     out.print()
@@ -35,6 +45,12 @@ def _described(file: Path) -> list[Instance]:
     if not (instances := described_in(file)):
         raise UserError(f"{file} has no [instances.NAME] tables. See docs/configuration.md.")
     return [instance for instance in instances if instance.role != Role.OPERATOR]
+
+
+def _state(instance: dict[str, Any]) -> str:
+    if not instance["up"]:
+        return "down"
+    return "no model" if instance["model_up"] is False else "up"
 
 
 def _level_row(instance: dict[str, Any], level: dict[str, int]) -> list[object]:

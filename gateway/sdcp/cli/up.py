@@ -71,15 +71,14 @@ def up(
         raise UserError("--drafters is less than the number of draft models. Leave it out.")
     home = Home.from_environment()
     with home.exclusive():
-        if left_behind := home.read_state():
-            remove_orphans(home, left_behind.members)
+        remove_orphans(home)
         checkpoints = preflight.prepare(settings)
         if not detach:
             logging.basicConfig(format="%(asctime)s %(message)s")
             with _progress(settings, "Ctrl-C stops it.") as show:
                 asyncio.run(supervise(home, Plan(home, settings, checkpoints), show))
             return
-    # By folder, so that the supervisor does not ask the hub again.
+    # The supervisor is given the models' folders, so that it does not ask the hub again.
     folders = {name: str(checkpoint.folder) for name, checkpoint in checkpoints.items()}
     drafts = [folders.get(name, name) for name in settings.local.drafts]
     pinned = {"target": folders[settings.local.target], "drafts": drafts}

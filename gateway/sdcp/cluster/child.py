@@ -1,5 +1,6 @@
-"""One supervised process."""
+"""One supervised process: how it is started, found to have failed, and started again."""
 
+import asyncio
 import logging
 import os
 import signal
@@ -17,7 +18,7 @@ from sdcp.errors import UserError
 log = logging.getLogger(__name__)
 
 _STEADY_AFTER_S = 2
-_MOST_RESTART_PAUSE_S = 10
+_MAX_RESTART_DELAY_S = 10
 
 
 class Child:
@@ -26,16 +27,20 @@ class Child:
         self._home = home
         self._launch = launch
         self._log = home.log(self.member.name)
-        self._pause_s = 0.0
+        self._restart_delay_s = 0.0
         self._restart_at: float | None = None
+        self._stubs: list[ProcessId] = []
+        self._hang: asyncio.Task[str] | None = None
 
     def start(self) -> None:
+        label = self._home.process_label(self.member.name)
         with self._log.open("ab") as output:
             self._log_start = output.tell()
-            # In a group of its own: Ctrl-C reaches only us, and Triton's stub dies with it.
+            # It gets a process group of its own, so that Ctrl-C reaches only the supervisor, and
+            # so that one signal ends a Triton server together with its stub.
             self._process = subprocess.Popen(
                 self._launch.command,
-                env=child_environment() | self._launch.environment,
+                env=child_environment() | self._launch.environment | label,
                 stdin=subprocess.DEVNULL,
                 stdout=output,
                 stderr=output,
@@ -44,39 +49,54 @@ class Child:
         self.member.process = ProcessId.of(self._process.pid)
         self._started_at = time.monotonic()
         self._restart_at = None
-        self._stubs: list[ProcessId] = []
+        if watchdog := self._launch.watchdog:
+            self._hang = asyncio.create_task(watchdog.wait_for_hang(self._process.pid))
 
-    def has_died(self) -> bool:
+    def failure(self) -> str | None:
+        """Why it no longer works, in words to follow its name, or None if it does."""
         if self._process.poll() is not None:
-            return True
-        if self.member.role != "triton":
-            return False
-        # The server outlives the process that holds its model, and then serves only errors.
-        with suppress(psutil.NoSuchProcess):
-            # Looked up once: listing a process's children reads the whole process table.
-            self._stubs = self._stubs or triton_server.model_processes(self._process.pid)
-        return bool(self._stubs) and not any(stub.find() for stub in self._stubs)
+            return self._exit_status()
+        if self._hang and self._hang.done():
+            return self._hang.result()
+        if self.member.role == "triton" and not self._stubs:
+            # They are looked up only once, because that reads the whole process table.
+            with suppress(psutil.NoSuchProcess):
+                self._stubs = triton_server.model_processes(self._process.pid)
+        # A Triton server outlives the process that holds its model, and then serves only errors.
+        if self._stubs and not any(stub.find() for stub in self._stubs):
+            return "lost its Python process"
+        return None
 
-    def keep_running(self) -> bool:
-        """Returns whether its process changed."""
+    def send_heartbeats(self) -> None:
+        for stub in self._stubs:
+            triton_server.send_heartbeat_for(stub)
+
+    def restart_if_failed(self) -> None:
+        """One that fails soon after each start is restarted after a growing delay."""
         now = time.monotonic()
-        if self._restart_at is None and self.has_died():
+        if self._restart_at is None and (reason := self.failure()):
+            log.warning("%s %s; restarting it", self.member.name, reason)
             self.reap()
-            log.warning("%s %s; restarting it", self.member.name, self._ending())
-            flapping = now - self._started_at < _STEADY_AFTER_S
-            self._pause_s = min(2 * self._pause_s + 0.2, _MOST_RESTART_PAUSE_S) if flapping else 0
-            self._restart_at = now + self._pause_s
-        if self._restart_at is None or now < self._restart_at:
-            return False
-        self.member.restarts += 1
-        self.start()
-        return True
+            longer_s = min(2 * self._restart_delay_s + 0.2, _MAX_RESTART_DELAY_S)
+            self._restart_delay_s = longer_s if now - self._started_at < _STEADY_AFTER_S else 0
+            self._restart_at = now + self._restart_delay_s
+        if self._restart_at is not None and now >= self._restart_at:
+            try:
+                self.start()
+                self.member.restarts += 1
+            except OSError as error:
+                log.warning("%s could not be started: %s", self.member.name, error)
+                self._restart_at = now + _STEADY_AFTER_S
 
     def terminate(self) -> None:
-        """A gateway then hands its sessions on."""
+        """Ask it to stop. A gateway first hands its sessions to others."""
         self._process.terminate()
 
     def reap(self) -> None:
+        """Kill its whole process group, and wait until that is gone."""
+        if self._hang:
+            self._hang.cancel()
+        self._hang, self._stubs = None, []
         if self.member.process is not None:
             self.member.process = None
             kill_group(self._process.pid)
@@ -88,18 +108,22 @@ class Child:
 
     def start_failure(self) -> UserError:
         with suppress(subprocess.TimeoutExpired):
-            self._process.wait(2)  # Triton reports the cause after its stub has gone
+            self._process.wait(2)  # Triton reports the cause after its stub has gone.
+        reason, hung = self.failure(), self._hang and self._hang.done()
         self.reap()
         text = self._log.read_bytes()[self._log_start :].decode(errors="replace").strip()
         cause = triton_server.load_failure(text) or text.rpartition("\n")[2][:400]
-        if self._process.returncode == -signal.SIGKILL and not triton_server.load_failure(text):
+        killed = self._process.returncode == -signal.SIGKILL and not hung
+        if killed and not triton_server.load_failure(text):
             cause = "Memory may have run out: try a smaller model or fewer instances."
         name = self.member.name
-        return UserError(f"{name} {self._ending()} while starting. {cause}\nIts log is {self._log}")
+        return UserError(f"{name} {reason} while starting. {cause}\nIts log is {self._log}")
 
-    def _ending(self) -> str:
-        code = self._process.returncode
-        return f"was ended by {signal.Signals(-code).name}" if code < 0 else f"exited with {code}"
+    def _exit_status(self) -> str:
+        if (code := self._process.returncode) >= 0:
+            return f"exited with {code}"
+        names = {number.value: number.name for number in signal.Signals}
+        return f"was ended by {names.get(-code, f'signal {-code}')}"
 
 
 def kill_group(leader: int) -> None:

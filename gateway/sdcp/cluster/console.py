@@ -2,10 +2,13 @@
 
 import asyncio
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import cached_property
 from typing import Any, Self
 
 import aiohttp
+import psutil
+from prometheus_client.parser import text_string_to_metric_families
 
 from sdcp.adapters.etcd import EtcdStore
 from sdcp.adapters.http_client import Http2Transport
@@ -13,7 +16,7 @@ from sdcp.cluster.checks.certificates import client_context
 from sdcp.cluster.config import Config, required
 from sdcp.cluster.exposure import own_trust
 from sdcp.cluster.fleet import Instance
-from sdcp.cluster.home import Member
+from sdcp.cluster.home import Member, triton_name
 from sdcp.protocol.extensions import Usage
 from sdcp.protocol.identity import Role
 from sdcp.protocol.problems import Problem
@@ -45,7 +48,7 @@ class Console:
         return CommitLogs(self._store, self.config.name)
 
     async def usage(self, member: Member | Instance) -> Usage | None:
-        """None if the gateway does not answer. Triton and etcd are seen through the gateways."""
+        """None if a gateway does not answer, or if the process of a Triton or etcd does not run."""
         try:
             if member.role == Role.FRONTEND:
                 return await self.frontend_usage(member)
@@ -53,22 +56,38 @@ class Console:
                 return await Client(self.transport, member.uri, self._timeout_s).usage()
         except (Problem, aiohttp.ClientError, TimeoutError):
             return None
-        process = member.process if isinstance(member, Member) else None
-        return Usage() if process and process.find() else None
+        return Usage() if isinstance(member, Member) and _is_running(member) else None
+
+    async def _model_is_up(self, member: Member | Instance) -> bool | None:
+        if isinstance(member, Member):
+            address = member.metrics
+        else:
+            address = member.config.metrics and member.reach(member.config.metrics)
+        if address and member.role in (Role.VERIFIER, Role.DRAFTER):
+            return await model_is_up(address, self._timeout_s)
+        return None
 
     async def describe(self, members: Sequence[Member | Instance]) -> dict[str, Any]:
         """What `sdcp status --json` prints."""
-        usages = await asyncio.gather(*map(self.usage, members))
+        usages, models_up = await asyncio.gather(
+            asyncio.gather(*map(self.usage, members)),
+            asyncio.gather(*map(self._model_is_up, members)),
+        )
+        instances = list(map(_describe_member, members, usages, models_up))
+        # A Triton server that is loading or has hung still has a process, but it is not up.
+        silent = [triton_name(i["name"]) for i in instances if i["model_up"] is False]
+        for instance in instances:
+            instance["up"] &= not (instance["role"] == "triton" and instance["name"] in silent)
         apis = [member.uri for member in members if member.role == Role.FRONTEND]
         return {
             "api": apis[0] if apis else None,
             "ca": str(self.tls.ca),
             "commit_log": template_of(self.config.name),
-            "instances": list(map(_describe_member, members, usages)),
+            "instances": instances,
         }
 
     async def not_ready(self, members: Sequence[Member]) -> list[str]:
-        """Those that do not answer, or that some router has yet to hear from."""
+        """The names of the members that do not answer, or that some router has yet to hear from."""
         usages = await asyncio.gather(*map(self.usage, members))
         waiting = [member for member, usage in zip(members, usages, strict=True) if not usage]
         try:
@@ -104,12 +123,34 @@ class Console:
         return Usage(load=min(100, 100 * requests // config.limits.requests), sessions=requests)
 
 
-def _describe_member(which: Member | Instance, usage: Usage | None) -> dict[str, Any]:
+async def model_is_up(metrics_address: str, timeout_s: float) -> bool | None:
+    """Whether a gateway says that its model answers, or None if it cannot be asked."""
+    url, timeout = f"http://{metrics_address}/metrics", aiohttp.ClientTimeout(timeout_s)
+    with suppress(aiohttp.ClientError, TimeoutError, ValueError):
+        async with aiohttp.request("GET", url, timeout=timeout) as response:
+            for family in text_string_to_metric_families(await response.text()):
+                if family.name == "sdcp_model_up":
+                    return all(sample.value for sample in family.samples)
+    return None
+
+
+def _is_running(member: Member) -> bool:
+    """Whether its process is alive, and neither it nor a child, like Triton's stub, is paused."""
+    with suppress(psutil.Error):
+        if process := member.find():
+            return all(p.status() != psutil.STATUS_STOPPED for p in [process, *process.children()])
+    return False
+
+
+def _describe_member(
+    which: Member | Instance, usage: Usage | None, model_up: bool | None
+) -> dict[str, Any]:
     member = which.member() if isinstance(which, Instance) else which
     figures = (usage or Usage()).model_dump()
     return {
         **member.model_dump(mode="json", exclude={"process"}),
-        "pid": member.process and member.process.pid,
+        "pid": process.pid if (process := member.find()) else None,
         "up": usage is not None,
+        "model_up": model_up,
         **{name: v.hex() if isinstance(v, bytes) else v for name, v in figures.items()},
     }

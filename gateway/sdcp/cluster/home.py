@@ -1,30 +1,41 @@
-"""$SDCP_HOME: where a local cluster keeps its state, and how other commands find it."""
+"""$SDCP_HOME: where a local cluster keeps its state, and how other commands find it.
+
+The supervisor lists its processes in a state file. That file can be behind, when the disk is full
+or the supervisor was killed before it could write. So each process also carries a label in its
+environment, by which it can be found in the kernel's process table without any file.
+"""
 
 import fcntl
 import json
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal, Self
 
 import platformdirs
 import psutil
-from pydantic import BaseModel
+from pydantic import BaseModel, ValidationError
 
 from sdcp.errors import UserError
 
+_LABEL = "SUPERVISED_BY_SDCP"  # A name that began with SDCP_ would be read as a setting.
+NO_SUPERVISOR = (
+    "The cluster's supervisor has died, so nothing restarts or scales its processes. "
+    "`sdcp down` stops them, and `sdcp up` replaces them."
+)
+
 
 def replace_file(path: Path, text: str) -> None:
-    """A reader sees the old content or the new."""
-    draft = path.with_suffix(".new")
-    draft.write_text(text, encoding="utf-8")
-    draft.replace(path)
+    """Write atomically: a reader sees the old content or the new."""
+    temporary = path.with_suffix(".new")
+    temporary.write_text(text, encoding="utf-8")
+    temporary.replace(path)
 
 
 class ProcessId(BaseModel):
-    """With its start time, so that a pid that has been reused is never signalled."""
+    """A pid with its start time, so that a pid that has been reused is never signalled."""
 
     pid: int
     started_after_boot_s: float
@@ -56,6 +67,14 @@ class Member(BaseModel):
     process: ProcessId | None = None
     restarts: int = 0
 
+    def find(self) -> psutil.Process | None:
+        return self.process.find() if self.process else None
+
+
+def triton_name(gateway: str) -> str:
+    """The name of the Triton server that serves a local verifier or drafter."""
+    return gateway.replace("verifier", "triton-target").replace("drafter", "triton-draft")
+
 
 class RunState(BaseModel):
     version: Literal[1] = 1
@@ -75,7 +94,7 @@ class Home:
 
     @property
     def run(self) -> Path:
-        """Made anew at each start."""
+        """This folder is made anew at each start."""
         return self.root / "run"
 
     @property
@@ -116,23 +135,48 @@ class Home:
     def read_state(self) -> RunState | None:
         try:
             return RunState.model_validate_json((self.run / "state.json").read_bytes())
-        except FileNotFoundError:
+        except (FileNotFoundError, ValidationError):  # A power cut can leave the file empty.
             return None
 
     def running_state(self) -> RunState:
-        state = self.read_state()
-        if state is None or state.supervisor.find() is None:
+        if (state := self.live_state()) is None:
             raise UserError("No cluster is running. Start one with `sdcp up` or `make up`.")
         return state
 
+    def live_state(self) -> RunState | None:
+        """The state with its pids brought up to date, or None if none of its processes runs."""
+        if (state := self.read_state()) is None:
+            return None
+        if gone := {member.name: member for member in state.members if not member.find()}:
+            for name, process in self.labelled_processes():
+                with suppress(ProcessLookupError):
+                    # A member leads its session. The processes that it starts inherit its label.
+                    if name in gone and os.getsid(process.pid) == process.pid:
+                        gone[name].process = process
+        is_running = state.supervisor.find() or any(member.find() for member in state.members)
+        return state if is_running else None
+
+    def process_label(self, member: str) -> dict[str, str]:
+        """The variable that marks a process as this cluster's."""
+        return {_LABEL: str(self.run / member)}
+
+    def labelled_processes(self) -> Iterator[tuple[str, ProcessId]]:
+        """Every process that a supervisor of this home started, with its member's name."""
+        for pid in psutil.pids():
+            with suppress(psutil.Error, OSError):
+                label = Path(psutil.Process(pid).environ().get(_LABEL, ""))
+                if label.parent == self.run:
+                    yield label.name, ProcessId.of(pid)
+
     def write_state(self, state: RunState) -> None:
-        replace_file(self.run / "state.json", state.model_dump_json(indent=1))
+        """The state goes last, so that once it is up to date, Prometheus's targets are too."""
         targets = [
             {"targets": [member.metrics], "labels": {"instance": member.name}}
             for member in state.members
             if member.metrics
         ]
         replace_file(self.run / "prometheus-targets.json", json.dumps(targets, indent=1))
+        replace_file(self.run / "state.json", state.model_dump_json(indent=1))
 
     def clear_state(self) -> None:
         (self.run / "state.json").unlink(missing_ok=True)

@@ -17,9 +17,10 @@ from sdcp.adapters.tls import TlsFiles
 from sdcp.cluster import triton_server
 from sdcp.cluster.certs import Authority
 from sdcp.cluster.config import LOOKUP, Config, Etcd, Local, Triton
-from sdcp.cluster.home import Home, Member
+from sdcp.cluster.home import Home, Member, triton_name
 from sdcp.cluster.models import ModelServer, check_gpus_have_room, model_servers
 from sdcp.cluster.preflight import check_memory, check_port, find_etcd
+from sdcp.cluster.watchdog import Watchdog
 from sdcp.errors import UserError
 from sdcp.protocol.identity import Role
 from sdcp_models.interface.checkpoint import Checkpoint
@@ -36,10 +37,11 @@ class Launch:
     member: Member
     command: list[str]
     environment: dict[str, str] = field(default_factory=dict)
+    watchdog: Watchdog | None = None
 
 
 class EtcdPorts(BaseModel):
-    """Kept between runs: members know each other by these."""
+    """These are kept between runs, because etcd's members know each other by their ports."""
 
     version: Literal[1] = 1
     peers: list[int]
@@ -111,19 +113,21 @@ class Plan:
         return self.launches
 
     def names_of(self, role: Role, number: int) -> tuple[str, str]:
-        """Of a verifier or drafter, and of its Triton."""
-        return f"{role}-{number}", f"triton-{_MODEL_OF[role]}-{number}"
+        """The names of a verifier or drafter and of its Triton server."""
+        name = f"{role}-{number}"
+        return name, triton_name(name)
 
     def _add_instance(self, role: Role, number: int) -> None:
-        name, triton_name = self.names_of(role, number)
+        name, server_name = self.names_of(role, number)
         settings: dict[str, Any] = {"etcd": self._etcd} if role == Role.VERIFIER else {}
         servers = model_servers(self._local, self._checkpoints)
+        metrics = self._new_address()
         if own := [s for s in servers if (s.kind, s.number) == (_MODEL_OF[role], number)]:
             parameters = own[0].parameters(servers, self._local.threads)
-            settings["triton"] = self._add_triton(triton_name, own[0], parameters)
+            settings["triton"] = self._add_triton(server_name, own[0], parameters, metrics)
         else:
             settings["lookup_tokenizer"] = str(self._checkpoints[self._local.target].folder)
-        self._add_gateway(name, role, self._new_uri(), **settings)
+        self._add_gateway(name, role, self._new_uri(), metrics, **settings)
 
     def _new_port(self) -> int:
         for port in random.sample(_PORTS, 100):
@@ -135,8 +139,11 @@ class Plan:
                     return port
         raise UserError(f"No port from {_PORTS.start} to {_PORTS.stop} is free on {HOST}.")
 
+    def _new_address(self) -> str:
+        return f"{HOST}:{self._new_port()}"
+
     def _new_uri(self) -> str:
-        return f"https://{HOST}:{self._new_port()}"
+        return f"https://{self._new_address()}"
 
     def _issue(self, authority: str, name: str, role: str, uri: str) -> TlsFiles:
         return Authority(self._home.root / "certs" / authority).issue(name, role, uri)
@@ -150,30 +157,36 @@ class Plan:
         command: list[str],
         environment: dict[str, str] | None = None,
         metrics: str | None = None,
+        watchdog: Watchdog | None = None,
     ) -> None:
         member = Member(name=name, role=role, uri=uri, cert=tls.cert, key=tls.key, metrics=metrics)
-        self.launches.append(Launch(member, command, environment or {}))
+        self.launches.append(Launch(member, command, environment or {}, watchdog))
 
-    def _add_gateway(self, name: str, role: Role, uri: str, **settings: Any) -> None:
+    def _add_gateway(
+        self, name: str, role: Role, uri: str, metrics: str | None = None, **settings: Any
+    ) -> None:
         tls = self._issue("gateways", name, role, uri)
         own = {"tls": tls, "uri": None if role == Role.FRONTEND else uri, **settings}
         file = self._shared.model_copy(update=own).save(self._home.run / f"{name}.toml")
         command = [sys.executable, "-P", "-m", "sdcp", "serve", role, "--config", str(file)]
-        metrics = f"{HOST}:{self._new_port()}"  # not in the file, which a second front end may use
+        # This is a flag and not in the file, because a second front end may use the same file.
+        metrics = metrics or self._new_address()
         self._add(name, role, uri, tls, [*command, "--metrics", metrics], metrics=metrics)
 
     def _add_triton(
-        self, name: str, server: ModelServer, parameters: Mapping[str, object]
+        self, name: str, server: ModelServer, parameters: Mapping[str, object], gateway_metrics: str
     ) -> Triton:
         model, number, port = server.kind, server.number, self._new_port()
         uri, repository = f"https://{HOST}:{port}", triton_repository(self._home, name)
-        shutil.rmtree(repository, ignore_errors=True)  # of one that was scaled away
+        shutil.rmtree(repository, ignore_errors=True)  # A scale-down may have left one.
         triton_server.write_repository(repository, model, parameters)
         tls = self._issue(f"triton-{model}", name, "triton", uri)
         command = triton_server.command(repository, self._home.run / "backends", port, tls)
-        self._add(name, "triton", uri, tls, command, triton_server.environment())
         client = self._issue(f"triton-{model}", f"client-{number}", "client", OPERATOR_URI)
-        return Triton(address=f"{HOST}:{port}", tls=client)
+        triton = Triton(address=f"{HOST}:{port}", tls=client)
+        watchdog = Watchdog(triton, model, gateway_metrics, self._shared.timing)
+        self._add(name, "triton", uri, tls, command, triton_server.environment(), watchdog=watchdog)
+        return triton
 
     def _add_etcd(self, nodes: int) -> Etcd:
         folder = self._home.root / "etcd" / f"{nodes}-node"

@@ -7,7 +7,7 @@ from typing import Literal
 
 from pydantic import BaseModel
 
-from sdcp.cluster.home import Home, replace_file
+from sdcp.cluster.home import NO_SUPERVISOR, Home, RunState, replace_file
 from sdcp.errors import UserError
 from sdcp.protocol.identity import Role
 
@@ -24,11 +24,11 @@ class Order(BaseModel):
 
 def place_order(home: Home, order: Order) -> None:
     """Return once it has been carried out."""
-    if not any(member.metrics for member in home.running_state().members):
+    if not any(member.metrics for member in _supervised_state(home).members):
         raise UserError("sdcp 0.1 started this cluster, and takes no orders. Start it again first.")
     with (home.run / "scale.lock").open("w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
-        _await_outcome(home)  # of a command that was interrupted
+        _await_outcome(home)  # An interrupted command may have left an order.
         replace_file(_file(home), order.model_dump_json())
         if failure := _await_outcome(home):
             raise UserError(failure)
@@ -46,9 +46,15 @@ def close_order(home: Home, order: Order, failure: str) -> None:
 
 def _await_outcome(home: Home) -> str:
     while (order := _read(home)) and not order.done:
-        home.running_state()
+        _supervised_state(home)
         time.sleep(_POLL_S)
     return order.failure if order else ""
+
+
+def _supervised_state(home: Home) -> RunState:
+    if not (state := home.running_state()).supervisor.find():
+        raise UserError(NO_SUPERVISOR)
+    return state
 
 
 def _read(home: Home) -> Order | None:

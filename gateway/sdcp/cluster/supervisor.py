@@ -1,4 +1,9 @@
-"""Starts the processes of a local cluster, restarts those that die, and stops them all."""
+"""Starts the processes of a local cluster, restarts those that fail, and stops them all.
+
+One loop does the work. At each turn it restarts the children that have failed, brings the state
+file up to date, and carries out any order from `sdcp scale`. A write that fails is tried again at
+the next turn, so a full disk stops nothing that already runs.
+"""
 
 import asyncio
 import ctypes
@@ -9,10 +14,12 @@ import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 
+import psutil
+
 from sdcp.cluster import triton_server
 from sdcp.cluster.child import Child, kill_group
 from sdcp.cluster.console import Console
-from sdcp.cluster.home import Home, Member, ProcessId, RunState
+from sdcp.cluster.home import Home, ProcessId, RunState
 from sdcp.cluster.plan import Launch, Plan, triton_repository
 from sdcp.cluster.scaling import Order, close_order, open_order
 from sdcp.errors import UserError
@@ -46,9 +53,13 @@ class _Supervisor:
         self._plan = plan
         self._console = console
         self._children: list[Child] = []
-        self._changing: list[Child] = []  # starting or draining, and so not to be restarted
-        self._logged: set[str] = set()  # one that is scaled away and back adds to its log
+        self._changing: list[Child] = []
+        """The children that are starting or draining. They are not restarted."""
+        self._logged: set[str] = set()
+        """The names that have a log in this run. One that is removed and added back keeps it."""
         self._waiting_for = [launch.member.name for launch in plan.launches]
+        self._process = ProcessId.of(os.getpid())
+        self._write_failed = False
 
     async def run(self, on_progress: Progress) -> None:
         def report(waiting_for: Sequence[str]) -> None:
@@ -56,26 +67,37 @@ class _Supervisor:
             self._write_state()
             on_progress(waiting_for)
 
+        heartbeats = asyncio.create_task(self._send_heartbeats())
         try:
             await self._start(self._plan.launches, report)
             while True:
                 try:
-                    await self._tend()
+                    await self._turn()
                     if order := open_order(self._home):
                         close_order(self._home, order, await self._carry_out(order))
-                except OSError as error:  # a full disk must not stop what already runs
+                except OSError as error:
                     log.warning("%s", error)
         finally:
+            heartbeats.cancel()
             # Every part is built to survive a crash, so stopping is one: unfinished sessions stay
             # in etcd and resume at the next start.
             for child in self._children:
                 child.reap()
             self._home.clear_state()
 
-    async def _tend(self) -> None:
+    async def _send_heartbeats(self) -> None:
+        """This is a task of its own, because the main loop can wait for seconds on a gateway."""
+        while True:
+            await asyncio.sleep(_POLL_S)
+            for child in self._children:
+                child.send_heartbeats()
+
+    async def _turn(self) -> None:
         await asyncio.sleep(_POLL_S)
-        if [c for c in self._children if c not in self._changing and c.keep_running()]:
-            self._write_state()
+        for child in self._children:
+            if child not in self._changing:
+                child.restart_if_failed()
+        self._try_to_write_state()
 
     async def _start(self, launches: Sequence[Launch], report: Progress = lambda _: None) -> None:
         for name in {launch.member.name for launch in launches} - self._logged:
@@ -83,15 +105,15 @@ class _Supervisor:
             self._logged.add(name)
         self._changing = [Child(self._home, launch) for launch in launches]
         self._children += self._changing
+        self._write_state()  # No process may run under a name that the file does not list.
         for child in self._changing:
             child.start()
-            self._write_state()
         members = [child.member for child in self._changing]
         waiting = [member.name for member in members]
         deadline = time.monotonic() + _START_TIMEOUT_S
         while waiting:
-            await self._tend()
-            if dead := next((child for child in self._changing if child.has_died()), None):
+            await self._turn()
+            if dead := next((child for child in self._changing if child.failure()), None):
                 raise dead.start_failure()
             report(waiting := await self._console.not_ready(members))
             if waiting and time.monotonic() > deadline:
@@ -99,7 +121,7 @@ class _Supervisor:
         self._changing = []
 
     async def _carry_out(self, order: Order) -> str:
-        """Returns why it failed, if it did."""
+        """Return why the order failed, or an empty string."""
         present = sum(child.member.role == order.role for child in self._children)
         try:
             if order.count > present:
@@ -112,15 +134,15 @@ class _Supervisor:
         return ""
 
     async def _drain(self, role: Role, numbers: range) -> None:
-        """All at once, so that no session moves to one that is about to go."""
+        """Drain these instances together, so that no session moves to one that is about to go."""
         names = [name for number in numbers for name in self._plan.names_of(role, number)]
         self._changing = [child for child in self._children if child.member.name in names]
         gateways = [child for child in self._changing if child.member.role == role]
-        for gateway in gateways:  # its Triton serves it to the end
+        for gateway in gateways:  # Their Triton servers must run until they have finished.
             gateway.terminate()
         deadline = time.monotonic() + self._plan.operator.timing.drain_s + _STOP_TIMEOUT_S
-        while not all(gateway.has_died() for gateway in gateways) and time.monotonic() < deadline:
-            await self._tend()
+        while not all(gateway.failure() for gateway in gateways) and time.monotonic() < deadline:
+            await self._turn()
         self._remove_changing()
 
     def _remove_changing(self) -> None:
@@ -128,38 +150,53 @@ class _Supervisor:
             child.reap()
             self._children.remove(child)
         self._changing = []
-        self._write_state()
+        self._try_to_write_state()
 
     def _write_state(self) -> None:
         members = [child.member for child in self._children]
-        me = ProcessId.of(os.getpid())
-        self._home.write_state(
-            RunState(supervisor=me, members=members, waiting_for=self._waiting_for)
-        )
+        state = RunState(supervisor=self._process, members=members, waiting_for=self._waiting_for)
+        if state != self._home.read_state():
+            self._home.write_state(state)
+
+    def _try_to_write_state(self) -> None:
+        try:
+            self._write_state()
+            self._write_failed = False
+        except OSError as error:
+            if not self._write_failed:
+                log.warning("could not write the state file, and will keep trying: %s", error)
+            self._write_failed = True
 
 
 def stop_cluster(home: Home) -> bool:
-    """Returns whether anything was running."""
-    if (state := home.read_state()) is None:
-        return False
-    if supervisor := state.supervisor.find():
-        supervisor.terminate()
-        if not _wait_until_gone([state.supervisor]):
-            supervisor.kill()
-    # A supervisor that was killed has left its children.
-    orphans = remove_orphans(home, (home.read_state() or state).members)
-    return bool(supervisor or orphans)
+    """Return whether anything was running."""
+    state = home.read_state()
+    supervisor = state.supervisor.find() if state else None
+    if state and supervisor:
+        with suppress(psutil.NoSuchProcess):
+            supervisor.terminate()
+            if not _wait_until_gone([state.supervisor]):
+                supervisor.kill()
+                _wait_until_gone([state.supervisor])
+    return remove_orphans(home) or supervisor is not None
 
 
-def remove_orphans(home: Home, members: Sequence[Member]) -> int:
-    orphans = [m.process for m in members if m.process and m.process.find()]
-    for orphan in orphans:
+def remove_orphans(home: Home) -> bool:
+    """Kill what a supervisor that was itself killed has left. Return whether there was any."""
+    orphans = list(home.labelled_processes())
+    members = state.members if (state := home.read_state()) else []
+    # The processes of release 0.2.0 have no label, and are known only from the state file.
+    orphans += [(m.name, m.process) for m in members if m.process and m.find()]
+    for _, orphan in orphans:
         kill_group(orphan.pid)
-    _wait_until_gone(orphans)
-    for member in members:
-        triton_server.remove_shared_memory(triton_repository(home, member.name))
+        if process := orphan.find():  # A stub is not the leader of its group.
+            with suppress(psutil.NoSuchProcess):
+                process.kill()
+    _wait_until_gone([orphan for _, orphan in orphans])
+    for name in {name for name, _ in orphans} | {member.name for member in members}:
+        triton_server.remove_shared_memory(triton_repository(home, name))
     home.clear_state()
-    return len(orphans)
+    return bool(orphans)
 
 
 def _wait_until_gone(processes: Sequence[ProcessId]) -> bool:

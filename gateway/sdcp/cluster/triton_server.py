@@ -1,4 +1,7 @@
-"""Runs the tritonserver of NVIDIA's PyTriton wheel on a copy of our model repository."""
+"""Runs the tritonserver of NVIDIA's PyTriton wheel on a copy of our model repository.
+
+The server runs the model's Python code in a second process, which Triton calls the stub.
+"""
 
 import importlib.metadata
 import os
@@ -6,6 +9,8 @@ import re
 import shutil
 import sys
 from collections.abc import Mapping
+from contextlib import suppress
+from functools import cache
 from hashlib import sha256
 from pathlib import Path
 
@@ -20,6 +25,10 @@ from sdcp.cluster.home import ProcessId
 REPOSITORY = Path(__file__).parent / "triton_repo"
 NO_BYTECODE = shutil.ignore_patterns("__pycache__")
 _STUB = "triton_python_backend_stub"
+_SHARED_MEMORY = Path("/dev/shm")
+# `send_heartbeat_for` depends on the layout of shared memory in this release of the wheel.
+_KNOWN_WHEEL = "0.7.0"
+_BLOCK_HEADER_BYTES = 16
 # By default glibc hands a freed buffer of a KV page's size back to the kernel, and faulting the
 # next one in costs more than the page's transfer.
 _REUSE_LARGE_BUFFERS = {
@@ -80,14 +89,55 @@ def command(repository: Path, backends: Path, port: int, tls: TlsFiles) -> list[
 
 
 def model_processes(server_pid: int) -> list[ProcessId]:
-    """Not all its children: the backend first runs its stub with no model, to see that it can."""
+    """The stubs that hold a model. The server first runs one without, to see that it can."""
     children = psutil.Process(server_pid).children()
     return [ProcessId.of(c.pid) for c in children if "/model.py" in " ".join(c.cmdline())]
 
 
+def has_loaded(server_pid: int) -> bool:
+    """Triton listens only once its model has loaded."""
+    with suppress(psutil.Error):
+        connections = psutil.Process(server_pid).net_connections()
+        return any(connection.status == psutil.CONN_LISTEN for connection in connections)
+    return False
+
+
+def model_cpu_s(server_pid: int) -> float:
+    """The CPU time that the server's stub, and any process that it started, have used."""
+    with suppress(psutil.Error):
+        children = psutil.Process(server_pid).children(recursive=True)
+        return sum(sum(child.cpu_times()[:4]) for child in children)
+    return 0
+
+
+def send_heartbeat_for(stub: ProcessId) -> None:
+    """Tell a server that its stub is alive. Call this several times a second.
+
+    While the server waits for a reply, it clears a flag in shared memory every second, and a
+    thread of the stub sets it again. If one second passes without that, the server fails the
+    request and frees its memory. A stub that was only paused, or swapped out, then wakes to freed
+    memory and crashes. Triton has no setting for that second, so we set the flag too, and leave it
+    to the watchdog to say when a stub has hung.
+    """
+    if not (_is_known_wheel() and (process := stub.find())):
+        return
+    with suppress(psutil.Error, OSError, IndexError):  # It may exit at any moment.
+        # Its arguments name the region, and the block there that starts with the flag. See
+        # IPCControlShm and StubLauncher in triton-inference-server/python_backend, r24.10.
+        arguments = process.cmdline()
+        with (_SHARED_MEMORY / arguments[2].lstrip("/")).open("r+b", buffering=0) as region:
+            region.seek(int(arguments[7]) + _BLOCK_HEADER_BYTES)
+            region.write(b"\x01")
+
+
+@cache
+def _is_known_wheel() -> bool:
+    return importlib.metadata.version("nvidia-pytriton") == _KNOWN_WHEEL
+
+
 def remove_shared_memory(repository: Path) -> None:
     """A server that was killed leaves its regions behind."""
-    for region in Path("/dev/shm").glob(f"{_shared_memory_prefix(repository)}*"):
+    for region in _SHARED_MEMORY.glob(f"{_shared_memory_prefix(repository)}*"):
         region.unlink(missing_ok=True)
 
 

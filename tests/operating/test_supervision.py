@@ -1,0 +1,86 @@
+"""What the watchdog takes for a hang, and which processes `sdcp down` takes for its own."""
+
+import json
+import os
+import subprocess
+from itertools import count
+
+import pytest
+
+from sdcp.cluster import triton_server
+from sdcp.cluster.config import Triton
+from sdcp.cluster.home import Home, ProcessId
+from sdcp.cluster.supervisor import stop_cluster
+from sdcp.cluster.watchdog import Watchdog
+from sdcp.tuning import Timing
+
+
+async def verdict(monkeypatch, silent_tries, busy=False, loaded=True, gateway_ready=False):
+    """With the default timing, each try stands for 3 s."""
+    tries, cpu_s = count(), count()
+
+    class Scripted(Watchdog):
+        async def _gateway_has_model(self):
+            return gateway_ready
+
+        async def _model_answers(self):
+            return next(tries) >= silent_tries
+
+    monkeypatch.setattr(triton_server, "has_loaded", lambda _: loaded)
+    monkeypatch.setattr(triton_server, "model_cpu_s", lambda _: next(cpu_s) if busy else 0)
+    return await Scripted(Triton(address="127.0.0.1:1"), "target", "", Timing())._find_hang(0)
+
+
+@pytest.mark.parametrize(
+    "situation",
+    [
+        pytest.param({"silent_tries": 0}, id="the gateway has a fault of its own"),
+        pytest.param({"silent_tries": 1}, id="a short pause"),
+        pytest.param({"silent_tries": 19, "busy": True}, id="a long pass"),
+        pytest.param({"silent_tries": 999, "loaded": False}, id="loading"),
+        pytest.param({"silent_tries": 999, "gateway_ready": True}, id="the gateway expects it"),
+    ],
+)
+async def test_what_is_not_a_hang(monkeypatch, situation):
+    assert await verdict(monkeypatch, **situation) is None
+
+
+async def test_an_idle_model_has_hung_sooner_than_a_busy_one(monkeypatch):
+    assert "no CPU time for 6 s" in await verdict(monkeypatch, 999)
+    assert "busy but gave no answer for 60 s" in await verdict(monkeypatch, 999, busy=True)
+
+
+@pytest.fixture
+def start():
+    processes = []
+
+    def start(label):
+        command = ["sleep", "600"]
+        processes.append(subprocess.Popen(command, env=os.environ | label, start_new_session=True))
+        return processes[-1]
+
+    yield start
+    for process in processes:
+        process.kill()
+        process.wait()
+
+
+def test_down_needs_no_state_file_and_spares_another_home(tmp_path, start):
+    home, other = Home(tmp_path), Home(tmp_path / "run/other")
+    ours, theirs = (start(owner.process_label("etcd-1")) for owner in (home, other))
+    home.run.mkdir()
+    (home.run / "state.json").write_text("")
+    assert stop_cluster(home)
+    assert (ours.poll(), theirs.poll()) == (-9, None)
+    assert not stop_cluster(home)
+
+
+def test_down_ends_the_unlabelled_processes_of_the_first_release(tmp_path, start):
+    home, supervisor, etcd = Home(tmp_path), start({}), start({})
+    ids = [ProcessId.of(process.pid).model_dump() for process in (supervisor, etcd)]
+    member = {"name": "etcd-1", "role": "etcd", "uri": "", "cert": "", "key": "", "process": ids[1]}
+    state = {"version": 1, "supervisor": ids[0], "members": [member], "waiting_for": []}
+    home.run.mkdir()
+    (home.run / "state.json").write_text(json.dumps(state))
+    assert stop_cluster(home)
+    assert (supervisor.poll(), etcd.poll()) == (-15, -9)
