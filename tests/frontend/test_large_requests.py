@@ -181,14 +181,17 @@ async def test_a_short_request_does_not_wait_behind_long_prompts(http, vocabular
     def hold_if_long(text, _):
         if text == DIGITS:
             started.append(threading.current_thread())
-            assert short_one_answered.wait(60)  # The deadline only ends a hang.
+            short_one_answered.wait()
 
     spy(monkeypatch, vocabulary, "tokens_at_least", hold_if_long)
     long = asyncio.gather(*(post(http, COMPLETIONS, {"prompt": DIGITS}) for _ in range(8)))
-    while not started or (await (await http.get("/health")).json())["requests"] < 8:  # noqa: ASYNC110
-        await asyncio.sleep(0.01)
-    assert (await post(http, CHAT, HELLO))[0] == 200
-    short_one_answered.set()
+    try:
+        async with asyncio.timeout(60):  # The deadline only ends a hang.
+            while (await (await http.get("/health")).json())["requests"] < 8 or not started:
+                continue
+            assert (await post(http, CHAT, HELLO))[0] == 200
+    finally:
+        short_one_answered.set()
     assert [status for status, _ in await long] == [400] * 8
     assert len(set(started)) == 1, "they are tokenized one at a time, so memory stays flat"
 
