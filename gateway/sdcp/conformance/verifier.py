@@ -85,7 +85,7 @@ async def atomicity(sessions: Sessions) -> None:
     first, *others = await asyncio.gather(*(session.propose([1]) for _ in range(6)))
     verdict = session.follow(first, [1])
     for reply in others:
-        same("a twin's verdict", reply.message(Verdict), verdict)
+        same("a duplicate's verdict", reply.message(Verdict), verdict)
     same("the output", (await session.output()).tokens, session.text)
 
 

@@ -118,9 +118,10 @@ class DraftLoop:
             if new and extend_digest(self.progress.digest, new) == assignment.digest:
                 self._adopt(new)
             await self._catch_up(assignment.committed, assignment.digest)
-            await (
-                self._draft_with_standby() if assignment.standby else self._draft_while_it_pays()
-            )
+            if assignment.standby:
+                await self._draft_with_standby()
+            else:
+                await self._draft_while_it_pays()
         except (NotAssigned, StaleEpoch, SessionClosed):
             pass
         except Problem as problem:
@@ -141,10 +142,11 @@ class DraftLoop:
             if reason := self._reason_to_back_off():
                 await self._back_off(reason)
             else:
-                # A refusal may only mean that a late request of ours has started a period.
                 try:
                     action = await self._play_round()
                 except NotAssigned:
+                    # A delayed copy of our own request to back off may have started a period.
+                    # If the assignment has really ended, the wait below is refused too.
                     action = Action.SELF_DECODE
                 if action in _GOES_ON:
                     continue
