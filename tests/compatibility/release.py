@@ -5,6 +5,9 @@ processes: Triton's Python stub ignores it, and takes its packages from the firs
 That environment installs nothing. It names the release's sources and then this environment's
 packages in a .pth file, and Python does not follow the .pth files of a folder named in that way,
 so this checkout's editable install stays out of sight.
+
+The release's code is changed in one way: each package keeps its `__init__.py` open once it is
+imported, so that a test can see from outside which processes run it.
 """
 
 import fcntl
@@ -13,22 +16,27 @@ import subprocess
 import sys
 import sysconfig
 import venv
+from hashlib import sha256
 from pathlib import Path
+
+import psutil
 
 COMMIT = "c9a8b0a"
 CHECKOUT = Path(__file__).resolve().parents[2]
 RELEASE = CHECKOUT / "build" / f"release-{COMMIT}"
+_KEEP_OPEN = f'__import__("os").open(__file__, 0)  # This copy is from {COMMIT}.\n'
 
 
 def release_python() -> Path:
     """An interpreter that imports `sdcp` and `sdcp_models` from the release."""
     environment = RELEASE / ".venv"
     path_file = Path(sysconfig.get_path("purelib", "venv", {"base": environment})) / "release.pth"
-    paths = f"{RELEASE / 'gateway'}\n{RELEASE / 'models'}\n{sysconfig.get_path('purelib')}\n"
+    recipe = f"# {sha256(Path(__file__).read_bytes()).hexdigest()}"
+    paths = f"{recipe}\n{RELEASE}/gateway\n{RELEASE}/models\n{sysconfig.get_path('purelib')}\n"
     RELEASE.parent.mkdir(exist_ok=True)
     with RELEASE.with_suffix(".lock").open("w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
-        # The file is written last, so a folder that is half made, or was moved, is made again.
+        # The file is written last, so a folder that is half made, moved or outdated is made again.
         if not path_file.exists() or path_file.read_text() != paths:
             shutil.rmtree(RELEASE, ignore_errors=True)
             _unpack_sources()
@@ -36,6 +44,12 @@ def release_python() -> Path:
             (environment / "bin" / "etcd").symlink_to(Path(sys.executable).with_name("etcd"))
             path_file.write_text(paths)
     return environment / "bin" / "python"
+
+
+def runs_the_release(pid: int) -> bool:
+    """Whether the process has imported a package of the release, or a copy of one."""
+    files = [Path(file.path) for file in psutil.Process(pid).open_files()]
+    return any(file.name == "__init__.py" and _KEEP_OPEN in file.read_text() for file in files)
 
 
 def _unpack_sources():
@@ -48,3 +62,6 @@ def _unpack_sources():
         )
     RELEASE.mkdir()
     subprocess.run(["tar", "-x", "-C", RELEASE], input=archive.stdout, check=True)
+    for package in ("gateway/sdcp", "models/sdcp_models"):
+        with (RELEASE / package / "__init__.py").open("a") as source:
+            source.write(_KEEP_OPEN)

@@ -1,0 +1,155 @@
+"""The gateways and models of the release and of this checkout work together in one cluster."""
+
+import asyncio
+from uuid import uuid4
+
+import pytest
+
+from tests import tiny_models
+from tests.cluster.harness import eventually
+from tests.compatibility.driving import (
+    GREEDY,
+    NEW,
+    OLD,
+    PROMPT,
+    SAMPLED,
+    SEEDED,
+    Version,
+    cached_tokens,
+    request,
+    tokens_of,
+)
+from tests.compatibility.mixed_cluster import MixedCluster
+
+pytestmark = pytest.mark.xdist_group("compatibility")
+
+SHORT, LONG = 30, 300
+KINDS = {"greedy": GREEDY, "seeded": SEEDED, "sampled": SAMPLED}
+ACCEPTED = "sdcp_spec_decode_num_accepted_tokens_total"
+COMMITTED = "sdcp_generation_tokens_total"
+
+
+@pytest.fixture(scope="module")
+def cluster(tmp_path_factory, pair):
+    cluster = MixedCluster(tmp_path_factory.mktemp("mixed"), pair)
+    try:
+        asyncio.run(cluster.start())
+        yield cluster
+    finally:
+        cluster.stop()
+
+
+@pytest.fixture(scope="module")
+def undisturbed(cluster):
+    """The greedy and the seeded answer of the release's verifier and model, with no drafter."""
+
+    async def ask():
+        await cluster.ready()
+        answers = (cluster.apis[OLD].create(request(LONG, **o)) for o in (GREEDY, SEEDED))
+        return dict(zip(("greedy", "seeded"), await asyncio.gather(*answers), strict=True))
+
+    with cluster.under_router(OLD):
+        cluster.serve("verifier", OLD, models=OLD)
+        return asyncio.run(ask())
+
+
+def assert_sampled_from(target, answer):
+    """Each token is one that `top_k` allows, and the logprobs are those of stock transformers."""
+    tokens, logprobs = tokens_of(answer), answer["choices"][0]["logprobs"]
+    rows = tiny_models.reference_logits(target, PROMPT + tokens[:-1])[len(PROMPT) - 1 :]
+    rows = rows.log_softmax(-1)
+    chosen = rows[range(len(tokens)), tokens]
+    assert all(chosen > rows.topk(SAMPLED["top_k"]).values[:, -1] - tiny_models.EPSILON)
+    assert logprobs["token_logprobs"] == pytest.approx(chosen.tolist(), abs=tiny_models.EPSILON)
+    best = [max(alternatives.values()) for alternatives in logprobs["top_logprobs"]]
+    assert best == pytest.approx(rows.amax(-1).tolist(), abs=tiny_models.EPSILON)
+
+
+@pytest.mark.parametrize("gateways", Version, ids="{} gateways".format)
+async def test_gateways_call_the_other_releases_models(cluster, undisturbed, pair, gateways):
+    api = cluster.apis[gateways]
+
+    async def pages_published():
+        instances = cluster.sdcp_json(gateways, "status")["instances"]
+        return not any(i["sessions"] or i["unpublished_pages"] for i in instances)
+
+    async def move_pages_to(models):
+        """The present model computes the prompt, and `models` must take in its pages."""
+        body = request(1, **GREEDY, cache_salt=uuid4().hex)
+        await api.create(body)
+        await eventually(pages_published)
+        cluster.kill(f"verifier-{gateways}")
+        cluster.serve("verifier", gateways, models)
+        await cluster.ready()
+        answer = await api.create(body)
+        assert cached_tokens(answer) == len(PROMPT) - 1
+        assert_sampled_from(pair[0], answer)
+
+    async def check_every_kind():
+        for kind, options in KINDS.items():
+            answer = await api.create(request(SHORT, **options))
+            assert len(tokens_of(answer)) == SHORT
+            assert answer["usage"]["completion_tokens_details"]["accepted_prediction_tokens"]
+            assert_sampled_from(pair[0], answer)
+            if kind in undisturbed:
+                assert tokens_of(answer) == tokens_of(undisturbed[kind])[:SHORT]
+
+    with cluster.under_router(gateways):
+        cluster.serve("verifier", gateways, models=gateways)
+        cluster.serve("drafter", gateways, models=gateways.other)
+        await cluster.ready()
+        for models in (gateways.other, gateways):
+            await move_pages_to(models)
+            await check_every_kind()
+
+
+async def fail_over(cluster, source, kind, expected, progress):
+    """Give each verifier an answer, kill the source's once its metric `progress` has grown, and
+    read both answers to their ends. Returns their ids.
+    """
+    verifier = f"verifier-{source}"
+    before = await cluster.metric(verifier, progress)
+
+    async def under_way():
+        return await cluster.metric(verifier, progress) > before + 10
+
+    # The salts differ, so no shared prefix draws the second answer to the first one's verifier.
+    starts = {
+        version: await api.begin(request(LONG, **KINDS[kind], cache_salt=uuid4().hex))
+        for version, api in cluster.apis.items()
+    }
+    await eventually(under_way)
+    cluster.kill(verifier)
+    for version, start in starts.items():
+        assert await cluster.apis[version.other].resume(*start) == tokens_of(expected[kind])
+    return [chunk["id"] for _, chunk in starts.values()]
+
+
+@pytest.mark.parametrize("router", Version, ids="{} router".format)
+async def test_drafted_answers_fail_over_in_each_direction(cluster, undisturbed, router):
+    def drafted_at_both_verifiers(answer):
+        records = cluster.sdcp_json(router, "audit", answer)["records"]
+        return len({record["epoch"] for record in records if record["accepted"]}) > 1
+
+    # Between the two routers, each direction gets both kinds of request.
+    kinds = {router: "greedy", router.other: "seeded"}
+    with cluster.under_router(router):
+        cluster.serve("drafter", router.other, models=router.other)
+        cluster.serve("verifier", NEW, models=NEW)
+        for source in (OLD, NEW):
+            cluster.serve("verifier", OLD, models=OLD)  # The second time, this is a restart.
+            await cluster.ready()
+            answers = await fail_over(cluster, source, kinds[source], undisturbed, ACCEPTED)
+            assert any(map(drafted_at_both_verifiers, answers))
+
+
+@pytest.mark.parametrize("router", Version, ids="{} router".format)
+async def test_answers_that_may_back_off_fail_over(cluster, undisturbed, router):
+    """Backing off is the default. Measured times decide it, so no accepted draft is required."""
+    with cluster.under_router(router, SDCP_LIMITS__BACK_OFF="true"):
+        cluster.serve("drafter", router, models=router)
+        for version in Version:
+            cluster.serve("verifier", version, models=version)
+        await cluster.ready()
+        await fail_over(cluster, router, "seeded", undisturbed, COMMITTED)
+        assert await cluster.metric(f"router-{router}", "sdcp_failovers_total")
