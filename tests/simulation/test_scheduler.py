@@ -148,7 +148,7 @@ async def test_an_idle_session_gives_its_memory_to_one_that_waits(world):
     idle, busy = sequence_of("idle", [1] * 100), sequence_of("busy", [2] * 100)
     await decode(scheduler, idle)
     await decode(scheduler, busy)
-    assert (scheduler.running, idle.num_computed) == ([busy], 0)
+    assert (list(scheduler.running), idle.num_computed) == ([busy], 0)
 
 
 @story(drafters=[], limits=limits())
