@@ -68,7 +68,7 @@ class Parties:
         return status | {"accept_milli": 1, "context": 9999, "capacity": 8, "boot_id": bytes(16)}
 
 
-class Session:
+class FuzzedSession:
     """At a verifier, with us as its router and its drafter."""
 
     def __init__(self, parties, model, rng, rule, drafter=None):
@@ -123,7 +123,7 @@ class Fuzzer:
         self.answer = None
 
     def fresh(self):
-        return Session(self.parties, self.model, self.rng, self.rng.choice([1, 2, 65280]))
+        return FuzzedSession(self.parties, self.model, self.rng, self.rng.choice([1, 2, 65280]))
 
     async def victim(self, rule=None):
         """A session that the messages are allowed to ruin."""
@@ -133,7 +133,7 @@ class Fuzzer:
             if session.state["state"] == 0 and session.state["m_cap"] > 1:
                 return session
             await session.as_router("DELETE")
-        self.victims[rule] = await Session(self.parties, self.model, self.rng, rule).start()
+        self.victims[rule] = await FuzzedSession(self.parties, self.model, self.rng, rule).start()
         return self.victims[rule]
 
     async def send(self, party, server, method, path, message, media=MEDIA_TYPE, **query):
@@ -277,7 +277,7 @@ class Fuzzer:
         return response.status
 
 
-class Bystander(Session):
+class Bystander(FuzzedSession):
     """One session that stands still, and answers that stream. None of them may change."""
 
     streaming = bytes(16)

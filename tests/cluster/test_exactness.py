@@ -64,8 +64,8 @@ async def test_rule_2_samples_the_target_through_drafter_cache_and_verifier(clus
     }
     answers = []
     for _ in range(samples // 6):
-        wave = (cluster.stream(prompt, 2, temperature=2, top_k=3) for _ in range(6))
-        answers += await asyncio.gather(*wave)
+        group = (cluster.stream(prompt, 2, temperature=2, top_k=3) for _ in range(6))
+        answers += await asyncio.gather(*group)
     seen = Counter(tuple(answer.tokens) for answer in answers)
     assert all(map(sum, zip(*(answer.drafts for answer in answers), strict=True)))
     assert chisquare([seen[pair] for pair in expected], list(expected.values())).pvalue > 1e-6

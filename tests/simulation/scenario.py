@@ -19,6 +19,7 @@ from tests.simulation.world import LIMITS, World
 
 log = logging.getLogger("sdcp.simulation")
 
+POISON = [15] * 8  # every model raises on a text that starts so
 FAULTS_END_S = 7
 FINISH_WITHIN_S = 30
 TIDY_WITHIN_S = 80
@@ -48,6 +49,10 @@ async def reading(node, routers, request):
         reader.abandon()
 
 
+def is_poisoned(tokens):
+    return tokens[: len(POISON)] == POISON
+
+
 def simulate(seed, verbose=False):
     """Returns a checksum of every message's time and path."""
     rng = Random(seed)
@@ -68,6 +73,7 @@ def simulate(seed, verbose=False):
         machine.server = ToyServer(world.loop, context=rng.choice([SMALL_CONTEXT, 256]))
     for machine in world.verifiers + world.drafters:
         machine.server.pool_tokens = rng.choice([150, 10_000, 10_000])
+        machine.server.fails_on = is_poisoned
     try:
         world.run(_scenario(world, seed % TIDINESS_CHECKED_EVERY == 0), verbose)
     except Exception as error:
@@ -129,7 +135,7 @@ def _heal(world):
         world.loop.resume(machine.process)
         world.boot(machine)
         if machine.server:
-            machine.server.up = True
+            machine.server.up, machine.server.fails_on = True, is_poisoned
 
 
 # Clients
@@ -157,7 +163,10 @@ async def _client(world, number):
         )
     shared = [place % VOCAB for place in range(rng.choice([0, len(request.prompt)]))]
     options = Options(logprobs=rng.choice([None, 0]))
-    request = request.model_copy(update={"options": options, "prompt": shared or request.prompt})
+    prompt = shared or request.prompt
+    if rng.random() < 0.05:
+        prompt = POISON + prompt[len(POISON) :]
+    request = request.model_copy(update={"options": options, "prompt": prompt})
     hang_up_after = rng.randint(1, 20) if rng.random() < 0.15 else None
     await asyncio.sleep(rng.uniform(0.5, FAULTS_END_S - 2))
     if request.contract.rule != 1 and rng.random() < 0.6:
@@ -178,7 +187,10 @@ async def _client(world, number):
         return
     committed = world.referee.logs[request.session]
     require(received == committed.tokens, "the client's tokens are not the log's")
-    require(output.finish == Action.FINISH, f"an answer failed: {output.reason}")
+    if is_poisoned(prompt):
+        require("made it fail" in output.reason, f"a poisoned answer ended so: {output.reason}")
+    else:
+        require(output.finish == Action.FINISH, f"an answer failed: {output.reason}")
 
 
 async def _change_policy(world, routers, session):
@@ -320,6 +332,14 @@ async def _crash_triton(world, machine, duration_s):
         server.up = True
 
 
+async def _fail_passes(world, machine, duration_s):
+    """The model still answers `info`, as one does whose device has failed."""
+    if server := machine.server:
+        server.fails_on = lambda _: True
+        await asyncio.sleep(duration_s)
+        server.fails_on = is_poisoned
+
+
 async def _damage_the_cache(world, *_):
     for cache in world.caches:
         cache.bucket.damage()
@@ -350,4 +370,5 @@ _FAULTS = [
     _lose_watches,
     _stop_standing_by,
     _crash_triton,
+    _fail_passes,
 ]

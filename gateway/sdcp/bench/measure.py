@@ -31,14 +31,14 @@ class Workload:
     temperature: float
     runs: int
 
-    def waves(self, streams: int) -> list[list[str]]:
+    def groups(self, streams: int) -> list[list[str]]:
         """Groups that start together. The prompts repeat to fill the last one."""
         supply = cycle(self.prompts)
         return [list(islice(supply, streams)) for _ in range(0, len(self.prompts), streams)]
 
     @property
     def requests(self) -> int:
-        return self.runs * sum(streams * len(self.waves(streams)) for streams in self.streams)
+        return self.runs * sum(streams * len(self.groups(streams)) for streams in self.streams)
 
     def options(self, system: System) -> dict[str, Any]:
         options = {"max_tokens": self.max_tokens, "temperature": self.temperature}
@@ -89,13 +89,13 @@ async def measure(
             runs = [[_Run() for _ in range(workload.runs)] for _ in systems]
             turns = list(zip(clients, systems, runs, strict=True))
             for number in range(workload.runs):
-                for wave in workload.waves(streams):
+                for group in workload.groups(streams):
                     turns.reverse()  # so that a drifting machine favours no system
                     for client, system, own in turns:
                         await asyncio.sleep(_PAUSE_S * streams)
                         run, started = own[number], time.perf_counter()
                         run.replies += await asyncio.gather(
-                            *(ask(client, system, run, prompt) for prompt in wave)
+                            *(ask(client, system, run, prompt) for prompt in group)
                         )
                         run.seconds += time.perf_counter() - started
             rows += [_row(s, streams, own) for s, own in zip(systems, runs, strict=True)]

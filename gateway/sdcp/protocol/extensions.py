@@ -1,4 +1,4 @@
-"""The messages of the resources that we add to the draft's."""
+"""The messages of the resources that we add to the spec's."""
 
 from typing import Annotated
 

@@ -1,4 +1,4 @@
-"""Draft distributions (section 5.2), in the draft's dense form and in our sparse one."""
+"""Draft distributions (section 5.2), in the spec's dense form and in our sparse one."""
 
 from dataclasses import dataclass
 from itertools import accumulate
