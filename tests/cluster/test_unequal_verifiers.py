@@ -7,6 +7,7 @@ from signal import SIGKILL
 
 from sdcp.cli.sessions import session_id
 from sdcp.cluster.plan import triton_repository
+from sdcp_models.interface.checkpoint import Checkpoint
 from tests import tiny_models
 from tests.cluster.harness import Cluster, Refused, eventually
 
@@ -44,7 +45,7 @@ async def check_a_chat_without_a_limit_fails_over_to_the_smaller(cluster):
     assert (await cluster.locate(session)).epoch > 1
 
 
-async def check_each_front_end_answers_from_its_own_weights(cluster, fine_tune, unnamed_url):
+async def check_each_front_end_answers_from_its_own_weights(cluster, fine_tune):
     async def check_answers_from(model, url):
         body = {"prompt": PROMPT, "max_tokens": 40, "temperature": 0, "sdcp": {"token_ids": True}}
         async with cluster.post("/v1/completions", body, url) as response:
@@ -53,24 +54,25 @@ async def check_each_front_end_answers_from_its_own_weights(cluster, fine_tune, 
 
     async def unnamed_refuses():
         try:
-            await check_answers_from(cluster.target, unnamed_url)
+            await check_answers_from(cluster.target, cluster.api)
         except Refused as refusal:
             return refusal.status == 503 and "Set api.model_digest" in str(refusal)
 
     await eventually(unnamed_refuses)
-    await check_answers_from(cluster.target, cluster.api)
-    async with cluster.another_front_end(SDCP_API__MODEL=str(fine_tune)) as (url, _):
-        await check_answers_from(fine_tune, url)
+    digest = Checkpoint.locate(cluster.target).weights_digest()
+    for model, settings in (
+        (cluster.target, {"SDCP_API__MODEL_DIGEST": digest}),
+        (fine_tune, {"SDCP_API__MODEL": str(fine_tune), "SDCP_API__NAME": ""}),
+    ):
+        async with cluster.another_front_end(**settings) as (url, _):
+            await check_answers_from(model, url)
 
 
 async def test_verifiers_that_differ(tmp_path, llama):
     larger = with_context(llama[0], tmp_path / "larger", LARGER)
     smaller = with_context(llama[0], tmp_path / "smaller", SMALLER)
-    no_weights = shutil.ignore_patterns("*.safetensors")
-    tokenizer = shutil.copytree(larger, tmp_path / "tokenizer", ignore=no_weights)
     with Cluster(tmp_path, larger, ["lookup"], verifiers=2, drafters=0) as cluster:
         await swap_second_verifiers_model(cluster, larger, smaller)
-        async with cluster.another_front_end(SDCP_API__MODEL=str(tokenizer)) as (unnamed_url, _):
-            await check_a_chat_without_a_limit_fails_over_to_the_smaller(cluster)
-            await swap_second_verifiers_model(cluster, smaller, llama[1])
-            await check_each_front_end_answers_from_its_own_weights(cluster, llama[1], unnamed_url)
+        await check_a_chat_without_a_limit_fails_over_to_the_smaller(cluster)
+        await swap_second_verifiers_model(cluster, smaller, llama[1])
+        await check_each_front_end_answers_from_its_own_weights(cluster, llama[1])

@@ -1,6 +1,7 @@
 """The two encodings of a batch, and the hashes in its requests."""
 
 import hashlib
+import json
 import struct
 from dataclasses import asdict, replace
 
@@ -120,3 +121,10 @@ def test_an_engine_hashes_each_token_of_a_prefix_once(monkeypatch):
         assert cache.holds(ExtendRequest("s", keep, prefix, [1]))
         cache.roll_back(table, keep)
     assert hashed == list(range(1, 500))
+
+
+def test_a_bad_size_in_json_fails_its_request_alone():
+    adopt = {"op": "adopt", "session": "s", "keep": 0, "prefix": "", "tokens": [1]}
+    body = json.dumps([adopt | {"kv_bytes": size} for size in (-1, 4, "4")]).encode()
+    first, good, last = wire.decode_requests(Tensors(body, kv=b"page"))
+    assert (type(first), good.kv, type(last)) == (Refusal, b"page", Refusal)

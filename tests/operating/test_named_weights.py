@@ -21,7 +21,7 @@ def test_the_digest_comes_from_the_setting_the_manifest_or_the_weights(tmp_path)
     copy = shutil.copytree(built / repository.TOKENIZER, tmp_path / repository.TOKENIZER)
 
     assert named(model) == named(built / repository.TOKENIZER) == digest
-    assert named(copy) is None
+    assert named(copy) is named(model, name="a-fine-tune") is None
     assert (
         named(copy, model_digest="ab" * 32) == named(model, model_digest="ab" * 32) == b"\xab" * 32
     )

@@ -4,6 +4,7 @@ import asyncio
 
 import pytest
 
+from sdcp.ports import NoAnswer
 from sdcp.protocol.identity import Role
 from sdcp.protocol.messages import Action, Options, SessionOpen
 from sdcp.protocol.problems import BadContract, Unavailable
@@ -201,3 +202,24 @@ async def test_a_drafter_neither_gets_nor_takes_a_rule_that_it_lacks(world):
     await asyncio.sleep(1)
     _, final = await ask(world, session_request(world.rng, 20, 1000))
     assert (final.tally.proposed, bool(world.referee.assignments)) == (0, True)
+
+
+@story(verifiers=2)
+async def test_one_lost_status_report_moves_no_session(world):
+    request, lost = session_request(world.rng, 200), []
+
+    async def lose_a_report():
+        transport = (await holder(world, request, "verifier")).gateway.node.transport
+        send = transport.send
+
+        async def lossy(base_uri, request, timeout_s):
+            if request.path.endswith("/status") and not lost:
+                lost.append(request)
+                await asyncio.sleep(timeout_s + 0.3)  # a busy process notices late
+                raise NoAnswer("the report was lost")
+            return await send(base_uri, request, timeout_s)
+
+        transport.send = lossy
+
+    _, final = await ask(world, request, lose_a_report)
+    assert (len(lost), final.epoch) == (1, 1)

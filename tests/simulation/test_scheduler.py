@@ -156,8 +156,12 @@ async def test_a_session_that_is_evicted_between_its_chunks_is_sent_whole(world)
     server = world.verifiers[0].server
     run = server.run
     server.run = lambda requests: (server.lose_kv(), run(requests))[1]
-    tokens, _ = await ask(world, session_request(world.rng, 3, prompt_length=30))
+    streams = [session_request(world.rng, 100, speculate=False) for _ in range(4)]
+    for request in streams:
+        await world.front_end()[1].create(request)
+    tokens, _ = await ask(world, session_request(world.rng, 3, prompt_length=245))
     assert len(tokens) == 3
+    assert not any(world.referee.logs[request.session].ending for request in streams)
 
 
 # Failures

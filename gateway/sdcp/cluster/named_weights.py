@@ -14,6 +14,9 @@ def named_digest(api: Api, checkpoint: Checkpoint) -> bytes | None:
     folder = checkpoint.folder
     if folder.match(TOKENIZER) and (folder.parents[2] / MANIFEST).is_file():
         return bytes.fromhex(Manifest.read(folder.parents[2]).models["target"].model)
+    if api.name:
+        # Clients never see `api.model` then, so it may be a base model that lends its tokenizer.
+        return None
     with suppress(CheckpointError):  # A damaged index names no weights.
         if not checkpoint.missing_files(weights=True):
             return bytes.fromhex(checkpoint.weights_digest())

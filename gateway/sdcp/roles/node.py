@@ -97,11 +97,15 @@ class Node:
     def every(self, period_s: float, work: Callable[[], Awaitable[None]]) -> None:
         async def repeat() -> None:
             while True:
+                started, pause_s = now(), period_s
                 try:
                     await work()
                 except Exception as error:
                     _report(error)
-                await asyncio.sleep(period_s)
+                    # Work that waited out a time-out is repeated at once. Otherwise one lost
+                    # status report or probe could make a sound instance look dead.
+                    pause_s = max(0, started + period_s - now())
+                await asyncio.sleep(pause_s)
 
         self.spawn(repeat())
 

@@ -53,12 +53,12 @@ def decode_requests(tensors: Tensors) -> list[Request | Refusal]:
     items = [item if isinstance(item, dict) else {} for item in items]
     sizes = [item.get("kv_bytes", 0) if item.get("op") == "adopt" else 0 for item in items]
     # If the sizes do not add up, nothing says whose pages are whose.
-    kv_adds_up = _are_counts(sizes) and sum(sizes) == len(tensors.kv)
+    kv_adds_up = sum(filter(_is_count, sizes)) == len(tensors.kv)
     reader = _Reader(tensors)
     requests: list[Request | Refusal] = []
     for item, size in zip(items, sizes, strict=True):
         # These come first, because a request that is refused still owns its share of the tensors.
-        kv = reader.kv(size if kv_adds_up else 0)
+        kv = reader.kv(size if kv_adds_up and _is_count(size) else 0)
         try:
             q = reader.q(item.get("q_lengths", []))
         except BadBatch as error:
@@ -140,8 +140,8 @@ def _reply(item: _Object, request: Request, reader: "_Reader") -> Reply:
     return Done(reused)
 
 
-def _are_counts(values: object) -> bool:
-    return isinstance(values, list) and all(type(value) is int and value >= 0 for value in values)
+def _is_count(value: object) -> bool:
+    return type(value) is int and value >= 0
 
 
 class _Reader:
@@ -155,7 +155,7 @@ class _Reader:
         return share
 
     def q(self, lengths: Any) -> SparseRows | None:
-        if not _are_counts(lengths):
+        if not (isinstance(lengths, list) and all(map(_is_count, lengths))):
             # Nothing says where the next request's rows start, and wrong rows would bias it.
             self._ids = self._ids[:0]
             raise BadBatch("q_lengths is not a list of lengths.")

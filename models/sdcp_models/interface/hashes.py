@@ -27,7 +27,7 @@ def page_hash(scope: str, previous: Sequence[bytes], tokens: Sequence[int]) -> b
     """The hash of the page that follows the pages `previous`. It stands for all the text so far,
     and stored pages are found by it, so it must never change.
     """
-    parent = previous[-1] if previous else sha256(scope.encode()).digest()
+    parent = previous[-1] if previous else sha256(scope.encode(errors="surrogatepass")).digest()
     return sha256(parent + _packed(tokens)).digest()
 
 

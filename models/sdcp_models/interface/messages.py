@@ -23,6 +23,7 @@ from sdcp_models.interface.features import FIRST_RELEASE_FEATURES
 GREEDY: Final = 1
 SAMPLING: Final = 2
 SHARED_NOISE: Final = 65280
+AcceptanceRule = Literal[1, 2, 65280]
 
 Count = Annotated[int, Field(ge=0, strict=True)]
 Draw = Annotated[float, Field(ge=0, lt=1)]
@@ -126,7 +127,7 @@ class VerifyRequest(Positional):
     op: ClassVar = "verify"
 
     draft: list[Count]
-    rule: Literal[1, 2, 65280]
+    rule: AcceptanceRule
     sampling: SamplingParams | None = None
     accept_draws: list[Draw] = field(default_factory=list)
     token_draws: list[Draw] = field(default_factory=list)

@@ -67,7 +67,8 @@ class Failover:
                 failed = placement.verifier
         if moved := await self._fence(tracked, placement, but_not=failed):
             return moved, await self._open(tracked, moved)
-        # With no successor, a verifier that is draining may as well finish its own sessions.
+        # A verifier that is shutting down has withdrawn its status, but still works. With no
+        # successor, it may as well finish its own sessions.
         if failed is None and (state := await self._check(tracked, placement)):
             return placement, state
         opening = await self._placements.opening(tracked)
@@ -79,6 +80,7 @@ class Failover:
         """Return None if the verifier answers, but does not hold the session in this epoch."""
         ask = partial(self.verifier(placement.verifier).state, tracked.session)
         with suppress(NotFound, StaleEpoch):
+            # The registry asks a second time before it counts the verifier as dead.
             state = await self._registry.call(placement.verifier, ask)
             return state if state.epoch == placement.epoch else None
         return None
@@ -102,6 +104,7 @@ class Failover:
                 await self._check(tracked, old.model_copy(update=changes))
             except Unavailable:
                 continue
+            # This one transaction writes both the placement and the log's fence.
             placement = await self._placements.update(tracked, old, **changes)
             self._selection.affinity.note(opening, status)
             facts = about(tracked.session, epoch=placement.epoch, verifier=placement.verifier)
@@ -137,7 +140,8 @@ class Failover:
             round=session.round,
             committed=len(session.output),
             digest=session.digest,
-            # The verifier reads the log anyway, and a failover should not depend on a cache.
+            # The spec wants a URI of the tokens here. We give the log's, because the verifier reads
+            # the log anyway, and a failover should not depend on a cache.
             committed_tokens=self._logs.reference(tracked.session),
             target_kv=tracked.kv,
         )

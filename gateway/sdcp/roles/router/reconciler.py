@@ -88,7 +88,7 @@ class Reconciler:
         await self._assigner.ensure_progress(tracked, placement, verifier, state, moved)
         if tracked.wants_standby:
             # This is left to another run, because our caller may be a front end that is waiting
-            # to read the first token, which must not wait for a drafter.
+            # to read the first token, which must not wait for a drafter. That run clears the flag.
             self.reconcile_soon(tracked)
         return state
 
@@ -126,12 +126,11 @@ class Reconciler:
 
         A growing log means that the session is well and that this router is cut off from it.
         """
+        placement = tracked.placement  # If another router changes it meanwhile, the update fails.
         revision = await self._placements.logs.last_revision(tracked.session)
         if revision != tracked.log_revision:
             tracked.log_revision, tracked.reached_at = revision, now()
             return
         log.warning("no verifier took it: %r", problem, extra=about(tracked.session))
         metrics.sessions_lost.inc()
-        await self._placements.update(
-            tracked, tracked.placement, cancelled=True, finish=Action.FAIL
-        )
+        await self._placements.update(tracked, placement, cancelled=True, finish=Action.FAIL)

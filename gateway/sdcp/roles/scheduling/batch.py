@@ -22,8 +22,8 @@ class Scheduled(NamedTuple):
 
 @dataclass(eq=False, slots=True)
 class Batch:
-    releases: list[str]
-    """The names of sequences whose KV the model may free. They go before the other requests."""
+    releases: list[TokenSequence]
+    """The sequences whose KV the model may free. They go before the other requests."""
     members: list[Scheduled] = field(default_factory=list)
     tokens: int = 0
     prefill_tokens: int = 0
@@ -41,9 +41,10 @@ class Batch:
             return False
 
         rows = pending + step.draft_tokens
+        can_be_cut = pending > DECODE_TOKENS and not sequence.goes_whole
         # A step that cannot be cut into chunks may exceed the room if it is the batch's first.
-        can_be_cut = pending > DECODE_TOKENS and not step.keeps_missing
-        fits = rows <= room and pending <= chunk if can_be_cut else rows <= room or not self.members
+        may_exceed = not (can_be_cut or self.members)
+        fits = (rows <= room or may_exceed) and not (can_be_cut and pending > chunk)
         request: PassRequest
         if step.request and fits:
             request = sequence.request(step.request, len(sequence.tokens))

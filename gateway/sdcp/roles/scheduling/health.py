@@ -69,6 +69,7 @@ class ModelHealth:
         except Exception as error:
             raise NoAnswer(str(error) or repr(error)) from error
         finally:
+            # An engine runs one call at a time, so no probe returns while a pass hangs.
             self._expected_s.remove(expected_s)
             self._silent_since = now()
         if len(replies) != len(requests):
@@ -111,6 +112,7 @@ class ModelHealth:
             # If this gateway was killed, its sessions still hold their pages.
             requests.insert(0, ReleaseAllRequest(self._name_prefix))
         info = expect(InfoReply, (await self.run(requests))[-1])
+        # Two replies are equal unless they differ in something that sessions or pages depend on.
         if self.latest not in (None, info):
             log.error("Triton now serves another model; restart this gateway to use it")
             self.healthy = False

@@ -7,8 +7,8 @@ A session asks for a step: one verify or draft request, after whatever prefill t
 loop in `_run` then does what vLLM's does: schedule a batch, run it, and post-process the replies.
 
 Admission. A sequence is `waiting` until the KV pool has room for it, and then `running`. When the
-running ones have outgrown the pool, the newest is preempted: its KV is released, and computed again
-when it is readmitted. Without this, sessions would evict each other at every step.
+running ones have outgrown the pool, an idle one or else the newest is preempted: its KV is freed,
+and computed again when it is readmitted. Otherwise sessions would evict each other at every step.
 
 Batching. A batch holds at most `limits.batch_tokens` tokens. Decoding sequences go first. A prompt
 goes in chunks of `limits.prefill_chunk`, and a batch takes about one chunk while anything decodes,
@@ -55,6 +55,7 @@ from sdcp_models.interface.messages import (
     Refusal,
     ReleaseRequest,
     Reply,
+    Request,
     VerifyReply,
     VerifyRequest,
 )
@@ -79,7 +80,7 @@ class ModelRefused(Problem):
 
 
 class PrefixCache(Protocol):
-    """Levels 2 and 3 of the cache, which play the part of vLLM's KV connector."""
+    """KV pages kept outside the model, by the cache gateways. It is like vLLM's KV connector."""
 
     def worth_fetching(self, sequence: TokenSequence) -> bool: ...
 
@@ -118,12 +119,13 @@ class Scheduler:
 
     def start(self, cache: PrefixCache) -> None:
         self._cache = cache
+        # The loop never returns. `every` only starts it again if a bug makes it raise.
         self._node.every(self._node.timing.check_s, self._run)
 
     # What sessions ask for
 
     def submit(self, sequence: TokenSequence, step: Step) -> asyncio.Future[Any]:
-        """Ask for a step. It takes the place of any prefill that the sequence is waiting for."""
+        """Ask for a step. It replaces an unfinished prefill, as a drafter's first draft may."""
         if sequence.released:
             raise SessionClosed("the session has ended")
         if self._failures.is_hopeless(sequence.session):
@@ -196,6 +198,7 @@ class Scheduler:
     def _fills_a_pass(self, sequences: list[TokenSequence]) -> bool:
         """Whether more rows would no longer come for free with the one read of the weights."""
         rows = sum(s.num_pending + s.step.draft_tokens for s in sequences if s.step)
+        # At twice the time of that read, splitting the rows over two passes costs nothing more.
         arithmetic_bound = rows * self.times.row_s >= 2 * self.times.floor_s > 0
         return arithmetic_bound or (rows > 0 and rows >= self._batch_tokens())
 
@@ -249,13 +252,13 @@ class Scheduler:
         if not (step := sequence.step) or sequence.in_flight:
             return
         sequence.last_used_at = now()
-        lacks_kv = not (sequence.num_computed or sequence.fetch or step.keeps_missing)
+        lacks_kv = not (sequence.num_computed or sequence.fetch or sequence.goes_whole)
         if lacks_kv and self._cache.worth_fetching(sequence):
             sequence.fetch = self._node.spawn(self._cache.fetch(sequence))
             sequence.fetch.add_done_callback(lambda _: self._after_fetch(sequence))
         if sequence.fetch and not sequence.fetch.done():
             return
-        if step.request is None and (sequence.num_pending <= step.leave or step.keeps_missing):
+        if step.request is None and (sequence.num_pending <= step.leave or sequence.goes_whole):
             self._end_step(sequence, None)
         else:
             self._ready[sequence] = None
@@ -268,6 +271,7 @@ class Scheduler:
     # Batching
 
     def _batch_tokens(self) -> int:
+        """Unless it is set, a batch has room for at least a chunk and the longest draft."""
         limits = self._node.limits
         return limits.batch_tokens or max(self.info.batch_tokens, limits.prefill_chunk + M_LIMIT)
 
@@ -280,11 +284,10 @@ class Scheduler:
             return None
 
         # Two batches in flight may arrive in either order, so no sequence is ever in both.
-        batch = Batch([sequence.name for sequence in self._to_release if not sequence.in_flight])
+        batch = Batch([sequence for sequence in self._to_release if not sequence.in_flight])
         self._to_release = [sequence for sequence in self._to_release if sequence.in_flight]
         budget, chunk = self._batch_tokens(), self._node.limits.prefill_chunk
-        # A suspect of a failure may need a batch to itself, which it can get only by going first.
-        for sequence in [s for s in self._ready if self._batch_limit(s) < math.inf]:
+        for sequence in list(filter(self._must_go_first, self._ready)):
             self._add(batch, sequence, budget - batch.tokens)
         prefills = [sequence for sequence in self._ready if sequence.is_prefilling]
         decode_budget = budget - int(_PREFILL_SHARE * budget) if prefills else budget
@@ -297,8 +300,13 @@ class Scheduler:
             self._add(batch, sequence, budget - batch.tokens)
         return batch if batch.members or batch.releases else None
 
+    def _must_go_first(self, sequence: TokenSequence) -> bool:
+        """A suspect of a failure, or a whole prompt, may fit only in a batch that is empty."""
+        return sequence.goes_whole or self._batch_limit(sequence) < math.inf
+
     def _batch_limit(self, sequence: TokenSequence) -> float:
-        reach = sequence.num_computed + max(self._node.limits.prefill_chunk, DECODE_TOKENS)
+        chunk = max(self._node.limits.prefill_chunk, DECODE_TOKENS)
+        reach = len(sequence.tokens) if sequence.goes_whole else sequence.num_computed + chunk
         return self._failures.batch_limit(sequence.session, reach)
 
     def _add(self, batch: Batch, sequence: TokenSequence, room: int) -> None:
@@ -316,7 +324,8 @@ class Scheduler:
     # Running a batch
 
     async def _execute(self, batch: Batch) -> None:
-        requests = [*map(ReleaseRequest, batch.releases), *(m.request for m in batch.members)]
+        requests: list[Request] = [ReleaseRequest(sequence.name) for sequence in batch.releases]
+        requests += [member.request for member in batch.members]
         started, runs_alone = now(), self._in_flight == 1
         try:
             replies = await self.health.run(requests, self.times.expected_s(batch.tokens))
@@ -377,6 +386,7 @@ class Scheduler:
         else:
             log.error("a batch's replies could not be applied", exc_info=error)
         model_is_sound = await self.health.check(after_failed_pass=True)
+        self._to_release += batch.releases
         for member in batch.members:
             session = member.sequence.session
             self._failures.record_failure(session, member.end, len(batch.members))

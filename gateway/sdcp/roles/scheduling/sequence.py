@@ -30,13 +30,6 @@ class Step:
     misses: int = 0
     reply: asyncio.Future[Any] = field(default_factory=asyncio.Future)
 
-    @property
-    def keeps_missing(self) -> bool:
-        """Another gateway's sessions are evicting this one between its chunks. It is then sent
-        whole, since a request that keeps nothing cannot miss.
-        """
-        return self.misses > 1
-
 
 @dataclass(eq=False, slots=True)
 class TokenSequence:
@@ -78,6 +71,13 @@ class TokenSequence:
     @property
     def is_prefilling(self) -> bool:
         return len(self.tokens) - self.num_computed > DECODE_TOKENS
+
+    @property
+    def goes_whole(self) -> bool:
+        """Two misses in one step mean that another gateway's sessions keep evicting this one
+        between its chunks. It is then sent whole, since a request that keeps nothing cannot miss.
+        """
+        return self.step is not None and self.step.misses > 1
 
     def request(self, kind: Callable[..., P], end: int) -> P:
         """A request that keeps the computed tokens, and adds those up to `end`."""

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from functools import partial
-from typing import Literal, cast
+from typing import cast
 
 from sdcp.protocol.draws import noise_keys, noise_seed, round_draws
 from sdcp.protocol.messages import Logprobs, Rule, Sampling
@@ -11,7 +11,7 @@ from sdcp.protocol.session import Score, Session
 from sdcp.roles.instance import Instance
 from sdcp.roles.scheduling.sequence import DECODE_TOKENS, Step
 from sdcp.roles.session_kv import SessionKv, sampling_params
-from sdcp_models.interface.messages import SparseRows, VerifyReply, VerifyRequest
+from sdcp_models.interface.messages import AcceptanceRule, SparseRows, VerifyReply, VerifyRequest
 
 
 class TargetSequence(SessionKv):
@@ -37,7 +37,7 @@ class TargetSequence(SessionKv):
         request = partial(
             VerifyRequest,
             draft=list(draft),
-            rule=cast(Literal[1, 2, 65280], int(rule)),
+            rule=cast(AcceptanceRule, int(rule)),
             sampling=None if rule == Rule.GREEDY else sampling_params(sampling),
             logprobs=logprobs,
         )
