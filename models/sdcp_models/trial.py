@@ -49,17 +49,19 @@ class Trial:
 
     def choose(self, general: Runner, fuse: Callable[[], Runner] | None, context: int) -> Runner:
         """Return the fused runner if there is one and it passes, and otherwise the general one."""
-        if not self._passes(general, context):
-            raise ModelError("its logits with paged attention differ from those of transformers")
+        if fault := self._fault(general, context):
+            raise ModelError(f"with paged attention, {fault}")
         if fuse is None:
             return general
-        if self._passes(fused := fuse(), context):
-            return fused
-        _log.warning("The fused decoder disagrees with transformers; using the slower path.")
-        return general
+        if fault := self._fault(fused := fuse(), context):
+            _log.warning("Using the slower general runner: with the fused one, %s.", fault)
+            return general
+        return fused
 
-    def _passes(self, runner: Runner, context: int) -> bool:
-        """The first pass ends in a wrong token that the second rolls back, which exposes any state
+    def _fault(self, runner: Runner, context: int) -> str | None:
+        """Describe the runner's error, if it is larger than allowed.
+
+        The first pass ends in a wrong token that the second rolls back, which exposes any state
         outside the KV pool. The pages are in falling order, which exposes a misread page table.
         """
         tokens = self._tokens[:context]
@@ -68,7 +70,12 @@ class Trial:
         first = runner.forward([Span([*tokens[:kept], tokens[0]], 0, pages, kept + 1)])[:kept]
         second = runner.forward([Span(tokens[kept:], kept, pages, len(tokens) - kept)])
         error = (torch.cat([first, second]) - self._expected[: len(tokens)]).abs().max()
-        return bool(error <= self._allowed_error)
+        if error <= self._allowed_error:
+            return None
+        return (
+            f"its logits differ from those of transformers by {error:.3g}, "
+            f"where {self._allowed_error:.3g} is allowed"
+        )
 
 
 @torch.inference_mode()

@@ -12,7 +12,8 @@ import torch
 
 from sdcp_models.decisions import ROW, Decisions, Method, RowTable, row_for
 from sdcp_models.errors import ModelError
-from sdcp_models.gpu.check import correctness, speed
+from sdcp_models.gpu.check import correctness, report, speed
+from sdcp_models.gpu.check.checkpoints import CHECKPOINTS
 from sdcp_models.gpu.check.report import check_all, print_times
 from sdcp_models.gpu.check.subject import REAL_SHAPES, SMALL_SHAPE, Subject
 from sdcp_models.gpu.compiler import check_compiler
@@ -73,6 +74,18 @@ def test_speculation_is_greedy_decoding(tiny):
 def test_the_reduced_check_passes(capsys):
     assert check_all(CPU)
     assert capsys.readouterr().out.count("  ok  ") == len(correctness.CHECKS)
+
+
+def test_a_check_that_raises_fails_and_the_next_still_runs(monkeypatch, capsys):
+    monkeypatch.setattr(report, "Subject", lambda *_: None)
+    monkeypatch.setattr(report, "CHECKS", [lambda _: 1 / 0, lambda _: (0, 0)])
+    assert not check_all(CPU)
+    printed = capsys.readouterr().out
+    assert printed.index("FAIL") < printed.index("ZeroDivisionError") < printed.index("  ok  ")
+
+
+def test_a_small_checkpoint_of_the_check_loads():
+    CHECKPOINTS[-1].check(INTERPRETER)
 
 
 def test_the_rest_of_the_check_runs_and_a_wrong_kernel_fails_it(monkeypatch, capsys):

@@ -19,7 +19,7 @@ from sdcp_models.trial import Trial
 
 
 def place(model: Any, vocab: int, device: torch.device, options: Options) -> LoadedModel:
-    """The weights and the KV keep the model's type."""
+    """Move the model to the device and give it a KV pool, both in the model's own number type."""
     if device.type == "cuda":
         check_compiler()
     config, dtype = model.config.get_text_config(), model.dtype

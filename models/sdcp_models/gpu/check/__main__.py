@@ -3,20 +3,22 @@
 import argparse
 import os
 import sys
+from importlib.metadata import version
 
 import torch
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m sdcp_models.gpu.check", description=__doc__)
-    parser.add_argument("--gpu", type=int, default=0, help="which one")
+    parser.add_argument("--gpu", type=int, default=0, help="the index of the GPU to check")
     index = parser.parse_args().gpu
     if count := torch.cuda.device_count():
         if not 0 <= index < count:
             parser.error(f"--gpu must be from 0 to {count - 1}")
         device = torch.device("cuda", index)
         torch.cuda.set_device(device)
-        print(f"{torch.cuda.get_device_name(device)}, torch {torch.__version__}")
+        print(f"{torch.cuda.get_device_name(device)}, CUDA {torch.version.cuda}")
+        print(", ".join(f"{name} {version(name)}" for name in ("torch", "triton", "transformers")))
     else:
         device = torch.device("cpu")
         os.environ["TRITON_INTERPRET"] = "1"
@@ -24,7 +26,7 @@ def main() -> None:
             "No GPU was found. This is the reduced check: a small model, with the kernels in the "
             "Triton language's interpreter.\nIt runs no CUDA graph, and measures no speed."
         )
-    # Only now: the Triton language reads that variable when it is imported.
+    # This import comes late because the Triton language reads TRITON_INTERPRET as it is imported.
     from sdcp_models.gpu.check.report import check_all
 
     sys.exit(0 if check_all(device) else 1)

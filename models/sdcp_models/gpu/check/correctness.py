@@ -107,7 +107,7 @@ def sampling(subject: Subject) -> Finding:
         SamplingParams(top_p=0.9),
     ]
     differing = 0
-    # Each profile goes alone, since a batch without filters takes a shorter path, and then all mix.
+    # Which filters a batch holds decides the code that runs, so each goes alone and then all mix.
     for method, mix in product(Method, [*([profile] for profile in profiles), profiles]):
         logits = subject.expected[rng.permutation(len(subject.expected))[:12]]
         count, best = len(logits), logits.argmax(1).cpu().numpy()
@@ -154,8 +154,10 @@ def synchronisations(subject: Subject) -> Finding:
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         torch.cuda.set_sync_debug_mode("warn")
-        execute(Engine(subject.model), *requests)
-        torch.cuda.set_sync_debug_mode("default")
+        try:
+            execute(Engine(subject.model), *requests)
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
     return sum("called a synchronizing" in str(warning.message) for warning in caught), 1
 
 

@@ -1,45 +1,73 @@
 """Runs the checks and the timings on each shape, and prints what they find."""
 
 import gc
+import sys
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import torch
+from transformers.utils.logging import disable_progress_bar
 
-from sdcp_models.errors import ModelError
 from sdcp_models.gpu.check import speed
+from sdcp_models.gpu.check.checkpoints import CHECKPOINTS
 from sdcp_models.gpu.check.correctness import CHECKS, GPU_CHECKS
 from sdcp_models.gpu.check.subject import REAL_SHAPES, SMALL_SHAPE, Shape, Subject
 
 
+class Report:
+    def __init__(self) -> None:
+        self.passed = True
+
+    def add(self, passed: bool, text: str) -> None:
+        self.passed &= passed
+        print(f"  {'ok  ' if passed else 'FAIL'}  {text}", flush=True)
+
+    @contextmanager
+    def attempt(self, name: str) -> Iterator[None]:
+        """Report an exception as a failure and go on, so that one run shows every fault."""
+        try:
+            yield
+        except Exception as error:
+            self.add(False, f"{name}: {error}")
+            traceback.print_exc(file=sys.stdout)
+
+
 def check_all(device: torch.device) -> bool:
     """Return whether every result is right. A time that misses its aim fails nothing."""
+    report = Report()
     if device.type != "cuda":
-        return _check(SMALL_SHAPE, device, None)
+        _check_shape(report, SMALL_SHAPE, device, None)
+        return report.passed
     bandwidth = speed.bytes_per_s(device)
     print(f"Memory bandwidth, measured: {bandwidth / 1e9:,.0f} GB/s")
-    passed = []
+    print("\nSmall checkpoints", flush=True)
+    disable_progress_bar()  # type: ignore[no-untyped-call]
+    for checkpoint in CHECKPOINTS:
+        with report.attempt(str(checkpoint)):
+            checkpoint.check(str(device))
+            report.add(True, str(checkpoint))
     for shape in REAL_SHAPES:
-        passed.append(_check(shape, device, bandwidth))
+        _check_shape(report, shape, device, bandwidth)
         gc.collect()
         torch.cuda.empty_cache()
-    return all(passed)
+    return report.passed
 
 
-def _check(shape: Shape, device: torch.device, bandwidth: float | None) -> bool:
+def _check_shape(
+    report: Report, shape: Shape, device: torch.device, bandwidth: float | None
+) -> None:
     print(f"\n{shape.name}", flush=True)
-    try:
+    with report.attempt("loading"):
         subject = Subject(shape, device)
-    except (ModelError, torch.OutOfMemoryError) as error:
-        print(f"  FAIL  loading: {error}")
-        return False
-    passed = True
-    for check in CHECKS + GPU_CHECKS if bandwidth else CHECKS:
-        found, allowed = check(subject)
-        passed &= found <= allowed
-        verdict = "ok  " if found <= allowed else "FAIL"
-        print(f"  {verdict}  {check.__doc__} {found:.3g}, of {allowed:.3g} allowed", flush=True)
-    if bandwidth:
-        print_times(subject, bandwidth, speed.Workload())
-    return passed
+        for check in CHECKS + GPU_CHECKS if bandwidth else CHECKS:
+            with report.attempt(check.__name__):
+                found, allowed = check(subject)
+                text = f"{check.__doc__} {found:.3g}, of {allowed:.3g} allowed"
+                report.add(found <= allowed, text)
+        if bandwidth:
+            with report.attempt("timing"):
+                print_times(subject, bandwidth, speed.Workload())
 
 
 def print_times(subject: Subject, bandwidth: float, workload: speed.Workload) -> None:

@@ -59,7 +59,7 @@ SMALL_SHAPE = Shape("A small Llama", _llama(300, 64, 96, 2, 2), (12, 18, 9), 4, 
 class Subject:
     def __init__(self, shape: Shape, device: torch.device) -> None:
         self.shape = shape
-        self._stock = stock = _random_model(shape, device)
+        self._stock = stock = random_model(LlamaConfig(**shape.settings), shape.dtype, device)
         self.model = place(stock, stock.config.vocab_size, device, Options(shape.kv_mb))
         if not isinstance(self.model.runner, FusedRunner):
             raise ModelError("the fused runner disagrees with transformers")
@@ -96,11 +96,11 @@ def execute(engine: Engine, *requests: Request) -> list[Any]:
     return replies
 
 
-def _random_model(shape: Shape, device: torch.device) -> Any:
+def random_model(config: Any, dtype: torch.dtype, device: torch.device) -> Any:
     """The weights are scaled so that every layer matters, and logits span several units."""
     with device:
         model = AutoModelForCausalLM.from_config(  # type: ignore[no-untyped-call]
-            LlamaConfig(**shape.settings), dtype=shape.dtype, attn_implementation="eager"
+            config, dtype=dtype, attn_implementation="eager"
         )
     generator = torch.Generator(device).manual_seed(0)
     for name, parameter in model.requires_grad_(False).named_parameters():
