@@ -1,13 +1,15 @@
-"""The local supervisor, when a model pauses or hangs, the disk is full, or it is killed itself."""
+"""The local supervisor, when a model pauses, hangs or raises, the disk is full, or it is killed."""
 
 import asyncio
 from contextlib import contextmanager, suppress
+from pathlib import Path
 from signal import SIGKILL
 
 import aiohttp
 import psutil
 import pytest
 
+from sdcp.cluster.plan import triton_repository
 from tests import tiny_models
 from tests.cluster.harness import Cluster, eventually
 
@@ -100,6 +102,29 @@ async def test_a_python_process_that_stays_paused_is_reported_and_restarted(lone
     tiny_models.assert_greedy(lone.target, PROMPT, answer.tokens)
     assert (lone.member(TRITON).restarts, stub.is_running()) == (restarts + 1, False)
     assert f"{TRITON} hung: its model gave no answer and used no CPU" in supervisor_log(lone)
+
+
+async def test_a_request_that_makes_the_engine_raise_ends_alone_and_restarts_nothing(lone):
+    with (triton_repository(lone.home, TRITON) / "target/1/model.py").open("a") as model:
+        model.write(Path(__file__).with_name("poison.py").read_text())
+    await lone.restart(TRITON)
+    before, poisoned = lone.members(), []
+
+    async def send_the_poison(_):
+        poisoned.append(await lone.stream([66] * 6, 10))
+
+    for answer in await asyncio.gather(
+        lone.stream(PROMPT, 500, send_the_poison), lone.stream(PROMPT, 500)
+    ):
+        assert (answer.error, len(answer.tokens)) == (None, 500)
+        tiny_models.assert_greedy(lone.target, PROMPT, answer.tokens)
+    assert "this request made it fail 4 times" in poisoned[0].error["message"]
+    assert lone.members() == before
+    assert (
+        "stopped answering" not in lone.home.log("verifier-1").read_text().split("poisoned", 1)[1]
+    )
+    assert "RuntimeError: this pass is poisoned" in lone.home.log(TRITON).read_text()
+    lone.home.log(TRITON).write_text("")  # The harness allows no other traceback in a log.
 
 
 async def test_status_is_true_while_the_disk_is_full_and_the_file_catches_up(lone):
