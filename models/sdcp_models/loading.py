@@ -13,7 +13,7 @@ from transformers import AutoModelForCausalLM
 from sdcp_models.architecture import check_configuration
 from sdcp_models.errors import ModelError
 from sdcp_models.interface.checkpoint import Checkpoint
-from sdcp_models.options import Options
+from sdcp_models.load_options import LoadOptions
 from sdcp_models.runner import LoadedModel
 
 _log = logging.getLogger(__name__)
@@ -28,7 +28,7 @@ def load(name: str, **options: Any) -> LoadedModel:
     """Load a hub name or a folder. Raises ModelError, with one sentence, if that cannot be done."""
     # Torch only runs the small operations between kernels, and its idle threads would spin.
     torch.set_num_threads(1)
-    wanted = Options(**options)
+    wanted = LoadOptions(**options)
     if wanted.device != "auto":
         return _load_or_explain(name, wanted)
     if torch.cuda.is_available():
@@ -41,7 +41,7 @@ def load(name: str, **options: Any) -> LoadedModel:
     return _load_or_explain(name, replace(wanted, device="cpu"))
 
 
-def _load_or_explain(name: str, options: Options) -> LoadedModel:
+def _load_or_explain(name: str, options: LoadOptions) -> LoadedModel:
     try:
         return _load(_device(options.device), Checkpoint.locate(name), options)
     except Exception as error:
@@ -65,7 +65,7 @@ def _device(name: str) -> torch.device:
     return torch.device("cuda", index)
 
 
-def _load(device: torch.device, checkpoint: Checkpoint, options: Options) -> LoadedModel:
+def _load(device: torch.device, checkpoint: Checkpoint, options: LoadOptions) -> LoadedModel:
     with ThreadPoolExecutor(1) as background:
         weights_digest = background.submit(checkpoint.weights_digest)
         on_cpu = options.device == "cpu"

@@ -22,8 +22,8 @@ from sdcp_models.gpu.general import GeneralRunner
 from sdcp_models.gpu.memory import Memory
 from sdcp_models.gpu.tables import TableBuffer
 from sdcp_models.interface.messages import SamplingParams
+from sdcp_models.load_options import LoadOptions
 from sdcp_models.loading import INTERPRETER, load
-from sdcp_models.options import Options
 from sdcp_models.runner import Span
 from tests import tiny_models
 from tests.models.client import Client, speculate
@@ -137,7 +137,7 @@ def test_no_decision_needs_a_value_from_the_device(method):
 
 
 def test_a_pool_takes_its_share_whoever_loads_first():
-    options = Options(kv_mb=0, kv_share=0.5, others_mb=4096)
+    options = LoadOptions(kv_mb=0, kv_share=0.5, others_mb=4096)
     pages = [
         Memory("cuda:0", 80 * GIB, free * GIB).pool_pages(options, 16 * GIB, 2 * GIB, 1 << 20)
         for free in (64, 50, 12)
@@ -150,9 +150,9 @@ def test_what_does_not_fit_is_refused_with_the_sizes():
     with pytest.raises(ModelError, match=r"16\.0 GiB .* cuda:1 has 3\.0 GiB free of 24\.0 GiB"):
         memory.check_weights(16 * GIB, 2 * GIB)
     with pytest.raises(ModelError, match=r"kv_mb is 2048, .* has room for 1024"):
-        memory.pool_pages(Options(kv_mb=2048), 16 * GIB, 2 * GIB, 1 << 20)
+        memory.pool_pages(LoadOptions(kv_mb=2048), 16 * GIB, 2 * GIB, 1 << 20)
     with pytest.raises(ModelError, match="holds the KV of only 0 tokens"):
-        memory.pool_pages(Options(0, kv_share=0.5, others_mb=8000), 16 * GIB, 2 * GIB, 1 << 20)
+        memory.pool_pages(LoadOptions(0, kv_share=0.5, others_mb=8000), 16 * GIB, 2 * GIB, 1 << 20)
 
 
 @pytest.mark.parametrize(

@@ -15,7 +15,7 @@ from sdcp_models.cpu.layout import round_up
 from sdcp_models.cpu.modules import pack_model
 from sdcp_models.cpu.pool import LAYOUT, Pool, page_bytes
 from sdcp_models.cpu.team import Team
-from sdcp_models.options import Options
+from sdcp_models.load_options import LoadOptions
 from sdcp_models.pages import PAGE_TOKENS, pages_for, pages_in
 from sdcp_models.runner import LoadedModel
 from sdcp_models.trial import Trial
@@ -23,7 +23,7 @@ from sdcp_models.trial import Trial
 _DEVICE = torch.device("cpu")
 
 
-def place(model: Any, vocab: int, options: Options) -> LoadedModel:
+def place(model: Any, vocab: int, options: LoadOptions) -> LoadedModel:
     team = Team(options.threads or usable_cores())
     weight_bytes = pack_model(model, team, options.quantize)
     trial = Trial(model, vocab, _DEVICE, tolerance=1e-3)

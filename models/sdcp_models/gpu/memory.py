@@ -7,7 +7,7 @@ import torch
 
 from sdcp_models.errors import ModelError
 from sdcp_models.gpu.tables import MAX_PASS_ROWS
-from sdcp_models.options import Options
+from sdcp_models.load_options import LoadOptions
 from sdcp_models.pages import PAGE_TOKENS, pages_in
 
 _MOST_PAGES = 1 << 20  # each also costs the host some bookkeeping
@@ -39,7 +39,7 @@ class Memory:
                 f"{self.device} has {_gib(self.free)} free of {_gib(self.total)}; {_ADVICE}"
             )
 
-    def pool_pages(self, options: Options, weights: int, working: int, page_bytes: int) -> int:
+    def pool_pages(self, options: LoadOptions, weights: int, working: int, page_bytes: int) -> int:
         """Once the weights are in place.
 
         The share is not of what is free right now, which depends on who else has loaded so far.

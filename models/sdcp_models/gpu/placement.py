@@ -12,13 +12,13 @@ from sdcp_models.gpu.general import GeneralRunner
 from sdcp_models.gpu.graphs import on_device
 from sdcp_models.gpu.memory import Memory, working_bytes
 from sdcp_models.gpu.pool import LAYOUT, Pool, page_bytes
-from sdcp_models.options import Options
+from sdcp_models.load_options import LoadOptions
 from sdcp_models.pages import PAGE_TOKENS, pages_in
 from sdcp_models.runner import LoadedModel
 from sdcp_models.trial import Trial
 
 
-def place(model: Any, vocab: int, device: torch.device, options: Options) -> LoadedModel:
+def place(model: Any, vocab: int, device: torch.device, options: LoadOptions) -> LoadedModel:
     """Move the model to the device and give it a KV pool, both in the model's own number type."""
     if device.type == "cuda":
         check_compiler()

@@ -15,7 +15,7 @@ from sdcp_models.gpu.fused import FusedRunner
 from sdcp_models.gpu.placement import place
 from sdcp_models.interface.hashes import PrefixHash
 from sdcp_models.interface.messages import Miss, Refusal, Request
-from sdcp_models.options import Options
+from sdcp_models.load_options import LoadOptions
 from sdcp_models.trial import in_float32, stock_logits
 
 TAIL = 8
@@ -60,7 +60,7 @@ class Subject:
     def __init__(self, shape: Shape, device: torch.device) -> None:
         self.shape = shape
         self._stock = stock = random_model(LlamaConfig(**shape.settings), shape.dtype, device)
-        self.model = place(stock, stock.config.vocab_size, device, Options(shape.kv_mb))
+        self.model = place(stock, stock.config.vocab_size, device, LoadOptions(shape.kv_mb))
         if not isinstance(self.model.runner, FusedRunner):
             raise ModelError("the fused runner disagrees with transformers")
         self.runner = self.model.runner

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 
 @dataclass(frozen=True, slots=True)
-class Options:
+class LoadOptions:
     kv_mb: float
     device: str = "cpu"
     threads: int = 0
