@@ -37,6 +37,7 @@ def test_the_encoding_is_cbor2s_canonical_one(number, floats, counts):
         finish=Action.FINISH,
         tally=Tally(rounds=number, proposed=0, accepted=0),
         reason="naïve",
+        origins=bytes(number % 2000),
         logprobs=[Logprobs(ids=[], values=floats)] * 2,
     )
     activity = Activity(boot_id=bytes(16), sessions=number, totals=Totals(), alone=counts)

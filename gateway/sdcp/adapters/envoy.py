@@ -50,7 +50,10 @@ def envoy_config(app: str, host: str, port: int, tls: TlsFiles) -> dict[str, Any
         tls_enable_http3=False,  # its listener would not ask for a client certificate
         lifespan=True,
     ).get_envoy_config()
-    del config["admin"]  # unauthenticated
+    del config["admin"]  # It has no authentication.
+    # Only the admin port could show the statistics that Envoy would keep for each request.
+    unread = [{"prefix": "http."}, {"prefix": "listener."}]
+    config["stats_config"] = {"stats_matcher": {"exclusion_list": {"patterns": unread}}}
     entry = {"app": app, "secrets": secrets.model_dump_json()}
     config["node"] = {"id": "sdcp", "cluster": "sdcp", "metadata": entry}
     (listener,) = config["static_resources"]["listeners"]

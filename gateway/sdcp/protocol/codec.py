@@ -9,7 +9,7 @@ import cbor2
 from pydantic import ValidationError
 
 from sdcp.protocol.limits import MAX_DEPTH, MAX_ITEMS
-from sdcp.protocol.messages import Message
+from sdcp.protocol.messages import Action, Message
 from sdcp.protocol.problems import BadContract, Malformed, TooLarge
 
 MEDIA_TYPE = "application/sdcp+cbor"
@@ -17,23 +17,27 @@ MEDIA_TYPE = "application/sdcp+cbor"
 M = TypeVar("M", bound=Message)
 
 _SMALL_INTEGERS = [cbor2.dumps(number) for number in range(1024)]
-# The head of a map is the encoding of its size, with major type 5 in the top three bits.
-_MAP_HEADS = [bytes([0xA0 | size[0], *size[1:]]) for size in _SMALL_INTEGERS]
+# The head of a map or of a byte string is its size, with the major type in the top three bits.
+_MAP_HEADS = [bytes([5 << 5 | size[0], *size[1:]]) for size in _SMALL_INTEGERS]
+_BYTES_HEADS = [bytes([2 << 5 | size[0], *size[1:]]) for size in _SMALL_INTEGERS]
 
 
 def encode(message: Message) -> bytes:
-    """A map of the members that are present.
+    """Encode the members that are present, as a map.
 
     cbor2 could encode a dump of the whole message, but it would encode and sort the keys anew
-    each time, which takes longer than all the rest.
+    each time, which takes longer than all the rest. The commonest values come from tables.
     """
     values, members = message.__dict__, []
     for name, key in _keys_in_order(type(message)):
         if (value := values[name]) is None:
             continue
-        if type(value) is int and 0 <= value < len(_SMALL_INTEGERS):
+        kind = type(value)
+        if kind in (int, Action) and 0 <= value < len(_SMALL_INTEGERS):
             members.append(key + _SMALL_INTEGERS[value])
-        elif type(type(value)) is type(Message):  # much quicker than pydantic's `isinstance`
+        elif kind is bytes and len(value) < len(_BYTES_HEADS):
+            members.append(key + _BYTES_HEADS[len(value)] + value)
+        elif type(kind) is type(Message):  # This is much quicker than pydantic's `isinstance`.
             members.append(key + encode(value))
         else:
             members.append(key + cbor2.dumps(value, canonical=True, default=_encode_nested))
