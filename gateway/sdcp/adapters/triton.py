@@ -1,12 +1,15 @@
-"""A model on a Triton server, through tritonclient's gRPC client."""
+"""A model on a Triton server, through tritonclient's gRPC stubs.
+
+tritonclient's own client wraps each tensor in a message and then copies that into the request.
+A verifier sends many small batches, so the request is built here, in place.
+"""
 
 from collections.abc import Sequence
-from typing import Any
+from functools import partial
 
+import grpc
 import numpy as np
-from numpy.typing import NDArray
-from tritonclient.grpc.aio import InferenceServerClient, InferInput
-from tritonclient.utils import InferenceServerException, np_to_triton_dtype
+from tritonclient.grpc import service_pb2, service_pb2_grpc
 
 from sdcp.adapters.rotation import Renewed, follow
 from sdcp.adapters.tls import GRPC_RECONNECT_OPTIONS, Credentials, TlsFiles
@@ -16,42 +19,46 @@ from sdcp_models.interface.messages import InfoReply, Reply, Request
 from sdcp_models.interface.tensors import Tensors
 
 
-def _input(name: str, values: NDArray[Any]) -> InferInput:
-    tensor = InferInput(name, [1, len(values)], np_to_triton_dtype(values.dtype))
-    return tensor.set_data_from_numpy(values[None])
+class _Channel:
+    def __init__(self, address: str, credentials: Credentials | None) -> None:
+        options = GRPC_RECONNECT_OPTIONS
+        if credentials:
+            self._channel = grpc.aio.secure_channel(address, credentials.for_grpc(), options)
+        else:
+            self._channel = grpc.aio.insecure_channel(address, options)
+        self.infer = service_pb2_grpc.GRPCInferenceServiceStub(self._channel).ModelInfer
+
+    async def close(self) -> None:
+        await self._channel.close()
 
 
 class TritonModel:
     def __init__(self, address: str, name: str, tls: TlsFiles | None, timeout_s: float) -> None:
-        def connect(credentials: Credentials | None) -> InferenceServerClient:
-            secure = credentials and credentials.for_grpc()
-            return InferenceServerClient(address, creds=secure, channel_args=GRPC_RECONNECT_OPTIONS)
-
-        self._client = Renewed(
-            follow(tls) if tls else lambda: None, connect, InferenceServerClient.close, timeout_s
-        )
+        credentials = follow(tls) if tls else lambda: None
+        self._channel = Renewed(credentials, partial(_Channel, address), _Channel.close, timeout_s)
         self._name = name
         self._timeout_s = timeout_s
         self._info: InfoReply | None = None  # it says which encodings the engine reads
 
     async def close(self) -> None:
-        await self._client.close()
+        await self._channel.close()
 
     async def run(self, requests: Sequence[Request]) -> list[Reply]:
         tensors = wire.encode_requests(requests, self._info)
-        named: dict[str, NDArray[Any]] = {
-            "calls": np.frombuffer(tensors.body, np.uint8),
-            "q_ids": tensors.q_ids,
-            "q_probs": tensors.q_probs,
-            "kv_in": np.frombuffer(tensors.kv, np.uint8),
-        }
-        inputs = [_input(name, values) for name, values in named.items() if len(values)]
-        client = self._client.get()
+        call = service_pb2.ModelInferRequest(model_name=self._name)
+        for name, datatype, item_bytes, contents in (
+            ("calls", "UINT8", 1, tensors.body),
+            ("q_ids", "INT32", 4, np.asarray(tensors.q_ids, np.int32).tobytes()),
+            ("q_probs", "FP32", 4, np.asarray(tensors.q_probs, np.float32).tobytes()),
+            ("kv_in", "UINT8", 1, bytes(tensors.kv)),
+        ):
+            if items := len(contents) // item_bytes:
+                call.inputs.add(name=name, datatype=datatype, shape=[1, items])
+                call.raw_input_contents.append(contents)
         try:
-            result = await client.infer(self._name, inputs, client_timeout=self._timeout_s)
-        except InferenceServerException as error:
-            raise NoAnswer(f"Triton: {error.message()}") from error
-        response = result.get_response()
+            response = await self._channel.get().infer(call, timeout=self._timeout_s)
+        except grpc.RpcError as error:
+            raise NoAnswer(f"Triton: {error.details()}") from error
         outputs = dict(
             zip((o.name for o in response.outputs), response.raw_output_contents, strict=False)
         )
