@@ -4,7 +4,7 @@ import asyncio
 
 from sdcp.frontend.dashboard.overview import JUDGED_S, Overview
 from sdcp.protocol.activity import MAX_ROUNDS
-from sdcp.roles.verifier.journal import Journal, Ledger
+from sdcp.roles.verifier.journal import Counts, Journal
 from tests.simulation.scenario import session_request
 from tests.simulation.test_stories import BACKING_OFF, USELESS, ask, holder, rounds_of, story
 
@@ -129,7 +129,7 @@ async def test_rounds_come_a_bounded_number_at_a_time(world):
     request = session_request(world.rng, 20)
     await ask(world, request)
     logged = await rounds_of(world, request)
-    journal = Journal(Ledger(), logged * MAX_ROUNDS)
+    journal = Journal(Counts(), logged * MAX_ROUNDS)
     assert len(journal.rounds_from(1)) == MAX_ROUNDS
     last = journal.rounds_from(len(logged) * (MAX_ROUNDS - 1) + 1)
     assert [(r.m, r.accepted) for r in last] == [(r.m, r.verdict.accepted) for r in logged]

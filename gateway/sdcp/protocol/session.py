@@ -49,6 +49,7 @@ MAX_OUTPUT_TOKENS = 4096
 MAX_OUTPUT_TOKENS_WITH_LOGPROBS = 256
 MAX_POLICIES = 1024
 _ALPHA_ROUNDS = 10
+_DEFAULT_SAMPLING = Sampling()
 
 # A session's phase is named by the spec's code for the action that leads to it.
 ACTIVE = Action.CONTINUE
@@ -125,11 +126,14 @@ class Session:
         return self.contract.max_new - len(self.output)
 
     def sampling(self, round_: int) -> Sampling:
-        return self._updated_sampling(round_) or self.contract.sampling or Sampling()
+        return self._updated_sampling(round_) or self.contract.sampling or _DEFAULT_SAMPLING
 
     def _updated_sampling(self, round_: int) -> Sampling | None:
         # The newest policy that has begun wins.
-        return next((p.sampling for p in reversed(self._policies) if p.from_round <= round_), None)
+        for policy in reversed(self._policies):
+            if policy.from_round <= round_:
+                return policy.sampling
+        return None
 
     # Messages
 
@@ -280,7 +284,9 @@ class Session:
             m=m,
             logprobs=score.logprobs_of(emitted),
             cached=score.cached,
-            **counters._asdict(),
+            c=counters.c,
+            g=counters.g,
+            j=counters.j,
         )
 
     def self_decoded(self, score: Score, load: int) -> Round:

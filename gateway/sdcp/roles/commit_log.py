@@ -139,10 +139,11 @@ class LogWriter:
                 await asyncio.sleep(pause_s)
         self.waiting_since = None
         metrics.append.observe(now() - started)
-        found = {key: entry.value for key, entry in outcome.found.items()}
-        applied_earlier = found == {self._guard.key: self._guard.value, put.key: put.value}
-        if not (outcome.succeeded or applied_earlier):
-            raise StaleEpoch("the commit log has been fenced")
+        if not outcome.succeeded:
+            found = {key: entry.value for key, entry in outcome.found.items()}
+            applied_earlier = found == {self._guard.key: self._guard.value, put.key: put.value}
+            if not applied_earlier:
+                raise StaleEpoch("the commit log has been fenced")
         self._next += 1
 
     async def is_fenced(self) -> bool:

@@ -2,7 +2,7 @@
 
 import asyncio
 from abc import ABC, abstractmethod
-from functools import partial
+from functools import lru_cache, partial
 from typing import ClassVar
 
 from sdcp import metrics
@@ -23,6 +23,11 @@ from sdcp.roles.scheduling.scheduler import Scheduler
 
 _REPORTS_PER_TTL = 4
 _EVENT_PAUSES_S = (0.05, 0.25, 1)
+
+
+@lru_cache(maxsize=1)  # Every round of a batch asks for the same one.
+def _cost(floor_s: float, row_s: float, sessions: int) -> Cost:
+    return Cost(pass_us=round(1e6 * floor_s), row_us=round(1e6 * row_s), sessions=sessions)
 
 
 class Instance(ABC):
@@ -73,11 +78,7 @@ class Instance(ABC):
 
     def measured_cost(self) -> Cost:
         times = self.scheduler.times
-        return Cost(
-            pass_us=round(1e6 * times.floor_s),
-            row_us=round(1e6 * times.row_s),
-            sessions=self.sessions(),
-        )
+        return _cost(times.floor_s, times.row_s, self.sessions())
 
     def status(self) -> Status:
         info = self.scheduler.info

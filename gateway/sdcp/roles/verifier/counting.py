@@ -1,8 +1,17 @@
-"""What a committed round adds to the metrics."""
+"""What a committed round adds to the metrics.
+
+A proposal of four tokens touches eleven counters, and each update takes a lock. So proposals with
+the same outcome are first counted together, and reach those counters when the metrics are read.
+"""
+
+from collections import Counter
 
 from sdcp import metrics
 from sdcp.protocol.messages import LADDER, Action
 from sdcp.protocol.records import Round
+
+_unreported: Counter[tuple[str, int, int]] = Counter()
+"""The number of proposals, by their drafter, their tokens and their accepted tokens."""
 
 
 def count_round(record: Round) -> None:
@@ -11,14 +20,18 @@ def count_round(record: Round) -> None:
     if record.drafter is None:
         metrics.self_decoded_tokens.inc(len(verdict.emitted))
         return
-    metrics.drafts.labels(record.drafter).inc()
-    metrics.draft_tokens.labels(record.drafter).inc(record.m)
-    metrics.accepted_tokens.labels(record.drafter).inc(verdict.accepted)
+    _unreported[record.drafter, record.m, verdict.accepted] += 1
     metrics.draft_length.observe(record.m)
-    for position in range(record.m):
-        metrics.draft_tokens_at.labels(position).inc()
-        accepted = metrics.accepted_tokens_at.labels(position)  # this starts the series at zero
-        if position < verdict.accepted:
-            accepted.inc()
     if verdict.action in LADDER:
         metrics.escalations.labels(Action(verdict.action).name.lower()).inc()
+
+
+def report_proposals() -> None:
+    for (drafter, m, accepted), proposals in _unreported.items():
+        metrics.drafts.labels(drafter).inc(proposals)
+        metrics.draft_tokens.labels(drafter).inc(proposals * m)
+        metrics.accepted_tokens.labels(drafter).inc(proposals * accepted)
+        for position in range(m):
+            metrics.draft_tokens_at.labels(position).inc(proposals)
+            metrics.accepted_tokens_at.labels(position).inc(proposals * (position < accepted))
+    _unreported.clear()

@@ -13,13 +13,17 @@ from sdcp.roles.node import now
 
 
 @dataclass(frozen=True, slots=True)
-class Ledger:
+class Counts:
+    """The sums over all of a verifier's sessions since it started."""
+
     totals: Counter[str] = field(default_factory=Counter)
+    """The members of the `Totals` message."""
     alone: Counter[str] = field(default_factory=Counter)
+    """Self-decoded tokens, by the reason for having no drafter."""
 
 
 class _Entry(NamedTuple):
-    """Far smaller than the message that it becomes."""
+    """The members of a `RoundSummary`. One is kept for each round, and a tuple is far smaller."""
 
     epoch: int
     drafter: str | None
@@ -32,15 +36,21 @@ class _Entry(NamedTuple):
 
 
 class Journal:
-    def __init__(self, ledger: Ledger, earlier: Iterable[Record]) -> None:
-        self.alone = Alone.UNKNOWN  # the reason for the current period
-        self._ledger = ledger
+    def __init__(self, counts: Counts, earlier: Iterable[Record]) -> None:
+        self.alone = Alone.UNKNOWN
+        """Why the session self-decodes in its current period."""
+        self._counts = counts
         self._entries = [_entry(record) for record in earlier if isinstance(record, Round)]
         self._last_drafter: str | None = None
         self._last_at = now()
 
     def add(self, record: Round, plain_step_s: float, guessed: bool) -> None:
-        verdict, totals = record.verdict, self._ledger.totals
+        """Note a committed round, beside the estimated time of a pass without drafts.
+
+        `guessed` says that the estimate comes from far larger passes. Only a round that follows
+        another of the same drafter is timed, because any other may have waited for an assignment.
+        """
+        verdict, totals = record.verdict, self._counts.totals
         tokens, committed_at = len(verdict.emitted), now()
         us = round(1e6 * (committed_at - self._last_at))
         self._entries.append(_entry(record, us, None if record.drafter else self.alone.value))
@@ -48,7 +58,7 @@ class Journal:
         totals["proposed"] += record.m
         totals["accepted"] += verdict.accepted
         if record.drafter is None:
-            self._ledger.alone[self.alone.value] += tokens
+            self._counts.alone[self.alone.value] += tokens
         elif verdict.action == Action.SELF_DECODE:
             self.alone = Alone.REJECTED
         if record.drafter and record.drafter == self._last_drafter:
@@ -69,5 +79,5 @@ class Journal:
 
 def _entry(record: Round, us: int | None = None, alone: str | None = None) -> _Entry:
     verdict = record.verdict
-    counts = record.m, verdict.accepted, len(verdict.emitted)
-    return _Entry(verdict.epoch, record.drafter, *counts, verdict.action, us, alone)
+    sizes = record.m, verdict.accepted, len(verdict.emitted)
+    return _Entry(verdict.epoch, record.drafter, *sizes, verdict.action, us, alone)

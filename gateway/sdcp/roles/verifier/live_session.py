@@ -228,7 +228,8 @@ class LiveSession:
     def _is_current(self, round_: int, sampling: Sampling) -> bool:
         """Whether a pass with this profile can still be used. Raise if the session has ended."""
         self.session.check_open()
-        return self.session.sampling(round_) == sampling
+        current = self.session.sampling(round_)
+        return current is sampling or current == sampling
 
     async def _score(
         self, round_: int, sampling: Sampling, draft: Sequence[int] = (), q: QRows | None = None

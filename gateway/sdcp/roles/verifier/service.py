@@ -39,7 +39,8 @@ from sdcp.roles.draft_length import pass_s
 from sdcp.roles.instance import Instance
 from sdcp.roles.node import Node, now
 from sdcp.roles.rpc.resources import Call, Resource, Resources
-from sdcp.roles.verifier.journal import Journal, Ledger
+from sdcp.roles.verifier.counting import report_proposals
+from sdcp.roles.verifier.journal import Counts, Journal
 from sdcp.roles.verifier.live_session import LiveSession
 
 # A verifier may go this many times over its limit for sessions that a failed one had accepted.
@@ -58,7 +59,7 @@ class Verifier(Instance):
         self._opening = 0
         self._store_answered_at = now()
         self._housekeeping: dict[bytes, asyncio.Task[None]] = {}
-        self._counts = Ledger()
+        self._counts = Counts()
         router, watchers = [Role.ROUTER], [Role.FRONTEND, Role.OPERATOR]
         readers = [Role.FRONTEND, Role.ROUTER, Role.DRAFTER, Role.OPERATOR]
         self.resources = Resources(
@@ -110,6 +111,7 @@ class Verifier(Instance):
 
     def set_gauges(self) -> None:
         super().set_gauges()
+        report_proposals()
         metrics.plain_step.set(pass_s(self.measured_cost(), 0))
 
     async def _probe_store(self) -> None:
