@@ -35,7 +35,7 @@ class _Group(CollectorRegistry):
 
 def _with_series(metric: _Metric, label: dict[str, Sequence[object]]) -> _Metric:
     # `labels` checks its arguments and takes a lock at each call. No series is ever removed.
-    metric.labels = cache(metric.labels)  # type: ignore[method-assign,assignment]
+    metric.labels = cache(metric.labels)  # type: ignore[method-assign]
     for values in label.values():
         for value in values:
             metric.labels(value)

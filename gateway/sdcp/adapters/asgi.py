@@ -152,4 +152,5 @@ async def _before(
         timer.cancel()
     if not arriving.done() or loop.time() > deadline:
         raise TimeoutError
-    return arriving.result()
+    result: Event = arriving.result()
+    return result
