@@ -87,15 +87,18 @@ async def test_a_python_process_that_stays_paused_is_reported_and_restarted(lone
             status = {i["name"]: i for i in (await console.describe(lone.members()))["instances"]}
         return (status[TRITON]["up"], status["verifier-1"]["model_up"]) == (False, False)
 
-    async def unready():
-        url = f"http://{lone.member('verifier-1').metrics}/ready"
+    async def unready(url):
         async with aiohttp.request("GET", url) as response:
             return response.status == 503
 
     async def hang(_):
         stub.suspend()
         assert not (await asyncio.to_thread(status_of, lone))[TRITON]["up"]
-        await asyncio.gather(eventually(reported, 180), eventually(unready, 180))
+        await asyncio.gather(
+            eventually(reported, 180),
+            eventually(lambda: unready(f"http://{lone.member('verifier-1').metrics}/ready"), 180),
+            eventually(lambda: unready(f"{lone.api}/health"), 180),
+        )
 
     answer = await lone.stream(PROMPT, 500, hang)
     assert (answer.error, len(answer.tokens)) == (None, 500)

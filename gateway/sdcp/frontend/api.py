@@ -93,6 +93,8 @@ class Api:
 
     async def _health(self, _: web.Request) -> web.Response:
         self._service.target.require()
+        if not self._service.target.has_verifier:
+            raise ApiError(503, "No verifier of this model is up.")
         return web.json_response({"status": "ok", "requests": self._in_flight})
 
     # Models

@@ -28,6 +28,8 @@ class Target:
 class TargetTracker:
     def __init__(self, tokenizer: bytes, digest: bytes | None) -> None:
         self.tokenizer = tokenizer
+        self.has_verifier = False
+        """Whether the last list of instances had a verifier with our tokenizer."""
         self._digest = digest
         self._is_named = digest is not None
         # The target, or the reason why there is none. It is one attribute because threads read it.
@@ -49,6 +51,7 @@ class TargetTracker:
             is_ours = status.role == StatusRole.VERIFIER and status.tokenizer == self.tokenizer
             if is_ours and status.model and status.context:
                 contexts.setdefault(status.model, []).append(status.context)
+        self.has_verifier = bool(contexts)
         if not contexts:
             return None  # The last target stands, so that a request can wait out a restart.
         state = self._choose(contexts)
