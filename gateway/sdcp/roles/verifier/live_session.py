@@ -11,8 +11,10 @@ round is dropped unseen, and this verifier serves the session no more. A drafter
 verdict sends its proposal again, and gets the logged verdict without a second pass.
 
 When the session self-decodes, the target works without a draft, and each token is a round with a
-record of its own. That lasts for a period of a bounded number of tokens. Then a drafter that has
-stood by takes over, or else the session waits for a router to assign one.
+record of its own. That lasts for a period of a bounded number of tokens. A period is started by a
+router, by the drafter, or by the contract's fallback list, which says what to do after several
+rounds of rejected drafts. `Alone` names the reason. With `standby`, the drafter stays assigned and
+takes over when the period ends. Without it, the session then waits for a router to assign one.
 
 `Session` holds the state and decides every transition. This module adds the waiting, with two locks
 that are always taken in the same order. `_model_lock` gives the session's KV to one round or one
@@ -65,19 +67,20 @@ class LiveSession:
         verifier: Instance,
         session: Session,
         writer: LogWriter,
-        referred: bool,
+        known_cached: bool,
         journal: Journal,
         on_end: Callable[[], object],
     ) -> None:
         self.session = session
         self.writer = writer
         self.fenced = False
+        # The verifier goes by these to drop ended sessions, and to end those that nobody reads.
         self.changed_at = self.read_at = now()
         self._journal = journal
         self._on_end = on_end
         self._verifier = verifier
         self._node = verifier.node
-        self._kv = TargetSequence(verifier, session, referred)
+        self._kv = TargetSequence(verifier, session, known_cached)
         self._model_lock = asyncio.Lock()
         self._log_lock = asyncio.Lock()
         self._changed = Signal()
@@ -313,15 +316,17 @@ class LiveSession:
             return record
 
     def _release(self, record: Record) -> None:
-        """Apply a record that is durable, and tell those who wait for what it changed."""
+        """Release a durable record's tokens: apply it, and wake those who are waiting for it."""
         session, before = self.session, self.session.phase
         session.apply(record)
         self.changed_at = now()
         self._changed.notify()
         if isinstance(record, Round):
             count_round(record)
+            # The live page compares the round with an estimate of a step without drafts.
             cost, times = self._verifier.measured_cost(), self._verifier.scheduler.times
-            self._journal.add(record, pass_s(cost, 0), not times.has_timed(max(1, cost.sessions)))
+            is_guess = not times.has_timed(max(1, cost.sessions))
+            self._journal.add(record, plain_step_s=pass_s(cost, m=0), guessed=is_guess)
         if session.closed:
             facts = {"epoch": session.epoch, "tokens": len(session.output)}
             facts |= session.tally().model_dump()

@@ -275,7 +275,7 @@ class Verifier(Instance):
 
     def _install(self, message: SessionOpen, history: History) -> LiveSession:
         session_id = message.session
-        referred = bool(message.prompt_kv or (message.resume and message.resume.target_kv))
+        known_cached = bool(message.prompt_kv or (message.resume and message.resume.target_kv))
         if earlier := self._held.get(session_id):
             earlier.mark_fenced()
         session = Session(session_id, history.fence.epoch, history.opening, history.records)
@@ -284,7 +284,7 @@ class Verifier(Instance):
             Journal(self._counts, history.records),
             partial(self._running.pop, session_id),
         )
-        live = LiveSession(self, session, writer, referred, journal, on_end)
+        live = LiveSession(self, session, writer, known_cached, journal, on_end)
         self._held[session_id] = live
         if live.running:
             self._running[session_id] = live
