@@ -5,6 +5,8 @@ import shutil
 from contextlib import AsyncExitStack
 from signal import SIGKILL
 
+import aiohttp
+
 from sdcp.cli.sessions import session_id
 from sdcp.cluster.plan import triton_repository
 from sdcp_models.interface.checkpoint import Checkpoint
@@ -33,6 +35,8 @@ async def check_a_chat_without_a_limit_fails_over_to_the_smaller(cluster):
     body |= {"stream_options": {"include_usage": True}, "sdcp": {"speculate": False}}
     async with cluster.post("/v1/completions", {"prompt": [1] * SMALLER, "max_tokens": 2}):
         pass  # What fits only the larger is still served.
+    async with aiohttp.request("GET", f"{cluster.api}/v1/models"):
+        pass  # This makes the front end ask a router, and so learn of the smaller verifier.
     async with AsyncExitStack() as chats:
         while True:  # A chat that goes to the smaller stays open, so the next goes to the larger.
             response = await chats.enter_async_context(cluster.post("/v1/chat/completions", body))

@@ -1,7 +1,6 @@
 """Runs a role inside Envoy: starts it, tells it who each caller is, and drains it on SIGTERM."""
 
 import asyncio
-import gc
 import logging
 import os
 import re
@@ -19,9 +18,6 @@ log = logging.getLogger(__name__)
 _CERTIFICATE_FIELD = re.compile(r'(\w+)=("(?:[^"\\]|\\.)*"|[^;]*)')
 # An RFC 2253 name: attribute=value pairs, with special characters escaped.
 _NAME_PART = re.compile(r"([\w.]+)=((?:[^,+\\]|\\.)*)")
-# The requests in progress hold thousands of objects, which reference counting frees within
-# milliseconds. At Python's default of 700, the collector would examine most of them first.
-_NEW_OBJECTS_A_COLLECTION = 10_000
 
 
 def _identify(scope: Scope) -> Peer:
@@ -68,8 +64,6 @@ class Application:
         except Exception:
             log.exception("the gateway could not start")
             os._exit(1)
-        gc.freeze()  # what start-up made stays for good, so no collection need examine it
-        gc.set_threshold(_NEW_OBJECTS_A_COLLECTION)
         self._terminator = asyncio.create_task(self._drain_on_sigterm())
         await send({"type": "lifespan.startup.complete"})
         await receive()

@@ -32,7 +32,9 @@ def _connect(credentials: Credentials) -> pyqwest.HTTPTransport:
 
 class Http2Transport:
     def __init__(self, tls: TlsFiles) -> None:
-        self._transport = Renewed(follow(tls), _connect)  # an old one closes with its last call
+        # An old transport is closed outright, or a stored traceback could keep its connections
+        # open. Calls that are under way still finish.
+        self._transport = Renewed(follow(tls), _connect, pyqwest.HTTPTransport.aclose, grace_s=1)
 
     async def send(self, base_uri: str, request: Request, timeout_s: float) -> Response:
         headers = {"content-type": request.content_type, "accept": request.accept}
