@@ -152,23 +152,20 @@ def test_a_broken_role_fails_the_check_of_its_fault(monkeypatch, role, check, pa
 
 @story()
 async def test_drafter_and_verifier_share_no_draw(world):
-    draws = {"draft": [], "verify": []}
-
-    def recording(execute, message):
-        call = message.fields
-        for name in ("draws", "accept_draws", "token_draws"):
-            draws.get(call["op"], []).extend(call.get(name, ()))
-        return execute(message)
-
-    for machine in world.verifiers + world.drafters:
-        machine.server.execute = partial(recording, machine.server.execute)
     request = session_request(world.rng, 30, 1000, seed=7, rule=2)
     await ask(world, request)
+
+    def draws_at(machine, *names):
+        requests = [request for batch in machine.server.batches for request in batch]
+        return [draw for r in requests for name in names for draw in getattr(r, name, ())]
+
+    drafters = draws_at(world.drafters[0], "draws")
+    verifiers = draws_at(world.verifiers[0], "accept_draws", "token_draws")
     places = product(range(31), range(18), Purpose)
     derived = {seeded_draw(7, request.session, *place) for place in places}
-    assert len(draws["draft"]) > 10
-    assert derived.isdisjoint(draws["draft"])
-    assert derived.issuperset(draws["verify"])
+    assert min(len(drafters), len(verifiers)) > 10
+    assert derived.isdisjoint(drafters)
+    assert derived.issuperset(verifiers)
 
 
 def test_the_table_of_requirements_names_tests_that_exist(pytestconfig):

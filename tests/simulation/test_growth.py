@@ -24,7 +24,8 @@ PATIENT = TIMING.model_copy(update={"model_timeout_s": 60, "call_timeout_s": 60,
 @cache
 def cost(prompt_length, batch):
     limits = Limits(sessions=128, prefill_chunk=512, back_off=False)
-    world = World(0, drafters=[{"error": 0.2, "context": 999}], limits=limits, timing=PATIENT)
+    # The drafter is never wrong, so that every prompt takes the same number of rounds.
+    world = World(0, drafters=[{"error": 0, "context": 999}], limits=limits, timing=PATIENT)
     world.verifiers[0].server._context = 999
     for machine in world.verifiers + world.drafters:
         machine.server.pool_tokens = 10**6
@@ -36,6 +37,8 @@ def cost(prompt_length, batch):
 
     async def serve():
         await asyncio.sleep(1)
+        # The first answer in a process fills caches, which is no part of a prompt's cost.
+        await ask(world, session_request(world.rng, 40, prompt_length=PROMPT))
         requests = [
             session_request(world.rng, 16, prompt_length=prompt_length) for _ in range(batch)
         ]

@@ -48,11 +48,13 @@ async def look_around(world):
 @pytest.fixture(scope="module")
 def sent():
     """For each rule, one body for each set of members that it was seen with."""
-    bodies, encode = defaultdict(dict), codec.encode
+    bodies, encode, enclosing = defaultdict(dict), codec.encode, []
 
     def record(message):
+        enclosing.append(message)  # `encode` calls itself for a message inside another.
         body = encode(message)
-        if not isinstance(message, Stored) and rule_of(message) != "contract":
+        enclosing.pop()
+        if not enclosing and not isinstance(message, Stored) and rule_of(message) != "contract":
             bodies[rule_of(message)].setdefault(shape(cbor2.loads(body)), body)
         return body
 
