@@ -13,7 +13,6 @@ imported, so that a test can see from outside which processes run it.
 import fcntl
 import shutil
 import subprocess
-import sys
 import sysconfig
 import venv
 from hashlib import sha256
@@ -41,7 +40,6 @@ def release_python() -> Path:
             shutil.rmtree(RELEASE, ignore_errors=True)
             _unpack_sources()
             venv.create(environment, symlinks=True)
-            (environment / "bin" / "etcd").symlink_to(Path(sys.executable).with_name("etcd"))
             path_file.write_text(paths)
     return environment / "bin" / "python"
 
