@@ -51,6 +51,10 @@ class Instance(ABC):
     def sessions(self) -> int:
         """The number of unfinished sessions at this instance."""
 
+    @abstractmethod
+    def features(self) -> list[str]:
+        """What the instance lists in its status: its engine's features, and its own."""
+
     def accept_milli(self) -> int | None:
         return None
 
@@ -95,7 +99,7 @@ class Instance(ABC):
             context=info.context,
             boot_id=self._boot_id,
             capacity=self.node.limits.sessions,
-            features=list(info.features),
+            features=self.features(),
         )
 
     def _cache_mbps(self) -> int | None:

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from sdcp.ports import Model
 from sdcp.protocol.features import STANDBY
 from sdcp.protocol.identity import Role
-from sdcp.protocol.messages import Assignment, Status, StatusRole
+from sdcp.protocol.messages import Assignment, StatusRole
 from sdcp.protocol.problems import (
     BadContract,
     Forbidden,
@@ -58,9 +58,6 @@ class Drafter(Instance):
 
     def features(self) -> list[str]:
         return [*self.scheduler.info.features, STANDBY]
-
-    def status(self) -> Status:
-        return super().status().model_copy(update={"features": self.features()})
 
     def accept_milli(self) -> int | None:
         return self._measurements.accept_milli()

@@ -18,7 +18,6 @@ from sdcp.protocol.messages import (
     Proposal,
     SessionOpen,
     SessionState,
-    Status,
     StatusRole,
     Verdict,
 )
@@ -97,9 +96,6 @@ class Verifier(Instance):
             features.SELF_DECODE,
             features.STANDBY,
         ]
-
-    def status(self) -> Status:
-        return super().status().model_copy(update={"features": self.features()})
 
     def fit(self) -> bool:
         # A verifier that is cut off from the store can commit nothing, yet still answers a
