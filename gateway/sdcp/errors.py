@@ -1,10 +1,24 @@
 """Errors that the person at the terminal can put right."""
 
+from collections.abc import Callable
+
 from pydantic import ValidationError
 
 
 class UserError(Exception):
     """Shown as one message, with no traceback. It says what is wrong and what to do."""
+
+    @classmethod
+    def raise_together(cls, *checks: Callable[[], object]) -> None:
+        """Run every check, so that one attempt shows all that is wrong."""
+        messages: list[str] = []
+        for check in checks:
+            try:
+                check()
+            except UserError as error:
+                messages += str(error).split("\n")
+        if messages:
+            raise cls("\n".join(dict.fromkeys(messages)))
 
 
 def first_fault(error: ValidationError) -> tuple[str, str]:

@@ -106,6 +106,7 @@ stage = _instance.histogram(
 _verifier = _Group()
 generation_tokens = _verifier.counter("generation_tokens", "Committed tokens")
 self_decoded_tokens = _verifier.counter("self_decoded_tokens", "Those of rounds with no draft")
+branch_tokens = _verifier.counter("branch_tokens", "Those that a branch of a draft tree supplied")
 drafts = _verifier.counter("spec_decode_num_drafts", "Proposals judged", drafter=[])
 draft_tokens = _verifier.counter("spec_decode_num_draft_tokens", "Their tokens", drafter=[])
 accepted_tokens = _verifier.counter("spec_decode_num_accepted_tokens", "Those accepted", drafter=[])

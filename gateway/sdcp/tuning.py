@@ -30,10 +30,26 @@ class Limits(Section):
     sessions: PositiveInt = 64
     requests: PositiveInt = 256
     choices: PositiveInt = 32
-    prefill_chunk: PositiveInt = 128
+    prefill_chunk: PositiveInt | None = None
     batch_tokens: PositiveInt | None = None
     cache_mb: PositiveInt = 512
     store_mb: NonNegativeInt = 4096
     kv_cache: Literal["measured", "always", "off"] = "measured"
     publish_share: Annotated[float, Field(gt=0, le=1)] = 0.01
     back_off: bool = True
+    branches: NonNegativeInt = 8
+    suffix_tokens: Annotated[int, Field(ge=0, le=100_000_000)] | None = None
+
+    @property
+    def cpu_chunk(self) -> int:
+        """The prefill chunk on a CPU, and the unit in which routers measure a prompt."""
+        return self.prefill_chunk or 128
+
+    def suffix_capacity(self, shares_across_keys: bool) -> int:
+        """Whoever shares a scope can read its texts out of the index, by counting accepted drafts.
+
+        So it is off by default where scopes are wider than a key, or where nothing is to be shared.
+        """
+        if self.suffix_tokens is not None:
+            return self.suffix_tokens
+        return 0 if shares_across_keys or self.kv_cache == "off" else 500_000

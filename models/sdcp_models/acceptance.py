@@ -10,8 +10,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from sdcp_models import sampling
 from sdcp_models.noise import perturbed
-from sdcp_models.sampling import pick
 
 NO_DRAFT = -1
 
@@ -37,13 +37,16 @@ def speculative_sampling(
     """Rule 2. A row without a draft has an empty q, and so p for its residual."""
     of_draft = p.gather(1, draft.clamp(min=0)[:, None])[:, 0]
     stands = (draft != NO_DRAFT) & accepts(of_draft, q.of_draft, accept_draws)
-    return stands, draft.where(stands, pick(residual(p, q), token_draws))
+    return stands, draft.where(stands, sampling.pick(residual(p, q), token_draws))
 
 
 def shared_noise(p: Tensor, draft: Tensor, keys: Tensor) -> tuple[Tensor, Tensor]:
     """Rule 65280. The draft decides only how many of the target's own picks one pass yields."""
-    ids = torch.arange(p.shape[1], device=p.device)
-    if p.is_cpu and not (possible := p.amax(0) > 0).all() and possible.any():
+    if kernels := sampling.kernels_for(p):
+        picked = kernels.pick_with_noise(p, keys)
+        return picked == draft, picked
+    ids = torch.arange(p.shape[1])
+    if not (possible := p.amax(0) > 0).all() and possible.any():
         # The noise is costly to compute, and top-k or top-p leaves few tokens that need it.
         ids = ids[possible]
         p = p.index_select(1, ids)
@@ -57,5 +60,6 @@ def accepts(p_token: Tensor, q_token: Tensor, draws: Tensor) -> Tensor:
 
 def residual(p: Tensor, q: Proposed) -> Tensor:
     """max(0, p - q); p itself where rounding leaves nothing."""
-    excess = p.flatten().index_add(0, q.places, q.probs, alpha=-1).view_as(p).clamp_(min=0)
+    excess = p.flatten().index_add(0, q.places, q.probs.to(p.dtype), alpha=-1)
+    excess = excess.view_as(p).clamp_(min=0)
     return excess.where(excess.sum(1, keepdim=True) > 0, p)

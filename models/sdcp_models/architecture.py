@@ -6,9 +6,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import AttentionInterface
 
-from sdcp_models.errors import ModelError
+from sdcp_models.errors import NeedsVllm
+from sdcp_models.interface.engines import obstacle_to_native
 
 ATTENTION_NAME = "sdcp"
 
@@ -63,20 +63,18 @@ def rotary_table(rotary: Any, context: int) -> Tensor:
 
 def check_configuration(model: Any) -> None:
     """Refuse what a short trial run would not reveal."""
-    config = model.config.get_text_config()
-    kinds = set(getattr(config, "layer_types", None) or ())
-    if others := kinds - {"full_attention", "sliding_attention"}:
-        raise ModelError(f"its {min(others)} layers keep state that we cannot roll back")
+    # transformers fills in what config.json leaves out.
+    if obstacle := obstacle_to_native(model.config.get_text_config().to_dict()):
+        raise NeedsVllm(obstacle)
     if not model.is_backend_compatible():
-        raise ModelError("its definition in transformers does not let us replace its attention")
-    if getattr(config, "quantization_config", None):
-        raise ModelError("its checkpoint is quantised")
-    if (getattr(config, "rope_parameters", None) or {}).get("rope_type") == "longrope":
-        raise ModelError("longrope makes a token's keys depend on the length of its batch")
+        raise NeedsVllm("its definition in transformers does not let us replace its attention")
 
 
 def take_over_attention(model: Any, device: torch.device) -> list[AttentionLayer]:
     """Install the hook, and find the model's attention layers by running it on one token."""
+    from transformers import AttentionInterface  # A quick start never imports transformers.
+
+    AttentionInterface.register(ATTENTION_NAME, _attention)
     model.set_attn_implementation(ATTENTION_NAME)
     layers = []
 
@@ -87,12 +85,12 @@ def take_over_attention(model: Any, device: torch.device) -> list[AttentionLayer
     zero = torch.zeros(1, dtype=torch.long, device=device)
     run_with_attention(model, record, zero, zero, zero)
     if not layers:
-        raise ModelError("it has no attention layers")
+        raise NeedsVllm("it has no attention layers")
     config = model.config.get_text_config()
     kinds = getattr(config, "layer_types", None) or ["sliding_attention"]
     slides = getattr(config, "sliding_window", None) and "sliding_attention" in kinds
     if slides and not any(layer.window for layer in layers):
-        raise ModelError("it does not tell its attention function about its sliding window")
+        raise NeedsVllm("it does not tell its attention function about its sliding window")
     return layers
 
 
@@ -116,10 +114,7 @@ def _attention(
     if not getattr(module, "is_causal", True):
         features.append("later tokens")
     if features:
-        raise ModelError(f"its attention uses {min(features)}, which is not implemented")
+        raise NeedsVllm(f"its attention uses {min(features)}, which is not implemented")
     _, heads, _, width = query.shape
     layer = AttentionLayer(heads, key.shape[1], width, scaling or width**-0.5, sliding_window or 0)
     return sdcp_attend(layer, query, key, value), None
-
-
-AttentionInterface.register(ATTENTION_NAME, _attention)

@@ -21,6 +21,8 @@ class Batch(NamedTuple):
     pages: NDArray[np.int64]
     selected: NDArray[np.int64]
     """The rows that need logits."""
+    parent_pages: NDArray[np.int64]
+    """For each group, its span's `parent_page`, or -1."""
 
 
 def batch_of(spans: Sequence[Span], group_rows: int) -> Batch:
@@ -28,14 +30,15 @@ def batch_of(spans: Sequence[Span], group_rows: int) -> Batch:
     groups: list[tuple[int, int, int, int]] = []
     pages: list[int] = []
     selected: list[int] = []
+    parents: list[int] = []
     for span in spans:
         length = len(span.tokens)
         for first in range(0, length, group_rows):
             size = min(group_rows, length - first)
             groups.append((rows + first, size, span.start + first, len(pages)))
+            parents.append(-1 if span.parent_page is None else span.parent_page)
         pages += span.pages[: pages_for(span.start + length)]
         rows += length
         selected += range(rows - span.logit_rows, rows)
-    return Batch(
-        rows, np.array(groups, GROUP), np.array(pages, np.int64), np.array(selected, np.int64)
-    )
+    tables = (np.array(values, np.int64) for values in (pages, selected, parents))
+    return Batch(rows, np.array(groups, GROUP), *tables)

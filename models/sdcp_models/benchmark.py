@@ -1,21 +1,17 @@
-"""Times forward passes against their floor, one plain read of the weights."""
+"""Times forward passes against their limits: one read of the weights, and the matrix peak."""
 
 import argparse
 import time
-from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
-from itertools import product
 from pathlib import Path
 from statistics import median
 
-import numba
-import numpy as np
-
 from sdcp_models.cpu import host
-from sdcp_models.cpu.intrinsics import LINE_BYTES, floats, lane_sum, load, prefetch, splat
-from sdcp_models.cpu.layout import allocate
+from sdcp_models.cpu.fused import FusedRunner
+from sdcp_models.cpu.limits import Action, fastest_read, peak_multiplications, time_ms
 from sdcp_models.errors import ModelError
+from sdcp_models.interface.precision import Precision
 from sdcp_models.loading import load as load_model
 from sdcp_models.pages import pages_for
 from sdcp_models.runner import LoadedModel, Span, forward_all
@@ -24,23 +20,30 @@ _ROWS = (1, 2, 3, 4, 5, 6, 7, 8, 12, 16, 32, 128)
 _PREFILL_ROWS = 32
 """From here on a pass is a prefill, with logits for its last row only."""
 
-Action = Callable[[], object]
-
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m sdcp_models.benchmark", description=__doc__)
     parser.add_argument("model", nargs="?", help="a hub name or a folder")
-    parser.add_argument("--draft", action="store_true", help="use int8 weights, as a drafter does")
+    arithmetic = parser.add_mutually_exclusive_group()
+    arithmetic.add_argument(
+        "--draft", action="store_true", help="use int8 weights, as a drafter does"
+    )
+    arithmetic.add_argument(
+        "--precision", choices=list(map(str, Precision)), default=Precision.EXACT
+    )
     parser.add_argument("--threads", type=int, default=host.usable_cores())
     parser.add_argument("--context", type=int, default=128, help="tokens before each pass")
     parser.add_argument("--seconds", type=float, default=20, help="how long to measure")
     args = parser.parse_args()
     name = args.model or f"HuggingFaceTB/SmolLM2-{'135M' if args.draft else '1.7B'}-Instruct"
+    precision = Precision.INT8 if args.draft else Precision(args.precision)
 
     print(f"{_cpu_description()}, {args.threads} threads")
     started = time.perf_counter()
     try:
-        model = load_model(name, kv_mb=2048, threads=args.threads, quantize=args.draft)
+        model = load_model(
+            name, kv_mb=2048, threads=args.threads, precision=args.precision, quantize=args.draft
+        )
     except ModelError as error:
         parser.exit(1, f"{error}\n")
     size = model.weight_bytes
@@ -50,13 +53,14 @@ def main() -> None:
 
     passes = _passes(model, args.context)
     with ThreadPoolExecutor(args.threads) as pool:
-        read = _fastest_read(size, pool, args.threads)
+        read = fastest_read(size, pool, args.threads)
+        peak = peak_multiplications(precision, pool, args.threads)
         # A shared machine changes speed from second to second, so time a read before each pass.
         pairs: dict[int, list[tuple[float, float]]] = {rows: [] for rows in passes}
         deadline = time.perf_counter() + args.seconds
         while not pairs[1] or time.perf_counter() < deadline:
             for rows, forward in passes.items():
-                pairs[rows].append((_time_ms(read), _time_ms(forward)))
+                pairs[rows].append((time_ms(read), time_ms(forward)))
 
     reads = [read_ms for timed in pairs.values() for read_ms, _ in timed]
     print(
@@ -71,6 +75,13 @@ def main() -> None:
             f"{rows:4} {min(times):10.2f} {median(times):10.2f}"
             f" {min(times) / min(reads):17.2f} {ratio:19.2f}"
         )
+    if isinstance(model.runner, FusedRunner):
+        rate = 1e3 * max(_ROWS) / min(pass_ms for _, pass_ms in pairs[max(_ROWS)])
+        share = rate * model.runner.prefill_multiplications / peak
+        print(
+            f"\nPrefill: {rate:.0f} tokens/s at best, which is {share:.0%} of the matrix peak of"
+            f" {2 * peak / 1e9:.0f} billion operations a second"
+        )
 
 
 def _passes(model: LoadedModel, context: int) -> dict[int, Action]:
@@ -84,43 +95,6 @@ def _passes(model: LoadedModel, context: int) -> dict[int, Action]:
         )
         for rows in _ROWS
     }
-
-
-def _time_ms(action: Action) -> float:
-    started = time.perf_counter()
-    action()
-    return 1e3 * (time.perf_counter() - started)
-
-
-def _read(address: int, size: int, streams: int, ahead: int) -> float:
-    """Add up `size` bytes, walking `streams` parts of them at once."""
-    even = odd = splat(0)
-    part = size // streams // (2 * LINE_BYTES) * (2 * LINE_BYTES)
-    for offset in range(0, part, 2 * LINE_BYTES):
-        for stream in range(streams):
-            line = address + stream * part + offset
-            if ahead:
-                prefetch(line + ahead)
-                prefetch(line + ahead + LINE_BYTES)
-            even = even + load(floats(line), 0)
-            odd = odd + load(floats(line + LINE_BYTES), 0)
-    return float(lane_sum(even + odd))
-
-
-def _fastest_read(size: int, pool: ThreadPoolExecutor, threads: int) -> Action:
-    """The best of several access patterns, on huge pages, with every thread."""
-    memory = allocate(size)
-    memory.fill(1)
-    read = numba.njit(nogil=True)(_read)
-    share = size // threads // LINE_BYTES * LINE_BYTES
-
-    def read_all(streams: int, ahead: int) -> None:
-        starts = (memory.ctypes.data + thread * share for thread in range(threads))
-        list(pool.map(lambda start: read(start, share, streams, ahead), starts))
-
-    patterns = [partial(read_all, *choice) for choice in product((1, 2, 4, 16), (0, 2048, 8192))]
-    rounds = [[_time_ms(pattern) for pattern in patterns] for _ in range(5)]
-    return patterns[int(np.median(rounds, axis=0).argmin())]
 
 
 def _cpu_description() -> str:

@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from sdcp_models import acceptance, sampling
-from sdcp_models.interface.messages import SamplingParams
+from sdcp_models.interface.messages import RUNNERS_UP, SamplingParams
 from sdcp_models.noise import perturbed
 from sdcp_models.transfers import download, upload
 
@@ -27,6 +27,8 @@ NO_LOGPROBS = -1
 
 _ROWS_AT_ONCE = 32
 """Sampling copies its rows of logits to float64, and this bounds the memory for that."""
+_ROWS_AT_ONCE_IN_KERNELS = 128
+"""A GPU's kernels give each row one multiprocessor, and their copies are float32."""
 
 
 class Method(IntEnum):
@@ -36,6 +38,7 @@ class Method(IntEnum):
     DRAFT_GREEDILY = 3
     DRAFT_BY_SAMPLING = 4
     DRAFT_WITH_NOISE = 5
+    ACCEPT_ALL = 6
 
 
 ROW = np.dtype(
@@ -61,7 +64,8 @@ Indices = NDArray[np.int64]
 Columns = dict[str, Tensor]
 Results = dict[str, NDArray[Any]]
 """An array for each column that the methods return, with an entry for each row. Every row has a
-`token`, and `usable`, which is false if its logits hold a NaN or an infinity.
+`token`, and `usable`, which is false if its logits hold a NaN or an infinity. In a pass with
+logits processors each also has `empty`, which is true if they left it no token.
 """
 
 _NO_FILTER = SamplingParams()
@@ -95,9 +99,17 @@ class RowTable:
 
 
 class Decisions:
-    """The results for one pass's rows, still on the device."""
+    """The results for one pass's rows, still on the device.
 
-    def __init__(self, logits: Tensor, table: RowTable) -> None:
+    Tokens come from `processed` if it is given, and logprobs always from the model's own logits.
+    """
+
+    def __init__(self, logits: Tensor, table: RowTable, processed: Tensor | None = None) -> None:
+        raw, empty = logits, None
+        if processed is not None:
+            # An empty row is made flat, so that no method divides by zero.
+            empty = processed.amax(1) == -torch.inf
+            logits = processed.masked_fill_(empty[:, None], 0)
         self.count = len(table.rows)
         self.parts: list[tuple[Indices, Columns]] = []
         alternatives = int(table.rows["logprobs"].max(initial=NO_LOGPROBS))
@@ -106,16 +118,21 @@ class Decisions:
             method, with_logprobs = divmod(group, 2)
             alike = np.flatnonzero(groups == group)
             makes_no_copy = method == Method.VERIFY_GREEDILY and not with_logprobs
-            step = len(alike) if makes_no_copy else _ROWS_AT_ONCE
+            samples = method in (Method.VERIFY_BY_SAMPLING, Method.VERIFY_WITH_NOISE)
+            in_kernels = logits.is_cuda and samples and not with_logprobs
+            step = _ROWS_AT_ONCE_IN_KERNELS if in_kernels else _ROWS_AT_ONCE
+            step = len(alike) if makes_no_copy else step
             for first in range(0, len(alike), step):
                 indices = alike[first : first + step]
                 own_logits = _select(logits, indices)
                 columns = _METHODS[method](own_logits, table.part(indices))
                 if "usable" not in columns:
                     columns["usable"] = own_logits.amax(1).isfinite()
+                if empty is not None:
+                    columns["empty"] = _select(empty, indices)
                 if with_logprobs:
                     columns["logprob_ids"], columns["logprob_values"] = sampling.log_probabilities(
-                        own_logits, columns["token"], alternatives
+                        _select(raw, indices), columns["token"], alternatives
                     )
                 self.parts.append((indices, columns))
 
@@ -183,12 +200,16 @@ def _verify_with_noise(logits: Tensor, table: RowTable) -> Columns:
     return {"stands": stands, "token": tokens}
 
 
+def _accept_all(logits: Tensor, table: RowTable) -> Columns:
+    draft = table.column("draft", logits.device)
+    return {"stands": draft != acceptance.NO_DRAFT, "token": draft.clamp(min=0)}
+
+
 # The drafter's methods. `confidence` estimates the chance that the token will be accepted.
 
 
 def _draft_greedily(logits: Tensor, _: RowTable) -> Columns:
-    tokens, confidences = sampling.most_probable(logits)
-    return {"token": tokens, "confidence": confidences.double()}
+    return _with_runners_up(*sampling.most_probable(logits, 1 + RUNNERS_UP))
 
 
 def _draft_by_sampling(logits: Tensor, table: RowTable) -> Columns:
@@ -207,8 +228,18 @@ def _draft_by_sampling(logits: Tensor, table: RowTable) -> Columns:
 def _draft_with_noise(logits: Tensor, table: RowTable) -> Columns:
     ids, probs = sampling.published_rows(logits, table.rows)
     keys = table.column("noise_key", logits.device)
-    best, confidences = sampling.most_probable(perturbed(probs, ids, keys))
-    return {"token": ids.gather(1, best[:, None])[:, 0], "confidence": confidences}
+    best, confidences = sampling.most_probable(perturbed(probs, ids, keys), 1 + RUNNERS_UP)
+    return _with_runners_up(ids.gather(1, best), confidences)
+
+
+def _with_runners_up(tokens: Tensor, confidences: Tensor) -> Columns:
+    confidences = confidences.double()
+    return {
+        "token": tokens[:, 0],
+        "confidence": confidences[:, 0],
+        "runners_up": tokens[:, 1:],
+        "runner_up_confidences": confidences[:, 1:],
+    }
 
 
 _METHODS: dict[int, Callable[[Tensor, RowTable], Columns]] = {
@@ -218,4 +249,5 @@ _METHODS: dict[int, Callable[[Tensor, RowTable], Columns]] = {
     Method.DRAFT_GREEDILY: _draft_greedily,
     Method.DRAFT_BY_SAMPLING: _draft_by_sampling,
     Method.DRAFT_WITH_NOISE: _draft_with_noise,
+    Method.ACCEPT_ALL: _accept_all,
 }

@@ -1,4 +1,4 @@
-"""The native engine: runs the batch of requests that a gateway's scheduler has chosen.
+"""Runs the batch of requests that a gateway's scheduler has chosen, on any `Runner`.
 
 It decides nothing about who runs when. For each request it checks the position against the
 session's block table and rolls back the rest. Then one ragged forward pass covers all the requests,
@@ -11,26 +11,37 @@ not fit in the KV pool, and is then run in parts, in order.
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Protocol
 
 import numpy as np
 from torch import Tensor
 
-from sdcp_models import verifying
+from sdcp_models import trees, verifying
 from sdcp_models.decisions import Decisions, Indices, Results, collect
 from sdcp_models.drafting import Drafts, draft_limit, usable_hint
 from sdcp_models.errors import BadRequest
 from sdcp_models.interface import as_arrays
-from sdcp_models.interface.features import LOGPROBS, rule_feature
+from sdcp_models.interface.features import (
+    DRAFT_TREES,
+    GRAMMAR,
+    LOGPROBS,
+    PROCESSORS,
+    PROMPT_LOGPROBS,
+    rule_feature,
+)
 from sdcp_models.interface.messages import (
     AdoptReply,
     AdoptRequest,
     Done,
     DraftReply,
     DraftRequest,
+    ExtendRequest,
     InfoReply,
     InfoRequest,
     Miss,
     PassRequest,
+    PrepareRequest,
+    Processed,
     Refusal,
     ReleaseAllRequest,
     ReleaseRequest,
@@ -38,14 +49,18 @@ from sdcp_models.interface.messages import (
     Request,
     SaveReply,
     SaveRequest,
+    Unprepared,
     VerifyReply,
     VerifyRequest,
 )
 from sdcp_models.kv_cache import BlockTable, KvCache
-from sdcp_models.pages import PAGE_TOKENS, pages_for
+from sdcp_models.pages import PAGE_TOKENS, PageAllocator, pages_for
+from sdcp_models.processors import Preparations, Prepared, Processor
 from sdcp_models.runner import LoadedModel, Span, forward_all
 
-_FEATURES = (*map(rule_feature, verifying.METHOD_OF_RULE), LOGPROBS)
+_FEATURES = (*map(rule_feature, verifying.METHOD_OF_RULE), LOGPROBS, PROMPT_LOGPROBS, PROCESSORS)
+
+_Outcome = Done | VerifyReply | DraftReply | Refusal
 
 
 @dataclass(slots=True)
@@ -55,21 +70,31 @@ class _Entry:
     index: int
     request: PassRequest
     guesses: list[int]
-    """The tokens that follow the request's own in the first pass: a draft, or a hint."""
-    logit_rows: int
+    """The tokens that follow the request's own in the first pass: a draft, or guesses at one."""
     max_length: int
     """The most tokens that the session will hold while the request runs."""
+    prepared: Prepared | None = None
+    processor: Processor | None = None
+
+    @property
+    def logit_rows(self) -> int:
+        return 0 if isinstance(self.request, ExtendRequest) else len(self.guesses) + 1
 
     @property
     def committed(self) -> int:
         return self.request.keep + len(self.request.tokens)
 
 
+class Executor(Protocol):
+    def execute(self, requests: Sequence[Request | Refusal]) -> list[Reply]: ...
+
+
 class Engine:
     def __init__(self, model: LoadedModel, clock: Callable[[], float] = time.monotonic) -> None:
         self._model = model
         self._clock = clock
-        self._kv = KvCache(model.pages_total)
+        self._kv = KvCache(PageAllocator(model.pages_total, model.on_discard))
+        self._preparations = Preparations(model.grammars)
 
     def execute(self, requests: Sequence[Request | Refusal]) -> list[Reply]:
         """Answer each request. Those of one session take effect in order, and `save` and `info`
@@ -89,7 +114,9 @@ class Engine:
         for index, request in enumerate(requests):
             try:
                 if isinstance(request, PassRequest):
-                    entry = self._entry(index, request)
+                    if (entry := self._entry(index, request)) is None:
+                        replies[index] = Unprepared()
+                        continue
                     pages = pages_for(entry.max_length)
                     if request.session in batch or batch_pages + pages > self._model.pages_total:
                         run_batch()
@@ -101,6 +128,9 @@ class Engine:
                         replies[index] = Miss()
                 elif isinstance(request, Refusal):
                     replies[index] = request
+                elif isinstance(request, PrepareRequest):
+                    ready = self._preparations.prepare(request.name, request.params)
+                    replies[index] = Done() if ready else Unprepared()
                 elif not isinstance(request, InfoRequest | SaveRequest):
                     if not isinstance(request, ReleaseRequest) or request.session in batch:
                         run_batch()
@@ -112,19 +142,31 @@ class Engine:
         replies |= {i: self._info() for i, r in enumerate(requests) if isinstance(r, InfoRequest)}
         return [replies[index] for index in range(len(requests))]
 
-    def _entry(self, index: int, request: PassRequest) -> _Entry:
+    def has_session(self, name: str) -> bool:
+        return name in self._kv
+
+    def _entry(self, index: int, request: PassRequest) -> _Entry | None:
+        """None if the request's processors are not prepared."""
         length = request.keep + len(request.tokens)
         if isinstance(request, VerifyRequest):
-            m = len(request.draft)
-            entry = _Entry(index, request, request.draft, m + 1, length + m)
+            entry = _Entry(index, request, request.draft, length + len(request.draft))
         elif isinstance(request, DraftRequest):
-            hint, limit = usable_hint(request, self._model), draft_limit(request, self._model)
-            entry = _Entry(index, request, hint, len(hint) + 1, length + limit - 1)
+            limit = draft_limit(request, self._model)
+            entry = _Entry(index, request, usable_hint(request, self._model), length + limit - 1)
         else:
-            entry = _Entry(index, request, [], 0, length)
+            entry = _Entry(index, request, [], length)
         self._check(request.tokens + entry.guesses, entry.max_length)
         if isinstance(request, VerifyRequest):
             verifying.check_q(request)
+            if request.branches:
+                if not self._model.runs_branches:
+                    raise BadRequest("This engine takes no branches.")
+                self._check([token for _, token in request.branches], entry.max_length)
+        if isinstance(request, Processed) and request.processors is not None:
+            if request.prompt_tokens is None or request.prompt_tokens > length:
+                raise BadRequest("processors needs prompt_tokens, of at most the session's length.")
+            entry.prepared = self._preparations.find(request.processors)
+            return entry if entry.prepared else None
         return entry
 
     def _check(self, tokens: list[int], length: int) -> None:
@@ -139,20 +181,52 @@ class Engine:
     def _run(self, entries: list[_Entry]) -> dict[int, Reply]:
         """Answer requests of different sessions that fit in the pool together."""
         verifies = [entry for entry in entries if isinstance(entry.request, VerifyRequest)]
-        drafts = [entry for entry in entries if isinstance(entry.request, DraftRequest)]
-        extends = [entry for entry in entries if not entry.logit_rows]
-        entries = verifies + drafts + extends
+        drafting = [entry for entry in entries if isinstance(entry.request, DraftRequest)]
+        extends = [entry for entry in entries if isinstance(entry.request, ExtendRequest)]
+        entries = verifies + drafting + extends
         now_s = self._clock()
         tables = [self._kv.open(e.request.session, e.request.scope, now_s) for e in entries]
+        for entry, table in zip(entries, tables, strict=True):
+            entry.processor = self._processor(entry, table)
+        drafts = None
+        if requests := [e.request for e in drafting if isinstance(e.request, DraftRequest)]:
+            drafts = Drafts(requests, [entry.processor for entry in drafting], self._model)
+            for line, entry in enumerate(drafting):
+                entry.guesses = drafts.guesses(line)
         spans = list(map(self._first_span, entries, tables))
         self._kv.reserve({entry.request.session: entry.max_length for entry in entries})
 
-        outcomes: list[Done | VerifyReply | DraftReply | None] = [*self._forward(entries, spans)]
-        outcomes += [Done() for _ in extends]
-        return {
-            entry.index: self._finish(entry, table, span, outcome)
-            for entry, table, span, outcome in zip(entries, tables, spans, outcomes, strict=True)
-        }
+        own = slice(len(verifies), len(verifies) + len(drafting))
+        starts = spans[own]
+        judged = [e.request for e in verifies if isinstance(e.request, VerifyRequest)]
+        outcomes: list[_Outcome] = []
+        winners: dict[int, Span] = {}
+        with trees.branches_of(judged, tables[: len(judged)], self._kv.pages) as branches:
+            # An extend request has nothing to compute if the pool had all of its pages.
+            if computing := [span for span in spans if span.tokens]:
+                logits = self._logits(computing + [branch.span for branch in branches])
+                first_branch = len(logits) - len(branches)
+                outcomes += self._decide(logits[:first_branch], verifies, drafts, starts)
+                winners = self._follow(branches, logits[first_branch:], verifies, outcomes)
+            outcomes += [Done() for _ in extends]
+            results = enumerate(zip(entries, tables, spans, outcomes, strict=True))
+            return {
+                entry.index: self._finish(entry, table, span, outcome, winners.get(line))
+                for line, (entry, table, span, outcome) in results
+            }
+
+    def _processor(self, entry: _Entry, table: BlockTable) -> Processor | None:
+        """The session's logits processor, brought up to the request's tokens."""
+        request, model, processor = entry.request, self._model, table.processor
+        if not (entry.prepared and isinstance(request, Processed)):
+            return None
+        tokens = table.tokens[: request.keep] + request.tokens
+        prompt = tokens[: request.prompt_tokens]
+        if not (processor and processor.prepared is entry.prepared and processor.prompt == prompt):
+            processor = Processor(entry.prepared, prompt, model.vocab, model.grammars)
+        processor.follow(tokens[len(prompt) :])
+        table.processor = processor
+        return processor
 
     def _first_span(self, entry: _Entry, table: BlockTable) -> Span:
         """Roll the session back, and leave out of the pass the tokens whose pages the pool has."""
@@ -160,73 +234,94 @@ class Engine:
             self._kv.roll_back(table, entry.request.keep) + entry.request.tokens + entry.guesses
         )
         found = self._kv.share(table, len(table.tokens), tokens[: len(tokens) - entry.logit_rows])
-        return Span(tokens[found:], len(table.tokens), table.pages, entry.logit_rows)
+        start, rows = len(table.tokens), entry.logit_rows
+        return Span(tokens[found:], start, table.pages, rows, request=entry.request)
 
-    def _forward(
-        self, entries: list[_Entry], spans: list[Span]
-    ) -> list[VerifyReply | DraftReply | None]:
-        """Run the passes. `entries` has the verify requests first, and then the draft requests."""
+    def _decide(
+        self,
+        logits: Tensor,
+        verifies: list[_Entry],
+        drafts: Drafts | None,
+        starts: list[Span],
+    ) -> list[_Outcome]:
+        """Judge the first pass's rows, and run the passes that finish the drafts.
+
+        `starts` has each draft's span in the first pass.
+        """
         model = self._model
-        verifies = [e.request for e in entries if isinstance(e.request, VerifyRequest)]
-        requests = [e.request for e in entries if isinstance(e.request, DraftRequest)]
-        # An extend request has nothing to compute if the pool had all of its pages.
-        if not (computing := [span for span in spans if span.tokens]):
-            return []
-        logits = self._logits(computing)
-        table = verifying.row_table(verifies, model.vocab)
-        verdicts = Decisions(logits[: len(table.rows)], table)
-        if not requests:
-            return [*verifying.replies(verifies, collect([verdicts], model.device)[0])]
+        requests = [e.request for e in verifies if isinstance(e.request, VerifyRequest)]
+        processors = [entry.processor for entry in verifies]
+        table = verifying.row_table(requests, model.vocab)
+        judged, logits = logits[: len(table.rows)], logits[len(table.rows) :]
+        verdicts = Decisions(judged, table, verifying.processed(requests, processors, judged))
+        if drafts is None:
+            return [*verifying.replies(requests, processors, collect([verdicts], model.device)[0])]
 
-        drafts = Drafts(requests, model)
-        own = slice(len(verifies), len(verifies) + len(requests))
-        starts = [
-            (e.committed, span.pages) for e, span in zip(entries[own], spans[own], strict=True)
-        ]
+        def decide(logits: Tensor, lines: Indices, places: Indices) -> Decisions:
+            return Decisions(logits, drafts.table(lines, places), drafts.processed(lines, logits))
 
-        def step(lines: Indices, places: Indices, drawn: Tensor | None = None) -> Decisions:
-            """One more pass, in which each of these drafts is fed its last token."""
-            tokens = drafts.last_tokens(lines) if drawn is None else [0] * len(lines)
-            steps = [
-                Span([token], starts[line][0] + place - 1, starts[line][1], 1)
-                for token, line, place in zip(tokens, lines.tolist(), places.tolist(), strict=True)
-            ]
-            return Decisions(self._logits(steps, drawn), drafts.table(lines, places))
+        def span(line: int, place: int, tokens: list[int]) -> Span:
+            """The tokens that lead to a draft's logits from `place` on."""
+            first = starts[line]
+            start = first.start + len(first.tokens) - first.logit_rows + place
+            return Span(tokens, start, first.pages, len(tokens), request=first.request)
 
-        lines, places = drafts.first_rows()
-        queued = [
-            (lines, places, Decisions(logits[len(table.rows) :], drafts.table(lines, places)))
-        ]
+        lines, places = drafts.next_rows()
+        queued = [(lines, places, decide(logits, lines, places))]
         # On a GPU, waiting for each token would cost more than a pass, so all passes are queued at
         # once. Each takes its tokens from the last on the device, and the drafts are cut later.
-        while model.runs_ahead and len(going := np.flatnonzero(places + 1 < drafts.limits[lines])):
+        # A processor runs on the host, and so needs that wait.
+        runs_ahead = model.runs_ahead and not drafts.has_processors
+        while runs_ahead and len(going := np.flatnonzero(places + 1 < drafts.limits[lines])):
             lines, places = lines[going], places[going] + 1
-            queued.append((lines, places, step(lines, places, queued[-1][2].tokens(going))))
+            spans = [span(*row, [0]) for row in zip(lines.tolist(), places.tolist(), strict=True)]
+            logits = self._logits(spans, queued[-1][2].tokens(going))
+            queued.append((lines, places, decide(logits, lines, places)))
         results: list[Results] = collect([verdicts, *(one for *_, one in queued)], model.device)
         for (lines, places, _), result in zip(queued, results[1:], strict=True):
             going = drafts.record(lines, places, result)
         while len(going):
-            places = drafts.lengths[going]
-            going = drafts.record(going, places, collect([step(going, places)], model.device)[0])
-        return [*verifying.replies(verifies, results[0]), *drafts.replies()]
+            spans = [
+                span(line, int(drafts.lengths[line]), [token, *drafts.guesses(line)])
+                for line, token in zip(going.tolist(), drafts.last_tokens(going), strict=True)
+            ]
+            lines, places = drafts.next_rows()
+            decisions = decide(self._logits(spans), lines, places)
+            going = drafts.record(lines, places, collect([decisions], model.device)[0])
+        return [*verifying.replies(requests, processors, results[0]), *drafts.replies()]
+
+    def _follow(
+        self,
+        branches: list[trees.Branch],
+        logits: Tensor,
+        verifies: list[_Entry],
+        outcomes: list[_Outcome],
+    ) -> dict[int, Span]:
+        """Extend the replies whose branch wins, and return those branches' spans by line."""
+        winners = {}
+        for branch, row in zip(branches, logits, strict=True):
+            entry, reply = verifies[branch.line], outcomes[branch.line]
+            if isinstance(reply, VerifyReply) and isinstance(entry.request, VerifyRequest):
+                trees.follow(branch, row[None], entry.request, entry.processor, reply)
+                if reply.branch == branch.number:
+                    winners[branch.line] = branch.span
+        return winners
 
     def _logits(self, spans: list[Span], drawn: Tensor | None = None) -> Tensor:
         return forward_all(self._model.runner, spans, drawn)[:, : self._model.vocab]
 
     def _finish(
-        self,
-        entry: _Entry,
-        table: BlockTable,
-        span: Span,
-        reply: Done | VerifyReply | DraftReply | None,
+        self, entry: _Entry, table: BlockTable, span: Span, reply: _Outcome, branch: Span | None
     ) -> Reply:
         """Record what the passes left in the KV. Until here the block table lists none of it, so
         a pass that raises leaves the session at its `keep`, and the request can be sent again.
         """
-        if reply is None:
+        if isinstance(reply, Refusal):
             self._kv.release(entry.request.session)
-            return Refusal("The model's logits are NaN or infinite.")
+            return reply
         table.tokens += span.tokens
+        if branch:
+            self._kv.take_branch(table, branch.start, branch.tokens[0], branch.pages[-1])
         if isinstance(reply, DraftReply):
             table.tokens[entry.committed :] = reply.tokens[:-1]
             self._kv.roll_back(table, len(table.tokens))  # frees the pages of a draft cut short
@@ -246,7 +341,7 @@ class Engine:
         return Done()
 
     def _adopt(self, request: AdoptRequest) -> AdoptReply | Miss:
-        pages, rest = divmod(len(request.kv), self._model.page_bytes)
+        pages, rest = divmod(len(request.kv), self._model.page_bytes or len(request.kv) + 1)
         brought = pages * PAGE_TOKENS
         if rest or request.keep % PAGE_TOKENS or brought > len(request.tokens):
             raise BadRequest("Pages are adopted whole, after whole pages, and with their tokens.")
@@ -270,9 +365,12 @@ class Engine:
 
     def _info(self) -> InfoReply:
         model, pages = self._model, self._kv.pages
+        model.check()
+        optional = {GRAMMAR: model.grammars, DRAFT_TREES: model.runs_branches}
         return InfoReply(
             model=bytes.fromhex(model.weights_digest),
             tokenizer=bytes.fromhex(model.tokenizer_digest),
+            vocabulary=model.vocabulary_digest,
             vocab=model.vocab,
             context=model.context,
             page_tokens=PAGE_TOKENS,
@@ -283,9 +381,11 @@ class Engine:
             pages_spare=pages.spare,
             pages_total=pages.total,
             sessions=len(self._kv),
-            device=str(model.device),
+            device=model.runs_on or str(model.device),
             runs_ahead=model.runs_ahead,
-            features=_FEATURES,
+            features=(*_FEATURES, *(name for name, is_offered in optional.items() if is_offered)),
             batch_tokens=model.runner.max_rows,
             array_formats=(as_arrays.VERSION,),
+            plain_step_s=model.plain_step_s,
+            recompute_s=model.recompute_s,
         )

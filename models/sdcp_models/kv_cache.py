@@ -12,6 +12,7 @@ from dataclasses import dataclass, field
 from sdcp_models.interface.hashes import PrefixHash, page_hash
 from sdcp_models.interface.messages import Positional
 from sdcp_models.pages import PAGE_TOKENS, PageAllocator, pages_for
+from sdcp_models.processors import Processor
 
 IDLE_LIMIT_S = 600.0
 
@@ -26,15 +27,20 @@ class BlockTable:
     page_hashes: list[bytes] = field(default_factory=list)
     """Prefix hashes of the leading pages that are shared, and so read-only."""
     prefix_hash: PrefixHash = field(default_factory=PrefixHash)
+    processor: Processor | None = None
+    """It is kept here so that it is freed with the session."""
 
 
 class KvCache:
-    def __init__(self, pages_total: int) -> None:
-        self.pages = PageAllocator(pages_total)
+    def __init__(self, pages: PageAllocator) -> None:
+        self.pages = pages
         self._tables: OrderedDict[str, BlockTable] = OrderedDict()  # least recently used first
 
     def __len__(self) -> int:
         return len(self._tables)
+
+    def __contains__(self, session: str) -> bool:
+        return session in self._tables
 
     def holds(self, request: Positional) -> bool:
         """Whether the session starts with the tokens that the request wants to keep."""
@@ -67,6 +73,13 @@ class KvCache:
         if length < table.prefix_hash.length:
             table.prefix_hash = PrefixHash()
         return lost
+
+    def take_branch(self, table: BlockTable, position: int, token: int, page: int) -> None:
+        """End the session with a branch's token, and with the page that has its KV."""
+        index = position // PAGE_TOKENS
+        self.pages.hold(page)
+        self.pages.free(table.pages[index:])
+        table.pages[index:], table.tokens[position:] = [page], [token]
 
     def share(self, table: BlockTable, committed: int, upcoming: Sequence[int] = ()) -> int:
         """Do prefix caching in both directions, and return how many `upcoming` tokens were found.

@@ -10,6 +10,13 @@ class LoadOptions:
     threads: int = 0
     kv_share: float = 0
     others_mb: float = 0
+    precision: str = "exact"
+    """The arithmetic on a CPU: a value of `Precision`."""
     quantize: bool = False
     """The weights may be rounded, as a drafter's may."""
     fuse: bool = True
+    start_cache: str = ""
+    engine: str = ""
+    """A value of `EngineName`. Without one, the checkpoint's format decides."""
+    engine_args: str = ""
+    vllm_python: str = ""

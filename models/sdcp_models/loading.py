@@ -3,18 +3,35 @@
 import gc
 import logging
 import re
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import AutoModelForCausalLM
 
 from sdcp_models.architecture import check_configuration
-from sdcp_models.errors import ModelError
-from sdcp_models.interface.checkpoint import Checkpoint
+from sdcp_models.engine import Engine, Executor
+from sdcp_models.errors import ModelError, NeedsVllm, first_line
+from sdcp_models.interface.checkpoint import Checkpoint, file_digest
+from sdcp_models.interface.engines import (
+    EngineName,
+    advise_vllm,
+    check_settings,
+    engine_for,
+    has_nvidia_driver,
+    model_digest,
+)
+from sdcp_models.interface.grammar import GrammarCompiler
+from sdcp_models.interface.precision import Precision
+from sdcp_models.llamacpp import loading as llamacpp
 from sdcp_models.load_options import LoadOptions
+from sdcp_models.pairing import drafter_for
 from sdcp_models.runner import LoadedModel
+from sdcp_models.start_cache import StartCache
+from sdcp_models.vllm import loading as vllm
 
 _log = logging.getLogger(__name__)
 
@@ -23,41 +40,93 @@ INTERPRETER = "interpreter"
 
 _LEAST_CAPABILITY = (8, 0)  # the first with bf16 arithmetic
 
+_Place = Callable[[Checkpoint, int, LoadOptions], LoadedModel]
+"""Puts a checkpoint on its device, given its tokenizer's size. Each engine has one."""
+
 
 def load(name: str, **options: Any) -> LoadedModel:
     """Load a hub name or a folder. Raises ModelError, with one sentence, if that cannot be done."""
+    return _load_anywhere(_locate(name, weights=True), LoadOptions(**options))
+
+
+def start_engine(name: str, drafts_for: str = "", **options: Any) -> Executor:
+    """`drafts_for` names the target, of which a draft model needs only the small files."""
+    checkpoint = _locate(name, weights=True)
+    target = _locate(drafts_for, weights=False) if drafts_for else None
+    model = _load_anywhere(checkpoint, LoadOptions(**options))
+    with _explained(name):
+        return drafter_for(target, checkpoint, model) if target else Engine(model)
+
+
+def _locate(name: str, weights: bool) -> Checkpoint:
+    with _explained(name):
+        return Checkpoint.locate(name, weights)
+
+
+def _load_anywhere(checkpoint: Checkpoint, wanted: LoadOptions) -> LoadedModel:
     # Torch only runs the small operations between kernels, and its idle threads would spin.
     torch.set_num_threads(1)
-    wanted = LoadOptions(**options)
-    if wanted.device != "auto":
-        return _load_or_explain(name, wanted)
-    if torch.cuda.is_available():
+    with _explained(checkpoint.name):
+        engine = engine_for(checkpoint, EngineName(wanted.engine) if wanted.engine else None)
+        check_settings(engine, Precision(wanted.precision), wanted.engine_args)
+        if not re.fullmatch(rf"auto|cpu|cuda(:[0-9]+)?|{INTERPRETER}", wanted.device):
+            raise ModelError(
+                f"the device must be auto, cpu, cuda or cuda:N, and not {wanted.device!r}"
+            )
+    place = _PLACE[engine]
+    if wanted.device != "auto" or engine != EngineName.NATIVE:
+        return _load(place, checkpoint, wanted)
+    if wanted.precision == Precision.EXACT and torch.cuda.is_available():
         try:
-            return _load_or_explain(name, replace(wanted, device="cuda"))
+            return _load(place, checkpoint, replace(wanted, device="cuda"))
         except ModelError as error:
             _log.warning("Trying the CPU in place of the GPU. %s", str(error))
         gc.collect()
         torch.cuda.empty_cache()
-    return _load_or_explain(name, replace(wanted, device="cpu"))
+    elif wanted.precision == Precision.EXACT and has_nvidia_driver():
+        _log.warning("Using the CPU, because torch %s cannot use this GPU.", torch.__version__)
+    return _load(place, checkpoint, replace(wanted, device="cpu"))
 
 
-def _load_or_explain(name: str, options: LoadOptions) -> LoadedModel:
+@contextmanager
+def _explained(name: str) -> Iterator[None]:
     try:
-        return _load(_device(options.device), Checkpoint.locate(name), options)
+        yield
+    except NeedsVllm as error:
+        raise ModelError(f"Cannot serve {name}: {advise_vllm(str(error), name)}.") from error
     except Exception as error:
         # The hub and transformers report a bad model with many kinds of exception.
-        reason = (str(error).strip() or repr(error)).splitlines()[0].rstrip(".")
-        raise ModelError(f"Cannot serve {name}: {reason}.") from error
+        raise ModelError(f"Cannot serve {name}: {first_line(error)}.") from error
+
+
+def _load(place: _Place, checkpoint: Checkpoint, options: LoadOptions) -> LoadedModel:
+    cache = _start_cache(options)
+    with _explained(checkpoint.name), ThreadPoolExecutor(1) as background:
+        digest_of = cache.file_digest if cache else file_digest
+        weights_digest = background.submit(checkpoint.weights_digest, digest_of)
+        tokenizer_size = checkpoint.tokenizer_size()
+        placed = place(checkpoint, tokenizer_size, options)
+        rounded = Precision(options.precision).model_digest(weights_digest.result())
+        return replace(
+            placed,
+            weights_digest=model_digest(rounded, options.engine_args),
+            tokenizer_digest=checkpoint.tokenizer_digest(),
+            vocabulary_digest=checkpoint.vocabulary_digest(),
+            kv_format=f"{placed.kv_format}/{checkpoint.config_digest()}",
+            grammars=GrammarCompiler.of(checkpoint.tokenizer_file(), tokenizer_size),
+        )
+
+
+def _start_cache(options: LoadOptions) -> StartCache | None:
+    return StartCache(Path(options.start_cache)) if options.start_cache else None
 
 
 def _device(name: str) -> torch.device:
     if name in ("cpu", INTERPRETER):
         return torch.device("cpu")
-    if not (found := re.fullmatch(r"cuda(?::([0-9]+))?", name)):
-        raise ModelError(f"the device must be auto, cpu, cuda or cuda:N, and not {name!r}")
     if not torch.backends.cuda.is_built():  # type: ignore[no-untyped-call]
         raise ModelError(f"{name} needs a CUDA build of torch, and this is {torch.__version__}")
-    index, count = int(found[1] or 0), torch.cuda.device_count()
+    index, count = int(name.partition(":")[2] or 0), torch.cuda.device_count()
     if index >= count:
         raise ModelError(f"there is no {name}: the number of GPUs that CUDA finds is {count}")
     if torch.cuda.get_device_capability(index) < _LEAST_CAPABILITY:
@@ -65,31 +134,42 @@ def _device(name: str) -> torch.device:
     return torch.device("cuda", index)
 
 
-def _load(device: torch.device, checkpoint: Checkpoint, options: LoadOptions) -> LoadedModel:
-    with ThreadPoolExecutor(1) as background:
-        weights_digest = background.submit(checkpoint.weights_digest)
-        on_cpu = options.device == "cpu"
-        rounded = options.quantize and not on_cpu
-        model = _read_model(checkpoint, "bfloat16" if rounded else checkpoint.exact_dtype())
-        vocab = min(checkpoint.tokenizer_size(), model.config.get_text_config().vocab_size)
-        # Each imports a compiler that a machine of the other kind need not have.
-        if on_cpu:
-            from sdcp_models.cpu import placement as cpu
+def _place_natively(
+    checkpoint: Checkpoint, tokenizer_size: int, options: LoadOptions
+) -> LoadedModel:
+    device, on_cpu = _device(options.device), options.device == "cpu"
+    if options.precision != Precision.EXACT and options.quantize:
+        raise ModelError("a draft model takes no precision, since it is always rounded")
+    if options.precision != Precision.EXACT and not on_cpu:
+        raise ModelError(f"the precision {options.precision} is for a CPU, and not a GPU")
+    if on_cpu:
+        return _on_cpu(checkpoint, tokenizer_size, options, _start_cache(options))
+    # Each device's code imports a compiler that a machine of the other kind need not have.
+    from sdcp_models.gpu.placement import place
 
-            placed = cpu.place(model, vocab, options)
-        else:
-            from sdcp_models.gpu import placement as gpu
-
-            placed = gpu.place(model, vocab, device, options)
-    return replace(
-        placed,
-        weights_digest=weights_digest.result(),
-        tokenizer_digest=checkpoint.tokenizer_digest(),
-        kv_format=f"{placed.kv_format}/{checkpoint.config_digest()}",
-    )
+    dtype = "bfloat16" if options.quantize else checkpoint.gpu_dtype()
+    return place(*_read_model(checkpoint, dtype, tokenizer_size), device, options)
 
 
-def _read_model(checkpoint: Checkpoint, dtype: str) -> Any:
+def _on_cpu(
+    checkpoint: Checkpoint, tokenizer_size: int, options: LoadOptions, cache: StartCache | None
+) -> LoadedModel:
+    from sdcp_models.cpu.passed_trial import PassedTrial
+    from sdcp_models.cpu.placement import place
+
+    passed = PassedTrial(cache, checkpoint, options) if cache else None
+    if passed and (restored := passed.restore()):
+        return restored
+    placed = place(*_read_model(checkpoint, checkpoint.exact_dtype(), tokenizer_size), options)
+    if passed:
+        passed.remember(placed)
+    return placed
+
+
+def _read_model(checkpoint: Checkpoint, dtype: str, tokenizer_size: int) -> tuple[Any, int]:
+    """The model as transformers builds it, and the size of its vocabulary."""
+    from transformers import AutoModelForCausalLM  # A quick start never imports transformers.
+
     loaded: Any = AutoModelForCausalLM.from_pretrained(
         checkpoint.folder,
         dtype=dtype,
@@ -101,4 +181,11 @@ def _read_model(checkpoint: Checkpoint, dtype: str) -> Any:
     if report["missing_keys"]:
         raise ModelError(f"its checkpoint lacks {min(report['missing_keys'])}")
     check_configuration(model)
-    return model
+    return model, min(tokenizer_size, model.config.get_text_config().vocab_size)
+
+
+_PLACE: dict[EngineName, _Place] = {
+    EngineName.NATIVE: _place_natively,
+    EngineName.VLLM: vllm.place,
+    EngineName.LLAMACPP: llamacpp.place,
+}

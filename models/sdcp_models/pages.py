@@ -6,7 +6,7 @@ holder lets go it becomes spare: it stays findable until its memory is needed. N
 """
 
 from collections import OrderedDict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from sdcp_models.errors import ModelError
 
@@ -24,8 +24,10 @@ def pages_in(kv_mb: float, page_bytes: int) -> int:
 
 
 class PageAllocator:
-    def __init__(self, total: int) -> None:
+    def __init__(self, total: int, on_discard: Callable[[int], None] = lambda _: None) -> None:
+        """`on_discard` is told of each page whose contents will never be read again."""
         self.total = total
+        self._on_discard = on_discard
         self._ref_counts = [0] * total
         self._hash_of: dict[int, bytes] = {}
         self._page_of: dict[bytes, int] = {}
@@ -51,6 +53,7 @@ class PageAllocator:
         elif self._spare:
             page, _ = self._spare.popitem(last=False)
             del self._page_of[self._hash_of.pop(page)]
+            self._on_discard(page)
         else:
             return None
         self._ref_counts[page] = 1
@@ -73,3 +76,4 @@ class PageAllocator:
                 self._spare[page] = None
             else:
                 self._free.append(page)
+                self._on_discard(page)

@@ -1,13 +1,16 @@
 """What the engine needs from a device: ragged forward passes over a paged KV pool."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from typing import Protocol
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
+
+from sdcp_models.interface.grammar import GrammarCompiler
+from sdcp_models.interface.messages import PassRequest
 
 
 @dataclass(frozen=True, slots=True)
@@ -20,6 +23,12 @@ class Span:
     """The session's pages in order, enough for all positions up to the span's last."""
     logit_rows: int
     """How many of the last tokens need logits."""
+    parent_page: int | None = None
+    """For a branch of a draft tree, which is one token: the page that has the positions before
+    that token on its last page. The runner copies them, after any earlier span has written them.
+    """
+    request: PassRequest | None = None
+    """Whose tokens they are. vLLM needs its scope, and returns fewer logits if those suffice."""
 
 
 class Runner(Protocol):
@@ -54,6 +63,7 @@ class LoadedModel:
     runner: Runner
     pool: PageStore
     device: torch.device
+    """Where its logits are."""
     runs_ahead: bool
     """Whether a wait for the device costs so much that a draft's passes are all queued at once."""
     vocab: int
@@ -62,10 +72,25 @@ class LoadedModel:
     pages_total: int
     weight_bytes: int
     page_bytes: int
+    """0 if pages cannot leave the pool."""
     kv_format: str
     """Two models can exchange pages if these are equal."""
     weights_digest: str = ""
     tokenizer_digest: str = ""
+    vocabulary_digest: str = ""
+    grammars: GrammarCompiler | None = None
+    runs_branches: bool = False
+    """Whether the runner takes spans with a `parent_page`."""
+    runs_on: str | None = None
+    """The device of its passes, if that is another."""
+    plain_step_s: float = 0
+    """The time of a pass of one token, if a pass with a draft takes far longer."""
+    recompute_s: float = 0
+    """How much longer."""
+    on_discard: Callable[[int], None] = lambda _: None
+    """Is told of each page whose contents will never be read again."""
+    check: Callable[[], None] = lambda: None
+    """Raises if the model can no longer run a pass."""
 
 
 def tokens_of(spans: Sequence[Span], drawn: Tensor | None = None) -> list[int]:
@@ -99,9 +124,8 @@ def _passes(spans: Sequence[Span], size: int) -> Iterator[list[Span]]:
                 current, room = [], size
             stop = min(length, first + room)
             logit_rows = max(0, stop - max(first, length - span.logit_rows))
-            current.append(
-                Span(span.tokens[first:stop], span.start + first, span.pages, logit_rows)
-            )
+            tokens, start = span.tokens[first:stop], span.start + first
+            current.append(replace(span, tokens=tokens, start=start, logit_rows=logit_rows))
             room -= stop - first
             first = stop
     yield current

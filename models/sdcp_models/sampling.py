@@ -1,9 +1,11 @@
 """Sampling profiles (section 4.1 of the spec), applied to rows of float32 logits.
 
-Only on a CPU does anything here branch on a tensor's values, so a GPU is never waited for.
+Only on a CPU does anything here branch on a tensor's values, so a GPU is never waited for. The
+steps that cover a whole row have kernels of their own there, in `gpu/sampling.py`.
 """
 
-from typing import Any
+from importlib import import_module
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -25,17 +27,27 @@ Filters = NDArray[Any]
 """A structured array with a `temperature`, a `top_k` and a `top_p` for each row of logits."""
 
 
+def kernels_for(tensor: Tensor) -> Any:
+    """The GPU's kernels, or None if the tensor is elsewhere."""
+    return import_module("sdcp_models.gpu.sampling") if tensor.is_cuda else None
+
+
+def _filter_table(filters: Filters, vocab: int) -> NDArray[np.float64]:
+    """Each row's temperature, top-k and top-p, with no value that stands for something else."""
+    temperature, top_k = filters["temperature"], filters["top_k"]
+    # A top-k of 0 keeps every token, and a temperature of 0 keeps only the best.
+    counts = np.where(temperature > 0, np.where(top_k > 0, top_k.clip(max=vocab), vocab), 1)
+    return np.stack([np.where(temperature > 0, temperature, 1), counts, filters["top_p"]], 1)
+
+
 class _Filtered:
     """Rows of logits, each with its own temperature, top-k and top-p, applied in that order."""
 
     def __init__(self, logits: Tensor, filters: Filters) -> None:
         vocab = logits.shape[1]
-        temperature, top_k, top_p = filters["temperature"], filters["top_k"], filters["top_p"]
-        # A top-k of 0 keeps every token, and a temperature of 0 keeps only the best.
-        counts = np.where(temperature > 0, np.where(top_k > 0, top_k.clip(max=vocab), vocab), 1)
+        _, counts, top_p = table = _filter_table(filters, vocab).T
         self.largest_top_k = int(counts.max(where=counts < vocab, initial=0))
         self.has_top_p = bool((top_p < 1).any())
-        table = np.stack([np.where(temperature > 0, temperature, 1), counts, top_p])
         columns = upload(table, torch.float64, logits.device)[..., None]
         self._temperature, self._top_k, self._top_p = columns.unbind()
         self._logits = logits
@@ -58,7 +70,10 @@ class _Filtered:
 
 
 def distributions(logits: Tensor, filters: Filters) -> Tensor:
-    """The float64 probabilities that each row's filters define."""
+    """The probabilities that each row's filters define: float64, or float32 on a GPU."""
+    if kernels := kernels_for(logits):
+        table = upload(_filter_table(filters, logits.shape[1]), torch.float32, logits.device)
+        return cast(Tensor, kernels.distributions(logits, table))
     rows = _Filtered(logits, filters)
     weights = rows.weights(logits)
     if rows.has_top_p or rows.largest_top_k:
@@ -71,12 +86,11 @@ def distributions(logits: Tensor, filters: Filters) -> Tensor:
 def _cut(logits: Tensor, rows: _Filtered) -> tuple[Tensor, Tensor]:
     """How many tokens each row keeps, and the logit of the last."""
     vocab = logits.shape[1]
-    # A nucleus is usually small, but only a CPU can afford to look whether it was.
-    guess = (_USUAL_NUCLEUS if logits.is_cpu else vocab) if rows.has_top_p else 0
+    guess = _USUAL_NUCLEUS if rows.has_top_p else 0
     for count in (min(vocab, max(guess, rows.largest_top_k)), vocab):
         ranked = logits.topk(count).values
         kept = rows.kept(ranked)
-        if not logits.is_cpu or (kept != count + 1).all():
+        if (kept != count + 1).all():
             break
     return kept, ranked.gather(1, kept.clamp(max=count) - 1).where(kept <= count, -torch.inf)
 
@@ -93,8 +107,9 @@ def published_rows(logits: Tensor, filters: Filters) -> tuple[Tensor, Tensor]:
 
 def pick(weights: Tensor, draws: Tensor) -> Tensor:
     """The first column whose cumulative weight exceeds the draw, in [0, 1), times the total."""
-    # A GPU adds in a tree, so the sum can rise by a rounding error at a column of no weight.
-    mass = weights.double().cumsum(1).mul_(weights > 0)
+    if kernels := kernels_for(weights):
+        return cast(Tensor, kernels.pick(weights, draws))
+    mass = weights.double().cumsum(1)
     return (mass > draws[:, None] * mass.amax(1, keepdim=True)).max(1).indices
 
 
@@ -108,10 +123,18 @@ def argmax(logits: Tensor) -> tuple[Tensor, Tensor]:
     return logits.gather(1, tokens[:, None])[:, 0], tokens
 
 
-def most_probable(logits: Tensor) -> tuple[Tensor, Tensor]:
-    """Each row's greedy token, and its softmax probability."""
-    highest, tokens = argmax(logits)
-    return tokens, 1 / (logits - highest[:, None]).exp_().sum(1)
+def most_probable(logits: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    """Each row's best `count` tokens, with the greedy one first, and their softmax probabilities.
+
+    For a few tokens, this is quicker on a CPU than `topk`.
+    """
+    highest, best = argmax(logits)
+    weights = (logits - highest[:, None]).exp_()
+    total, ranked = weights.sum(1, keepdim=True), [(torch.ones_like(highest), best)]
+    while len(ranked) < count:
+        ranked.append(argmax(weights.scatter_(1, ranked[-1][1][:, None], 0)))
+    shares, tokens = (torch.stack(column, 1) for column in zip(*ranked, strict=True))
+    return tokens, shares / total
 
 
 def log_probabilities(logits: Tensor, tokens: Tensor, alternatives: int) -> tuple[Tensor, Tensor]:

@@ -11,11 +11,10 @@ import numpy as np
 import triton_python_backend_utils as backend
 from numpy.typing import NDArray
 
-from sdcp_models.engine import Engine
 from sdcp_models.errors import ModelError
 from sdcp_models.interface import wire
 from sdcp_models.interface.tensors import BadBatch, Tensors
-from sdcp_models.loading import load
+from sdcp_models.loading import start_engine
 
 _log = logging.getLogger(__name__)
 
@@ -25,23 +24,34 @@ class EngineModel:
 
     def initialize(self, args: dict[str, str]) -> None:
         gc.freeze()
-        gc.enable()  # model.py turned the collector off while torch was imported
         parameters = json.loads(args["model_config"])["parameters"]
         values = {name: value["string_value"] for name, value in parameters.items()}
-        beside_code = Path(args["model_repository"], args["model_version"], values["model"])
+        version = Path(args["model_repository"], args["model_version"])
+
+        def located(name: str) -> str:
+            return str(version / name) if name and (version / name).exists() else name
+
         try:
-            model = load(
-                str(beside_code) if beside_code.is_dir() else values["model"],
+            self._engine = start_engine(
+                located(values["model"]),
+                located(values.get("drafts_for", "")),
                 kv_mb=float(values["kv_mb"]),
                 threads=int(values["threads"]),
                 device=values.get("device", "cpu"),
                 kv_share=float(values.get("kv_share", 0)),
                 others_mb=float(values.get("others_mb", 0)),
+                precision=values.get("precision", "exact"),
+                start_cache=values.get("start_cache", ""),
+                engine=values.get("engine", ""),
+                engine_args=values.get("engine_args", ""),
+                vllm_python=values.get("vllm_python", ""),
                 quantize=self.is_draft,
             )
         except ModelError as error:
             raise backend.TritonModelException(str(error)) from error
-        self._engine = Engine(model)
+        gc.collect()
+        gc.freeze()
+        gc.enable()  # model.py turned the collector off, since it would slow the imports
 
     def execute(self, calls: list[Any]) -> list[Any]:
         """Triton may hand over several callers' batches at once, and they then share one pass."""
@@ -49,6 +59,9 @@ class EngineModel:
             return self._answer(calls)
         except BadBatch as error:
             failure = str(error)
+        except ModelError as error:
+            failure = f"The engine failed: {error}."
+            _log.error(failure)
         except Exception as error:
             failure = f"The engine failed: {error!r}."
             _log.exception("A batch failed")

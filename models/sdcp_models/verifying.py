@@ -3,29 +3,38 @@
 A request with M drafted tokens has M + 1 rows of logits. Row i judges drafted token i as if all
 before it had been accepted, and the last row has no drafted token, so it never stands. The reply
 comes from a request's first row that does not stand.
+
+A drafted token that a logits processor forbids has a probability of 0, so every rule rejects it.
 """
 
 from collections.abc import Sequence
 from itertools import chain
 
 import numpy as np
+import torch
+from torch import Tensor
 
 from sdcp_models.acceptance import NO_DRAFT
 from sdcp_models.decisions import ROW, Method, Results, Rows, RowTable, row_for
-from sdcp_models.errors import BadRequest
+from sdcp_models.errors import BAD_LOGITS, BadRequest
 from sdcp_models.interface.messages import (
+    ACCEPT_ALL,
     GREEDY,
     SAMPLING,
     SHARED_NOISE,
+    Refusal,
+    SamplingParams,
     VerifyReply,
     VerifyRequest,
 )
+from sdcp_models.processors import Processor
 
 METHOD_OF_RULE = {
     GREEDY: Method.VERIFY_GREEDILY,
     SAMPLING: Method.VERIFY_BY_SAMPLING,
     SHARED_NOISE: Method.VERIFY_WITH_NOISE,
 }
+_METHODS = METHOD_OF_RULE | {ACCEPT_ALL: Method.ACCEPT_ALL}
 
 
 def check_q(request: VerifyRequest) -> None:
@@ -44,7 +53,7 @@ def check_q(request: VerifyRequest) -> None:
 
 
 def row_table(requests: Sequence[VerifyRequest], vocab: int) -> RowTable:
-    common = [row_for(METHOD_OF_RULE[r.rule], r.sampling, vocab, r.logprobs) for r in requests]
+    common = [row_for(_METHODS[r.rule], r.sampling, vocab, r.logprobs) for r in requests]
     rows = np.array(common, ROW).repeat([len(request.draft) + 1 for request in requests])
     rows["draft"] = list(chain.from_iterable((*request.draft, NO_DRAFT) for request in requests))
     if noisy := [request.noise_keys for request in requests if request.rule == SHARED_NOISE]:
@@ -75,14 +84,33 @@ def _with_draws_and_q(rows: Rows, requests: list[VerifyRequest], vocab: int) -> 
     return RowTable(rows, ids[known], probs[known])
 
 
-def replies(requests: Sequence[VerifyRequest], results: Results) -> list[VerifyReply | None]:
-    """None stands for a request whose logits hold a NaN or an infinity."""
+def processed(
+    requests: Sequence[VerifyRequest], processors: Sequence[Processor | None], logits: Tensor
+) -> Tensor | None:
+    """A copy of the logits with each request's processor applied, or None if none has one."""
+    if not any(processors):
+        return None
+    copy = logits.clone()
+    rows = torch.split(copy, [len(request.draft) + 1 for request in requests])
+    for request, processor, own in zip(requests, processors, rows, strict=True):
+        if processor:
+            processor.apply(own, [], request.draft, request.sampling or SamplingParams())
+    return copy
+
+
+def replies(
+    requests: Sequence[VerifyRequest], processors: Sequence[Processor | None], results: Results
+) -> list[VerifyReply | Refusal]:
     if not requests:
         return []
     counts = np.array([len(request.draft) + 1 for request in requests])
     starts = counts.cumsum() - counts
-    falls = np.flatnonzero(~results["stands"])
+    empty = results.get("empty", np.zeros(len(results["stands"]), bool))
+    falls = np.flatnonzero(~results["stands"] | empty)
     ends = falls[np.searchsorted(falls, starts)]
+    # The text may end before an empty row, at a stop token or at its length. So the tokens up to
+    # there go out, and it is an error only when a request's first row is empty.
+    ends -= empty[ends] & (ends > starts)
     verdicts = list(map(VerifyReply, (ends - starts).tolist(), results["token"][ends].tolist()))
     if "logprob_ids" in results:
         for request, verdict, start, end in zip(requests, verdicts, starts, ends, strict=True):
@@ -91,4 +119,10 @@ def replies(requests: Sequence[VerifyRequest], results: Results) -> list[VerifyR
                 verdict.logprob_ids = results["logprob_ids"][own].ravel().tolist()
                 verdict.logprob_values = results["logprob_values"][own].ravel().tolist()
     usable = np.logical_and.reduceat(results["usable"], starts).tolist()
-    return [verdict if sound else None for verdict, sound in zip(verdicts, usable, strict=True)]
+    outcomes = [
+        v if sound else Refusal(BAD_LOGITS) for v, sound in zip(verdicts, usable, strict=True)
+    ]
+    for index in np.flatnonzero(empty[ends]).tolist():
+        processor = processors[index]
+        outcomes[index] = Refusal(processor.why_no_token() if processor else BAD_LOGITS)
+    return outcomes

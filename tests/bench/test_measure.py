@@ -4,11 +4,12 @@ from collections import Counter
 from aiohttp import web
 from aiohttp.test_utils import TestServer as Server
 
-from sdcp.bench.client import Endpoint
+from sdcp.bench.client import Endpoint, user_turn
 from sdcp.bench.measure import System, Workload, measure
+from sdcp.bench.prompts import Prompt
 
 
-async def test_every_stream_of_a_run_has_that_runs_salt():
+async def test_no_prompt_comes_twice_under_one_salt():
     salts = Counter()
 
     async def models(_):
@@ -26,7 +27,9 @@ async def test_every_stream_of_a_run_has_that_runs_salt():
     async with Server(app) as server:
         endpoint = Endpoint(str(server.make_url("/v1")))
         systems = [System("ours", endpoint), System("plain", endpoint, speculate=False)]
-        workload = Workload(["measured"], streams=[2], max_tokens=1, temperature=0, runs=2)
+        workload = Workload(
+            [Prompt([user_turn("measured")])], streams=[2], max_tokens=1, temperature=0, runs=2
+        )
         await measure(systems, workload, lambda: None)
     assert None not in salts
-    assert list(salts.values()) == [2, 2, 2, 2]
+    assert list(salts.values()) == [1] * 8

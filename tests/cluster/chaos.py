@@ -33,11 +33,13 @@ LENGTH = 120
 # Greedy under rule 1, greedy under rule 2 with its rows in the cache, and the target alone.
 MODES = [{}, {"temperature": 1, "top_k": 1}, {"speculate": False}]
 FAULTS_AT_ONCE = 2
+_NO_RESPONSE = (aiohttp.ClientOSError, aiohttp.ServerDisconnectedError)
 
 
 class Clients:
-    def __init__(self, cluster, rng, prompts):
+    def __init__(self, cluster, rng, prompts, terminated):
         self.counts = Counter()
+        self._terminated = terminated
         self.stopping = False
         self._cluster = cluster
         self._rng = rng
@@ -62,7 +64,12 @@ class Clients:
                 await asyncio.sleep(0.5)
             except aiohttp.ClientConnectorError:
                 await asyncio.sleep(0.2)
-            except aiohttp.ClientError:
+            except aiohttp.ClientError as error:
+                # A connection that arrives just as a draining front end stops listening is closed
+                # before any response. A break in a response raises another kind of error.
+                if isinstance(error, _NO_RESPONSE) and front_end in self._terminated:
+                    self.counts["closed before starting"] += 1
+                    continue
                 # Only the front end's own death may break a connection. `audit` checks that
                 # the session ran to its end regardless.
                 await asyncio.sleep(1)
@@ -80,6 +87,7 @@ class Clients:
 class Faults:
     def __init__(self, cluster, rng, network_faults):
         self.counts = Counter()
+        self.terminated = []
         self._cluster = cluster
         self._rng = rng
         self._kinds = [self.kill, self.kill, self.terminate, self.pause]
@@ -112,6 +120,7 @@ class Faults:
         self._rng.choice(processes).send_signal(SIGKILL)  # Triton's server, or its Python
 
     async def terminate(self, member, _):
+        self.terminated.append(member.process)
         member.process.find().send_signal(SIGTERM)
 
     async def pause(self, member, duration_s):
@@ -209,8 +218,8 @@ async def run(folder, target, draft, faults, seed, network_faults):
     limits = {"kv_cache": "always", "cache_mb": 1, "publish_share": 0.2}
     sizes |= {"target_kv_mb": 2, "draft_kv_mb": 2, "limits": limits}
     with Cluster(folder, target, [draft], timing={"retention_s": 7200}, **sizes) as cluster:
-        clients = Clients(cluster, rng, prompts=min(12, faults))
         injector = Faults(cluster, rng, network_faults)
+        clients = Clients(cluster, rng, min(12, faults), injector.terminated)
         await clients.learn_undisturbed_answers()
         stalls = await measure_stalls(cluster, clients.prompts[0], kills=1 + faults // 20)
         async with asyncio.TaskGroup() as tasks:

@@ -256,23 +256,50 @@ class Fuzzer:
             {"role": "system", "content": "a", "name": "b"},
             {"role": "user", "content": parts},
         ]
+        schema = {"type": "object", "properties": {"a": {"enum": [1]}}, "required": ["a"]}
+        function = {"name": "f", "parameters": schema, "strict": True}
+        call = {"name": "f", "arguments": '{"a": 1}'}
+        history = [
+            {"role": "assistant", "tool_calls": [{"id": "c", "function": call}]},
+            {"role": "tool", "tool_call_id": "c", "content": "1"},
+        ]
+        with_tools = {"messages": turns + history, "tool_choice": "required"}
+        with_tools["tools"] = [{"type": "function", "function": function}]
+        with_processors = {"messages": turns, "structured_outputs": {"json": schema}, "min_p": 0.1}
+        with_processors |= {"presence_penalty": 1, "logit_bias": {"7": 2}, "stop_token_ids": [7]}
+        with_processors |= {"min_tokens": 1, "prediction": {"type": "content", "content": parts}}
+        items = [
+            {"role": "user", "content": [{"type": "input_text", "text": "Hi"}]},
+            {"type": "function_call", "call_id": "c"} | call,
+            {"type": "function_call_output", "call_id": "c", "output": "1"},
+        ]
+        response_request = {"input": items, "max_output_tokens": 2, "stream": True}
+        response_request["text"] = {
+            "format": {"type": "json_schema", "name": "n", "schema": schema}
+        }
         route, body = rng.choice(
             [
-                ("chat/completions", body | {"messages": turns, "logprobs": True}),
-                ("completions", body | {"prompt": ["a", [1, 2]], "logprobs": 1}),
-                (f"completions/{self.answer}/sampling", {"temperature": 1, "top_k": 2}),
+                ("v1/chat/completions", body | with_tools),
+                ("v1/chat/completions", body | with_processors),
+                ("v1/completions", body | {"prompt": "ab", "echo": True, "logprobs": 1}),
+                ("v1/responses", response_request),
+                ("tokenize", {"messages": turns, "add_generation_prompt": False}),
+                ("detokenize", {"tokens": [1, 2]}),
+                ("v1/chat/completions", body | {"messages": turns, "logprobs": True}),
+                ("v1/completions", body | {"prompt": ["a", [1, 2]], "logprobs": 1}),
+                (f"v1/completions/{self.answer}/sampling", {"temperature": 1, "top_k": 2}),
             ]
         )
-        if route == "completions" and rng.random() < 0.2:
+        if route == "v1/completions" and rng.random() < 0.2:
             event_id = mutated_bytes(rng, f"{self.answer}:2.2".encode(), JSON_PIECES[3:4])
             headers["Last-Event-ID"] = quote(event_id, safe=":")
         async with self.http.post(
-            f"/v1/{route}", data=mutated_json(rng, body), headers=headers
+            f"/{route}", data=mutated_json(rng, body), headers=headers
         ) as response:
             text = await response.text()
         assert response.status < 500, text
         assert "server_error" not in text, text
-        if response.ok and route == "completions":
+        if response.ok and route == "v1/completions":
             self.answer = response.headers["X-Request-Id"]
         return response.status
 

@@ -140,6 +140,7 @@ class Cluster:
     ):
         self.target = str(target)
         self.home = Home(Path(folder) / "home")
+        self.logs_with_tracebacks = set()
         self.port = free_port()
         self.api = f"http://127.0.0.1:{self.port}"
         self.environment = child_environment() | {"SDCP_HOME": str(self.home.root)}
@@ -149,7 +150,8 @@ class Cluster:
         self.config_file = Path(folder) / "cluster.toml"
         local = TINY | {"target": self.target, "drafts": list(map(str, drafts))} | local
         # With tiny models the messages cost more than the passes, so speculation never pays.
-        limits = {"back_off": False} | (limits or {})
+        # Tests repeat one another's prompts, and must not be drafted from each other's answers.
+        limits = {"back_off": False, "suffix_tokens": 0} | (limits or {})
         settings = {
             "api": {"port": self.port} | (api or {}),
             "timing": timing or {},
@@ -165,7 +167,7 @@ class Cluster:
 
     def __exit__(self, *_):
         self.sdcp("down")
-        for log in self.home.logs.glob("*.log"):
+        for log in set(self.home.logs.glob("*.log")) - self.logs_with_tracebacks:
             before, found, after = log.read_text().partition("Traceback")
             assert not found, f"{log.name}: {before[-300:]}{found}{after[:3000]}"
 

@@ -106,7 +106,7 @@ async def test_chat_logprobs_spell_the_text(async_client, cluster):
     [
         ({"n": 33}, "33 choices, and the limit is 32"),
         ({"top_logprobs": 2}, "needs logprobs"),
-        ({"frequency_penalty": 1}, "frequency_penalty is not supported"),
+        ({"verbosity": "low"}, "verbosity is not supported"),
     ],
 )
 def test_a_refusal_has_openais_shape(client, cluster, fields, words):
@@ -179,7 +179,7 @@ async def test_unseeded_answers_vary(cluster):
         ("", "empty"),
         ([-1], "Token ids"),
         ([tiny_models.VOCAB], "Token ids"),
-        ([1] * (CONTEXT + 1), f"{CONTEXT + 1} tokens, and the context holds {CONTEXT}"),
+        ([1] * (CONTEXT + 1), f"context length is {CONTEXT} tokens.* has {CONTEXT + 1} tokens"),
     ],
 )
 def test_a_bad_prompt_is_a_400(client, cluster, prompt, words):

@@ -4,7 +4,6 @@ import asyncio
 import json
 import os
 import re
-import shutil
 import signal
 import socket
 import stat
@@ -62,6 +61,18 @@ def test_generate_and_bench(cluster):
     assert "20 tokens" in cluster.sdcp("generate", "Hi", "--max-tokens", 20).stderr
     rows = cluster.sdcp_json("bench", "--url", cluster.api, "--baseline", "--max-tokens", 20)
     assert [(row["tokens"], row["acceptance"] > 0) for row in rows] == [(80, True), (80, False)]
+    assert rows[0]["tokens_per_pass"] > rows[1]["tokens_per_pass"] == 1
+    assert all(row["prefill_tokens_per_s"] > 0 for row in rows)
+
+
+def test_bench_compares_drafters_on_conversations(cluster, tmp_path):
+    turns = [{"role": role, "content": "Hi"} for role in ("system", "user", "assistant", "user")]
+    (file := tmp_path / "prompts.jsonl").write_text(json.dumps({"messages": turns}))
+    rows = cluster.sdcp_json("bench", "--drafters", "--prompts", file, "--max-tokens", 20)
+    instances = cluster.sdcp_json("status")["instances"]
+    digests = {instance["model"] for instance in instances if instance["role"] == "drafter"}
+    assert [row["system"] for row in rows[1:]] == [f"drafter {d[:12]}" for d in sorted(digests)]
+    assert all(row["tokens"] == 20 and row["acceptance"] > 0 for row in rows)
 
 
 def test_show_rounds_colours_the_same_text(cluster, monkeypatch):
@@ -105,7 +116,7 @@ def test_doctor_on_a_stopped_machine(stopped):
     with socket.create_server(("127.0.0.1", stopped.port)):
         report = stopped.sdcp("doctor", "--config", stopped.config_file, succeeds=False).stdout
     assert re.findall(r"^FAULT +(\w+)", report, re.MULTILINE) == ["api"]
-    assert "one tokenizer" in report
+    assert re.search(f"^ok +models +{stopped.target[:20]}", report, re.MULTILINE)
 
 
 def test_a_second_cluster_in_one_home(cluster):
@@ -126,12 +137,20 @@ def test_an_unknown_model(stopped):
     assert "Check the name" in refusal_to_start(stopped, "--target", "./no/such/folder")
 
 
-def test_mismatched_tokenizers(stopped, llama, tmp_path):
-    draft = shutil.copytree(llama[1], tmp_path / "other")
-    tokenizer = json.loads((draft / "tokenizer.json").read_bytes())
-    tokenizer["added_tokens"].pop()
-    (draft / "tokenizer.json").write_text(json.dumps(tokenizer))
-    assert "different tokenizers" in refusal_to_start(stopped, "--draft", draft, "--drafters", 1)
+def test_all_that_stands_in_the_way_is_said_at_once(stopped):
+    flags = "--chat-template", "absent.jinja", "--max-model-len", 5000
+    with socket.create_server(("127.0.0.1", stopped.port)):
+        port, template, length = refusal_to_start(stopped, *flags).splitlines()
+    assert "--port" in port
+    assert "absent.jinja" in template
+    assert length == "--max-model-len is 5000, and the model's context is 2048 tokens."
+
+
+def test_a_repeated_flag_is_not_passed_over(stopped):
+    assert "--target is given more than once" in refusal(stopped, "up", "--target=a", "--target=b")
+    flags = "--url", stopped.api, "--seed", 1, "--seed", 2
+    said = stopped.sdcp("generate", "Hi", *flags, succeeds=False).stderr
+    assert "--seed is given more than once. The last value is used." in said
 
 
 def test_too_little_memory(llama, monkeypatch):
@@ -258,7 +277,7 @@ def test_a_bad_setting_is_named(tmp_path, text, words):
 def test_prompt_files_as_editors_save_them(tmp_path):
     file = tmp_path / "prompts.jsonl"
     file.write_bytes('\ufeff{"prompt": "a\u2028é"}\r\n\r\n{"prompt": "b", "id": 2}'.encode())
-    assert read_prompts(file) == ["a\u2028é", "b"]
+    assert [prompt.messages[0]["content"] for prompt in read_prompts(file)] == ["a\u2028é", "b"]
     file.write_text('{"prompt": "a"}\n{"text": "b"}\n')
     with pytest.raises(UserError, match="line 2"):
         read_prompts(file)

@@ -22,9 +22,10 @@ from sdcp.adapters.etcd import EtcdStore
 from sdcp.adapters.http_client import Http2Transport
 from sdcp.adapters.tls import TlsFiles
 from sdcp.adapters.triton import TritonModel
+from sdcp.cluster.api_trust import own_trust
 from sdcp.cluster.certs import Authority
 from sdcp.cluster.config import Api, load_config
-from sdcp.cluster.exposure import own_trust, server_context
+from sdcp.cluster.exposure import server_context
 from sdcp.ports import Delete, NoAnswer, Put, Request
 from sdcp.protocol.identity import Role
 from sdcp.protocol.records import Round

@@ -153,3 +153,17 @@ async def test_answers_that_may_back_off_fail_over(cluster, undisturbed, router)
         await cluster.ready()
         await fail_over(cluster, router, "seeded", undisturbed, COMMITTED)
         assert await cluster.metric(f"router-{router}", "sdcp_failovers_total")
+
+
+async def test_a_verifier_of_the_release_never_gets_a_request_that_it_would_serve_in_part(cluster):
+    body = request(SHORT, **GREEDY, logit_bias={"7": 100})
+    with cluster.under_router(NEW):
+        cluster.serve("verifier", OLD, models=OLD)
+        await cluster.ready()
+        with pytest.raises(AssertionError, match="processors"):
+            await cluster.apis[NEW].create(body)
+        cluster.serve("verifier", NEW, models=NEW)
+        cluster.serve("drafter", OLD, models=OLD)
+        await cluster.ready()
+        answers = await asyncio.gather(*(cluster.apis[NEW].create(body) for _ in range(4)))
+    assert list(map(tokens_of, answers)) == [[7] * SHORT] * 4

@@ -6,6 +6,7 @@ from urllib.parse import urlsplit
 
 import kubernetes_validate
 import pytest
+import yaml
 
 from sdcp.cluster.repository import TOKENIZER
 from tests.deploy import chart
@@ -37,7 +38,7 @@ VALUES = {
         "settings": {
             "timing": {"drain_s": 90.5},
             "limits": {"store_mb": 4_000_000, "back_off": False},
-            "api": {"cache_scope": "cluster"},
+            "api": {"cache_scope": "cluster", "cors_origins": ["https://app.example"]},
         },
         "router": {"replicas": 3, "topologySpreadConstraints": []},
         "verifier": {
@@ -56,6 +57,7 @@ VALUES = {
         },
         "podMonitor": {"enabled": True, "labels": {"release": "prometheus"}},
     },
+    "vllm": yaml.safe_load((DEPLOY / "helm" / "vllm.yaml").read_text()),
     "bare": {
         "api": {"allowUnauthenticated": True},
         "cache": {"replicas": 0},
@@ -89,7 +91,7 @@ def test_the_chart_passes_lint():
 
 
 @pytest.mark.parametrize(
-    ("values", "version"), [*zip(VALUES, ["1.29", "1.37", "1.33"], strict=True)]
+    ("values", "version"), [*zip(VALUES, ["1.29", "1.37", "1.33", "1.35"], strict=True)]
 )
 def test_the_manifests_fit_the_schemas(values, version):
     built_in = [o for o in rendered(values).objects if o["kind"] != "PodMonitor"]
@@ -128,6 +130,7 @@ def test_every_gateway_accepts_its_settings_and_is_found_by_its_name(values, sec
     if values == "most":
         assert (api.name, api.cache_scope) == (VALUES[values]["api"]["name"], "cluster")
         assert api.tls
+        assert api.cors_origins == ["https://app.example"]
         assert stores[1].location == f"s3://bucket/pages/{RELEASE}-cache-1"
         assert stores[1].ca.is_file()
         assert pods["cache"][f"{RELEASE}-cache-0"].limits.store_mb == 4_000_000
@@ -253,3 +256,12 @@ def test_wrong_values_are_refused_by_name(values, release, complaint):
 
 def _file(release, role):
     return tomllib.loads(release.find(["ConfigMap"], role)["data"]["sdcp.toml"])
+
+
+def test_only_verifiers_get_vllms_image_and_its_gpus():
+    (target,), (draft,) = (
+        rendered("vllm").pod(r)["initContainers"] for r in ("verifier", "drafter")
+    )
+    assert ("sdcp-vllm" in target["image"], "sdcp-triton" in draft["image"]) == (True, True)
+    assert target["resources"]["limits"] == {"nvidia.com/gpu": 4}
+    assert "env" not in target, "its GPUs are hidden"

@@ -6,9 +6,10 @@ import pytest
 import yaml
 
 from sdcp.cluster.triton_server import environment
+from sdcp_models.vllm import worker
 from tests.deploy.containers import DEPLOY, ROOT, run
 
-IMAGES = ("gateway", "triton")
+IMAGES = ("gateway", "triton", "vllm")
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())
 
 
@@ -47,6 +48,10 @@ def test_the_user_is_a_number_that_kubernetes_can_tell_from_root(image):
     assert int(instructions(image, "USER")[-1][0].partition(":")[0]) > 0
 
 
+def test_the_vllm_that_is_installed_is_the_newest_that_the_worker_takes():
+    assert (DEPLOY / "vllm/requirements.txt").read_text() == f"vllm=={worker.VERSIONS[0]}\n"
+
+
 def test_triton_is_tuned_and_pinned_as_the_local_one_is():
     variables = {word for words in instructions("triton", "ENV") for word in words}
     assert {f"{k}={v}" for k, v in environment().items() if k.startswith("MALLOC_")} <= variables
@@ -58,6 +63,8 @@ def test_triton_is_tuned_and_pinned_as_the_local_one_is():
 @pytest.mark.parametrize("image", IMAGES)
 def test_make_builds_the_image_that_the_chart_names(image):
     values = yaml.safe_load((DEPLOY / "helm/sdcp/values.yaml").read_text())
+    for_vllm = yaml.safe_load((DEPLOY / "helm/vllm.yaml").read_text())["verifier"]["triton"]
+    values["images"]["vllm"] = for_vllm["image"].removeprefix("registry.example/")
     chart = yaml.safe_load((DEPLOY / "helm/sdcp/Chart.yaml").read_text())
     command = run("make", "-C", ROOT, "--dry-run", f"{image}-image", MAKEFLAGS="", REGISTRY="")
     assert f"--file deploy/{image}/Dockerfile --tag {values['images'][image]} " in command

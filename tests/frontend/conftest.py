@@ -1,28 +1,43 @@
 """The real front end on loopback, before a stand-in for the routers and verifiers."""
 
 import asyncio
+from functools import cache
 from random import Random
 
+import openai
 import pytest
 from aiohttp.test_utils import TestClient, TestServer
 
 from sdcp.frontend.access import Keys
 from sdcp.frontend.api import Api
+from sdcp.frontend.planning import Conventions
 from sdcp.frontend.service import AnswerService
 from sdcp.frontend.target import TargetTracker
 from sdcp.frontend.vocabulary import Vocabulary
 from sdcp.roles.node import Node
+from tests.frontend.families import FAMILIES
 from tests.frontend.stand_ins import TOKENIZER, URI, Backend, save_tokenizer
 
 
 @pytest.fixture(scope="session")
 def tokenizer_folder(tmp_path_factory):
-    return save_tokenizer(tmp_path_factory.mktemp("tokenizer"))
+    """A function that gives a family's."""
+    return cache(lambda name: save_tokenizer(tmp_path_factory.mktemp(name), **FAMILIES[name]))
 
 
 @pytest.fixture
-def vocabulary(tokenizer_folder):
-    return Vocabulary(tokenizer_folder)
+def family():
+    return "plain"
+
+
+@pytest.fixture
+def conventions():
+    return Conventions()
+
+
+@pytest.fixture
+def vocabulary(tokenizer_folder, family):
+    return Vocabulary(tokenizer_folder(family))
 
 
 @pytest.fixture
@@ -36,8 +51,8 @@ def node(backend):
 
 
 @pytest.fixture
-async def service(node, vocabulary):
-    service = AnswerService(node, "tiny", vocabulary, TargetTracker(TOKENIZER, None), False)
+async def service(node, vocabulary, conventions):
+    service = AnswerService(node, "tiny", vocabulary, TargetTracker(TOKENIZER, None), conventions)
     await service.refresh_target()
     return service
 
@@ -47,6 +62,30 @@ async def http(node, service):
     api = Api(node, service, Keys([]))
     async with TestClient(TestServer(api.application())) as client:
         yield client
+
+
+@pytest.fixture
+async def client(http):
+    """It checks every reply against the package's own types."""
+    options = {"api_key": "unused", "max_retries": 0, "_strict_response_validation": True}
+    async with openai.AsyncOpenAI(base_url=str(http.make_url("/v1")), **options) as client:
+        yield client
+
+
+@pytest.fixture
+def say(backend, vocabulary):
+    """A function that sets what the model replies."""
+
+    def say(text, ends=True):
+        backend.script = vocabulary.encode(text) + vocabulary.stop_tokens * ends
+
+    return say
+
+
+@pytest.fixture
+def prompt(backend, vocabulary):
+    """A function that gives the last session's prompt as text."""
+    return lambda: b"".join(map(vocabulary.bytes_of, backend.last.prompt)).decode()
 
 
 @pytest.fixture

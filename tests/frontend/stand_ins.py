@@ -6,9 +6,9 @@ from transformers import PreTrainedTokenizerFast
 from sdcp.ports import Response
 from sdcp.protocol import codec
 from sdcp.protocol.digests import extend_digest, prompt_digest
-from sdcp.protocol.extensions import Instances, Location, SessionRequest
+from sdcp.protocol.extensions import Attachment, Instances, Location, SessionRequest
 from sdcp.protocol.identity import parse_session_id
-from sdcp.protocol.messages import Logprobs, Output, Status, StatusRole
+from sdcp.protocol.messages import Logprobs, Output, Status, StatusRole, Tally
 
 URI = "https://stand-in.invalid"
 TOKENIZER, WEIGHTS, OTHER_WEIGHTS = bytes(32), b"\x01" * 32, b"\xff" * 32
@@ -20,58 +20,86 @@ TEMPLATE = """\
 {{- message.role }}: {{ message.content }}<end>{% endfor %}"""
 
 
-def save_tokenizer(folder):
+def save_tokenizer(folder, template=TEMPLATE, special=(), added=()):
     """Byte-level BPE with some long tokens, and none of two digits."""
     tokenizer = Tokenizer(models.BPE())
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     tokenizer.decoder = decoders.ByteLevel()
     trainer = trainers.BpeTrainer(initial_alphabet=pre_tokenizers.ByteLevel.alphabet())
     tokenizer.train_from_iterator([LONGEST_TOKEN, "the quick brown fox 日本語"], trainer)
-    tokenizer.add_special_tokens([AddedToken("<end>", lstrip=True, rstrip=True)])
+    tokenizer.add_special_tokens([AddedToken("<end>", lstrip=True, rstrip=True), *special])
+    tokenizer.add_tokens(list(added))
     PreTrainedTokenizerFast(
-        tokenizer_object=tokenizer, eos_token="<end>", chat_template=TEMPLATE
+        tokenizer_object=tokenizer, eos_token="<end>", chat_template=template
     ).save_pretrained(folder)
     return folder
 
 
-def verifier(model=WEIGHTS, context=CONTEXT, tokenizer=TOKENIZER):
-    facts = {"model": model, "tokenizer": tokenizer, "context": context}
+def verifier(model=WEIGHTS, context=CONTEXT, tokenizer=TOKENIZER, **facts):
+    facts |= {"model": model, "tokenizer": tokenizer, "context": context}
     return Status(instance=URI, role=StatusRole.VERIFIER, load=0, queue=0, ttl_ms=1000, **facts)
 
 
 class Backend:
+    """A new session gives the tokens of `script`, at most `round_tokens` in each reply."""
+
     def __init__(self):
         self.verifiers = [verifier()]
         self.sessions = {}
+        self.script = None
+        self.round_tokens = 10**6
+        self.failure = None
+        self._scripts = {}
+
+    @property
+    def last(self):
+        return list(self.sessions.values())[-1]
 
     async def send(self, uri, request, timeout_s):
         match request.method, request.path.split("/"):
             case "GET", ["instances"]:
                 reply = Instances(instances=self.verifiers)
-            case "POST", ["sessions"]:
+            case "POST", ["sessions" | "sessions-v2"]:
                 reply = self.create(codec.decode(SessionRequest, request.body))
-            case "GET", ["sessions", name, "output"]:
-                reply = _output(self.sessions[parse_session_id(name)])
+            case "GET", ["sessions", name, *part]:
+                reply = self.read(parse_session_id(name), part, int(request.query.get("from", 1)))
             case "DELETE", _:
                 return Response(204)
-        return Response(200, codec.encode(reply))
+        return Response(200, codec.encode(reply)) if reply else Response(404)
 
     def create(self, request):
         self.sessions[request.session] = request
+        self._scripts[request.session] = self.script
         return Location(session=request.session, epoch=1, verifier=URI)
 
+    def read(self, session, part, start):
+        if (request := self.sessions.get(session)) is None:
+            return None
+        match part:
+            case ["output"]:
+                return self.output(request, start)
+            case ["request"]:
+                return request
+            case ["attachment"]:
+                return request.attachment and Attachment(attachment=request.attachment)
+        return Location(session=session, epoch=1, verifier=URI)
 
-def _output(request):
-    tokens, logprobs = [40 + i % 50 for i in range(request.contract.max_new)], None
-    if (count := request.options.logprobs) is not None:
-        logprobs = [Logprobs(ids=[t, *range(count)], values=[-1.0] * (1 + count)) for t in tokens]
-    return Output(
-        session=request.session,
-        epoch=1,
-        start=1,
-        tokens=tokens,
-        final=True,
-        committed=len(tokens),
-        digest=extend_digest(prompt_digest(request.contract, request.prompt), tokens),
-        logprobs=logprobs,
-    )
+    def output(self, request, start):
+        limit, logprobs = request.contract.max_new, None
+        whole = (self._scripts[request.session] or [40 + i % 50 for i in range(limit)])[:limit]
+        tokens = whole[start - 1 :][: self.round_tokens]
+        if (count := request.options.logprobs) is not None:
+            values = [-1.0] * (1 + count)
+            logprobs = [Logprobs(ids=[token, *range(count)], values=values) for token in tokens]
+        return Output(
+            session=request.session,
+            epoch=1,
+            start=start,
+            tokens=tokens,
+            final=start + len(tokens) > len(whole),
+            reason=self.failure,
+            committed=len(whole),
+            digest=extend_digest(prompt_digest(request.contract, request.prompt), whole),
+            logprobs=logprobs,
+            tally=Tally(rounds=3, proposed=7, accepted=5),
+        )

@@ -8,9 +8,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from sdcp.frontend.api_errors import ApiError
-from sdcp.frontend.choice import Choice
+from sdcp.frontend.choice import Choice, Rendering
 from sdcp.frontend.pacing import Turns
-from sdcp.protocol.messages import Logprobs, Output
+from sdcp.protocol.messages import Logprobs, Options, Output
 from tests.frontend.test_detokenizer import ids, token_bytes
 from tests.protocol.samples import SESSION, contract
 
@@ -46,10 +46,13 @@ def deltas(rounds, stop=(), skip=0):
             yield Output(**position, tokens=tokens, final=start > total, logprobs=logprobs)
 
     async def read():
-        return [delta async for delta in Choice(0, reader, token_bytes, stop, Turns()).deltas(skip)]
+        return [delta async for delta in choice.deltas(skip)]
 
-    request = SimpleNamespace(contract=contract(max_new=total, stop=[STOP_TOKEN]))
+    request = SimpleNamespace(
+        contract=contract(max_new=total, stop=[STOP_TOKEN]), options=Options()
+    )
     reader = SimpleNamespace(request=request, outputs=outputs, abandon=lambda: None)
+    choice = Choice(0, reader, Rendering(token_bytes, stop), Turns())
     return asyncio.run(read())
 
 

@@ -10,14 +10,16 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from sdcp.frontend import json_body, requests
+from sdcp.frontend import body as body_module
+from sdcp.frontend import json_body
 from sdcp.frontend.api_errors import ApiError
-from sdcp.frontend.choice import MAX_DELTA_TOKENS
+from sdcp.frontend.chat.messages import MAX_MESSAGES, ChatMessage
 from sdcp.frontend.detokenizer import Detokenizer
 from sdcp.frontend.json_body import MAX_BODY_BYTES, MAX_ITEMS, MAX_KEYS
 from sdcp.frontend.prompts import tokenize
-from sdcp.frontend.requests import MAX_MESSAGES, ChatMessage, ChatRequest, CompletionRequest
-from sdcp.frontend.responses import PerToken, json_fragments, to_json
+from sdcp.frontend.requests import ChatRequest, CompletionRequest
+from sdcp.frontend.sending import PerToken, json_fragments, to_json
+from sdcp.frontend.steps import MAX_DELTA_TOKENS
 from sdcp.protocol.problems import Overloaded
 from tests.frontend.stand_ins import CONTEXT, LONGEST_TOKEN
 
@@ -98,7 +100,7 @@ def test_strings_are_told_from_syntax_wherever_a_slice_ends(strings, slice_bytes
 
 
 async def test_a_body_is_parsed_and_tokenized_off_the_event_loop(http, vocabulary, monkeypatch):
-    steps = [(requests, "parse_object"), (ChatMessage, "for_template"), (vocabulary, "encode")]
+    steps = [(body_module, "parse_object"), (ChatMessage, "for_template"), (vocabulary, "encode")]
     threads = [spy(monkeypatch, *step, lambda *_: threading.current_thread()) for step in steps]
     assert (await post(http, CHAT, HELLO))[0] == 200
     assert (await post(http, f"{CHAT}/x/sampling", {}))[0] == 404
@@ -114,7 +116,7 @@ async def test_a_body_is_parsed_and_tokenized_off_the_event_loop(http, vocabular
         pytest.param(HELLO | {"sdcp": {"a\nb": 1}}, id="key of two lines"),
         pytest.param(HELLO | {"temperature": HUGE}, id="value"),
         pytest.param(HELLO | {"stop": [1] * 50_000}, id="many faults"),
-        pytest.param({"messages": [EMPTY | {HUGE: 1}]}, id="key of a message"),
+        pytest.param(HELLO | {"tools": [{"type": HUGE}]}, id="type of a tool"),
         pytest.param({"messages": [EMPTY | {"role": HUGE}]}, id="role"),
         pytest.param({"messages": [EMPTY | {"name": HUGE}]}, id="quoted by the template"),
         pytest.param(compact(HUGE)[:-1], id="cut short"),
@@ -178,7 +180,7 @@ async def test_a_short_request_does_not_wait_behind_long_prompts(http, vocabular
     short_one_answered = threading.Event()
     started = []
 
-    def hold_if_long(text, _):
+    def hold_if_long(text, *_):
         if text == DIGITS:
             started.append(threading.current_thread())
             short_one_answered.wait()

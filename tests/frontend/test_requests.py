@@ -29,7 +29,7 @@ def test_values_that_change_nothing_are_taken():
 @pytest.mark.parametrize(
     "fields",
     [
-        {"presence_penalty": 0.5},
+        {"presence_penalty": 2.5},
         {"tools": [{"type": "function"}]},
         {"max_token": 5},
         {"max_tokens": 0},
@@ -42,7 +42,7 @@ def test_values_that_change_nothing_are_taken():
         {"messages": [{"role": "user", "content": [{"type": "image_url"}]}]},
         {"messages": [{"role": "assistant", "tool_calls": [{"id": "a"}]}]},
         {"sdcp": {"speculat": False}},
-        {"stream_options": {"include_obfuscation": True}},
+        {"stream_options": {"include_use": True}},
         {"n": 0},
         {"top_logprobs": 21},
     ],

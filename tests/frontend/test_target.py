@@ -40,6 +40,23 @@ def test_one_that_names_none_adopts_the_only_weights_and_never_guesses():
     assert served(tracker, OURS) == WEIGHTS
 
 
+def test_a_tokenizer_that_was_saved_again_serves_the_named_weights():
+    saved_again, vocabulary = b"t" * 32, b"v" * 32
+    alike = verifier(tokenizer=saved_again, vocabulary=vocabulary)
+    unlike = verifier(tokenizer=b"u" * 32, vocabulary=b"w" * 32)
+    tracker = TargetTracker(TOKENIZER, WEIGHTS, vocabulary)
+    assert served(tracker, unlike).startswith("503")
+    assert served(tracker, unlike, alike) == WEIGHTS
+    assert (tracker.tokenizer, tracker.known_tokenizers) == (saved_again, {TOKENIZER, saved_again})
+    assert served(TargetTracker(TOKENIZER, None, vocabulary), alike).startswith("503")
+
+
+def test_max_model_len_caps_every_verifiers_context():
+    tracker = TargetTracker(TOKENIZER, None, max_context=250)
+    tracker.observe([verifier(context=256), verifier(context=240)])
+    assert sorted(tracker.require().contexts) == [240, 250]
+
+
 @pytest.mark.parametrize(
     ("prompt", "asked", "default", "expected"),
     [

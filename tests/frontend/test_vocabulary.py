@@ -45,7 +45,7 @@ def test_the_bytes_of_sentencepiece_tokens(vocabulary):
 
 def test_a_continuation_keeps_its_first_space_and_a_reply_does_not(vocabulary):
     for token_bytes, expected in (
-        (vocabulary.continuation_bytes, " a aé"),
-        (vocabulary.reply_bytes, "a aé"),
+        (vocabulary.token_bytes(), " a aé"),
+        (vocabulary.token_bytes(starts_a_text=True), "a aé"),
     ):
         assert "".join(map(Detokenizer(token_bytes, ()).push, [0, 1, 1, 4, 5])) == expected

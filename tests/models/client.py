@@ -3,6 +3,7 @@
 import hashlib
 import json
 import struct
+import time
 
 import numpy as np
 
@@ -22,6 +23,21 @@ def verify(session, held, tokens, draft=(), **fields):
     return positional("verify", session, held, tokens, **{"draft": list(draft), "rule": 1} | fields)
 
 
+def prepare(name, **params):
+    return {"op": "prepare", "name": name, "params": params}
+
+
+class Recorder:
+    """A runner that notes the span lengths of each pass."""
+
+    def __init__(self, runner):
+        self.runner, self.max_rows, self.passes = runner, runner.max_rows, []
+
+    def forward(self, spans, drawn=None):
+        self.passes.append([len(span.tokens) for span in spans])
+        return self.runner.forward(spans, drawn)
+
+
 class Client:
     """Calls and results are those of the JSON encoding. With `arrays`, a batch that a gateway
     would send as arrays also makes the trip through that encoding, there and back.
@@ -29,7 +45,7 @@ class Client:
 
     def __init__(self, model, arrays=False, **options):
         self._arrays = arrays
-        self.engine = Engine(model, **options)
+        self.engine = model if hasattr(model, "execute") else Engine(model, **options)
         self.response = None
 
     def send(self, *calls, q_ids=(), q_probs=(), kv=b""):
@@ -59,15 +75,23 @@ class Client:
     def info(self):
         return self.call({"op": "info"})
 
+    def prepare(self, prompt, **params):
+        """Wait for these processors, and return the fields with which a call uses them."""
+        name = json.dumps(params)
+        while (result := self.call(prepare(name, **params))).get("unprepared"):
+            time.sleep(0.005)
+        assert result == {}
+        return {"processors": name, "prompt_tokens": len(prompt)}
 
-def speculate(target, drafter, prompt, count, m=4):
+
+def speculate(target, drafter, prompt, count, m=4, **fields):
     """At least `count` greedy tokens by drafting and verifying, and each round's `accepted`."""
     text, accepted = list(prompt), []
     target_keep = drafter_keep = 0
     while len(text) < len(prompt) + count:
-        call = positional("draft", "s", text[:drafter_keep], text[drafter_keep:], m=m)
+        call = positional("draft", "s", text[:drafter_keep], text[drafter_keep:], m=m, **fields)
         draft = drafter.call(call)["tokens"]
-        verdict = target.call(verify("s", text[:target_keep], text[target_keep:], draft))
+        verdict = target.call(verify("s", text[:target_keep], text[target_keep:], draft, **fields))
         drafter_keep = len(text) + min(verdict["accepted"], len(draft) - 1)
         text += [*draft[: verdict["accepted"]], verdict["token"]]
         target_keep = len(text) - 1

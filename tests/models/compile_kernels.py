@@ -1,4 +1,4 @@
-"""Compiles for a GPU, without one, every launch that a layer of some real shapes makes."""
+"""Compiles for a GPU, without one, every launch of sampling and of some real shapes' layers."""
 
 import json
 import sys
@@ -9,6 +9,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from sdcp_models.architecture import AttentionLayer
+from sdcp_models.gpu import sampling
 from sdcp_models.gpu.attention import Rotation, attend, group_rows
 from sdcp_models.gpu.kernels import gate, normalize
 from sdcp_models.gpu.pool import Pool
@@ -49,6 +50,16 @@ def launch_a_layer(layer, dtype, turns, rows):
     gate(hidden, dtype)
 
 
+def launch_sampling(rows):
+    if rows == 8:
+        sampling.compile_now(CPU)
+        return
+    logits = torch.empty(rows + 1, 49_155)[1:, :49_152]
+    probs = sampling.distributions(logits, torch.empty(rows, 3))
+    sampling.pick(probs, torch.empty(rows, dtype=torch.float64))
+    sampling.pick_with_noise(probs, torch.empty(rows, dtype=torch.long))
+
+
 def main():
     compiled, launch = {}, triton.JITFunction.run
 
@@ -69,6 +80,7 @@ def main():
     triton.JITFunction.run = compile_only
     for rows, shape in product([8, 1, 33, 300], SHAPES.values()):
         launch_a_layer(*shape, rows)
+        launch_sampling(rows)
     print(json.dumps(list(compiled.values())))
 
 

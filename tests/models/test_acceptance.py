@@ -3,16 +3,20 @@
 import hmac
 import json
 import struct
+from itertools import product
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 from scipy.stats import chisquare
+from tokenizers import Tokenizer, decoders, models
 
 from sdcp.protocol.draws import noise_keys
 from sdcp_models import acceptance, noise
 from sdcp_models.batch import batch_of
+from sdcp_models.interface.grammar import GrammarCompiler
+from sdcp_models.processors import Processor
 from sdcp_models.runner import LoadedModel, tokens_of
 from sdcp_models.sampling import argmax
 from tests.models.client import Client, positional, verify
@@ -95,28 +99,34 @@ class Bigrams:
         return self.logits[np.array(tokens_of(spans, drawn))[selected]]
 
 
-def bigram_client(table, runs_ahead=False):
+def bigram_client(table, runs_ahead=False, grammars=None):
     place = {"pool": None, "device": torch.device("cpu"), "runs_ahead": runs_ahead}
     sizes = {"vocab": len(table), "context": 16, "pages_total": 512, "weight_bytes": 0}
-    model = LoadedModel(Bigrams(table), **place, **sizes, page_bytes=1, kv_format="")
+    model = LoadedModel(
+        Bigrams(table), **place, **sizes, page_bytes=1, kv_format="", grammars=grammars
+    )
     return Client(model, arrays=True)
 
 
 def sample(p, q, length, sampling, draft_sampling, floor=0.0, runs_ahead=False, trials=TRIALS):
     """Continuations of token 0, each made in rounds of drafting and verifying."""
     target, drafter = bigram_client(p), bigram_client(q, runs_ahead)
+    drafting = {"sampling": draft_sampling, "confidence_floors": [floor]}
+    return sample_from(target, drafter, length, {"sampling": sampling}, drafting, trials)
+
+
+def sample_from(target, drafter, length, verifying, drafting, trials=TRIALS):
     rng = np.random.default_rng(0)
     texts = [[0] for _ in range(trials)]
     while active := [text for text in texts if len(text) <= length]:
-        settings = {"m": 2, "sampling": draft_sampling, "confidence_floors": [floor]}
         drafts = drafter.send(
             *(
-                positional("draft", str(i), [], text, draws=rng.random(2).tolist(), **settings)
+                positional("draft", str(i), [], text, m=2, draws=rng.random(2).tolist(), **drafting)
                 for i, text in enumerate(active)
             )
         )
         calls = [
-            verify(str(i), [], text, draft["tokens"], rule=2, sampling=sampling)
+            verify(str(i), [], text, draft["tokens"], rule=2, **verifying)
             | {
                 "accept_draws": rng.random(len(draft["tokens"])).tolist(),
                 "token_draws": rng.random(len(draft["tokens"]) + 1).tolist(),
@@ -183,6 +193,64 @@ def test_the_additional_token_uses_the_draw_after_the_accepted_ones():
 
     assert call([0, 1], [0, 0.9], [0, 0.99, 0]) == {"accepted": 1, "token": 2}
     assert call([0, 0], [0, 0], [0, 0, 0.6]) == {"accepted": 2, "token": 1}
+
+
+# Rule 2 with logits processors
+
+PENALTIES = {"frequency_penalty": 0.8, "presence_penalty": -0.3, "repetition_penalty": 1.4}
+NO_B_THEN_A = "start: /([ac]|b+c)*b*/"
+
+
+@pytest.fixture(scope="module")
+def abc_grammars(tmp_path_factory):
+    tokenizer = Tokenizer(models.BPE({"a": 0, "b": 1, "c": 2}, []))
+    tokenizer.decoder = decoders.ByteLevel()
+    tokenizer.save(str(file := tmp_path_factory.mktemp("abc") / "tokenizer.json"))
+    return GrammarCompiler(file, 3)
+
+
+def processed_chance(output):
+    """The chance of this output after token 0, from the definitions and one token at a time."""
+    chance, text = 1, [0]
+    for token in output:
+        counts = np.bincount(text[1:], minlength=3)
+        # Every logit here is negative, so the repetition penalty multiplies it.
+        logits = np.log(P[text[-1]]) * np.where(np.isin(range(3), text), 1.4, 1)
+        weights = np.exp(logits - 0.8 * counts + 0.3 * (counts > 0))
+        weights[0] *= text[-1] != 1
+        chance *= weights[token] / weights.sum()
+        text.append(token)
+    return chance
+
+
+def fit_with_processors(grammars, drafter_has_them):
+    target, drafter = (bigram_client(table, grammars=grammars) for table in (P, Q))
+    params = PENALTIES | {"grammar": NO_B_THEN_A}
+    verifying = target.prepare([0], **params) | {"sampling": {}}
+    drafting = (drafter.prepare([0], **params) if drafter_has_them else {}) | {"sampling": {}}
+    outcomes = sample_from(target, drafter, 3, verifying, drafting) @ [9, 3, 1]
+    law = np.array([processed_chance(output) for output in product(range(3), repeat=3)])
+    assert law[outcomes].all(), "an output breaks the grammar"
+    # The test is sound only where several are expected, so the rare outputs count as one.
+    common = law * TRIALS >= 5
+    cells = common.cumsum() * common
+    return fit(cells[outcomes], np.bincount(cells, law))
+
+
+@pytest.mark.parametrize("drafter_has_them", [True, False])
+def test_rule_2_samples_the_masked_and_penalised_target(abc_grammars, drafter_has_them):
+    assert fit_with_processors(abc_grammars, drafter_has_them) > SIGNIFICANCE
+
+
+def test_the_chi_square_test_notices_counts_that_miss_the_rounds_drafts(abc_grammars, monkeypatch):
+    penalise = Processor._penalise
+
+    def without_the_drafts(self, logits, drafted, _):
+        for row in logits.split(1):
+            penalise(self, row, drafted, [])
+
+    monkeypatch.setattr(Processor, "_penalise", without_the_drafts)
+    assert fit_with_processors(abc_grammars, drafter_has_them=True) < SIGNIFICANCE**3
 
 
 # Rule 65280

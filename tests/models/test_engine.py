@@ -12,24 +12,14 @@ from sdcp_models.interface import wire
 from sdcp_models.interface.tensors import BadBatch, Tensors
 from sdcp_models.kv_cache import IDLE_LIMIT_S, KvCache
 from sdcp_models.loading import load
+from sdcp_models.pages import PageAllocator
 from sdcp_models.transfers import download
 from tests import tiny_models
-from tests.models.client import Client, positional, speculate, verify
+from tests.models.client import Client, Recorder, positional, speculate, verify
 
 PROMPT = list(range(30, 50))
 MISS = {"miss": True}
 PAGE_MB = 1 / 128
-
-
-class Recorder:
-    """Notes the span lengths of each pass."""
-
-    def __init__(self, runner):
-        self.runner, self.max_rows, self.passes = runner, runner.max_rows, []
-
-    def forward(self, spans, drawn=None):
-        self.passes.append([len(span.tokens) for span in spans])
-        return self.runner.forward(spans, drawn)
 
 
 @pytest.fixture(scope="module", params=["step by step", "running ahead"])
@@ -154,7 +144,7 @@ def test_the_least_recently_used_session_outside_the_pass_is_evicted(tiny):
 
 
 def test_a_session_in_the_pass_is_never_evicted_however_old():
-    cache, tables = KvCache(pages_total=2), {}
+    cache, tables = KvCache(PageAllocator(2)), {}
     for name in ("old", "new"):
         tables[name] = cache.open(name, None, now_s=0)
         cache.reserve({name: 1})

@@ -9,9 +9,12 @@ import sysconfig
 import numpy as np
 import pytest
 import torch
+import triton
 
+from sdcp_models import sampling
 from sdcp_models.decisions import ROW, Decisions, Method, RowTable, row_for
 from sdcp_models.errors import ModelError
+from sdcp_models.gpu import sampling as sampling_kernels
 from sdcp_models.gpu.check import correctness, report, speed
 from sdcp_models.gpu.check.checkpoints import CHECKPOINTS
 from sdcp_models.gpu.check.report import check_all, print_times
@@ -118,7 +121,10 @@ def test_the_kernels_compile_for_sm_90(pytestconfig):
     )
     assert run.returncode == 0, run.stderr
     kernels = json.loads(run.stdout)
-    assert {k["name"] for k in kernels} == {"_store", "_attend", "_merge", "_normalize", "_gate"}
+    assert {k["name"] for k in kernels} == {
+        *("_store", "_attend", "_merge", "_normalize", "_gate"),
+        *("_distribution", "_pick", "_pick_with_noise"),
+    }
     assert {k["rows"] for k in kernels} == {8}, "a pass of another size waits for the compiler"
     assert all(k["binary_bytes"] for k in kernels)
     assert all(k["tensor_cores"] for k in kernels if k["name"] == "_attend")
@@ -126,8 +132,10 @@ def test_the_kernels_compile_for_sm_90(pytestconfig):
 
 
 @pytest.mark.parametrize("method", Method)
-def test_no_decision_needs_a_value_from_the_device(method):
+def test_no_decision_needs_a_value_from_the_device(method, monkeypatch):
     """Tensors on the meta device have none, so whatever would wait for a GPU raises."""
+    monkeypatch.setattr(triton.KernelInterface, "__getitem__", lambda *_: lambda *_, **__: None)
+    monkeypatch.setattr(sampling, "kernels_for", lambda _: sampling_kernels)
     profiles = SamplingParams(), SamplingParams(top_k=50, top_p=0.9), SamplingParams(temperature=0)
     rows = np.array([row_for(method, p, 300, top) for p in profiles for top in (None, 2)], ROW)
     rows["draft"] = rows["q_length"] = rows["q_of_draft"] = 1
@@ -179,6 +187,25 @@ def test_a_missing_compiler_or_header_is_named(tmp_path, monkeypatch):
     monkeypatch.setenv("CC", "icc")
     with pytest.raises(ModelError, match="CC names 'icc'"):
         check_compiler()
+
+
+def test_info_fails_once_the_device_does(tiny, monkeypatch):
+    client = Client(load(tiny(**SMALL), kv_mb=1, device=INTERPRETER))
+    assert client.info()["vocab"] == tiny_models.VOCAB
+
+    def fault(_):
+        raise RuntimeError("CUDA error: an illegal memory access was encountered")
+
+    monkeypatch.setattr(torch.Tensor, "item", fault)
+    with pytest.raises(ModelError, match="has failed: CUDA error"):
+        client.info()
+
+
+def test_auto_says_when_torch_cannot_use_the_machines_gpu(tiny, monkeypatch, caplog):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    monkeypatch.setattr("sdcp_models.loading.has_nvidia_driver", lambda: True)
+    load(tiny(), kv_mb=1, device="auto")
+    assert "cannot use this GPU" in caplog.text
 
 
 def test_auto_takes_the_cpu_when_the_gpu_will_not_do(tiny, monkeypatch, caplog):

@@ -1,6 +1,7 @@
 """The CPU kernels against NumPy, on shapes that fit no tile."""
 
 import os
+import re
 import subprocess
 import sys
 
@@ -8,6 +9,7 @@ import numba
 import numpy as np
 import pytest
 import torch
+from scipy.linalg import hadamard
 from scipy.special import softmax
 
 from sdcp_models.architecture import AttentionLayer
@@ -15,11 +17,14 @@ from sdcp_models.batch import batch_of
 from sdcp_models.cpu import host
 from sdcp_models.cpu.attention import scratch_floats
 from sdcp_models.cpu.intrinsics import LANES, exp, floats, load, store
-from sdcp_models.cpu.layout import GROUP_ROWS, from_blocked, program, to_blocked
+from sdcp_models.cpu.layout import GROUP_ROWS, Format, from_blocked, program, to_blocked
 from sdcp_models.cpu.matrix import Arena, Matrix
+from sdcp_models.cpu.modules import pack_matrix
 from sdcp_models.cpu.narrow import NarrowMatrix
 from sdcp_models.cpu.pool import Pool
+from sdcp_models.cpu.rounded_matrix import Int8Matrix
 from sdcp_models.cpu.team import Team
+from sdcp_models.interface.precision import Precision
 from sdcp_models.runner import Span
 
 EXACT_TYPES = [torch.bfloat16, torch.float16, torch.float32]
@@ -89,17 +94,76 @@ def test_weights_that_do_not_suit_12_bits_keep_16(rng, where, value):
     assert NarrowMatrix.of(torch.from_numpy(weight).to(torch.bfloat16), Arena()) is None
 
 
-def test_int8_product(team, rng):
-    weight = normal(rng, 75, 130) * np.logspace(-3, 3, 75, dtype=np.float32)[:, None]
-    weight[4] = 0
-    matrix = Matrix(torch.from_numpy(weight), Arena(), quantize=True)
-    rounded = matrix.look_up(range(75))
-    step = np.abs(weight).max(axis=1) / 127
-    assert (np.abs(rounded - weight).max(axis=1) <= 0.501 * step).all()
+def rounded_to_int8(values):
+    """What the kernels' rounding does to activations, in float64."""
+    padded = np.pad(values.astype(float), ((0, 0), (0, -values.shape[1] % 64)))
+    blocks = padded.reshape(len(values), -1, 64) @ hadamard(64)
+    pairs = blocks.reshape(len(values), -1, 32, 2).sum(3)
+    lengths = np.linalg.norm(blocks.reshape(len(values), -1, 4, 4, 2, 2), axis=(3, 5))
+    bounds = np.abs(blocks) / 127, np.abs(pairs) / 127, lengths.reshape(len(values), -1, 8) / 160
+    step = np.concatenate(bounds, 2).max(2, keepdims=True)
+    return ((blocks / step).round() * step @ hadamard(64) / 64).reshape(len(values), -1)
+
+
+@pytest.mark.parametrize(("columns", "depth"), [(1, 1), (75, 128), (259, 531)])
+def test_int8_product(team, rng, columns, depth):
+    sizes = np.logspace(-3, 3, columns, dtype=np.float32)[:, None]
+    weight = normal(rng, columns, depth) * sizes
+    weight[4:5] = 0
+    matrix = Int8Matrix(torch.from_numpy(weight), Arena())
+    held = matrix.look_up(range(columns))
+    assert np.sqrt(np.mean(((held - weight) / sizes) ** 2)) < 0.007
+    x = normal(rng, max(ROW_COUNTS), depth)
+    whole = matrix.multiply(x, team)
+    assert np.sqrt(np.mean(((whole - x @ weight.T) / sizes.T) ** 2)) < 0.01 * depth**0.5
+    if depth % 64 == 0:
+        assert np.median(np.abs(whole - rounded_to_int8(x) @ held.T) / sizes.T) < 1e-5
     for rows in ROW_COUNTS:
-        x = normal(rng, rows, 130)
-        error = matrix.multiply(x, team) - np.einsum("rk,ck->rc", x, rounded.astype(float))
-        assert (np.abs(error) <= 0.01 * step).all()
+        np.testing.assert_array_equal(matrix.multiply(x[:rows], team), whole[:rows])
+
+
+def test_a_huge_int8_activation_leaves_its_neighbours_their_share(team, rng):
+    weight, x = normal(rng, 64, 64), normal(rng, 50, 64)
+    weight[:, 0], x[:, 0] = 0, 300
+    matrix = Int8Matrix(torch.from_numpy(weight), Arena())
+    error = matrix.multiply(x, team) - x @ matrix.look_up(range(64)).T
+    # Without the rotation, most neighbours would round to 0, and this would be about 5.
+    assert error.std() < 2
+
+
+def test_no_int8_sum_overflows(team, rng):
+    """Each row's product with itself is as large as a sum of that many values can be."""
+    rotated = rng.choice([-1.0, 1.0], (256, 1)) * (np.arange(64) < rng.integers(1, 20, (256, 1)))
+    rotated[::2] *= rng.choice([-1, 1], (128, 64))
+    rotated[::3] *= rng.uniform(0.5, 1, (86, 64))
+    rows = (rotated @ hadamard(64)).astype(np.float32)
+    product = Int8Matrix(torch.from_numpy(rows), Arena()).multiply(rows, team)
+    lengths = np.linalg.norm(rows, axis=1)
+    assert (np.abs(product - rows @ rows.T) < 0.03 * np.outer(lengths, lengths)).all()
+
+
+@pytest.mark.parametrize("value", [np.nan, np.inf])
+def test_int8_hides_no_bad_activation(team, rng, value):
+    x = normal(rng, 3, 100)
+    x[1, 70], x[2] = value, 0
+    product = Int8Matrix(torch.from_numpy(normal(rng, 9, 100)), Arena()).multiply(x, team)
+    assert np.isfinite(product).sum(1).tolist() == [9, 0, 9]
+
+
+def test_bf16_product(team, rng):
+    weight, x = torch.from_numpy(normal(rng, 259, 531)), normal(rng, max(ROW_COUNTS), 531)
+    matrix = pack_matrix(weight, Arena(), Precision.BF16)
+    held = weight.bfloat16().float().numpy()
+    np.testing.assert_array_equal(matrix.look_up(range(259)), held)
+    seen = in_bfloat16(x) if host.HAS_BF16 else x
+    whole = matrix.multiply(x, team)
+    np.testing.assert_allclose(whole, seen.astype(float) @ held.T, atol=2e-4)
+    for rows in ROW_COUNTS:
+        np.testing.assert_array_equal(matrix.multiply(x[:rows], team), whole[:rows])
+
+
+def in_bfloat16(values):
+    return torch.from_numpy(values).bfloat16().float().numpy()
 
 
 def test_exp():
@@ -124,11 +188,12 @@ def attend(team, pool, queries, keys, values, start, pages):
     return from_blocked(target).reshape(queries.shape)
 
 
+@pytest.mark.parametrize("format", [Format.FLOAT32, Format.BFLOAT16])
 @pytest.mark.parametrize("window", [0, 1, 8, 21])
 @pytest.mark.parametrize(("heads", "kv_heads", "width"), [(1, 1, 16), (9, 3, 64), (7, 1, 48)])
-def test_attention(team, rng, heads, kv_heads, width, window):
+def test_attention(team, rng, heads, kv_heads, width, window, format):
     length, pages = 53, [3, 0, 4, 1]
-    pool = Pool([AttentionLayer(heads, kv_heads, width, 0.3, window)], 5)
+    pool = Pool([AttentionLayer(heads, kv_heads, width, 0.3, window)], 5, format)
     team.reserve_scratch(scratch_floats(width, 5))
     qkv = [normal(rng, length, count, width) for count in (heads, kv_heads, kv_heads)]
     # Whatever an earlier session left on these pages must not leak.
@@ -139,6 +204,8 @@ def test_attention(team, rng, heads, kv_heads, width, window):
     pieces = [attend(team, pool, *(part[a:b] for part in qkv), a, pages) for a, b in cuts]
     whole = attend(team, pool, *qkv, 0, pages)
 
+    if format == Format.BFLOAT16:
+        qkv[1:] = map(in_bfloat16, qkv[1:])
     keys, values = (part.repeat(heads // kv_heads, axis=1).astype(float) for part in qkv[1:])
     distance = np.arange(length)[:, None] - np.arange(length)
     visible = (distance >= 0) & (distance < (window or length))
@@ -148,18 +215,45 @@ def test_attention(team, rng, heads, kv_heads, width, window):
     np.testing.assert_array_equal(np.concatenate(pieces), whole)
 
 
-AVX2 = ("haswell", "+avx,+avx2,+fma,+f16c")
+AVX2 = {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": "+avx,+avx2,+fma,+f16c"}
+GENERIC = {"NUMBA_CPU_NAME": "generic", "NUMBA_CPU_FEATURES": ""}
+AVX512 = "+avx,+avx2,+fma,+f16c,+avx512f,+avx512bw,+avx512vl,+avx512dq,+evex512"
 
 
-@pytest.mark.parametrize(("cpu", "features"), [("generic", ""), AVX2])
-def test_on_other_cpus(pytestconfig, cpu, features):
-    if features and "+avx2" not in host.FEATURES:
-        pytest.skip("this CPU cannot run AVX2 code")
+def run_python(folder, settings, *args):
     run = subprocess.run(
-        [sys.executable, "-m", "pytest", "-q", __file__, "-k", "not other_cpus"],
-        env=os.environ | {"NUMBA_CPU_NAME": cpu, "NUMBA_CPU_FEATURES": features},
-        cwd=pytestconfig.rootpath,
+        [sys.executable, *args],
+        env=os.environ | settings,
+        cwd=folder,
         capture_output=True,
         text=True,
     )
     assert run.returncode == 0, run.stdout + run.stderr
+    return run.stdout
+
+
+@pytest.mark.parametrize("cpu", [GENERIC, AVX2], ids=["generic", "avx2"])
+def test_on_other_cpus(pytestconfig, cpu):
+    if cpu is AVX2 and "+avx2" not in host.FEATURES:
+        pytest.skip("this CPU cannot run AVX2 code")
+    run_python(pytestconfig.rootpath, cpu, "-m", "pytest", __file__, "-k", "not other_cpus")
+
+
+def test_the_paired_products_of_other_cpus_in_emulation(pytestconfig, tmp_path):
+    chosen = ["-p", "tests.models.emulated_dots", __file__, "-k", "bf16"]
+    run_python(pytestconfig.rootpath, {"NUMBA_CACHE_DIR": str(tmp_path)}, "-m", "pytest", *chosen)
+
+
+@pytest.mark.parametrize(
+    ("cpu", "features", "instructions"),
+    [
+        ("znver4", f"{AVX512},+avx512vnni,+avx512bf16", ["vpdpbusd.*zmm", "vdpbf16ps.*zmm"]),
+        ("skylake-avx512", AVX512, ["vpmaddubsw.*zmm"]),
+        ("alderlake", "+avx,+avx2,+fma,+f16c,+avxvnni", ["vpdpbusd.*ymm"]),
+    ],
+    ids=["zen4", "skylake", "alder-lake"],
+)
+def test_other_cpus_get_their_own_instructions(pytestconfig, cpu, features, instructions):
+    settings = {"NUMBA_CPU_NAME": cpu, "NUMBA_CPU_FEATURES": features}
+    assembly = run_python(pytestconfig.rootpath, settings, "-m", "tests.models.compile_dots")
+    assert [name for name in instructions if not re.search(name, assembly)] == []

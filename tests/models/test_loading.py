@@ -8,7 +8,7 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 from transformers.models.llama.modeling_llama import LlamaMLP
 
-from sdcp_models.cpu import fused
+from sdcp_models.cpu import llama_weights
 from sdcp_models.cpu.general import GeneralRunner
 from sdcp_models.errors import ModelError
 from sdcp_models.loading import load
@@ -70,8 +70,8 @@ def test_state_outside_attention_is_refused(tiny, monkeypatch):
 
 
 def test_a_fused_decoder_that_disagrees_is_not_used(tiny, monkeypatch):
-    stock = fused.rotary_table
-    monkeypatch.setattr(fused, "rotary_table", lambda *args: stock(*args).flip(0))
+    stock = llama_weights.rotary_table
+    monkeypatch.setattr(llama_weights, "rotary_table", lambda *args: stock(*args).flip(0))
     assert type(load(tiny(), kv_mb=1).runner) is GeneralRunner
 
 

@@ -8,6 +8,10 @@ from transformers import AutoTokenizer
 from sdcp_models.cpu.fused import FusedRunner
 from sdcp_models.cpu.general import GeneralRunner
 from sdcp_models.cpu.layout import MAX_PASS_ROWS
+from sdcp_models.cpu.rounded_matrix import Int8Matrix
+from sdcp_models.errors import ModelError
+from sdcp_models.interface.checkpoint import Checkpoint
+from sdcp_models.interface.precision import Precision
 from sdcp_models.loading import load
 from sdcp_models.runner import Span, forward_all
 from tests import tiny_models
@@ -22,13 +26,13 @@ LLAMA_SHAPED = {
     "llama-fp16-biases": ("llama", {"dtype": torch.float16, "mlp_bias": True}),
     "llama-wide-heads": ("llama", {"head_dim": 48, "intermediate_size": 75}),
     "qwen2": ("qwen2", {}),
+    "qwen3": ("qwen3", {"head_dim": 32}),
     "mistral-window": ("mistral", {"sliding_window": 8}),
 }
 OTHERS = {
     "gpt2": ("gpt2", {}),
     "gpt2-tied": ("gpt2", {"tie_word_embeddings": True, "scale_attn_by_inverse_layer_idx": True}),
     "llama-narrow-heads": ("llama", {"head_dim": 10}),
-    "qwen3": ("qwen3", {"head_dim": 16}),
     "gemma-tied": ("gemma", {"head_dim": 16, "tie_word_embeddings": True}),
     "gpt_neox": ("gpt_neox", {}),
     "mixtral": ("mixtral", {"num_local_experts": 3}),
@@ -64,6 +68,40 @@ def test_a_ragged_batch_matches_transformers(tiny, name, fuse):
     )
     for rows, tokens in zip(logits.split([3, 5, 1]), (b, a, c), strict=True):
         assert_close(rows, folder, tokens)
+
+
+@pytest.mark.parametrize("precision", ["bf16", "int8"])
+@pytest.mark.parametrize("name", LLAMA_SHAPED | OTHERS)
+def test_a_lower_precision_stays_near_transformers(tiny, name, precision):
+    architecture, options = (LLAMA_SHAPED | OTHERS)[name]
+    folder, tokens = tiny(architecture, **options), random_tokens(40)
+    model = load(folder, kv_mb=1, precision=precision)
+    assert type(model.runner) is (FusedRunner if name in LLAMA_SHAPED else GeneralRunner)
+    expected = tiny_models.reference_logits(folder, tokens)
+    assert 0 < (logits_of(model, tokens) - expected).abs().median() < 0.03 * expected.std()
+
+
+@pytest.mark.parametrize("precision", Precision)
+def test_logits_are_the_same_in_passes_of_any_size(precision):
+    model, tokens = load(SMOLLM, kv_mb=16, precision=precision), random_tokens(64)
+    whole = logits_of(model, tokens)
+    for rows in (1, 5, 33):
+        parts = [logits_of(model, tokens[start:][:rows], start) for start in range(0, 64, rows)]
+        np.testing.assert_array_equal(torch.cat(parts), whole)
+
+
+def test_a_product_that_is_wrong_on_this_cpu_refuses_the_model(tiny, monkeypatch):
+    right = Int8Matrix.multiply
+    monkeypatch.setattr(Int8Matrix, "multiply", lambda *args: 0.9 * right(*args))
+    with pytest.raises(ModelError, match="int8 kernels multiply wrongly"):
+        load(tiny(), kv_mb=1, precision="int8")
+
+
+def test_each_precision_is_a_model_with_pages_of_its_own(tiny):
+    exact, *_ = models = [load(tiny(), kv_mb=1, precision=precision) for precision in Precision]
+    assert exact.weights_digest == Checkpoint.locate(tiny()).weights_digest()
+    assert len({m.weights_digest for m in models}) == len({m.kv_format for m in models}) == 3
+    assert [model.pages_total // exact.pages_total for model in models] == [1, 2, 2]
 
 
 @pytest.mark.parametrize("fuse", [True, False])

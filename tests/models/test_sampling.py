@@ -79,7 +79,7 @@ def test_extreme_profiles_give_the_most_probable_token(settings, draw):
 def test_ties_go_to_the_smallest_id():
     logits = torch.tensor([[0.2, 0.4, 0.4]]).log()
     assert distributions(logits, [SamplingParams(temperature=0)]).tolist() == [[0, 1, 0]]
-    assert [value.item() for value in most_probable(logits)] == [1, pytest.approx(0.4)]
+    assert [value.item() for value in most_probable(logits, 1)] == [1, pytest.approx(0.4)]
 
 
 def test_a_draw_picks_the_first_token_whose_mass_exceeds_it():

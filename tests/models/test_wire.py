@@ -20,22 +20,27 @@ from sdcp_models.interface.messages import (
     InfoReply,
     InfoRequest,
     Miss,
+    PrepareRequest,
+    ProcessorParams,
     Refusal,
     ReleaseRequest,
     SamplingParams,
     SaveReply,
     SaveRequest,
     SparseRows,
+    Unprepared,
     VerifyReply,
     VerifyRequest,
 )
 from sdcp_models.interface.tensors import BadBatch, Tensors
 from sdcp_models.kv_cache import KvCache
+from sdcp_models.pages import PageAllocator
 
 Q = SparseRows([2, 1], np.array([3, 9, 4], np.int32), np.array([0.25, 0.75, 1], np.float32))
 OLD_ENGINE = InfoReply(bytes(32), bytes(32), 10, 64, 16, 1, "", 64, 0, 0)
 ENGINE = replace(OLD_ENGINE, array_formats=(as_arrays.VERSION,))
 SAMPLED = {"rule": 2, "accept_draws": [0.1, 0.2], "token_draws": [0, 0.5, 1 - 2**-53], "q": Q}
+PROCESSED = {"processors": "name", "prompt_tokens": 0}
 PASS = [
     (ExtendRequest("é", 3, "ab", [1, 2], ""), Done(reused=1)),
     (VerifyRequest("a", 0, "", [1], draft=[3, 4], **SAMPLED), Miss()),
@@ -52,11 +57,14 @@ PASS = [
     ),
     (DraftRequest("e", 0, "", [1], m=1, stop=[2**64 - 1], hint=[5]), DraftReply([1], [0.1])),
     (DraftRequest("f", 0, "", [1], m=1, confidence_floors=[0.3]), Refusal("No.")),
+    (DraftRequest("h", 0, "", [1], m=2, **PROCESSED), DraftReply([1, 2], [1, 1], forced=[0])),
+    (VerifyRequest("i", 0, "", [1], draft=[], rule=0, **PROCESSED), Unprepared()),
 ]
 OTHERS = [
     (InfoRequest(), ENGINE),
     (AdoptRequest("g", 0, "", [1], kv=b"page"), AdoptReply(16, 0)),
     (SaveRequest("0" * 64), SaveReply(b"page")),
+    (PrepareRequest("name", ProcessorParams(0.1, bias=[(3, -0.5)], grammar="é")), Unprepared()),
 ]
 
 
@@ -92,7 +100,7 @@ def test_a_batch_arrives_as_it_was_sent(batch, engine, arrays):
     [
         ("verify.min_p", np.ones(2), "does not know the array verify.min_p"),
         ("kinds", np.array([99], "u1"), "malformed"),
-        ("verify.tokens.lengths", np.array([1, 2], "<i4"), "not as long as"),
+        ("verify.tokens.lengths", np.array([1, 2, 1], "<i4"), "not as long as"),
         ("verify.keep", np.zeros(1, "<u8"), "malformed"),
         ("verify.q", np.array([2, 2], "<u4"), "entries"),
         ("verify.q.ids", np.ones(3), "malformed"),
@@ -113,7 +121,7 @@ def test_a_bad_value_in_the_arrays_fails_its_request_alone():
 def test_an_engine_hashes_each_token_of_a_prefix_once(monkeypatch):
     hashed, pack = [], hashes._packed
     monkeypatch.setattr(hashes, "_packed", lambda tokens: hashed.extend(tokens) or pack(tokens))
-    cache = KvCache(100)
+    cache = KvCache(PageAllocator(100))
     table = cache.open("s", None, now_s=0)
     for keep in range(1, 500):
         table.tokens += [keep, -1, -1]  # a token, and a draft that will be rejected

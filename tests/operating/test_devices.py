@@ -9,7 +9,13 @@ from sdcp.cluster.models import check_gpus_have_room, model_servers
 from sdcp.errors import UserError
 
 CHECKPOINTS = {
-    name: SimpleNamespace(folder=name, weight_bytes=lambda mb=mb: mb << 20)
+    name: SimpleNamespace(
+        name=name,
+        folder=name,
+        weight_bytes=lambda mb=mb: mb << 20,
+        is_gguf=lambda: False,
+        config=dict,
+    )
     for name, mb in (("big", 16000), ("small", 2000))
 }
 
@@ -29,6 +35,13 @@ def test_a_new_server_needs_a_gpu_that_is_not_yet_divided():
     grow(devices=["cuda:0"], target_kv_mb=1000, draft_kv_mb=100)
     with pytest.raises(UserError, match="divided GPU 0"):
         grow(devices=["cuda:0"], target_kv_mb=1000)
+
+
+@pytest.mark.parametrize(("device", "others_mb"), [("cuda:3", 4000 + 2048), ("cuda:4", 0)])
+def test_a_drafter_leaves_room_for_its_gpus_part_of_a_split_target(device, others_mb):
+    flags = "-tp 2 --pipeline_parallel_size=2"
+    servers = servers_of(engine="vllm", engine_args=flags, draft_devices=[device])
+    assert servers[1].parameters(servers, 0)["others_mb"] == others_mb
 
 
 def test_models_on_one_gpu_divide_its_memory():

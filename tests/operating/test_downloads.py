@@ -10,6 +10,7 @@ from huggingface_hub import constants, hf_hub_download
 
 from sdcp.cluster.models import fetch
 from sdcp.errors import UserError
+from sdcp_models.interface.hub import download
 
 NAME = "someone/tiny"
 TEXT = ["config.json", "generation_config.json", "tokenizer.json", "tokenizer_config.json"]
@@ -78,6 +79,32 @@ def test_shards_are_found_through_their_index(hub):
     hub.files |= shards | {"model.safetensors.index.json": index.encode()}
     digests = b"".join(sha256(shard).digest() for shard in shards.values())
     assert fetch(NAME, weights=True).weights_digest() == sha256(digests).hexdigest()
+
+
+def test_an_adapter_is_fetched_without_a_config_of_its_own(hub):
+    hub.files = dict.fromkeys(("adapter_config.json", "adapter_model.safetensors"), b"{}")
+    assert {file.name for file in download(NAME, weights=True).iterdir()} == set(hub.files)
+
+
+def test_an_adapter_beside_full_weights_is_refused_before_their_download(hub):
+    hub.files |= {"adapter_config.json": b"{}"}
+    with pytest.raises(UserError, match="beside full weights"):
+        fetch(NAME, weights=True)
+    assert "model.safetensors" not in hub.downloads
+
+
+def test_a_cached_model_shows_no_download_bar(hub, capfd):
+    fetch(NAME, weights=True)
+    capfd.readouterr()
+    fetch(NAME, weights=True)
+    assert capfd.readouterr() == ("", "")
+
+
+def test_a_gguf_name_fetches_its_parts_and_no_other_quantisation(hub):
+    parts = [f"Q8/tiny-0000{number}-of-00002.gguf" for number in (1, 2)]
+    hub.files = {name: name.encode() for name in [*parts, "tiny-Q4_0.gguf"]}
+    assert download(f"{NAME}/{parts[1]}", weights=True).read_text() == parts[0]
+    assert hub.downloads == parts
 
 
 @pytest.mark.parametrize(

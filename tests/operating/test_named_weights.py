@@ -4,7 +4,7 @@ import shutil
 from hashlib import sha256
 
 from sdcp.cluster import repository
-from sdcp.cluster.config import Api
+from sdcp.cluster.config import Api, Local
 from sdcp.cluster.named_weights import named_digest
 from sdcp_models.interface.checkpoint import Checkpoint
 
@@ -17,7 +17,7 @@ def test_the_digest_comes_from_the_setting_the_manifest_or_the_weights(tmp_path)
     model.mkdir()
     for file in ("config.json", "tokenizer.json", "model.safetensors"):
         (model / file).write_text("{}")
-    repository.build(built, str(model), "lookup", "cpu")
+    repository.build(built, Local(target=str(model), drafts=["lookup"], devices=["cpu"]))
     copy = shutil.copytree(built / repository.TOKENIZER, tmp_path / repository.TOKENIZER)
 
     assert named(model) == named(built / repository.TOKENIZER) == digest

@@ -51,6 +51,13 @@ def test_a_flag_may_give_what_a_table_lacks(file):
     assert str(load_config(file, {}, Role.DRAFTER, "drafter-1").triton.tls.ca) == "draft/ca.pem"
 
 
+def test_an_origin_is_read_as_a_browser_would_send_it(file):
+    typed = ["HTTPS://App.Example/", " https://app.example:443", "http://localhost:443", "*"]
+    file.write_text(EXAMPLE.replace("[api]", f"[api]\ncors_origins = {typed}"))
+    origins = load_config(file, {}, Role.FRONTEND).api.cors_origins
+    assert origins == ["https://app.example", "https://app.example", "http://localhost:443", "*"]
+
+
 def test_a_drafter_by_lookup_inherits_no_triton(file):
     table = 'role = "drafter"\nuri = "https://a"\nlookup_tokenizer = "m"\ntls = {cert="c", key="k"}'
     file.write_text(f"{EXAMPLE}[instances.quoter]\n{table}")
@@ -66,6 +73,7 @@ def test_a_drafter_by_lookup_inherits_no_triton(file):
         ('role = "cache"', "", "instances.cache-1.role: this is needed"),
         ("[api]", "[api]\ncache_scope = 'keys'", "api.cache_scope: .* mean key"),
         ("[api]", "[api]\nsessions = 3", r"api.sessions: .* belongs in \[limits\]"),
+        ("[api]", "[api]\ncors_origins = ['a.example']", "api.cors_origins.0: .* form https://"),
         ("[api]", "[api]\nport = 'eighty'", "api.port: .* integer, not 'eighty'"),
         ("https://10.0.0.2:9001", "https://10.0.0.1:9001", "instances.router-2.uri: router-1 has"),
         ("https://10.0.0.2:9001", "10.0.0.2:9001", "instances.router-2.uri: a base URI"),
@@ -76,6 +84,19 @@ def test_a_fault_anywhere_in_the_file_is_placed(file, old, new, words):
     file.write_text(EXAMPLE.replace(old, new, 1))
     with pytest.raises(UserError, match=f"cluster.toml, {words}"):
         load_config(file, {}, Role.FRONTEND)
+
+
+def test_every_fault_is_reported_at_once(file, monkeypatch):
+    text = EXAMPLE.replace("[api]", "[api]\nport = 'eighty'\nhots = 'a'")
+    file.write_text(text.replace('"drafter"', '"draftr"').replace("{ address", "{ adress", 1))
+    monkeypatch.setenv("SDCP_LIMITS__SESIONS", "3")
+    with pytest.raises(UserError) as refusal:
+        load_config(file, {"routers": ["r"]}, Role.FRONTEND)
+    places = {line.split(": ")[0].split(", ")[-1] for line in str(refusal.value).splitlines()}
+    assert places == {
+        *("api.port", "api.hots", "instances.drafter-1.role", "instances.verifier-1.triton.adress"),
+        *("SDCP_LIMITS__SESIONS", "--router"),
+    }
 
 
 def test_a_fault_in_a_variable_or_a_flag_is_not_blamed_on_the_file(file, monkeypatch, caplog):

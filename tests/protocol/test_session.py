@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from sdcp.protocol import codec, problems
 from sdcp.protocol.audit import find_faults
-from sdcp.protocol.messages import Action, Policy, Sampling
+from sdcp.protocol.messages import Action, Branch, Policy, Sampling
 from sdcp.protocol.records import Fence, Opening, decode_record
 from sdcp.protocol.session import MAX_OUTPUT_TOKENS, Score, Session
 from tests.protocol.samples import (
@@ -54,6 +54,29 @@ def test_max_new_of_zero_opens_finished():
 def test_finish_beats_escalation():
     session = active_session(low_rounds=1, max_new=1)
     assert play(session, [5], accepted=0).verdict.action == Action.FINISH
+
+
+@pytest.mark.parametrize(
+    ("problem", "terms", "branches"),
+    [
+        (problems.Limit, {"m_max": 3}, [(0, 1), (1, 1)]),
+        (problems.BadProposal, {}, [(2, 1)]),
+        (problems.BadProposal, {}, [(0, VOCAB)]),
+        (problems.BadProposal, {"rule": 2}, [(0, 1)]),
+    ],
+)
+def test_branches_are_checked_as_tokens_are(problem, terms, branches):
+    session = active_session(**terms)
+    tree = [Branch(place=place, token=token) for place, token in branches]
+    with pytest.raises(problem):
+        session.admit(proposal(session, [5, 6], branches=tree, q_rows="there"), DRAFTER, VOCAB)
+
+
+def test_a_branch_that_wins_is_logged_as_an_accepted_token():
+    session = active_session()
+    tree = proposal(session, [5, 6, 7], branches=[Branch(place=1, token=8)])
+    record = session.judge(tree, Score(2, 9, branch_token=8), load=0)
+    assert (record.verdict.emitted, record.verdict.accepted, record.m) == ([5, 8, 9], 2, 3)
 
 
 def test_checks_come_in_order():

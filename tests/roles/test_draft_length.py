@@ -4,6 +4,8 @@ import pytest
 
 from sdcp.protocol.messages import Cost
 from sdcp.roles.draft_length import Acceptance, RoundModel, expected_tokens, is_saturated, pass_s
+from sdcp.roles.drafter.branches import choose_branches
+from sdcp_models.interface.messages import DraftReply
 
 
 def cost(sessions):
@@ -24,6 +26,21 @@ def test_m_grows_with_acceptance_and_shrinks_with_the_cost_of_drafting():
     best = [RoundModel(alpha, 0.005, lambda _: 0.05).best_m(16) for alpha in (0.1, 0.7, 0.9, 1)]
     assert best == [1, 4, 10, 16]
     assert RoundModel(0.7, 0.05, lambda _: 0.05).best_m(16) == 1
+
+
+def test_branches_get_dearer_past_the_spare_rows_and_never_pay_in_a_full_pass():
+    floors = round_model(0.8, 1).branch_floors(2, 6, 16)
+    assert floors == sorted(floors)
+    assert floors[0] < 0.05 < 0.25 < floors[-1]
+    assert min(round_model(0.8, 8).branch_floors(1, 6, 16)) > 0.5
+
+
+def test_the_likeliest_runners_up_become_branches_while_they_reach_their_floors():
+    chances = [0.3, 0.1, 0.01, 0.4, 0.05, 0]
+    reply = DraftReply([1, 2], [0.5, 0.5], runners_up=[*range(10, 16)])
+    reply.runner_up_confidences = chances
+    branches = choose_branches(reply, [0.05, 0.1, 0.15, 0.15])
+    assert [(branch.place, branch.token) for branch in branches] == [(0, 10), (1, 13)]
 
 
 def test_m_shrinks_as_sessions_fill_the_pass():

@@ -2,16 +2,27 @@
 
 import math
 from bisect import bisect_right
+from dataclasses import dataclass, replace
 from hashlib import sha256
-from itertools import accumulate
+from itertools import accumulate, chain
+from random import Random
 
 import numpy as np
 
 from sdcp.ports import NoAnswer
 from sdcp.protocol.q_rows import QRows
-from sdcp_models.interface.features import FIRST_RELEASE_FEATURES
+from sdcp_models.interface.features import (
+    DRAFT_TREES,
+    FIRST_RELEASE_FEATURES,
+    GRAMMAR,
+    PROCESSORS,
+    PROMPT_LOGPROBS,
+)
 from sdcp_models.interface.hashes import PrefixHash, extend_page_hashes
 from sdcp_models.interface.messages import (
+    ACCEPT_ALL,
+    NO_TOKEN_LEFT,
+    RUNNERS_UP,
     AdoptReply,
     AdoptRequest,
     Done,
@@ -21,12 +32,15 @@ from sdcp_models.interface.messages import (
     InfoRequest,
     Miss,
     PassRequest,
+    PrepareRequest,
+    Refusal,
     ReleaseAllRequest,
     ReleaseRequest,
     SamplingParams,
     SaveReply,
     SaveRequest,
     SparseRows,
+    Unprepared,
     VerifyReply,
     VerifyRequest,
 )
@@ -39,12 +53,44 @@ IDLE_S = 8
 PAGE_TOKENS = 4
 PLAIN_SAMPLING = SamplingParams()
 FREE_ROWS = 12  # beyond these, a pass grows with its rows
+ADDED_FEATURES = (PROCESSORS, GRAMMAR, PROMPT_LOGPROBS, DRAFT_TREES)
 
 
-def distribution(tokens, sampling=None, error=0.0):
+@dataclass(frozen=True)
+class ToyProcessor:
+    """Its grammar is a pattern that repeats: a digit forces that token, and a dot allows any."""
+
+    prompt_tokens: int
+    frequency_penalty: float
+    bias: dict
+    min_tokens: int
+    stop: list
+    grammar: str | None
+
+    def forced(self, tokens):
+        pattern = self.grammar or "."
+        mark = pattern[(len(tokens) - self.prompt_tokens) % len(pattern)]
+        return None if mark == "." else int(mark)
+
+    def apply(self, tokens, weights):
+        output, forced = tokens[self.prompt_tokens :], self.forced(tokens)
+        for token, weight in enumerate(weights):
+            bias = self.bias.get(token, 0)
+            too_soon = token in self.stop and len(output) < self.min_tokens
+            allowed = forced in (None, token) and bias > -100 and not too_soon
+            yield allowed * weight * math.exp(bias - self.frequency_penalty * output.count(token))
+
+
+class NoTokenLeft(Exception):
+    pass
+
+
+def distribution(tokens, sampling=None, error=0.0, processor=None):
     """It depends on every token, so a wrong KV shows. A drafter is wrong at a share of places."""
     noise = sha256(bytes(tokens)).digest()
     weights = [(1 + byte) ** 4 for byte in (noise[16:] if noise[-1] < 256 * error else noise[:16])]
+    if processor and not any(weights := list(processor.apply(tokens, weights))):
+        raise NoTokenLeft
     if sampling is None or sampling.top_k == 1 or sampling.temperature == 0:
         best = weights.index(max(weights))
         return [float(token == best) for token in range(VOCAB)]
@@ -55,8 +101,8 @@ def distribution(tokens, sampling=None, error=0.0):
     return [weight / total for weight in weights]
 
 
-def greedy(tokens):
-    return distribution(tokens).index(1.0)
+def greedy(tokens, processor=None):
+    return distribution(tokens, processor=processor).index(1.0)
 
 
 def logprob(tokens, token):
@@ -86,7 +132,11 @@ class ToyServer:
         self._believed = {}
         self.pool_tokens = 10_000
         self.misses = self.adopted_tokens = 0
-        self.features = FIRST_RELEASE_FEATURES
+        self.features = (*FIRST_RELEASE_FEATURES, *ADDED_FEATURES)
+        self.device, self.batch_tokens = "cpu", 240
+        self.recompute_s = 0
+        self.compile_s = 0.3
+        self._prepared = {}  # each name's settings, and when they are ready
         self.fails_on = lambda tokens: False  # whether a pass over this text raises
         self.batches = []
         self.busy_until = 0
@@ -95,6 +145,7 @@ class ToyServer:
     def lose_kv(self):
         self._kv.clear()
         self.pages.clear()
+        self._prepared.clear()
 
     def sessions(self):
         return sum(self._loop.time() - used < IDLE_S for _, used in self._kv.values())
@@ -123,6 +174,9 @@ class ToyServer:
                     pages_used=len(self._kv),
                     pages_spare=0,
                     features=self.features,
+                    device=self.device,
+                    batch_tokens=self.batch_tokens,
+                    recompute_s=self.recompute_s,
                 )
             case ReleaseAllRequest(start):
                 self._kv = {name: kv for name, kv in self._kv.items() if not name.startswith(start)}
@@ -132,7 +186,30 @@ class ToyServer:
             case ReleaseRequest(session):
                 self._kv.pop(session, None)
                 return Done()
-        return self._extend(request)
+            case PrepareRequest(name, params):
+                needed = GRAMMAR if params.grammar else PROCESSORS
+                assert needed in self.features, f"a model without {needed} was asked for it"
+                ready_at = self._loop.time() + (self.compile_s if params.grammar else 0)
+                self._prepared.setdefault(name, (params, ready_at))
+                return Done() if self._is_prepared(name) else Unprepared()
+            case VerifyRequest(processors=str(name)) | DraftRequest(processors=str(name)):
+                if not self._is_prepared(name):
+                    return Unprepared()
+        try:
+            return self._extend(request)
+        except NoTokenLeft:
+            self._kv.pop(request.session)
+            return Refusal(f"{NO_TOKEN_LEFT}.")
+
+    def _is_prepared(self, name):
+        return name in self._prepared and self._prepared[name][1] <= self._loop.time()
+
+    def _processor(self, request):
+        if request.processors is None:
+            return None
+        own, _ = self._prepared[request.processors]
+        settings = own.frequency_penalty, dict(own.bias), own.min_tokens, own.stop, own.grammar
+        return ToyProcessor(request.prompt_tokens, *settings)
 
     def _extend(self, request):
         held, _ = self._kv.pop(request.session, ([], 0))
@@ -167,18 +244,30 @@ class ToyServer:
         prefix, draft = list(kv), request.draft
         kv += draft
         reply = VerifyReply(*self._accept(prefix, request))
+        assert DRAFT_TREES in self.features or not request.branches, "branches were not offered"
+        if (won := (reply.accepted, reply.token)) in request.branches:
+            path = [*draft[: reply.accepted], reply.token]
+            keys = request.noise_keys[len(path) :][:1]
+            step = replace(request, draft=[], branches=[], noise_keys=keys)
+            _, token = self._accept(prefix + path, step)
+            reply = VerifyReply(len(path), token, branch=request.branches.index(won))
+            kv[:] = prefix + path
         if request.logprobs is not None:
-            reply.logprob_ids = emitted = [*draft[: reply.accepted], reply.token]
+            reply.logprob_ids = emitted = [*reply.accepted_of(request), reply.token]
             reply.logprob_values = [logprob(prefix + emitted[:i], t) for i, t in enumerate(emitted)]
         return reply
 
     def _accept(self, prefix, request):
         draft, q = request.draft, request.q
+        if request.rule == ACCEPT_ALL:
+            assert PROMPT_LOGPROBS in self.features, "a model was asked for a rule that it lacks"
+            return len(draft), 0
         sampling = request.sampling if request.rule != 1 else None
+        processor = self._processor(request)
         dense = q and QRows(VOCAB, q.lengths, q.ids, q.probs).to_dense()
         rows = q and np.frombuffer(dense, "<f4").reshape(-1, VOCAB).tolist()
         for i, token in enumerate([*draft, None]):
-            p = distribution(prefix + draft[:i], sampling)
+            p = distribution(prefix + draft[:i], sampling, processor=processor)
             if request.rule != 2:
                 own = noisy_pick(p, request.noise_keys[i]) if sampling else p.index(1.0)
                 if token != own:
@@ -191,11 +280,16 @@ class ToyServer:
         raise AssertionError("unreachable")
 
     def _draft(self, kv, request):
-        tokens, rows = [], []
+        tokens, rows, forced, processor = [], [], [], self._processor(request)
         floors = [0, *request.confidence_floors]
         confidence = max(0.5, 1 - self._error)  # a poor model is also too sure of itself
-        while len(tokens) < request.m and confidence ** len(tokens) >= floors[len(tokens)]:
-            rows.append(distribution(kv + tokens, request.sampling, self._error))
+        while len(tokens) < request.m:
+            chosen = len(tokens) - len(forced)
+            if confidence**chosen < floors[chosen]:
+                break
+            if processor and processor.forced(kv + tokens) is not None:
+                forced.append(len(tokens))
+            rows.append(distribution(kv + tokens, request.sampling, self._error, processor))
             if request.noise_keys:
                 tokens.append(noisy_pick(rows[-1], request.noise_keys[len(tokens)]))
             else:
@@ -203,10 +297,17 @@ class ToyServer:
             if tokens[-1] in request.stop:
                 break
         kv += tokens[:-1]
+        if not request.draws and self._error == 1:  # Among so few tokens, guesses would be of use.
+            return DraftReply(tokens, forced=forced)
         if not request.draws:
-            return DraftReply(tokens)
+            # Its runners-up are guesses, so some branches win and most lose.
+            rng = Random(bytes(kv))
+            others = (rng.sample(sorted({*range(VOCAB)} - {t}), RUNNERS_UP) for t in tokens)
+            ids, confidences = list(chain.from_iterable(others)), [confidence] * len(tokens)
+            chances = [(1 - confidence) / RUNNERS_UP] * len(ids)
+            return DraftReply(tokens, confidences, None, 0, forced, ids, chances)
         q = QRows.from_dense(np.array(rows, "<f4").tobytes(), VOCAB)
-        return DraftReply(tokens, q=SparseRows(q.lengths, q.ids, q.probs))
+        return DraftReply(tokens, q=SparseRows(q.lengths, q.ids, q.probs), forced=forced)
 
 
 class SimulatedModel:
@@ -224,9 +325,12 @@ class SimulatedModel:
                 return
             passes = [request for request in requests if isinstance(request, PassRequest)]
             rows = sum(len(r.tokens) + len(getattr(r, "draft", ())) for r in passes)
+            rows += sum(len(getattr(r, "branches", ())) for r in passes)
             # Like Triton, the server runs one batch at a time.
             start = max(self._network.loop.time(), self._server.busy_until)
             self._server.busy_until = start + (rows and self._pass_s * max(1, rows / FREE_ROWS))
+            if any(getattr(request, "draft", ()) for request in passes):
+                self._server.busy_until += self._server.recompute_s
             self._network.loop.call_at(self._server.busy_until, reply, self._server.run(requests))
 
         triton = f"triton of {self._client}"

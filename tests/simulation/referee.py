@@ -11,7 +11,14 @@ from sdcp.protocol.draws import noise_keys
 from sdcp.protocol.identity import parse_session_id
 from sdcp.protocol.messages import CLOSED, Action, Assignment, Output, SessionOpen, Verdict
 from sdcp.protocol.records import Failure, Fence, Opening, Round, decode_record, epoch_of
-from tests.simulation.models import PLAIN_SAMPLING, distribution, greedy, logprob, noisy_pick
+from tests.simulation.models import (
+    PLAIN_SAMPLING,
+    ToyProcessor,
+    distribution,
+    greedy,
+    logprob,
+    noisy_pick,
+)
 
 
 class Violation(AssertionError):
@@ -21,6 +28,23 @@ class Violation(AssertionError):
 def require(condition, message):
     if not condition:
         raise Violation(message)
+
+
+def processor_of(opening):
+    """`opening` is anything with a contract, a prompt and options."""
+    if (own := opening.options.processors) is None:
+        return None
+    numbers = own.frequency_penalty or 0, own.logit_bias or {}, own.min_tokens or 0
+    return ToyProcessor(len(opening.prompt), *numbers, opening.contract.stop, own.grammar)
+
+
+def engine_features_for(options):
+    needs = {
+        "logits-processors": options.processors,
+        "grammar": options.processors and options.processors.grammar,
+        "prompt-logprobs": options.prompt_logprobs,
+    }
+    return {name for name, is_needed in needs.items() if is_needed}
 
 
 @dataclass
@@ -48,11 +72,13 @@ class Referee:
         self.opens = []
         self.assignments = []
 
-    def on_request(self, request):
+    def on_request(self, request, server):
         if request.path == "assignments":
             self.assignments.append(codec.decode(Assignment, request.body))
         elif request.path == "sessions" and b"commit_log" in request.body:
             self.opens.append(codec.decode(SessionOpen, request.body))
+            lacking = engine_features_for(self.opens[-1].options) - set(server.features)
+            require(not lacking, f"a session was sent to a verifier that lacks {sorted(lacking)}")
 
     def on_put(self, key, value):
         kind, name, *number = key.split("/")[3:]
@@ -80,6 +106,13 @@ class Referee:
                 expected = [[logprob(text[:at], token)] for at, token in enumerate(logged, first)]
                 require([p.values for p in output.logprobs or []] == expected, "wrong logprobs")
             require(not output.final or output.finish == log.ending, "an early final output")
+        elif request.path.endswith("/prompt-logprobs"):
+            output = codec.decode(Output, response.body)
+            prompt = self.logs[output.session].opening.prompt
+            places = range(output.start, output.start + len(output.tokens))
+            expected = [([prompt[at]], [logprob(prompt[:at], prompt[at])]) for at in places]
+            given = [(place.ids, place.values) for place in output.logprobs]
+            require(given == expected, "wrong logprobs for the prompt")
 
     def _on_fence(self, session, fence):
         log = self.logs.setdefault(session, Log(epoch=0))
@@ -105,19 +138,23 @@ class Referee:
             log.policies.append(record)
 
     def _on_round(self, log, verdict):
-        contract = log.opening.contract
+        contract, processor = log.opening.contract, processor_of(log.opening)
         require(verdict.round == len(log.verdicts) + 1, "rounds are not consecutive")
         require(verdict.emitted, "a round committed nothing")
         for token in verdict.emitted:
             require(not set(log.tokens[-1:]) & set(contract.stop), "a token follows a stop token")
+            text = log.opening.prompt + log.tokens
             if log.must_be_greedy(verdict.round):
-                expected = greedy(log.opening.prompt + log.tokens)
+                expected = greedy(text, processor)
                 cause = "the policy was not applied" if log.policies else "not the target's token"
                 require(token == expected, cause)
             elif contract.rule == 65280:
                 (key,) = noise_keys(contract.sampling.seed, len(log.tokens) + 1, 1)
-                p = distribution(log.opening.prompt + log.tokens, PLAIN_SAMPLING)
+                p = distribution(text, PLAIN_SAMPLING, processor=processor)
                 require(token == noisy_pick(p, key), "not the token that the seed gives")
+            elif processor:
+                p = distribution(text, PLAIN_SAMPLING, processor=processor)
+                require(p[token] > 0, "a token that the processors forbid")
             log.tokens.append(token)
         log.digest = extend_digest(log.digest, verdict.emitted)
         require((verdict.committed, verdict.digest) == (len(log.tokens), log.digest), "a bad chain")

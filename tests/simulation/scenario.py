@@ -11,10 +11,11 @@ from sdcp.frontend.contracts import default_contract
 from sdcp.frontend.reader import SessionReader
 from sdcp.ports import NoAnswer
 from sdcp.protocol.extensions import SessionRequest
-from sdcp.protocol.messages import Action, ContractSampling, Options, Sampling
+from sdcp.protocol.messages import M_LIMIT, Action, ContractSampling, Options, Processors, Sampling
 from sdcp.protocol.problems import BadContract, Problem
-from tests.simulation.models import TARGET, TOKENIZER, VOCAB, ToyServer
-from tests.simulation.referee import require
+from sdcp.roles.rpc.peers import VerifierClient
+from tests.simulation.models import ADDED_FEATURES, TARGET, TOKENIZER, VOCAB, ToyServer, greedy
+from tests.simulation.referee import engine_features_for, processor_of, require
 from tests.simulation.world import LIMITS, World
 
 log = logging.getLogger("sdcp.simulation")
@@ -49,6 +50,40 @@ async def reading(node, routers, request):
         reader.abandon()
 
 
+def with_options(request, **options):
+    return request.model_copy(update={"options": request.options.model_copy(update=options)})
+
+
+def with_prediction(request, prediction):
+    """As from the front end, such a request permits the longest drafts."""
+    contract = request.contract.model_copy(update={"m_max": M_LIMIT})
+    return with_options(request, prediction=prediction).model_copy(update={"contract": contract})
+
+
+def greedy_answer(request):
+    text = list(request.prompt)
+    for _ in range(request.contract.max_new):
+        text.append(greedy(text, processor_of(request)))
+    return text[len(request.prompt) :]
+
+
+async def read_prompt_logprobs(node, routers, session):
+    """All of them, across failovers, and the last message. The referee checks their values."""
+    logprobs = []
+    while True:
+        try:
+            location = await routers.locate(session)
+            verifier = VerifierClient(node.transport, location.verifier, node.timing.call_timeout_s)
+            start, wait_s = len(logprobs) + 1, node.timing.output_wait_s
+            output = await verifier.prompt_logprobs(session, start, wait_s)
+        except Problem:
+            await asyncio.sleep(0.1)
+            continue
+        logprobs += output.logprobs
+        if output.final:
+            return logprobs, output
+
+
 def is_poisoned(tokens):
     return tokens[: len(POISON)] == POISON
 
@@ -74,6 +109,9 @@ def simulate(seed, verbose=False):
     for machine in world.verifiers + world.drafters:
         machine.server.pool_tokens = rng.choice([150, 10_000, 10_000])
         machine.server.fails_on = is_poisoned
+    for machine in world.verifiers[1:] + world.drafters:
+        lacking = rng.choice([(), (), ADDED_FEATURES, ("grammar",), ("prompt-logprobs",)])
+        machine.server.features = tuple(f for f in machine.server.features if f not in lacking)
     try:
         world.run(_scenario(world, seed % TIDINESS_CHECKED_EVERY == 0), verbose)
     except Exception as error:
@@ -167,23 +205,36 @@ async def _client(world, number):
     if rng.random() < 0.05:
         prompt = POISON + prompt[len(POISON) :]
     request = request.model_copy(update={"options": options, "prompt": prompt})
+    request = _with_extensions(rng, request)
+    scored_first = rng.random() < 0.5
     hang_up_after = rng.randint(1, 20) if rng.random() < 0.15 else None
     await asyncio.sleep(rng.uniform(0.5, FAULTS_END_S - 2))
     if request.contract.rule != 1 and rng.random() < 0.6:
         node.spawn(_change_policy(world, routers, request.session))
 
-    received, accepted = [], False
+    async def check_prompt_logprobs():
+        logprobs, last = await read_prompt_logprobs(node, routers, request.session)
+        whole = len(logprobs) == len(prompt) - 1
+        require(whole or is_poisoned(prompt), f"the prompt's logprobs ended so: {last.reason}")
+
+    received, accepted, scored = [], False, request.options.prompt_logprobs
     try:
         async with reading(node, routers, request) as answer:
             accepted = True
+            if scored and scored_first:
+                await check_prompt_logprobs()
             async for output in answer.outputs():
                 received += output.tokens
                 if hang_up_after and len(received) >= hang_up_after:
                     return
+            if scored and not scored_first:
+                await check_prompt_logprobs()
     except Problem as problem:
+        # Only the first verifier is sure to suit every request, and it may have been down.
         length = len(request.prompt) + request.contract.max_new
-        too_long = isinstance(problem, BadContract) and length > SMALL_CONTEXT
-        require(not accepted and (problem.transient or too_long), f"an answer failed: {problem!r}")
+        demanding = length > SMALL_CONTEXT or engine_features_for(request.options)
+        unsuited = isinstance(problem, BadContract) and demanding
+        require(not accepted and (problem.transient or unsuited), f"an answer failed: {problem!r}")
         return
     committed = world.referee.logs[request.session]
     require(received == committed.tokens, "the client's tokens are not the log's")
@@ -191,6 +242,26 @@ async def _client(world, number):
         require("made it fail" in output.reason, f"a poisoned answer ended so: {output.reason}")
     else:
         require(output.finish == Action.FINISH, f"an answer failed: {output.reason}")
+
+
+def _with_extensions(rng, request):
+    if rng.random() < 0.35:
+        processors = Processors(
+            frequency_penalty=rng.choice([None, 2.0]),
+            logit_bias=rng.choice([None, {0: -100.0, 1: 1.5}]),
+            min_tokens=rng.choice([None, 10]),
+            grammar=rng.choice([None, "..5.", "7788.."]),
+        )
+        request = with_options(request, processors=processors)
+    if rng.random() < 0.25:
+        prediction = greedy_answer(request)
+        for _ in range(rng.randint(0, 3)):
+            at = rng.randrange(len(prediction) + 1)
+            prediction[at : at + rng.randint(0, 4)] = rng.choices(range(VOCAB), k=rng.randint(0, 4))
+        request = with_prediction(request, prediction)
+    if rng.random() < 0.2:
+        request = with_options(request, prompt_logprobs=True)
+    return request
 
 
 async def _change_policy(world, routers, session):

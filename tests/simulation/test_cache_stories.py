@@ -6,7 +6,7 @@ from sdcp.protocol.limits import MAX_LOOKUP_NAMES
 from sdcp.protocol.pages import Seal
 from tests.simulation.models import PAGE_TOKENS
 from tests.simulation.scenario import session_request
-from tests.simulation.test_stories import GOOD, ask, holder, story
+from tests.simulation.stories import GOOD, ask, holder, restart_verifiers, story
 from tests.simulation.world import LIMITS
 
 PROMPT_LENGTH = 101
@@ -162,6 +162,15 @@ async def test_publishing_keeps_to_its_share_while_an_answer_runs(world):
     request = request_for(world, max_new=120)
     await ask(world, request)
     assert CACHED <= len(world.cache.bucket.objects) * PAGE_TOKENS < CACHED + 20
+    await asyncio.sleep(2)
+    assert len(world.cache.bucket.objects) == (PROMPT_LENGTH + 119) // PAGE_TOKENS
+
+
+@story(drafters=[], limits=LIMITS.model_copy(update={"publish_share": 0.001}))
+async def test_a_gpu_keeps_to_that_share_for_a_prompts_pages_too(world):
+    await restart_verifiers(world, device="cuda:0")
+    await ask(world, request_for(world, max_new=120))
+    assert len(world.cache.bucket.objects) * PAGE_TOKENS < CACHED / 2
     await asyncio.sleep(2)
     assert len(world.cache.bucket.objects) == (PROMPT_LENGTH + 119) // PAGE_TOKENS
 

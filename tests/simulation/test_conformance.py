@@ -27,7 +27,7 @@ from sdcp.roles.verifier import target_sequence
 from tests.simulation.loop import Process
 from tests.simulation.models import TARGET, TOKENIZER, VOCAB
 from tests.simulation.scenario import session_request
-from tests.simulation.test_stories import ask, story
+from tests.simulation.stories import ask, story
 from tests.simulation.world import Machine, SimulatedTransport, World
 
 SUITES = {"verifier": verifier.suite, "drafter": drafter.suite, "router": router.suite}

@@ -4,8 +4,11 @@ Work is counted in calls, which do not depend on the machine. `make overhead` ti
 """
 
 import asyncio
+import gc
+import multiprocessing
 import sys
 import tracemalloc
+from concurrent.futures import ProcessPoolExecutor
 from functools import cache
 
 import pytest
@@ -14,7 +17,7 @@ from sdcp.tuning import Limits
 from tests.simulation import models
 from tests.simulation.loop import CURRENT
 from tests.simulation.scenario import session_request
-from tests.simulation.test_stories import ask
+from tests.simulation.stories import ask
 from tests.simulation.world import TIMING, World
 
 PROMPT, BATCH = 40, 4
@@ -23,6 +26,20 @@ PATIENT = TIMING.model_copy(update={"model_timeout_s": 60, "call_timeout_s": 60,
 
 @cache
 def cost(prompt_length, batch):
+    """Calls and peak bytes, measured in a new process because both counters see all of it.
+
+    Earlier tests leave garbage, whose collection makes calls, and megabytes of asyncio's table of
+    tasks, which is allocated anew whenever it fills.
+    """
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+        # What a process allocates only once would pad the smaller cost, and so hide growth.
+        process.submit(measure, prompt_length, batch).result()
+        return process.submit(measure, prompt_length, batch).result()
+
+
+def measure(prompt_length, batch):
+    # A model that slowed with its batch would add the sessions' checks while they wait for it.
+    models.FREE_ROWS = 10**6
     limits = Limits(sessions=128, prefill_chunk=512, back_off=False)
     # The drafter is never wrong, so that every prompt takes the same number of rounds.
     world = World(0, drafters=[{"error": 0, "context": 999}], limits=limits, timing=PATIENT)
@@ -42,6 +59,7 @@ def cost(prompt_length, batch):
         requests = [
             session_request(world.rng, 16, prompt_length=prompt_length) for _ in range(batch)
         ]
+        gc.collect()
         tracemalloc.start()
         sys.setprofile(count)
         try:
@@ -55,16 +73,13 @@ def cost(prompt_length, batch):
 
 
 @pytest.mark.parametrize("larger", [(10 * PROMPT, BATCH), (PROMPT, 10 * BATCH)])
-def test_cost_grows_no_faster_than_the_input(larger, monkeypatch):
-    # A model that slowed with its batch would add the sessions' checks while they wait for it.
-    monkeypatch.setattr(models, "FREE_ROWS", 10**6)
+def test_cost_grows_no_faster_than_the_input(larger):
     calls, memory = (a / b for a, b in zip(cost(*larger), cost(PROMPT, BATCH), strict=True))
     assert 1 < calls <= 10
     assert 1 < memory <= 10
 
 
-def test_a_prompt_token_costs_no_more_in_a_long_prompt(monkeypatch):
+def test_a_prompt_token_costs_no_more_in_a_long_prompt():
     """The fixed costs of a session would hide a quadratic term from the test above."""
-    monkeypatch.setattr(models, "FREE_ROWS", 10**6)
     short, middle, long = (cost(length, BATCH)[0] for length in (PROMPT, 5 * PROMPT, 10 * PROMPT))
     assert (long - middle) / 5 <= 1.5 * (middle - short) / 4

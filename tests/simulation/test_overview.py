@@ -6,7 +6,7 @@ from sdcp.frontend.dashboard.overview import JUDGED_S, Overview
 from sdcp.protocol.activity import MAX_ROUNDS
 from sdcp.roles.verifier.journal import Counts, Journal
 from tests.simulation.scenario import session_request
-from tests.simulation.test_stories import BACKING_OFF, USELESS, ask, holder, rounds_of, story
+from tests.simulation.stories import BACKING_OFF, USELESS, ask, holder, rounds_of, story
 
 
 async def watched(world, *requests, meanwhile=None):

@@ -11,7 +11,7 @@ from sdcp.protocol.problems import BadContract, Unavailable
 from sdcp.roles.rpc.peers import VerifierClient
 from tests.simulation.models import ToyServer
 from tests.simulation.scenario import drop_feature, lose_one_call, session_request
-from tests.simulation.test_stories import GOOD, ask, holder, logs_of, rounds_of, story
+from tests.simulation.stories import GOOD, ask, holder, logs_of, rounds_of, story
 from tests.simulation.world import TIMING
 
 

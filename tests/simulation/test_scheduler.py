@@ -7,11 +7,12 @@ import pytest
 
 from sdcp.protocol.messages import Action
 from sdcp.roles.scheduling.failures import MAX_TRIES
+from sdcp.roles.scheduling.scheduler import ModelRefused
 from sdcp.roles.scheduling.sequence import Step, TokenSequence
 from sdcp.roles.scheduling.transfers import MAX_TRANSFER_BYTES
 from sdcp_models.interface.messages import PassRequest, ReleaseRequest, VerifyRequest
 from tests.simulation.scenario import session_request
-from tests.simulation.test_stories import GOOD, ask, holder, story
+from tests.simulation.stories import GOOD, ask, holder, restart_verifiers, story
 from tests.simulation.world import LIMITS, TIMING
 
 POISON = [15] * 5
@@ -69,6 +70,17 @@ async def test_new_prompts_add_about_one_chunk_to_a_pass_of_a_running_stream(wor
     await ask(world, session_request(world.rng, 200, speculate=False), send_long_prompts)
     sizes = [sum(map(rows, batch)) for batch in passes(world.verifiers[0])]
     assert LIMITS.prefill_chunk < max(sizes) <= 2 * LIMITS.prefill_chunk
+
+
+@pytest.mark.parametrize(("device", "chunk"), [("cpu", 128), ("cuda:0", 300 - 64)])
+def test_a_gpus_prefill_chunks_fill_its_passes(device, chunk):
+    @story(drafters=[], limits=limits(prefill_chunk=None))
+    async def check(world):
+        await restart_verifiers(world, device=device, batch_tokens=300)
+        await ask(world, session_request(world.rng, 1, prompt_length=250))
+        assert max(rows(batch[0]) for batch in passes(world.verifiers[0])) == chunk
+
+    check()
 
 
 @story(drafters=[], limits=limits(batch_tokens=8))
@@ -180,6 +192,16 @@ async def test_a_request_that_always_fails_the_model_ends_alone(world):
     assert f"this request made it fail {MAX_TRIES} times" in final.reason
     assert [(len(tokens), final.epoch) for tokens, final in await answering] == [(120, 1)] * 7
     assert len(failures) <= 2 * (MAX_TRIES + 3)
+
+
+@story(drafters=[], limits=limits(batch_tokens=64))
+async def test_a_session_that_shares_every_failed_batch_is_not_blamed(world):
+    machine = world.verifiers[0]
+    machine.server.fails_on = lambda tokens: tokens == [2]
+    sequences = [sequence_of(str(n), [1 if n else 2]) for n in range(2**MAX_TRIES)]
+    steps = [decode(machine.gateway.scheduler, sequence) for sequence in sequences]
+    replies = await asyncio.gather(*steps, return_exceptions=True)
+    assert [n for n, reply in enumerate(replies) if isinstance(reply, ModelRefused)] == [0]
 
 
 @story(verifiers=2, drafters=[], limits=limits())

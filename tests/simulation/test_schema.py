@@ -12,10 +12,11 @@ import pytest
 
 from sdcp.protocol import codec
 from sdcp.protocol.identity import Role
-from sdcp.protocol.records import Stored
+from sdcp.protocol.messages import Contract, Processors
+from sdcp.protocol.records import Opening, Stored
 from sdcp.roles.rpc.peers import Client, Routers, VerifierClient
-from tests.simulation.scenario import session_request, simulate
-from tests.simulation.test_stories import ask
+from tests.simulation.scenario import read_prompt_logprobs, session_request, simulate, with_options
+from tests.simulation.stories import ask
 from tests.simulation.world import World
 
 SCHEMA = (Path(__file__).parents[2] / "docs/sdcp.cddl").read_text()
@@ -34,8 +35,13 @@ def rule_of(message):
 
 async def look_around(world):
     await asyncio.sleep(1)
-    request = session_request(world.rng, 10)
+    request = session_request(world.rng, 10).model_copy(update={"attachment": b"kept"})
+    penalties = dict.fromkeys(["frequency_penalty", "presence_penalty", "repetition_penalty"], 1.1)
+    processors = Processors(**penalties, min_p=0.5, logit_bias={1: -0.1}, min_tokens=2, grammar=".")
+    request = with_options(request, processors=processors, prediction=[1], prompt_logprobs=True)
     await ask(world, request)
+    await read_prompt_logprobs(*world.front_end(), request.session)
+    await world.front_end()[1].attachment(request.session)
     transport = world.node("https://operator", Role.OPERATOR).transport
     await Routers(transport, [world.routers[0].uri], 1).sessions()
     for machine in world.machines:
@@ -54,7 +60,8 @@ def sent():
         enclosing.append(message)  # `encode` calls itself for a message inside another.
         body = encode(message)
         enclosing.pop()
-        if not enclosing and not isinstance(message, Stored) and rule_of(message) != "contract":
+        # The other kinds are encoded only to be stored or hashed.
+        if not (enclosing or isinstance(message, Stored | Opening | Contract | Processors)):
             bodies[rule_of(message)].setdefault(shape(cbor2.loads(body)), body)
         return body
 

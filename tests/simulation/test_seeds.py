@@ -119,7 +119,7 @@ def pages_taken_on_trust(monkeypatch):
         (replay_draws_again, "differs from the one in the log"),
         (policy_forgotten_in_failover, "the policy was not applied"),
         (pages_taken_on_trust, "not the t|wrong logprobs|policy was not applied"),
-        (unknown_append_taken_for_success, "released before its append"),
+        (unknown_append_taken_for_success, "released before its append|an early final output"),
     ],
 )
 def test_a_planted_bug_is_caught(monkeypatch, plant, complaint):

@@ -12,8 +12,7 @@ from sdcp.protocol.messages import Action
 from sdcp.protocol.problems import NotAssigned
 from sdcp.roles.rpc.peers import Routers, VerifierClient
 from tests.simulation.scenario import drop_feature, session_request
-from tests.simulation.test_routing_stories import restart
-from tests.simulation.test_stories import (
+from tests.simulation.stories import (
     BACKING_OFF,
     GOOD,
     USELESS,
@@ -22,6 +21,7 @@ from tests.simulation.test_stories import (
     rounds_of,
     story,
 )
+from tests.simulation.test_routing_stories import restart
 
 
 async def phases_of(world, request):

@@ -3,66 +3,26 @@
 import asyncio
 from collections import Counter
 from dataclasses import replace
-from functools import wraps
 
 import cbor2
 import pytest
 
 from sdcp.protocol.messages import Action, Options, Sampling
 from sdcp.protocol.problems import BadContract, NotFound, Overloaded, QUnavailable, Unavailable
-from sdcp.protocol.records import Fence, Opening, Round
-from sdcp.roles.commit_log import CommitLogs
+from sdcp.protocol.records import Fence, Opening
 from sdcp.tuning import Limits
 from tests.simulation.models import greedy
-from tests.simulation.scenario import is_idle, reading, session_request
-from tests.simulation.store import SimulatedStore
-from tests.simulation.world import LIMITS, TIMING, World
-
-GOOD, USELESS = {"error": 0.1}, {"error": 1}
-
-
-def story(**cluster):
-    def decorate(tell):
-        async def main(world):
-            await asyncio.sleep(1)
-            async with asyncio.timeout(600):  # or a story that is stuck would run for ever
-                await tell(world)
-
-        @wraps(tell, assigned=["__name__", "__doc__"])
-        def test():
-            world = World(0, **cluster)
-            world.run(main(world))
-
-        del test.__wrapped__  # or pytest would look for a fixture named "world"
-        return test
-
-    return decorate
-
-
-async def ask(world, request, meanwhile=None):
-    """The tokens and the final message. `meanwhile` is awaited after the first tokens."""
-    tokens = []
-    async with reading(*world.front_end(), request) as answer:
-        async for output in answer.outputs():
-            tokens += output.tokens
-            if meanwhile:
-                await meanwhile()
-                meanwhile = None
-    return tokens, output
-
-
-def logs_of(world):
-    return CommitLogs(SimulatedStore(world.database, world.network, "test", 1), "simulated")
-
-
-async def rounds_of(world, request):
-    history = await logs_of(world).read(request.session)
-    return [record for record in history.records if isinstance(record, Round)]
-
-
-async def holder(world, request, role):
-    location = await world.front_end()[1].locate(request.session)
-    return world.by_uri[getattr(location, role)]
+from tests.simulation.scenario import is_idle, session_request
+from tests.simulation.stories import (
+    GOOD,
+    USELESS,
+    ask,
+    holder,
+    logs_of,
+    rounds_of,
+    story,
+)
+from tests.simulation.world import LIMITS, TIMING
 
 
 @story(drafters=[USELESS])
@@ -283,7 +243,9 @@ async def test_a_session_that_cannot_go_on_and_has_no_reader_is_removed(world):
 
 @story()
 async def test_a_session_that_no_verifier_takes_is_removed(world):
-    await world.front_end()[1].create(session_request(world.rng, 200))
+    request = session_request(world.rng, 200).model_copy(update={"attachment": b"a conversation"})
+    await world.front_end()[1].create(request)
+    assert any("/attachments/" in key for key in world.database.entries)
     world.kill(world.verifiers[0])
     await asyncio.sleep(2 * world.timing.abandon_s + world.timing.retention_s + 5)
     assert all("/instances/" in key or "/secrets/" in key for key in world.database.entries)
@@ -411,46 +373,3 @@ async def test_a_full_verifier_still_serves_an_answer_that_has_ended(world):
     await asyncio.sleep(TIMING.linger_s + 2)
     assert (await ask(world, ended))[0] == tokens
     assert world.referee.logs[running.session].ending is None
-
-
-# Backing off. The clock is virtual, so these ratios are exact.
-
-BACKING_OFF = Limits(sessions=64, prefill_chunk=64)
-
-
-async def timed_streams(world, streams, speculate):
-    requests = [session_request(world.rng, 120, speculate=speculate) for _ in range(streams)]
-    started = world.loop.time()
-    answers = await asyncio.gather(*(ask(world, request) for request in requests))
-    return world.loop.time() - started, sum(final.tally.proposed for _, final in answers)
-
-
-async def speed_up(world, streams):
-    plain_s, _ = await timed_streams(world, streams, speculate=False)
-    speculative_s, drafted = await timed_streams(world, streams, speculate=True)
-    return plain_s / speculative_s, drafted
-
-
-@story(drafters=[GOOD], limits=BACKING_OFF)
-async def test_speculation_backs_off_under_load_and_comes_back(world):
-    assert (await speed_up(world, 1))[0] > 3
-    assert (await speed_up(world, 4))[0] > 1.3
-    for streams in (8, 10, 24):
-        ratio, drafted = await speed_up(world, streams)
-        assert ratio > 0.97
-    assert drafted == 0
-    assert (await speed_up(world, 1))[0] > 3
-
-
-@story(drafters=[USELESS], limits=BACKING_OFF)
-async def test_a_useless_drafter_costs_next_to_nothing(world):
-    for _ in range(4):
-        assert (await speed_up(world, 1))[0] > 0.97
-
-
-@story(limits=BACKING_OFF)
-async def test_the_first_token_waits_for_no_drafter(world):
-    request = session_request(world.rng, 20)
-    await ask(world, request)
-    first, second, *_ = await rounds_of(world, request)
-    assert (first.drafter, second.drafter) == (None, world.drafters[0].uri)

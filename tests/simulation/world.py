@@ -158,7 +158,7 @@ class SimulatedTransport:
 
         async def handle(reply):
             try:
-                world.referee.on_request(request)
+                world.referee.on_request(request, machine.server)
                 response = await machine.gateway.handle(self._peer, request)
                 if machine.role == Role.VERIFIER:
                     world.referee.on_verifier_response(request, response)

@@ -63,6 +63,7 @@ verifier:
   maxUnavailable: 1
   resources: {requests: {cpu: 500m, memory: 384Mi}}
   triton:
+    image: ""  # in place of images.triton, as in deploy/helm/vllm.yaml
     # For the default models on a CPU. For a GPU, add limits: {nvidia.com/gpu: 1}.
     resources: {requests: {cpu: "2", memory: 7Gi}}
     sharedMemory: 1Gi

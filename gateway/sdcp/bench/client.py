@@ -11,7 +11,7 @@ import aiohttp
 
 from sdcp.errors import UserError
 
-Message = dict[str, str]
+Message = dict[str, Any]
 
 
 def user_turn(text: str) -> Message:
@@ -34,6 +34,8 @@ class Reply:
     decode_s: float
     accepted: int
     drafted: int
+    prefilled_tokens: int  # those of the prompt that were not cached
+    passes: int  # of the target, or 0 if the server does not say
 
 
 class ChatClient:
@@ -70,7 +72,7 @@ class ChatClient:
         }
         started = time.perf_counter()
         arrivals: list[tuple[float, str]] = []
-        usage = None
+        content, usage = "", None
         async with self._request("POST", "chat/completions", body) as response:
             async for line in response.content:
                 data = line.removeprefix(b"data:").strip()
@@ -81,18 +83,23 @@ class ChatClient:
                     raise UserError(f"{self._url} failed: {_message(chunk)}")
                 usage = chunk.get("usage") or usage
                 for choice in chunk.get("choices") or []:
-                    if text := choice.get("delta", {}).get("content"):
+                    if text := text_of(choice):
                         arrivals.append((time.perf_counter() - started, text))
+                        content += choice["delta"].get("content") or ""
                         on_text(choice)
         if usage is None:
             raise UserError(f"{self._url} sent no usage, so its tokens cannot be counted.")
-        return _reply(arrivals, time.perf_counter() - started, usage)
+        return _reply(content, arrivals, time.perf_counter() - started, usage)
 
     async def takes_salt(self) -> bool:
         """Whether the server is known to keep the prompts of each `cache_salt` apart."""
         with suppress(UserError):
             return (await self._first_model())["owned_by"] in ("sdcp", "vllm")
         return False
+
+    async def drafters(self) -> list[str]:
+        """The digests of the draft models that a request can choose from."""
+        return list(((await self._first_model())["sdcp"] or {}).get("drafters", ()))
 
     async def _model_name(self) -> str:
         self._model = self._model or str((await self._first_model())["id"])
@@ -101,7 +108,7 @@ class ChatClient:
     async def _first_model(self) -> dict[str, Any]:
         async with self._request("GET", "models") as response:
             model = (await response.json())["data"][0]
-            return {"id": model["id"], "owned_by": model.get("owned_by")}
+            return {"id": model["id"], "owned_by": model.get("owned_by"), "sdcp": model.get("sdcp")}
 
     @asynccontextmanager
     async def _request(
@@ -125,20 +132,42 @@ class ChatClient:
             raise UserError(f"{url} does not answer as the OpenAI API does: {error!r}") from error
 
 
+def text_of(choice: dict[str, Any]) -> str:
+    """A chunk's reasoning, then its content, and then its tool calls."""
+    delta = choice.get("delta", {})
+    functions = [call.get("function") or {} for call in delta.get("tool_calls") or ()]
+    parts = [delta.get("reasoning_content"), delta.get("content")]
+    parts += [function.get(name) for function in functions for name in ("name", "arguments")]
+    return "".join(filter(None, parts))
+
+
 def _message(body: Any) -> object:
     error = body.get("error", body)
     return error.get("message", error) if isinstance(error, dict) else error
 
 
-def _reply(arrivals: list[tuple[float, str]], total_s: float, usage: Any) -> Reply:
-    tokens = usage["completion_tokens"]
+def _reply(content: str, arrivals: list[tuple[float, str]], total_s: float, usage: Any) -> Reply:
+    details, own = usage.get("completion_tokens_details") or {}, usage.get("sdcp") or {}
+    tokens = own.get("generated_tokens", usage["completion_tokens"])
+    accepted, rejected = (
+        own.get(f"{which}_draft_tokens", details.get(f"{which}_prediction_tokens") or 0)
+        for which in ("accepted", "rejected")
+    )
     text = "".join(piece for _, piece in arrivals)
     first_s, first_piece = arrivals[0] if arrivals else (total_s, "")
     # A speculating server can send several tokens in its first chunk. They took no decoding
     # time, so they must not count as decoded; their number is estimated from their length.
     in_first = max(1, round(tokens * len(first_piece) / len(text)) if text else tokens)
-    details = usage.get("completion_tokens_details") or {}
-    accepted = details.get("accepted_prediction_tokens") or 0
-    drafted = accepted + (details.get("rejected_prediction_tokens") or 0)
     decoded = max(0, tokens - in_first)
-    return Reply(text, tokens, first_s, decoded, total_s - first_s, accepted, drafted)
+    cached = (usage.get("prompt_tokens_details") or {}).get("cached_tokens") or 0
+    return Reply(
+        text=content,
+        tokens=tokens,
+        first_token_s=first_s,
+        decoded_tokens=decoded,
+        decode_s=total_s - first_s,
+        accepted=accepted,
+        drafted=accepted + rejected,
+        prefilled_tokens=usage.get("prompt_tokens", 0) - cached,
+        passes=own.get("rounds", 0),
+    )

@@ -6,11 +6,12 @@ import time
 from collections.abc import Callable, Sequence
 from contextlib import AsyncExitStack
 from dataclasses import dataclass, field
-from itertools import cycle, islice
+from itertools import count, islice
 from statistics import median
 from typing import Any
 
 from sdcp.bench.client import ChatClient, Endpoint, Reply, user_turn
+from sdcp.bench.prompts import Prompt
 
 _PAUSE_S = 0.3  # for each stream: what a server does after its answers must not slow the next
 
@@ -21,19 +22,26 @@ class System:
     endpoint: Endpoint
     model: str | None = None
     speculate: bool = True
+    text_only: bool = False
+    """It gets the prompts without their other fields, such as a prediction."""
+    drafter: str | None = None
+    """The digest of the only draft model that it may use."""
 
 
 @dataclass(frozen=True, slots=True)
 class Workload:
-    prompts: Sequence[str]
+    prompts: Sequence[Prompt]
     streams: Sequence[int]
     max_tokens: int
     temperature: float
     runs: int
 
-    def groups(self, streams: int) -> list[list[str]]:
-        """Groups that start together. The prompts repeat to fill the last one."""
-        supply = cycle(self.prompts)
+    def groups(self, streams: int) -> list[list[tuple[int, Prompt]]]:
+        """Groups that start together. The prompts repeat to fill the last one.
+
+        Each comes with the number of times that it has come before.
+        """
+        supply = ((repeat, prompt) for repeat in count() for prompt in self.prompts)
         return [list(islice(supply, streams)) for _ in range(0, len(self.prompts), streams)]
 
     @property
@@ -42,6 +50,8 @@ class Workload:
 
     def options(self, system: System) -> dict[str, Any]:
         options = {"max_tokens": self.max_tokens, "temperature": self.temperature}
+        if system.drafter:
+            return options | {"sdcp": {"drafter": system.drafter}}
         return options if system.speculate else options | {"sdcp": {"speculate": False}}
 
 
@@ -52,16 +62,18 @@ class _Run:
     # Prompts repeat from run to run, and from system to system, which a cache would flatter.
     salt: str = field(default_factory=secrets.token_hex)
 
-    def figures(self) -> dict[str, float]:
+    def figures(self) -> dict[str, float | None]:
         def total(name: str) -> float:
             return float(sum(getattr(reply, name) for reply in self.replies))
 
         return {
             "tokens": total("tokens"),
             "first_token_s": median(reply.first_token_s for reply in self.replies),
+            "prefill_tokens_per_s": total("prefilled_tokens") / total("first_token_s"),
             "decode_tokens_per_s": total("decoded_tokens") / (total("decode_s") or 1),
             "tokens_per_s": total("tokens") / self.seconds,
             "acceptance": total("accepted") / (total("drafted") or 1),
+            "tokens_per_pass": total("tokens") / total("passes") if total("passes") else None,
         }
 
 
@@ -70,9 +82,13 @@ async def measure(
 ) -> list[dict[str, Any]]:
     """A row for each number of streams and system. Each figure is the median over the runs."""
 
-    async def ask(client: ChatClient, system: System, run: _Run, prompt: str) -> Reply:
-        options = workload.options(system) | ({"cache_salt": run.salt} if salted[client] else {})
-        reply = await client.ask([user_turn(prompt)], options)
+    async def ask(
+        client: ChatClient, system: System, run: _Run, repeat: int, prompt: Prompt
+    ) -> Reply:
+        salt = f"{run.salt}-{repeat}"
+        options = workload.options(system) | ({"cache_salt": salt} if salted[client] else {})
+        options |= {} if system.text_only else prompt.fields
+        reply = await client.ask(prompt.messages, options)
         on_reply()
         return reply
 
@@ -95,7 +111,7 @@ async def measure(
                         await asyncio.sleep(_PAUSE_S * streams)
                         run, started = own[number], time.perf_counter()
                         run.replies += await asyncio.gather(
-                            *(ask(client, system, run, prompt) for prompt in group)
+                            *(ask(client, system, run, *entry) for entry in group)
                         )
                         run.seconds += time.perf_counter() - started
             rows += [_row(s, streams, own) for s, own in zip(systems, runs, strict=True)]
@@ -104,5 +120,10 @@ async def measure(
 
 def _row(system: System, streams: int, runs: Sequence[_Run]) -> dict[str, Any]:
     figures = [run.figures() for run in runs]
-    medians = {name: round(median(run[name] for run in figures), 3) for name in figures[0]}
+    medians = {name: _median([run[name] for run in figures]) for name in figures[0]}
     return {"system": system.name, "streams": streams, **medians, "runs": figures}
+
+
+def _median(values: Sequence[float | None]) -> float | None:
+    known = [value for value in values if value is not None]
+    return round(median(known), 3) if known else None

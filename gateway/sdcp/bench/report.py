@@ -12,9 +12,11 @@ COLUMNS = {
     "system": "system",
     "streams": "streams",
     "first_token_s": "first token (s)",
+    "prefill_tokens_per_s": "prefill (tokens/s)",
     "decode_tokens_per_s": "decoding (tokens/s a stream)",
     "tokens_per_s": "overall (tokens/s)",
     "acceptance": "acceptance",
+    "tokens_per_pass": "tokens a pass",
 }
 _PLOTTED = ("decode_tokens_per_s", "tokens_per_s", "first_token_s")
 
@@ -31,11 +33,15 @@ def prepare_folder(folder: Path) -> None:
 
 def write_report(folder: Path, results: Sequence[dict[str, Any]]) -> None:
     rows = [list(COLUMNS.values()), ["---"] * len(COLUMNS)]
-    rows += [[str(result[key]).replace("|", r"\|") for key in COLUMNS] for result in results]
+    rows += [[_cell(result[key]) for key in COLUMNS] for result in results]
     table = "".join(f"| {' | '.join(row)} |\n" for row in rows)
     (folder / "bench.md").write_text(table, encoding="utf-8")
     (folder / "bench.json").write_text(json.dumps(results, indent=2), encoding="utf-8")
     _plot(folder / "bench.svg", results)
+
+
+def _cell(value: object) -> str:
+    return "" if value is None else str(value).replace("|", r"\|")
 
 
 def _plot(file: Path, results: Sequence[dict[str, Any]]) -> None:

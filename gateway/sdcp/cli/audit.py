@@ -3,7 +3,8 @@
 import json
 from typing import Any
 
-from sdcp.cli.common import AsJson, ConfigFile, out, print_table, with_console
+from sdcp.cli.common import AsJson, ConfigFile, out, print_table
+from sdcp.cli.running_cluster import with_console
 from sdcp.cli.sessions import IDS_MAY_START_WITH_A_DASH, SessionId, read_history, session_id
 from sdcp.errors import UserError
 from sdcp.protocol.audit import find_faults

@@ -2,24 +2,33 @@
 
 import asyncio
 import json
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 
 import typer
 from rich.progress import Progress
 
-from sdcp.bench.client import Endpoint
+from sdcp.bench.client import ChatClient, Endpoint
 from sdcp.bench.measure import System, Workload, measure
 from sdcp.bench.prompts import BUILT_IN, read_prompts
 from sdcp.bench.report import COLUMNS, prepare_folder, write_report
-from sdcp.cli.common import ApiUrl, AsJson, endpoint, err, print_table
+from sdcp.cli.common import ApiUrl, AsJson, err, print_table
+from sdcp.cli.running_cluster import endpoint
+from sdcp.errors import UserError
+from sdcp.roles.drafter.lookup import LOOKUP_DIGEST
 
 
 def bench(
     url: ApiUrl = None,
-    prompts: Annotated[Path | None, typer.Option(help='JSON lines, each with a "prompt".')] = None,
+    prompts: Annotated[
+        Path | None, typer.Option(help='JSON lines, each with a "prompt" or "messages".')
+    ] = None,
     model: Annotated[str | None, typer.Option(help="Default: the first that it lists.")] = None,
     baseline: Annotated[bool, typer.Option("--baseline", help="Also without speculation.")] = False,
+    drafters: Annotated[
+        bool, typer.Option("--drafters", help="Also with each draft model alone.")
+    ] = False,
     peer: Annotated[
         list[str] | None, typer.Option(help="Another server's URL. May repeat.")
     ] = None,
@@ -34,8 +43,12 @@ def bench(
     """Measure time to first token and tokens a second, for any OpenAI-compatible server."""
     texts = (read_prompts(prompts) if prompts else BUILT_IN)[:limit]
     systems = [System(url or "sdcp", endpoint(url), model)]
+    if baseline and any(prompt.fields for prompt in texts):
+        systems.append(System("prompt alone", systems[0].endpoint, model, text_only=True))
     if baseline:
         systems.append(System("no speculation", systems[0].endpoint, model, speculate=False))
+    if drafters:
+        systems += asyncio.run(_with_each_drafter(systems[0]))
     systems += [System(address, Endpoint(address)) for address in peer or []]
     if report:
         prepare_folder(report)
@@ -50,3 +63,16 @@ def bench(
     if report:
         write_report(report, results)
         err.print(f"The table and the plot are in {report}.")
+
+
+async def _with_each_drafter(system: System) -> list[System]:
+    async with ChatClient(system.endpoint) as client:
+        digests = await client.drafters()
+    if not digests:
+        raise UserError(
+            f"--drafters needs sdcp with a drafter, and {system.endpoint.url} has none."
+        )
+    names = {
+        digest: "lookup" if digest == LOOKUP_DIGEST.hex() else digest[:12] for digest in digests
+    }
+    return [replace(system, name=f"drafter {name}", drafter=own) for own, name in names.items()]

@@ -9,7 +9,8 @@ from typing import Annotated
 import typer
 
 from sdcp.bench.client import ChatClient, Message, Reply, user_turn
-from sdcp.cli.common import ApiUrl, endpoint, err
+from sdcp.cli.common import ApiUrl, err
+from sdcp.cli.running_cluster import endpoint
 from sdcp.cli.terminal import MaxTokens, Seed, ShowRounds, Speculate, Temperature, Terminal
 from sdcp.errors import UserError
 

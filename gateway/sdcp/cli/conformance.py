@@ -22,7 +22,8 @@ import typer
 from sdcp.adapters.embedded import serving
 from sdcp.adapters.http_client import Http2Transport
 from sdcp.adapters.tls import TlsFiles
-from sdcp.cli.common import AsJson, out, print_table, with_console
+from sdcp.cli.common import AsJson, out, print_table
+from sdcp.cli.running_cluster import with_console
 from sdcp.cluster.certs import Authority
 from sdcp.cluster.config import base_uri
 from sdcp.cluster.home import Home

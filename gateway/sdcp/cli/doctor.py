@@ -4,7 +4,8 @@ import asyncio
 from pathlib import Path
 
 from sdcp.adapters import pem
-from sdcp.cli.common import ConfigFile, out, print_report
+from sdcp.cli.common import ConfigFile, out
+from sdcp.cli.running_cluster import print_report
 from sdcp.cluster.checks.certificates import read_chain
 from sdcp.cluster.checks.cluster import check_cluster
 from sdcp.cluster.checks.machine import check_machine

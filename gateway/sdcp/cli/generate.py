@@ -3,7 +3,8 @@
 import asyncio
 
 from sdcp.bench.client import ChatClient, Reply, user_turn
-from sdcp.cli.common import ApiUrl, endpoint
+from sdcp.cli.common import ApiUrl
+from sdcp.cli.running_cluster import endpoint
 from sdcp.cli.terminal import MaxTokens, Seed, ShowRounds, Speculate, Temperature, Terminal
 
 

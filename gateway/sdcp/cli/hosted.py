@@ -4,14 +4,8 @@ import os
 from urllib.parse import urlsplit
 
 from sdcp.adapters.hosted import Application
-from sdcp.cli.wiring import (
-    CONFIG_VARIABLE,
-    ROLE_VARIABLE,
-    build_gateway,
-    start_logging,
-    start_monitor,
-)
-from sdcp.cluster.config import Config, required
+from sdcp.cli.wiring import build_gateway, start_logging, start_monitor
+from sdcp.cluster.config import CONFIG_VARIABLE, ROLE_VARIABLE, Config, required
 from sdcp.ports import Gateway
 from sdcp.protocol.identity import Role
 from sdcp.protocol.limits import MAX_MESSAGE_BYTES, MAX_OBJECT_BYTES

@@ -9,13 +9,14 @@ from typing import Annotated, cast
 
 import typer
 
+from sdcp.cli.repeats import check_repeats
 from sdcp.errors import UserError
 from sdcp.protocol.problems import Problem
 
 # Each is a module, with a function of its name or a Typer called `app`.
 COMMANDS = (
     *("up", "down", "scale", "status", "logs", "doctor", "generate", "chat", "bench"),
-    *("sessions", "audit", "serve", "certs", "repo", "conformance"),
+    *("sessions", "audit", "serve", "certs", "repo", "draft", "conformance"),
 )
 
 
@@ -53,6 +54,7 @@ def main() -> None:
     gc.freeze()
     gc.enable()
     try:
+        check_repeats(typer.main.get_command(app), sys.argv[1:])
         app(prog_name="sdcp")
     except (UserError, Problem) as error:
         sys.exit(f"sdcp: {error}")

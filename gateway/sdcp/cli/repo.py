@@ -1,18 +1,26 @@
 """`sdcp repo`."""
 
 import asyncio
-from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from sdcp.adapters.tls import TlsFiles
-from sdcp.cli.common import out, print_report
+from sdcp.cli.common import Engine, EngineArgs, VllmPython, out, valid_flag
+from sdcp.cli.running_cluster import print_report
 from sdcp.cluster import repository
 from sdcp.cluster.checks.triton import check_repository
-from sdcp.cluster.config import DEFAULT_DRAFT, DEFAULT_TARGET, Triton, device_name, host_and_port
+from sdcp.cluster.config import (
+    AUTO,
+    DEFAULT_TARGET,
+    Local,
+    Triton,
+    device_name,
+    host_and_port,
+)
 from sdcp.errors import UserError
+from sdcp_models.interface.precision import Precision
 
 app = typer.Typer(help="Build and check model repositories for Triton.", no_args_is_help=True)
 
@@ -20,14 +28,32 @@ app = typer.Typer(help="Build and check model repositories for Triton.", no_args
 @app.command()
 def build(
     folder: Annotated[Path, typer.Argument(metavar="DIR", help="Made if it is missing.")],
-    target: Annotated[str, typer.Option(help="A hub name or a folder.")] = DEFAULT_TARGET,
-    draft: Annotated[str, typer.Option(help="The same, or lookup for none.")] = DEFAULT_DRAFT,
+    target: Annotated[str, typer.Option(help="A hub name, folder or GGUF file.")] = DEFAULT_TARGET,
+    draft: Annotated[str, typer.Option(help="The same, auto, or lookup for none.")] = AUTO,
     device: Annotated[str, typer.Option(help="auto, cpu, cuda or cuda:N.")] = "auto",
+    precision: Annotated[
+        Precision, typer.Option(help="The target's arithmetic on a CPU.")
+    ] = Precision.EXACT,
+    engine: Engine = None,
+    engine_args: EngineArgs = None,
+    vllm_python: VllmPython = None,
 ) -> None:
     """Write a model repository, with code and weights, that a stock Triton server loads."""
-    manifest = repository.build(folder, target, draft, _valid("--device", device_name, device))
+    device = valid_flag("--device", device_name, device)
+    local = Local(
+        target=target,
+        drafts=[draft],
+        devices=[device],
+        precision=precision,
+        engine=engine,
+        engine_args=engine_args or "",
+        vllm_python=vllm_python,
+    )
+    manifest = repository.build(folder, local, out.print)
     for name, model in manifest.models.items():
         out.print(f"{folder / name}: {model.source}, with the digest {model.model[:12]}")
+    if "draft" not in manifest.models:
+        out.print("It has no draft model. Drafters need lookup_tokenizer in place of triton.")
     out.print(f"Triton's Python needs the packages in {folder / repository.REQUIREMENTS}")
     out.print(f"Front ends need a copy of {folder / repository.TOKENIZER}, as api.model")
     out.print(f"With a copy, also set api.model_digest to {manifest.models['target'].model}")
@@ -55,14 +81,9 @@ def check(
         raise UserError("TLS needs all of --ca, --cert and --key.")
     servers = {}
     if triton:
-        servers["target"] = Triton(address=_valid("--triton", host_and_port, triton), tls=tls)
+        servers["target"] = Triton(address=valid_flag("--triton", host_and_port, triton), tls=tls)
     if (address := draft_triton or triton) and not no_draft:
-        servers["draft"] = Triton(address=_valid("--draft-triton", host_and_port, address), tls=tls)
+        servers["draft"] = Triton(
+            address=valid_flag("--draft-triton", host_and_port, address), tls=tls
+        )
     print_report(asyncio.run(check_repository(folder, servers)))
-
-
-def _valid(flag: str, check: Callable[[str], str], text: str) -> str:
-    try:
-        return check(text)
-    except ValueError as error:
-        raise UserError(f"{flag}: {error}, not {text!r}.") from error

@@ -1,11 +1,13 @@
 """`sdcp sessions`."""
 
 import json
+import re
 from typing import Annotated, Any
 
 import typer
 
-from sdcp.cli.common import AsJson, ConfigFile, out, print_table, with_console
+from sdcp.cli.common import AsJson, ConfigFile, out, print_table
+from sdcp.cli.running_cluster import with_console
 from sdcp.cluster.console import Console
 from sdcp.errors import UserError
 from sdcp.protocol.extensions import Location
@@ -25,7 +27,7 @@ _COLUMNS = ["session", "state", "epoch", "verifier", "drafter"]
 
 def session_id(text: str) -> bytes:
     try:
-        return parse_session_id(text.strip().removeprefix("chatcmpl-").removeprefix("cmpl-"))
+        return parse_session_id(re.sub("^(chatcmpl-|cmpl-|resp_)(?=.{22}$)", "", text.strip()))
     except ValueError:
         raise UserError(f"{text!r} is not a session id. `sdcp sessions` lists them.") from None
 

@@ -5,7 +5,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from sdcp.cli.common import AsJson, ConfigFile, err, out, print_table, with_console
+from sdcp.cli.common import AsJson, ConfigFile, err, out, print_table
+from sdcp.cli.running_cluster import with_console
 from sdcp.cluster.fleet import Instance, described_in
 from sdcp.cluster.home import NO_SUPERVISOR, Home, Member
 from sdcp.errors import UserError

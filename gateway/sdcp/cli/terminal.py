@@ -7,7 +7,7 @@ from typing import Annotated, Any
 import typer
 from rich.text import Text
 
-from sdcp.bench.client import ChatClient, Message, Reply
+from sdcp.bench.client import ChatClient, Message, Reply, text_of
 from sdcp.cli.common import err, out
 
 MaxTokens = Annotated[int, typer.Option(min=1)]
@@ -66,7 +66,7 @@ class Terminal:
 
 
 def _show_choice(choice: dict[str, Any]) -> None:
-    for span in choice.get("origins") or [{"text": choice["delta"]["content"], "origin": ""}]:
+    for span in choice.get("origins") or [{"text": text_of(choice), "origin": ""}]:
         text = _CONTROL_CHARACTERS.sub("", span["text"])
         if out.is_terminal and (style := _STYLES.get(span["origin"])):
             text = out.get_style(style).render(text)

@@ -15,28 +15,40 @@ from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
 from sdcp.cli.common import (
     AllowUnauthenticated,
     ApiKeys,
+    ChatTemplate,
     ConfigFile,
+    Engine,
+    EngineArgs,
+    GenerationConfig,
+    MaxModelLen,
+    ServedModelName,
     TlsCert,
     TlsKey,
+    VllmPython,
     api_guards,
+    api_model,
     err,
     out,
 )
 from sdcp.cluster import preflight
 from sdcp.cluster.config import Config, load_config
 from sdcp.cluster.home import Home
+from sdcp.cluster.models import model_servers
 from sdcp.cluster.plan import Plan, child_environment
+from sdcp.cluster.precision_advice import advice, cpu_flags
 from sdcp.cluster.settings_file import SettingsFile
 from sdcp.cluster.supervisor import remove_orphans, supervise
 from sdcp.errors import UserError
+from sdcp_models.interface.precision import Precision
 
 
 def up(
     target: Annotated[
-        str | None, typer.Option(help="The target model: hub name or folder.")
+        str | None, typer.Option(help="A hub name, folder, LoRA adapter or GGUF file.")
     ] = None,
     draft: Annotated[
-        list[str] | None, typer.Option(help="A draft model, or lookup. May repeat.")
+        list[str] | None,
+        typer.Option(help="A draft model, lookup, or the default: auto. May repeat."),
     ] = None,
     device: Annotated[
         list[str] | None,
@@ -45,6 +57,12 @@ def up(
     draft_device: Annotated[
         list[str] | None, typer.Option(help="The same for drafters. Default: --device.")
     ] = None,
+    precision: Annotated[
+        Precision | None, typer.Option(help="The target's arithmetic on a CPU. Default: exact.")
+    ] = None,
+    engine: Engine = None,
+    engine_args: EngineArgs = None,
+    vllm_python: VllmPython = None,
     verifiers: Annotated[int | None, typer.Option(help="Default: 1.")] = None,
     drafters: Annotated[int | None, typer.Option(help="Default: one for each --draft.")] = None,
     routers: Annotated[int | None, typer.Option(help="Default: 1.")] = None,
@@ -52,6 +70,10 @@ def up(
     etcd_nodes: Annotated[int | None, typer.Option(help="Default: 1.")] = None,
     host: Annotated[str | None, typer.Option(help="The API's address. Default: loopback.")] = None,
     port: Annotated[int | None, typer.Option(help="The API's port. Default: 8080.")] = None,
+    served_model_name: ServedModelName = None,
+    max_model_len: MaxModelLen = None,
+    chat_template: ChatTemplate = None,
+    generation_config: GenerationConfig = None,
     api_keys: ApiKeys = None,
     tls_cert: TlsCert = None,
     tls_key: TlsKey = None,
@@ -60,22 +82,39 @@ def up(
     detach: Annotated[bool, typer.Option("--detach", help="Return once it answers.")] = False,
 ) -> None:
     """Start a cluster on this machine and supervise it."""
-    if config and SettingsFile(config).roles:
+    if config and SettingsFile(config).has_instances:
         raise UserError(f"{config} has [instances] tables. Start each of those with `sdcp serve`.")
-    local = {"target": target, "drafts": draft or None, "verifiers": verifiers, "routers": routers}
-    local |= {"drafters": drafters, "caches": caches, "etcd_nodes": etcd_nodes}
+    local = {
+        "target": target,
+        "drafts": draft or None,
+        "verifiers": verifiers,
+        "routers": routers,
+        "drafters": drafters,
+        "caches": caches,
+        "etcd_nodes": etcd_nodes,
+        "precision": precision,
+        "engine": engine,
+        "engine_args": engine_args,
+        "vllm_python": vllm_python,
+    }
     local |= {"devices": device or None, "draft_devices": draft_device or None}
-    guards = api_guards(api_keys, tls_cert, tls_key, allow_unauthenticated)
-    settings = load_config(config, {"local": local, "api": {"host": host, "port": port} | guards})
+    api_flags = api_guards(api_keys, tls_cert, tls_key, allow_unauthenticated)
+    api_flags |= api_model(served_model_name, max_model_len, chat_template, generation_config)
+    api_flags |= {"host": host, "port": port}
+    settings = load_config(config, {"local": local, "api": api_flags})
     if 0 < len(settings.local.drafter_models()) < len(settings.local.drafts):
         raise UserError("--drafters is less than the number of draft models. Leave it out.")
     home = Home.from_environment()
     with home.exclusive():
         remove_orphans(home)
-        checkpoints = preflight.prepare(settings)
+        settings, models = preflight.prepare(settings)
+        checkpoints = models.checkpoints
+        on_precision = advice(model_servers(settings.local, checkpoints)[0], cpu_flags())
+        for note in filter(None, [*models.notes, on_precision]):
+            err.print(note)
         if not detach:
             logging.basicConfig(format="%(asctime)s %(message)s")
-            with _progress(settings, "Ctrl-C stops it.") as show:
+            with _progress(home, settings, "Ctrl-C stops it.") as show:
                 asyncio.run(supervise(home, Plan(home, settings, checkpoints), show))
             return
     # The supervisor is given the models' folders, so that it does not ask the hub again.
@@ -99,7 +138,7 @@ def _detach(home: Home, settings: Config) -> None:
             start_new_session=True,
         )
     try:
-        with _progress(settings, "`sdcp down` stops it.") as show:
+        with _progress(home, settings, "`sdcp down` stops it.") as show:
             while supervisor.poll() is None:
                 if (state := home.read_state()) and state.supervisor.pid == supervisor.pid:
                     show(state.waiting_for)
@@ -115,7 +154,9 @@ def _detach(home: Home, settings: Config) -> None:
 
 
 @contextmanager
-def _progress(settings: Config, how_to_stop: str) -> Iterator[Callable[[Sequence[str]], None]]:
+def _progress(
+    home: Home, settings: Config, how_to_stop: str
+) -> Iterator[Callable[[Sequence[str]], None]]:
     columns = SpinnerColumn(), TimeElapsedColumn(), TextColumn("{task.description}")
     err.print("Starting the cluster and loading the models.")
     with Progress(*columns, console=err, transient=True, disable=not err.is_terminal) as progress:
@@ -125,6 +166,8 @@ def _progress(settings: Config, how_to_stop: str) -> Iterator[Callable[[Sequence
             progress.update(task, description=f"waiting for {', '.join(waiting_for)}")
             if not waiting_for:
                 progress.stop()
+                for note in state.notes if (state := home.read_state()) else ():
+                    err.print(note)
                 out.print(f"The API is at {settings.api.url}/v1. {how_to_stop}")
 
         yield show

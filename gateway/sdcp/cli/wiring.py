@@ -9,7 +9,6 @@ from pythonjsonlogger.json import JsonFormatter
 from sdcp.adapters.etcd import EtcdStore
 from sdcp.adapters.http_client import Http2Transport
 from sdcp.adapters.monitor import Monitor
-from sdcp.cluster.checks.certificates import check_holder, client_context, read_chain
 from sdcp.cluster.config import Config, required
 from sdcp.cluster.home import Home
 from sdcp.ports import Gateway, Model, Monitored, ObjectStore
@@ -21,10 +20,6 @@ from sdcp.roles.drafter.service import Drafter
 from sdcp.roles.node import Node
 from sdcp.roles.router.service import Router
 from sdcp.roles.verifier.service import Verifier
-
-# How `sdcp serve` passes its settings to the Python inside Envoy.
-ROLE_VARIABLE = "_SDCP_ROLE"
-CONFIG_VARIABLE = "_SDCP_CONFIG"
 
 
 def start_logging() -> None:
@@ -45,16 +40,6 @@ async def start_monitor(role: Role, config: Config, gateway: Monitored) -> None:
         certificates |= {use: files.cert, f"{use}_ca": files.ca}
     address = urlsplit(f"//{config.metrics}")
     await Monitor(role, gateway, certificates).listen(address.hostname or "", address.port or 0)
-
-
-def check_settings(role: Role, config: Config) -> None:
-    config.check_needs(role)
-    for files in config.mutual_tls().values():
-        client_context(files)
-    if role == Role.CACHE and config.store.ca:
-        read_chain(config.store.ca)
-    file = required(config.tls, "tls").cert
-    check_holder(read_chain(file)[0], str(file), role, config.uri)
 
 
 def build_node(config: Config) -> Node:
@@ -78,7 +63,7 @@ def build_gateway(role: Role, config: Config) -> Gateway:
             return Verifier(node, _model(config, "target"), _logs(config))
         case Role.DRAFTER:
             model = _model(config, "draft") if config.triton else _lookup(config)
-            return Drafter(node, model, config.verifiers)
+            return Drafter(node, model, config.verifiers, config.api.cache_scope == "cluster")
         case _:
             return Cache(node, _bucket(config))
 
@@ -110,4 +95,4 @@ def _lookup(config: Config) -> Model:
     from sdcp.cluster.models import fetch
 
     checkpoint = fetch(required(config.lookup_tokenizer, "lookup_tokenizer"), weights=False)
-    return LookupModel(bytes.fromhex(checkpoint.tokenizer_digest()), checkpoint.tokenizer_size())
+    return LookupModel(bytes.fromhex(checkpoint.tokenizer_digest()), checkpoint.vocab())

@@ -5,7 +5,7 @@ import os
 import re
 from collections.abc import Mapping
 from difflib import get_close_matches
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import Annotated, Any, Literal, TypeVar
 from urllib.parse import urlsplit
@@ -20,10 +20,14 @@ from sdcp.cluster.settings_file import SettingsFile
 from sdcp.errors import UserError
 from sdcp.protocol.identity import Role
 from sdcp.tuning import Limits, Section, Timing
+from sdcp_models.interface.engines import EngineName
+from sdcp_models.interface.precision import Precision
 
 DEFAULT_TARGET = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 DEFAULT_DRAFT = "HuggingFaceTB/SmolLM2-135M-Instruct"
-LOOKUP = "lookup"  # in place of a draft model
+# These two may stand in place of a draft model.
+LOOKUP = "lookup"
+AUTO = "auto"
 
 _NEEDS = {
     Role.ROUTER: ("uri", "etcd"),
@@ -38,6 +42,7 @@ _FLAGS = {
     "routers": "router",
     "caches": "cache",
     "triton.address": "triton",
+    "api.name": "served-model-name",
     "api.keys_file": "api-keys",
     "api.tls.cert": "tls-cert",
     "api.tls.key": "tls-key",
@@ -47,6 +52,10 @@ _FLAGS = {
 }
 
 T = TypeVar("T")
+# How `sdcp serve` passes its settings to the Python inside Envoy.
+ROLE_VARIABLE = "_SDCP_ROLE"
+CONFIG_VARIABLE = "_SDCP_CONFIG"
+
 log = logging.getLogger(__name__)
 
 
@@ -106,6 +115,14 @@ class ApiTls(Section):
     key: AbsolutePath
 
 
+def web_origin(text: str) -> str:
+    """As a browser sends it: in lower case, with no slash at the end and no default port."""
+    origin = text.strip().lower().removesuffix("/")
+    if not re.fullmatch(r"\*|[a-z][a-z0-9+.-]*://[^/?#@*\s]+", origin):
+        raise ValueError('an origin is "*", or has the form https://app.example.com')
+    return re.sub(r"^(http://.*):80$|^(https://.*):443$", r"\1\2", origin)
+
+
 class Api(Section):
     host: str = "127.0.0.1"
     port: Annotated[int, Field(ge=1, le=65535)] = 8080
@@ -116,6 +133,12 @@ class Api(Section):
     tls: ApiTls | None = None
     allow_unauthenticated: bool = False
     cache_scope: Literal["key", "cluster"] = "key"
+    cors_origins: list[Annotated[str, AfterValidator(web_origin)]] = Field(default=[])
+    prediction_tokens: Literal["drafts", "openai"] = "drafts"
+    separate_reasoning: bool = True
+    max_model_len: Annotated[int, Field(ge=2)] | None = None
+    chat_template: AbsolutePath | None = None
+    generation_config: Literal["auto", "off"] = "auto"
 
     @property
     def url(self) -> str:
@@ -136,7 +159,7 @@ class Local(Section):
     """What `sdcp up` starts."""
 
     target: str = DEFAULT_TARGET
-    drafts: list[str] = Field(default=[DEFAULT_DRAFT])
+    drafts: list[str] = Field(default=[AUTO])
     verifiers: PositiveInt = 1
     drafters: NonNegativeInt | None = None  # one for each draft model
     routers: PositiveInt = 1
@@ -147,6 +170,10 @@ class Local(Section):
     draft_kv_mb: PositiveInt | None = None
     devices: Annotated[list[Device], Field(min_length=1)] = Field(default=["auto"])
     draft_devices: list[Device] = Field(default=[])
+    precision: Precision = Precision.EXACT
+    engine: EngineName | None = None  # llamacpp for a GGUF target, and otherwise native
+    engine_args: str = ""
+    vllm_python: AbsolutePath | None = None
 
     def drafter_models(self) -> list[str]:
         count = len(self.drafts) if self.drafters is None else self.drafters
@@ -204,16 +231,16 @@ def load_config(
 
     `role` and `instance` pick a table, if the file describes a cluster.
     """
-    layers = []
+    layers, overrides = [], [_variables(), Layer(_given(flags or {}), _flag)]
     if file:
         settings = SettingsFile(file)
         layers = [settings.shared]
-        if settings.roles or instance:
-            _check_parts(settings)
+        if settings.has_instances or instance:
+            _check_parts(settings, *overrides)
             layers = settings.layers(settings.pick(role, instance))
     elif instance:
         raise UserError("--instance names a table of the file in --config. Pass that too.")
-    return build(Config, [*layers, _variables(), Layer(_given(flags or {}), _flag)])
+    return build(Config, [*layers, *overrides])
 
 
 def instance_configs(file: SettingsFile) -> dict[str, Config]:
@@ -228,9 +255,9 @@ def required(value: T | None, setting: str) -> T:
     return value
 
 
-def _check_parts(file: SettingsFile) -> None:
-    for layer in (file.shared, *map(file.own, file.roles)):
-        check_part(Config, layer)
+def _check_parts(file: SettingsFile, *overrides: Layer) -> None:
+    layers = file.shared, *map(file.own, file.roles), *overrides
+    UserError.raise_together(file.check, *(partial(check_part, Config, one) for one in layers))
 
 
 def _variables() -> Layer:

@@ -12,9 +12,9 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from sdcp.adapters.etcd import EtcdStore
 from sdcp.adapters.http_client import Http2Transport
+from sdcp.cluster.api_trust import own_trust
 from sdcp.cluster.checks.certificates import client_context
 from sdcp.cluster.config import Config, required
-from sdcp.cluster.exposure import own_trust
 from sdcp.cluster.fleet import Instance
 from sdcp.cluster.home import Member, triton_name
 from sdcp.protocol.extensions import Usage

@@ -1,17 +1,11 @@
 """How the API is guarded: its keys, its certificate, and where it may listen."""
 
-import asyncio
 import re
 import socket
 import ssl
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from ipaddress import ip_address
-from pathlib import Path
-
-import aiohttp
-from cryptography import x509
-from cryptography.hazmat.primitives import hashes
 
 from sdcp.adapters import pem
 from sdcp.adapters.rotation import Contents, Followed
@@ -100,33 +94,3 @@ def _context(chain: bytes, key: bytes) -> ssl.SSLContext:
         # With a password, it never prompts for one.
         context.load_cert_chain(f"/dev/fd/{chain_file}", f"/dev/fd/{key_file}", password="")
     return context
-
-
-def own_trust(api: Api) -> aiohttp.Fingerprint | bool:
-    """How our own commands know the API: by its very certificate, whatever names are in it."""
-    if api.tls is None:
-        return True
-    try:
-        return _Pin(api.tls.cert)
-    except (OSError, ValueError) as error:
-        raise UserError(f"Cannot read the certificate {api.tls.cert}: {error}") from error
-
-
-class _Pin(aiohttp.Fingerprint):
-    """Looks at the file again before it refuses, for a long chat can outlast a certificate."""
-
-    def __init__(self, file: Path) -> None:
-        self._file = file
-        self._read()
-
-    def _read(self) -> None:
-        certificate = x509.load_pem_x509_certificate(pem.read(self._file))
-        super().__init__(certificate.fingerprint(hashes.SHA256()))
-
-    def check(self, transport: asyncio.Transport) -> None:
-        try:
-            super().check(transport)
-        except aiohttp.ServerFingerprintMismatch:
-            with suppress(OSError, ValueError):
-                self._read()
-            super().check(transport)

@@ -81,6 +81,7 @@ class RunState(BaseModel):
     supervisor: ProcessId
     members: list[Member]
     waiting_for: list[str]  # empty once the cluster has answered
+    notes: list[str] = []  # what `sdcp up` prints then
 
 
 @dataclass(frozen=True, slots=True)
@@ -108,6 +109,10 @@ class Home:
     @property
     def cache(self) -> Path:
         return self.root / "cache"
+
+    @property
+    def start_cache(self) -> Path:
+        return self.root / "start-cache"
 
     def log(self, name: str) -> Path:
         return self.logs / f"{name}.log"

@@ -77,7 +77,12 @@ def _explain(
     model: type[BaseModel], layers: Sequence[Layer], faults: Sequence[ErrorDetails]
 ) -> UserError:
     # A misspelt key is also a missing one, and the spelling is the cause.
-    fault = min(faults, key=lambda fault: fault["type"] != "extra_forbidden")
+    misspelt = {fault["loc"][:-1] for fault in faults if fault["type"] == "extra_forbidden"}
+    causes = [f for f in faults if f["type"] != "missing" or f["loc"][:-1] not in misspelt]
+    return UserError("\n".join(_sentence(model, layers, fault) for fault in causes))
+
+
+def _sentence(model: type[BaseModel], layers: Sequence[Layer], fault: ErrorDetails) -> str:
     place = fault["loc"]
     source = max(reversed(layers), key=lambda layer: layer.depth(place))
     match fault["type"]:
@@ -91,7 +96,7 @@ def _explain(
             reason = f"{fault['input']!r} is not a choice. {suggest(fault['input'], choices)}"
         case _:
             reason = f"{fault['msg'].removeprefix('Value error, ')}, not {fault['input']!r}."
-    return UserError(f"{source.spell(place)}: {reason} See docs/configuration.md.")
+    return f"{source.spell(place)}: {reason} See docs/configuration.md."
 
 
 def _nearest_setting(model: type[BaseModel], place: Place) -> str:

@@ -24,6 +24,7 @@ from sdcp.cluster.watchdog import Watchdog
 from sdcp.errors import UserError
 from sdcp.protocol.identity import Role
 from sdcp_models.interface.checkpoint import Checkpoint
+from sdcp_models.interface.engines import DEFAULT_VLLM_PYTHON, EngineName
 
 HOST = "127.0.0.1"
 # Below the ephemeral range, so that no outgoing connection takes the port of a restarting child.
@@ -70,7 +71,7 @@ class Plan:
         triton_server.write_backends(home.run / "backends")
         self._local = local = config.local
         self._checkpoints = checkpoints
-        self._first_servers = model_servers(local, checkpoints)
+        self.first_servers = model_servers(local, checkpoints)
         self._etcd = etcd = self._add_etcd(local.etcd_nodes)
         routers = [self._new_uri() for _ in range(local.routers)]
         caches = [self._new_uri() for _ in range(local.caches)]
@@ -105,7 +106,7 @@ class Plan:
             raise UserError("This cluster has no draft model. Start it again with --draft.")
         servers = model_servers(local, self._checkpoints)
         new = [s for s in servers if s.kind == _MODEL_OF[role] and s.number > present]
-        check_gpus_have_room(self._first_servers, new)
+        check_gpus_have_room(self.first_servers, new)
         check_memory(new, gateways=count - present)
         self._local, self.launches = local, []
         for number in range(present + 1, count + 1):
@@ -124,6 +125,9 @@ class Plan:
         metrics = self._new_address()
         if own := [s for s in servers if (s.kind, s.number) == (_MODEL_OF[role], number)]:
             parameters = own[0].parameters(servers, self._local.threads)
+            parameters["start_cache"] = self._home.start_cache
+            if own[0].engine == EngineName.VLLM:
+                parameters["vllm_python"] = self._local.vllm_python or DEFAULT_VLLM_PYTHON
             settings["triton"] = self._add_triton(server_name, own[0], parameters, metrics)
         else:
             settings["lookup_tokenizer"] = str(self._checkpoints[self._local.target].folder)

@@ -7,16 +7,19 @@ import socket
 import sys
 from collections.abc import Mapping
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 import psutil
 from find_libpython import find_libpython
 
+from sdcp.cluster.chat_template import read_chat_template
 from sdcp.cluster.config import Config, Local
 from sdcp.cluster.exposure import check_exposure
-from sdcp.cluster.models import ModelServer, check_tokenizers, fetch, model_servers
+from sdcp.cluster.models import Models, ModelServer, check_models, model_servers
 from sdcp.errors import UserError
 from sdcp_models.interface.checkpoint import Checkpoint
+from sdcp_models.interface.engines import DEFAULT_VLLM_PYTHON, EngineName, vllm_is_missing
 
 SUPPORTED_PYTHONS = ((3, 11), (3, 12))
 _TRITON_OVERHEAD_BYTES = 600 << 20
@@ -24,17 +27,36 @@ _GATEWAY_BYTES = 150 << 20
 _CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
 
 
-def prepare(config: Config) -> dict[str, Checkpoint]:
-    """Check the machine, download the models, and return them by name."""
-    check_python()
-    find_etcd()
-    check_exposure(config.api, config.api.host)
-    check_port(config.api.host, config.api.port, "pass another with --port")
-    # Tokenizers first: they are small, and a mismatch should not cost a download of weights.
-    names = check_tokenizers(config.local.target, config.local.drafter_models())
-    checkpoints = {name: fetch(name, weights=True) for name in names}
-    check_room(config.local, checkpoints)
-    return checkpoints
+def prepare(config: Config) -> tuple[Config, Models]:
+    """Check the machine and download the models. The settings come back with `auto` chosen."""
+    api, found = config.api, list[Models]()
+    UserError.raise_together(
+        check_python,
+        find_etcd,
+        partial(check_exposure, api, api.host),
+        partial(check_port, api.host, api.port, "pass another with --port"),
+        partial(read_chat_template, api),
+        partial(check_vllm, config.local),
+        lambda: found.append(check_target_and_drafters(config)),
+    )
+    models = found[0].with_weights()
+    check_room(models.local, models.checkpoints)
+    return config.model_copy(update={"local": models.local}), models
+
+
+def check_target_and_drafters(config: Config) -> Models:
+    models, limit = check_models(config.local), config.api.max_model_len
+    longest = models.checkpoints[config.local.target].context()
+    # An engine's own flags may lengthen the context.
+    if limit and longest and limit > longest and not config.local.engine_args:
+        raise UserError(f"--max-model-len is {limit}, and the model's context is {longest} tokens.")
+    return models
+
+
+def check_vllm(local: Local) -> None:
+    python = local.vllm_python or DEFAULT_VLLM_PYTHON
+    if local.engine == EngineName.VLLM and not python.is_file():
+        raise UserError(f"{vllm_is_missing(python)}.")
 
 
 def check_room(local: Local, checkpoints: Mapping[str, Checkpoint]) -> None:
@@ -53,17 +75,22 @@ def check_python() -> None:
             "Envoy and Triton embed Python, and this one has no shared libpython. Install it "
             "(on Debian, libpython3.11) or use a Python built with --enable-shared."
         )
-    try:
-        versions = {n: importlib.metadata.version(n) for n in ("nvidia-pytriton", "torch", "numpy")}
-    except importlib.metadata.PackageNotFoundError as error:
-        raise UserError(
-            f"{error.name} is missing. A local cluster needs sdcp installed with its extra "
-            "`local`, as in `pip install '.[local]'`."
-        ) from error
+    needed = ("nvidia-pytriton", "torch", "numpy")
+    versions = {name: installed_version(name, "A local cluster", "local") for name in needed}
     if not versions["numpy"].startswith("1."):
         raise UserError(
             "The local Triton returns empty tensors under NumPy 2. Run `pip install 'numpy<2'`."
         )
+
+
+def installed_version(package: str, needed_by: str, extra: str) -> str:
+    try:
+        return importlib.metadata.version(package)
+    except importlib.metadata.PackageNotFoundError as error:
+        raise UserError(
+            f"{package} is missing. {needed_by} needs sdcp installed with its extra "
+            f"`{extra}`, as in `pip install '.[{extra}]'`."
+        ) from error
 
 
 def find_etcd() -> str:
@@ -98,10 +125,12 @@ def check_port(host: str, port: int, advice: str) -> str:
 
 
 def check_memory(servers: list[ModelServer], gateways: int) -> None:
-    """What the cluster needs to start: only a quarter of each KV pool is resident by then."""
+    """What the cluster needs to start: only a quarter of a native KV pool is resident by then."""
     needed = len(servers) * _TRITON_OVERHEAD_BYTES + gateways * _GATEWAY_BYTES
     needed += sum(
-        s.checkpoint.weight_bytes() + (s.kv_mb << 20) // 4 for s in servers if s.in_host_memory
+        s.checkpoint.weight_bytes() + (s.kv_mb << 20) // (4 if s.engine == EngineName.NATIVE else 1)
+        for s in servers
+        if s.in_host_memory
     )
     available = psutil.virtual_memory().available
     with suppress(OSError, ValueError):  # no such file, or "max", means no limit

@@ -5,18 +5,19 @@ import importlib.resources
 import os
 import re
 import shutil
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Literal, Self
 
 from pydantic import BaseModel, ValidationError
 
-from sdcp.cluster.config import LOOKUP
-from sdcp.cluster.models import check_tokenizers, fetch
-from sdcp.cluster.triton_server import NO_BYTECODE, write_repository
+from sdcp.cluster.config import Local
+from sdcp.cluster.models import ModelServer, check_models, model_servers
+from sdcp.cluster.triton_server import write_repository
 from sdcp.errors import UserError, first_fault
-from sdcp_models.interface.checkpoint import Checkpoint, combine_digests, file_digest
+from sdcp_models.interface.checkpoint import combine_digests, file_digest
+from sdcp_models.interface.engines import EngineName, model_digest
 
 MANIFEST = "manifest.json"
 REQUIREMENTS = "requirements.txt"
@@ -24,8 +25,19 @@ REQUIREMENTS = "requirements.txt"
 TOKENIZER = "target/1/tokenizer"
 _ENTRIES = ("target", "draft", REQUIREMENTS, MANIFEST)
 _PACKAGE = "sdcp_models"
-_IMPORTED = ["huggingface-hub", "llvmlite", "numba", "numpy", "pydantic", "safetensors"]
-_IMPORTED += ["tokenizers", "torch", "transformers"]
+_NOT_FOR_TRITON = shutil.ignore_patterns("__pycache__", "training")
+_IMPORTED = [
+    "huggingface-hub",
+    "llguidance",
+    "llvmlite",
+    "numba",
+    "numpy",
+    "pydantic",
+    "safetensors",
+    "tokenizers",
+    "torch",
+    "transformers",
+]
 
 
 class BuiltModel(BaseModel):
@@ -59,19 +71,22 @@ class Manifest(BaseModel):
         ]
 
 
-def build(folder: Path, target: str, draft: str, device: str) -> Manifest:
-    """Other models in the folder stay as they are, and a build that fails leaves nothing."""
+def build(folder: Path, local: Local, say: Callable[[str], None] = lambda _: None) -> Manifest:
+    """For the target and the drafter that `local` names. Other models in the folder stay as they
+    are, and a build that fails leaves nothing.
+    """
     _refuse_to_replace(folder)
-    check_tokenizers(target, [draft])
-    names = {"target": target} | ({} if draft == LOOKUP else {"draft": draft})
-    checkpoints = {model: fetch(name, weights=True) for model, name in names.items()}
+    models = check_models(local)
+    for note in models.notes:
+        say(note)
+    servers = model_servers(models.local, models.with_weights().checkpoints)
     try:
         folder.mkdir(parents=True, exist_ok=True)
         # Not beside the folder, which may be a mounted volume.
         with TemporaryDirectory(prefix=".building-", dir=folder) as staging:
-            manifest = _write(Path(staging), checkpoints, device)
+            manifest = _write(Path(staging), servers, local.vllm_python)
             _refuse_to_replace(folder)
-            for entry in (*names, REQUIREMENTS, MANIFEST):
+            for entry in (*manifest.models, REQUIREMENTS, MANIFEST):
                 Path(staging, entry).rename(folder / entry)
     except OSError as error:
         raise UserError(f"Cannot build the repository in {folder}: {error}") from error
@@ -84,44 +99,47 @@ def _refuse_to_replace(folder: Path) -> None:
             raise UserError(f"{entry} is in the way. Build in another folder, or move it away.")
 
 
-def _write(folder: Path, checkpoints: Mapping[str, Checkpoint], device: str) -> Manifest:
+def _write(folder: Path, servers: list[ModelServer], vllm_python: Path | None) -> Manifest:
     code = str(importlib.resources.files(_PACKAGE))
-    for model, checkpoint in checkpoints.items():
-        write_repository(folder, model, {"model": "./checkpoint", "device": device})
+    for server in servers:
+        model, checkpoint, settings = server.kind, server.checkpoint, server.settings
+        if vllm_python and server.engine == EngineName.VLLM:
+            settings["vllm_python"] = str(vllm_python)
+        if server.target:
+            settings["drafts_for"] = "./target"
+        write_repository(folder, model, {"model": "./checkpoint", **settings})
         version = folder / model / "1"
-        shutil.copytree(code, version / _PACKAGE, ignore=NO_BYTECODE)
-        _copy(checkpoint.text_files() + checkpoint.weight_files(), version / "checkpoint")
-    _copy(checkpoints["target"].text_files(), folder / TOKENIZER)
-    (folder / REQUIREMENTS).write_text(_requirements(device), encoding="utf-8")
+        shutil.copytree(code, version / _PACKAGE, ignore=_NOT_FOR_TRITON)
+        checkpoint.copy(checkpoint.text_files() + checkpoint.weight_files(), version / "checkpoint")
+        if server.target:
+            server.target.copy(server.target.text_files(), version / "target")
+    servers[0].checkpoint.copy(servers[0].checkpoint.text_files(), folder / TOKENIZER)
+    (folder / REQUIREMENTS).write_text(_requirements(servers), encoding="utf-8")
     # Without config.pbtxt, which is the operator's to tune.
     versioned = sorted(file for file in folder.glob("*/1/**/*") if file.is_file())
     files = {str(file.relative_to(folder)): file_digest(file) for file in versioned}
     manifest = Manifest(
         sdcp=importlib.metadata.version("sdcp"),
-        models={model: _describe(model, source, files) for model, source in checkpoints.items()},
+        models={server.kind: _describe(server, files) for server in servers},
         files=files,
     )
     (folder / MANIFEST).write_text(manifest.model_dump_json(indent=1) + "\n", encoding="utf-8")
     return manifest
 
 
-def _copy(files: list[Path], folder: Path) -> None:
-    """Their contents alone: in the hub's cache they are links, which only their owner may read."""
-    folder.mkdir()
-    for file in files:
-        shutil.copyfile(file, folder / file.name)
-
-
-def _describe(model: str, source: Checkpoint, files: Mapping[str, str]) -> BuiltModel:
+def _describe(server: ModelServer, files: Mapping[str, str]) -> BuiltModel:
     """With the digests that the model's `info` call will report."""
-    parts = [files[f"{model}/1/checkpoint/{file.name}"] for file in source.weight_files()]
-    whole = combine_digests(parts)
-    return BuiltModel(source=source.name, model=whole, tokenizer=source.tokenizer_digest())
+    source = server.checkpoint
+    parts = [files[f"{server.kind}/1/checkpoint/{file.name}"] for file in source.weight_files()]
+    whole = model_digest(server.precision.model_digest(combine_digests(parts)), server.engine_args)
+    tokenizer = (server.target or source).tokenizer_digest()
+    return BuiltModel(source=source.name, model=whole, tokenizer=tokenizer)
 
 
-def _requirements(device: str) -> str:
+def _requirements(servers: list[ModelServer]) -> str:
     """With the ranges that this package declares, in any of its extras."""
-    names = _IMPORTED + ["triton"] * device.startswith("cuda")
+    names = _IMPORTED + ["triton"] * any(server.device.startswith("cuda") for server in servers)
+    names += ["llama-cpp-python"] * any(server.engine == EngineName.LLAMACPP for server in servers)
     ranges: dict[str, set[str]] = {name: set() for name in names}
     for requirement in importlib.metadata.requires("sdcp") or []:
         if (found := re.match(r"([\w-]+)([^;]*)", requirement)) and found[1] in ranges:

@@ -27,9 +27,21 @@ class SettingsFile:
             raise UserError(f"Cannot read {path} as UTF-8 TOML: {error}") from error
         self._tables: dict[str, dict[str, Any]] = self._shared.pop("instances", {})
         if not isinstance(self._tables, dict):
-            raise self._fault("instances", "expected tables such as [instances.router-1].")
-        self.roles = {name: self._take_role(name) for name in self._tables}
+            raise UserError(self._fault("instances", "expected tables like [instances.router-1]."))
+        self.roles: dict[str, Role] = {}
+        self._faults: list[str] = []
+        for name in self._tables:
+            self._take_role(name)
         self._check_uris()
+
+    def check(self) -> None:
+        """Raises for the faults in its roles and URIs. Call it before `layers` or `pick`."""
+        if self._faults:
+            raise UserError("\n".join(self._faults))
+
+    @property
+    def has_instances(self) -> bool:
+        return bool(self._tables)
 
     @property
     def shared(self) -> Layer:
@@ -68,28 +80,31 @@ class SettingsFile:
     def _named(self, role: Role) -> list[str]:
         return [name for name, other in self.roles.items() if other == role]
 
-    def _take_role(self, name: str) -> Role:
+    def _take_role(self, name: str) -> None:
         table, place = self._tables[name], f"instances.{name}"
         if not isinstance(table, dict) or not re.fullmatch(r"[A-Za-z0-9_-]+", name):
-            raise self._fault(place, "expected a table whose name has letters, digits, - and _.")
-        role = table.pop("role", None)
-        if role not in tuple(Role):
+            self._note(place, "expected a table whose name has letters, digits, - and _.")
+        elif (role := table.pop("role", None)) in tuple(Role):
+            self.roles[name] = Role(role)
+        else:
             wrong = "this is needed" if role is None else f"{role!r} is not a role"
-            raise self._fault(f"{place}.role", f"{wrong}. {suggest(role or '', Role)}")
-        return Role(role)
+            self._note(f"{place}.role", f"{wrong}. {suggest(role or '', Role)}")
 
     def _check_uris(self) -> None:
         holders: dict[str, str] = {}
-        for name, table in self._tables.items():
-            place = f"instances.{name}.uri"
+        for name in self.roles:
+            table, place = self._tables[name], f"instances.{name}.uri"
             if "uri" in table:
                 if (first := holders.setdefault(str(table["uri"]).rstrip("/"), name)) != name:
-                    raise self._fault(place, f"{first} has the same one.")
+                    self._note(place, f"{first} has the same one.")
             elif self.roles[name] not in (Role.FRONTEND, Role.OPERATOR):
-                raise self._fault(place, f"a {self.roles[name]} needs one of its own.")
+                self._note(place, f"a {self.roles[name]} needs one of its own.")
 
     def _layer(self, values: Mapping[str, Any], *table: str) -> Layer:
         return Layer(values, lambda place: f"{self.path}, {dotted((*table, *place))}")
 
-    def _fault(self, place: str, reason: str) -> UserError:
-        return UserError(f"{self.path}, {place}: {reason} See docs/configuration.md.")
+    def _note(self, place: str, reason: str) -> None:
+        self._faults.append(self._fault(place, reason))
+
+    def _fault(self, place: str, reason: str) -> str:
+        return f"{self.path}, {place}: {reason} See docs/configuration.md."

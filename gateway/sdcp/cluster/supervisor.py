@@ -22,13 +22,14 @@ from sdcp.cluster.console import Console
 from sdcp.cluster.home import Home, ProcessId, RunState
 from sdcp.cluster.plan import Launch, Plan, triton_repository
 from sdcp.cluster.scaling import Order, close_order, open_order
+from sdcp.cluster.start_notes import start_notes
 from sdcp.errors import UserError
 from sdcp.protocol.identity import Role
 
 log = logging.getLogger(__name__)
 
 _POLL_S = 0.25
-_START_TIMEOUT_S = 900
+_START_TIMEOUT_S = 2700  # vLLM may need most of this to load and compile a large model.
 _STOP_TIMEOUT_S = 15
 _PR_SET_CHILD_SUBREAPER = 36
 
@@ -58,6 +59,7 @@ class _Supervisor:
         self._logged: set[str] = set()
         """The names that have a log in this run. One that is removed and added back keeps it."""
         self._waiting_for = [launch.member.name for launch in plan.launches]
+        self._notes: list[str] = []
         self._process = ProcessId.of(os.getpid())
         self._write_failed = False
 
@@ -70,6 +72,9 @@ class _Supervisor:
         heartbeats = asyncio.create_task(self._send_heartbeats())
         try:
             await self._start(self._plan.launches, report)
+            members = [child.member for child in self._children]
+            self._notes = await start_notes(self._console, self._plan.first_servers, members)
+            report([])
             while True:
                 try:
                     await self._turn()
@@ -115,7 +120,8 @@ class _Supervisor:
             await self._turn()
             if dead := next((child for child in self._changing if child.failure()), None):
                 raise dead.start_failure()
-            report(waiting := await self._console.not_ready(members))
+            if waiting := await self._console.not_ready(members):
+                report(waiting)
             if waiting and time.monotonic() > deadline:
                 raise UserError(f"{', '.join(waiting)} did not come up. See {self._home.logs}")
         self._changing = []
@@ -154,7 +160,12 @@ class _Supervisor:
 
     def _write_state(self) -> None:
         members = [child.member for child in self._children]
-        state = RunState(supervisor=self._process, members=members, waiting_for=self._waiting_for)
+        state = RunState(
+            supervisor=self._process,
+            members=members,
+            waiting_for=self._waiting_for,
+            notes=self._notes,
+        )
         if state != self._home.read_state():
             self._home.write_state(state)
 

@@ -23,7 +23,7 @@ from sdcp.adapters.tls import TlsFiles
 from sdcp.cluster.home import ProcessId
 
 REPOSITORY = Path(__file__).parent / "triton_repo"
-NO_BYTECODE = shutil.ignore_patterns("__pycache__")
+_NO_BYTECODE = shutil.ignore_patterns("__pycache__")
 _STUB = "triton_python_backend_stub"
 _SHARED_MEMORY = Path("/dev/shm")
 # `send_heartbeat_for` depends on the layout of shared memory in this release of the wheel.
@@ -36,6 +36,11 @@ _REUSE_LARGE_BUFFERS = {
     "MALLOC_TRIM_THRESHOLD_": str(128 << 20),
     "MALLOC_ARENA_MAX": "1",  # the other arenas ignore the trim threshold
 }
+VLLM_ON_LOOPBACK = {
+    "VLLM_HOST_IP": "127.0.0.1",
+    "GLOO_SOCKET_IFNAME": "lo",
+    "NCCL_SOCKET_IFNAME": "lo",
+}
 
 
 def _installed(path: str) -> Path:
@@ -43,7 +48,7 @@ def _installed(path: str) -> Path:
 
 
 def write_repository(folder: Path, model: str, parameters: Mapping[str, object]) -> None:
-    shutil.copytree(REPOSITORY / model, folder / model, ignore=NO_BYTECODE)
+    shutil.copytree(REPOSITORY / model, folder / model, ignore=_NO_BYTECODE)
     config_path = folder / model / "config.pbtxt"
     config = text_format.Parse(config_path.read_text("utf-8"), model_config_pb2.ModelConfig())
     for name, value in parameters.items():
@@ -62,12 +67,18 @@ def write_backends(folder: Path) -> None:
 
 def environment() -> dict[str, str]:
     libraries = [Path(find_libpython()).parent, _installed("nvidia_pytriton.libs")]
-    return _REUSE_LARGE_BUFFERS | {
-        # The stub ignores PYTHONPATH, and takes its packages from the first python3 on PATH.
-        "PATH": os.pathsep.join([str(Path(sys.executable).parent), *os.get_exec_path()]),
-        "LD_LIBRARY_PATH": os.pathsep.join(map(str, libraries)),
-        "HF_HUB_DISABLE_PROGRESS_BARS": "1",
-    }
+    # A GPU's driver may be found only through the user's own list.
+    inherited = filter(None, [os.environ.get("LD_LIBRARY_PATH")])
+    return (
+        _REUSE_LARGE_BUFFERS
+        | VLLM_ON_LOOPBACK
+        | {
+            # The stub ignores PYTHONPATH, and takes its packages from the first python3 on PATH.
+            "PATH": os.pathsep.join([str(Path(sys.executable).parent), *os.get_exec_path()]),
+            "LD_LIBRARY_PATH": os.pathsep.join([*map(str, libraries), *inherited]),
+            "HF_HUB_DISABLE_PROGRESS_BARS": "1",
+        }
+    )
 
 
 def command(repository: Path, backends: Path, port: int, tls: TlsFiles) -> list[str]:

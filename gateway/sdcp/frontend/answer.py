@@ -5,26 +5,27 @@ from collections.abc import AsyncGenerator, Sequence
 from contextlib import suppress
 
 from sdcp.frontend.api_errors import ApiError
-from sdcp.frontend.choice import Choice, Delta, Status
-from sdcp.frontend.detokenizer import TokenBytes
+from sdcp.frontend.choice import Choice, Rendering, Status
 from sdcp.frontend.metadata import AnswerMetadata
 from sdcp.frontend.pacing import Turns
 from sdcp.frontend.reader import SessionReader
 from sdcp.frontend.requests import SamplingFields
+from sdcp.frontend.steps import Delta
 from sdcp.protocol.problems import SessionClosed
 from sdcp.roles.rpc.peers import Routers
+from sdcp_models.interface.messages import NO_TOKEN_LEFT
 
 
 class Answer:
     def __init__(
-        self, metadata: AnswerMetadata, readers: Sequence[SessionReader], token_bytes: TokenBytes
+        self, metadata: AnswerMetadata, readers: Sequence[SessionReader], rendering: Rendering
     ) -> None:
         self.metadata = metadata
         self.options = readers[0].request.options
+        self.counts_prediction = rendering.counts_prediction
         self._turns = Turns()
         self.choices = [
-            Choice(index, reader, token_bytes, metadata.stop, self._turns)
-            for index, reader in enumerate(readers)
+            Choice(index, reader, rendering, self._turns) for index, reader in enumerate(readers)
         ]
         self._readers = readers
         self._abandoned = False
@@ -87,9 +88,12 @@ class Answer:
     async def whole(self) -> list[Delta]:
         """Each choice in one delta, once all are complete."""
         deltas = await self.so_far(until_ended=True)
+        self.check_completed()
+        return deltas
+
+    def check_completed(self) -> None:
         for choice in self.choices:
             _check_completed(choice)
-        return deltas
 
     async def so_far(self, until_ended: bool = False) -> list[Delta]:
         return await asyncio.gather(*(choice.whole(until_ended) for choice in self.choices))
@@ -125,5 +129,7 @@ def _check_completed(choice: Choice) -> None:
             'A hang-up cancels it too, unless the request has "sdcp": {"background": true}.'
         )
         raise ApiError(410, message, code="answer_cancelled")
+    if choice.failure.startswith(NO_TOKEN_LEFT):
+        raise ApiError(400, choice.failure, code="no_token_left")
     if choice.status != Status.COMPLETED:
         raise ApiError(500, f"The answer was not finished: {choice.failure}")

@@ -1,5 +1,6 @@
 """Errors in the shape that OpenAI's clients expect."""
 
+from collections.abc import Callable
 from typing import Any, Self
 
 from sdcp.protocol.problems import BadContract, Problem, TooLarge
@@ -35,6 +36,18 @@ class ApiError(Exception):
         if isinstance(problem, BadContract | TooLarge):
             return cls(400, str(problem))
         return cls(problem.status if problem.status in (429, 503) else 500, str(problem))
+
+    @classmethod
+    def raise_together(cls, *checks: Callable[[], object]) -> None:
+        """Run every check, and raise one error with the messages of all that fail."""
+        errors = []
+        for check in checks:
+            try:
+                check()
+            except cls as error:
+                errors.append(error)
+        if errors:
+            raise cls(errors[0].status, " ".join(map(str, errors)), errors[0].param, errors[0].code)
 
     def headers(self) -> dict[str, str]:
         if self.status == 401:

@@ -2,9 +2,9 @@
 
 from collections.abc import Sequence
 
-from sdcp.protocol.messages import Action, Contract, ContractSampling, Rule
+from sdcp.protocol.messages import M_LIMIT, Action, Contract, ContractSampling, Rule
 
-M_MAX = 16  # the most tokens in a draft
+M_MAX = 16  # the most tokens in a draft, unless it can come from a prediction
 LOW_ROUNDS = 6  # how many rounds of low acceptance trigger the next fallback action
 SELF_MAX = 64  # the most tokens in one period of self-decoding
 
@@ -17,6 +17,8 @@ def default_contract(
     sampling: ContractSampling,
     speculate: bool,
     scope: bytes | None = None,
+    has_prediction: bool = False,
+    drafter: bytes | None = None,
 ) -> Contract:
     """A contract under which poor drafts never fail the request.
 
@@ -31,9 +33,10 @@ def default_contract(
     return Contract(
         target=target,
         tokenizer=tokenizer,
+        drafters=[drafter] if drafter else None,
         rule=rule,
         sampling=None if rule == Rule.GREEDY else sampling,
-        m_max=M_MAX,
+        m_max=M_LIMIT if has_prediction else M_MAX,
         max_new=max_new,
         stop=list(stop),
         low_rounds=LOW_ROUNDS,

@@ -11,15 +11,20 @@ TokenBytes = Callable[[int, bool], bytes]
 class Detokenizer:
     """Holds back half of a character, and text that may yet turn out to be a stop string."""
 
-    def __init__(self, token_bytes: TokenBytes, stop_strings: Sequence[str]) -> None:
+    def __init__(
+        self, token_bytes: TokenBytes, stop_strings: Sequence[str], min_tokens: int = 0
+    ) -> None:
+        """A stop string that ends within the first `min_tokens` tokens is ordinary text."""
         self.stopped = False
+        self.length = 0
+        """The characters decoded so far, those that are held back included."""
         self.offsets: list[int] = []
         """For each token, where the character of its first byte starts."""
         self._token_bytes = token_bytes
         self._stop_strings = stop_strings
+        self._min_tokens = min_tokens
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
         self._begun = False
-        self._decoded_length = 0
         self._held = ""
         self._released_length = 0
         self._token_ends: list[int] = []
@@ -27,10 +32,10 @@ class Detokenizer:
     def push(self, token: int) -> str:
         piece = self._decoder.decode(self._token_bytes(token, not self._begun))
         self._begun = self._begun or bool(self._token_bytes(token, False))
-        self.offsets.append(self._decoded_length)
-        self._decoded_length += len(piece)
+        self.offsets.append(self.length)
+        self.length += len(piece)
         in_a_character = bool(self._decoder.getstate()[0])
-        self._token_ends.append(self._decoded_length + in_a_character)
+        self._token_ends.append(self.length + in_a_character)
         return self._release(self._held + piece, more_to_come=True)
 
     def flush(self) -> str:
@@ -46,7 +51,10 @@ class Detokenizer:
         return bisect_right(self._token_ends, self._released_length)
 
     def _release(self, text: str, more_to_come: bool) -> str:
-        if found := [at for stop in self._stop_strings if (at := text.find(stop)) >= 0]:
+        may_stop = more_to_come and len(self.offsets) > self._min_tokens
+        # A match that lies wholly in the held text came within `min_tokens`, and stays text.
+        places = (text.find(s, max(0, len(self._held) - len(s) + 1)) for s in self._stop_strings)
+        if may_stop and (found := [at for at in places if at >= 0]):
             self.stopped, cut = True, min(found)
         else:
             cut = self._start_of_possible_stop(text) if more_to_come else len(text)
@@ -56,5 +64,5 @@ class Detokenizer:
 
     def _start_of_possible_stop(self, text: str) -> int:
         starts = range(len(text))
-        stops = self._stop_strings
+        stops = [stop[:-1] for stop in self._stop_strings]
         return next((at for at in starts if any(s.startswith(text[at:]) for s in stops)), len(text))

@@ -8,7 +8,8 @@ from typing import Self
 
 from sdcp.frontend.answer import Answer
 from sdcp.frontend.api_errors import ApiError
-from sdcp.frontend.responses import ResponseBuilder, to_json
+from sdcp.frontend.completions import CompletionBuilder
+from sdcp.frontend.sending import to_json
 from sdcp.protocol.problems import Problem
 
 _EVENT_ID = re.compile(r"([\w-]+):(\d{1,9}(?:\.\d{1,9})*)(:usage)?", re.ASCII)
@@ -43,7 +44,7 @@ class Position:
 
 
 async def events(
-    answer: Answer, responses: ResponseBuilder, position: Position
+    answer: Answer, builder: CompletionBuilder, position: Position
 ) -> AsyncGenerator[bytes]:
     """The events after `position`. Each has data, or the openai package would fail on it."""
     try:
@@ -52,12 +53,12 @@ async def events(
                 # The openai package's stream helper needs every choice opened, in order, first.
                 for index in [index for index, sent in enumerate(position.steps) if not sent]:
                     position.steps[index] = 1
-                    yield _event(to_json(responses.opening(index)), position)
+                    yield _event(to_json(builder.opening(index)), position)
                 position.steps[delta.index] = 1 + delta.end
-                yield _event(to_json(responses.chunk(delta)), position)
+                yield _event(to_json(builder.chunk(delta)), position)
         if answer.metadata.include_usage and not position.usage:
             position.usage = True
-            yield _event(to_json(responses.usage_chunk()), position)
+            yield _event(to_json(builder.usage_chunk()), position)
     except (ApiError, Problem) as error:
         yield _event(to_json(ApiError.of(error).body()))
     yield _event("[DONE]")

@@ -8,11 +8,9 @@ the GIL, which faster parsers would keep to the end.
 """
 
 import json
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from typing import Any
-
-from sdcp.frontend.api_errors import ApiError
 
 MAX_BODY_BYTES = 4 << 20
 MAX_ITEMS = 1 << 18  # keys, strings, arrays and objects, in the whole body
@@ -23,19 +21,30 @@ _SLICE_BYTES = 32 << 10
 _ALL_BUT_BRACES_AND_COLONS = bytes(set(range(256)) - set(b"{}:"))
 
 
-def parse_object(body: bytes) -> dict[str, Any]:
-    _check_size(body)
+class _PastALimit(Exception):
+    pass
+
+
+def parse_object(body: bytes, name: str = "The body") -> dict[str, Any]:
+    """Raises ValueError, with a sentence that starts with `name`."""
     try:
+        _check_size(body)
         fields = json.loads(
             body.decode("utf-8-sig"),
             object_pairs_hook=_object,
             parse_int=partial(_number, int),
             parse_float=partial(_number, float),
         )
+    except _PastALimit as limit:
+        raise ValueError(f"{name} {limit}") from None
+    except UnicodeEncodeError as error:
+        half = ascii(error.object[error.start]).strip("'")
+        cause = "Some JSON string was probably cut in the middle of an emoji"
+        raise ValueError(f"{name} has the unpaired surrogate {half}. {cause}") from None
     except (ValueError, RecursionError) as error:
-        raise ApiError(400, f"The body is not valid JSON: {error}") from None
+        raise ValueError(f"{name} is not valid JSON: {error}") from None
     if not isinstance(fields, dict):
-        raise ApiError(400, "The body must be a JSON object.")
+        raise ValueError(f"{name} must be a JSON object")
     return fields
 
 
@@ -44,7 +53,7 @@ def _check_size(body: bytes) -> None:
     for syntax, strings in _without_strings(body):
         items += strings + syntax.count(b"[") + syntax.count(b"{")
         if items > MAX_ITEMS:
-            raise ApiError(400, f"The body has over {MAX_ITEMS} keys, strings, arrays and objects.")
+            raise _PastALimit(f"has over {MAX_ITEMS} keys, strings, arrays and objects")
         # The parser would read a flat object to its end before `_object` could refuse it.
         if b":" * (MAX_KEYS + 1) in syntax.translate(None, _ALL_BUT_BRACES_AND_COLONS):
             raise _too_many_keys()
@@ -65,18 +74,24 @@ def _without_strings(body: bytes) -> Iterator[tuple[bytes, int]]:
 def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     if len(pairs) > MAX_KEYS:
         raise _too_many_keys()
-    for key, value in pairs:
-        for text in (key, *value) if isinstance(value, list) else (key, value):
-            if isinstance(text, str):
-                text.encode()  # This raises on an unpaired surrogate, which no tokenizer takes.
+    for pair in pairs:
+        _check_strings(pair)
     return dict(pairs)
+
+
+def _check_strings(values: Iterable[Any]) -> None:
+    for value in values:
+        if isinstance(value, str):
+            value.encode()  # This raises on an unpaired surrogate, which no tokenizer takes.
+        elif isinstance(value, list):
+            _check_strings(value)
 
 
 def _number(kind: Callable[[str], float], digits: str) -> float:
     if len(digits) > MAX_DIGITS:
-        raise ApiError(400, f"A number in the body has over {MAX_DIGITS} digits.")
+        raise _PastALimit(f"has a number of over {MAX_DIGITS} digits")
     return kind(digits)
 
 
-def _too_many_keys() -> ApiError:
-    return ApiError(400, f"An object in the body has over {MAX_KEYS} keys.")
+def _too_many_keys() -> _PastALimit:
+    return _PastALimit(f"has over {MAX_KEYS} keys in one object")

@@ -1,19 +1,30 @@
 """What any front end needs, besides the tokens, to render an answer as the first one did."""
 
+from enum import StrEnum
 from hashlib import sha256
+from typing import Any, Literal, Self
 
+from sdcp.frontend.chat.parser import ReplyFormat
 from sdcp.protocol.identity import SESSION_ID_BYTES, to_base64url
-from sdcp.protocol.messages import Bytes16, Hash32, Positive, Uint
-from sdcp.protocol.records import Stored
+from sdcp.protocol.messages import Bytes16, Hash32, Message, Positive, Uint
 
 
-def id_prefix(chat: bool) -> str:
-    return "chatcmpl-" if chat else "cmpl-"
+class Kind(StrEnum):
+    """The API that an answer belongs to. The value is what its ids start with."""
+
+    CHAT = "chatcmpl-"
+    COMPLETION = "cmpl-"
+    RESPONSE = "resp_"
 
 
-class AnswerMetadata(Stored):
+def kind_of(answer_id: str) -> Kind:
+    return next((kind for kind in Kind if answer_id.startswith(kind)), Kind.COMPLETION)
+
+
+class AnswerMetadata(Message):
     """It is stored in the `memo` of the answer's first session, which routers keep for us."""
 
+    v: Literal[1, 2] = 1
     first_session: Bytes16
     owner: Hash32
     chat: bool
@@ -26,10 +37,25 @@ class AnswerMetadata(Stored):
     continuous_usage: bool
     token_ids: bool
     origins: bool
+    # The rest came with version 2.
+    response: bool | None = None
+    reply: ReplyFormat | None = None
+    continues: bool | None = None  # the reply goes on from the last message
+    special_tokens: bool | None = None  # they are shown
+    echo: Literal["before", "alone"] | None = None  # the prompt is shown
+
+    def with_members(self, **members: Any) -> Self:
+        """Add those that have a value. Without any, release 0.2.0 can still render the answer."""
+        given = {name: value for name, value in members.items() if value}
+        return self.model_copy(update=given | {"v": 2}) if given else self
+
+    @property
+    def kind(self) -> Kind:
+        return Kind.RESPONSE if self.response else Kind.CHAT if self.chat else Kind.COMPLETION
 
     @property
     def id(self) -> str:
-        return id_prefix(self.chat) + to_base64url(self.first_session)
+        return self.kind + to_base64url(self.first_session)
 
     def sessions(self) -> list[bytes]:
         """The id of each choice's session. They derive from the first, so they need no storing."""

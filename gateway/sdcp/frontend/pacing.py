@@ -7,7 +7,7 @@ C or Rust, such as `json.loads` or a pydantic validation, may keep it until it r
 - A request is parsed, validated and tokenized on a thread of `Workers`, in calls that are short
   (see json_body.py) or that release the GIL (see vocabulary.py).
 - What must run on the loop is cut into slices of a millisecond or so. The choices of one answer
-  take `Turns`, and a reply is serialized as it is sent (see responses.py).
+  take `Turns`, and a reply is serialized as it is sent (see sending.py).
 """
 
 import asyncio
@@ -31,8 +31,9 @@ class Workers:
     def __init__(self) -> None:
         self._threads: dict[int, ThreadPoolExecutor] = defaultdict(lambda: ThreadPoolExecutor(1))
 
-    async def run(self, work: Callable[[bytes], T], body: bytes) -> T:
-        size_class = ((len(body) // _SMALL_BODY_BYTES).bit_length() + 1) // 2
+    async def run(self, work: Callable[[bytes], T], body: bytes, more_bytes: int = 0) -> T:
+        """`more_bytes` is the size of whatever else the work reads."""
+        size_class = (((len(body) + more_bytes) // _SMALL_BODY_BYTES).bit_length() + 1) // 2
         loop = asyncio.get_running_loop()
         return await loop.run_in_executor(self._threads[size_class], work, body)
 

@@ -23,6 +23,7 @@ from sdcp.roles.node import Node, Signal, backoff, now
 from sdcp.roles.rpc.peers import Routers, VerifierClient
 
 T = TypeVar("T")
+_Read = Callable[[VerifierClient, bytes, int, float], Awaitable[Output]]
 
 
 class SessionReader:
@@ -63,7 +64,7 @@ class SessionReader:
         digest = prompt_digest(self.request.contract, self.request.prompt)
         received = 0
         while True:
-            output = await self._next_output(received + 1, follow)
+            output = await self._poll(VerifierClient.output, received + 1, follow)
             received += len(output.tokens)
             digest = extend_digest(digest, output.tokens)
             if output.committed == received and output.digest != digest:
@@ -73,10 +74,14 @@ class SessionReader:
             if output.final or not (follow or received < (output.committed or 0)):
                 return
 
+    async def prompt_logprobs(self, start: int) -> Output:
+        """The logprobs of one or more of the prompt's tokens, from the one at index `start`."""
+        return await self._poll(VerifierClient.prompt_logprobs, start, follow=True)
+
     async def _ask(self, call: Callable[[], Awaitable[T]]) -> T:
         return await retry(call, self._node.timing.stall_s)
 
-    async def _next_output(self, start: int, follow: bool) -> Output:
+    async def _poll(self, read: _Read, start: int, follow: bool) -> Output:
         node, timing = self._node, self._node.timing
         pauses = backoff(0.05, 0.25)
         heard_at = now()
@@ -85,7 +90,7 @@ class SessionReader:
             tried, output = self._location, None
             verifier = VerifierClient(node.transport, tried.verifier, timing.call_timeout_s)
             with suppress(Problem):
-                output = await verifier.output(self.request.session, start, timing.output_wait_s)
+                output = await read(verifier, self.request.session, start, timing.output_wait_s)
             if output and output.epoch >= self._epoch_seen:
                 self._epoch_seen, heard_at = output.epoch, now()
                 if output.tokens or output.final or not follow:

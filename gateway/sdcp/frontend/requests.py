@@ -1,63 +1,41 @@
-"""The request bodies of the OpenAI API, as far as we implement them."""
+"""The request bodies of chat and completions."""
 
-from collections.abc import Mapping
-from typing import Annotated, Any, ClassVar, Literal, Self
+from collections.abc import Collection
+from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
+from pydantic import BeforeValidator, Field, field_validator
 
-from sdcp.errors import first_fault
-from sdcp.frontend.api_errors import ApiError, excerpt
-from sdcp.frontend.json_body import parse_object
-from sdcp.protocol.messages import MAX_ALTERNATIVES, ContractSampling, Options, Sampling
+from sdcp.frontend.api_errors import ApiError
+from sdcp.frontend.body import Body, Json, Text, at_most, whole_as_int
+from sdcp.frontend.chat.messages import MAX_MESSAGES, ChatMessage
+from sdcp.frontend.chat.tools import ToolFields
+from sdcp.frontend.structured import Schema, StructuredFields
+from sdcp.protocol.messages import (
+    MAX_ALTERNATIVES,
+    MAX_BIASES,
+    Bias,
+    ContractSampling,
+    Penalty,
+    Processors,
+    Sampling,
+)
 
-MAX_MESSAGES = 32768
 MAX_STOP_STRINGS = 16
 MAX_STOP_LENGTH = 256
+MAX_STOP_TOKENS = 256
 
-# These fields only label a request, so any value is ignored.
-_LABELS = ("user", "metadata", "safety_identifier", "prompt_cache_key", "service_tier")
+LABELS = ("user", "metadata", "safety_identifier", "prompt_cache_key", "service_tier")
 
 Alternatives = Annotated[int, Field(ge=0, le=MAX_ALTERNATIVES)]
+Positive = Annotated[int, Field(ge=1)]
+RepetitionPenalty = Annotated[float, Field(ge=0.001, le=1000)]
+Messages = Annotated[list[ChatMessage], Field(min_length=1, fail_fast=True), at_most(MAX_MESSAGES)]
+TokenId = Annotated[int, BeforeValidator(whole_as_int)]
 Prompt = str | list[int]
 
 
-class Body(BaseModel):
-    """A JSON object in a request. A field that we do not implement is refused, never ignored."""
-
-    model_config = ConfigDict(strict=True, extra="forbid", allow_inf_nan=False)
-
-    no_op_values: ClassVar[Mapping[str, tuple[Any, ...]]] = {}
-    """The exceptions: for each such field, the values that ask for nothing."""
-
-    @model_validator(mode="before")
-    @classmethod
-    def _drop_what_changes_nothing(cls, data: Any) -> Any:
-        # Because this runs for each message, a long validation also hands over the GIL regularly.
-        if not isinstance(data, dict):
-            return data
-        return {
-            name: value
-            for name, value in data.items()
-            if not (value is None or name in _LABELS or value in cls.no_op_values.get(name, ()))
-        }
-
-    @classmethod
-    def parse(cls, body: bytes) -> Self:
-        fields = parse_object(body)
-        try:
-            return cls.model_validate(fields)
-        except ValidationError as error:
-            for fault in error.errors(include_input=False, include_url=False):
-                if fault["type"] == "extra_forbidden":
-                    place = excerpt(".".join(map(str, fault["loc"])))
-                    message = f"{place} is not supported."
-                    raise ApiError(400, message, place, "unsupported_parameter") from error
-            place, reason = first_fault(error)
-            raise ApiError(400, f"{place}: {reason}", place) from error
-
-
 class StreamOptions(Body):
-    no_op_values = {"include_obfuscation": (False,)}
+    ignored = ("include_obfuscation",)
 
     include_usage: bool = False
     continuous_usage_stats: bool = False
@@ -68,9 +46,17 @@ class SdcpOptions(Body):
     background: bool = False
     token_ids: bool = False
     origins: bool = False
+    drafter: Annotated[str, Field(pattern=r"^[0-9a-f]{64}$")] | None = None
+
+
+class PredictedOutput(Body):
+    type: Literal["content"] = "content"
+    content: Text
 
 
 class SamplingFields(Body):
+    ignored: ClassVar[Collection[str]] = LABELS
+
     temperature: Annotated[float, Field(ge=0, le=2)] | None = None
     top_p: Annotated[float, Field(ge=0, le=1)] | None = None
     top_k: Annotated[int, Field(ge=-1, lt=2**31)] | None = None
@@ -86,37 +72,36 @@ class SamplingFields(Body):
         return Sampling(**sampling.model_dump() | members)
 
 
-class Generation(SamplingFields):
-    """The fields that chat and completion requests share."""
+class Decoding(SamplingFields, StructuredFields):
+    """The fields that every kind of request shares."""
 
-    no_op_values = {
-        "best_of": (1,),
-        "echo": (False,),
-        "presence_penalty": (0,),
-        "frequency_penalty": (0,),
-        "repetition_penalty": (1,),
-        "min_p": (0,),
-        "min_tokens": (0,),
-        "logit_bias": ({},),
-        "tools": ([],),
-        "tool_choice": ("none", "auto"),
-        "functions": ([],),
-        "function_call": ("none", "auto"),
-        "parallel_tool_calls": (True, False),
-        "response_format": ({"type": "text"},),
-        "modalities": (["text"],),
-        "store": (False,),
-        "suffix": ("",),
-    }
+    ignored: ClassVar[Collection[str]] = (
+        *LABELS,
+        "store",
+        "cache_prompt",
+        "prompt_cache_retention",
+        "prompt_cache_options",
+        "guided_decoding_backend",
+    )
 
     model: str | None = None
-    max_tokens: Annotated[int, Field(ge=1)] | None = None
-    n: Annotated[int, Field(ge=1)] = 1
     seed: Annotated[int, Field(ge=-(2**63), lt=2**64)] | None = None
+    frequency_penalty: Penalty = 0
+    presence_penalty: Penalty = 0
+    repetition_penalty: RepetitionPenalty = 1
+    repeat_penalty: RepetitionPenalty = 1  # llama.cpp's name for it
+    min_p: Annotated[float, Field(ge=0, le=1)] = 0
+    logit_bias: dict[Annotated[str, Field(pattern=r"^[0-9]{1,10}$")], Bias] = Field(
+        default={}, max_length=MAX_BIASES
+    )
+    min_tokens: Annotated[int, Field(ge=0, lt=2**31)] = 0
     stop: list[Annotated[str, Field(min_length=1, max_length=MAX_STOP_LENGTH)]] = Field(
         default=[], max_length=MAX_STOP_STRINGS, fail_fast=True
     )
+    stop_token_ids: list[TokenId] = Field(default=[], max_length=MAX_STOP_TOKENS, fail_fast=True)
     ignore_eos: bool = False
+    skip_special_tokens: bool = True
+    prediction: PredictedOutput | None = None
     cache_salt: str = ""
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
@@ -133,42 +118,76 @@ class Generation(SamplingFields):
         seed = None if self.seed is None else (self.seed + sample) % 2**64
         return ContractSampling(**self.applied_to(Sampling(seed=seed)).model_dump())
 
-
-class ChatMessage(Body):
-    no_op_values = {"tool_calls": ([],), "annotations": ([],)}
-
-    role: Literal["system", "developer", "user", "assistant"]
-    content: str
-    name: str | None = None
-
-    @field_validator("content", mode="before")
-    @classmethod
-    def _join_parts(cls, content: Any) -> Any:
-        if not isinstance(content, list):
-            return content
-        if not all(isinstance(p, dict) and isinstance(p.get("text"), str) for p in content):
-            raise ValueError("only text parts are supported")
-        return "\n".join(part["text"] for part in content)
-
-    def for_template(self) -> dict[str, str]:
-        role = self.role.replace("developer", "system")
-        return self.model_dump(exclude_none=True) | {"role": role}
+    def processors(self, grammar: str | None) -> Processors | None:
+        """None if the logits stay as they are. A verifier of any release can serve that."""
+        if len(repetition := {self.repetition_penalty, self.repeat_penalty} - {1}) > 1:
+            raise ApiError(400, "repetition_penalty and repeat_penalty differ.", "repeat_penalty")
+        processors = Processors(
+            frequency_penalty=self.frequency_penalty or None,
+            presence_penalty=self.presence_penalty or None,
+            repetition_penalty=min(repetition, default=None),
+            min_p=self.min_p or None,
+            logit_bias={int(token): bias for token, bias in self.logit_bias.items()} or None,
+            min_tokens=self.min_tokens or None,
+            grammar=grammar,
+        )
+        return None if processors == Processors() else processors
 
 
-class ChatRequest(Generation):
+class Generation(Decoding):
+    """The fields that chat and completion requests share."""
+
+    no_op_values = {
+        "best_of": (1,),
+        "functions": ([],),
+        "function_call": ("none", "auto"),
+        "modalities": (["text"],),
+        "suffix": ("",),
+        "include_stop_str_in_output": (False,),
+    }
+
+    n: Positive = 1
+
+
+class TemplateFields(Body):
+    add_generation_prompt: bool | None = None
+    continue_final_message: bool = False
+    chat_template_kwargs: Schema = Field(default={})
+    reasoning_effort: str | None = None
+
+
+class Conversation(ToolFields, TemplateFields):
+    """The fields that make a chat's prompt."""
+
+    messages: Messages
+
+    def turns(self) -> list[Json]:
+        continued = self.messages[-1] if self.continue_final_message else None
+        kept = [
+            message for message in self.messages if message is continued or not message.is_empty
+        ]
+        if not kept:
+            raise ApiError(400, "No message has any content.", "messages")
+        return [message.for_template() for message in kept]
+
+    def prompt_ending(self) -> dict[str, bool]:
+        """Whether the prompt ends by opening a new turn, or inside the last one."""
+        continues, opens = self.continue_final_message, self.add_generation_prompt
+        if continues and opens:
+            message = "continue_final_message and add_generation_prompt cannot both be true."
+            raise ApiError(400, message, "continue_final_message")
+        opens = not continues if opens is None else opens
+        return {"continue_final_message": continues, "add_generation_prompt": opens}
+
+
+class ChatRequest(Generation, Conversation):
+    no_op_values = {**Generation.no_op_values, "echo": (False,), "verbosity": ("medium",)}
     default_token_limit: ClassVar[int | None] = None
 
-    messages: Annotated[list[ChatMessage], Field(min_length=1, fail_fast=True)]
-    max_completion_tokens: Annotated[int, Field(ge=1)] | None = None
+    max_tokens: Positive | None = None
+    max_completion_tokens: Positive | None = None
     logprobs: bool = False
     top_logprobs: Alternatives = 0
-
-    @field_validator("messages", mode="before")
-    @classmethod
-    def _count_before_validating(cls, messages: Any) -> Any:
-        if isinstance(messages, list) and len(messages) > MAX_MESSAGES:
-            raise ValueError(f"there are {len(messages)}, and the limit is {MAX_MESSAGES}")
-        return messages
 
     def choices(self) -> int:
         return self.n
@@ -176,17 +195,24 @@ class ChatRequest(Generation):
     def token_limit(self) -> int | None:
         return self.max_completion_tokens or self.max_tokens
 
-    def options(self) -> Options:
+    def alternatives(self) -> int | None:
         if self.top_logprobs and not self.logprobs:
             raise ApiError(400, "top_logprobs needs logprobs to be true.", "top_logprobs")
-        alternatives = self.top_logprobs if self.logprobs else None
-        return Options(logprobs=alternatives, background=self.sdcp.background)
+        return self.top_logprobs if self.logprobs else None
 
 
 class CompletionRequest(Generation):
+    no_op_values = {
+        **Generation.no_op_values,
+        "tools": ([],),
+        "tool_choice": ("none", "auto"),
+        "parallel_tool_calls": (True, False),
+    }
     default_token_limit: ClassVar[int | None] = 16  # OpenAI's default for this route
 
     prompt: list[Prompt]
+    max_tokens: Annotated[int, Field(ge=0)] | None = None
+    echo: bool = False
     logprobs: Alternatives | None = None
 
     @field_validator("logprobs", mode="before")
@@ -206,10 +232,14 @@ class CompletionRequest(Generation):
         return self.n * len(self.prompt)
 
     def token_limit(self) -> int | None:
-        return self.max_tokens
+        if self.max_tokens != 0:
+            return self.max_tokens
+        if not self.echo:
+            raise ApiError(400, "max_tokens must be at least 1, unless echo is true.", "max_tokens")
+        return 1  # A session commits at least one token. This one is not shown.
 
-    def options(self) -> Options:
-        return Options(logprobs=self.logprobs, background=self.sdcp.background)
+    def alternatives(self) -> int | None:
+        return self.logprobs
 
 
 def _is_prompt(value: Any) -> bool:

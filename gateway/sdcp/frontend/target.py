@@ -6,10 +6,13 @@ fine-tunes of one base model share it.
 
 A front end whose settings name no digest adopts the one that the verifiers with its tokenizer
 report, and keeps it until it is restarted. It takes no new request while they report several.
+
+One whose settings do name the weights also takes their verifiers' tokenizer digest, if their file
+was saved differently and has the same vocabulary.
 """
 
 import logging
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from sdcp.frontend.api_errors import ApiError
@@ -26,10 +29,25 @@ class Target:
 
 
 class TargetTracker:
-    def __init__(self, tokenizer: bytes, digest: bytes | None) -> None:
+    def __init__(
+        self,
+        tokenizer: bytes,
+        digest: bytes | None,
+        vocabulary: bytes = b"",
+        max_context: int | None = None,
+    ) -> None:
         self.tokenizer = tokenizer
+        """The digest for new contracts."""
+        self.known_tokenizers = {tokenizer}
+        """The digests of all the files that are known to hold our vocabulary."""
+        self._vocabulary = vocabulary
+        self._max_context = max_context
         self.has_verifier = False
         """Whether the last list of instances had a verifier with our tokenizer."""
+        self.draft_models: Sequence[str] = ()
+        """The digests, in hexadecimal, of the draft models in that list that have it."""
+        self.known_draft_models: set[str] = set()
+        """Those, and the ones of earlier lists."""
         self._digest = digest
         self._is_named = digest is not None
         # The target, or the reason why there is none. It is one attribute because threads read it.
@@ -44,13 +62,21 @@ class TargetTracker:
             raise ApiError(503, state)
         return state
 
-    def observe(self, statuses: Iterable[Status]) -> Target | None:
+    def observe(self, statuses: Sequence[Status]) -> Target | None:
         """Take in a router's list of live instances, and return the target if it is among them."""
+        self._adopt_tokenizer(statuses)
         contexts: dict[bytes, list[int]] = {}
+        draft_models = set()
         for status in statuses:
-            is_ours = status.role == StatusRole.VERIFIER and status.tokenizer == self.tokenizer
-            if is_ours and status.model and status.context:
-                contexts.setdefault(status.model, []).append(status.context)
+            if status.tokenizer != self.tokenizer or not status.model:
+                continue
+            if status.role == StatusRole.DRAFTER:
+                draft_models.add(status.model.hex())
+            elif status.context:
+                context = min(status.context, self._max_context or status.context)
+                contexts.setdefault(status.model, []).append(context)
+        self.draft_models = sorted(draft_models)
+        self.known_draft_models |= draft_models
         self.has_verifier = bool(contexts)
         if not contexts:
             return None  # The last target stands, so that a request can wait out a restart.
@@ -59,6 +85,20 @@ class TargetTracker:
             log.warning("%s", state)
         self._state = state
         return state if isinstance(state, Target) else None
+
+    def _adopt_tokenizer(self, statuses: Sequence[Status]) -> None:
+        alike = {
+            status.tokenizer
+            for status in statuses
+            if self._is_named
+            and status.role == StatusRole.VERIFIER
+            and status.model == self._digest
+            if status.tokenizer
+            if status.tokenizer in self.known_tokenizers or status.vocabulary == self._vocabulary
+        }
+        self.known_tokenizers |= alike
+        if alike and self.tokenizer not in alike:
+            self.tokenizer = min(alike)
 
     def _choose(self, contexts: dict[bytes, list[int]]) -> Target | str:
         found = ", ".join(sorted(digest.hex()[:12] for digest in contexts))

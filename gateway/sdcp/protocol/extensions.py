@@ -18,7 +18,9 @@ from sdcp.protocol.messages import (
     Uri,
 )
 
-Memo = Annotated[bytes, Field(max_length=32 << 10)]
+MAX_ATTACHMENT_BYTES = 768 << 10
+
+Memo = Annotated[bytes, Field(max_length=64 << 10)]
 
 
 class SessionRequest(Message):
@@ -31,6 +33,12 @@ class SessionRequest(Message):
     options: Options = Options()
     memo: Memo | None = None  # the caller's own, stored with the session and never read by us
     group: Bytes16 | None = None  # its sessions are all retained for as long as any is
+    attachment: Annotated[bytes, Field(max_length=MAX_ATTACHMENT_BYTES)] | None = None
+    """Like the memo, but routers keep it out of memory and read it only when asked."""
+
+
+class Attachment(Message):
+    attachment: bytes
 
 
 class Location(Message):

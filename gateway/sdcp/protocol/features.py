@@ -7,7 +7,14 @@ from collections.abc import Collection
 
 from sdcp.protocol.messages import Rule, Status
 from sdcp.protocol.records import Opening
-from sdcp_models.interface.features import FIRST_RELEASE_FEATURES, LOGPROBS, rule_feature
+from sdcp_models.interface.features import (
+    FIRST_RELEASE_FEATURES,
+    GRAMMAR,
+    LOGPROBS,
+    PROCESSORS,
+    PROMPT_LOGPROBS,
+    rule_feature,
+)
 
 BACKGROUND = "background"
 """The verifier keeps a session running while nobody reads its output."""
@@ -17,6 +24,12 @@ SELF_DECODE = "self-decode"
 
 STANDBY = "standby"
 """A drafter can stay assigned while the verifier decodes alone. Both must have this feature."""
+
+PROPOSES_TREES = "proposes-trees"
+"""The drafter can add branches to its proposals."""
+
+OPENING_V2 = "opening-v2"
+"""The verifier reads commit logs whose first record is at version 2."""
 
 _OF_THE_SPEC = (rule_feature(Rule.GREEDY), rule_feature(Rule.SAMPLING))
 _OF_THE_FIRST_RELEASE = (*FIRST_RELEASE_FEATURES, BACKGROUND, SELF_DECODE)
@@ -31,10 +44,15 @@ def offered_by(status: Status) -> Collection[str]:
 
 def missing_for(opening: Opening, offered: Collection[str], speculate: bool = True) -> list[str]:
     """The features that a verifier needs for this session and does not offer."""
+    processors = opening.options.processors
     needed = {
         rule_feature(opening.contract.rule): True,
         LOGPROBS: opening.options.logprobs is not None,
         BACKGROUND: opening.options.background,
         SELF_DECODE: not speculate,
+        OPENING_V2: opening.v == 2,
+        PROCESSORS: processors is not None,
+        GRAMMAR: processors is not None and processors.grammar is not None,
+        PROMPT_LOGPROBS: bool(opening.options.prompt_logprobs),
     }
     return [name for name, is_needed in needed.items() if is_needed and name not in offered]

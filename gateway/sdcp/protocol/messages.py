@@ -1,7 +1,7 @@
 """The messages of sections 4.1 and 5.2. Members after an "Extension" comment are ours."""
 
 from enum import IntEnum
-from typing import Annotated, Any, Final
+from typing import Annotated, Any, Final, Literal
 
 from pydantic import (
     AfterValidator,
@@ -14,6 +14,8 @@ from pydantic import (
 
 M_LIMIT: Final = 64
 MAX_ALTERNATIVES: Final = 20
+MAX_BIASES: Final = 1024
+MAX_GRAMMAR_CHARACTERS: Final = 256 << 10
 
 
 class Action(IntEnum):
@@ -71,6 +73,8 @@ Hash32 = Annotated[bytes, Field(min_length=32, max_length=32)]
 Bytes16 = Annotated[bytes, Field(min_length=16, max_length=16)]
 Uri = Annotated[str, Field(max_length=2048)]
 Features = Annotated[list[Annotated[str, Field(max_length=64)]], Field(max_length=64)]
+Penalty = Annotated[float, Field(ge=-2, le=2)]
+Bias = Annotated[float, Field(ge=-100, le=100)]
 ActionCode = Annotated[Uint, AfterValidator(_action)]
 Rung = Annotated[Uint, AfterValidator(_rung)]
 
@@ -129,11 +133,36 @@ class Resume(Message):
     target_kv: Uri | None = None
 
 
+class Processors(Message):
+    """Extension: what changes the target's logits before the acceptance rule sees them."""
+
+    model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
+
+    frequency_penalty: Penalty | None = None
+    presence_penalty: Penalty | None = None
+    repetition_penalty: Annotated[float, Field(ge=0.001, le=1000)] | None = None
+    min_p: Annotated[float, Field(ge=0, le=1)] | None = None
+    logit_bias: Annotated[dict[Uint, Bias], Field(max_length=MAX_BIASES)] | None = None
+    min_tokens: Uint | None = None
+    grammar: Annotated[str, Field(max_length=MAX_GRAMMAR_CHARACTERS)] | None = None
+
+
 class Options(Message):
     """Extension: what a session asks beyond its contract, which admits no further members."""
 
     logprobs: Annotated[int, Field(ge=0, le=MAX_ALTERNATIVES)] | None = None  # of alternatives
     background: bool = False  # it runs on with nobody reading
+    processors: Processors | None = None
+    prediction: Tokens | None = None  # the output that the caller expects
+    prompt_logprobs: bool | None = None
+
+    @property
+    def version(self) -> Literal[1, 2]:
+        """Release 0.2.0 would drop the members after `background` in silence. So a session that
+        has any is stored and created in ways that it refuses.
+        """
+        added = (self.processors, self.prediction, self.prompt_logprobs)
+        return 1 if added == (None, None, None) else 2
 
 
 class SessionOpen(Message):
@@ -154,6 +183,7 @@ class Cost(Message):
     pass_us: Uint  # the least that a pass takes
     row_us: Uint  # each position, once arithmetic is the limit
     sessions: Uint  # how many share each pass
+    recompute_us: Uint | None = None  # what any draft adds, if the engine recomputes text for it
 
 
 class SessionState(Message):
@@ -191,6 +221,8 @@ class Assignment(Message):
     cost: Cost | None = None
     standby: bool | None = None
     alpha_milli: Permille | None = None
+    options: Options | None = None
+    trees: bool | None = None  # the verifier takes proposals with branches
 
 
 class Status(Message):
@@ -204,10 +236,18 @@ class Status(Message):
     # Extension
     model: Hash32 | None = None
     tokenizer: Hash32 | None = None
+    vocabulary: Hash32 | None = None  # a verifier's digest of what its token ids mean
     context: Uint | None = None
     boot_id: Bytes16 | None = None
     capacity: Positive | None = None
     features: Features | None = None
+
+
+class Branch(Message):
+    """Extension: another token for one place of a proposal. Places count from 0."""
+
+    place: Uint
+    token: Uint
 
 
 class Proposal(Message):
@@ -221,6 +261,8 @@ class Proposal(Message):
     q_rows: Uri | None = None
     draft_kv: Uri | None = None
     status: Status
+    # Extension
+    branches: Annotated[list[Branch], Field(max_length=M_LIMIT, fail_fast=True)] | None = None
 
 
 class Verdict(Message):

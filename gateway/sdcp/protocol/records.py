@@ -1,6 +1,6 @@
 """What the commit log stores (section 6.8). Every value carries its format version, `v`."""
 
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 from sdcp.protocol import codec
 from sdcp.protocol.messages import (
@@ -36,13 +36,18 @@ class Secret(Stored):
     secret: Hash32
 
 
-class Opening(Stored):
+class Opening(Message):
     """Record 0."""
 
+    v: Literal[1, 2] = 1
     kind: Literal["opening"] = "opening"
     contract: Contract
     prompt: Tokens
     options: Options = Options()
+
+    @classmethod
+    def of(cls, contract: Contract, prompt: list[int], options: Options) -> Self:
+        return cls(v=options.version, contract=contract, prompt=prompt, options=options)
 
 
 class Round(Stored):

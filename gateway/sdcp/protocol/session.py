@@ -81,6 +81,8 @@ class Score:
     """The target's own token, which follows the accepted ones."""
     logprobs: list[Logprobs] | None = None
     cached: int | None = None
+    branch_token: int | None = None
+    """The last accepted token, if it is a branch's and so not among the proposal's `tokens`."""
 
     def logprobs_of(self, emitted: Sequence[int]) -> list[Logprobs] | None:
         return self.logprobs and self.logprobs[: len(emitted)]
@@ -257,10 +259,16 @@ class Session:
         position = (proposal.round, proposal.base, proposal.base_digest)
         if position != (self.round + 1, len(self.output), self.digest):
             raise StaleBase("the proposal does not extend the committed prefix", self.state())
-        if len(proposal.tokens) > self.m_cap:
-            raise Limit(f"{len(proposal.tokens)} tokens proposed, and m_cap is {self.m_cap}")
-        if max(proposal.tokens) >= vocab:
-            raise BadProposal(f"token {max(proposal.tokens)} is outside the vocabulary of {vocab}")
+        branches = proposal.branches or []
+        tokens = proposal.tokens + [branch.token for branch in branches]
+        if len(tokens) > self.m_cap:
+            raise Limit(f"{len(tokens)} tokens proposed, and m_cap is {self.m_cap}")
+        if max(tokens) >= vocab:
+            raise BadProposal(f"token {max(tokens)} is outside the vocabulary of {vocab}")
+        if any(branch.place >= len(proposal.tokens) for branch in branches):
+            raise BadProposal("a branch lies past the proposal's last token")
+        if self.contract.rule == Rule.SAMPLING and branches:
+            raise BadProposal("rule 2 takes no branches")
         if self.contract.rule == Rule.SAMPLING and proposal.q_rows is None:
             raise BadProposal("rule 2 needs q_rows")
         return None
@@ -269,7 +277,10 @@ class Session:
 
     def judge(self, proposal: Proposal, score: Score, load: int, cost: Cost | None = None) -> Round:
         m, accepted = len(proposal.tokens), score.accepted
-        emitted, finished = self._truncate([*proposal.tokens[:accepted], score.token])
+        path = proposal.tokens[:accepted]
+        if score.branch_token is not None:
+            path[-1] = score.branch_token
+        emitted, finished = self._truncate([*path, score.token])
         low = escalation.is_low(self.contract, accepted, m)
         action, counters = escalation.escalate(self.contract, self.counters, low, load)
         if finished:

@@ -57,6 +57,9 @@ class CommitLogs:
     def record_key(self, session: bytes, number: int) -> str:
         return f"{self._records_prefix(session)}{number:010}"
 
+    def attachment_key(self, session: bytes) -> str:
+        return f"{self.root}attachments/{to_base64url(session)}"
+
     def _records_prefix(self, session: bytes) -> str:
         return f"{self.root}records/{to_base64url(session)}/"
 
@@ -78,7 +81,11 @@ class CommitLogs:
         return [self.fencing(session, fence), first]
 
     def deletion(self, session: bytes) -> list[Delete]:
-        return [Delete(self.fence_key(session)), Delete(self._records_prefix(session), prefix=True)]
+        return [
+            Delete(self.fence_key(session)),
+            Delete(self._records_prefix(session), prefix=True),
+            Delete(self.attachment_key(session)),
+        ]
 
     # Reads
 

@@ -14,6 +14,8 @@ _MARGIN = 1.05
 # A verifier is saturated if one drafted token for each session would slow its pass this much. The
 # gain is then so small that only some sessions would draft, and slowing the rest would undo it.
 _SATURATED_SLOWDOWN = 1.4
+# Besides its row, a branch costs a copy of a KV page, in about the time of this many tokens.
+_BRANCH_TOKENS = 0.03
 
 
 @dataclass(slots=True)
@@ -37,13 +39,17 @@ def expected_tokens(alpha: float, m: int) -> float:
 
 def pass_s(cost: Cost, m: int) -> float:
     """Estimate a target pass in which every session at the verifier has m drafted tokens."""
+    return _rows_s(cost, m) + ((cost.recompute_us or 0) / 1e6 if m else 0)
+
+
+def _rows_s(cost: Cost, m: int) -> float:
     arithmetic_us = cost.row_us * cost.sessions * (m + 1)
     return math.pow(cost.pass_us**_KNEE + arithmetic_us**_KNEE, 1 / _KNEE) / 1e6
 
 
 def is_saturated(cost: Cost) -> bool:
     """Whether the batch is too full for any drafter to be worth trying."""
-    return pass_s(cost, 1) > _SATURATED_SLOWDOWN * pass_s(cost, 0)
+    return _rows_s(cost, 1) > _SATURATED_SLOWDOWN * _rows_s(cost, 0)
 
 
 @dataclass(frozen=True, slots=True)
@@ -62,8 +68,11 @@ class RoundModel:
     def best_m(self, limit: int) -> int:
         return max(range(1, limit + 1), key=self.rate)
 
+    def best_rate(self, limit: int) -> float:
+        return self.rate(self.best_m(limit))
+
     def beats(self, plain_step_s: float, limit: int) -> bool:
-        return self.rate(self.best_m(limit)) * plain_step_s > _MARGIN
+        return self.best_rate(limit) * plain_step_s > _MARGIN
 
     def confidence_floors(self, limit: int) -> list[float]:
         """Return the thresholds at which the draft model stops early.
@@ -80,3 +89,12 @@ class RoundModel:
                 break
             floors.append(rate * extra_s / self.alpha)
         return floors
+
+    def branch_floors(self, m: int, count: int, limit: int) -> list[float]:
+        """The chance of winning that each of `count` branches on m tokens needs to repay its row.
+
+        A branch that wins adds one token.
+        """
+        rate = self.best_rate(limit)
+        extra_s = (self.verify_s(rows + 1) - self.verify_s(rows) for rows in range(m, m + count))
+        return [_BRANCH_TOKENS + rate * seconds for seconds in extra_s]

@@ -26,8 +26,13 @@ _EVENT_PAUSES_S = (0.05, 0.25, 1)
 
 
 @lru_cache(maxsize=1)  # Every round of a batch asks for the same one.
-def _cost(floor_s: float, row_s: float, sessions: int) -> Cost:
-    return Cost(pass_us=round(1e6 * floor_s), row_us=round(1e6 * row_s), sessions=sessions)
+def _cost(floor_s: float, row_s: float, recompute_s: float, sessions: int) -> Cost:
+    return Cost(
+        pass_us=round(1e6 * floor_s),
+        row_us=round(1e6 * row_s),
+        sessions=sessions,
+        recompute_us=round(1e6 * recompute_s) or None,
+    )
 
 
 class Instance(ABC):
@@ -82,10 +87,11 @@ class Instance(ABC):
 
     def measured_cost(self) -> Cost:
         times = self.scheduler.times
-        return _cost(times.floor_s, times.row_s, self.sessions())
+        return _cost(times.floor_s, times.row_s, times.recompute_s, self.sessions())
 
     def status(self) -> Status:
         info = self.scheduler.info
+        tells_vocabulary = info.vocabulary and self.role == StatusRole.VERIFIER
         return Status(
             instance=self.node.uri,
             role=self.role,
@@ -96,6 +102,7 @@ class Instance(ABC):
             ttl_ms=round(1000 * self.node.timing.status_ttl_s) if self.fit() else 0,
             model=info.model,
             tokenizer=info.tokenizer,
+            vocabulary=bytes.fromhex(info.vocabulary) if tells_vocabulary else None,
             context=info.context,
             boot_id=self._boot_id,
             capacity=self.node.limits.sessions,
@@ -109,10 +116,24 @@ class Instance(ABC):
     def start(self) -> None:
         period_s = self.node.timing.status_ttl_s / _REPORTS_PER_TTL
         self.scheduler.start(self.prefix_cache)
-        self.node.every(period_s, self.scheduler.health.probe)
+        self.node.every(period_s, self._probe)
         self.node.every(period_s, self.scheduler.health.notice_hang)
         for router in self.node.routers:
             self.node.every(period_s, partial(self._report, router))
+
+    async def _probe(self) -> None:
+        """Routers hear at once of a model that has come up, and not with the next report."""
+        was_fit = self.fit()
+        await self.scheduler.health.probe()
+        if self.fit() and not was_fit:
+            # Where every round has a draft, no pass would show what decoding without one takes.
+            if plain_step_s := self.scheduler.info.plain_step_s:
+                self.scheduler.times.record(1, plain_step_s)
+            self.scheduler.times.recompute_s = self.scheduler.info.recompute_s
+            self._report_now()
+
+    def _report_now(self) -> list[asyncio.Task[None]]:
+        return [self.node.spawn(self._report(router)) for router in self.node.routers]
 
     async def handle(self, peer: Peer, request: Request) -> Response:
         return await self.resources.handle(peer, request)
@@ -120,7 +141,7 @@ class Instance(ABC):
     async def drain(self) -> None:
         """Withdraw the status, and keep serving until the routers have moved every session."""
         self.draining = True
-        reports = [self.node.spawn(self._report(router)) for router in self.node.routers]
+        reports = self._report_now()
         deadline = now() + self.node.timing.drain_s
         while now() < deadline and (self.sessions() or not all(r.done() for r in reports)):  # noqa: ASYNC110
             await asyncio.sleep(0.05)

@@ -1,12 +1,30 @@
 """A session's hold on its instance's model. The drafter and the verifier each add their request."""
 
-from collections.abc import Sequence
+import asyncio
+from collections.abc import Callable, Sequence
+from functools import partial
+from hashlib import sha256
+from typing import Any
 
-from sdcp.protocol.messages import Contract, Sampling
+from sdcp.ports import NoAnswer
+from sdcp.protocol import codec
+from sdcp.protocol.digests import pack_tokens
+from sdcp.protocol.messages import Contract, Processors, Sampling
 from sdcp.protocol.pages import scope_of
 from sdcp.roles.instance import Instance
+from sdcp.roles.node import backoff
+from sdcp.roles.scheduling.failures import MAX_TRIES
+from sdcp.roles.scheduling.scheduler import ModelRefused
 from sdcp.roles.scheduling.sequence import Step, TokenSequence
-from sdcp_models.interface.messages import SamplingParams
+from sdcp_models.interface.messages import (
+    DraftRequest,
+    PrepareRequest,
+    ProcessorParams,
+    Refusal,
+    SamplingParams,
+    Unprepared,
+    VerifyRequest,
+)
 
 
 def sampling_params(sampling: Sampling) -> SamplingParams:
@@ -18,21 +36,42 @@ def sampling_params(sampling: Sampling) -> SamplingParams:
     )
 
 
+def prepare_request(processors: Processors, contract: Contract) -> PrepareRequest:
+    """The name is a digest, so that sessions with the same settings share one compiled grammar."""
+    members = processors.model_dump(exclude_none=True, exclude={"logit_bias"})
+    bias = sorted((processors.logit_bias or {}).items())
+    stop = [token for token in contract.stop if token < 2**32]
+    name = sha256(codec.encode(processors) + pack_tokens(stop)).hexdigest()
+    return PrepareRequest(name, ProcessorParams(**members, bias=bias, stop=stop))
+
+
 class SessionKv:
     """A session asks for one step at a time, and then adds the tokens that were committed."""
 
     def __init__(
-        self, instance: Instance, session: bytes, contract: Contract, tokens: Sequence[int]
+        self,
+        instance: Instance,
+        session: bytes,
+        contract: Contract,
+        prompt: Sequence[int],
+        processors: Processors | None = None,
     ) -> None:
         self._instance = instance
         self._scheduler = instance.scheduler
         shares = instance.node.limits.kv_cache != "off"
         scope = scope_of(contract, session) if shares else None
         name = instance.scheduler.health.new_name()
-        self._sequence = TokenSequence(name, session, scope, list(tokens))
+        self._sequence = TokenSequence(name, session, scope, list(prompt))
+        self._prompt_length = len(prompt)
+        self._prepare = prepare_request(processors, contract) if processors else None
+        self._is_prepared = processors is None
 
     def __len__(self) -> int:
         return len(self._sequence.tokens)
+
+    @property
+    def tokens(self) -> Sequence[int]:
+        return self._sequence.tokens
 
     def extend(self, committed: Sequence[int]) -> None:
         self._sequence.append(committed)
@@ -41,6 +80,50 @@ class SessionKv:
         """Compute the KV ahead of the next step, which would otherwise do that itself."""
         if self._sequence.is_prefilling and not self._sequence.step:
             await self._scheduler.submit(self._sequence, Step(None))
+
+    async def _run(
+        self,
+        request: Callable[..., VerifyRequest | DraftRequest],
+        draft_tokens: int = 0,
+        q_bytes: int = 0,
+    ) -> Any:
+        """Run a step, with the session's processors. A model that has lost them gets them again."""
+        if prepare := self._prepare:
+            request = partial(request, processors=prepare.name, prompt_tokens=self._prompt_length)
+        while True:
+            if not self._is_prepared:
+                await self._prepare_processors()
+            step = Step(request, draft_tokens, q_bytes)
+            reply = await self._scheduler.submit(self._sequence, step)
+            if not isinstance(reply, Unprepared):
+                return reply
+            self._is_prepared = False
+
+    async def _prepare_processors(self) -> None:
+        """Ask until the model has compiled the grammar. It goes on serving other sessions.
+
+        A failed call is treated as the scheduler treats a failed pass: it is tried again a few
+        times if the model is sound, so that one lost call costs a session neither its drafter nor
+        its round.
+        """
+        health, pauses, failures = self._scheduler.health, backoff(0.005, 0.1), 0
+        while self._prepare and not (self._is_prepared or self._sequence.released):
+            if not health.healthy:
+                raise NoAnswer("the model is not answering")
+            try:
+                (reply,) = await health.run([self._prepare])
+            except NoAnswer as error:
+                if await health.check(after_failed_pass=True):
+                    failures += 1
+                if failures == MAX_TRIES:
+                    raise ModelRefused(f"it could not prepare this request: {error}") from error
+                continue
+            failures = 0
+            if isinstance(reply, Refusal):
+                raise ModelRefused(reply.error)
+            self._is_prepared = not isinstance(reply, Unprepared)
+            if not self._is_prepared:
+                await asyncio.sleep(next(pauses))
 
     def reference(self) -> str | None:
         return self._instance.prefix_cache.reference(self._sequence)

@@ -1,12 +1,16 @@
 """Causal attention over the paged KV pool. A task is one KV head of one group of rows.
 
 A page holds, for each layer and KV head, keys as `[head_width][16 tokens]` and then values as
-`[head_width / 16][16 tokens][16]`. Both products are then a broadcast times a whole vector.
+`[head_width / 16][16 tokens][16]`, in float32 or bfloat16. Both products are then a broadcast times
+a whole vector. Queries go in tiles that fill the registers, and share each read of the pool. Every
+sum runs in the order of its positions, so a result does not depend on the query's tile.
 """
 
 import math
 
 from sdcp_models.batch import Batch
+from sdcp_models.cpu.attention_tile import accumulate, vector_bytes
+from sdcp_models.cpu.host import TILE_ROWS
 from sdcp_models.cpu.intrinsics import (
     LANES,
     LINE_BYTES,
@@ -14,42 +18,48 @@ from sdcp_models.cpu.intrinsics import (
     exp,
     floats,
     fma,
+    int16s,
     kernel,
     lane_max,
     lane_sum,
     load,
     maximum,
-    prefetch,
     splat,
     store,
+    store_bfloat16,
 )
-from sdcp_models.cpu.layout import at
+from sdcp_models.cpu.layout import Format, at
 from sdcp_models.pages import PAGE_TOKENS
 
 assert PAGE_TOKENS == LANES, "a page's scores are one vector"
 
-QUERIES = 4
-"""Queries that share each read of a key or a value."""
+_TILE_BYTES = TILE_ROWS * LINE_BYTES
+"""A tile's queries, scores and sums are each blocked activations of TILE_ROWS rows."""
 
 
 def scratch_floats(head_width: int, pages: int) -> int:
     """Room for `attend`'s queries, sums and scores."""
-    return QUERIES * (2 * head_width + pages * PAGE_TOKENS)
+    return TILE_ROWS * (2 * head_width + pages * PAGE_TOKENS)
 
 
 @kernel
 def _keys_address(stage: Record, batch: Batch, group: Record, kv_head: int, page: int) -> int:
-    in_page = kv_head * 2 * stage.head_width * LINE_BYTES
+    in_page = kv_head * 2 * stage.head_width * vector_bytes(stage.format)
     return int(stage.pool + batch.pages[group.first_page + page] * stage.page_bytes + in_page)
 
 
 @kernel
 def _read_head(stage: Record, rows: int, row: int, head: int, position: int, out: int) -> None:
-    """Copy one head of the source to `out`, with rotary position embedding if the stage has it."""
-    width = stage.head_width
-    copy = floats(out)
+    """Copy one head of the source to `out`. The stage may normalise it, and embed its position."""
+    width, copy, squares = stage.head_width, floats(out), splat(0)
     for i in range(0, width, LANES):
-        store(copy, i, load(floats(stage.source), at(rows, row, head * width + i)))
+        value = load(floats(stage.source), at(rows, row, head * width + i))
+        squares = fma(value, value, squares)
+        store(copy, i, value)
+    if stage.weights:
+        factor = splat(1 / math.sqrt(lane_sum(squares) / width + stage.epsilon))
+        for i in range(0, width, LANES):
+            store(copy, i, load(copy, i) * factor * load(floats(stage.weights), i))
     if stage.rotary:
         half = width // 2
         cos_sin = floats(stage.rotary + 4 * position * width)
@@ -60,45 +70,72 @@ def _read_head(stage: Record, rows: int, row: int, head: int, position: int, out
 
 @kernel
 def store_kv(stage: Record, batch: Batch, group: Record, kv_head: int, scratch: int) -> None:
-    width = stage.head_width
+    width, rounded = stage.head_width, scratch + 4 * stage.head_width
     for i in range(group.rows):
         row, position = group.row + i, group.position + i
         slot = position % PAGE_TOKENS
-        page = floats(_keys_address(stage, batch, group, kv_head, position // PAGE_TOKENS))
+        page = _keys_address(stage, batch, group, kv_head, position // PAGE_TOKENS)
         _read_head(stage, batch.rows, row, kv_head, position, scratch)
-        for d in range(width):
-            page[d * PAGE_TOKENS + slot] = floats(scratch)[d]
         for d in range(0, width, LANES):
             value = load(floats(stage.values), at(batch.rows, row, kv_head * width + d))
-            store(page, (width + d) * PAGE_TOKENS + slot * LANES, value)
+            values = page + (width + d + slot) * vector_bytes(stage.format)
+            if stage.format == Format.FLOAT32:
+                store(floats(values), 0, value)
+                for lane in range(LANES):
+                    floats(page)[(d + lane) * PAGE_TOKENS + slot] = floats(scratch)[d + lane]
+            else:
+                store_bfloat16(values, value)
+                store_bfloat16(rounded, load(floats(scratch), d))
+                for lane in range(LANES):
+                    int16s(page)[(d + lane) * PAGE_TOKENS + slot] = int16s(rounded)[lane]
+
+
+@kernel
+def copy_from_parent(stage: Record, batch: Batch, index: int, kv_head: int) -> None:
+    """Fill the last page of group `index`, which is a branch, up to the branch's own position."""
+    group = batch.groups[index]
+    page, slots = divmod(group.position, PAGE_TOKENS)
+    address = _keys_address(stage, batch, group, kv_head, page)
+    distance = batch.parent_pages[index] - batch.pages[group.first_page + page]
+    own, parent = int16s(address), int16s(address + distance * stage.page_bytes)
+    vector = vector_bytes(stage.format) // 2  # Either format is copied in 16-bit words.
+    values = stage.head_width * vector
+    for first in range(0, values, vector):
+        for word in range(first, first + slots * vector // LANES):
+            own[word] = parent[word]
+    for first in range(values, 2 * values, PAGE_TOKENS * vector):
+        for word in range(first, first + slots * vector):
+            own[word] = parent[word]
 
 
 @kernel
 def attend(stage: Record, batch: Batch, group: Record, kv_head: int, scratch: int) -> None:
-    width = stage.head_width
-    sharing = stage.heads // stage.kv_heads
-    sums = scratch + 4 * QUERIES * width
-    scores = sums + 4 * QUERIES * width
-    for first in range(0, group.rows * sharing, QUERIES):
-        count = min(QUERIES, group.rows * sharing - first)
+    width, sharing = stage.head_width, stage.heads // stage.kv_heads
+    sums = scratch + 4 * TILE_ROWS * width
+    scores = sums + 4 * TILE_ROWS * width
+    queries = group.rows * sharing
+    tiles = (queries + TILE_ROWS - 1) // TILE_ROWS
+    for tile in range(tiles):
+        first = queries * tile // tiles
+        count = queries * (tile + 1) // tiles - first
         start = _first_visible(stage, group.position + first // sharing)
         stop = group.position + (first + count - 1) // sharing + 1
-        for j in range(QUERIES):
-            # Spare places repeat the last query: stale scratch could hold slow denormals.
-            i, shared = divmod(first + min(j, count - 1), sharing)
-            head, query = kv_head * sharing + shared, scratch + 4 * j * width
-            _read_head(stage, batch.rows, group.row + i, head, group.position + i, query)
-        _score(stage, batch, group, kv_head, start, stop, scratch, scores)
-        for j in range(QUERIES):
-            position = group.position + (first + min(j, count - 1)) // sharing
-            own_scores = scores + j * LINE_BYTES
-            _softmax(own_scores, start, stop, _first_visible(stage, position), position)
-        _mix_values(stage, batch, group, kv_head, start, stop, scores, sums)
+        for j in range(count):
+            i, shared = divmod(first + j, sharing)
+            head = kv_head * sharing + shared
+            _read_head(stage, batch.rows, group.row + i, head, group.position + i, sums)
+            for d in range(0, width, LANES):
+                store(floats(scratch), at(TILE_ROWS, j, d), load(floats(sums), d))
+        _score(stage, batch, group, kv_head, count, start, stop, scratch, scores)
+        for j in range(count):
+            position = group.position + (first + j) // sharing
+            _softmax(stage, scores + j * LINE_BYTES, start, stop, position)
+        _mix_values(stage, batch, group, kv_head, count, start, stop, scores, sums)
         for j in range(count):
             i, shared = divmod(first + j, sharing)
             column = (kv_head * sharing + shared) * width
             for d in range(0, width, LANES):
-                value = load(floats(sums), QUERIES * d + j * LANES)
+                value = load(floats(sums), at(TILE_ROWS, j, d))
                 store(floats(stage.target), at(batch.rows, group.row + i, column + d), value)
 
 
@@ -113,48 +150,40 @@ def _score(
     batch: Batch,
     group: Record,
     kv_head: int,
+    count: int,
     start: int,
     stop: int,
     queries: int,
     scores: int,
 ) -> None:
     """scores[page][query][token], for the pages of positions `start` up to `stop`."""
-    width, q, out = stage.head_width, floats(queries), floats(scores)
-    scaling = splat(stage.scaling)
-    last = (stop - 1) // PAGE_TOKENS
+    last, block_bytes = (stop - 1) // PAGE_TOKENS, LANES * vector_bytes(stage.format)
     for page in range(start // PAGE_TOKENS, last + 1):
         keys = _keys_address(stage, batch, group, kv_head, page)
-        next_keys = _keys_address(stage, batch, group, kv_head, min(page + 1, last))
-        s0 = s1 = s2 = s3 = splat(0)
-        for d in range(width):
-            prefetch(next_keys + d * LINE_BYTES)
-            key = load(floats(keys), d * PAGE_TOKENS)
-            s0 = fma(splat(q[d]), key, s0)
-            s1 = fma(splat(q[width + d]), key, s1)
-            s2 = fma(splat(q[2 * width + d]), key, s2)
-            s3 = fma(splat(q[3 * width + d]), key, s3)
-        index = page * QUERIES * LANES
-        store(out, index, s0 * scaling)
-        store(out, index + LANES, s1 * scaling)
-        store(out, index + 2 * LANES, s2 * scaling)
-        store(out, index + 3 * LANES, s3 * scaling)
+        ahead = _keys_address(stage, batch, group, kv_head, min(page + 1, last))
+        out = scores + page * _TILE_BYTES
+        for j in range(count):
+            store(floats(out), j * LANES, splat(0))
+        for block in range(stage.head_width // LANES):
+            offset, factors = block * block_bytes, queries + block * _TILE_BYTES
+            accumulate(stage.format, count, keys + offset, LANES, ahead + offset, factors, out)
 
 
 @kernel
-def _softmax(scores: int, start: int, stop: int, first_visible: int, last_visible: int) -> None:
+def _softmax(stage: Record, scores: int, start: int, stop: int, position: int) -> None:
     """Turn one query's scores into weights, which are exactly 0 where it may not look."""
-    row, stride = floats(scores), QUERIES * LANES
+    row, stride = floats(scores), TILE_ROWS * LANES
     first_page, end_page = start // PAGE_TOKENS, (stop - 1) // PAGE_TOKENS + 1
-    for position in range(first_page * PAGE_TOKENS, first_visible):
-        row[at(QUERIES, 0, position)] = -math.inf
-    for position in range(last_visible + 1, end_page * PAGE_TOKENS):
-        row[at(QUERIES, 0, position)] = -math.inf
-    peaks, totals = splat(-math.inf), splat(0)
+    for hidden in range(first_page * PAGE_TOKENS, _first_visible(stage, position)):
+        row[at(TILE_ROWS, 0, hidden)] = -math.inf
+    for hidden in range(position + 1, end_page * PAGE_TOKENS):
+        row[at(TILE_ROWS, 0, hidden)] = -math.inf
+    scaling, peaks, totals = splat(stage.scaling), splat(-math.inf), splat(0)
     for page in range(first_page, end_page):
-        peaks = maximum(peaks, load(row, page * stride))
+        peaks = maximum(peaks, load(row, page * stride) * scaling)
     peak = splat(lane_max(peaks))
     for page in range(first_page, end_page):
-        weights = exp(load(row, page * stride) - peak)
+        weights = exp(load(row, page * stride) * scaling - peak)
         store(row, page * stride, weights)
         totals = totals + weights
     factor = splat(1 / lane_sum(totals))
@@ -168,32 +197,21 @@ def _mix_values(
     batch: Batch,
     group: Record,
     kv_head: int,
+    count: int,
     start: int,
     stop: int,
     weights: int,
     sums: int,
 ) -> None:
     """sums[head_width / 16][query][16]. Slots from `stop` on may hold another session's NaN."""
-    width, out = stage.head_width, floats(sums)
-    for index in range(0, QUERIES * width, LANES):
-        store(out, index, splat(0))
-    last = (stop - 1) // PAGE_TOKENS
+    for index in range(0, TILE_ROWS * stage.head_width, LANES):
+        store(floats(sums), index, splat(0))
+    last, blocks = (stop - 1) // PAGE_TOKENS, stage.head_width // LANES
     for page in range(start // PAGE_TOKENS, last + 1):
-        values = _keys_address(stage, batch, group, kv_head, page) + width * LINE_BYTES
-        next_keys = _keys_address(stage, batch, group, kv_head, min(page + 1, last))
-        w = floats(weights + page * QUERIES * LINE_BYTES)
-        for d in range(0, width, LANES):
-            index = QUERIES * d
-            s0, s1 = load(out, index), load(out, index + LANES)
-            s2, s3 = load(out, index + 2 * LANES), load(out, index + 3 * LANES)
-            for slot in range(min(PAGE_TOKENS, stop - page * PAGE_TOKENS)):
-                prefetch(next_keys + (width + d + slot) * LINE_BYTES)
-                value = load(floats(values), (d + slot) * LANES)
-                s0 = fma(splat(w[slot]), value, s0)
-                s1 = fma(splat(w[LANES + slot]), value, s1)
-                s2 = fma(splat(w[2 * LANES + slot]), value, s2)
-                s3 = fma(splat(w[3 * LANES + slot]), value, s3)
-            store(out, index, s0)
-            store(out, index + LANES, s1)
-            store(out, index + 2 * LANES, s2)
-            store(out, index + 3 * LANES, s3)
+        keys = _keys_address(stage, batch, group, kv_head, page)
+        ahead = _keys_address(stage, batch, group, kv_head, min(page + 1, last))
+        slots, factors = min(PAGE_TOKENS, stop - page * PAGE_TOKENS), weights + page * _TILE_BYTES
+        for block in range(blocks):
+            offset = (blocks + block) * LANES * vector_bytes(stage.format)
+            out = sums + block * _TILE_BYTES
+            accumulate(stage.format, count, keys + offset, slots, ahead + offset, factors, out)

@@ -3,6 +3,7 @@
 import math
 
 from sdcp_models.batch import Batch
+from sdcp_models.cpu.dot_tile import dot_tile
 from sdcp_models.cpu.host import PANEL_COLUMNS, TILE_ROWS
 from sdcp_models.cpu.intrinsics import (
     LANES,
@@ -17,20 +18,35 @@ from sdcp_models.cpu.intrinsics import (
     splat,
     store,
 )
-from sdcp_models.cpu.layout import Output, at
-from sdcp_models.cpu.tile import multiply_tile
+from sdcp_models.cpu.layout import Format, Output, at
+from sdcp_models.cpu.rounding import row_bytes
+from sdcp_models.cpu.tile import Operands, multiply_tile
+
+_PREFETCH_BYTES = 8192
 
 
 @kernel
 def multiply(stage: Record, rows: int, panel: int, scratch: int) -> None:
-    """One panel's columns, for all rows. Only the first tile reads the panel from memory."""
+    """One panel's columns, for all rows.
+
+    A single tile prefetches just ahead of itself. Several tiles each prefetch a share of the next
+    panel, so that memory is read all the time, and not only while a panel's first tile runs.
+    """
     weights = stage.weights + panel * stage.panel_bytes
     tiles = (rows + TILE_ROWS - 1) // TILE_ROWS
+    ahead = weights + (_PREFETCH_BYTES if tiles == 1 else stage.panel_bytes)
+    step = (LINE_BYTES + tiles - 1) // tiles
+    is_rounded = stage.format == Format.INT8 or stage.format == Format.BFLOAT16_PAIRS
+    size = row_bytes(stage.format) if is_rounded else LINE_BYTES
     for tile in range(tiles):
         first = rows * tile // tiles
         count = rows * (tile + 1) // tiles - first
-        x = stage.source + first * LINE_BYTES
-        multiply_tile(stage.format, count, weights, stage.depth, x, rows * LINE_BYTES, scratch)
+        x, share = stage.source + first * size, ahead + stage.panel_bytes * tile // tiles
+        operands = Operands(weights, stage.depth, x, rows * size, scratch, share, step)
+        if is_rounded:
+            dot_tile(stage.format, count, operands)
+        else:
+            multiply_tile(stage.format, count, operands)
         if stage.outlier_starts:
             _correct_outliers(stage, rows, first, count, panel, scratch)
         _write_tile(stage, rows, first, count, panel * PANEL_COLUMNS, scratch)

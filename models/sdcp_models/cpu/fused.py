@@ -6,9 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from sdcp_models.architecture import rotary_table
 from sdcp_models.batch import batch_of
-from sdcp_models.cpu.host import PANEL_COLUMNS
 from sdcp_models.cpu.intrinsics import LANES
 from sdcp_models.cpu.layout import (
     GROUP_ROWS,
@@ -16,23 +14,23 @@ from sdcp_models.cpu.layout import (
     Floats,
     Op,
     Output,
+    Stage,
     program,
     round_up,
     to_blocked,
 )
-from sdcp_models.cpu.matrix import Arena, Matrix
-from sdcp_models.cpu.modules import PackedLinear
+from sdcp_models.cpu.llama_weights import EMBEDDING, HEAD, LlamaWeights
+from sdcp_models.cpu.matrix import Arena
 from sdcp_models.cpu.pool import Pool
+from sdcp_models.cpu.rounding import BLOCK
 from sdcp_models.cpu.team import Team
 from sdcp_models.runner import Span, tokens_of
-
-Stage = dict[str, Any]
 
 
 def is_llama_shaped(model: Any, pool: Pool) -> bool:
     config = model.config
     return (
-        config.model_type in ("llama", "mistral", "qwen2")
+        config.model_type in ("llama", "mistral", "qwen2", "qwen3")
         and config.hidden_act == "silu"
         and config.hidden_size % LANES == 0
         and pool.layers[0].head_width % LANES == 0
@@ -44,21 +42,20 @@ class FusedRunner:
 
     max_rows = MAX_PASS_ROWS
 
-    def __init__(self, model: Any, pool: Pool, team: Team, context: int) -> None:
+    def __init__(self, weights: LlamaWeights, pool: Pool, team: Team) -> None:
         # The program holds bare addresses into both.
-        self._model = model
-        self._pool = pool
+        self.weights = weights
+        self.pool = pool
         self._team = team
-        body, config, attention = model.model, model.config, pool.layers[0]
-        self._embedding: Matrix = body.embed_tokens.matrix
-        self._head: Matrix = model.lm_head.matrix
-        self._rotary = rotary_table(body.rotary_emb, context).numpy()
-        self._width = config.hidden_size
+        self._embedding, self._head = weights.matrices[EMBEDDING], weights.matrices[HEAD]
+        self._width, attention = self._embedding.depth, pool.layers[0]
+        layers = [f"model.layers.{index}" for index in range(len(pool.layers))]
+        mlp_width = weights.matrices[f"{layers[0]}.mlp.up_proj"].columns
 
         arena = Arena()
 
         def activations(columns: int) -> Floats:
-            return arena.take(4 * MAX_PASS_ROWS * round_up(columns, PANEL_COLUMNS)).view(np.float32)
+            return arena.take(4 * MAX_PASS_ROWS * round_up(columns, BLOCK)).view(np.float32)
 
         self._mixed_width = attention.heads * attention.head_width
         self._hidden, self._normalized, self._selected = (
@@ -67,18 +64,20 @@ class FusedRunner:
         self._queries, self._keys, self._values, self._mixed = (
             activations(self._mixed_width) for _ in range(4)
         )
-        self._gated = activations(config.intermediate_size)
+        self._gated = activations(mlp_width)
+        self._rounded = activations(max(self._width, self._mixed_width, mlp_width))
 
         stages: list[Stage] = []
-        for index, layer in enumerate(body.layers):
+        for index, layer in enumerate(layers):
             stages += self._attention(index, layer)
-            if index < len(body.layers) - 1:
+            if index < len(layers) - 1:
                 stages += self._rest_of_layer(layer, self._mixed, self._hidden)
-        stages += [stage | {"selected": True} for stage in self._ending(model)]
+        stages += [stage | {"selected": True} for stage in self._ending(layers[-1])]
         self._program = program(*stages)
-        self._row_multiplications = sum(
-            stage["width"] * stage["depth"] for stage in stages if "depth" in stage
-        )
+        sizes = [(s["width"] * s["depth"], "selected" in s) for s in stages if "depth" in s]
+        self._row_multiplications = sum(size for size, _ in sizes)
+        self.prefill_multiplications = sum(size for size, selected in sizes if not selected)
+        """Those of the matrix products for one token that needs no logits."""
 
     def forward(self, spans: Sequence[Span], drawn: torch.Tensor | None = None) -> torch.Tensor:
         batch = batch_of(spans, GROUP_ROWS)
@@ -89,52 +88,65 @@ class FusedRunner:
         self._team.run(self._program, batch, batch.rows * self._row_multiplications)
         return torch.from_numpy(logits)[:, : self._head.columns]
 
-    def _attention(self, index: int, layer: Any) -> list[Stage]:
-        attention, overlaps = layer.self_attn, {"overlaps": True}
+    def _attention(self, index: int, layer: str) -> list[Stage]:
+        attention = f"{layer}.self_attn"
+        store, attend = self.pool.stages(
+            index, self._queries, self._keys, self._values, self._mixed, self.weights.rotary
+        )
+        if f"{attention}.q_norm" in self.weights.norms:
+            # Qwen3 normalises each head of the keys and the queries.
+            store |= self._norm(f"{attention}.k_norm")
+            attend |= self._norm(f"{attention}.q_norm")
         return [
-            self._normalize(layer.input_layernorm, self._hidden),
-            _multiply(attention.q_proj, self._normalized, self._queries),
-            _multiply(attention.k_proj, self._normalized, self._keys) | overlaps,
-            _multiply(attention.v_proj, self._normalized, self._values) | overlaps,
-            *self._pool.stages(
-                index, self._queries, self._keys, self._values, self._mixed, self._rotary
+            self._normalize(f"{layer}.input_layernorm", self._hidden),
+            *self._products(
+                self._normalized,
+                (f"{attention}.q_proj", self._queries, Output.STORE),
+                (f"{attention}.k_proj", self._keys, Output.STORE),
+                (f"{attention}.v_proj", self._values, Output.STORE),
             ),
+            store,
+            attend,
         ]
 
-    def _rest_of_layer(self, layer: Any, mixed: Floats, hidden: Floats) -> list[Stage]:
+    def _rest_of_layer(self, layer: str, mixed: Floats, hidden: Floats) -> list[Stage]:
         return [
-            _multiply(layer.self_attn.o_proj, mixed, hidden, Output.ADD),
-            self._normalize(layer.post_attention_layernorm, hidden),
-            _multiply(layer.mlp.gate_proj, self._normalized, self._gated),
-            _multiply(layer.mlp.up_proj, self._normalized, self._gated, Output.GATE),
-            _multiply(layer.mlp.down_proj, self._gated, hidden, Output.ADD),
+            *self._products(mixed, (f"{layer}.self_attn.o_proj", hidden, Output.ADD)),
+            self._normalize(f"{layer}.post_attention_layernorm", hidden),
+            *self._products(
+                self._normalized,
+                (f"{layer}.mlp.gate_proj", self._gated, Output.STORE),
+                (f"{layer}.mlp.up_proj", self._gated, Output.GATE),
+            ),
+            *self._products(self._gated, (f"{layer}.mlp.down_proj", hidden, Output.ADD)),
         ]
 
-    def _ending(self, model: Any) -> list[Stage]:
+    def _ending(self, last_layer: str) -> list[Stage]:
         """After the last attention, only the rows that need logits matter."""
         mixed, hidden = self._queries, self._selected
+        logits = np.zeros(0, np.float32)  # Each pass sets this target.
         return [
             {"op": Op.SELECT, "source": self._mixed, "target": mixed, "width": self._mixed_width},
             {"op": Op.SELECT, "source": self._hidden, "target": hidden, "width": self._width},
-            *self._rest_of_layer(model.model.layers[-1], mixed, hidden),
-            self._normalize(model.model.norm, hidden),
-            # Each pass sets this target.
-            _multiply(model.lm_head, self._normalized, np.zeros(0, np.float32), Output.ROW_MAJOR),
+            *self._rest_of_layer(last_layer, mixed, hidden),
+            self._normalize("model.norm", hidden),
+            *self._products(self._normalized, (HEAD, logits, Output.ROW_MAJOR)),
         ]
 
-    def _normalize(self, norm: Any, source: Floats) -> Stage:
-        return {
-            "op": Op.NORMALIZE,
-            "source": source,
-            "target": self._normalized,
-            "width": self._width,
-            "weights": norm.weight.detach().numpy(),
-            "epsilon": norm.variance_epsilon,
-        }
+    def _products(self, source: Floats, *products: tuple[str, Floats, Output]) -> list[Stage]:
+        """Products of one source, each a matrix, its target, and what is done with the target."""
+        matrices = self.weights.matrices
+        stages = matrices[products[0][0]].rounding(source, self._rounded)
+        source = self._rounded if stages else source
+        for index, (name, target, output) in enumerate(products):
+            overlaps = index > 0 and output == Output.STORE
+            stage = matrices[name].stage(source, target, output)
+            stages.append(stage | {"bias": self.weights.biases.get(name), "overlaps": overlaps})
+        return stages
 
+    def _normalize(self, name: str, source: Floats) -> Stage:
+        buffers = {"source": source, "target": self._normalized, "width": self._width}
+        return {"op": Op.NORMALIZE, **buffers, **self._norm(name)}
 
-def _multiply(
-    linear: PackedLinear, source: Floats, target: Floats, output: Output = Output.STORE
-) -> Stage:
-    bias = None if linear.bias is None else linear.bias.numpy()
-    return linear.matrix.stage(source, target, output) | {"bias": bias}
+    def _norm(self, name: str) -> Stage:
+        return {"weights": self.weights.norms[name], "epsilon": self.weights.epsilon}

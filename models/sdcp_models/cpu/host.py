@@ -13,6 +13,11 @@ IS_X86 = platform.machine().lower() in ("x86_64", "amd64")
 CONVERTS_HALVES = not IS_X86 or "+f16c" in FEATURES
 # Elsewhere, restoring 12-bit weights would take more instructions and registers than are spare.
 NARROWS_WEIGHTS = "+avx512f" in FEATURES
+# Dot products of bfloat16 pairs and of four 8-bit integers, on the CPU's widest vectors.
+HAS_BF16 = "+avx512bf16" in FEATURES
+HAS_VNNI = ("+avx512vnni" if "+avx512f" in FEATURES else "+avxvnni") in FEATURES
+# The older pair of instructions that multiply bytes and add in 16 bits.
+ADDS_IN_16_BITS = not HAS_VNNI and ("+avx512bw" if "+avx512f" in FEATURES else "+avx2") in FEATURES
 
 # A tile of TILE_ROWS x PANEL_COLUMNS sums fills the vector registers, less those for operands.
 if "+avx512f" in FEATURES:

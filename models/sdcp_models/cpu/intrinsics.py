@@ -24,8 +24,10 @@ Pointer = Any
 Vector = Any
 Record = Any
 
-F32, I8, I32, I64 = ir.FloatType(), ir.IntType(8), ir.IntType(32), ir.IntType(64)
+F32 = ir.FloatType()
+I8, I16, I32, I64 = map(ir.IntType, (8, 16, 32, 64))
 _VECTOR_IR = ir.VectorType(F32, LANES)
+_BITS_IR = ir.VectorType(I32, LANES)
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 
@@ -36,7 +38,7 @@ def kernel(function: _Function) -> _Function:
 
 
 def intrinsic(definition: Callable[..., Any]) -> Callable[..., Any]:
-    return cast(Callable[..., Any], numba_intrinsic(definition))
+    return cast(Callable[..., Any], numba_intrinsic(prefer_literal=True)(definition))
 
 
 class _VectorType(types.Type):  # type: ignore[misc]
@@ -67,6 +69,11 @@ def emit_prefetch(builder: Any, address: Any) -> None:
     emit_call(builder, "llvm.prefetch.p0", ir.VoidType(), pointer, I32(0), I32(3), I32(1))
 
 
+def emit_pointer(builder: Any, address: Any, offset: int, kind: Any) -> Any:
+    byte = builder.gep(builder.inttoptr(address, I8.as_pointer()), [I64(offset)])
+    return builder.bitcast(byte, kind.as_pointer())
+
+
 def _vector_at(builder: Any, pointer: Any, index: Any) -> Any:
     return builder.bitcast(builder.gep(pointer, [index]), _VECTOR_IR.as_pointer())
 
@@ -86,14 +93,16 @@ _define_operator(operator.truediv, "fdiv")
 _FLOATS = types.CPointer(types.float32)
 
 
-@intrinsic
-def floats(_: Any, address: Any) -> Any:
-    """A float32 pointer to a byte address."""
+def _pointer_to(element: Any) -> Callable[..., Any]:
+    """An intrinsic that turns a byte address into a pointer."""
 
-    def emit(_context: Any, builder: Any, _signature: Any, args: Any) -> Any:
-        return builder.inttoptr(args[0], F32.as_pointer())
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return builder.inttoptr(args[0], context.get_value_type(signature.return_type))
 
-    return _FLOATS(types.int64), emit
+    return intrinsic(lambda _, address: (types.CPointer(element)(types.int64), emit))
+
+
+floats, int16s, int32s = map(_pointer_to, (types.float32, types.int16, types.int32))
 
 
 @intrinsic
@@ -110,6 +119,28 @@ def store(_: Any, pointer: Any, index: Any, vector: Any) -> Any:
         builder.store(args[2], _vector_at(builder, *args[:2]), align=4)
 
     return types.void(_FLOATS, types.int64, _VECTOR), emit
+
+
+def _narrow_store(element: Any, emit_bits: Callable[[Any, Any], Any]) -> Callable[..., Any]:
+    """An intrinsic that stores the low bits of each lane, after `emit_bits`, at a byte address."""
+
+    def emit(_context: Any, builder: Any, _signature: Any, args: Any) -> None:
+        kind = ir.VectorType(element, LANES)
+        narrow = builder.trunc(emit_bits(builder, builder.bitcast(args[1], _BITS_IR)), kind)
+        builder.store(narrow, emit_pointer(builder, args[0], 0, kind), align=1)
+
+    return intrinsic(lambda _, address, vector: (types.void(types.int64, _VECTOR), emit))
+
+
+def _emit_bfloat16_bits(builder: Any, bits: Any) -> Any:
+    """Round to the nearest, and a tie to even."""
+    sixteen = _BITS_IR([16] * LANES)
+    is_odd = builder.and_(builder.lshr(bits, sixteen), _BITS_IR([1] * LANES))
+    return builder.lshr(builder.add(builder.add(bits, is_odd), _BITS_IR([0x7FFF] * LANES)), sixteen)
+
+
+store_low_bytes = _narrow_store(I8, lambda _, bits: bits)
+store_bfloat16 = _narrow_store(I16, _emit_bfloat16_bits)
 
 
 @intrinsic
@@ -140,10 +171,46 @@ def maximum(_: Any, a: Any, b: Any) -> Any:
     return _VECTOR(_VECTOR, _VECTOR), emit
 
 
+def _emit_swap(builder: Any, vector: Any, distance: int) -> Any:
+    partners = _BITS_IR([lane ^ distance for lane in range(LANES)])
+    return builder.shuffle_vector(vector, vector, partners)
+
+
+@intrinsic
+def swap(_: Any, vector: Any, distance: Any) -> Any:
+    """Each lane takes the value of the lane whose index differs in the bit `distance`."""
+
+    def emit(_context: Any, builder: Any, _signature: Any, args: Any) -> Any:
+        return _emit_swap(builder, args[0], distance.literal_value)
+
+    return _VECTOR(_VECTOR, distance), emit
+
+
+@intrinsic
+def lane(_: Any, vector: Any, index: Any) -> Any:
+    def emit(_context: Any, builder: Any, _signature: Any, args: Any) -> Any:
+        return builder.extract_element(*args)
+
+    return types.float32(_VECTOR, types.int64), emit
+
+
+@intrinsic
+def hadamard(_: Any, vector: Any) -> Any:
+    """The product with the 16 by 16 Hadamard matrix of ones and minus ones."""
+
+    def emit(_context: Any, builder: Any, _signature: Any, args: Any) -> Any:
+        result = args[0]
+        for distance in (8, 4, 2, 1):
+            signs = _VECTOR_IR([-1.0 if lane & distance else 1.0 for lane in range(LANES)])
+            result = emit_fma(builder, result, signs, _emit_swap(builder, result, distance))
+        return result
+
+    return _VECTOR(_VECTOR), emit
+
+
 def _emit_fold(builder: Any, vector: Any, combine: Callable[[Any, Any], Any]) -> Any:
     for distance in (8, 4, 2, 1):
-        partners = ir.VectorType(I32, LANES)([lane ^ distance for lane in range(LANES)])
-        vector = combine(vector, builder.shuffle_vector(vector, vector, partners))
+        vector = combine(vector, _emit_swap(builder, vector, distance))
     return builder.extract_element(vector, I32(0))
 
 
@@ -168,8 +235,7 @@ def lane_max(_: Any, vector: Any) -> Any:
 @intrinsic
 def _low_bits_as_exponent(_: Any, vector: Any) -> Any:
     def emit(_context: Any, builder: Any, _signature: Any, args: Any) -> Any:
-        integers = ir.VectorType(I32, LANES)
-        shifted = builder.shl(builder.bitcast(args[0], integers), integers([23] * LANES))
+        shifted = builder.shl(builder.bitcast(args[0], _BITS_IR), _BITS_IR([23] * LANES))
         return builder.bitcast(shifted, _VECTOR_IR)
 
     return _VECTOR(_VECTOR), emit

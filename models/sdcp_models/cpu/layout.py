@@ -28,6 +28,7 @@ class Op(IntEnum):
     SELECT = 2
     STORE_KV = 3
     ATTEND = 4
+    ROUND = 5
 
 
 class Format(IntEnum):
@@ -36,6 +37,7 @@ class Format(IntEnum):
     FLOAT32 = 2
     INT8 = 3
     BFLOAT12 = 4
+    BFLOAT16_PAIRS = 5
 
 
 class Output(IntEnum):
@@ -56,8 +58,8 @@ STAGE = np.dtype(
         ("target", "i8"),
         ("width", "i8"),  # the target's columns
         ("weights", "i8"),
+        ("format", "i8"),  # of the weights, or of the KV
         # MULTIPLY
-        ("format", "i8"),
         ("depth", "i8"),
         ("panel_bytes", "i8"),
         ("scale", "i8"),
@@ -65,7 +67,7 @@ STAGE = np.dtype(
         ("outlier_starts", "i8"),
         ("bias", "i8"),
         ("output", "i8"),
-        # NORMALIZE
+        # NORMALIZE, and attention that normalises its heads
         ("epsilon", "f8"),
         # STORE_KV and ATTEND
         ("values", "i8"),
@@ -81,10 +83,11 @@ STAGE = np.dtype(
 )
 """One step of a program. Buffers are byte addresses, 0 for none; the builder keeps them alive."""
 
+Stage = dict[str, Any]
 Program = NDArray[np.void]
 
 
-def program(*stages: dict[str, Any]) -> Program:
+def program(*stages: Stage) -> Program:
     """Stages from their non-zero fields. An array stands for its address."""
     table = np.zeros(len(stages), STAGE)
     for record, fields in zip(table, stages, strict=True):

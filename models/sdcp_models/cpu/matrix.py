@@ -2,7 +2,6 @@
 
 import threading
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 import torch
@@ -16,6 +15,7 @@ from sdcp_models.cpu.layout import (
     Format,
     Op,
     Output,
+    Stage,
     allocate,
     program,
     round_up,
@@ -27,7 +27,6 @@ _FORMATS: dict[torch.dtype, tuple[Format, type[np.generic]]] = {
     torch.bfloat16: (Format.BFLOAT16, np.int16),
     torch.float16: (Format.FLOAT16, np.float16),
     torch.float32: (Format.FLOAT32, np.float32),
-    torch.int8: (Format.INT8, np.int8),
 }
 _NO_ROWS = batch_of([], 1)
 _SLAB_BYTES = 256 << 20
@@ -51,16 +50,16 @@ class Arena:
 
 
 class Matrix:
-    """A `[columns][depth]` weight, held exactly or as int8 with a scale for each column."""
+    """A `[columns][depth]` weight, held exactly."""
 
-    def __init__(self, weight: torch.Tensor, arena: Arena, quantize: bool = False) -> None:
+    depth_multiple = LANES
+
+    def __init__(self, weight: torch.Tensor, arena: Arena) -> None:
         self.columns, self.depth = weight.shape
         self.width = round_up(self.columns, PANEL_COLUMNS)
-        dtype = torch.int8 if quantize else weight.dtype
-        self.format, element = _FORMATS[dtype]
+        self.format, element = _FORMATS[weight.dtype]
         depth = round_up(self.depth, LANES)
-        self.memory = arena.take(self.width * depth * dtype.itemsize)
-        self._scale = np.zeros(self.width, np.float32) if quantize else None
+        self.memory = arena.take(self.width * depth * weight.itemsize)
 
         # A view as [panel][half][column][depth]. bfloat16 interleaves the two halves.
         panels, half = self.memory.view(element), PANEL_COLUMNS // 2
@@ -75,11 +74,6 @@ class Matrix:
     def _pack(self, first: int, part: torch.Tensor) -> None:
         if len(part) % PANEL_COLUMNS:
             part = torch.nn.functional.pad(part, (0, 0, 0, -len(part) % PANEL_COLUMNS))
-        if self._scale is not None:
-            part = part.float()
-            scale = part.abs().amax(dim=1, keepdim=True) / 127
-            self._scale[first : first + len(part)] = scale[:, 0].numpy()
-            part = (part / scale.clamp(min=1e-30)).round().to(torch.int8)
         columns = self._columns[first // PANEL_COLUMNS :][: len(part) // PANEL_COLUMNS]
         panels = torch.from_numpy(columns).view(part.dtype)
         # Half by half, or torch would copy interleaved halves two elements at a time.
@@ -95,10 +89,14 @@ class Matrix:
             if self.format == Format.BFLOAT16:
                 np.left_shift(stored, 16, out=row.view(np.int32), dtype=np.int32)
             else:
-                row[:] = stored if self._scale is None else stored * self._scale[token]
+                row[:] = stored
         return rows
 
-    def stage(self, source: Floats, target: Floats, output: Output) -> dict[str, Any]:
+    def rounding(self, source: Floats, spare: Floats) -> list[Stage]:
+        """The stage, if one is needed, that puts into `spare` what a product reads for `source`."""
+        return []
+
+    def stage(self, source: Floats, target: Floats, output: Output) -> Stage:
         return {
             "op": Op.MULTIPLY,
             "source": source,
@@ -106,9 +104,8 @@ class Matrix:
             "width": self.width,
             "weights": self.memory,
             "format": self.format,
-            "depth": round_up(self.depth, LANES),
+            "depth": round_up(self.depth, self.depth_multiple),
             "panel_bytes": len(self.memory) * PANEL_COLUMNS // self.width,
-            "scale": self._scale,
             "output": output,
         }
 
@@ -117,6 +114,9 @@ class Matrix:
         product = np.empty((len(x), self.width), np.float32)
         if len(x):
             source = to_blocked(x)
-            stages = program(self.stage(source, product, Output.ROW_MAJOR))
+            spare = np.empty((len(x), round_up(self.depth, self.depth_multiple)), np.float32)
+            rounding = self.rounding(source, spare)
+            multiply = self.stage(spare if rounding else source, product, Output.ROW_MAJOR)
+            stages = program(*rounding, multiply)
             team.run(stages, _NO_ROWS._replace(rows=len(x)), len(x) * self.width * self.depth)
         return product[:, : self.columns]

@@ -2,17 +2,21 @@
 
 import ctypes
 import mmap
+from collections.abc import Collection, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import nn
-from transformers.pytorch_utils import Conv1D
 
-from sdcp_models.cpu.host import NARROWS_WEIGHTS
+from sdcp_models.cpu.host import HAS_BF16, NARROWS_WEIGHTS
 from sdcp_models.cpu.matrix import Arena, Matrix
 from sdcp_models.cpu.narrow import NarrowMatrix
+from sdcp_models.cpu.rounded_matrix import Int8Matrix, PairedMatrix
 from sdcp_models.cpu.team import Team
+from sdcp_models.interface.precision import Precision
+
+K = TypeVar("K")
 
 _MAX_PACKING_THREADS = 4
 """Each holds one weight twice for a moment."""
@@ -45,8 +49,10 @@ class PackedEmbedding(nn.Module):
         return torch.from_numpy(self.matrix.look_up(ids.ravel().tolist())).view(*ids.shape, -1)
 
 
-def pack_model(model: nn.Module, team: Team, quantize: bool) -> int:
+def pack_model(model: nn.Module, team: Team, precision: Precision) -> int:
     """Replace the layers that we know, make the rest float32, and return the bytes packed."""
+    from transformers.pytorch_utils import Conv1D  # A quick start never imports transformers.
+
     # Exact types only: a subclass may compute something else.
     layers: dict[str, Any] = {
         name: layer
@@ -63,17 +69,7 @@ def pack_model(model: nn.Module, team: Team, quantize: bool) -> int:
         for name, parameter in model.named_parameters(remove_duplicate=False)
         if name.removesuffix(".weight") not in layers
     }
-    arena = Arena()
-
-    def pack(address: int) -> Matrix:
-        narrow = NARROWS_WEIGHTS and not quantize and NarrowMatrix.of(weights[address], arena)
-        matrix = narrow or Matrix(weights[address], arena, quantize)
-        if address not in still_needed:
-            _discard(address, weights[address].nbytes)
-        return matrix
-
-    with ThreadPoolExecutor(min(team.threads, _MAX_PACKING_THREADS)) as packers:
-        matrices = dict(zip(weights, packers.map(pack, weights), strict=True))
+    matrices = pack_weights(weights, team, precision, still_needed)
     for name, layer in layers.items():
         matrix = matrices[layer.weight.data_ptr()]
         if type(layer) is nn.Embedding:
@@ -85,6 +81,35 @@ def pack_model(model: nn.Module, team: Team, quantize: bool) -> int:
         parameter.data = parameter.data.to(torch.float32, copy=True)
     model.float()
     return sum(matrix.memory.nbytes for matrix in matrices.values())
+
+
+def pack_weights(
+    weights: Mapping[K, torch.Tensor],
+    team: Team,
+    precision: Precision,
+    still_needed: Collection[K] = (),
+) -> dict[K, Matrix]:
+    """The weights that are not still needed must never be read again."""
+    arena = Arena()
+
+    def pack(key: K) -> Matrix:
+        matrix = pack_matrix(weights[key], arena, precision)
+        if key not in still_needed:
+            _discard(weights[key].data_ptr(), weights[key].nbytes)
+        return matrix
+
+    with ThreadPoolExecutor(min(team.threads, _MAX_PACKING_THREADS)) as packers:
+        return dict(zip(weights, packers.map(pack, weights), strict=True))
+
+
+def pack_matrix(weight: torch.Tensor, arena: Arena, precision: Precision) -> Matrix:
+    if precision == Precision.INT8:
+        return Int8Matrix(weight, arena)
+    if precision == Precision.BF16:
+        if HAS_BF16:
+            return PairedMatrix(weight, arena)
+        weight = weight.bfloat16()
+    return (NARROWS_WEIGHTS and NarrowMatrix.of(weight, arena)) or Matrix(weight, arena)
 
 
 def _discard(address: int, size_bytes: int) -> None:

@@ -9,7 +9,6 @@ places, without the exponent's top four bits, and the fourth is spread over the 
 """
 
 from collections.abc import Sequence
-from typing import Any
 
 import numba
 import numpy as np
@@ -18,14 +17,13 @@ from numpy.typing import NDArray
 
 from sdcp_models.cpu.host import PANEL_COLUMNS
 from sdcp_models.cpu.intrinsics import LANES
-from sdcp_models.cpu.layout import Floats, Format, Output, round_up
+from sdcp_models.cpu.layout import Floats, Format, Output, Stage, round_up
 from sdcp_models.cpu.matrix import Arena, Matrix
-from sdcp_models.cpu.tile import FOURTH_WEIGHT, KEPT_BITS, SHARED_BITS
+from sdcp_models.cpu.tile import FOURTH_WEIGHT, HALF, KEPT_BITS, SHARED_BITS
 
 MAX_OUTLIER_SHARE = 1 / 500
 """Past this, the corrections would cost more time than the narrower reads save."""
 
-_HALF = PANEL_COLUMNS // 2
 _BIAS = 127
 # For a column's largest exponent. Within this range, scaling by a power of two is exact.
 _LOWEST_TOP, _HIGHEST_TOP = 16, _BIAS + 16
@@ -42,7 +40,7 @@ class NarrowMatrix(Matrix):
         self.format = Format.BFLOAT12
         self.memory = arena.take(self.width * round_up(self.depth, LANES) * 3 // 2)
         panels = self.width // PANEL_COLUMNS
-        self._words = self.memory.view(np.uint16).reshape(panels, -1, 3, _HALF, 2)
+        self._words = self.memory.view(np.uint16).reshape(panels, -1, 3, HALF, 2)
         scale = np.where(tops > 0, 2.0 ** (tops - _BIAS), 0)
         padding = (0, self.width - self.columns)
         self._scale: Floats = np.pad(scale, padding).astype(np.float32)
@@ -68,15 +66,15 @@ class NarrowMatrix(Matrix):
         rows = np.empty((len(ids), 4 * self._words.shape[1]), np.float32)
         for row, token in zip(rows, ids, strict=True):
             panel, column = divmod(token, PANEL_COLUMNS)
-            _unpack(self._words[panel, :, :, column % _HALF, column // _HALF], row.view(np.uint32))
+            _unpack(self._words[panel, :, :, column % HALF, column // HALF], row.view(np.uint32))
             listed = self._outliers[self._starts[token] : self._starts[token + 1]]
             row[listed[:, 1].astype(np.int64)] = listed[:, 3]
             row *= self._scale[token]
         return rows[:, : self.depth]
 
-    def stage(self, source: Floats, target: Floats, output: Output) -> dict[str, Any]:
+    def stage(self, source: Floats, target: Floats, output: Output) -> Stage:
         lists = {"outliers": self._outliers, "outlier_starts": self._panel_starts}
-        return super().stage(source, target, output) | lists
+        return super().stage(source, target, output) | lists | {"scale": self._scale}
 
 
 @numba.njit(nogil=True, cache=True)  # type: ignore[untyped-decorator]
@@ -118,7 +116,7 @@ def _pack(bits: Bits, tops: NDArray[np.int64], words: Bits, outliers: Floats) ->
                 as_bits[0] = np.int64(weights[k]) << 16
                 outliers[listed, 3] = as_float[0] * 2.0 ** (_BIAS - tops[column])
                 listed += 1
-        own = words[panel, :, :, place % _HALF, place // _HALF]
+        own = words[panel, :, :, place % HALF, place // HALF]
         for group in range(len(own)):
             fourth = np.int64(codes[4 * group + 3])
             for word in range(3):

@@ -2,16 +2,17 @@
 
 import mmap
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from sdcp_models.architecture import AttentionLayer
-from sdcp_models.cpu.intrinsics import LANES, LINE_BYTES
-from sdcp_models.cpu.layout import Floats, Op, allocate, round_up
+from sdcp_models.cpu.intrinsics import LANES
+from sdcp_models.cpu.layout import Floats, Format, Op, Stage, allocate, round_up
+from sdcp_models.cpu.tile import ELEMENT_BITS
+from sdcp_models.pages import PAGE_TOKENS
 
-LAYOUT = "cpu-1/float32"
+LAYOUT = "cpu-1"
 """Stored pages are found by this, so any change to a page's bytes needs a new one."""
 
 _SKEW_BYTES = 4096
@@ -21,24 +22,26 @@ _READY_SHARE = 0.25
 """Faulted in at the start, so that a standby's first failover does not wait for the kernel."""
 
 
-def page_bytes(layers: Sequence[AttentionLayer]) -> int:
-    size = sum(map(_layer_bytes, layers))
+def page_bytes(layers: Sequence[AttentionLayer], format: Format) -> int:
+    size = _content_bytes(layers, format)
     return size + _SKEW_BYTES if size >= 16 * _SKEW_BYTES else size
 
 
-def _layer_bytes(layer: AttentionLayer) -> int:
-    return layer.kv_heads * 2 * round_up(layer.head_width, LANES) * LINE_BYTES
+def _content_bytes(layers: Sequence[AttentionLayer], format: Format) -> int:
+    columns = sum(2 * layer.kv_heads * round_up(layer.head_width, LANES) for layer in layers)
+    return columns * PAGE_TOKENS * ELEMENT_BITS[format] // 8
 
 
 class Pool:
-    """Float32 keys and values. A page is contiguous across layers, so use touches few pages."""
+    """Keys and values. A page is contiguous across layers, so use touches few pages."""
 
-    def __init__(self, layers: Sequence[AttentionLayer], pages: int) -> None:
+    def __init__(self, layers: Sequence[AttentionLayer], pages: int, format: Format) -> None:
         self.layers = layers
-        self._page_bytes = page_bytes(layers)
+        self._format = format
+        self._page_bytes = page_bytes(layers, format)
         self._memory = allocate(pages * self._page_bytes)
         self._memory[: int(_READY_SHARE * len(self._memory)) : mmap.PAGESIZE] = 0
-        self.content_bytes = sum(map(_layer_bytes, layers))
+        self.content_bytes = _content_bytes(layers, format)
 
     def read(self, pages: Sequence[int]) -> list[NDArray[np.uint8]]:
         return [self._page(page) for page in pages]
@@ -58,11 +61,12 @@ class Pool:
         values: Floats,
         target: Floats,
         rotary: Floats | None = None,
-    ) -> list[dict[str, Any]]:
+    ) -> list[Stage]:
         """Attention in layer `index`, on blocked activations whose heads are padded to 16."""
         layer = self.layers[index]
         shared = {
-            "pool": self._memory[sum(map(_layer_bytes, self.layers[:index])) :],
+            "pool": self._memory[_content_bytes(self.layers[:index], self._format) :],
+            "format": self._format,
             "page_bytes": self._page_bytes,
             "rotary": rotary,
             "heads": layer.heads,

@@ -19,7 +19,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from sdcp_models.batch import Batch
-from sdcp_models.cpu.attention import attend, store_kv
+from sdcp_models.cpu.attention import attend, copy_from_parent, store_kv
 from sdcp_models.cpu.dense import multiply, normalize, select
 from sdcp_models.cpu.host import PANEL_COLUMNS, TILE_ROWS
 from sdcp_models.cpu.intrinsics import (
@@ -33,6 +33,7 @@ from sdcp_models.cpu.intrinsics import (
     usleep,
 )
 from sdcp_models.cpu.layout import Op, Program, round_up
+from sdcp_models.cpu.rounding import round_row
 
 _SPINS = 200
 _YIELDS = 2000
@@ -86,6 +87,8 @@ def _task_count(stage: Record, batch: Batch, rows: int) -> int:
 def _run_task(stage: Record, batch: Batch, rows: int, task: int, scratch: int) -> None:
     if stage.op == Op.MULTIPLY:
         multiply(stage, rows, task, scratch)
+    elif stage.op == Op.ROUND:
+        round_row(stage, rows, task)
     elif stage.op == Op.NORMALIZE:
         normalize(stage, rows, task)
     elif stage.op == Op.SELECT:
@@ -95,6 +98,8 @@ def _run_task(stage: Record, batch: Batch, rows: int, task: int, scratch: int) -
         if stage.op == Op.STORE_KV:
             store_kv(stage, batch, batch.groups[group], kv_head, scratch)
         else:
+            if batch.parent_pages[group] >= 0:
+                copy_from_parent(stage, batch, group, kv_head)
             attend(stage, batch, batch.groups[group], kv_head, scratch)
 
 
@@ -154,6 +159,7 @@ def _entry_point() -> Callable[..., None]:
         groups: Any,
         pages: Any,
         selected: Any,
+        parent_pages: Any,
         counters: Any,
         scratch: Any,
         thread: int,
@@ -161,7 +167,7 @@ def _entry_point() -> Callable[..., None]:
         # Numba's cache notices edits to this file only, but its key includes captured values.
         _ = version
         own = np.int64(scratch.ctypes.data) + thread * scratch.strides[0]
-        batch = Batch(rows, groups, pages, selected)
+        batch = Batch(rows, groups, pages, selected, parent_pages)
         _run_stages(program, batch, counters, own + -own % LINE_BYTES, thread)
 
     compiled: Callable[..., None] = numba.njit(nogil=True, cache=True)(work)

@@ -6,6 +6,8 @@ from typing import Any
 import torch
 
 from sdcp_models.architecture import take_over_attention
+from sdcp_models.errors import ModelError, first_line
+from sdcp_models.gpu import sampling
 from sdcp_models.gpu.compiler import check_compiler
 from sdcp_models.gpu.fused import FusedRunner, is_llama_shaped, join_layers
 from sdcp_models.gpu.general import GeneralRunner
@@ -42,6 +44,8 @@ def place(model: Any, vocab: int, device: torch.device, options: LoadOptions) ->
         pool = Pool(layers, pages, dtype, device)
         fuse = partial(FusedRunner, model, joined, pool, context) if joined else None
         runner = trial.choose(GeneralRunner(model, pool), fuse, context)
+        if device.type == "cuda":
+            sampling.compile_now(device)
     return LoadedModel(
         runner=runner,
         pool=pool,
@@ -53,4 +57,13 @@ def place(model: Any, vocab: int, device: torch.device, options: LoadOptions) ->
         weight_bytes=weights,
         page_bytes=size,
         kv_format=f"{LAYOUT}/{str(dtype).removeprefix('torch.')}",
+        check=partial(check_device, device),
     )
+
+
+def check_device(device: torch.device) -> None:
+    """After a fault, CUDA fails every later call, but only one that waits for the GPU shows it."""
+    try:
+        torch.ones(1, device=device).item()
+    except RuntimeError as error:
+        raise ModelError(f"{device} has failed: {first_line(error)}") from error

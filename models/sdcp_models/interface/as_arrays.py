@@ -29,6 +29,7 @@ from sdcp_models.interface.messages import (
     Reply,
     Request,
     SparseRows,
+    Unprepared,
     VerifyReply,
     VerifyRequest,
 )
@@ -50,6 +51,7 @@ _KINDS: list[tuple[str, Any]] = [
     ("done", Done),
     ("verified", VerifyReply),
     ("drafted", DraftReply),
+    ("unprepared", Unprepared),
 ]
 _KIND_OF = {kind: number for number, (_, kind) in enumerate(_KINDS)}
 _FIELDS = [[field.name for field in fields(kind)] for _, kind in _KINDS]
@@ -144,17 +146,27 @@ def _sampling_fields(items: list[float]) -> dict[str, float]:
     return dict(zip(("temperature", "top_k", "top_p"), items, strict=True))
 
 
+def _pairs(items: list[int]) -> list[tuple[int, int]]:
+    return list(zip(items[::2], items[1::2], strict=True))
+
+
 _COLUMNS: dict[str, _Integers | _Lists | _Sparse] = {
     **dict.fromkeys(["keep", "rule", "m", "accepted", "token", "reused"], _Integers()),
     **dict.fromkeys(
-        ["session", "prefix", "scope", "error"], _Bytes("u1", str.encode, bytes.decode)
+        ["session", "prefix", "scope", "error", "processors"],
+        _Bytes("u1", str.encode, bytes.decode),
     ),
     **dict.fromkeys(
-        ["tokens", "draft", "hint", "stop", "noise_keys", "logprob_ids"], _Lists("<u8")
+        ["tokens", "draft", "hint", "stop", "noise_keys", "logprob_ids", "forced"], _Lists("<u8")
     ),
     **dict.fromkeys(["accept_draws", "token_draws", "draws", "confidence_floors"], _Lists("<f8")),
-    **dict.fromkeys(["confidences", "logprob_values"], _Lists("<f8")),
-    "logprobs": _Lists("<u8", lambda count: [count], lambda items: items[0]),
+    **dict.fromkeys(["confidences", "runner_up_confidences", "logprob_values"], _Lists("<f8")),
+    **dict.fromkeys(
+        ["logprobs", "prompt_tokens", "branch"],
+        _Lists("<u8", lambda count: [count], lambda items: items[0]),
+    ),
+    "runners_up": _Lists("<u8"),
+    "branches": _Lists("<u8", lambda pairs: list(chain.from_iterable(pairs)), _pairs),
     "sampling": _Lists("<f8", lambda s: (s.temperature, s.top_k, s.top_p), _sampling_fields),
     "q": _Sparse(),
 }

@@ -27,12 +27,15 @@ from sdcp_models.interface.messages import (
     SaveReply,
     SaveRequest,
     SparseRows,
+    Unprepared,
     VerifyReply,
     VerifyRequest,
 )
 from sdcp_models.interface.tensors import BadBatch, Tensors, checked_request
 
 _Object = dict[str, Any]
+
+_OPTIONAL_LISTS = ("forced", "runners_up", "runner_up_confidences")
 
 
 def encode_requests(requests: Sequence[Request]) -> Tensors:
@@ -87,10 +90,16 @@ def _reply_members(reply: Reply) -> _Object:
     match reply:
         case Miss():
             members["miss"] = True
+        case Unprepared():
+            members["unprepared"] = True
+        case DraftReply():
+            members = {k: v for k, v in members.items() if v or k not in _OPTIONAL_LISTS}
         case InfoReply():
             members |= {"model": reply.model.hex(), "tokenizer": reply.tokenizer.hex()}
         case VerifyReply():
             del members["logprob_ids"], members["logprob_values"]
+            if reply.branch is None:
+                del members["branch"]
             if rows := reply.logprobs():
                 members["logprobs"] = [{"ids": ids, "values": values} for ids, values in rows]
     return members
@@ -119,6 +128,8 @@ def _reply(item: _Object, request: Request, reader: "_Reader") -> Reply:
         return Refusal(item["error"])
     if item.get("miss"):
         return Miss()
+    if item.get("unprepared"):
+        return Unprepared()
     reused = item.get("reused", 0)
     match request:
         case InfoRequest():
@@ -133,10 +144,12 @@ def _reply(item: _Object, request: Request, reader: "_Reader") -> Reply:
         case VerifyRequest():
             ids = [token for row in item.get("logprobs", ()) for token in row["ids"]]
             values = [value for row in item.get("logprobs", ()) for value in row["values"]]
-            return VerifyReply(item["accepted"], item["token"], ids, values, reused)
+            branch = item.get("branch")
+            return VerifyReply(item["accepted"], item["token"], ids, values, reused, branch)
         case DraftRequest():
             q = reader.q(item["q_lengths"])
-            return DraftReply(item["tokens"], item["confidences"], q, reused)
+            lists = (item.get(name, []) for name in _OPTIONAL_LISTS)
+            return DraftReply(item["tokens"], item["confidences"], q, reused, *lists)
     return Done(reused)
 
 

@@ -7,6 +7,18 @@ pass on a name that it does not know.
 
 LOGPROBS = "logprobs"
 
+PROCESSORS = "logits-processors"
+"""The engine takes `prepare` requests, and applies their bias, penalties, min-p and min_tokens."""
+
+GRAMMAR = "grammar"
+"""It also follows their grammars."""
+
+PROMPT_LOGPROBS = "prompt-logprobs"
+"""It takes verify requests with the rule ACCEPT_ALL."""
+
+DRAFT_TREES = "draft-trees"
+"""It takes verify requests with `branches`."""
+
 
 def rule_feature(rule: int) -> str:
     """The engine applies this acceptance rule."""

@@ -11,7 +11,7 @@ docs/models.md describes each field.
 """
 
 from dataclasses import dataclass, field
-from typing import Annotated, ClassVar, Final, Literal
+from typing import Annotated, ClassVar, Final, Literal, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -23,7 +23,17 @@ from sdcp_models.interface.features import FIRST_RELEASE_FEATURES
 GREEDY: Final = 1
 SAMPLING: Final = 2
 SHARED_NOISE: Final = 65280
-AcceptanceRule = Literal[1, 2, 65280]
+ACCEPT_ALL: Final = 0
+"""No rule of the protocol. Every drafted token stands, so the reply has a given text's logprobs."""
+AcceptanceRule = Literal[0, 1, 2, 65280]
+
+BAN: Final = -100
+"""A bias this low forbids its token."""
+MAX_BRANCHES: Final = 64
+RUNNERS_UP: Final = 3
+"""How many tokens a draft model names after its first choice."""
+NO_TOKEN_LEFT: Final = "No token can come next"
+"""How a refusal starts when the request's own processors are at fault."""
 
 Count = Annotated[int, Field(ge=0, strict=True)]
 Draw = Annotated[float, Field(ge=0, lt=1)]
@@ -45,12 +55,35 @@ class SamplingParams:
 
 
 @dataclass(frozen=True, slots=True)
+class ProcessorParams:
+    """What changes a session's logits before they are sampled. The defaults change nothing."""
+
+    __pydantic_config__: ClassVar = _VALIDATION | ConfigDict(extra="forbid")
+
+    frequency_penalty: float = 0
+    presence_penalty: float = 0
+    repetition_penalty: Annotated[float, Field(gt=0)] = 1
+    min_p: Annotated[float, Field(ge=0, le=1)] = 0
+    bias: list[tuple[Count, float]] = field(default_factory=list)
+    min_tokens: Count = 0
+    grammar: str | None = None
+    """In llguidance's own format."""
+    stop: list[Count] = field(default_factory=list)
+    """The tokens that end the text. `min_tokens` forbids them, and a whole match allows them."""
+
+
+@dataclass(frozen=True, slots=True)
 class SparseRows:
     """The drafter's distributions q: the non-zero entries of each row, one row after another."""
 
     lengths: list[int]
     ids: NDArray[np.int32]
     probs: NDArray[np.float32]
+
+    @classmethod
+    def one_hot(cls, tokens: list[int]) -> Self:
+        """The rows of a draft that was not sampled."""
+        return cls([1] * len(tokens), np.array(tokens, np.int32), np.ones(len(tokens), np.float32))
 
 
 # Requests
@@ -87,6 +120,17 @@ class SaveRequest:
 
 
 @dataclass(slots=True)
+class PrepareRequest:
+    """Give these settings a name, so that they need not travel with every round."""
+
+    __pydantic_config__: ClassVar = _VALIDATION
+    op: ClassVar = "prepare"
+
+    name: str
+    params: ProcessorParams
+
+
+@dataclass(slots=True)
 class Positional:
     """Keep the session's first `keep` tokens, whose hash is `prefix`, and add `tokens`."""
 
@@ -119,7 +163,15 @@ class ExtendRequest(Positional):
 
 
 @dataclass(slots=True, kw_only=True)
-class VerifyRequest(Positional):
+class Processed(Positional):
+    processors: str | None = None
+    """The name from a prepare request."""
+    prompt_tokens: Count | None = None
+    """With `processors`: how many of the session's tokens are its prompt."""
+
+
+@dataclass(slots=True, kw_only=True)
+class VerifyRequest(Processed):
     """Score `draft` after the tokens, and apply the acceptance rule. With an empty draft this is
     a plain decode step.
     """
@@ -134,6 +186,8 @@ class VerifyRequest(Positional):
     noise_keys: list[NoiseKey] = field(default_factory=list)
     q: SkipValidation[SparseRows | None] = None
     logprobs: Count | None = None
+    branches: list[tuple[Count, Count]] = field(default_factory=list)
+    """Each is a place in the draft, and another token that may be accepted there."""
 
     def __post_init__(self) -> None:
         m, q_rows = len(self.draft), len(self.q.lengths) if self.q else 0
@@ -142,10 +196,14 @@ class VerifyRequest(Positional):
             raise ValueError("rule 2 needs M accept_draws, M + 1 token_draws and M q_lengths")
         if self.rule == SHARED_NOISE and len(self.noise_keys) != m + 1:
             raise ValueError("rule 65280 needs M + 1 noise_keys")
+        if self.branches and self.rule not in (GREEDY, SHARED_NOISE):
+            raise ValueError("branches need rule 1 or 65280")
+        if len(self.branches) > MAX_BRANCHES or any(place >= m for place, _ in self.branches):
+            raise ValueError(f"there are at most {MAX_BRANCHES} branches, each at a place below M")
 
 
 @dataclass(slots=True, kw_only=True)
-class DraftRequest(Positional):
+class DraftRequest(Processed):
     """Generate up to `m` tokens: greedily without `sampling`, and otherwise from `noise_keys` if
     there are any, or else from `draws`.
     """
@@ -169,7 +227,13 @@ PassRequest = ExtendRequest | VerifyRequest | DraftRequest
 """The requests that take part in a forward pass."""
 
 Request = (
-    InfoRequest | ReleaseRequest | ReleaseAllRequest | SaveRequest | AdoptRequest | PassRequest
+    InfoRequest
+    | ReleaseRequest
+    | ReleaseAllRequest
+    | SaveRequest
+    | PrepareRequest
+    | AdoptRequest
+    | PassRequest
 )
 
 
@@ -182,6 +246,11 @@ class Miss:
 
 
 @dataclass(slots=True)
+class Unprepared:
+    """The processors are unknown, or their grammar is still compiling. Prepare them again."""
+
+
+@dataclass(slots=True)
 class Refusal:
     """The request is bad, and would be refused again. The rest of its batch is unharmed."""
 
@@ -190,7 +259,7 @@ class Refusal:
 
 @dataclass(slots=True)
 class Done:
-    """The reply to an extend or a release."""
+    """The reply to an extend, a release or a prepare."""
 
     reused: int = 0
 
@@ -223,6 +292,12 @@ class InfoReply:
     """The most tokens that the engine runs in one forward pass."""
     array_formats: tuple[int, ...] = field(default=(), compare=False)
     """The versions of the array encoding that the engine reads. Every engine reads JSON."""
+    plain_step_s: float = field(default=0, compare=False)
+    """The time of one token without a draft, from an engine whose rounds would not show it."""
+    recompute_s: float = field(default=0, compare=False)
+    """What such an engine's round takes beyond that, with a draft of one token."""
+    vocabulary: str = field(default="", compare=False)
+    """In hexadecimal, a digest of what each id means, however the tokenizer's file was saved."""
 
 
 @dataclass(slots=True)
@@ -246,6 +321,14 @@ class VerifyReply:
     logprob_ids: list[int] = field(default_factory=list)
     logprob_values: list[float] = field(default_factory=list)
     reused: int = 0
+    branch: int | None = None
+    """The index of the request's branch that is the last accepted token, if one is."""
+
+    def accepted_of(self, request: VerifyRequest) -> list[int]:
+        if self.branch is None:
+            return request.draft[: self.accepted]
+        place, token = request.branches[self.branch]
+        return [*request.draft[:place], token]
 
     def logprobs(self) -> list[tuple[list[int], list[float]]]:
         """For each emitted token: the ids and log probabilities of it and its alternatives."""
@@ -261,6 +344,21 @@ class DraftReply:
     confidences: list[float] = field(default_factory=list)
     q: SparseRows | None = None
     reused: int = 0
+    forced: list[int] = field(default_factory=list)
+    """The places in `tokens` where the grammar left no choice."""
+    runners_up: list[int] = field(default_factory=list)
+    """The next best RUNNERS_UP tokens at each place, end to end. A draft with q has none."""
+    runner_up_confidences: list[float] = field(default_factory=list)
 
 
-Reply = Miss | Refusal | Done | InfoReply | SaveReply | AdoptReply | VerifyReply | DraftReply
+Reply = (
+    Miss
+    | Unprepared
+    | Refusal
+    | Done
+    | InfoReply
+    | SaveReply
+    | AdoptReply
+    | VerifyReply
+    | DraftReply
+)

@@ -78,7 +78,7 @@ volumeMounts:
 {{- $model := eq .role "verifier" | ternary "target" "draft" -}}
 name: triton
 restartPolicy: Always
-image: {{ .Values.images.triton | quote }}
+image: {{ $triton.image | default .Values.images.triton | quote }}
 args: [serve-model, {{ $model }}]
 {{ include "sdcp.restrictions" . }}
 resources: {{ toJson $triton.resources }}

@@ -46,6 +46,7 @@ class _Survey:
         self._versions: dict[str, str] = {}
         self._targets: dict[str, str] = {}
         self._tokenizers: dict[str, str] = {}
+        self._front_end_vocabularies: dict[str, str] = {}
 
     async def run(self) -> None:
         config = self._console.config
@@ -87,6 +88,7 @@ class _Survey:
             elif instance.role == Role.FRONTEND and instance.is_here:
                 checkpoint = await asyncio.to_thread(fetch, instance.config.api.model, False)
                 self._tokenizers[instance.name] = checkpoint.tokenizer_digest()
+                self._front_end_vocabularies[instance.name] = checkpoint.vocabulary_digest()
             elif instance.role in (Role.VERIFIER, Role.DRAFTER):
                 await self._triton(instance)
 
@@ -136,6 +138,9 @@ class _Survey:
             if status.model and status.tokenizer:
                 holder = self._names.get(status.instance, status.instance)
                 self._note(holder, role, status.model.hex(), status.tokenizer.hex())
+                for front_end, vocabulary in self._front_end_vocabularies.items():
+                    if status.vocabulary == bytes.fromhex(vocabulary):
+                        self._tokenizers[front_end] = status.tokenizer.hex()
         if not any(status.role == StatusRole.VERIFIER for status in statuses):
             self._report.add("FAULT", name, "It knows no verifier. Start one.")
         unheard = self._answering - {status.instance for status in statuses}

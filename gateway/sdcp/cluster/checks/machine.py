@@ -3,10 +3,10 @@
 import platform
 
 from sdcp.cluster import preflight
+from sdcp.cluster.chat_template import read_chat_template
 from sdcp.cluster.checks.report import Report
 from sdcp.cluster.config import Config
 from sdcp.cluster.exposure import check_exposure
-from sdcp.cluster.models import check_tokenizers
 
 
 def check_machine(config: Config) -> Report:
@@ -21,10 +21,13 @@ def check_machine(config: Config) -> Report:
         preflight.check_port(api.host, api.port, "pass another to `sdcp up` with --port")
         report.add("ok", "api", f"{api.url} is free")
     with report.checking("models"):
-        checkpoints = check_tokenizers(local.target, local.drafter_models())
-        report.add("ok", "models", f"one tokenizer in {', '.join(checkpoints)}")
+        preflight.check_vllm(local)
+        read_chat_template(api)
+        models = preflight.check_target_and_drafters(config)
+        checkpoints = models.checkpoints
+        report.add("ok", "models", " ".join([f"{', '.join(checkpoints)}.", *models.notes]))
         with report.checking("memory"):
-            preflight.check_room(local, checkpoints)
+            preflight.check_room(models.local, checkpoints)
             if all(checkpoint.weight_bytes() for checkpoint in checkpoints.values()):
                 report.add("ok", "memory", "enough is free")
             else:

@@ -29,7 +29,7 @@ from sdcp_models.interface.messages import (
     VerifyRequest,
 )
 
-SAME_TOKENIZER = "A draft model and the front ends need the target's own tokenizer.json."
+SAME_TOKENIZER = "Front ends need the target's tokenizer, and a draft model needs it as drafts_for."
 
 
 @dataclass(frozen=True, slots=True)

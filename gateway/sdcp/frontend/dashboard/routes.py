@@ -75,8 +75,8 @@ class Dashboard:
     async def _cluster(self, http: web.Request) -> web.Response:
         service = self._service
         body = await self._overview.current() | {
-            "model": service.model,
-            "chat": service.vocabulary.has_chat_template,
+            "model": service.planner.model,
+            "chat": service.vocabulary.chat_template is not None,
             "answers": service.recent.listing(http[CALLER]),
         }
         return web.json_response(body, headers=_HEADERS)

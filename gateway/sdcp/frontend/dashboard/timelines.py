@@ -5,7 +5,7 @@ from contextlib import suppress
 from typing import Any
 
 from sdcp.frontend.api_errors import ApiError
-from sdcp.frontend.metadata import id_prefix
+from sdcp.frontend.metadata import kind_of
 from sdcp.frontend.service import AnswerService, no_such_answer
 from sdcp.protocol.extensions import Location
 from sdcp.protocol.messages import Action
@@ -51,8 +51,7 @@ class Timelines:
 
     async def _locate(self, caller: bytes, name: str, choice: int) -> tuple[Location, int]:
         answer_id = self._service.recent.answer_id(name, caller)
-        chat = answer_id.startswith(id_prefix(chat=True))
-        metadata, _ = await self._service.owned(answer_id, chat, caller)
+        metadata, _ = await self._service.owned(answer_id, kind_of(answer_id), caller)
         if choice >= len(sessions := metadata.sessions()):
             raise ApiError(400, f"The choices run from 0 to {len(sessions) - 1}.", "choice")
         return await self._service.routers.locate(sessions[choice]), len(sessions)

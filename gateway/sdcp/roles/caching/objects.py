@@ -24,7 +24,7 @@ _CHUNKS_BY_VALUE = 4
 
 class Objects:
     def __init__(self, node: Node, caches: Caches) -> None:
-        self.most_by_value = _CHUNKS_BY_VALUE * node.limits.prefill_chunk
+        self.most_by_value = _CHUNKS_BY_VALUE * node.limits.cpu_chunk
         self._node = node
         self._caches = caches
 

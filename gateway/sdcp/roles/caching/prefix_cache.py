@@ -23,7 +23,6 @@ class SharedPrefixCache:
     def __init__(
         self, node: Node, scheduler: Scheduler, stored: StoredPages, publisher: PagePublisher
     ) -> None:
-        self._chunk = node.limits.prefill_chunk
         self._scheduler = scheduler
         self._stored = stored
         self._publisher = publisher
@@ -31,7 +30,7 @@ class SharedPrefixCache:
         self._hit_tokens = self._missed_tokens = 0  # of prompts, at level 1
 
     def worth_fetching(self, sequence: TokenSequence) -> bool:
-        least = 1 if sequence.known_cached else self._chunk
+        least = 1 if sequence.known_cached else self._scheduler.chunk_tokens
         return sequence.scope is not None and len(sequence.tokens) > least
 
     async def fetch(self, sequence: TokenSequence) -> None:
@@ -54,7 +53,8 @@ class SharedPrefixCache:
         if is_prefill := end - keep > DECODE_TOKENS:
             self._count(end - keep, reused)
         self._offer(sequence, keep + reused, urgent=False)
-        self._offer(sequence, end, urgent=is_prefill)
+        # A GPU computes a prompt faster than its pages can be copied out between the passes.
+        self._offer(sequence, end, urgent=is_prefill and self._scheduler.on_cpu)
 
     def on_release(self, sequence: TokenSequence) -> None:
         # The cache may have dropped the first pages while level 1 served them, so offer all again.
@@ -109,7 +109,7 @@ class SharedPrefixCache:
 
     def _offer(self, sequence: TokenSequence, tokens: int, urgent: bool) -> None:
         pages = tokens // self._page_tokens
-        if pages > sequence.pages_offered and len(sequence.tokens) > self._chunk:
+        if pages > sequence.pages_offered and len(sequence.tokens) > self._scheduler.chunk_tokens:
             new = sequence.hash_pages(self._page_tokens)[sequence.pages_offered : pages]
             sequence.pages_offered = pages
             (self._publisher.publish_now if urgent else self._publisher.offer)(new)

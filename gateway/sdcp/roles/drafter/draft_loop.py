@@ -11,6 +11,14 @@ for that itself, keeps its KV, and waits for its turn to come again. Such an ass
 during a period, so the drafter prefills while the target computes the first token. With a plain
 assignment it hands the session back to the router, as it does with either kind if it cannot go on.
 
+While the text follows the request's prediction, the prediction's next tokens are the draft, and the
+draft model rests. Elsewhere they are only a hint to it. An edit is usually short, so during one the
+drafter backs off for only a few tokens at a time, and looks again. Where the text repeats an
+earlier session's, the suffix index gives such a free draft too.
+
+If the assignment allows trees, rows that the target's pass has to spare go to the draft model's
+runners-up, as branches of the draft. Where rows are dear, the draft stays a chain.
+
 A proposal that must be sent again always has the same tokens. Sampling anew, or dropping a token
 for its value, would bias the output under rule 2.
 """
@@ -19,13 +27,14 @@ import asyncio
 import logging
 from collections.abc import Awaitable, Callable
 from contextlib import nullcontext
+from dataclasses import replace
 from functools import partial
 from typing import TypeVar
 
 from sdcp import metrics
 from sdcp.ports import NoAnswer
 from sdcp.protocol.activity import Alone
-from sdcp.protocol.digests import extend_digest, prompt_digest
+from sdcp.protocol.digests import extend_digest
 from sdcp.protocol.messages import (
     CLOSED,
     Action,
@@ -48,10 +57,10 @@ from sdcp.protocol.problems import (
 )
 from sdcp.protocol.q_rows import SPARSE_MEDIA_TYPE
 from sdcp.protocol.session import SELF_DECODING
-from sdcp.roles.draft_length import is_saturated, pass_s
-from sdcp.roles.drafter.draft_sequence import Draft, DraftSequence
-from sdcp.roles.drafter.lookup import LookupIndex
+from sdcp.roles.draft_length import RoundModel, is_saturated, pass_s
+from sdcp.roles.drafter.draft_sequence import Draft
 from sdcp.roles.drafter.measurements import Measurements
+from sdcp.roles.drafter.progress import FreeDraft, Progress
 from sdcp.roles.instance import Instance
 from sdcp.roles.node import about, backoff, now
 from sdcp.roles.rpc.peers import VerifierClient
@@ -60,32 +69,13 @@ log = logging.getLogger(__name__)
 T = TypeVar("T")
 
 _REPUBLISH_TRIES = 3
+_UNREACHABLE = 2.0  # as a probability
+# A token of a free draft is charged this share of a round, so that a source that keeps failing gets
+# short drafts even where the verifier's rows seem to cost nothing.
+_FREE_TOKEN_SHARE = 0.002
+_SHORTEST_PERIOD = 4  # in tokens, during an edit
+_LONGEST_EDIT = 64  # After this many tokens, the answer may never return to the prediction.
 _GOES_ON = (Action.CONTINUE, Action.REDUCE)
-
-
-class Progress:
-    """What a drafter knows of a session. It carries over to the session's next assignment."""
-
-    def __init__(
-        self,
-        drafter: Instance,
-        measurements: Measurements,
-        assignment: Assignment,
-        prompt: list[int],
-    ) -> None:
-        self.kv = DraftSequence(drafter, assignment, prompt)
-        self.lookup = LookupIndex(prompt)
-        self.committed = 0
-        self.digest = prompt_digest(assignment.contract, prompt)
-        self.acceptance = measurements.initial_acceptance()
-        if assignment.alpha_milli is not None:
-            self.acceptance.alpha = assignment.alpha_milli / 1000
-
-    def extend(self, tokens: list[int]) -> None:
-        self.kv.extend(tokens)
-        self.lookup.extend(tokens)
-        self.committed += len(tokens)
-        self.digest = extend_digest(self.digest, tokens)
 
 
 class DraftLoop:
@@ -107,6 +97,7 @@ class DraftLoop:
         self._contract = contract = assignment.contract
         self._round = assignment.round
         self._m_cap = assignment.m_init
+        self._low_rounds = 0
         self._cost = assignment.cost
         self._may_back_off = assignment.cost is not None and contract.self_load is not None
         self._sampling = assignment.sampling or contract.sampling or Sampling()
@@ -155,9 +146,13 @@ class DraftLoop:
             await self._wait_for_turn()
 
     async def _back_off(self, reason: Alone) -> None:
-        session = self.assignment.session
+        session, tokens = self.assignment.session, None
+        if reason != Alone.SATURATED and (edit := self._edit_length()) is not None:
+            tokens = max(_SHORTEST_PERIOD, edit // 2)
         try:
-            await self._until_answered(lambda _: self._verifier.self_decode(session, None, reason))
+            await self._until_answered(
+                lambda _: self._verifier.self_decode(session, tokens, reason)
+            )
         except Conflict:  # The verifier's load is over the contract's `self_load`.
             self._may_back_off = False
 
@@ -195,11 +190,22 @@ class DraftLoop:
             return None
         if is_saturated(cost):
             return Alone.SATURATED
+        # One more low round would move down the fallback list, whose periods are long enough to
+        # miss the answer's return to the prediction.
+        if self._edit_length() and self._low_rounds >= max(1, self._contract.low_rounds - 1):
+            return Alone.DOES_NOT_PAY
         # Sessions that share a target pass do best if they all draft or none does. So a session
         # with a run of poor drafts goes by the drafter's average, and the fallback list handles it.
-        alpha = max(self.progress.acceptance.alpha, self._measurements.initial_acceptance().alpha)
-        model = self._measurements.round_model(alpha, cost)
+        own, average = self.progress.acceptance_with_forced, self._measurements.initial_acceptance()
+        model = self._measurements.round_model(max(own.alpha, average.alpha), cost)
+        if free := self.progress.free_draft():
+            model = _plan_if_better(free, model, self._contract.m_max) or model
         return None if model.beats(pass_s(cost, 0), self._contract.m_max) else Alone.DOES_NOT_PAY
+
+    def _edit_length(self) -> int | None:
+        """The tokens since the text left the prediction, if it is likely to return there."""
+        strayed = self.progress.prediction.strayed if self.progress.prediction else None
+        return strayed if strayed is not None and strayed < _LONGEST_EDIT else None
 
     def _room(self) -> int:
         return self._drafter.scheduler.info.context - len(self.progress.kv)
@@ -220,7 +226,7 @@ class DraftLoop:
         self._adopt(verdict.emitted)
         await self._catch_up(verdict.committed, verdict.digest)
         self._round, self._m_cap, self._cost = verdict.round, verdict.m_cap, verdict.cost
-        self._sampling = verdict.sampling or self._sampling
+        self._sampling, self._low_rounds = verdict.sampling or self._sampling, verdict.low
         return Action(verdict.action)
 
     def _adopt(self, tokens: list[int]) -> None:
@@ -247,16 +253,31 @@ class DraftLoop:
         wanted = contract.max_new - progress.committed - 1
         limit = max(1, min(contract.m_max, self._m_cap, room, wanted))
         model = measurements.round_model(progress.acceptance.alpha, self._cost)
-        if self._drafter.scheduler.info.runs_ahead:
+        free = progress.free_draft()
+        if free and (plan := _plan_if_better(free, model, limit)):
+            return progress.kv.without_model(free.tokens[: plan.best_m(limit)])
+        expected = progress.prediction.ahead(limit) if progress.prediction else []
+        hint = free.tokens[:limit] if free else expected or progress.lookup.guess()
+        if progress.kv.follows_grammar:
+            # Forced tokens are free, so a floor that nothing reaches ends the draft, and not m.
+            m, floors = limit, [*model.confidence_floors(limit), _UNREACHABLE]
+        elif self._drafter.scheduler.info.runs_ahead:
             # Such a model queues all m passes at once, so stopping early would save nothing.
             m, floors = model.best_m(limit), list[float]()
         else:
             floors = model.confidence_floors(limit)
             m = len(floors) + 1
+
+        def branch_floors(length: int) -> list[float]:
+            most = self._node.limits.branches if self.assignment.trees else 0
+            return model.branch_floors(length, min(most, self._m_cap - length), limit)
+
         started = now()
-        draft = await progress.kv.draft(m, self._sampling, floors, progress.lookup.guess())
+        draft = await progress.kv.draft(m, self._sampling, floors, hint, branch_floors)
         metrics.stage.labels("draft").observe(now() - started)
-        measurements.record_drafting(self._cost, now() - started, len(draft.tokens))
+        measurements.record_drafting(
+            self._cost, now() - started, draft.chosen(len(draft.tokens)) or 1
+        )
         return draft
 
     async def _propose(self, draft: Draft) -> Verdict:
@@ -269,9 +290,10 @@ class DraftLoop:
                 if not (tries_left := tries_left - 1):
                     raise
             except Limit:
-                if len(draft.tokens) == 1:
+                if len(draft.tokens) + len(draft.branches) == 1:
                     raise
-                draft = Draft(draft.tokens[:1], draft.q and draft.q.head(1))
+                q = draft.q and draft.q.head(1)
+                draft = replace(draft, tokens=draft.tokens[:1], q=q, branches=())
 
     async def _publish_and_send(self, draft: Draft) -> Verdict:
         started = now()
@@ -287,16 +309,25 @@ class DraftLoop:
                 base=self.progress.committed,
                 base_digest=self.progress.digest,
                 tokens=draft.tokens,
+                branches=list(draft.branches) or None,
                 q_rows=q_rows,
                 draft_kv=self.progress.kv.reference(),
                 # Only routers use `features`, so the verifier is spared decoding them each round.
                 status=self._drafter.status().model_copy(update={"features": None}),
             )
             verdict = await self._until_answered(partial(self._verifier.propose, proposal))
-        self.progress.acceptance.record(verdict.accepted, len(draft.tokens))
-        seconds = now() - started
+        seconds, m = now() - started, len(draft.tokens)
         metrics.stage.labels("propose").observe(seconds)
-        self._measurements.record_round(verdict.cost, seconds, verdict.accepted, len(draft.tokens))
+        self._measurements.record_round_trip(verdict.cost, seconds, m + len(draft.branches))
+        if draft.is_free:
+            return verdict
+        # Draft lengths are planned by the model's first choices, so a branch's win does not count.
+        accepted = verdict.accepted
+        accepted -= bool(draft.branches) and verdict.emitted[:accepted] != draft.tokens[:accepted]
+        self.progress.acceptance_with_forced.record(accepted, m)
+        if chosen := draft.chosen(m):
+            self.progress.acceptance.record(draft.chosen(accepted), chosen)
+            self._measurements.record_acceptance(draft.chosen(accepted), chosen)
         return verdict
 
     async def _until_answered(self, send: Callable[[float], Awaitable[T]]) -> T:
@@ -317,3 +348,9 @@ class DraftLoop:
                 if isinstance(problem, NoAnswer):
                     wait_s = next(waits)
             await asyncio.sleep(next(pauses))
+
+
+def _plan_if_better(free: FreeDraft, model: RoundModel, limit: int) -> RoundModel | None:
+    """The plan for a round with this draft, if that beats the draft model's."""
+    plan = replace(model, alpha=free.alpha, draft_s=_FREE_TOKEN_SHARE * model.verify_s(1))
+    return plan if plan.best_rate(limit) > model.best_rate(limit) else None

@@ -3,8 +3,6 @@
 from collections.abc import Iterable, Sequence
 from hashlib import sha256
 
-import numpy as np
-
 from sdcp_models.interface.messages import (
     AdoptReply,
     AdoptRequest,
@@ -79,7 +77,5 @@ class LookupModel:
             case DraftRequest():
                 # A proposal may not be empty, and a wrong token costs the verifier next to nothing.
                 tokens = request.hint[: request.m] or request.tokens[-1:]
-                ids, ones = np.array(tokens, np.int32), np.ones(len(tokens), np.float32)
-                one_hot = SparseRows([1] * len(tokens), ids, ones)
-                return DraftReply(tokens, q=one_hot if request.draws else None)
+                return DraftReply(tokens, q=SparseRows.one_hot(tokens) if request.draws else None)
         return Done()

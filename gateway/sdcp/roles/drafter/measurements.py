@@ -68,8 +68,10 @@ class Measurements:
     def record_drafting(self, cost: Cost | None, seconds: float, m: int) -> None:
         self._drafting.record(cost, seconds / m)
 
-    def record_round(self, cost: Cost | None, seconds: float, accepted: int, m: int) -> None:
+    def record_round_trip(self, cost: Cost | None, seconds: float, m: int) -> None:
         self._overhead.record(cost, max(0, seconds - (pass_s(cost, m) if cost else 0)))
+
+    def record_acceptance(self, accepted: int, m: int) -> None:
         self._acceptance.record(accepted, m)
         self._rounds += 1
         self._last_round_at = now()

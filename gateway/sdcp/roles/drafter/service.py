@@ -6,7 +6,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 
 from sdcp.ports import Model
-from sdcp.protocol.features import STANDBY
+from sdcp.protocol.features import PROPOSES_TREES, STANDBY
 from sdcp.protocol.identity import Role
 from sdcp.protocol.messages import Assignment, StatusRole
 from sdcp.protocol.problems import (
@@ -19,8 +19,10 @@ from sdcp.protocol.problems import (
     Unavailable,
 )
 from sdcp.protocol.session import check_prompt
-from sdcp.roles.drafter.draft_loop import DraftLoop, Progress
+from sdcp.roles.drafter.draft_loop import DraftLoop
 from sdcp.roles.drafter.measurements import Measurements
+from sdcp.roles.drafter.progress import Progress
+from sdcp.roles.drafter.suffix_index import SuffixIndex
 from sdcp.roles.instance import Instance
 from sdcp.roles.node import Node
 from sdcp.roles.rpc.resources import Call, Resource, Resources
@@ -37,13 +39,20 @@ class _Running:
 class Drafter(Instance):
     role = StatusRole.DRAFTER
 
-    def __init__(self, node: Node, model: Model, verifiers: Sequence[str] = ()) -> None:
+    def __init__(
+        self,
+        node: Node,
+        model: Model,
+        verifiers: Sequence[str] = (),
+        shares_across_keys: bool = False,
+    ) -> None:
         super().__init__(node, model)
         # A drafter seals its KV pages with no secret: a forged page can spoil only its drafts.
         self.stored.secret = b""
         self._configured_verifiers = verifiers
         self._registered_verifiers: list[str] = []
         self._measurements = Measurements()
+        self.suffixes = SuffixIndex(node.limits.suffix_capacity(shares_across_keys))
         self._assigned: dict[bytes, _Running] = {}
         self.resources = Resources(
             [
@@ -57,7 +66,7 @@ class Drafter(Instance):
         return len(self._assigned)
 
     def features(self) -> list[str]:
-        return [*self.scheduler.info.features, STANDBY]
+        return [*self.scheduler.info.features, STANDBY, PROPOSES_TREES]
 
     def accept_milli(self) -> int | None:
         return self._measurements.accept_milli()
@@ -83,7 +92,7 @@ class Drafter(Instance):
         if running and _continues(assignment, prompt, running):
             progress = running.loop.progress
         else:
-            progress = Progress(self, self._measurements, assignment, prompt)
+            progress = Progress(self, self._measurements, self.suffixes, assignment, prompt)
         loop = DraftLoop(self, self._measurements, assignment, progress)
         task = self.node.spawn(loop.run(committed))
         self._assigned[assignment.session] = _Running(loop, prompt, task)
@@ -104,6 +113,7 @@ class Drafter(Instance):
             del self._assigned[session]
         elif current and current.loop.progress is loop.progress:
             return
+        loop.progress.remember()
         self.node.spawn(loop.progress.kv.release())
 
     async def _check_verifier(self, uri: str) -> None:
@@ -121,6 +131,8 @@ class Drafter(Instance):
         if contract.drafters and info.model not in contract.drafters:
             raise BadContract("the contract does not permit this draft model")
         check_prompt(contract, prompt, info.vocab)
+        if assignment.options and max(assignment.options.prediction or [0]) >= info.vocab:
+            raise BadContract("the prediction has a token outside the vocabulary")
         if rule_feature(contract.rule) not in self.features():
             raise BadContract(f"this drafter lacks support for rule {contract.rule}")
 

@@ -12,7 +12,7 @@ from contextlib import nullcontext, suppress
 
 from sdcp import metrics
 from sdcp.protocol.activity import Alone
-from sdcp.protocol.features import STANDBY
+from sdcp.protocol.features import PROPOSES_TREES, STANDBY
 from sdcp.protocol.messages import Assignment, SessionState, Status
 from sdcp.protocol.problems import Conflict, Problem
 from sdcp.protocol.session import ACTIVE, SELF_DECODING
@@ -23,6 +23,7 @@ from sdcp.roles.router.placements import Outdated, Placement, Placements, Tracke
 from sdcp.roles.router.registry import Registry
 from sdcp.roles.router.selection import Selection
 from sdcp.roles.rpc.peers import DrafterClient, VerifierClient
+from sdcp_models.interface.features import DRAFT_TREES
 
 log = logging.getLogger(__name__)
 
@@ -162,6 +163,8 @@ class Assigner:
         if previous.drafter != drafter.instance:
             self.withdraw(tracked, previous)
         standby = self._can_stand_by(placement.verifier, drafter.instance)
+        trees = self._registry.offers(placement.verifier, DRAFT_TREES)
+        trees &= self._registry.offers(drafter.instance, PROPOSES_TREES)
 
         def assignment(position: SessionState) -> Assignment:
             return Assignment(
@@ -183,6 +186,8 @@ class Assigner:
                 # must go on drafting.
                 cost=None if tracked.does_not_pay else position.cost,
                 standby=standby or None,
+                options=opening.options if opening.v > 1 else None,
+                trees=trees or None,
             )
 
         # If this call fails, the next run must know that the verifier may not have the drafter.

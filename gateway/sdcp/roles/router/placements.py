@@ -152,12 +152,22 @@ class Placements:
             tracked.opening = opening
         return opening
 
+    async def attachment(self, session: bytes) -> bytes:
+        entry = await self._store.get(self.logs.attachment_key(session))
+        if not (entry and entry.value):
+            raise NotFound("the session has no attachment")
+        return entry.value
+
     # Writing
 
-    async def create(self, session: bytes, placement: Placement, opening: Opening) -> bool:
+    async def create(
+        self, session: bytes, placement: Placement, opening: Opening, attachment: bytes | None
+    ) -> bool:
         """Store the contract and prompt before the open. Return False if the session exists."""
         put = Put(self.key(session), codec.encode(placement))
         writes = [put, *self.logs.creation(session, placement.fence, opening)]
+        if attachment:
+            writes.append(Put(self.logs.attachment_key(session), attachment))
         self._creating[session] = placement
         try:
             outcome = await self._store.transact([self.logs.absent(session)], writes)

@@ -5,7 +5,14 @@ from contextlib import suppress
 from sdcp import metrics
 from sdcp.ports import Entry, Request, Response
 from sdcp.protocol.activity import Alone
-from sdcp.protocol.extensions import Instances, Location, Locations, SessionRequest, Usage
+from sdcp.protocol.extensions import (
+    Attachment,
+    Instances,
+    Location,
+    Locations,
+    SessionRequest,
+    Usage,
+)
 from sdcp.protocol.identity import Peer, Role, to_base64url
 from sdcp.protocol.messages import Action, Event, Policy, Sampling, SessionState, Status, StatusRole
 from sdcp.protocol.problems import (
@@ -44,7 +51,7 @@ class Router:
         self._watched = f"{logs.root}routing/"
         self._registry = Registry(node, logs.store, f"{self._watched}instances/")
         self._placements = Placements(logs, f"{self._watched}sessions/")
-        self._selection = Selection(self._registry, node.limits.prefill_chunk)
+        self._selection = Selection(self._registry, node.limits.cpu_chunk)
         objects = Objects(node, Caches(node))
         self._failover = Failover(node, self._registry, self._selection, self._placements, objects)
         assigner = Assigner(node, self._registry, self._selection, self._placements, objects)
@@ -60,9 +67,11 @@ class Router:
                 Resource("POST", "events", instances, self._event),
                 Resource("GET", "instances", [*clients, Role.DRAFTER], self._instances),
                 Resource("POST", "sessions", clients, self._create),
+                Resource("POST", "sessions-v2", clients, self._create),
                 Resource("GET", "sessions", [Role.OPERATOR], self._list),
                 Resource("GET", "sessions/{id}", clients, self._locate),
                 Resource("GET", "sessions/{id}/request", clients, self._recall),
+                Resource("GET", "sessions/{id}/attachment", clients, self._attachment),
                 Resource("DELETE", "sessions/{id}", clients, self._cancel),
                 Resource("POST", "sessions/{id}/policy", clients, self._change_policy),
                 Resource("GET", "usage", [Role.OPERATOR], self.usage),
@@ -156,7 +165,7 @@ class Router:
 
     async def _create(self, call: Call) -> Location:
         request = call.body(SessionRequest)
-        opening = Opening(contract=request.contract, prompt=request.prompt, options=request.options)
+        opening = Opening.of(request.contract, request.prompt, request.options)
         new = request.session not in self._placements.all and await self._place(request, opening)
         tracked = await self._placements.find(request.session)
         if not new and opening != await self._placements.opening(tracked):
@@ -192,7 +201,9 @@ class Router:
             memo=request.memo,
             group=request.group,
         )
-        return await self._placements.create(request.session, placement, opening)
+        return await self._placements.create(
+            request.session, placement, opening, request.attachment
+        )
 
     async def _locate(self, call: Call) -> Location:
         """Callers ask when they have lost the verifier, so make sure that one has the session."""
@@ -212,6 +223,9 @@ class Router:
             memo=tracked.placement.memo,
             group=tracked.placement.group,
         )
+
+    async def _attachment(self, call: Call) -> Attachment:
+        return Attachment(attachment=await self._placements.attachment(call.session))
 
     async def _cancel(self, call: Call) -> None:
         """The cancellation is stored first, so that it survives the loss of the verifier."""

@@ -5,7 +5,14 @@ from collections.abc import Mapping, Sequence
 from sdcp.ports import Request, Response, Transport
 from sdcp.protocol import codec
 from sdcp.protocol.activity import Activity, Alone, Rounds
-from sdcp.protocol.extensions import Instances, Location, Locations, SessionRequest, Usage
+from sdcp.protocol.extensions import (
+    Attachment,
+    Instances,
+    Location,
+    Locations,
+    SessionRequest,
+    Usage,
+)
 from sdcp.protocol.identity import to_base64url
 from sdcp.protocol.messages import (
     Assignment,
@@ -20,7 +27,7 @@ from sdcp.protocol.messages import (
     Status,
     Verdict,
 )
-from sdcp.protocol.problems import Overloaded, Problem, Unavailable, parse_problem
+from sdcp.protocol.problems import NotFound, Overloaded, Problem, Unavailable, parse_problem
 
 
 async def exchange(
@@ -90,6 +97,11 @@ class VerifierClient(Client):
         request = _request("GET", _session_path(session, "/output"), query={"from": str(start)})
         return codec.decode(Output, await self._send(request, wait_s))
 
+    async def prompt_logprobs(self, session: bytes, start: int, wait_s: float) -> Output:
+        path = _session_path(session, "/prompt-logprobs")
+        request = _request("GET", path, query={"from": str(start)})
+        return codec.decode(Output, await self._send(request, wait_s))
+
     async def rounds(self, session: bytes, start: int) -> Rounds:
         request = _request("GET", _session_path(session, "/rounds"), query={"from": str(start)})
         return codec.decode(Rounds, await self._send(request))
@@ -137,7 +149,14 @@ class Routers:
         return codec.decode(Locations, await self._send(_request("GET", "sessions"))).sessions
 
     async def create(self, request: SessionRequest) -> Location:
-        return codec.decode(Location, await self._send(_request("POST", "sessions", request)))
+        is_first_version = request.options.version == 1 and not request.attachment
+        path = "sessions" if is_first_version else "sessions-v2"
+        try:
+            return codec.decode(Location, await self._send(_request("POST", path, request)))
+        except NotFound as problem:
+            if is_first_version:
+                raise
+            raise Unavailable("a router is too old for this request: upgrade it") from problem
 
     async def locate(self, session: bytes) -> Location:
         return codec.decode(Location, await self._send(_request("GET", _session_path(session))))
@@ -145,6 +164,10 @@ class Routers:
     async def recall(self, session: bytes) -> SessionRequest:
         request = _request("GET", _session_path(session, "/request"))
         return codec.decode(SessionRequest, await self._send(request))
+
+    async def attachment(self, session: bytes) -> bytes:
+        request = _request("GET", _session_path(session, "/attachment"))
+        return codec.decode(Attachment, await self._send(request)).attachment
 
     async def cancel(self, session: bytes) -> None:
         await self._send(_request("DELETE", _session_path(session)))

@@ -56,6 +56,7 @@ from sdcp_models.interface.messages import (
     ReleaseRequest,
     Reply,
     Request,
+    Unprepared,
     VerifyReply,
     VerifyRequest,
 )
@@ -116,6 +117,18 @@ class Scheduler:
     @property
     def info(self) -> InfoReply:
         return self.health.info
+
+    @property
+    def on_cpu(self) -> bool:
+        return self.info.device == "cpu"
+
+    @property
+    def chunk_tokens(self) -> int:
+        """A GPU is far from busy with a CPU's chunk, so by default its chunks fill a pass."""
+        limits = self._node.limits
+        if limits.prefill_chunk or self.on_cpu:
+            return limits.cpu_chunk
+        return max(limits.cpu_chunk, self.info.batch_tokens - M_LIMIT)
 
     def start(self, cache: PrefixCache) -> None:
         self._cache = cache
@@ -272,8 +285,8 @@ class Scheduler:
 
     def _batch_tokens(self) -> int:
         """Unless it is set, a batch has room for at least a chunk and the longest draft."""
-        limits = self._node.limits
-        return limits.batch_tokens or max(self.info.batch_tokens, limits.prefill_chunk + M_LIMIT)
+        least = self.chunk_tokens + M_LIMIT
+        return self._node.limits.batch_tokens or max(self.info.batch_tokens, least)
 
     def _schedule(self) -> Batch | None:
         for sequence in [s for s in self._ready if not s.step or s.step.reply.cancelled()]:
@@ -286,7 +299,7 @@ class Scheduler:
         # Two batches in flight may arrive in either order, so no sequence is ever in both.
         batch = Batch([sequence for sequence in self._to_release if not sequence.in_flight])
         self._to_release = [sequence for sequence in self._to_release if sequence.in_flight]
-        budget, chunk = self._batch_tokens(), self._node.limits.prefill_chunk
+        budget, chunk = self._batch_tokens(), self.chunk_tokens
         for sequence in list(filter(self._must_go_first, self._ready)):
             self._add(batch, sequence, budget - batch.tokens)
         prefills = [sequence for sequence in self._ready if sequence.is_prefilling]
@@ -305,15 +318,13 @@ class Scheduler:
         return sequence.goes_whole or self._batch_limit(sequence) < math.inf
 
     def _batch_limit(self, sequence: TokenSequence) -> float:
-        chunk = max(self._node.limits.prefill_chunk, DECODE_TOKENS)
+        chunk = max(self.chunk_tokens, DECODE_TOKENS)
         reach = len(sequence.tokens) if sequence.goes_whole else sequence.num_computed + chunk
         return self._failures.batch_limit(sequence.session, reach)
 
     def _add(self, batch: Batch, sequence: TokenSequence, room: int) -> None:
         try:
-            added = batch.add(
-                sequence, room, self._node.limits.prefill_chunk, self._batch_limit(sequence)
-            )
+            added = batch.add(sequence, room, self.chunk_tokens, self._batch_limit(sequence))
         except Exception as error:  # a bug in one session's request must not stop the loop
             self._end_step(sequence, error)
         else:
@@ -358,6 +369,9 @@ class Scheduler:
                 continue
             if isinstance(reply, Refusal):
                 self._end_step(sequence, ModelRefused(reply.error))
+                continue
+            if isinstance(reply, Unprepared):
+                self._end_step(sequence, reply)
                 continue
             result = expect(_REPLY_TO[type(request)], reply)
             self._failures.record_success(sequence.session, member.end)
@@ -414,10 +428,10 @@ _REPLY_TO: dict[type, type[Done | VerifyReply | DraftReply]] = {
 
 
 def _draft_in_kv(request: PassRequest, reply: VerifyReply | DraftReply) -> list[int]:
-    """A draft model never runs its own last token, while the target runs the whole draft."""
+    """A draft model never runs its own last token, while the target keeps all that it accepted."""
     if isinstance(reply, DraftReply):
         return reply.tokens[:-1]
-    return request.draft if isinstance(request, VerifyRequest) else []
+    return reply.accepted_of(request) if isinstance(request, VerifyRequest) else []
 
 
 def _hopeless() -> ModelRefused:

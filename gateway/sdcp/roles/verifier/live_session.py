@@ -34,6 +34,7 @@ from sdcp.ports import NoAnswer
 from sdcp.protocol.activity import Alone, Rounds
 from sdcp.protocol.messages import (
     Action,
+    Branch,
     Output,
     Policy,
     Proposal,
@@ -42,7 +43,14 @@ from sdcp.protocol.messages import (
     SessionState,
     Verdict,
 )
-from sdcp.protocol.problems import Conflict, Overloaded, Problem, SessionClosed, StaleEpoch
+from sdcp.protocol.problems import (
+    Conflict,
+    NotFound,
+    Overloaded,
+    Problem,
+    SessionClosed,
+    StaleEpoch,
+)
 from sdcp.protocol.q_rows import QRows
 from sdcp.protocol.records import Record, Round
 from sdcp.protocol.session import AWAITING_DRAFTER, SELF_DECODING, Score, Session
@@ -53,7 +61,9 @@ from sdcp.roles.node import Signal, about, now
 from sdcp.roles.scheduling.scheduler import ModelRefused
 from sdcp.roles.verifier.counting import count_round
 from sdcp.roles.verifier.journal import Journal
+from sdcp.roles.verifier.prompt_scorer import PromptScorer
 from sdcp.roles.verifier.target_sequence import TargetSequence
+from sdcp_models.interface.messages import NO_TOKEN_LEFT
 
 log = logging.getLogger(__name__)
 R = TypeVar("R", bound=Record)
@@ -81,6 +91,7 @@ class LiveSession:
         self._verifier = verifier
         self._node = verifier.node
         self._kv = TargetSequence(verifier, session, known_cached)
+        self._scorer: PromptScorer | None = None
         self._model_lock = asyncio.Lock()
         self._log_lock = asyncio.Lock()
         self._changed = Signal()
@@ -123,12 +134,20 @@ class LiveSession:
             metrics.sessions_fenced.inc()
             self._end()
         self.fenced, self.changed_at = True, now()
+        self.stop_scoring()
         self._changed.notify()
         self._phase_changed.notify()
 
     def _end(self) -> None:
         self._on_end()
         self._node.spawn(self._kv.release())
+        if self.session.phase == Action.FAIL:
+            self.stop_scoring()
+
+    def stop_scoring(self) -> None:
+        """A finish does not stop it, because the prompt's logprobs may still be on their way."""
+        if self._scorer:
+            self._scorer.stop()
 
     async def output(self, start: int) -> Output:
         await self._changed.wait_for(
@@ -137,6 +156,22 @@ class LiveSession:
         )
         self.check_not_fenced()
         return self.session.output_from(start)
+
+    async def prompt_logprobs(self, start: int) -> Output:
+        if not self.running:
+            self.changed_at = now()  # An ended session is held for as long as these are being read.
+        output = await self._score_prompt().output(start)
+        self.check_not_fenced()
+        return output
+
+    def _score_prompt(self) -> PromptScorer:
+        if not self.session.opening.options.prompt_logprobs:
+            raise NotFound("the session did not ask for its prompt's logprobs")
+        if self._scorer is None:
+            self._scorer = PromptScorer(self._verifier, self.session)
+            if self.fenced or self.session.phase == Action.FAIL:
+                self.stop_scoring()
+        return self._scorer
 
     async def wait_for_turn(self) -> None:
         """Hold a standby drafter's request while the session self-decodes, for a limited time."""
@@ -181,6 +216,9 @@ class LiveSession:
 
     async def _prefill(self) -> None:
         async with self._model_lock:
+            if self.session.opening.options.prompt_logprobs and not self.session.round:
+                # Scoring leaves the prompt's pages in the prefix cache for the prefill to find.
+                await asyncio.wait([self._score_prompt().task])
             await self._kv.prefill()
 
     async def _round(self, proposal: Proposal, sender: str) -> Verdict:
@@ -216,8 +254,9 @@ class LiveSession:
         sampling = self.session.sampling(proposal.round)
         # Tokens past `max_new` are cut off, so that the pass stays within the context.
         draft = proposal.tokens[: self.session.remaining]
+        q = q and q.head(len(draft))
         with metrics.stage.labels("score").time():
-            score = await self._score(proposal.round, sampling, draft, q and q.head(len(draft)))
+            score = await self._score(proposal.round, sampling, draft, q, proposal.branches or ())
 
         def judge() -> Round | None:
             if not self._is_current(proposal.round, sampling):
@@ -226,7 +265,10 @@ class LiveSession:
             return self.session.judge(proposal, score, load, cost)
 
         with metrics.stage.labels("commit").time():
-            return await self._commit(judge)
+            record = await self._commit(judge)
+        if record and score.branch_token is not None and record.verdict.accepted == score.accepted:
+            metrics.branch_tokens.inc()
+        return record
 
     def _is_current(self, round_: int, sampling: Sampling) -> bool:
         """Whether a pass with this profile can still be used. Raise if the session has ended."""
@@ -235,12 +277,18 @@ class LiveSession:
         return current is sampling or current == sampling
 
     async def _score(
-        self, round_: int, sampling: Sampling, draft: Sequence[int] = (), q: QRows | None = None
+        self,
+        round_: int,
+        sampling: Sampling,
+        draft: Sequence[int] = (),
+        q: QRows | None = None,
+        branches: Sequence[Branch] = (),
     ) -> Score:
         try:
-            return await self._kv.score(round_, sampling, draft, q)
+            return await self._kv.score(round_, sampling, draft, q, branches)
         except ModelRefused as refusal:
-            await self.fail(f"the target model failed: {refusal}")
+            is_own_fault = str(refusal).startswith(NO_TOKEN_LEFT)
+            await self.fail(str(refusal) if is_own_fault else f"the target model failed: {refusal}")
             raise SessionClosed(str(refusal)) from refusal
         except SessionClosed:
             self.check_not_fenced()

@@ -74,6 +74,7 @@ class Verifier(Instance):
                 Resource("GET", "sessions/{id}/turn", [Role.DRAFTER], self._turn),
                 Resource("GET", "sessions/{id}", [Role.ROUTER, Role.OPERATOR], self._state),
                 Resource("DELETE", "sessions/{id}", router, self._cancel),
+                Resource("GET", "sessions/{id}/prompt-logprobs", watchers, self._prompt_logprobs),
                 Resource("GET", "sessions/{id}/rounds", watchers, self._rounds),
                 Resource("GET", "activity", watchers, self._activity),
                 Resource("GET", "usage", [Role.OPERATOR], self.usage),
@@ -95,6 +96,7 @@ class Verifier(Instance):
             features.BACKGROUND,
             features.SELF_DECODE,
             features.STANDBY,
+            features.OPENING_V2,
         ]
 
     def fit(self) -> bool:
@@ -151,6 +153,11 @@ class Verifier(Instance):
             raise NotAssigned("this drafter is not assigned to the session")
         return await live.output(call.number("from") or 1)
 
+    async def _prompt_logprobs(self, call: Call) -> Output:
+        live = self._live(call.session)
+        live.read_at = now()
+        return await live.prompt_logprobs(call.number("from") or 1)
+
     async def _assign(self, call: Call) -> SessionState:
         assignment = call.body(Assignment)
         if assignment.session != call.session:
@@ -197,7 +204,7 @@ class Verifier(Instance):
         if message.commit_log != self._logs.reference(message.session):
             raise BadContract(f"commit_log must have the form {self._logs.template}")
         prompt = await self.objects.tokens(message.prompt)
-        opening = Opening(contract=message.contract, prompt=prompt, options=message.options)
+        opening = Opening.of(message.contract, prompt, message.options)
         self._check_can_serve(opening)
         if live := self._already_open(message, opening):
             return live.session.state(cost=self.cost())
@@ -296,11 +303,9 @@ class Verifier(Instance):
         self._housekeeping = {
             key: task for key, task in self._housekeeping.items() if not task.done()
         }
-        self._held = {
-            key: live
-            for key, live in self._held.items()
-            if live.running or now() - live.changed_at < timing.linger_s
-        }
+        for key, live in list(self._held.items()):
+            if not live.running and now() - live.changed_at >= timing.linger_s:
+                self._held.pop(key).stop_scoring()
         for key, live in self._running.items():
             if key in self._housekeeping:
                 continue

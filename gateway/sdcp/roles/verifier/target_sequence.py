@@ -5,38 +5,49 @@ from functools import partial
 from typing import cast
 
 from sdcp.protocol.draws import noise_keys, noise_seed, round_draws
-from sdcp.protocol.messages import Logprobs, Rule, Sampling
+from sdcp.protocol.messages import Branch, Logprobs, Rule, Sampling
 from sdcp.protocol.q_rows import QRows
 from sdcp.protocol.session import Score, Session
 from sdcp.roles.instance import Instance
 from sdcp.roles.scheduling.sequence import DECODE_TOKENS, Step
 from sdcp.roles.session_kv import SessionKv, sampling_params
+from sdcp_models.interface.features import DRAFT_TREES
 from sdcp_models.interface.messages import AcceptanceRule, SparseRows, VerifyReply, VerifyRequest
 
 
 class TargetSequence(SessionKv):
     def __init__(self, verifier: Instance, session: Session, known_cached: bool) -> None:
-        tokens = session.opening.prompt + session.output
-        super().__init__(verifier, session.id, session.contract, tokens)
+        prompt, processors = session.opening.prompt, session.opening.options.processors
+        super().__init__(verifier, session.id, session.contract, prompt, processors)
+        self.extend(session.output)
         self._sequence.known_cached = known_cached
         self._session = session
 
     async def prefill(self) -> None:
         """The prompt's last chunk travels with the first verify request, which saves a pass."""
         sequence = self._sequence
-        leave = max(self._instance.node.limits.prefill_chunk, DECODE_TOKENS)
+        leave = max(self._scheduler.chunk_tokens, DECODE_TOKENS)
         if not sequence.step and (sequence.known_cached or sequence.num_pending > leave):
             await self._scheduler.submit(sequence, Step(None, leave=leave))
 
     async def score(
-        self, round_: int, sampling: Sampling, draft: Sequence[int] = (), q: QRows | None = None
+        self,
+        round_: int,
+        sampling: Sampling,
+        draft: Sequence[int] = (),
+        q: QRows | None = None,
+        branches: Sequence[Branch] = (),
     ) -> Score:
         """Every random value is drawn here, once, so a pass that is tried again has one outcome."""
         session, m = self._session, len(draft)
         rule, logprobs = session.contract.rule, session.opening.options.logprobs
+        # Branches change no token, so an engine that takes none scores the draft without them.
+        takes_branches = DRAFT_TREES in self._scheduler.info.features
+        pairs = [(b.place, b.token) for b in branches if b.place < m and takes_branches]
         request = partial(
             VerifyRequest,
             draft=list(draft),
+            branches=pairs,
             rule=cast(AcceptanceRule, int(rule)),
             sampling=None if rule == Rule.GREEDY else sampling_params(sampling),
             logprobs=logprobs,
@@ -50,11 +61,12 @@ class TargetSequence(SessionKv):
             )
         elif rule == Rule.SHARED_NOISE:
             # The sequence is ahead of the log while a self-decoded token is being appended.
-            first = len(self) - len(session.opening.prompt) + 1
+            first = len(self) - self._prompt_length + 1
             keys = noise_keys(noise_seed(session.contract), first, m + 1)
             request = partial(request, noise_keys=keys)
         q_bytes = q.ids.nbytes + q.probs.nbytes if q else 0
-        reply: VerifyReply = await self._scheduler.submit(self._sequence, Step(request, m, q_bytes))
+        reply: VerifyReply = await self._run(request, m + len(pairs), q_bytes)
         places = [Logprobs(ids=ids, values=values) for ids, values in reply.logprobs()]
         cached = self._sequence.num_cached if round_ == 1 else None
-        return Score(reply.accepted, reply.token, places or None, cached or None)
+        branch_token = None if reply.branch is None else pairs[reply.branch][1]
+        return Score(reply.accepted, reply.token, places or None, cached or None, branch_token)

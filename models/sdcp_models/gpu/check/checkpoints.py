@@ -7,6 +7,7 @@ what the large shapes leave out: the other number types, and the general runner.
 from dataclasses import dataclass
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import Any
 
 import torch
 from tokenizers import Tokenizer
@@ -18,6 +19,12 @@ from sdcp_models.gpu.check.subject import SMALL_SHAPE, random_model
 from sdcp_models.gpu.fused import FusedRunner
 from sdcp_models.gpu.general import GeneralRunner
 from sdcp_models.loading import load
+
+
+def save_checkpoint(model: Any, folder: str) -> None:
+    model.save_pretrained(folder)
+    tokenizer = Tokenizer(WordLevel({str(i): i for i in range(model.config.vocab_size)}, "0"))
+    tokenizer.save(str(Path(folder, "tokenizer.json")))
 
 
 @dataclass(frozen=True, slots=True)
@@ -32,10 +39,8 @@ class SmallCheckpoint:
     def check(self, device: str) -> None:
         """Raise ModelError unless the checkpoint loads and gets the runner that it should."""
         config = AutoConfig.for_model(self.model_type, **SMALL_SHAPE.settings)
-        tokenizer = Tokenizer(WordLevel({str(i): i for i in range(config.vocab_size)}, "0"))
         with TemporaryDirectory() as folder:
-            random_model(config, self.dtype, torch.device("cpu")).save_pretrained(folder)
-            tokenizer.save(str(Path(folder, "tokenizer.json")))
+            save_checkpoint(random_model(config, self.dtype, torch.device("cpu")), folder)
             runner = load(folder, kv_mb=1, device=device).runner
         if not isinstance(runner, self.runner):
             raise ModelError(f"it got the {type(runner).__name__}")

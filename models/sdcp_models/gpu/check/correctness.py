@@ -110,6 +110,8 @@ def sampling(subject: Subject) -> Finding:
     # Which filters a batch holds decides the code that runs, so each goes alone and then all mix.
     for method, mix in product(Method, [*([profile] for profile in profiles), profiles]):
         logits = subject.expected[rng.permutation(len(subject.expected))[:12]]
+        # In a flat row, a GPU's float32 would often move a draw to the neighbouring token.
+        logits = logits * (6 / logits.std())
         count, best = len(logits), logits.argmax(1).cpu().numpy()
         rows = np.array([row_for(method, mix[i % len(mix)], vocab, 2) for i in range(count)], ROW)
         rows["draw"], rows["accept_draw"] = rng.random((2, count))

@@ -4,7 +4,8 @@ import gc
 import sys
 import traceback
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
+from pathlib import Path
 
 import torch
 from transformers.utils.logging import disable_progress_bar
@@ -12,7 +13,8 @@ from transformers.utils.logging import disable_progress_bar
 from sdcp_models.gpu.check import speed
 from sdcp_models.gpu.check.checkpoints import CHECKPOINTS
 from sdcp_models.gpu.check.correctness import CHECKS, GPU_CHECKS
-from sdcp_models.gpu.check.subject import REAL_SHAPES, SMALL_SHAPE, Shape, Subject
+from sdcp_models.gpu.check.subject import REAL_SHAPES, SMALL_SHAPE, SMALL_VLLM_SHAPE, Shape, Subject
+from sdcp_models.gpu.check.vllm_engine import VllmSubject
 
 
 class Report:
@@ -51,6 +53,23 @@ def check_all(device: torch.device) -> bool:
         _check_shape(report, shape, device, bandwidth)
         gc.collect()
         torch.cuda.empty_cache()
+    return report.passed
+
+
+def check_vllm(device: torch.device, python: Path) -> bool:
+    if not python.is_file():
+        print(f"\nvLLM is not checked, since there is no {python}.")
+        return True
+    report, runs = Report(), [(SMALL_VLLM_SHAPE, "--enforce-eager")]
+    if device.type == "cuda":
+        runs = [(REAL_SHAPES[0], "")]
+        if torch.cuda.device_count() - device.index > 1:
+            runs.append((SMALL_VLLM_SHAPE, "--tensor-parallel-size 2"))
+    for shape, flags in runs:
+        print(f"\n{shape.name}, on vLLM {flags}", flush=True)
+        with report.attempt("vLLM"), closing(VllmSubject(shape, device, python, flags)) as subject:
+            for finding in subject.findings():
+                report.add(*finding)
     return report.passed
 
 

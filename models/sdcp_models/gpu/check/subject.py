@@ -54,6 +54,7 @@ REAL_SHAPES = (
 )
 # This one is fp16, because the interpreter truncates to bf16 where a GPU would round.
 SMALL_SHAPE = Shape("A small Llama", _llama(300, 64, 96, 2, 2), (12, 18, 9), 4, 1, torch.float16)
+SMALL_VLLM_SHAPE = Shape("A small Llama", _llama(300, 512, 512, 2, 8), kv_mb=8)
 
 
 class Subject:

@@ -1,0 +1,65 @@
+"""What `sdcp up` says once the models have loaded, where they are not as a user would expect."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+
+from sdcp.cluster.console import Console
+from sdcp.cluster.home import Member, triton_name
+from sdcp.cluster.models import ModelServer
+from sdcp.protocol.messages import Status, StatusRole
+from sdcp.protocol.problems import Problem
+from sdcp_models.interface.engines import has_nvidia_driver
+from sdcp_models.interface.precision import Precision
+
+
+async def start_notes(
+    console: Console, servers: Sequence[ModelServer], members: Sequence[Member]
+) -> list[str]:
+    notes = []
+    with suppress(Problem):
+        statuses = await console.routers.instances()
+        notes += context_note(servers[0], console.config.api.max_model_len, statuses)
+        notes += drafter_context_note(console.config.api.max_model_len, statuses)
+    for server in servers:
+        (member,) = (member for member in members if member.name == server.gateway)
+        if usage := await console.usage(member):
+            notes += device_note(server, usage.device)
+    return notes
+
+
+def context_note(target: ModelServer, limit: int | None, statuses: Sequence[Status]) -> list[str]:
+    held = _longest_context(StatusRole.VERIFIER, statuses)
+    wanted = limit or target.checkpoint.context() or 0
+    if not 0 < held < wanted - 1:  # vLLM keeps one place for itself.
+        return []
+    source = "--max-model-len" if limit else "the model"
+    other_cause = " or --engine-args say so" if target.engine_args else ""
+    return [
+        f"The context is {held} tokens, where {source} allows {wanted}, because the KV pool "
+        f"holds no more{other_cause}. Set local.target_kv_mb for a larger pool."
+    ]
+
+
+def drafter_context_note(limit: int | None, statuses: Sequence[Status]) -> list[str]:
+    served = _longest_context(StatusRole.VERIFIER, statuses)
+    drafted = _longest_context(StatusRole.DRAFTER, statuses)
+    if not 0 < drafted < min(served, limit or served):
+        return []
+    return [
+        f"Drafting stops at token {drafted} of a text, where the drafter's context or KV pool "
+        "ends. local.draft_kv_mb sets the pool."
+    ]
+
+
+def _longest_context(role: StatusRole, statuses: Sequence[Status]) -> int:
+    return max((status.context or 0 for status in statuses if status.role == role), default=0)
+
+
+def device_note(server: ModelServer, device: str | None) -> list[str]:
+    wanted_gpu = server.device == "auto" and server.precision == Precision.EXACT
+    if not (wanted_gpu and device == "cpu" and has_nvidia_driver()):
+        return []
+    return [
+        f"{server.checkpoint.name} runs on the CPU, though this machine has a GPU. See "
+        f"`sdcp logs {triton_name(server.gateway)}`, or pass --device cuda to get the error."
+    ]

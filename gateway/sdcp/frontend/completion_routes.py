@@ -1,0 +1,90 @@
+"""The routes of chat and completions, and those of their answers."""
+
+from collections.abc import Sequence
+
+from aiohttp import web
+
+from sdcp.frontend.access import CALLER
+from sdcp.frontend.answer import Answer
+from sdcp.frontend.completions import CompletionBuilder
+from sdcp.frontend.events import Position, events
+from sdcp.frontend.metadata import Kind
+from sdcp.frontend.planning import Plan
+from sdcp.frontend.requests import ChatRequest, CompletionRequest, SamplingFields
+from sdcp.frontend.sending import send_events, send_json, wants_a_stream
+from sdcp.frontend.service import AnswerService
+from sdcp.frontend.steps import Delta
+from sdcp.roles.node import now
+
+_ROUTE = "/v1/{chat:(?:chat/)?}completions"
+
+
+class CompletionRoutes:
+    def __init__(self, service: AnswerService) -> None:
+        self._service = service
+
+    def routes(self) -> list[web.RouteDef]:
+        return [
+            web.post(_ROUTE, self._generate),
+            web.get(_ROUTE + "/{id}", self._fetch, allow_head=False),
+            web.post(_ROUTE + "/{id}/cancel", self._cancel),
+            web.post(_ROUTE + "/{id}/sampling", self._change_sampling),
+        ]
+
+    async def _generate(self, http: web.Request) -> web.StreamResponse:
+        body = await self._service.read_body(http)
+        if event_id := http.headers.get("Last-Event-ID"):
+            answer, stream = await self._find(http, Position.parse(event_id).answer), True
+        else:
+            answer, stream = await self._start(http, body)
+        position = Position.within(answer, event_id)
+        try:
+            if stream:
+                return await self._stream(http, answer, position)
+            return await self._reply(http, answer, await answer.whole())
+        finally:
+            self._service.leave(answer)
+
+    async def _start(self, http: web.Request, body: bytes) -> tuple[Answer, bool]:
+        service, asked_at = self._service, now()
+
+        def plan_for(body: bytes) -> Plan:
+            kind = ChatRequest if http.match_info["chat"] else CompletionRequest
+            return service.planner.plan(kind.parse(body), http[CALLER])
+
+        plan = await service.workers.run(plan_for, body)
+        return await service.start(plan, http[CALLER], asked_at), plan.stream
+
+    async def _fetch(self, http: web.Request) -> web.StreamResponse:
+        stream = wants_a_stream(http)
+        answer = await self._find(http, http.match_info["id"])
+        if (event_id := http.headers.get("Last-Event-ID")) or stream:
+            return await self._stream(http, answer, Position.within(answer, event_id))
+        return await self._reply(http, answer, await answer.so_far())
+
+    async def _cancel(self, http: web.Request) -> web.StreamResponse:
+        answer = await self._find(http, http.match_info["id"])
+        return await self._reply(http, answer, await answer.cancel())
+
+    async def _change_sampling(self, http: web.Request) -> web.StreamResponse:
+        body = await self._service.read_body(http)
+        fields = await self._service.workers.run(SamplingFields.parse, body)
+        answer = await self._find(http, http.match_info["id"])
+        await answer.change_sampling(self._service.routers, fields)
+        return await self._reply(http, answer, await answer.so_far())
+
+    async def _find(self, http: web.Request, answer_id: str) -> Answer:
+        kind = Kind.CHAT if http.match_info["chat"] else Kind.COMPLETION
+        return await self._service.find(answer_id, kind, http[CALLER])
+
+    async def _reply(
+        self, http: web.Request, answer: Answer, deltas: Sequence[Delta]
+    ) -> web.StreamResponse:
+        builder = CompletionBuilder(answer, self._service.vocabulary)
+        return await send_json(http, builder.whole(deltas), answer.metadata.id)
+
+    async def _stream(
+        self, http: web.Request, answer: Answer, position: Position
+    ) -> web.StreamResponse:
+        builder = CompletionBuilder(answer, self._service.vocabulary)
+        return await send_events(http, events(answer, builder, position), answer.metadata.id)

@@ -1,0 +1,114 @@
+"""The routes under /v1/responses."""
+
+import re
+
+from aiohttp import web
+
+from sdcp.frontend.access import CALLER
+from sdcp.frontend.answer import Answer
+from sdcp.frontend.api_errors import ApiError
+from sdcp.frontend.body import Json
+from sdcp.frontend.choice import Status
+from sdcp.frontend.metadata import Kind
+from sdcp.frontend.planning import Plan
+from sdcp.frontend.responses import stored
+from sdcp.frontend.responses.output import ResponseBuilder, events
+from sdcp.frontend.responses.request import ResponseRequest
+from sdcp.frontend.sending import send_events, send_json, wants_a_stream
+from sdcp.frontend.service import AnswerService
+from sdcp.roles.node import now
+
+_NAMES_OF_CHAT_FIELDS = {
+    "messages": "input",
+    "response_format": "text.format",
+    "reasoning_effort": "reasoning.effort",
+}
+
+
+class ResponseRoutes:
+    def __init__(self, service: AnswerService) -> None:
+        self._service = service
+
+    def routes(self) -> list[web.RouteDef]:
+        return [
+            web.post("/v1/responses", self._create),
+            web.get("/v1/responses/{id}", self._fetch, allow_head=False),
+            web.post("/v1/responses/{id}/cancel", self._cancel),
+        ]
+
+    async def _create(self, http: web.Request) -> web.StreamResponse:
+        service = self._service
+        body, asked_at = await service.read_body(http), now()
+        try:
+            plan, settings = await self._plan(body, http[CALLER])
+            answer = await service.start(plan, http[CALLER], asked_at)
+        except ApiError as error:
+            error.param = _NAMES_OF_CHAT_FIELDS.get(error.param or "", error.param)
+            raise
+        try:
+            if plan.stream:
+                return await send_events(http, events(answer, settings, -1), answer.metadata.id)
+            builder = ResponseBuilder(answer, settings)
+            if not settings["background"]:
+                await builder.read(follow=True)
+                answer.check_completed()
+            return await send_json(http, builder.response(), answer.metadata.id)
+        finally:
+            service.leave(answer)
+
+    async def _plan(self, body: bytes, caller: bytes) -> tuple[Plan, Json]:
+        # The body is parsed twice, so that it is not held in its expanded form between the two.
+        workers = self._service.workers
+        previous = await workers.run(lambda b: ResponseRequest.parse(b).previous_response_id, body)
+        attachment, output = await self._previous(previous, caller) if previous else (b"", [])
+
+        def plan_for(body: bytes) -> tuple[Plan, Json]:
+            request = self._service.planner.defaults.fill(ResponseRequest.parse(body))
+            earlier = stored.decode(attachment, output).input if attachment else []
+            chat, settings = request.as_chat(earlier), request.settings()
+            plan = self._service.planner.plan(chat, caller, response=True)
+            if request.store:
+                plan = plan.with_attachment(stored.encode(settings, earlier + request.input))
+            return plan, settings
+
+        return await workers.run(plan_for, body, len(attachment))
+
+    async def _previous(self, name: str, caller: bytes) -> tuple[bytes, list[Json]]:
+        """The stored request of a response that has ended, and its output."""
+        field = "previous_response_id"
+        try:
+            answer = await self._service.find(name, Kind.RESPONSE, caller)
+            attachment = await self._service.attachment(answer)
+        except ApiError as error:
+            raise ApiError(400, str(error), field, "previous_response_not_found") from error
+        builder = ResponseBuilder(answer, {})
+        await builder.read(follow=False)
+        if answer.status == Status.IN_PROGRESS:
+            raise ApiError(400, "The previous response has not ended.", field)
+        return attachment, builder.items
+
+    async def _fetch(self, http: web.Request) -> web.StreamResponse:
+        stream, after = wants_a_stream(http), http.query.get("starting_after", "-1")
+        if not re.fullmatch(r"-1|[0-9]{1,9}", after):
+            raise ApiError(400, "starting_after must be a sequence number.", "starting_after")
+        answer, settings = await self._find(http)
+        if stream:
+            return await send_events(http, events(answer, settings, int(after)), answer.metadata.id)
+        return await self._reply(http, answer, settings, follow=False)
+
+    async def _cancel(self, http: web.Request) -> web.StreamResponse:
+        answer, settings = await self._find(http)
+        await answer.choices[0].reader.cancel()
+        return await self._reply(http, answer, settings, follow=True)
+
+    async def _find(self, http: web.Request) -> tuple[Answer, Json]:
+        answer = await self._service.find(http.match_info["id"], Kind.RESPONSE, http[CALLER])
+        attachment = await self._service.attachment(answer)
+        return answer, await self._service.workers.run(stored.settings_in, attachment)
+
+    async def _reply(
+        self, http: web.Request, answer: Answer, settings: Json, follow: bool
+    ) -> web.StreamResponse:
+        builder = ResponseBuilder(answer, settings)
+        await builder.read(follow)
+        return await send_json(http, builder.response(), answer.metadata.id)

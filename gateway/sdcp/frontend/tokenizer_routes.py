@@ -1,0 +1,80 @@
+"""`/tokenize` and `/detokenize`, in the form that vLLM gave them."""
+
+from collections.abc import Callable
+from functools import partial
+
+from aiohttp import web
+from pydantic import Field
+
+from sdcp.frontend.api_errors import ApiError
+from sdcp.frontend.body import Body, Json
+from sdcp.frontend.prompts import TooLong, chat_tokens, check_token_ids, text_tokens
+from sdcp.frontend.requests import Conversation, Messages
+from sdcp.frontend.sending import PerToken, send_json
+from sdcp.frontend.service import AnswerService
+
+_TOKENS_ALWAYS_ALLOWED = 1 << 17
+"""Callers count a text to learn whether it fits, so they may send more than the context holds."""
+
+
+class _Tokenize(Conversation):
+    model: str | None = None
+    prompt: str | None = None
+    messages: Messages = Field(default=[])
+    add_special_tokens: bool | None = None
+    return_token_strs: bool = False
+
+
+class _Detokenize(Body):
+    model: str | None = None
+    tokens: list[int] = Field(fail_fast=True)
+
+
+class TokenizerRoutes:
+    def __init__(self, service: AnswerService) -> None:
+        self._service = service
+        self._vocabulary = service.vocabulary
+
+    def routes(self) -> list[web.RouteDef]:
+        async def serve(work: Callable[[bytes], Json], http: web.Request) -> web.StreamResponse:
+            body = await self._service.read_body(http)
+            return await send_json(http, await self._service.workers.run(work, body))
+
+        return [
+            web.post("/{v1:(?:v1/)?}tokenize", partial(serve, self._tokenize)),
+            web.post("/{v1:(?:v1/)?}detokenize", partial(serve, self._detokenize)),
+        ]
+
+    def _tokenize(self, body: bytes) -> Json:
+        request, vocabulary = _Tokenize.parse(body), self._vocabulary
+        self._service.planner.check_model(request.model)
+        if (request.prompt is None) != bool(request.messages):
+            raise ApiError(400, "Give either prompt or messages.", "prompt")
+        context = max(self._service.target.require().contexts)
+        limit = max(context, _TOKENS_ALWAYS_ALLOWED)
+        try:
+            if request.prompt is None:
+                start = vocabulary.start_tokens if request.add_special_tokens else []
+                tokens = start + chat_tokens(request, vocabulary, limit + 1)
+            else:
+                adds = request.add_special_tokens is not False
+                tokens = text_tokens(request.prompt, vocabulary, limit + 1, "prompt", adds)
+        except TooLong as error:
+            raise ApiError(400, f"The text has over {limit} tokens.", error.param) from None
+        pieces = PerToken(map(vocabulary.backend.id_to_token, tokens))
+        return {
+            "count": len(tokens),
+            "max_model_len": context,
+            "tokens": PerToken(iter(tokens)),
+            "token_strs": pieces if request.return_token_strs else None,
+        }
+
+    def _detokenize(self, body: bytes) -> Json:
+        request, vocabulary = _Detokenize.parse(body), self._vocabulary
+        self._service.planner.check_model(request.model)
+        limit = max(*self._service.target.require().contexts, _TOKENS_ALWAYS_ALLOWED)
+        if len(request.tokens) > limit:
+            raise ApiError(400, f"There are over {limit} tokens.", "tokens")
+        check_token_ids(request.tokens, vocabulary, "tokens")
+        (text,) = vocabulary.backend.decode_batch([request.tokens], skip_special_tokens=False)
+        return {"prompt": text}

@@ -1,0 +1,92 @@
+"""Finds where a session's text ends as an earlier session's did, and what followed there.
+
+Agents repeat their work, and the earlier answer is then a long draft that costs no model step. The
+index keeps the newest texts, prompts and answers alike, up to a number of tokens. A hash table maps
+each run of 16 or of 64 tokens to the latest place where it ended. A new entry overwrites whatever
+was in its slot, so the table never grows, and what it points to is compared before it is believed.
+
+A match is always from a text of the same cache scope. Otherwise the speed of an answer, and its
+count of accepted tokens, would tell one tenant what another had written.
+"""
+
+from collections import OrderedDict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from sdcp.protocol.messages import M_LIMIT
+
+SHORTEST_MATCH = 16
+"""Shorter ones are often chance, or a chat template's own text."""
+LONGEST_MATCH = 256
+"""Only this many of a session's last tokens are compared."""
+
+_LONGER_RUN = 64
+_SLOTS_PER_TOKEN = 4
+_MULTIPLIER = np.uint64(0x9E3779B97F4A7C15)
+
+
+@dataclass(frozen=True, slots=True)
+class Match:
+    length: int
+    following: list[int]
+
+    @property
+    def alpha(self) -> float:
+        """The longer two texts have agreed, the likelier it is that their next tokens do."""
+        return self.length / (self.length + 2)
+
+
+class SuffixIndex:
+    def __init__(self, capacity_tokens: int) -> None:
+        self.tokens_held = 0
+        self._capacity = capacity_tokens
+        self._texts: OrderedDict[int, tuple[bytes, NDArray[np.uint32]]] = OrderedDict()
+        """Scopes and tokens, by number, the oldest first."""
+        self._last_number = 0
+        self._slots = np.zeros((_SLOTS_PER_TOKEN * capacity_tokens, 2), np.uint32)
+        """Each has a text's number, and the index of the token after the run."""
+
+    def add(self, scope: bytes, tokens: Sequence[int]) -> None:
+        text = np.array(tokens[max(0, len(tokens) - self._capacity) :], np.uint32)
+        if len(text) <= SHORTEST_MATCH:
+            return
+        self.tokens_held += len(text)
+        while self.tokens_held > self._capacity:
+            self.tokens_held -= len(self._texts.popitem(last=False)[1][1])
+        self._last_number = (self._last_number + 1) % 2**32
+        self._texts[self._last_number] = scope, text
+        for run, slots in self._slots_of_runs(scope, text[:-1]):
+            self._slots[slots, 0] = self._last_number
+            self._slots[slots, 1] = np.arange(run, len(text))
+
+    def match(self, scope: bytes, tokens: Sequence[int]) -> Match | None:
+        if not self._texts:
+            return None
+        end = np.array(tokens[-LONGEST_MATCH:], np.uint32)
+        best = None
+        for _, slots in self._slots_of_runs(scope, end[-_LONGER_RUN:]):
+            number, after = self._slots[slots[-1]].tolist()
+            own_scope, text = self._texts.get(number, (None, end))
+            if own_scope != scope:
+                continue
+            count = min(after, len(end))
+            agrees = text[after - count : after] == end[len(end) - count :]
+            length = int(np.logical_and.accumulate(agrees[::-1]).sum())
+            if length >= (best.length if best else SHORTEST_MATCH):
+                best = Match(length, text[after : after + M_LIMIT].tolist())
+        return best
+
+    def _slots_of_runs(
+        self, scope: bytes, text: NDArray[np.uint32]
+    ) -> Iterator[tuple[int, NDArray[np.uint64]]]:
+        """For each indexed length that fits in the text, the slot of every run of that length."""
+        hashes, run = text.astype(np.uint64) + np.frombuffer(scope, np.uint64, 1), 1
+        while run < _LONGER_RUN and run < len(hashes):
+            # Two neighbouring runs make one of twice the length.
+            mixed = (hashes[:-run] ^ hashes[:-run] >> np.uint64(29)) * _MULTIPLIER
+            hashes, run = mixed + hashes[run:], 2 * run
+            if run in (SHORTEST_MATCH, _LONGER_RUN):
+                yield run, (hashes * _MULTIPLIER >> np.uint64(16)) % np.uint64(len(self._slots))

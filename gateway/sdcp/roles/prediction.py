@@ -1,0 +1,85 @@
+"""Follows an answer through the text that its caller expects, across the edits that it makes.
+
+While the answer's tokens are the prediction's, the place moves on by one. At the first that is not,
+the place becomes wherever the prediction has the longest match with the end of the answer. Code
+repeats itself, so among equal matches the nearest after the last sure place wins.
+"""
+
+from collections import deque
+from collections.abc import Iterable, Sequence
+
+import numpy as np
+
+_SURE_MATCH = 4
+"""A match of fewer tokens than this is often chance."""
+_LONGEST_MATCH = 32
+_FIRST_RUN = 18
+"""Callers send a prediction when they expect most of it, so it starts with a good record."""
+_LONGEST_RUN = 128
+"""A longer record would keep the drafts long for too many rounds once they start to fail."""
+
+
+class Prediction:
+    def __init__(self, tokens: Sequence[int]) -> None:
+        self._tokens = np.array(tokens, np.int64)
+        self._appeared = np.zeros(len(tokens), bool)
+        self._recent: deque[int] = deque(maxlen=_LONGEST_MATCH)
+        self._place = self._sure_place = self._matched = 0
+        self._usual_run: float = _FIRST_RUN
+        """How many tokens are right between two misses. Each adds 1, and a miss halves it."""
+        self._strayed = 0
+
+    @property
+    def is_followed(self) -> bool:
+        """Whether the answer is following the prediction, and that has tokens left."""
+        return self._is_sure() and self._place < len(self._tokens)
+
+    @property
+    def strayed(self) -> int | None:
+        """The answer's tokens since it last followed the prediction. None if that is used up."""
+        return self._strayed if self._sure_place < len(self._tokens) else None
+
+    @property
+    def alpha(self) -> float:
+        """How often the next token has lately been right while the prediction was followed."""
+        return self._usual_run / (self._usual_run + 1)
+
+    @property
+    def appeared(self) -> int:
+        """How many of the prediction's tokens are in the answer."""
+        return int(self._appeared.sum())
+
+    def ahead(self, count: int) -> list[int]:
+        if self._recent and not self._matched:
+            return []
+        return list(self._tokens[self._place : self._place + count].tolist())
+
+    def extend(self, tokens: Iterable[int]) -> None:
+        for token in tokens:
+            is_right = self.ahead(1) == [token]
+            if self.is_followed:
+                run = self._usual_run
+                self._usual_run = min(run + 1, _LONGEST_RUN) if is_right else run / 2
+            self._recent.append(token)
+            if is_right:
+                self._place, self._matched = self._place + 1, self._matched + 1
+            else:
+                self._find_place()
+            self._strayed += 1
+            if self._is_sure():
+                self._sure_place, self._strayed = self._place, 0
+                self._appeared[self._place - self._matched : self._place] = True
+
+    def _is_sure(self) -> bool:
+        both_start_so = self._matched == self._place == len(self._recent)
+        return both_start_so or self._matched >= min(_SURE_MATCH, len(self._tokens))
+
+    def _find_place(self) -> None:
+        ends, self._matched = np.flatnonzero(self._tokens == self._recent[-1]), 0
+        for back, token in enumerate(reversed(self._recent)):
+            longer = ends[(ends >= back) & (self._tokens[ends - back] == token)]
+            if not len(longer):
+                break
+            ends, self._matched = longer, back + 1
+        if self._matched:
+            self._place = int(ends[((ends - self._sure_place) % len(self._tokens)).argmin()]) + 1

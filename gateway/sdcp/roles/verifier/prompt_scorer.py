@@ -1,0 +1,83 @@
+"""The logprobs of a session's prompt, for a request that asks to have its prompt echoed.
+
+The prompt goes through the target as a series of drafts that are accepted whole, since a prefill
+computes no logits and skips whatever the cache holds. The results depend on the prompt alone and
+can run to megabytes, so they are not logged: after a failover, the next reader has them computed
+again.
+"""
+
+import asyncio
+from functools import partial
+
+from sdcp.ports import NoAnswer
+from sdcp.protocol.messages import M_LIMIT, Logprobs, Output
+from sdcp.protocol.session import MAX_OUTPUT_TOKENS_WITH_LOGPROBS, Session
+from sdcp.roles.instance import Instance
+from sdcp.roles.node import Signal
+from sdcp.roles.scheduling.scheduler import ModelRefused
+from sdcp.roles.session_kv import SessionKv
+from sdcp_models.interface.messages import ACCEPT_ALL, VerifyReply, VerifyRequest
+
+
+class PromptScorer(SessionKv):
+    def __init__(self, verifier: Instance, session: Session) -> None:
+        super().__init__(verifier, session.id, session.contract, session.opening.prompt[:1])
+        self._session = session
+        self._scored = session.opening.prompt[1:]  # Nothing predicts the first token.
+        self._logprobs: list[Logprobs] = []
+        self._failure: str | None = None
+        self._changed = Signal()
+        self.task = verifier.node.spawn(self._score())
+
+    def stop(self) -> None:
+        """Give up the rest of the prompt. That is final only if the session has failed: otherwise
+        its readers ask again, here or at a successor.
+        """
+        if self.task.cancel():
+            self._fail(self._session.failure_reason)
+
+    def _fail(self, reason: str | None) -> None:
+        self._failure = reason
+        self._changed.notify()
+
+    async def output(self, start: int) -> Output:
+        """As for a session's output, `start` counts from 1. That is the prompt's second token."""
+        await self._changed.wait_for(
+            lambda: self._failure or len(self._logprobs) >= min(start, len(self._scored)),
+            self._instance.node.timing.output_wait_s,
+        )
+        end = min(len(self._logprobs), start - 1 + MAX_OUTPUT_TOKENS_WITH_LOGPROBS)
+        return Output(
+            session=self._session.id,
+            epoch=self._session.epoch,
+            start=start,
+            tokens=self._scored[start - 1 : end],
+            logprobs=self._logprobs[start - 1 : end],
+            final=end == len(self._scored) or self._failure is not None,
+            reason=self._failure,
+        )
+
+    async def _score(self) -> None:
+        try:
+            while chunk := self._scored[len(self._logprobs) :][:M_LIMIT]:
+                try:
+                    await self._score_chunk(chunk)
+                except NoAnswer:
+                    await asyncio.sleep(self._instance.node.timing.check_s / 4)
+        except ModelRefused as refusal:
+            self._fail(f"the target model failed: {refusal}")
+        except Exception:
+            # Anything else is a bug. Nobody would retry the pass, so the readers would hang.
+            self._fail("the verifier failed, and its log says why")
+            raise
+        finally:
+            await self.release()
+
+    async def _score_chunk(self, chunk: list[int]) -> None:
+        alternatives = self._session.opening.options.logprobs or 0
+        request = partial(VerifyRequest, draft=chunk, rule=ACCEPT_ALL, logprobs=alternatives)
+        reply: VerifyReply = await self._run(request, len(chunk))
+        rows = reply.logprobs()[: len(chunk)]
+        self._logprobs += [Logprobs(ids=ids, values=values) for ids, values in rows]
+        self.extend(chunk)
+        self._changed.notify()

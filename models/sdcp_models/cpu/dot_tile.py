@@ -1,0 +1,167 @@
+"""The inner loop of a matrix product on rounded activations, as LLVM IR.
+
+It is tile.py's loop with a dot product in place of the multiply-add. Each 32-bit lane of a vector
+holds two or four weights that follow one another in one column. A step multiplies them by as many
+activations, and adds the products to the lane's sum.
+
+A panel is a run of blocks, each 64 deep. After each block, its sums are added to float32 totals.
+An int8 block ends with a bfloat16 scale for each column. Integer sums are exact, so int8 gives the
+same totals whichever instructions compute them.
+"""
+
+from typing import Any
+
+from numba import types
+from numba.core import cgutils
+
+from sdcp_models.cpu import dots
+from sdcp_models.cpu.host import ADDS_IN_16_BITS, HAS_BF16, PANEL_COLUMNS
+from sdcp_models.cpu.intrinsics import (
+    F32,
+    I32,
+    I64,
+    LINE_BYTES,
+    emit_fma,
+    emit_pointer,
+    emit_prefetch,
+    emit_splat,
+    intrinsic,
+)
+from sdcp_models.cpu.layout import Format
+from sdcp_models.cpu.rounding import (
+    BFLOAT16_ROW_BYTES,
+    BLOCK,
+    BLOCK_START_AT,
+    GROUP_STARTS_AT,
+    INT8_ROW_BYTES,
+    SCALE_AT,
+)
+from sdcp_models.cpu.tile import (
+    HALF,
+    OPERANDS,
+    SUMS,
+    WORDS,
+    Operands,
+    emit_for_each_shape,
+    emit_split,
+    emit_weights_prefetch,
+)
+
+INT8_BLOCK_BYTES = (BLOCK + 2) * PANEL_COLUMNS
+GROUP_STEPS = 4
+"""The steps in one turn of the loop. For int8, they cover one group of rounding.py."""
+
+_FORMATS = (Format.INT8, Format.BFLOAT16_PAIRS) if HAS_BF16 else (Format.INT8,)
+_GROUP_BYTES = GROUP_STEPS * 4 * PANEL_COLUMNS
+
+Cells = dict[tuple[int, int], Any]
+"""A pointer for each row and each half of the panel."""
+
+
+@intrinsic
+def dot_tile(_: Any, format: Any, rows: Any, operands: Any) -> Any:
+    """As `multiply_tile`, for activations in the layout of rounding.py."""
+
+    def emit(_context: Any, builder: Any, _signature: Any, args: Any) -> None:
+        operands = Operands(*cgutils.unpack_tuple(builder, args[2]))
+        emit_for_each_shape(builder, _FORMATS, _emit_tile, *args[:2], operands)
+
+    return types.void(types.int64, types.int64, OPERANDS), emit
+
+
+def _emit_tile(builder: Any, format: Format, rows: int, operands: Operands) -> None:
+    is_int8 = format == Format.INT8
+    block_bytes = INT8_BLOCK_BYTES if is_int8 else 2 * BLOCK * PANEL_COLUMNS
+    row_bytes = INT8_ROW_BYTES if is_int8 else BFLOAT16_ROW_BYTES
+    cells = [(row, half) for row in range(rows) for half in (0, 1)]
+    totals = {cell: cgutils.alloca_once_value(builder, SUMS(None)) for cell in cells}
+    with cgutils.for_range(builder, builder.udiv(operands.depth, I64(BLOCK))) as loop:
+        weights = builder.add(operands.panel, builder.mul(loop.index, I64(block_bytes)))
+        block = builder.add(operands.x, builder.mul(loop.index, operands.x_stride))
+        # The next block of activations is too far away for the hardware to see.
+        for offset in range(0, rows * row_bytes, LINE_BYTES):
+            emit_prefetch(builder, builder.add(builder.add(block, operands.x_stride), I64(offset)))
+        x = [builder.add(block, I64(row * row_bytes)) for row in range(rows)]
+        emit_block = _emit_int8_block if is_int8 else _emit_bfloat16_block
+        emit_block(builder, operands, weights, x, totals)
+    for index, total in enumerate(totals.values()):
+        target = emit_pointer(builder, operands.sums, 4 * HALF * index, SUMS)
+        builder.store(builder.load(total), target, align=4)
+
+
+def _emit_bfloat16_block(
+    builder: Any, operands: Operands, weights: Any, x: list[Any], totals: Cells
+) -> None:
+    sums = {cell: cgutils.alloca_once_value(builder, SUMS(None)) for cell in totals}
+    with cgutils.for_range(builder, I64(BLOCK // 2 // GROUP_STEPS)) as loop:
+        group = _Group(builder, operands, weights, x, loop.index)
+        group.add_steps(dots.emit_bfloat16_dot, sums)
+    for cell, total in totals.items():
+        value = builder.fadd(builder.load(total), builder.load(sums[cell]))
+        builder.store(value, total)
+
+
+def _emit_int8_block(
+    builder: Any, operands: Operands, weights: Any, x: list[Any], totals: Cells
+) -> None:
+    sums = {}
+    for row, half in totals:
+        start = WORDS(None) if ADDS_IN_16_BITS else _broadcast(builder, x[row], BLOCK_START_AT)
+        sums[row, half] = cgutils.alloca_once_value(builder, start)
+    with cgutils.for_range(builder, I64(BLOCK // 4 // GROUP_STEPS)) as loop:
+        group = _Group(builder, operands, weights, x, loop.index)
+        if ADDS_IN_16_BITS:
+            group.add_in_16_bits(sums)
+        else:
+            group.add_steps(dots.emit_byte_dot, sums)
+
+    stored = builder.add(weights, I64(BLOCK * PANEL_COLUMNS))
+    emit_weights_prefetch(builder, operands, stored, 2 * PANEL_COLUMNS)
+    scales = emit_split(builder, builder.load(emit_pointer(builder, stored, 0, WORDS), align=1))
+    for (row, half), total in totals.items():
+        scale = builder.fmul(scales[half], _broadcast(builder, x[row], SCALE_AT, F32))
+        value = builder.sitofp(builder.load(sums[row, half]), SUMS)
+        builder.store(emit_fma(builder, value, scale, builder.load(total)), total)
+
+
+class _Group:
+    """Emits one turn of a block's loop."""
+
+    def __init__(
+        self, builder: Any, operands: Operands, weights: Any, x: list[Any], index: Any
+    ) -> None:
+        self._builder, self._x, self._index = builder, x, index
+        self._weights = builder.add(weights, builder.mul(index, I64(_GROUP_BYTES)))
+        emit_weights_prefetch(builder, operands, self._weights, _GROUP_BYTES)
+
+    def add_steps(self, emit_dot: Any, sums: Cells) -> None:
+        builder = self._builder
+        for step in range(GROUP_STEPS):
+            halves = [self._load_weights(step, half) for half in (0, 1)]
+            for (row, half), cell in sums.items():
+                x = self._load_x(row, step)
+                builder.store(emit_dot(builder, builder.load(cell), halves[half], x), cell)
+
+    def add_in_16_bits(self, sums: Cells) -> None:
+        builder, steps = self._builder, range(GROUP_STEPS)
+        halves = [[self._load_weights(step, half) for step in steps] for half in (0, 1)]
+        for row, own in enumerate(self._x):
+            starts = builder.add(own, builder.mul(self._index, I64(4)))
+            start = _broadcast(builder, starts, GROUP_STARTS_AT)
+            x = [self._load_x(row, step) for step in steps]
+            for half in (0, 1):
+                cell, value = sums[row, half], dots.emit_short_dot(builder, start, halves[half], x)
+                builder.store(builder.add(builder.load(cell), value), cell)
+
+    def _load_weights(self, step: int, half: int) -> Any:
+        pointer = emit_pointer(self._builder, self._weights, 4 * (2 * step + half) * HALF, WORDS)
+        return self._builder.load(pointer, align=1)
+
+    def _load_x(self, row: int, step: int) -> Any:
+        builder = self._builder
+        group = builder.add(self._x[row], builder.mul(self._index, I64(4 * GROUP_STEPS)))
+        return _broadcast(builder, group, 4 * step)
+
+
+def _broadcast(builder: Any, address: Any, offset: int, kind: Any = I32) -> Any:
+    return emit_splat(builder, builder.load(emit_pointer(builder, address, offset, kind)), HALF)

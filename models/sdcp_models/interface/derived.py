@@ -1,0 +1,49 @@
+"""Folders that we make from a user's files, so that every model looks like an ordinary checkpoint.
+
+They are in the Hugging Face cache, and are made again if they are deleted.
+"""
+
+import json
+import os
+import subprocess
+import sys
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from hashlib import sha256
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+from huggingface_hub import cached_assets_path
+
+_PACKAGE_PARENT = Path(__file__).parents[2]
+
+
+def derived_path(kind: str, version: int, sources: Iterable[Path]) -> Path:
+    """It changes with the sources' paths, sizes and times."""
+    files = [(str(file), file.stat().st_size, file.stat().st_mtime_ns) for file in sources]
+    key = json.dumps([version, *files])
+    return cached_assets_path("sdcp", kind) / sha256(key.encode()).hexdigest()[:32]
+
+
+def make_once(folder: Path, fill: Callable[[Path], None]) -> Path:
+    """The folder appears whole or not at all."""
+    if not folder.is_dir():
+        with TemporaryDirectory(dir=folder.parent) as scratch:
+            (staging := Path(scratch, "model")).mkdir()
+            fill(staging)
+            with suppress(OSError):  # Another process may have made it meanwhile.
+                staging.rename(folder)
+    return folder
+
+
+def run_module(name: str, *arguments: str | Path) -> subprocess.CompletedProcess[str]:
+    """In a process of its own, since it imports torch, and may crash on a bad file."""
+    # A built model repository has its own copy of this package.
+    search = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), str(_PACKAGE_PARENT)]))
+    return subprocess.run(
+        [sys.executable, "-P", "-m", name, *arguments],
+        env=os.environ | {"PYTHONPATH": search},
+        capture_output=True,
+        text=True,
+        errors="replace",
+    )

@@ -1,0 +1,39 @@
+"""What `sdcp draft train` hands to the process that trains, which alone imports torch."""
+
+from pathlib import Path
+from typing import Literal
+
+from pydantic import BaseModel
+
+from sdcp_models.interface.precision import Precision
+
+WORK_FOLDER = "training"
+"""It is inside the model's folder, which may be a mounted volume. It holds the three below."""
+JOB_FILE = "job.json"
+ANSWERS_FOLDER = "answers"
+STATE_FILE = "state.pt"
+
+
+class TrainingData(BaseModel):
+    """What the target's answers depend on."""
+
+    target: str
+    """The digest of its weights."""
+    precision: Precision
+    max_tokens: int
+    stop: list[int]
+    prompts: list[list[int]]
+    held_out: int
+    """This many of the first prompts are for the report, and are never trained on."""
+
+
+class TrainingJob(BaseModel):
+    version: Literal[1] = 1
+    data: TrainingData
+    prompts_digest: str
+    """Of the prompts as given. Their tokens change each day if the template has the date."""
+    draft_digest: str
+    target: Path
+    draft: Path
+    device: str
+    minutes: float

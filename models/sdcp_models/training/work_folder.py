@@ -1,0 +1,64 @@
+"""What a run has done so far, kept on disk so that the same command can go on from there."""
+
+import json
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from sdcp_models.interface.training import ANSWERS_FOLDER, STATE_FILE
+from sdcp_models.training.answers import Answer
+
+
+@dataclass(slots=True)
+class Position:
+    """How far the fine-tuning has come."""
+
+    answers_seen: int = 0
+    seconds: float = 0
+
+
+class WorkFolder:
+    def __init__(self, folder: Path) -> None:
+        self._answers = folder / ANSWERS_FOLDER
+        self._state = folder / STATE_FILE
+        self._answers.mkdir(exist_ok=True)
+        stored = [json.loads(file.read_bytes()) for file in self._answers.glob("*.json")]
+        self.answers = {item["answer"]["index"]: Answer(**item["answer"]) for item in stored}
+        self.answering_s: float = max((item["seconds"] for item in stored), default=0)
+        """The time that the target had spent when it finished the last of those."""
+        self._started = time.monotonic() - self.answering_s
+
+    def elapsed_s(self) -> float:
+        """The time since the run began, without any for which it was stopped."""
+        return time.monotonic() - self._started
+
+    def add(self, answer: Answer) -> None:
+        self.answers[answer.index], self.answering_s = answer, self.elapsed_s()
+        item = {"answer": asdict(answer), "seconds": self.answering_s}
+        with _written_whole(self._answers / f"{answer.index}.json") as file:
+            file.write_text(json.dumps(item), "utf-8")
+
+    @property
+    def has_state(self) -> bool:
+        return self._state.exists()
+
+    def save_state(self, student: dict[str, Any], position: Position) -> None:
+        with _written_whole(self._state) as file:
+            torch.save({"student": student, "position": asdict(position)}, file)
+
+    def load_state(self) -> tuple[dict[str, Any], Position]:
+        state = torch.load(self._state, map_location="cpu", weights_only=True)
+        return state["student"], Position(**state["position"])
+
+
+@contextmanager
+def _written_whole(file: Path) -> Iterator[Path]:
+    """A run that is killed meanwhile leaves the file as it was."""
+    partial = file.with_suffix(".partial")
+    yield partial
+    partial.replace(file)

@@ -1,0 +1,15 @@
+"""Prints the rounded products' assembly for the CPU in NUMBA_CPU_NAME, and runs none of it."""
+
+import numba
+
+from sdcp_models.cpu.dot_tile import dot_tile
+from sdcp_models.cpu.tile import OPERANDS
+
+
+@numba.njit(numba.void(numba.int64, numba.int64, OPERANDS))
+def product(format, rows, operands):
+    dot_tile(format, rows, operands)
+
+
+if __name__ == "__main__":
+    print(product.inspect_asm(product.signatures[0]))
