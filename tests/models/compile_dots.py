@@ -2,13 +2,14 @@
 
 import numba
 
-from sdcp_models.cpu.dot_tile import dot_tile
+from sdcp_models.cpu.dot_tile import dot_tile, wide_tile
 from sdcp_models.cpu.tile import OPERANDS
 
 
 @numba.njit(numba.void(numba.int64, numba.int64, OPERANDS))
 def product(format, rows, operands):
     dot_tile(format, rows, operands)
+    wide_tile(rows, operands)
 
 
 if __name__ == "__main__":

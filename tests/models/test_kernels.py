@@ -105,7 +105,7 @@ def rounded_to_int8(values):
     return ((blocks / step).round() * step @ hadamard(64) / 64).reshape(len(values), -1)
 
 
-@pytest.mark.parametrize(("columns", "depth"), [(1, 1), (75, 128), (259, 531)])
+@pytest.mark.parametrize(("columns", "depth"), [(1, 1), (75, 128), (259, 531), (250, 192)])
 def test_int8_product(team, rng, columns, depth):
     sizes = np.logspace(-3, 3, columns, dtype=np.float32)[:, None]
     weight = normal(rng, columns, depth) * sizes
@@ -113,12 +113,12 @@ def test_int8_product(team, rng, columns, depth):
     matrix = Int8Matrix(torch.from_numpy(weight), Arena())
     held = matrix.look_up(range(columns))
     assert np.sqrt(np.mean(((held - weight) / sizes) ** 2)) < 0.007
-    x = normal(rng, max(ROW_COUNTS), depth)
+    x = normal(rng, 61, depth)  # enough for wide tiles, where the panels come in pairs
     whole = matrix.multiply(x, team)
     assert np.sqrt(np.mean(((whole - x @ weight.T) / sizes.T) ** 2)) < 0.01 * depth**0.5
     if depth % 64 == 0:
         assert np.median(np.abs(whole - rounded_to_int8(x) @ held.T) / sizes.T) < 1e-5
-    for rows in ROW_COUNTS:
+    for rows in (*ROW_COUNTS, 47, 48, 49):
         np.testing.assert_array_equal(matrix.multiply(x[:rows], team), whole[:rows])
 
 

@@ -9,7 +9,7 @@ sum runs in the order of its positions, so a result does not depend on the query
 import math
 
 from sdcp_models.batch import Batch
-from sdcp_models.cpu.attention_tile import accumulate, vector_bytes
+from sdcp_models.cpu.attention_tile import RUNS, accumulate, vector_bytes
 from sdcp_models.cpu.host import TILE_ROWS
 from sdcp_models.cpu.intrinsics import (
     LANES,
@@ -158,15 +158,29 @@ def _score(
 ) -> None:
     """scores[page][query][token], for the pages of positions `start` up to `stop`."""
     last, block_bytes = (stop - 1) // PAGE_TOKENS, LANES * vector_bytes(stage.format)
-    for page in range(start // PAGE_TOKENS, last + 1):
-        keys = _keys_address(stage, batch, group, kv_head, page)
-        ahead = _keys_address(stage, batch, group, kv_head, min(page + 1, last))
-        out = scores + page * _TILE_BYTES
+    for page in range(start // PAGE_TOKENS, last + 1, RUNS):
+        other = min(page + RUNS - 1, last)
+        keys = (
+            _keys_address(stage, batch, group, kv_head, page),
+            _keys_address(stage, batch, group, kv_head, other),
+        )
+        ahead = (
+            _keys_address(stage, batch, group, kv_head, min(page + RUNS, last)),
+            _keys_address(stage, batch, group, kv_head, min(other + RUNS, last)),
+        )
+        out = scores + page * _TILE_BYTES, scores + other * _TILE_BYTES
         for j in range(count):
-            store(floats(out), j * LANES, splat(0))
+            store(floats(out[0]), j * LANES, splat(0))
+            store(floats(out[1]), j * LANES, splat(0))
         for block in range(stage.head_width // LANES):
             offset, factors = block * block_bytes, queries + block * _TILE_BYTES
-            accumulate(stage.format, count, keys + offset, LANES, ahead + offset, factors, out)
+            now, later = _moved(keys, offset), _moved(ahead, offset)
+            accumulate(stage.format, count, now, LANES, later, factors, out)
+
+
+@kernel
+def _moved(addresses: tuple[int, int], offset: int) -> tuple[int, int]:
+    return addresses[0] + offset, addresses[1] + offset
 
 
 @kernel
@@ -207,11 +221,14 @@ def _mix_values(
     for index in range(0, TILE_ROWS * stage.head_width, LANES):
         store(floats(sums), index, splat(0))
     last, blocks = (stop - 1) // PAGE_TOKENS, stage.head_width // LANES
+    block_bytes = LANES * vector_bytes(stage.format)
     for page in range(start // PAGE_TOKENS, last + 1):
         keys = _keys_address(stage, batch, group, kv_head, page)
         ahead = _keys_address(stage, batch, group, kv_head, min(page + 1, last))
         slots, factors = min(PAGE_TOKENS, stop - page * PAGE_TOKENS), weights + page * _TILE_BYTES
-        for block in range(blocks):
-            offset = (blocks + block) * LANES * vector_bytes(stage.format)
-            out = sums + block * _TILE_BYTES
-            accumulate(stage.format, count, keys + offset, slots, ahead + offset, factors, out)
+        for block in range(0, blocks, RUNS):
+            other = min(block + RUNS - 1, blocks - 1)
+            offsets = (blocks + block) * block_bytes, (blocks + other) * block_bytes
+            now, later = _moved(offsets, keys), _moved(offsets, ahead)
+            out = sums + block * _TILE_BYTES, sums + other * _TILE_BYTES
+            accumulate(stage.format, count, now, slots, later, factors, out)

@@ -1,11 +1,13 @@
-"""The inner loop of attention, as LLVM IR: a few queries times 16 vectors of keys or of values."""
+"""The inner loop of attention, as LLVM IR: a few queries times runs of 16 keys or values."""
 
+from itertools import product
 from typing import Any
 
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 
+from sdcp_models.cpu.host import PANEL_COLUMNS
 from sdcp_models.cpu.intrinsics import (
     F32,
     I16,
@@ -23,6 +25,9 @@ from sdcp_models.cpu.intrinsics import (
 from sdcp_models.cpu.layout import Format
 from sdcp_models.cpu.tile import ELEMENT_BITS, emit_for_each_shape
 
+RUNS = PANEL_COLUMNS // LANES
+"""With AVX-512 a tile takes two runs, so that each load of a factor serves two products."""
+
 _VECTOR, _BITS, _HALVES = (ir.VectorType(element, LANES) for element in (F32, I32, I16))
 
 
@@ -37,31 +42,43 @@ def accumulate(
 ) -> Any:
     """sums[rows][16] += factors[rows][:count] @ vectors[count][16], for 1 to TILE_ROWS rows.
 
-    As many vectors are prefetched from the address `ahead`.
+    As many vectors are prefetched from `ahead`. That, `vectors` and `sums` are pairs of addresses,
+    one for each run. A caller that has only one run left gives it twice, and it is added once.
     """
 
     def emit(_context: Any, builder: Any, _signature: Any, args: Any) -> None:
-        emit_for_each_shape(builder, (Format.FLOAT32, Format.BFLOAT16), _emit_tile, *args)
+        format, rows, vectors, count, ahead, factors, sums = args
+        runs = (cgutils.unpack_tuple(builder, pair)[:RUNS] for pair in (vectors, ahead, sums))
+        formats = Format.FLOAT32, Format.BFLOAT16
+        emit_for_each_shape(builder, formats, _emit_tile, format, rows, count, factors, *runs)
 
-    return types.void(*[types.int64] * 7), emit
+    one, pair = types.int64, types.UniTuple(types.int64, 2)
+    return types.void(one, one, pair, one, pair, one, pair), emit
 
 
 def _emit_tile(builder: Any, format: Format, rows: int, *args: Any) -> None:
-    vectors, count, ahead, factors, out = args
-    totals = [emit_pointer(builder, out, row * LINE_BYTES, _VECTOR) for row in range(rows)]
-    sums = [cgutils.alloca_once_value(builder, builder.load(total, align=4)) for total in totals]
+    count, factors, vectors, ahead, out = args
+    totals = {
+        (row, run): emit_pointer(builder, out[run], row * LINE_BYTES, _VECTOR)
+        for row, run in product(range(rows), range(RUNS))
+    }
+    sums = {
+        cell: cgutils.alloca_once_value(builder, builder.load(total, align=4))
+        for cell, total in totals.items()
+    }
     with cgutils.for_range(builder, count) as loop:
         offset = builder.mul(loop.index, I64(LANES * ELEMENT_BITS[format] // 8))
-        emit_prefetch(builder, builder.add(ahead, offset))
-        vector = _emit_load(builder, format, builder.add(vectors, offset))
+        for address in ahead:
+            emit_prefetch(builder, builder.add(address, offset))
+        loaded = [_emit_load(builder, format, builder.add(run, offset)) for run in vectors]
         column = builder.add(factors, builder.mul(loop.index, I64(4)))
-        for row, cell in enumerate(sums):
+        for (row, run), cell in sums.items():
             factor = emit_splat(
                 builder, builder.load(emit_pointer(builder, column, row * LINE_BYTES, F32))
             )
-            builder.store(emit_fma(builder, factor, vector, builder.load(cell)), cell)
-    for cell, total in zip(sums, totals, strict=True):
-        builder.store(builder.load(cell), total, align=4)
+            builder.store(emit_fma(builder, factor, loaded[run], builder.load(cell)), cell)
+    for cell, total in totals.items():
+        builder.store(builder.load(sums[cell]), total, align=4)
 
 
 def _emit_load(builder: Any, format: Format, address: Any) -> Any:

@@ -3,8 +3,14 @@
 import math
 
 from sdcp_models.batch import Batch
-from sdcp_models.cpu.dot_tile import dot_tile
-from sdcp_models.cpu.host import PANEL_COLUMNS, TILE_ROWS
+from sdcp_models.cpu.dot_tile import (
+    HAS_WIDE_TILES,
+    LEAST_WIDE_TILES,
+    WIDE_TILE_ROWS,
+    dot_tile,
+    wide_tile,
+)
+from sdcp_models.cpu.host import PANEL_COLUMNS, PREFETCHES_IN_STREAMS, TILE_ROWS
 from sdcp_models.cpu.intrinsics import (
     LANES,
     LINE_BYTES,
@@ -26,30 +32,45 @@ _PREFETCH_BYTES = 8192
 
 
 @kernel
-def multiply(stage: Record, rows: int, panel: int, scratch: int) -> None:
-    """One panel's columns, for all rows.
+def panels_per_task(stage: Record, rows: int) -> int:
+    suits = stage.format == Format.INT8 and stage.width % (2 * PANEL_COLUMNS) == 0
+    return 2 if HAS_WIDE_TILES and suits and rows >= LEAST_WIDE_TILES * WIDE_TILE_ROWS else 1
 
-    A single tile prefetches just ahead of itself. Several tiles each prefetch a share of the next
-    panel, so that memory is read all the time, and not only while a panel's first tile runs.
+
+@kernel
+def multiply(stage: Record, rows: int, task: int, scratch: int) -> None:
+    """The columns of one panel or two, for all rows.
+
+    Each tile prefetches a share of the next task's weights, so that memory is read all the time,
+    and not only while the first tile runs. A single tile in one stream needs only a short lead.
     """
-    weights = stage.weights + panel * stage.panel_bytes
-    tiles = (rows + TILE_ROWS - 1) // TILE_ROWS
-    ahead = weights + (_PREFETCH_BYTES if tiles == 1 else stage.panel_bytes)
+    panels, panel_bytes = panels_per_task(stage, rows), stage.panel_bytes
+    panel = task * panels
+    weights = stage.weights + panel * panel_bytes
+    tiles = (rows * panels + TILE_ROWS - 1) // TILE_ROWS
+    is_near = tiles == 1 and not PREFETCHES_IN_STREAMS
+    ahead = weights + (_PREFETCH_BYTES if is_near else panels * panel_bytes)
     step = (LINE_BYTES + tiles - 1) // tiles
     is_rounded = stage.format == Format.INT8 or stage.format == Format.BFLOAT16_PAIRS
     size = row_bytes(stage.format) if is_rounded else LINE_BYTES
     for tile in range(tiles):
         first = rows * tile // tiles
         count = rows * (tile + 1) // tiles - first
-        x, share = stage.source + first * size, ahead + stage.panel_bytes * tile // tiles
-        operands = Operands(weights, stage.depth, x, rows * size, scratch, share, step)
-        if is_rounded:
+        x, done = stage.source + first * size, panel_bytes * tile // tiles
+        operands = Operands(
+            weights, panel_bytes, stage.depth, x, rows * size, scratch, ahead, done, step
+        )
+        if panels == 2:
+            wide_tile(count, operands)
+        elif is_rounded:
             dot_tile(stage.format, count, operands)
         else:
             multiply_tile(stage.format, count, operands)
         if stage.outlier_starts:
             _correct_outliers(stage, rows, first, count, panel, scratch)
-        _write_tile(stage, rows, first, count, panel * PANEL_COLUMNS, scratch)
+        for i in range(panels):
+            sums = scratch + 4 * i * count * PANEL_COLUMNS
+            _write_tile(stage, rows, first, count, (panel + i) * PANEL_COLUMNS, sums)
 
 
 @kernel

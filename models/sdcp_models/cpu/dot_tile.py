@@ -7,15 +7,27 @@ activations, and adds the products to the lane's sum.
 A panel is a run of blocks, each 64 deep. After each block, its sums are added to float32 totals.
 An int8 block ends with a bfloat16 scale for each column. Integer sums are exact, so int8 gives the
 same totals whichever instructions compute them.
+
+A wide tile has half the rows and two panels. It does as many products with fewer loads, and loads
+are what bounds a prefill with AVX-512's VNNI.
 """
 
+from functools import partial
+from itertools import product
 from typing import Any
 
 from numba import types
 from numba.core import cgutils
 
 from sdcp_models.cpu import dots
-from sdcp_models.cpu.host import ADDS_IN_16_BITS, HAS_BF16, PANEL_COLUMNS
+from sdcp_models.cpu.host import (
+    ADDS_IN_16_BITS,
+    HAS_BF16,
+    HAS_VNNI,
+    PANEL_COLUMNS,
+    PREFETCHES_IN_STREAMS,
+    TILE_ROWS,
+)
 from sdcp_models.cpu.intrinsics import (
     F32,
     I32,
@@ -43,6 +55,7 @@ from sdcp_models.cpu.tile import (
     WORDS,
     Operands,
     emit_for_each_shape,
+    emit_prefetched_bytes,
     emit_split,
     emit_weights_prefetch,
 )
@@ -51,11 +64,16 @@ INT8_BLOCK_BYTES = (BLOCK + 2) * PANEL_COLUMNS
 GROUP_STEPS = 4
 """The steps in one turn of the loop. For int8, they cover one group of rounding.py."""
 
+HAS_WIDE_TILES = HAS_VNNI and HALF == 16
+WIDE_TILE_ROWS = TILE_ROWS // 2
+LEAST_WIDE_TILES = 8
+"""A wide tile prefetches one line for every eight that it reads, so this many cover a panel."""
+
 _FORMATS = (Format.INT8, Format.BFLOAT16_PAIRS) if HAS_BF16 else (Format.INT8,)
 _GROUP_BYTES = GROUP_STEPS * 4 * PANEL_COLUMNS
 
 Cells = dict[tuple[int, int], Any]
-"""A pointer for each row and each half of the panel."""
+"""A pointer for each row and each half of a panel. A second panel's halves are 2 and 3."""
 
 
 @intrinsic
@@ -69,14 +87,37 @@ def dot_tile(_: Any, format: Any, rows: Any, operands: Any) -> Any:
     return types.void(types.int64, types.int64, OPERANDS), emit
 
 
-def _emit_tile(builder: Any, format: Format, rows: int, operands: Operands) -> None:
+@intrinsic
+def wide_tile(_: Any, rows: Any, operands: Any) -> Any:
+    """sums[2][rows][PANEL_COLUMNS], for an int8 panel and the next, and up to WIDE_TILE_ROWS."""
+
+    def emit(_context: Any, builder: Any, _signature: Any, args: Any) -> None:
+        operands = Operands(*cgutils.unpack_tuple(builder, args[1]))
+        formats = [Format.INT8] if HAS_WIDE_TILES else []
+        emit_tile = partial(_emit_tile, panels=2)
+        shape = I64(int(Format.INT8)), args[0]
+        emit_for_each_shape(builder, formats, emit_tile, *shape, operands, most_rows=WIDE_TILE_ROWS)
+
+    return types.void(types.int64, OPERANDS), emit
+
+
+def _emit_tile(
+    builder: Any, format: Format, rows: int, operands: Operands, panels: int = 1
+) -> None:
     is_int8 = format == Format.INT8
     block_bytes = INT8_BLOCK_BYTES if is_int8 else 2 * BLOCK * PANEL_COLUMNS
     row_bytes = INT8_ROW_BYTES if is_int8 else BFLOAT16_ROW_BYTES
-    cells = [(row, half) for row in range(rows) for half in (0, 1)]
-    totals = {cell: cgutils.alloca_once_value(builder, SUMS(None)) for cell in cells}
+    totals = {}
+    for row, half in product(range(rows), range(2 * panels)):
+        offset = 4 * ((half // 2 * rows + row) * PANEL_COLUMNS + half % 2 * HALF)
+        totals[row, half] = emit_pointer(builder, operands.sums, offset, SUMS)
+        builder.store(SUMS(None), totals[row, half])
     with cgutils.for_range(builder, builder.udiv(operands.depth, I64(BLOCK))) as loop:
-        weights = builder.add(operands.panel, builder.mul(loop.index, I64(block_bytes)))
+        # A block's sums fill the registers. This fence costs nothing, and keeps LLVM from holding
+        # the totals there too, which it would then spill to slots that straddle cache lines.
+        builder.fence("seq_cst", "singlethread")
+        first = builder.add(operands.panel, builder.mul(loop.index, I64(block_bytes)))
+        weights = [first, builder.add(first, operands.panel_bytes)][:panels]
         block = builder.add(operands.x, builder.mul(loop.index, operands.x_stride))
         # The next block of activations is too far away for the hardware to see.
         for offset in range(0, rows * row_bytes, LINE_BYTES):
@@ -84,13 +125,10 @@ def _emit_tile(builder: Any, format: Format, rows: int, operands: Operands) -> N
         x = [builder.add(block, I64(row * row_bytes)) for row in range(rows)]
         emit_block = _emit_int8_block if is_int8 else _emit_bfloat16_block
         emit_block(builder, operands, weights, x, totals)
-    for index, total in enumerate(totals.values()):
-        target = emit_pointer(builder, operands.sums, 4 * HALF * index, SUMS)
-        builder.store(builder.load(total), target, align=4)
 
 
 def _emit_bfloat16_block(
-    builder: Any, operands: Operands, weights: Any, x: list[Any], totals: Cells
+    builder: Any, operands: Operands, weights: list[Any], x: list[Any], totals: Cells
 ) -> None:
     sums = {cell: cgutils.alloca_once_value(builder, SUMS(None)) for cell in totals}
     with cgutils.for_range(builder, I64(BLOCK // 2 // GROUP_STEPS)) as loop:
@@ -102,7 +140,7 @@ def _emit_bfloat16_block(
 
 
 def _emit_int8_block(
-    builder: Any, operands: Operands, weights: Any, x: list[Any], totals: Cells
+    builder: Any, operands: Operands, weights: list[Any], x: list[Any], totals: Cells
 ) -> None:
     sums = {}
     for row, half in totals:
@@ -115,29 +153,42 @@ def _emit_int8_block(
         else:
             group.add_steps(dots.emit_byte_dot, sums)
 
-    stored = builder.add(weights, I64(BLOCK * PANEL_COLUMNS))
-    emit_weights_prefetch(builder, operands, stored, 2 * PANEL_COLUMNS)
-    scales = emit_split(builder, builder.load(emit_pointer(builder, stored, 0, WORDS), align=1))
-    for (row, half), total in totals.items():
-        scale = builder.fmul(scales[half], _broadcast(builder, x[row], SCALE_AT, F32))
-        value = builder.sitofp(builder.load(sums[row, half]), SUMS)
-        builder.store(emit_fma(builder, value, scale, builder.load(total)), total)
+    scales = []
+    for own in weights:
+        stored = builder.add(own, I64(BLOCK * PANEL_COLUMNS))
+        # Streams have covered the place of the scales along with the rest.
+        if len(weights) == 1 and not PREFETCHES_IN_STREAMS:
+            emit_weights_prefetch(builder, operands, stored, 2 * PANEL_COLUMNS)
+        words = builder.load(emit_pointer(builder, stored, 0, WORDS), align=1)
+        scales += emit_split(builder, words)
+    for row, own in enumerate(x):
+        row_scale = _broadcast(builder, own, SCALE_AT, F32)
+        for half, column_scales in enumerate(scales):
+            total, scale = totals[row, half], builder.fmul(column_scales, row_scale)
+            value = builder.sitofp(builder.load(sums[row, half]), SUMS)
+            builder.store(emit_fma(builder, value, scale, builder.load(total)), total)
 
 
 class _Group:
     """Emits one turn of a block's loop."""
 
     def __init__(
-        self, builder: Any, operands: Operands, weights: Any, x: list[Any], index: Any
+        self, builder: Any, operands: Operands, weights: list[Any], x: list[Any], index: Any
     ) -> None:
         self._builder, self._x, self._index = builder, x, index
-        self._weights = builder.add(weights, builder.mul(index, I64(_GROUP_BYTES)))
-        emit_weights_prefetch(builder, operands, self._weights, _GROUP_BYTES)
+        self._weights = [builder.add(own, builder.mul(index, I64(_GROUP_BYTES))) for own in weights]
+        if len(weights) == 1:
+            emit_weights_prefetch(builder, operands, self._weights[0], _GROUP_BYTES)
+        else:
+            done = emit_prefetched_bytes(builder, operands, self._weights[0])
+            address = builder.add(operands.ahead, done)
+            emit_prefetch(builder, address)
+            emit_prefetch(builder, builder.add(address, operands.panel_bytes))
 
     def add_steps(self, emit_dot: Any, sums: Cells) -> None:
         builder = self._builder
         for step in range(GROUP_STEPS):
-            halves = [self._load_weights(step, half) for half in (0, 1)]
+            halves = [self._load_weights(step, half) for half in range(2 * len(self._weights))]
             for (row, half), cell in sums.items():
                 x = self._load_x(row, step)
                 builder.store(emit_dot(builder, builder.load(cell), halves[half], x), cell)
@@ -154,8 +205,8 @@ class _Group:
                 builder.store(builder.add(builder.load(cell), value), cell)
 
     def _load_weights(self, step: int, half: int) -> Any:
-        pointer = emit_pointer(self._builder, self._weights, 4 * (2 * step + half) * HALF, WORDS)
-        return self._builder.load(pointer, align=1)
+        panel, offset = self._weights[half // 2], 4 * (2 * step + half % 2) * HALF
+        return self._builder.load(emit_pointer(self._builder, panel, offset, WORDS), align=1)
 
     def _load_x(self, row: int, step: int) -> Any:
         builder = self._builder

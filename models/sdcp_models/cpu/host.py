@@ -18,6 +18,8 @@ HAS_BF16 = "+avx512bf16" in FEATURES
 HAS_VNNI = ("+avx512vnni" if "+avx512f" in FEATURES else "+avxvnni") in FEATURES
 # The older pair of instructions that multiply bytes and add in 16 bits.
 ADDS_IN_16_BITS = not HAS_VNNI and ("+avx512bw" if "+avx512f" in FEATURES else "+avx2") in FEATURES
+# An Intel core reads memory a fifth faster from several places at once than from one.
+PREFETCHES_IN_STREAMS = IS_X86 and not CPU_NAME.startswith("znver")
 
 # A tile of TILE_ROWS x PANEL_COLUMNS sums fills the vector registers, less those for operands.
 if "+avx512f" in FEATURES:

@@ -17,7 +17,7 @@ from sdcp_models.cpu.intrinsics import LANES, kernel
 Floats = NDArray[np.float32]
 
 HUGE_PAGE_BYTES = 2 << 20
-GROUP_ROWS = 16
+GROUP_ROWS = 24
 """The most rows in a group, the unit of work for attention."""
 MAX_PASS_ROWS = 240
 

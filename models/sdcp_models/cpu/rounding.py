@@ -69,9 +69,10 @@ def row_bytes(format: int) -> int:
 
 
 @kernel
-def round_row(stage: Record, rows: int, row: int) -> None:
-    for index in range((stage.width + BLOCK - 1) // BLOCK):
-        first = index * BLOCK
+def round_block(stage: Record, rows: int, index: int) -> None:
+    """One block of every row, since these lie together in both the source and the target."""
+    first = index * BLOCK
+    for row in range(rows):
         block = (
             _load_or_zero(stage, rows, row, first),
             _load_or_zero(stage, rows, row, first + LANES),

@@ -20,7 +20,7 @@ from numpy.typing import NDArray
 
 from sdcp_models.batch import Batch
 from sdcp_models.cpu.attention import attend, copy_from_parent, store_kv
-from sdcp_models.cpu.dense import multiply, normalize, select
+from sdcp_models.cpu.dense import multiply, normalize, panels_per_task, select
 from sdcp_models.cpu.host import PANEL_COLUMNS, TILE_ROWS
 from sdcp_models.cpu.intrinsics import (
     LINE_BYTES,
@@ -33,7 +33,7 @@ from sdcp_models.cpu.intrinsics import (
     usleep,
 )
 from sdcp_models.cpu.layout import Op, Program, round_up
-from sdcp_models.cpu.rounding import round_row
+from sdcp_models.cpu.rounding import BLOCK, round_block
 
 _SPINS = 200
 _YIELDS = 2000
@@ -77,7 +77,9 @@ def _serve(inbox: SimpleQueue[Any], thread: int) -> None:
 @kernel
 def _task_count(stage: Record, batch: Batch, rows: int) -> int:
     if stage.op == Op.MULTIPLY:
-        return stage.width // PANEL_COLUMNS if rows else 0
+        return stage.width // (PANEL_COLUMNS * panels_per_task(stage, rows)) if rows else 0
+    if stage.op == Op.ROUND:
+        return (stage.width + BLOCK - 1) // BLOCK if rows else 0
     if stage.op == Op.STORE_KV or stage.op == Op.ATTEND:
         return int(stage.kv_heads * len(batch.groups))
     return rows
@@ -88,7 +90,7 @@ def _run_task(stage: Record, batch: Batch, rows: int, task: int, scratch: int) -
     if stage.op == Op.MULTIPLY:
         multiply(stage, rows, task, scratch)
     elif stage.op == Op.ROUND:
-        round_row(stage, rows, task)
+        round_block(stage, rows, task)
     elif stage.op == Op.NORMALIZE:
         normalize(stage, rows, task)
     elif stage.op == Op.SELECT:

@@ -12,7 +12,7 @@ from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 
-from sdcp_models.cpu.host import CONVERTS_HALVES, PANEL_COLUMNS, TILE_ROWS
+from sdcp_models.cpu.host import CONVERTS_HALVES, PANEL_COLUMNS, PREFETCHES_IN_STREAMS, TILE_ROWS
 from sdcp_models.cpu.intrinsics import (
     F32,
     I16,
@@ -52,14 +52,18 @@ class Operands(NamedTuple):
     """Byte addresses and sizes. Inside an intrinsic, they are LLVM values."""
 
     panel: Any
+    panel_bytes: Any
     depth: Any
     x: Any
     x_stride: Any
     """From one block of activations to the next."""
     sums: Any
     ahead: Any
+    """The start of a panel's worth of memory that this panel's tiles prefetch between them."""
+    ahead_done: Any
+    """How much of that is left to the earlier tiles."""
     ahead_step: Any
-    """For each line of weights that it reads, a tile prefetches at `ahead`, and adds this to it."""
+    """How much more of it this tile prefetches for each line of weights that it reads."""
 
 
 OPERANDS = types.NamedUniTuple(types.int64, len(Operands._fields), Operands)
@@ -76,23 +80,39 @@ def multiply_tile(_: Any, format: Any, rows: Any, operands: Any) -> Any:
     return types.void(types.int64, types.int64, OPERANDS), emit
 
 
+def emit_prefetched_bytes(builder: Any, operands: Operands, weights: Any) -> Any:
+    """How much of `ahead` has been prefetched by the time that a tile reads at `weights`."""
+    lines_read = builder.udiv(builder.sub(weights, operands.panel), I64(LINE_BYTES))
+    return builder.add(operands.ahead_done, builder.mul(lines_read, operands.ahead_step))
+
+
 def emit_weights_prefetch(builder: Any, operands: Operands, weights: Any, size_bytes: int) -> None:
-    """The prefetches that go with reading this many bytes at `weights`."""
-    first = builder.udiv(builder.sub(weights, operands.panel), I64(LINE_BYTES))
-    address = builder.add(operands.ahead, builder.mul(first, operands.ahead_step))
-    for _ in range(-(-size_bytes // LINE_BYTES)):
+    """The prefetches that go with reading this many bytes at `weights`, one for each line.
+
+    In streams, `ahead` is cut into as many parts as there are lines, and each part gets one.
+    """
+    lines = -(-size_bytes // LINE_BYTES)
+    offset, stride = emit_prefetched_bytes(builder, operands, weights), operands.ahead_step
+    if PREFETCHES_IN_STREAMS:
+        offset, stride = (builder.udiv(size, I64(lines)) for size in (offset, operands.panel_bytes))
+    address = builder.add(operands.ahead, offset)
+    for _ in range(lines):
         emit_prefetch(builder, address)
-        address = builder.add(address, operands.ahead_step)
+        address = builder.add(address, stride)
 
 
 def emit_for_each_shape(
-    builder: Any, formats: Iterable[Format], emit_tile: Callable[..., None], *args: Any
+    builder: Any,
+    formats: Iterable[Format],
+    emit_tile: Callable[..., None],
+    *args: Any,
+    most_rows: int = TILE_ROWS,
 ) -> None:
     """Emit a loop for each format and number of rows. The first two of `args` choose one."""
     done = builder.append_basic_block()
     switch = builder.switch(builder.add(builder.mul(args[0], I64(TILE_ROWS)), args[1]), done)
     for format in formats:
-        for rows in range(1, TILE_ROWS + 1):
+        for rows in range(1, most_rows + 1):
             builder.position_at_end(builder.append_basic_block())
             switch.add_case(I64(format * TILE_ROWS + rows), builder.block)
             emit_tile(builder, format, rows, *args[2:])
@@ -101,7 +121,7 @@ def emit_for_each_shape(
 
 
 def _emit_tile(builder: Any, format: Format, rows: int, operands: Operands) -> None:
-    panel, depth, x, x_stride, out, *_ = operands
+    panel, _, depth, x, x_stride, out, *_ = operands
     step_bytes = PANEL_COLUMNS * ELEMENT_BITS[format] // 8
     cells = [(row, half) for row in range(rows) for half in (0, 1)]
 
