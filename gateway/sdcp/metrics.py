@@ -1,6 +1,6 @@
 """Every Prometheus metric. One that means the same as one of vLLM's has its name after `sdcp_`.
 
-No label names a session, a key or anything else that a client picks.
+No label holds a session, a key or anything else that a client picks. The operator names keys.
 """
 
 from collections.abc import Sequence
@@ -69,6 +69,12 @@ whole_request = _frontend.histogram(
 )
 finished = _frontend.counter(
     "request_success", "Choices that ended", finished_reason=["stop", "length", "abort", "error"]
+)
+key_requests = _frontend.counter(
+    "key_requests", "Requests that ended, by their key's name", key=[], model=[], outcome=[]
+)
+key_tokens = _frontend.counter(
+    "key_tokens", "Prompt and completion tokens, by their key's name", key=[], model=[], kind=[]
 )
 
 _router = _Group()

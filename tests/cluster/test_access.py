@@ -1,5 +1,7 @@
 """API keys, TLS, the limit on requests, and where the API may listen."""
 
+import asyncio
+import signal
 import ssl
 
 import aiohttp
@@ -59,6 +61,43 @@ async def test_an_answer_is_its_owners_alone(cluster, keys):
             assert await statuses(bearer("key-a"), [calls[0], calls[3]]) == [429, 200]
 
 
+async def test_keys_change_while_the_front_end_runs(cluster, keys):
+    async with (
+        cluster.another_front_end("--api-keys", keys) as (url, process),
+        aiohttp.ClientSession(url) as http,
+    ):
+
+        async def admitted():
+            names = ("key-a", "key-b", "key-c")
+            replies = [await http.get("/v1/models", headers=bearer(key)) for key in names]
+            return [key for key, reply in zip(names, replies, strict=True) if reply.status != 401]
+
+        async def becomes(expected):
+            async with asyncio.timeout(10):
+                while await admitted() != expected:  # noqa: ASYNC110
+                    await asyncio.sleep(0.05)
+
+        keys.write_text("key-b\nkey-c name=new\n")
+        await becomes(["key-b", "key-c"])
+        for broken in ("key-a\nkey-b name=\n", ""):
+            keys.write_text(broken)
+            process.send_signal(signal.SIGHUP)
+            await asyncio.sleep(0.3)
+            assert await admitted() == ["key-b", "key-c"]
+        keys.write_text("# Nobody, for now.\n")
+        await becomes([])
+
+
+async def test_sighup_stops_no_part_of_a_detached_cluster(cluster):
+    before = cluster.home.read_state()
+    gateways = [member.process for member in before.members if member.metrics]
+    for process in (before.supervisor, *gateways):
+        process.find().send_signal(signal.SIGHUP)
+    await asyncio.sleep(1)
+    assert cluster.home.read_state() == before
+    assert len((await cluster.stream([1, 2], 3)).arrivals) > 0
+
+
 def test_a_cluster_with_keys_and_tls(tmp_path, llama, keys):
     files = Authority(tmp_path / "pki").issue("api", "api", "https://localhost")
     guards = {"keys_file": str(keys), "tls": {"cert": str(files.cert), "key": str(files.key)}}
@@ -104,7 +143,7 @@ def test_the_commands_check_before_they_listen(cluster, tmp_path, llama):
 
 
 def test_a_keys_file_as_editors_save_it(keys):
-    assert read_keys(Api(keys_file=keys)) == ["key-a", "key-b"]
+    assert list(read_keys(Api(keys_file=keys))) == ["key-a", "key-b"]
 
 
 @pytest.mark.parametrize(
@@ -113,6 +152,17 @@ def test_a_keys_file_as_editors_save_it(keys):
         (b"# none yet\n", "holds no API key"),
         (b'secret\n"secret"\n', "line 2"),
         (b"KEY=secret", "line 1"),
+        (b"a secret", "line 1: word 2 must be FIELD=VALUE"),
+        (b"a name=x secret=", "word 3 must be .* requests_per_minute"),
+        (b"secret name = x", "name must be"),
+        (b'secret name="x"', "no quotes"),
+        (b"secret name=x name=x", "name is given twice"),
+        (b"secret tokens_per_minute=10,000", "tokens_per_minute must be a whole number"),
+        (b"secret concurrent_requests=0", "above 0"),
+        (b"secret models=a, b", "models must be"),
+        (b"secret\n\nsecret name=x", "line 3: it has line 1's key, but other fields"),
+        (b"a name=x\nsecret name=x concurrent_requests=1", "line 1's name"),
+        (b"secret\n# caf\xe9", "line 2: the file must be UTF-8"),
         ("secret".encode("utf-16"), "UTF-8"),
     ],
 )

@@ -76,7 +76,7 @@ def test_gateways_accept_their_settings_and_find_each_other(folder, settings):
         assert settings[name].listen == f"0.0.0.0:{uri.port}"
     assert len({authority(gateway.tls.cert) for gateway in settings.values()}) == 1
     api = settings["frontend"].api
-    assert read_keys(api) == (folder / "state/keys.txt").read_text().split()
+    assert list(read_keys(api)) == (folder / "state/keys.txt").read_text().split()
     assert api.name.endswith('a "model"')
     assert Path(api.model, "tokenizer.json").is_file()
 

@@ -59,7 +59,7 @@ async def service(node, vocabulary, conventions):
 
 @pytest.fixture
 async def http(node, service):
-    api = Api(node, service, Keys([]))
+    api = Api(node, service, Keys({}))
     async with TestClient(TestServer(api.application())) as client:
         yield client
 

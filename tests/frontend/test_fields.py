@@ -11,6 +11,7 @@ from aiohttp.test_utils import TestClient, TestServer
 
 from sdcp.frontend import grammar_check
 from sdcp.frontend.access import Keys
+from sdcp.tenants import parse_keys
 from sdcp.frontend.api import Api
 from sdcp.frontend.metadata import AnswerMetadata
 from sdcp.frontend.planning import Conventions
@@ -368,7 +369,7 @@ async def test_max_tokens_may_be_zero_only_with_echo(client):
 
 
 async def test_a_preflight_needs_a_listed_origin_and_no_key(node, service):
-    api = Api(node, service, Keys(["key"]), ["https://app.example"])
+    api = Api(node, service, Keys(parse_keys("key")), ["https://app.example"])
     asks = {
         "Access-Control-Request-Method": "POST",
         "Access-Control-Request-Headers": "authorization",

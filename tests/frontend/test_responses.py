@@ -6,6 +6,7 @@ from aiohttp.test_utils import TestServer
 from pydantic import BaseModel
 
 from sdcp.frontend.access import Keys
+from sdcp.tenants import parse_keys
 from sdcp.frontend.api import Api
 from tests.frontend.test_tools import CITY, ONE, OSLO
 
@@ -100,7 +101,7 @@ async def test_a_response_that_was_not_stored_cannot_be_found(client, backend, s
 async def test_a_response_is_only_for_the_key_that_asked_for_it(node, service, say):
     say("Hi.")
     async with (
-        TestServer(Api(node, service, Keys(["mine", "theirs"])).application()) as server,
+        TestServer(Api(node, service, Keys(parse_keys("mine\ntheirs"))).application()) as server,
         openai.AsyncOpenAI(base_url=str(server.make_url("/v1")), api_key="mine") as mine,
     ):
         name = (await mine.responses.create(**ASK)).id

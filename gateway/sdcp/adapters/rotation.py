@@ -1,4 +1,4 @@
-"""Follows certificate files as they change, and renews the connections that were made from them."""
+"""Follows files as they change, and renews the connections that were made from certificates."""
 
 import asyncio
 import logging

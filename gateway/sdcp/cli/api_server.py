@@ -11,7 +11,7 @@ from aiohttp import web
 from sdcp.cli.wiring import build_node, start_logging, start_monitor
 from sdcp.cluster.chat_template import read_chat_template
 from sdcp.cluster.config import Config
-from sdcp.cluster.exposure import read_keys, server_context
+from sdcp.cluster.exposure import follow_keys, read_keys, server_context
 from sdcp.cluster.models import fetch, using
 from sdcp.cluster.named_weights import named_digest
 from sdcp.cluster.preflight import listen_on
@@ -49,7 +49,9 @@ async def serve_api(settings: Config, host: str, port: int) -> None:
         defaults=defaults,
     )
     service = AnswerService(node, name, vocabulary, target, conventions)
-    api = Api(node, service, Keys(read_keys(settings.api)), settings.api.cors_origins)
+    keys, keys_file = Keys(read_keys(settings.api)), settings.api.keys_file
+    followed = follow_keys(keys_file, keys.replace) if keys_file else None
+    api = Api(node, service, keys, settings.api.cors_origins, settings.api.access_log)
     runner = web.AppRunner(
         api.application(),
         handler_cancellation=True,  # a client that hangs up cancels its session
@@ -60,6 +62,8 @@ async def serve_api(settings: Config, host: str, port: int) -> None:
     stop = asyncio.Event()
     for number in (signal.SIGINT, signal.SIGTERM):
         asyncio.get_running_loop().add_signal_handler(number, stop.set)
+    reload = followed.catch_up if followed else lambda: None
+    asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, reload)
     gc.freeze()  # Each full collection would pause every stream to walk the imported modules.
     await runner.setup()
     tls = server_context(settings.api)

@@ -132,6 +132,7 @@ class Api(Section):
     keys_file: AbsolutePath | None = None
     tls: ApiTls | None = None
     allow_unauthenticated: bool = False
+    access_log: bool = True
     cache_scope: Literal["key", "cluster"] = "key"
     cors_origins: list[Annotated[str, AfterValidator(web_origin)]] = Field(default=[])
     prediction_tokens: Literal["drafts", "openai"] = "drafts"

@@ -1,18 +1,17 @@
 """How the API is guarded: its keys, its certificate, and where it may listen."""
 
-import re
 import socket
 import ssl
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from ipaddress import ip_address
+from pathlib import Path
 
 from sdcp.adapters import pem
 from sdcp.adapters.rotation import Contents, Followed
 from sdcp.cluster.config import Api, ApiTls
 from sdcp.errors import UserError
-
-_BEARER_TOKEN = re.compile(r"[A-Za-z0-9._~+/-]+=*")  # RFC 6750
+from sdcp.tenants import Tenant, parse_keys
 
 
 def check_exposure(api: Api, host: str) -> None:
@@ -33,24 +32,40 @@ def check_exposure(api: Api, host: str) -> None:
         )
 
 
-def read_keys(api: Api) -> list[str]:
-    """One key a line. Blank lines are skipped, and # starts a comment."""
+def read_keys(api: Api) -> dict[str, Tenant]:
     if (file := api.keys_file) is None:
-        return []
+        return {}
     try:
-        lines = file.read_text(encoding="utf-8-sig").split("\n")
-    except (OSError, ValueError) as error:
-        raise UserError(f"Cannot read the API keys in {file} as UTF-8 text: {error}") from error
-    keys = [re.sub(r"(^|\s)#.*", "", line).strip() for line in lines]
-    for number, key in enumerate(keys, start=1):
-        if key and not _BEARER_TOKEN.fullmatch(key):
-            raise UserError(
-                f"{file}, line {number}: expected one key of letters, digits and -._~+/ "
-                "with no quotes. The file must be UTF-8."
-            )
-    if not any(keys):
+        tenants = _keys_in(pem.read(file))
+    except OSError as error:
+        raise UserError(f"Cannot read the API keys in {file}: {error}") from error
+    except ValueError as error:
+        raise UserError(f"{file}, {error}.") from error
+    if not tenants:
         raise UserError(f"{file} holds no API key.")
-    return [key for key in keys if key]
+    return tenants
+
+
+def follow_keys(file: Path, use: Callable[[dict[str, Tenant]], None]) -> Followed:
+    """Call `use` with the keys in the file now, and then from a thread at each good change."""
+
+    def accept(_: Contents, found: Contents) -> None:
+        # A file that is being written is blank at first. One with only a comment is meant.
+        if not found[0].strip():
+            raise ValueError("it is blank. To revoke every key, leave a comment in it")
+        use(_keys_in(found[0]))
+
+    followed = Followed([file], accept)
+    accept((), followed.contents)
+    return followed
+
+
+def _keys_in(content: bytes) -> dict[str, Tenant]:
+    try:
+        return parse_keys(content.decode())
+    except UnicodeDecodeError as error:
+        line = content.count(b"\n", 0, error.start) + 1
+        raise ValueError(f"line {line}: the file must be UTF-8") from None
 
 
 def server_context(api: Api) -> ssl.SSLContext | None:

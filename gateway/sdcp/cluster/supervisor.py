@@ -37,13 +37,21 @@ Progress = Callable[[Sequence[str]], None]
 
 
 async def supervise(home: Home, plan: Plan, on_progress: Progress) -> None:
-    """Run until SIGINT, SIGTERM or SIGHUP. `on_progress` is told who is not ready yet."""
+    """Run until SIGINT or SIGTERM, or until its terminal closes, which sends SIGHUP.
+
+    `on_progress` is told who is not ready yet.
+    """
     ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1)  # so that we can wait for Triton's stubs
     async with Console(plan.operator) as console:
         supervisor = _Supervisor(home, plan, console)
         work = asyncio.create_task(supervisor.run(on_progress))
-        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-            asyncio.get_running_loop().add_signal_handler(number, work.cancel)
+        loop = asyncio.get_running_loop()
+        for number in (signal.SIGINT, signal.SIGTERM):
+            loop.add_signal_handler(number, work.cancel)
+        # Without a terminal, SIGHUP asks for a reload, and the gateways follow their files anyway.
+        loop.add_signal_handler(
+            signal.SIGHUP, work.cancel if psutil.Process().terminal() else lambda: None
+        )
         with suppress(asyncio.CancelledError):
             await work
 

@@ -1,12 +1,14 @@
 """API keys: who is calling, which answers they own, and whose cached prefixes they share."""
 
 import hmac
-from collections.abc import Iterable
+from collections.abc import Mapping
 from hashlib import sha256
 
 from aiohttp import web
 
+from sdcp.frontend.allowance import Allowance
 from sdcp.frontend.api_errors import ApiError
+from sdcp.tenants import Tenant
 
 ANYONE = b""
 CALLER = web.RequestKey("caller", bytes)
@@ -15,18 +17,26 @@ CALLER = web.RequestKey("caller", bytes)
 class Keys:
     """Keys are held as digests, so that the time a look-up takes says nothing about them."""
 
-    def __init__(self, keys: Iterable[str]) -> None:
-        self._digests = set(map(_digest, keys))
-        self.required = bool(self._digests)
+    def __init__(self, tenants: Mapping[str, Tenant]) -> None:
+        self.required = bool(tenants)
+        self._allowances: dict[str | bytes, Allowance] = {}
+        self.replace(tenants)
 
-    def caller(self, authorization: str) -> bytes:
+    def replace(self, tenants: Mapping[str, Tenant]) -> None:
+        """Any thread may call this. Keys stay required even if none is left."""
+        self._tenants = {_digest(key): tenant for key, tenant in tenants.items()}
+
+    def caller(self, authorization: str) -> tuple[bytes, Allowance]:
         if not self.required:
-            return ANYONE
+            return ANYONE, Allowance(Tenant())
         scheme, _, key = authorization.partition(" ")
-        if scheme.lower() != "bearer" or (digest := _digest(key.strip())) not in self._digests:
+        tenant = self._tenants.get(digest := _digest(key.strip()))
+        if scheme.lower() != "bearer" or tenant is None:
             message = "Send a valid API key in the header `Authorization: Bearer KEY`."
             raise ApiError(401, message, code="invalid_api_key")
-        return digest
+        allowance = self._allowances.setdefault(tenant.name or digest, Allowance(tenant))
+        allowance.tenant = tenant
+        return digest, allowance
 
 
 def ownership(caller: bytes, session: bytes) -> bytes:

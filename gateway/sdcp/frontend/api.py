@@ -16,6 +16,7 @@ from sdcp.frontend.completion_routes import CompletionRoutes
 from sdcp.frontend.cors import Cors
 from sdcp.frontend.dashboard.routes import OVERVIEW, Dashboard
 from sdcp.frontend.json_body import MAX_BODY_BYTES
+from sdcp.frontend.request_record import RECORD, RequestRecord
 from sdcp.frontend.responses.routes import ResponseRoutes
 from sdcp.frontend.service import AnswerService
 from sdcp.frontend.tokenizer_routes import TokenizerRoutes
@@ -25,7 +26,12 @@ from sdcp.roles.node import Node
 
 class Api:
     def __init__(
-        self, node: Node, service: AnswerService, keys: Keys, cors_origins: Collection[str] = ()
+        self,
+        node: Node,
+        service: AnswerService,
+        keys: Keys,
+        cors_origins: Collection[str] = (),
+        access_log: bool = True,
     ) -> None:
         self._node = node
         self._service = service
@@ -34,11 +40,11 @@ class Api:
         self._in_flight = 0
         self._started_at = int(time.time())
         self._cors = Cors(cors_origins)
+        self._access_log = access_log
 
     def application(self) -> web.Application:
-        application = web.Application(
-            middlewares=[_errors, self._cors.preflight, self._admit], client_max_size=MAX_BODY_BYTES
-        )
+        middlewares = [self._record, _errors, self._cors.preflight, self._admit]
+        application = web.Application(middlewares=middlewares, client_max_size=MAX_BODY_BYTES)
         application.add_routes(
             [
                 *CompletionRoutes(self._service).routes(),
@@ -50,7 +56,7 @@ class Api:
                 *self._dashboard.routes(),
             ]
         )
-        application.on_response_prepare.append(_count)
+        application.on_response_prepare.append(_note_response)
         application.on_response_prepare.append(self._cors.add_headers)
         application.on_shutdown.append(self._close)
         self._node.every(self._node.timing.check_s, self._refresh_target)
@@ -69,17 +75,36 @@ class Api:
         self._service.closing = True
 
     @web.middleware
+    async def _record(self, request: web.Request, handler: Handler) -> web.StreamResponse:
+        record = request[RECORD] = RequestRecord(self._service.planner.model)
+        try:
+            response = await handler(request)
+            record.status = response.status
+            return response
+        except Exception:
+            record.status = 500
+            raise
+        finally:
+            # Probes and the live page ask every second, and would drown the rest.
+            if request.path != "/health" and not request.path.startswith("/dashboard"):
+                record.end(request, self._access_log)
+
+    @web.middleware
     async def _admit(self, request: web.Request, handler: Handler) -> web.StreamResponse:
         if request.path == "/health" or request.path in self._dashboard.open_paths:
             return await handler(request)
-        request[CALLER] = self._keys.caller(request.headers.get("Authorization", ""))
+        authorization = request.headers.get("Authorization", "")
+        request[CALLER], request[RECORD].allowance = self._keys.caller(authorization)
         # The live page's overview is cheap, and matters most when the front end is full.
         if request.path == OVERVIEW:
             return await handler(request)
         if (request.content_length or 0) > MAX_BODY_BYTES:
             raise web.HTTPRequestEntityTooLarge(MAX_BODY_BYTES, request.content_length or 0)
-        # A cancellation makes room, so the limit does not apply to it.
-        if self._in_flight >= self._node.limits.requests and not request.path.endswith("/cancel"):
+        # A cancellation makes room, so no limit applies to it.
+        cancels = request.path.endswith("/cancel")
+        if request.method == "POST" and not cancels:
+            self._require_model(request)
+        if self._in_flight >= self._node.limits.requests and not cancels:
             raise ApiError(429, f"{self._in_flight} requests are in progress, which is the limit.")
         self._in_flight += 1
         try:
@@ -95,10 +120,20 @@ class Api:
 
     # Models
 
-    async def _list_models(self, _: web.Request) -> web.Response:
-        return web.json_response({"object": "list", "data": [await self._model()]})
+    def _may_use_model(self, http: web.Request) -> bool:
+        return http[RECORD].allowance.tenant.may_use(self._service.planner.model)
+
+    def _require_model(self, http: web.Request) -> None:
+        if not self._may_use_model(http):
+            message = "This key may not use the model that is served here."
+            raise ApiError(403, message, "model", "model_not_allowed")
+
+    async def _list_models(self, http: web.Request) -> web.Response:
+        models = [await self._model()] if self._may_use_model(http) else []
+        return web.json_response({"object": "list", "data": models})
 
     async def _show_model(self, http: web.Request) -> web.Response:
+        self._require_model(http)
         self._service.planner.check_model(http.match_info["model"])
         return web.json_response(await self._model())
 
@@ -114,7 +149,10 @@ class Api:
         return model
 
 
-async def _count(http: web.Request, response: web.StreamResponse) -> None:
+async def _note_response(http: web.Request, response: web.StreamResponse) -> None:
+    if record := http.get(RECORD):  # aiohttp refuses some requests before any middleware runs.
+        record.status = response.status
+        response.headers.update(record.allowance.headers())
     if http.path.startswith("/v1/"):
         metrics.responses.labels(response.status).inc()
 

@@ -10,6 +10,7 @@ from sdcp.frontend.completions import CompletionBuilder
 from sdcp.frontend.events import Position, events
 from sdcp.frontend.metadata import Kind
 from sdcp.frontend.planning import Plan
+from sdcp.frontend.request_record import RECORD
 from sdcp.frontend.requests import ChatRequest, CompletionRequest, SamplingFields
 from sdcp.frontend.sending import send_events, send_json, wants_a_stream
 from sdcp.frontend.service import AnswerService
@@ -43,17 +44,18 @@ class CompletionRoutes:
                 return await self._stream(http, answer, position)
             return await self._reply(http, answer, await answer.whole())
         finally:
-            self._service.leave(answer)
+            self._service.leave(answer, http)
 
     async def _start(self, http: web.Request, body: bytes) -> tuple[Answer, bool]:
         service, asked_at = self._service, now()
+        http[RECORD].admit()
 
         def plan_for(body: bytes) -> Plan:
             kind = ChatRequest if http.match_info["chat"] else CompletionRequest
             return service.planner.plan(kind.parse(body), http[CALLER])
 
         plan = await service.workers.run(plan_for, body)
-        return await service.start(plan, http[CALLER], asked_at), plan.stream
+        return await service.start(plan, http, asked_at), plan.stream
 
     async def _fetch(self, http: web.Request) -> web.StreamResponse:
         stream = wants_a_stream(http)

@@ -5,7 +5,10 @@ from collections.abc import Collection
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
+from sdcp.frontend.allowance import RATE_LIMIT_HEADERS
 from sdcp.frontend.api_errors import ApiError
+
+_EXPOSED = ", ".join(["X-Request-Id", "Retry-After", "x-should-retry", *RATE_LIMIT_HEADERS])
 
 
 class Cors:
@@ -36,7 +39,7 @@ class Cors:
         if self._allows(request):
             origin = "*" if "*" in self._origins else request.headers["Origin"]
             response.headers["Access-Control-Allow-Origin"] = origin
-            response.headers["Access-Control-Expose-Headers"] = "X-Request-Id, Retry-After"
+            response.headers["Access-Control-Expose-Headers"] = _EXPOSED
 
     def _allows(self, request: web.Request) -> bool:
         origin = request.headers.get("Origin")

@@ -12,8 +12,7 @@ from typing import Any
 
 from aiohttp import web
 
-from sdcp import metrics
-from sdcp.frontend.access import ownership
+from sdcp.frontend.access import ANYONE, CALLER, ownership
 from sdcp.frontend.answer import Answer
 from sdcp.frontend.api_errors import ApiError
 from sdcp.frontend.choice import Rendering, Status
@@ -23,8 +22,8 @@ from sdcp.frontend.pacing import Workers
 from sdcp.frontend.planning import Conventions, Plan, Planner
 from sdcp.frontend.reader import SessionReader, retry
 from sdcp.frontend.recent import RecentAnswers
+from sdcp.frontend.request_record import RECORD
 from sdcp.frontend.sending import read_body
-from sdcp.frontend.stopwatch import Stopwatch
 from sdcp.frontend.target import Target, TargetTracker
 from sdcp.frontend.vocabulary import Vocabulary
 from sdcp.protocol import codec
@@ -62,24 +61,24 @@ class AnswerService:
     async def read_body(self, http: web.Request) -> bytes:
         return await read_body(http, self._node.timing.receive_s)
 
-    async def start(self, plan: Plan, caller: bytes, asked_at: float) -> Answer:
+    async def start(self, plan: Plan, http: web.Request, asked_at: float) -> Answer:
         if plan.grammar:
             await self.vocabulary.grammars.check(plan.grammar)
         answer = self._answer(plan.metadata, plan.sessions)
-        await answer.create()
-        self.recent.note(plan.metadata, caller)
-        metrics.prompt_tokens.inc(answer.prompt_tokens)
-        for choice in answer.choices:
-            choice.stopwatch = Stopwatch(asked_at)
+        await http[RECORD].start(answer, asked_at)
+        self.recent.note(plan.metadata, http[CALLER])
         return answer
 
-    def leave(self, answer: Answer) -> None:
+    def leave(self, answer: Answer, http: web.Request) -> None:
         """Decide what becomes of an answer when the request that started it ends."""
         if self.closing:
             return  # We are shutting down, and the client may resume at another front end.
         name, running = answer.metadata.id, answer.status == Status.IN_PROGRESS
         if not answer.options.background:
             answer.abandon()
+        elif running and http[CALLER] != ANYONE and answer is http[RECORD].answer:
+            # We read on, or a key could pass its limits with answers that it never waits for.
+            http[RECORD].background = self._node.spawn(answer.so_far(until_ended=True))
         elif running and answer.metadata.stop and name not in self._unattended:
             # Verifiers know no stop strings, so we must read on to end the session at one.
             self._unattended[name] = self._node.spawn(answer.so_far(until_ended=True))

@@ -11,6 +11,7 @@ from sdcp.frontend.body import Json
 from sdcp.frontend.choice import Status
 from sdcp.frontend.metadata import Kind
 from sdcp.frontend.planning import Plan
+from sdcp.frontend.request_record import RECORD
 from sdcp.frontend.responses import stored
 from sdcp.frontend.responses.output import ResponseBuilder, events
 from sdcp.frontend.responses.request import ResponseRequest
@@ -39,9 +40,10 @@ class ResponseRoutes:
     async def _create(self, http: web.Request) -> web.StreamResponse:
         service = self._service
         body, asked_at = await service.read_body(http), now()
+        http[RECORD].admit()
         try:
             plan, settings = await self._plan(body, http[CALLER])
-            answer = await service.start(plan, http[CALLER], asked_at)
+            answer = await service.start(plan, http, asked_at)
         except ApiError as error:
             error.param = _NAMES_OF_CHAT_FIELDS.get(error.param or "", error.param)
             raise
@@ -54,7 +56,7 @@ class ResponseRoutes:
                 answer.check_completed()
             return await send_json(http, builder.response(), answer.metadata.id)
         finally:
-            service.leave(answer)
+            service.leave(answer, http)
 
     async def _plan(self, body: bytes, caller: bytes) -> tuple[Plan, Json]:
         # The body is parsed twice, so that it is not held in its expanded form between the two.

@@ -1,0 +1,112 @@
+"""Follows one request from its arrival to its end, for its key's limits, the metrics and the log.
+
+A request ends when its handler returns or, if its answer goes on in the background, when that ends.
+"""
+
+import asyncio
+import logging
+from typing import Any
+
+from aiohttp import web
+
+from sdcp import metrics
+from sdcp.frontend.allowance import Allowance
+from sdcp.frontend.answer import Answer
+from sdcp.frontend.api_errors import excerpt
+from sdcp.frontend.choice import Status
+from sdcp.frontend.stopwatch import Stopwatch
+from sdcp.roles.node import now
+from sdcp.tenants import Tenant
+
+access_log = logging.getLogger("sdcp.access")
+
+_HUNG_UP = 499  # the status that nginx logs for a client that left before any response
+
+
+class RequestRecord:
+    def __init__(self, model: str) -> None:
+        self.allowance = Allowance(Tenant())
+        """The caller's takes its place once the key is known."""
+        self.status = _HUNG_UP
+        self.answer: Answer | None = None
+        """The one that this request started."""
+        self.background: asyncio.Task[Any] | None = None
+        self._model = model
+        self._arrived_at = now()
+        self._first_token_at: float | None = None
+        self._output_tokens = 0
+        self._is_admitted = False
+
+    @property
+    def _key(self) -> str:
+        return self.allowance.tenant.name or ""
+
+    def admit(self) -> None:
+        """Count the request against its key's limits, before any work is spent on its body."""
+        self.allowance.start_request()
+        self._is_admitted = True
+
+    async def start(self, answer: Answer, asked_at: float) -> None:
+        self.allowance.charge_prompt(answer.prompt_tokens)
+        try:
+            await answer.create()
+        except Exception:
+            self.allowance.charge(-answer.prompt_tokens)
+            raise
+        self.answer = answer
+        metrics.prompt_tokens.inc(answer.prompt_tokens)
+        metrics.key_tokens.labels(self._key, self._model, "prompt").inc(answer.prompt_tokens)
+        for choice in answer.choices:
+            choice.stopwatch = Stopwatch(asked_at, self._count_output)
+
+    def _count_output(self, tokens: int) -> None:
+        self._first_token_at = self._first_token_at or now()
+        self._output_tokens += tokens
+        self.allowance.charge(tokens)
+        metrics.key_tokens.labels(self._key, self._model, "completion").inc(tokens)
+
+    def end(self, http: web.Request, is_logged: bool) -> None:
+        # An unknown path is whatever the client typed, and may be a key in the wrong place.
+        path = None if http.match_info.http_exception else excerpt(http.path)
+        facts = {"method": excerpt(http.method), "path": path}
+
+        def finish(_: object = None) -> None:
+            if self._is_admitted:
+                self.allowance.end_request()
+            metrics.key_requests.labels(self._key, self._model, self._outcome()).inc()
+            if is_logged:
+                access_log.info("request", extra=facts | self._facts())
+
+        if self.background:
+            self.background.add_done_callback(finish)
+        else:
+            finish()
+
+    def _outcome(self) -> str:
+        if self.answer:
+            return "left" if self.answer.status == Status.IN_PROGRESS else self.answer.status.value
+        named = {401: "unauthenticated", 429: "limited", _HUNG_UP: "left"}
+        usual = "completed" if self.status < 400 else "refused" if self.status < 500 else "failed"
+        return named.get(self.status, usual)
+
+    def _facts(self) -> dict[str, object]:
+        facts: dict[str, object] = {
+            "key": self._key,
+            "status": self.status,
+            "outcome": self._outcome(),
+            "total_s": round(now() - self._arrived_at, 4),
+        }
+        if answer := self.answer:
+            first_at = self._first_token_at
+            facts |= {
+                "id": answer.metadata.id,
+                "model": self._model,
+                "prompt_tokens": answer.prompt_tokens,
+                "cached_tokens": answer.cached_tokens,
+                "completion_tokens": self._output_tokens,
+                "first_token_s": first_at and round(first_at - self._arrived_at, 4),
+            }
+        return facts
+
+
+RECORD = web.RequestKey("record", RequestRecord)

@@ -1,0 +1,210 @@
+"""Named keys, their limits, and the access log."""
+
+import asyncio
+import logging
+import re
+from contextlib import AsyncExitStack
+from pathlib import Path
+from types import SimpleNamespace
+
+import openai
+import pytest
+from aiohttp.test_utils import TestClient, TestServer
+
+from sdcp import metrics
+from sdcp.frontend import allowance
+from sdcp.frontend.access import Keys
+from sdcp.frontend.api import Api
+from sdcp.ports import Response
+from sdcp.tenants import Tenant, parse_keys
+
+PROMPT = [40] * 10
+
+
+@pytest.fixture
+def clock(monkeypatch):
+    clock = SimpleNamespace(s=1000.0)
+    monkeypatch.setattr(allowance, "now", lambda: clock.s)
+    return clock
+
+
+@pytest.fixture
+async def serve(node, service, clock):
+    """A function that starts the API with a file's text."""
+    async with AsyncExitStack() as stack:
+
+        async def serve(text, **options):
+            keys = Keys(parse_keys(text))
+            application = Api(node, service, keys, **options).application()
+            server = TestServer(application, handler_cancellation=True)
+            http = await stack.enter_async_context(TestClient(server))
+
+            async def ask(key, path="/v1/completions", **body):
+                usual = {"prompt": PROMPT, "max_tokens": 5} if path == "/v1/completions" else {}
+                headers = {"Authorization": f"Bearer {key}"}
+                return await http.post(path, json=usual | body, headers=headers)
+
+            async def statuses(*keys):
+                return [(await ask(key)).status for key in keys]
+
+            return SimpleNamespace(keys=keys, http=http, ask=ask, statuses=statuses)
+
+        yield serve
+
+
+@pytest.fixture
+def held(backend, monkeypatch):
+    """No output comes until this event is set."""
+    released, send = asyncio.Event(), backend.send
+
+    async def send_later(uri, request, timeout_s):
+        if request.path.endswith("/output"):
+            await released.wait()
+        return await send(uri, request, timeout_s)
+
+    monkeypatch.setattr(backend, "send", send_later)
+    return released
+
+
+@pytest.fixture
+def logged(caplog):
+    """A function that waits for this many lines of the access log."""
+    caplog.set_level(logging.INFO, "sdcp.access")
+
+    async def logged(count):
+        async with asyncio.timeout(5):
+            while len(lines := [r for r in caplog.records if r.name == "sdcp.access"]) < count:  # noqa: ASYNC110
+                await asyncio.sleep(0.005)
+        return lines
+
+    return logged
+
+
+def test_the_example_of_the_docs_as_editors_save_it():
+    page = (Path(__file__).parents[2] / "docs/tenants.md").read_text()
+    text = re.search(r"```\n(.*?)```", page, re.DOTALL)[1]
+    search, batch, unnamed = parse_keys(text).values()
+    assert search == Tenant("search", None, 600, 200_000, 8)
+    assert (batch.models, unnamed) == ({"HuggingFaceTB/SmolLM2-1.7B-Instruct"}, Tenant())
+    for old, new in (("\n", " \r\n"), ("\n", "\r"), (" ", "\t"), (" ", "\N{NO-BREAK SPACE}")):
+        assert parse_keys(text.replace(old, new)) == parse_keys(text)
+
+
+async def test_requests_come_back_evenly_and_a_refused_one_costs_nothing(serve, clock):
+    api = await serve("a requests_per_minute=2\nb requests_per_minute=2\nc")
+    assert await api.statuses(*"aaaaabccc") == [200, 200, 429, 429, 429, 200, 200, 200, 200]
+    clock.s += 20
+    refusal = await api.ask("a")
+    assert (await refusal.json())["error"]["code"] == "rate_limit_exceeded"
+    assert refusal.headers["Retry-After"] == "10"
+    figures = [refusal.headers.get(name) for name in allowance.RATE_LIMIT_HEADERS]
+    assert figures == ["2", "0", "40s", None, None, None]
+    clock.s += 10.01
+    assert await api.statuses(*"aa") == [200, 429]
+    clock.s += 3600
+    assert await api.statuses(*"aaa") == [200, 200, 429]
+
+
+async def test_every_route_that_starts_an_answer_counts(serve):
+    api = await serve("a requests_per_minute=1")
+    assert await api.statuses("a") == [200]
+    chat = await api.ask("a", "/v1/chat/completions", messages=[{"role": "user", "content": "x"}])
+    assert (chat.status, (await api.ask("a", "/v1/responses", input="x")).status) == (429, 429)
+
+
+async def test_an_answer_may_overdraw_the_tokens_and_the_next_waits(serve, clock):
+    api = await serve("a tokens_per_minute=60")
+    reply = await api.ask("a", max_tokens=40, n=2)
+    assert (await reply.json())["usage"]["total_tokens"] == 90
+    assert reply.headers["x-ratelimit-remaining-tokens"] == "0"
+    clock.s += 35
+    assert (await api.ask("a")).headers["Retry-After"] == "5"
+    clock.s += 5.01
+    assert await api.statuses("a") == [200]
+
+
+async def test_a_prompt_that_can_never_fit_is_not_retried(serve, logged, backend):
+    api = await serve("a tokens_per_minute=9")
+    async with openai.AsyncOpenAI(base_url=str(api.http.make_url("/v1")), api_key="a") as client:
+        with pytest.raises(openai.RateLimitError, match=r"9 tokens a minute.* has 10"):
+            await client.completions.create(model="tiny", prompt=PROMPT)
+    assert (len(await logged(1)), backend.sessions) == (1, {})
+
+
+async def test_a_request_that_the_cluster_refuses_keeps_no_tokens_and_no_place(serve, backend):
+    api = await serve("a tokens_per_minute=100 concurrent_requests=1")
+
+    async def refuse(*_):
+        return Response(400)
+
+    backend.send = refuse
+    assert (await api.ask("a")).headers["x-ratelimit-remaining-tokens"] == "100"
+    del backend.send
+    assert (await api.ask("a", max_tokens=-1)).status == 400
+    assert await api.statuses("a") == [200]
+
+
+async def test_a_stream_holds_its_place_until_the_client_hangs_up(serve, held, logged):
+    api = await serve("a name=x concurrent_requests=1\nb name=x concurrent_requests=1")
+    stream = await api.ask("a", stream=True)
+    assert await api.statuses(*"ab") == [429, 429]
+    stream.close()
+    line = (await logged(3))[-1]
+    assert (line.status, line.outcome, line.first_token_s) == (200, "left", None)
+    held.set()
+    assert await api.statuses("b") == [200]
+
+
+async def test_a_background_answer_counts_though_nobody_waits_for_it(serve, held, logged):
+    api = await serve("a concurrent_requests=1 tokens_per_minute=1000")
+    reply = await api.ask("a", "/v1/responses", input="x", max_output_tokens=500, background=True)
+    assert (reply.status, await api.statuses("a")) == (200, [429])
+    held.set()
+    line = (await logged(2))[-1]
+    assert (line.outcome, line.completion_tokens) == ("completed", 500)
+    assert int((await api.ask("a")).headers["x-ratelimit-remaining-tokens"]) < 500
+
+
+async def test_a_change_of_keys_keeps_what_was_used(serve):
+    api = await serve("a name=x requests_per_minute=2")
+    assert await api.statuses(*"aaa") == [200, 200, 429]
+    api.keys.replace(parse_keys("b name=x requests_per_minute=3"))
+    assert await api.statuses(*"abb") == [401, 200, 429]
+    api.keys.replace({})
+    assert await api.statuses("b", "") == [401, 401]
+
+
+async def test_a_key_uses_and_sees_only_its_models(serve, backend):
+    api = await serve("a models=other\nb models=other,tiny")
+    assert (await api.statuses("a"), backend.sessions) == ([403], {})
+    assert (await api.ask("a", "/tokenize", prompt="x")).status == 403
+    assert await api.statuses("b") == [200]
+    for key, names, status in (("a", [], 403), ("b", ["tiny"], 200)):
+        headers = {"Authorization": f"Bearer {key}"}
+        listing = await (await api.http.get("/v1/models", headers=headers)).json()
+        assert [model["id"] for model in listing["data"]] == names
+        assert (await api.http.get("/v1/models/tiny", headers=headers)).status == status
+
+
+async def test_the_log_and_the_metrics_have_usage_and_no_text_or_key(serve, logged):
+    api = await serve("hidden-key name=audited")
+    reply = await (await api.ask("hidden-key", prompt="hidden text")).json()
+    await api.http.get("/health")
+    await api.ask("hidden-key", "/v1/hidden-key?q=hidden")
+    await api.ask("hidden-wrong")
+    answered, unknown, stranger = lines = await logged(3)
+    assert (answered.id, answered.key, answered.model) == (reply["id"], "audited", "tiny")
+    assert 0 < answered.first_token_s <= answered.total_s
+    for kind in ("prompt", "completion"):
+        counted = metrics.key_tokens.labels("audited", "tiny", kind)._value.get()
+        assert counted == getattr(answered, f"{kind}_tokens") == reply["usage"][f"{kind}_tokens"]
+    assert metrics.key_requests.labels("audited", "tiny", "completed")._value.get() == 1
+    assert (unknown.status, unknown.outcome, unknown.path) == (404, "refused", None)
+    assert (stranger.key, stranger.outcome) == ("", "unauthenticated")
+    assert "hidden" not in repr([vars(line) for line in lines])
+
+
+async def test_the_log_can_be_turned_off(serve, logged):
+    api = await serve("a concurrent_requests=1", access_log=False)
+    assert await api.statuses(*"aa") == [200, 200]
+    assert await logged(0) == []
