@@ -26,7 +26,9 @@ from sdcp_models.cpu.layout import Format
 from sdcp_models.cpu.tile import ELEMENT_BITS, emit_for_each_shape
 
 RUNS = PANEL_COLUMNS // LANES
-"""With AVX-512 a tile takes two runs, so that each load of a factor serves two products."""
+"""A run is one page's vectors for 16 of a head's dimensions. With AVX-512 a tile takes two, so
+that each load of a factor serves two products. Elsewhere the second address of a pair is unused.
+"""
 
 _VECTOR, _BITS, _HALVES = (ir.VectorType(element, LANES) for element in (F32, I32, I16))
 

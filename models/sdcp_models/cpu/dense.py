@@ -38,18 +38,20 @@ def panels_per_task(stage: Record, rows: int) -> int:
 
 
 @kernel
-def multiply(stage: Record, rows: int, task: int, scratch: int) -> None:
+def multiply(stage: Record, rows: int, task: int, is_last: bool, scratch: int) -> None:
     """The columns of one panel or two, for all rows.
 
     Each tile prefetches a share of the next task's weights, so that memory is read all the time,
-    and not only while the first tile runs. A single tile in one stream needs only a short lead.
+    and not only while the first tile runs. Without PREFETCHES_IN_STREAMS, a single tile prefetches
+    just ahead of itself. `is_last` says that the next task's weights are another thread's to read.
     """
     panels, panel_bytes = panels_per_task(stage, rows), stage.panel_bytes
     panel = task * panels
     weights = stage.weights + panel * panel_bytes
     tiles = (rows * panels + TILE_ROWS - 1) // TILE_ROWS
-    is_near = tiles == 1 and not PREFETCHES_IN_STREAMS
-    ahead = weights + (_PREFETCH_BYTES if is_near else panels * panel_bytes)
+    ahead = weights if is_last else weights + panels * panel_bytes
+    if tiles == 1 and not PREFETCHES_IN_STREAMS:
+        ahead = weights + _PREFETCH_BYTES
     step = (LINE_BYTES + tiles - 1) // tiles
     is_rounded = stage.format == Format.INT8 or stage.format == Format.BFLOAT16_PAIRS
     size = row_bytes(stage.format) if is_rounded else LINE_BYTES

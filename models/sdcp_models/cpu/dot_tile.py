@@ -156,7 +156,7 @@ def _emit_int8_block(
     scales = []
     for own in weights:
         stored = builder.add(own, I64(BLOCK * PANEL_COLUMNS))
-        # Streams have covered the place of the scales along with the rest.
+        # Prefetches in streams go by the share of the panel that is read, scales included.
         if len(weights) == 1 and not PREFETCHES_IN_STREAMS:
             emit_weights_prefetch(builder, operands, stored, 2 * PANEL_COLUMNS)
         words = builder.load(emit_pointer(builder, stored, 0, WORDS), align=1)

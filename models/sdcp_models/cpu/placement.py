@@ -8,6 +8,7 @@ import torch
 
 from sdcp_models.architecture import AttentionLayer, take_over_attention
 from sdcp_models.cpu.attention import scratch_floats
+from sdcp_models.cpu.dot_tile import LEAST_WIDE_TILES, WIDE_TILE_ROWS
 from sdcp_models.cpu.fused import FusedRunner, is_llama_shaped
 from sdcp_models.cpu.general import GeneralRunner
 from sdcp_models.cpu.host import HAS_BF16, HAS_VNNI, TILE_ROWS, usable_cores
@@ -94,8 +95,9 @@ def place(model: Any, vocab: int, options: LoadOptions) -> LoadedModel:
 def _check_product(precision: Precision, team: Team) -> None:
     """The trial's reference uses the packed matrices too, so it cannot show that they are wrong."""
     generator = torch.Generator().manual_seed(0)
-    weight, x = (torch.randn(rows, 200, generator=generator) for rows in (70, 2 * TILE_ROWS - 1))
-    product = pack_matrix(weight, Arena(), precision).multiply(x.numpy(), team)
-    expected = x @ weight.T
-    if not (torch.from_numpy(product) - expected).abs().max() < 0.03 * expected.abs().max():
-        raise ModelError(f"the {precision} kernels multiply wrongly on this CPU")
+    for shape in ((70, 2 * TILE_ROWS - 1), (128, LEAST_WIDE_TILES * WIDE_TILE_ROWS + 1)):
+        weight, x = (torch.randn(rows, 200, generator=generator) for rows in shape)
+        product = pack_matrix(weight, Arena(), precision).multiply(x.numpy(), team)
+        expected = x @ weight.T
+        if not (torch.from_numpy(product) - expected).abs().max() < 0.03 * expected.abs().max():
+            raise ModelError(f"the {precision} kernels multiply wrongly on this CPU")

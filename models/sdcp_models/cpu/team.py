@@ -86,9 +86,9 @@ def _task_count(stage: Record, batch: Batch, rows: int) -> int:
 
 
 @kernel
-def _run_task(stage: Record, batch: Batch, rows: int, task: int, scratch: int) -> None:
+def _run_task(stage: Record, batch: Batch, rows: int, task: int, is_last: bool, scratch: int) -> None:
     if stage.op == Op.MULTIPLY:
-        multiply(stage, rows, task, scratch)
+        multiply(stage, rows, task, is_last, scratch)
     elif stage.op == Op.ROUND:
         round_block(stage, rows, task)
     elif stage.op == Op.NORMALIZE:
@@ -143,7 +143,7 @@ def _run_stages(
             while first + atomic_load(claims) < stop:
                 task = first + atomic_add(claims, 1)
                 if task < stop:
-                    _run_task(stage, batch, rows, task, scratch)
+                    _run_task(stage, batch, rows, task, task == stop - 1, scratch)
                     finished += 1
         if finished:
             atomic_add(done, finished)

@@ -58,10 +58,11 @@ class Operands(NamedTuple):
     x_stride: Any
     """From one block of activations to the next."""
     sums: Any
+    """It must be aligned to a cache line."""
     ahead: Any
     """The start of a panel's worth of memory that this panel's tiles prefetch between them."""
     ahead_done: Any
-    """How much of that is left to the earlier tiles."""
+    """How much of that the earlier tiles have prefetched."""
     ahead_step: Any
     """How much more of it this tile prefetches for each line of weights that it reads."""
 
