@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 _BEARER_TOKEN = re.compile(r"[A-Za-z0-9._~+/-]+=*")  # RFC 6750
-_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9._@-]{0,63}")
+_NAME = re.compile(r"[A-Za-z0-9._@-]{1,64}")
 _LIMITS = ("requests_per_minute", "tokens_per_minute", "concurrent_requests")
 _FIELDS = ("name", "models", *_LIMITS)
 

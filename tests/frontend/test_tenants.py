@@ -15,7 +15,7 @@ from sdcp import metrics
 from sdcp.frontend import allowance
 from sdcp.frontend.access import Keys
 from sdcp.frontend.api import Api
-from sdcp.ports import Response
+from sdcp.protocol.problems import Overloaded
 from sdcp.tenants import Tenant, parse_keys
 
 PROMPT = [40] * 10
@@ -132,10 +132,10 @@ async def test_a_prompt_that_can_never_fit_is_not_retried(serve, logged, backend
 
 
 async def test_a_request_that_the_cluster_refuses_keeps_no_tokens_and_no_place(serve, backend):
-    api = await serve("a tokens_per_minute=100 concurrent_requests=1")
+    api = await serve("a tokens_per_minute=100 concurrent_requests=1 requests_per_minute=2")
 
     async def refuse(*_):
-        return Response(400)
+        raise Overloaded("full")
 
     backend.send = refuse
     assert (await api.ask("a")).headers["x-ratelimit-remaining-tokens"] == "100"
@@ -174,6 +174,23 @@ async def test_a_change_of_keys_keeps_what_was_used(serve):
     assert await api.statuses("b", "") == [401, 401]
 
 
+async def test_a_lower_rate_locks_nobody_out_for_what_the_old_one_allowed(serve, clock):
+    api = await serve("a tokens_per_minute=3000")
+    assert (await api.ask("a", max_tokens=2990)).status == 200
+    api.keys.replace(parse_keys("a tokens_per_minute=30"))
+    assert (await api.ask("a")).headers["x-ratelimit-reset-tokens"] == "60s"
+    clock.s += 60
+    assert await api.statuses("a") == [200]
+
+
+@pytest.mark.parametrize("stream", [False, True])
+async def test_output_that_is_lost_is_not_blamed_on_the_client(serve, backend, logged, stream):
+    api, output = await serve("a"), backend.output
+    backend.output = lambda *args: output(*args).model_copy(update={"digest": bytes(32)})
+    await (await api.ask("a", stream=stream)).read()
+    assert [line.outcome for line in await logged(1)] == ["failed"]
+
+
 async def test_a_key_uses_and_sees_only_its_models(serve, backend):
     api = await serve("a models=other\nb models=other,tiny")
     assert (await api.statuses("a"), backend.sessions) == ([403], {})
@@ -191,7 +208,7 @@ async def test_the_log_and_the_metrics_have_usage_and_no_text_or_key(serve, logg
     reply = await (await api.ask("hidden-key", prompt="hidden text")).json()
     await api.http.get("/health")
     await api.ask("hidden-key", "/v1/hidden-key?q=hidden")
-    await api.ask("hidden-wrong")
+    await api.ask("hidden-wrong", "/v1/chat/completions/hidden-key/cancel")
     answered, unknown, stranger = lines = await logged(3)
     assert (answered.id, answered.key, answered.model) == (reply["id"], "audited", "tiny")
     assert 0 < answered.first_token_s <= answered.total_s
@@ -199,8 +216,9 @@ async def test_the_log_and_the_metrics_have_usage_and_no_text_or_key(serve, logg
         counted = metrics.key_tokens.labels("audited", "tiny", kind)._value.get()
         assert counted == getattr(answered, f"{kind}_tokens") == reply["usage"][f"{kind}_tokens"]
     assert metrics.key_requests.labels("audited", "tiny", "completed")._value.get() == 1
-    assert (unknown.status, unknown.outcome, unknown.path) == (404, "refused", None)
+    assert (unknown.status, unknown.outcome, unknown.route) == (404, "refused", None)
     assert (stranger.key, stranger.outcome) == ("", "unauthenticated")
+    assert stranger.route == "/v1/chat/completions/{id}/cancel"
     assert "hidden" not in repr([vars(line) for line in lines])
 
 

@@ -30,6 +30,7 @@ log = logging.getLogger(__name__)
 
 
 async def serve_api(settings: Config, host: str, port: int) -> None:
+    signal.signal(signal.SIGHUP, signal.SIG_IGN)  # until there are keys to reload
     start_logging()
     checkpoint = fetch(settings.api.model, weights=False)
     with using(checkpoint.name):

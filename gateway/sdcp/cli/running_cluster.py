@@ -15,6 +15,7 @@ from sdcp.cluster.console import Console
 from sdcp.cluster.exposure import read_keys
 from sdcp.cluster.home import Home
 from sdcp.errors import UserError
+from sdcp.tenants import Tenant
 
 T = TypeVar("T")
 
@@ -22,12 +23,14 @@ _STYLES = {"FAULT": "red", "warning": "yellow", "skipped": "dim"}
 
 
 def endpoint(url: str | None) -> Endpoint:
-    """The key is SDCP_API_KEY or, for the local cluster, the first of its own."""
+    """The key is SDCP_API_KEY or, for the local cluster, its first one without limits."""
     key = os.environ.get("SDCP_API_KEY", "").strip()
     if url:
         return Endpoint(url, key)
     api = operator_config().api
-    return Endpoint(api.url, key or next(iter(read_keys(api)), None), own_trust(api))
+    own = {} if key else read_keys(api)
+    unlimited = [name for name, tenant in own.items() if tenant == Tenant(tenant.name)]
+    return Endpoint(api.url, key or next(iter(unlimited or own), None), own_trust(api))
 
 
 def operator_config(file: Path | None = None) -> Config:

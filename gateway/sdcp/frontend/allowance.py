@@ -37,6 +37,7 @@ class _Bucket:
     def __init__(self, unit: str) -> None:
         self._unit = unit
         self._used = self._at = 0.0
+        self._limit = 0
 
     def add(self, limit: int | None, amount: int) -> None:
         if limit:
@@ -63,7 +64,10 @@ class _Bucket:
 
     def _level(self, limit: int) -> float:
         before, self._at = self._at, now()
-        self._used = max(0, self._used - (self._at - before) * limit / _MINUTE_S)
+        self._used = max(0, self._used - (self._at - before) * self._limit / _MINUTE_S)
+        if limit < self._limit:  # What the old limit allowed could take hours to repay at this one.
+            self._used *= limit / self._limit
+        self._limit = limit
         return self._used
 
 
@@ -83,8 +87,10 @@ class Allowance:
         self._requests.add(tenant.requests_per_minute, 1)
         self._running += 1
 
-    def end_request(self) -> None:
+    def end_request(self, counts: bool) -> None:
         self._running -= 1
+        if not counts:
+            self._requests.add(self.tenant.requests_per_minute, -1)
 
     def charge_prompt(self, tokens: int) -> None:
         self._tokens.require_room(self.tenant.tokens_per_minute, tokens)

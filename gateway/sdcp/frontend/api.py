@@ -87,7 +87,7 @@ class Api:
         finally:
             # Probes and the live page ask every second, and would drown the rest.
             if request.path != "/health" and not request.path.startswith("/dashboard"):
-                record.end(request, self._access_log)
+                record.end(request, self._access_log, self._service.closing)
 
     @web.middleware
     async def _admit(self, request: web.Request, handler: Handler) -> web.StreamResponse:

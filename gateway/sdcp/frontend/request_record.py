@@ -65,35 +65,44 @@ class RequestRecord:
         self.allowance.charge(tokens)
         metrics.key_tokens.labels(self._key, self._model, "completion").inc(tokens)
 
-    def end(self, http: web.Request, is_logged: bool) -> None:
-        # An unknown path is whatever the client typed, and may be a key in the wrong place.
-        path = None if http.match_info.http_exception else excerpt(http.path)
-        facts = {"method": excerpt(http.method), "path": path}
+    def end(self, http: web.Request, is_logged: bool, is_stopping: bool) -> None:
+        # The route is logged in place of the path, which holds whatever the client typed.
+        resource, chat = http.match_info.route.resource, http.match_info.get("chat", "")
+        route = resource.canonical.replace("{chat}", chat) if resource else None
+        facts = {"method": excerpt(http.method), "route": route}
 
-        def finish(_: object = None) -> None:
+        def finish(was_left: bool) -> None:
             if self._is_admitted:
-                self.allowance.end_request()
-            metrics.key_requests.labels(self._key, self._model, self._outcome()).inc()
+                # A client repeats a request that we had no room for, so that one must be free.
+                is_retried = self.status == 429 or self.status >= 500
+                self.allowance.end_request(counts=bool(self.answer) or not is_retried)
+            outcome = self._outcome(was_left)
+            metrics.key_requests.labels(self._key, self._model, outcome).inc()
             if is_logged:
-                access_log.info("request", extra=facts | self._facts())
+                access_log.info("request", extra=facts | {"outcome": outcome} | self._facts())
 
         if self.background:
-            self.background.add_done_callback(finish)
+            self.background.add_done_callback(lambda task: finish(task.cancelled()))
         else:
-            finish()
+            finish(is_stopping or http.transport is None or http.transport.is_closing())
 
-    def _outcome(self) -> str:
-        if self.answer:
-            return "left" if self.answer.status == Status.IN_PROGRESS else self.answer.status.value
-        named = {401: "unauthenticated", 429: "limited", _HUNG_UP: "left"}
-        usual = "completed" if self.status < 400 else "refused" if self.status < 500 else "failed"
-        return named.get(self.status, usual)
+    def _outcome(self, was_left: bool) -> str:
+        if self.answer is None:
+            named = {401: "unauthenticated", 429: "limited", _HUNG_UP: "left"}
+            failure = "refused" if self.status < 500 else "failed"
+            return named.get(self.status, "completed" if self.status < 400 else failure)
+        statuses = {choice.status for choice in self.answer.choices}
+        for status in (Status.FAILED, Status.CANCELLED):
+            if status in statuses:
+                return status.value
+        if Status.IN_PROGRESS in statuses:
+            return "left" if was_left else "failed"  # The latter is for output that was lost.
+        return Status.COMPLETED.value
 
     def _facts(self) -> dict[str, object]:
         facts: dict[str, object] = {
             "key": self._key,
             "status": self.status,
-            "outcome": self._outcome(),
             "total_s": round(now() - self._arrived_at, 4),
         }
         if answer := self.answer:

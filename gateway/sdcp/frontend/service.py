@@ -12,7 +12,7 @@ from typing import Any
 
 from aiohttp import web
 
-from sdcp.frontend.access import ANYONE, CALLER, ownership
+from sdcp.frontend.access import CALLER, ownership
 from sdcp.frontend.answer import Answer
 from sdcp.frontend.api_errors import ApiError
 from sdcp.frontend.choice import Rendering, Status
@@ -76,8 +76,8 @@ class AnswerService:
         name, running = answer.metadata.id, answer.status == Status.IN_PROGRESS
         if not answer.options.background:
             answer.abandon()
-        elif running and http[CALLER] != ANYONE and answer is http[RECORD].answer:
-            # We read on, or a key could pass its limits with answers that it never waits for.
+        elif running and answer is http[RECORD].answer:
+            # We read on to count its tokens, or a key could pass its limits by never waiting.
             http[RECORD].background = self._node.spawn(answer.so_far(until_ended=True))
         elif running and answer.metadata.stop and name not in self._unattended:
             # Verifiers know no stop strings, so we must read on to end the session at one.
