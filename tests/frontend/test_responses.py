@@ -6,8 +6,8 @@ from aiohttp.test_utils import TestServer
 from pydantic import BaseModel
 
 from sdcp.frontend.access import Keys
-from sdcp.tenants import parse_keys
 from sdcp.frontend.api import Api
+from sdcp.tenants import parse_keys
 from tests.frontend.test_tools import CITY, ONE, OSLO
 
 pytestmark = pytest.mark.parametrize("family", ["qwen3"])

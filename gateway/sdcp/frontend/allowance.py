@@ -31,6 +31,11 @@ class RateLimited(ApiError):
         return {"Retry-After": str(math.ceil(self._wait_s))}
 
 
+def _time_to_drain(amount: float, limit: int) -> float:
+    """It is rounded, or an error in the last digit would add a whole second to a header."""
+    return round(amount * _MINUTE_S / limit, 9)
+
+
 class _Bucket:
     """Each call is given the limit, because the file of keys may change it at any time."""
 
@@ -49,7 +54,7 @@ class _Bucket:
         rate = f"This key may use {limit} {self._unit} a minute"
         if amount > limit:
             raise RateLimited(f"{rate}, and the prompt alone has {amount}.", None)
-        if (wait_s := (self._level(limit) + amount - limit) * _MINUTE_S / limit) > 0:
+        if (wait_s := _time_to_drain(self._level(limit) + amount - limit, limit)) > 0:
             raise RateLimited(f"{rate}. Try again in {math.ceil(wait_s)} s.", wait_s)
 
     def headers(self, limit: int | None) -> dict[str, str]:
@@ -59,7 +64,7 @@ class _Bucket:
         return {
             f"x-ratelimit-limit-{self._unit}": str(limit),
             f"x-ratelimit-remaining-{self._unit}": str(max(0, math.floor(limit - used))),
-            f"x-ratelimit-reset-{self._unit}": f"{math.ceil(used * _MINUTE_S / limit)}s",
+            f"x-ratelimit-reset-{self._unit}": f"{math.ceil(_time_to_drain(used, limit))}s",
         }
 
     def _level(self, limit: int) -> float:

@@ -86,7 +86,9 @@ def _task_count(stage: Record, batch: Batch, rows: int) -> int:
 
 
 @kernel
-def _run_task(stage: Record, batch: Batch, rows: int, task: int, is_last: bool, scratch: int) -> None:
+def _run_task(
+    stage: Record, batch: Batch, rows: int, task: int, is_last: bool, scratch: int
+) -> None:
     if stage.op == Op.MULTIPLY:
         multiply(stage, rows, task, is_last, scratch)
     elif stage.op == Op.ROUND:
