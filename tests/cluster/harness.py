@@ -193,9 +193,9 @@ class Cluster:
         return json.loads(self.sdcp(*arguments, "--json").stdout)
 
     @asynccontextmanager
-    async def another_front_end(self, *flags, **variables):
+    async def another_front_end(self, *flags, port=None, **variables):
         """Its address and its process."""
-        port, config = free_port(), self.home.run / "frontend-1.toml"
+        port, config = port or free_port(), self.home.run / "frontend-1.toml"
         command = self.command(
             "serve", "frontend", "--config", config, "--listen", f"127.0.0.1:{port}", *flags
         )

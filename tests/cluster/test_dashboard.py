@@ -4,6 +4,7 @@ import json
 import os
 import re
 import shutil
+from collections import Counter
 from contextlib import asynccontextmanager, contextmanager
 from signal import SIGCONT, SIGSTOP
 
@@ -12,7 +13,9 @@ import pytest
 from playwright.async_api import async_playwright, expect
 
 from sdcp.cli.sessions import session_id
-from sdcp.protocol.records import Round
+from sdcp.frontend.dashboard.payoff import judge
+from sdcp.protocol.records import CANCELLED, Round
+from tests.cluster.harness import free_port
 
 FLAGS = [
     "--disable-quic",
@@ -27,7 +30,7 @@ expect.set_options(timeout=60_000)  # it only ends a hang
 
 
 @asynccontextmanager
-async def dashboard(url, complaints=()):
+async def dashboard(url, complaints=(), **device):
     """The page, and its requests. It must stay on its origin, and log only the given complaints."""
     chromium = shutil.which("chromium") or shutil.which("chromium-headless-shell")
     assert chromium, "Chromium is missing: run `make test`, which fetches it"
@@ -36,7 +39,7 @@ async def dashboard(url, complaints=()):
         browser = await playwright.chromium.launch(
             executable_path=chromium, args=FLAGS, chromium_sandbox=os.geteuid() != 0
         )
-        page = await browser.new_page()
+        page = await browser.new_page(**device)
         page.on("request", lambda request: requests.append(request))
         page.on("console", lambda message: logged.append(message.text))
         page.on("pageerror", lambda error: logged.append(str(error)))
@@ -57,12 +60,27 @@ async def send(page, prompt, max_tokens):
 
 
 @contextmanager
-def frozen(cluster, uri):
-    cluster.signal(uri, SIGSTOP)
+def frozen(cluster, *uris):
+    for uri in uris:
+        cluster.signal(uri, SIGSTOP)
     try:
         yield
     finally:
-        cluster.signal(uri, SIGCONT)
+        for uri in uris:
+            cluster.signal(uri, SIGCONT)
+
+
+def all_of(cluster, role):
+    return [member.uri for member in cluster.members(role)]
+
+
+async def first_draft(page):
+    await page.locator("#output .accepted").first.wait_for(state="attached")
+
+
+async def text_of(cluster, answer):
+    async with aiohttp.request("GET", f"{cluster.api}/v1/chat/completions/{answer}") as reply:
+        return (await reply.json())["choices"][0]["message"]["content"]
 
 
 def row_of(page, uri):
@@ -73,7 +91,7 @@ async def test_an_answer_is_shown_through_the_loss_of_a_router_and_its_verifier(
     async with dashboard(cluster.api) as (page, _):
         await expect(page.locator("#instances td[data-tone=good]")).to_have_count(6)
         session = session_id(await send(page, "Hello", 800))
-        await page.locator("#output .accepted").first.wait_for(state="attached")
+        await first_draft(page)
         verifier = (await cluster.locate(session)).verifier
         # Frozen, since the supervisor could replace a killed one before the page had looked.
         with frozen(cluster, verifier):
@@ -109,13 +127,104 @@ async def test_an_answer_is_shown_through_the_loss_of_a_router_and_its_verifier(
         await expect(page.locator("#instances td[data-tone=good]")).to_have_count(6)
 
 
+async def test_with_no_verifier_up_the_page_is_neither_live_nor_idle(cluster):
+    async with dashboard(cluster.api) as (page, _):
+        await expect(page.locator("#link")).to_have_text("Live")
+        await send(page, "Hello", 1900)
+        await expect(page.locator("#instances")).to_contain_text("1 session")
+        await expect(page.locator("#verdict")).not_to_have_text("Idle")
+        with frozen(cluster, *all_of(cluster, "verifier")):
+            await expect(page.locator("#link")).to_have_text("No verifier is up")
+            await expect(page.locator("#verdict")).to_have_text("Interrupted")
+        await expect(page.locator("#link")).to_have_text("Live")
+
+
+async def test_the_loss_of_every_drafter_is_an_event_and_is_blamed_only_while_it_lasts(cluster):
+    async with dashboard(cluster.api) as (page, _):
+        await send(page, "Hello", 1900)
+        await first_draft(page)
+        with frozen(cluster, *all_of(cluster, "drafter")):
+            await expect(page.locator("#events")).to_contain_text("the target goes on alone")
+            await expect(page.locator("#timeline .lost").first).to_be_attached()
+            await expect(page.locator("#instances td", has_text="gone")).to_have_count(2)
+            if await page.locator("#stop").is_enabled():
+                await page.locator("#stop").dispatch_event("click")
+            await expect(page.locator("#send")).to_be_enabled()
+            await send(page, "Hello", 300)
+            await expect(page.locator("#payoff")).to_contain_text("Off: no drafter")
+            await expect(page.locator("#outcome")).to_contain_text("300 tokens")
+        await expect(page.locator("#instances td[data-tone=good]")).to_have_count(6)
+        assert "no drafter" not in await page.locator("#payoff").text_content()
+
+
+async def test_a_verdict_is_worded_and_coloured_by_what_is_known(cluster):
+    """Tiny models cannot be held at a speed-up of 1 or in prefill, so these replies are made up."""
+    async with aiohttp.request("GET", f"{cluster.api}/dashboard/data/cluster") as reply:
+        overview = await reply.json()
+    even = Counter(tokens=9, timed_tokens=9, timed_rounds=3, timed_us=1000, plain_us=1004)
+    cases = [
+        (judge(even, Counter()) | {"ago_s": 0}, "running", "About even, 1.00\u00d7"),
+        ({"state": "idle", "ago_s": 0}, "running", "Measuring"),
+        ({"state": "off", "reason": "saturated", "ago_s": 9}, "none", "Idle"),
+        ({"state": "off", "reason": "saturated", "ago_s": 9}, "running", "Measuring"),
+    ]
+    async with dashboard(cluster.api) as (page, _):
+        await page.route("**/data/cluster", lambda route: route.fulfill(json=overview))
+        for payoff, work, headline in cases:
+            overview |= {"payoff": payoff, "work": work}
+            await expect(page.locator("#verdict[data-tone=idle]")).to_have_text(headline)
+
+
+async def test_an_answer_is_resumed_after_the_front_end_dies(cluster):
+    port = free_port()
+    async with (
+        cluster.another_front_end(port=port) as (url, front_end),
+        dashboard(url, complaints=["net::ERR_"]) as (page, _),
+    ):
+        answer = await send(page, "Hello", 800)
+        await first_draft(page)
+        front_end.kill()
+        await expect(page.locator("#outcome")).to_contain_text("The front end was lost")
+        async with cluster.another_front_end(port=port):
+            await expect(page.locator("#outcome")).to_contain_text("800 tokens")
+            await expect(page.locator("#outcome")).to_contain_text("cut off at its token limit")
+            await expect(page.locator("#summary")).to_contain_text("Finished")
+        assert await page.locator("#output").text_content() == await text_of(cluster, answer)
+
+
+async def test_stopping_an_answer_is_no_failure(cluster):
+    async with dashboard(cluster.api) as (page, _):
+        session = session_id(await send(page, "Hello", 1900))
+        await first_draft(page)
+        await page.get_by_role("button", name="Stop").click()
+        await expect(page.locator("#summary b[data-tone=idle]")).to_have_text("Stopped")
+        await expect(page.locator("#outcome")).to_have_text("Stopped.")
+    assert (await cluster.history(session)).records[-1].reason == CANCELLED
+
+
+async def test_the_page_works_on_a_phone(cluster):
+    phone = {"viewport": {"width": 360, "height": 740}, "has_touch": True, "is_mobile": True}
+    async with dashboard(cluster.api, **phone) as (page, _):
+        await send(page, "Hello", 12)
+        await expect(page.locator("#summary")).to_contain_text("Finished")
+        await page.locator("#timeline").tap(position={"x": 24, "y": 50})
+        await expect(page.locator("#round")).to_contain_text("Round 2:")
+
+        await expect(page.locator("#instances")).to_contain_text("% accepted")
+        for box in ("html", "#instances .scroll"):
+            assert await page.locator(box).evaluate("box => box.scrollWidth <= box.clientWidth")
+
+        await page.get_by_text("What the marks mean").tap()
+        await expect(page.locator("#meanings dd").first).to_be_visible()
+        explained = set(await page.locator("#meanings dt").all_text_contents())
+        assert explained == set(await page.locator(".legend > span").all_text_contents())
+
+
 async def test_html_stays_text(cluster):
     async with dashboard(cluster.api) as (page, _):
         answer = await send(page, HTML, 30)
         await expect(page.locator("#outcome")).to_contain_text("30 tokens")
-        async with aiohttp.request("GET", f"{cluster.api}/v1/chat/completions/{answer}") as reply:
-            said = (await reply.json())["choices"][0]["message"]["content"]
-        assert await page.locator("#output").text_content() == said
+        assert await page.locator("#output").text_content() == await text_of(cluster, answer)
 
         # The tiny model cannot be made to write HTML, so these replies are made up.
         origins = [{"text": text, "origin": "accepted"} for text in (HTML, *HTML)]

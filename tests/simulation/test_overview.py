@@ -1,6 +1,7 @@
 """What the live page is told of a simulated cluster."""
 
 import asyncio
+from itertools import groupby
 
 from sdcp.frontend.dashboard.overview import JUDGED_S, Overview
 from sdcp.protocol.activity import MAX_ROUNDS
@@ -92,6 +93,30 @@ async def test_the_totals_outlast_a_verifier_and_a_router(world):
     assert sum(point["takeovers"] for point in seen["history"]) == 1
     # What the verifier committed after its last sample died with it.
     assert 50 < sum(point["tokens"] for point in seen["history"]) <= 100
+
+
+@story()
+async def test_work_is_reported_from_the_start_of_an_answer_to_its_end_through_a_failover(world):
+    overview, request, seen = Overview(world.front_end(1)[0]), session_request(world.rng, 200), []
+
+    async def watch():
+        while True:
+            seen.append((await overview.current())["work"])
+            await asyncio.sleep(1)
+
+    async def fault():
+        await asyncio.sleep(1)
+        world.kill(world.verifiers[0], silently=True)
+        await asyncio.sleep(10)
+        world.boot(world.verifiers[0])
+
+    watching = asyncio.create_task(watch())
+    await asyncio.sleep(0.5)
+    await ask(world, request, fault)
+    await asyncio.sleep(3)
+    watching.cancel()
+    states = [state for state, _ in groupby(seen)]
+    assert states == ["none", "running", "interrupted", "running", "none"]
 
 
 @story()

@@ -39,6 +39,7 @@ class _Instance:
     listed_at: float
     state: str = "up"
     activity: Activity | None = None
+    measured_at: float = 0
     tokens_per_s: float = 0
 
 
@@ -51,6 +52,8 @@ class Overview:
         self._history: deque[_Interval] = deque()
         self._sampling: asyncio.Task[Json] | None = None
         self._began_at = self._sampled_at = -float("inf")
+        self._changed_at = -float("inf")
+        """When an instance was last seen to come or go."""
 
     async def current(self) -> Json:
         if not self._sampling or (self._sampling.done() and now() - self._began_at >= PERIOD_S):
@@ -61,8 +64,11 @@ class Overview:
         if now() - self._sampled_at > HISTORY_S:
             self._instances.clear()
             self._history.clear()
+        living = self._living()
         await self._list_instances()
         interval = _Interval(self._sampled_at, now())
+        if self._living() != living:
+            self._changed_at = interval.end
         verifiers = [i for i in self._instances.values() if i.status.role == StatusRole.VERIFIER]
         await asyncio.gather(*(self._measure(verifier, interval) for verifier in verifiers))
         if interval.end - interval.start <= HISTORY_S:
@@ -79,7 +85,11 @@ class Overview:
             "history_s": HISTORY_S,
             "history": list(map(self._point, self._history)),
             "payoff": self._payoff(),
+            "work": self._work(verifiers),
         }
+
+    def _living(self) -> set[str]:
+        return {uri for uri, instance in self._instances.items() if instance.state != "gone"}
 
     async def _list_instances(self) -> None:
         """Merge the routers' lists. If no router answers, the instances that we know are kept."""
@@ -116,6 +126,7 @@ class Overview:
                 verifier.state = "silent"
             return
         before, verifier.activity, verifier.state = verifier.activity, activity, "up"
+        verifier.measured_at = interval.end
         if before is None:
             return
         totals, alone = Counter(dict(activity.totals)), Counter(activity.alone)
@@ -133,13 +144,26 @@ class Overview:
         } | {name: interval.totals[name] for name in counts}
 
     def _payoff(self) -> Json:
-        """Whether speculation paid in the `JUDGED_S` seconds up to the last decoded token."""
-        busy = [interval for interval in self._history if interval.totals["tokens"]]
+        """Whether speculation paid in the `JUDGED_S` seconds up to the last decoded token.
+
+        Work from before an instance came or went is left out, since its cause may no longer hold.
+        """
+        busy = [i for i in self._history if i.totals["tokens"] and i.start >= self._changed_at]
         last = busy[-1].end if busy else self._sampled_at
         recent = [interval for interval in busy if interval.end > last - JUDGED_S]
         totals = sum((interval.totals for interval in recent), Counter[str]())
         alone = sum((interval.alone for interval in recent), Counter[str]())
         return judge(totals, alone) | {"ago_s": round(self._sampled_at - last)}
+
+    def _work(self, verifiers: list[_Instance]) -> str:
+        """Whether answers are running, are interrupted by the loss of their verifier, or none."""
+        holders = [v for v in verifiers if v.activity and v.activity.sessions]
+        if any(verifier.state == "up" for verifier in holders):
+            return "running"
+        # A lost verifier's sessions wait until they are taken over or abandoned.
+        takeovers = [interval.end for interval in self._history if interval.totals["takeovers"]]
+        settled_at = max([now() - self._node.timing.abandon_s, *takeovers])
+        return "interrupted" if any(v.measured_at > settled_at for v in holders) else "none"
 
 
 def _describe(instance: _Instance) -> Json:

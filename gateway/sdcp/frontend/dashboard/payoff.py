@@ -6,12 +6,15 @@ from typing import Any
 from sdcp.protocol.activity import Alone
 
 _LOW_ACCEPTANCE = 0.5
+# The target's time alone is an estimate, so a speed-up this close to 1 shows no gain and no loss.
+_EVEN_WITHIN = 0.05
 
 
 def judge(totals: Counter[str], alone: Counter[str]) -> dict[str, Any]:
-    """The result's `state` is pays, may_pay, loses, off or idle. Loses and off have a `reason`.
+    """The result's `state` is pays, may_pay, even, loses, off or idle.
 
-    `alone` counts the tokens that the target decoded without a draft, by the reason for that.
+    Loses and off have a `reason`. `alone` counts the tokens that the target decoded without a
+    draft, by the reason for that.
     """
     drafted = totals["tokens"] - alone.total()
     # Neither a first token nor a request for no speculation is a sign that it does not pay.
@@ -29,6 +32,8 @@ def judge(totals: Counter[str], alone: Counter[str]) -> dict[str, Any]:
         "round_ms": totals["timed_us"] / totals["timed_rounds"] / 1000,
         "plain_ms": totals["plain_us"] / totals["timed_tokens"] / 1000,
     }
+    if abs(speedup - 1) < _EVEN_WITHIN:
+        return {"state": "even"} | figures
     if speedup > 1:
         guessed = 2 * totals["guessed_rounds"] > totals["timed_rounds"]
         return {"state": "may_pay" if guessed else "pays"} | figures

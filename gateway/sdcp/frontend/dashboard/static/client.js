@@ -29,7 +29,7 @@ export class Refusal extends Error {
 }
 
 export async function call(path, options) {
-  const headers = key ? { Authorization: `Bearer ${key}` } : {};
+  const headers = { ...options.headers, ...(key && { Authorization: `Bearer ${key}` }) };
   if (options.body) headers["Content-Type"] = "application/json";
   const response = await fetch(path, { ...options, headers });
   if (response.ok) return response;
@@ -42,17 +42,19 @@ export async function data(path) {
   return response.json();
 }
 
-/** The chunks of a streamed answer. Throws if it breaks off before its end. */
+/** The chunks of a streamed answer, each with its event's id. Throws if it breaks off before its end. */
 export async function* chunks(response) {
   const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
   let rest = "";
   let ended = false;
+  let eventId = null;
   for (let part = await reader.read(); !part.done; part = await reader.read()) {
     const lines = (rest + part.value).split("\n");
     rest = lines.pop();
     for (const line of lines) {
       if (line === "data: [DONE]") ended = true;
-      else if (line.startsWith("data: ")) yield JSON.parse(line.slice("data: ".length));
+      else if (line.startsWith("id: ")) eventId = line.slice("id: ".length);
+      else if (line.startsWith("data: ")) yield [JSON.parse(line.slice("data: ".length)), eventId];
     }
   }
   if (!ended) throw new Error("the stream was cut short");

@@ -19,6 +19,8 @@ function verdict(payoff) {
       return [`Yes, about ${times}`, "good", "Sessions with a drafter decode that much faster than the target would alone."];
     case "may_pay":
       return [`Likely, up to ${times}`, "good", "The target has not been timed alone. A prompt with Speculate off will do that."];
+    case "even":
+      return [`About even, ${times}`, "idle", "Sessions with a drafter decode about as fast as the target would alone."];
     case "loses":
       return [`No, ${times}`, "bad", why.explanation];
     case "off":
@@ -28,11 +30,19 @@ function verdict(payoff) {
   }
 }
 
-export function showPayoff(payoff) {
-  const [headline, tone, explanation] = verdict(payoff);
-  const past = payoff.state !== "idle" && payoff.ago_s > STILL_CURRENT_S;
-  say($("#verdict"), past ? "Idle" : headline, past ? "idle" : tone);
-  say($("#why"), past ? `${payoff.ago_s} s ago: ${headline}. ${explanation}` : explanation);
+/** What to say in place of a verdict on work that is not the present one. */
+function withoutVerdict(payoff, work) {
+  if (work === "interrupted") return ["Interrupted", "warn", "A verifier was lost. Its answers go on once another takes them over."];
+  if (payoff.state !== "idle" && payoff.ago_s <= STILL_CURRENT_S) return null;
+  if (work === "running") return ["Measuring", "idle", "An answer is under way. The verdict follows its next drafted rounds."];
+  if (payoff.state === "idle") return null;
+  return ["Idle", "idle", `The last work was ${payoff.ago_s} s ago. Its verdict: ${verdict(payoff)[0]}.`];
+}
+
+export function showPayoff({ payoff, work }) {
+  const [headline, tone, explanation] = withoutVerdict(payoff, work) ?? verdict(payoff);
+  say($("#verdict"), headline, tone);
+  say($("#why"), explanation);
   const figures = payoff.speedup
     ? [
         ["A round gives", `${figure(payoff.round_tokens)} tokens`],

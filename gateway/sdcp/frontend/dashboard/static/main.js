@@ -17,16 +17,22 @@ function askForKey(complaint = "") {
   $("#key").focus();
 }
 
+function health({ routers, instances }) {
+  const isUp = ({ state }) => state === "up";
+  if (!routers.some(isUp)) return ["No router answers", "bad"];
+  if (!instances.filter(isUp).some(({ role }) => role === "verifier")) return ["No verifier is up", "bad"];
+  return ["Live", "good"];
+}
+
 function show(cluster) {
   $("#sign-in").hidden = true;
   $("#sign-out").hidden = !hasKey();
   $("main").hidden = false;
   $("main").classList.remove("stale");
   say($("#model"), cluster.model);
-  if (cluster.routers.some((router) => router.state === "up")) say($("#link"), "Live", "good");
-  else say($("#link"), "No router answers", "bad");
+  say($("#link"), ...health(cluster));
   useChat(cluster.chat);
-  showPayoff(cluster.payoff);
+  showPayoff(cluster);
   showCharts(cluster.history, cluster.history_s);
   showInstances(cluster);
   showRecent(cluster.answers);

@@ -1,9 +1,11 @@
 // The prompt box: an ordinary streamed request, with each token marked by its origin.
 
-import { call, chunks, Refusal } from "./client.js";
+import { call, chunks, pause, Refusal } from "./client.js";
 import { $, html, say } from "./dom.js";
 import { follow } from "./session.js";
 import { count, figure } from "./words.js";
+
+const RETRY_MS = 1000;
 
 let chat = true;
 let running = null;
@@ -32,16 +34,42 @@ function append(origins) {
   if (atEnd) output.scrollTop = output.scrollHeight;
 }
 
+/** The chunks of the answer at `path`, read on from the last one whenever the connection breaks. */
+async function* resumed(response, path, signal) {
+  let headers = {};
+  for (;;) {
+    try {
+      response ??= await call(`${path}?stream=true`, { headers, signal });
+      for await (const [chunk, eventId] of chunks(response)) {
+        if (eventId) headers = { "Last-Event-ID": eventId };
+        yield chunk;
+      }
+      return;
+    } catch (error) {
+      // A proxy answers with a 5xx for a front end that is down.
+      if (signal.aborted || (error instanceof Refusal && error.status < 500)) throw error;
+    }
+    response = null;
+    say($("#outcome"), "The front end was lost. The answer goes on once one is back…", "warn");
+    await pause(RETRY_MS);
+  }
+}
+
 /** Returns a line about how it went. */
 async function stream(signal) {
   const asked = performance.now();
   const route = chat ? "v1/chat/completions" : "v1/completions";
   const response = await call(route, { method: "POST", body: request(), signal });
-  follow(response.headers.get("X-Request-Id"));
-  let [tokens, first, last] = [0, null, null];
-  for await (const chunk of chunks(response)) {
+  const id = response.headers.get("X-Request-Id");
+  const path = `${route}/${encodeURIComponent(id)}`;
+  follow(id);
+  // Hanging up on a resumed answer cancels nothing. If this call fails, the cluster abandons it.
+  signal.addEventListener("abort", () => call(`${path}/cancel`, { method: "POST" }).catch(() => {}));
+  let [tokens, first, last, reachedLimit] = [0, null, null, false];
+  for await (const chunk of resumed(response, path, signal)) {
     if (chunk.error) throw new Refusal(response.status, chunk.error.message);
-    const { origins } = chunk.choices[0];
+    const { origins, finish_reason } = chunk.choices[0];
+    reachedLimit ||= finish_reason === "length";
     if (!origins.length) continue;
     append(origins);
     tokens += origins.length;
@@ -52,7 +80,7 @@ async function stream(signal) {
   const parts = [count(tokens, "token")];
   if (first) parts.push(`first after ${((first.at - asked) / 1000).toFixed(2)} s`);
   if (last > first?.at) parts.push(`then ${figure((1000 * (tokens - first.tokens)) / (last - first.at))} tokens/s`);
-  return parts.join(", ");
+  return parts.join(", ") + (reachedLimit ? ". The answer was cut off at its token limit." : "");
 }
 
 $("#ask").addEventListener("submit", async (event) => {
@@ -75,7 +103,6 @@ $("#ask").addEventListener("submit", async (event) => {
   [$("#send").disabled, $("#stop").disabled] = [false, true];
 });
 
-// Hanging up cancels the answer.
 $("#stop").addEventListener("click", () => running?.abort());
 
 $("#prompt").addEventListener("keydown", (event) => {

@@ -18,11 +18,11 @@ const STATES = {
 let followed = null;
 
 function summarise({ rounds }, { state, reason }) {
-  const [words, tone] = STATES[state];
+  const [words, tone] = reason === "cancelled" ? ["Stopped", "idle"] : STATES[state];
   const totals = `${count(sum(rounds, "emitted"), "token")} in ${count(rounds.length, "round")}`;
   const drafts = `${sum(rounds, "accepted")} of ${sum(rounds, "m")} drafts accepted`;
   $("#summary").replaceChildren(
-    html("b", { "data-tone": tone }, reason ? `${words} (${reason})` : words),
+    html("b", { "data-tone": tone }, tone === "bad" && reason ? `${words} (${reason})` : words),
     ` · ${totals}, ${drafts}`,
   );
 }

@@ -6,6 +6,9 @@ import { address, count, figure, reason } from "./words.js";
 const [NARROWEST, WIDEST] = [7, 16];
 const [HEADROOM, LANE, AXIS] = [32, 22, 18];
 const CHARACTER = 6.6; // about the width of one in a label
+const FLAGS = { failover: "failover", switch: "switch", lost: "drafter lost" };
+// Sessions also decode alone by choice, when drafting does not pay, and that is no event.
+const LOSSES = ["no_drafter", "drafters_failed"];
 
 // Each kind of token has a shape of its own, drawn in the square of side s at x, y.
 const square = (x, y, s) => `M${x},${y}h${s}v${s}h${-s}z`;
@@ -49,7 +52,7 @@ function verifierOf(epoch) {
 
 function events() {
   const found = [];
-  let [epoch, drafter] = [1, null];
+  let [epoch, drafter, isLost] = [1, null, false];
   session.rounds.forEach((round, index) => {
     if (round.epoch !== epoch) {
       found.push({ index, kind: "failover", text: `failover to ${verifierOf(round.epoch)}` });
@@ -57,8 +60,14 @@ function events() {
     if (drafter && round.drafter && round.drafter !== drafter) {
       const text = `drafter switch from ${address(drafter)} to ${address(round.drafter)}`;
       found.push({ index, kind: "switch", text });
+    } else if (isLost && round.drafter) {
+      found.push({ index, kind: "switch", text: `drafter ${address(drafter)} is back` });
     }
-    [epoch, drafter] = [round.epoch, round.drafter ?? drafter];
+    if (drafter && !isLost && LOSSES.includes(round.alone)) {
+      found.push({ index, kind: "lost", text: `drafter ${address(drafter)} lost, and the target goes on alone` });
+      isLost = true;
+    }
+    [epoch, drafter, isLost] = [round.epoch, round.drafter ?? drafter, isLost && !round.drafter];
   });
   return found;
 }
@@ -91,7 +100,7 @@ function flag({ index, kind }, bottom, width) {
     "g",
     { class: kind },
     svg("line", { x1: x, x2: x, y1: top, y2: bottom }),
-    svg("text", place, kind === "failover" ? "failover" : "switch"),
+    svg("text", place, FLAGS[kind]),
   );
 }
 
@@ -145,7 +154,7 @@ function showSelection() {
   view.ariaValueMax = session.rounds.length;
   view.ariaValueNow = index + 1;
   view.ariaValueText = describe(index);
-  const hint = `Point at one of the ${count(session.rounds.length, "round")}, or use the arrow keys.`;
+  const hint = `Point at or tap one of the ${count(session.rounds.length, "round")}, or use the arrow keys.`;
   say($("#round"), selected === null ? hint : describe(index));
 }
 
@@ -160,11 +169,15 @@ export function showTimeline(shown) {
   draw();
 }
 
-view.addEventListener("pointermove", ({ clientX }) => {
+function selectUnder({ clientX }) {
   select(Math.floor((clientX - view.firstChild.getBoundingClientRect().left) / column));
-});
-view.addEventListener("pointerleave", () => {
-  if (document.activeElement === view) return;
+}
+
+view.addEventListener("pointermove", selectUnder);
+view.addEventListener("pointerdown", selectUnder);
+view.addEventListener("pointerleave", ({ pointerType }) => {
+  // A finger leaves at the end of every tap.
+  if (pointerType === "touch" || document.activeElement === view) return;
   selected = null;
   showSelection();
 });

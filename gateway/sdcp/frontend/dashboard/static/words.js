@@ -16,7 +16,7 @@ const REASONS = {
     "drafting would not pay",
     "The drafters measured that the target is faster alone. They try again within 30 seconds.",
   ],
-  no_drafter: ["no drafter", "No drafter for this model is up, or has room. Start another."],
+  no_drafter: ["no drafter", "These answers found no drafter for this model with room for them. Start another, if none is idle."],
   drafters_failed: [
     "drafters failed",
     "The drafters stalled or handed their sessions back. Their logs say why; unseeded sampling needs the cache.",
