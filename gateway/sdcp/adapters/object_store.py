@@ -1,8 +1,10 @@
 """A folder or an S3-compatible bucket, through obstore."""
 
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from datetime import timedelta
+from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -12,16 +14,18 @@ from obstore.store import LocalStore, S3Store
 from sdcp.ports import NoAnswer
 
 if TYPE_CHECKING:
-    from obstore.store import ClientConfig
+    from obstore.store import ClientConfig, S3Config, S3CredentialProvider
 
 _FORMAT_FOLDER = "pages-v1"
+# boto3 renews temporary credentials in their last 15 minutes, so it must be asked within those.
+_CREDENTIALS_TTL = timedelta(minutes=10)
 
 
 class Bucket:
     def __init__(
         self, location: str, endpoint: str | None, timeout_s: float, ca: Path | None = None
     ) -> None:
-        """S3 credentials come from the usual AWS_* variables, or the machine's role."""
+        """S3 credentials come from the usual AWS_* variables, a profile, or the machine's role."""
         self._location = location
         self._endpoint = endpoint
         self._ca = ca
@@ -64,16 +68,39 @@ class Bucket:
             for staged in folder.glob("*#*"):
                 staged.unlink(missing_ok=True)
             return LocalStore(folder, mkdir=True)
-        endpoint = self._endpoint
-        options: ClientConfig = {
-            "timeout": self._timeout,
-            "allow_http": bool(endpoint and endpoint.startswith("http://")),
-        }
+        # A page is deleted by itself, and not every store has the call that deletes many.
+        config: S3Config = {"disable_bulk_delete": True}
+        credentials, endpoint = None, self._endpoint
+        if os.environ.get("AWS_PROFILE"):
+            credentials, profile_endpoint = self._profile
+            endpoint = endpoint or profile_endpoint
+        if endpoint:
+            config["endpoint"] = endpoint
+        endpoint = endpoint or os.environ.get("AWS_ENDPOINT_URL") or os.environ.get("AWS_ENDPOINT")
+        is_plain = bool(endpoint and endpoint.startswith("http://"))
+        if is_plain and not (self._endpoint or os.environ.get("AWS_ALLOW_HTTP") == "true"):
+            raise NoAnswer(f"{endpoint} is plain HTTP. To allow that, set AWS_ALLOW_HTTP=true")
+        options: ClientConfig = {"timeout": self._timeout, "allow_http": is_plain}
         if self._ca:
             options["root_certificate"] = self._ca.read_bytes()
         return S3Store.from_url(
             f"{self._location.rstrip('/')}/{_FORMAT_FOLDER}",
-            config={"endpoint": endpoint} if endpoint else {},
+            config=config,
             client_options=options,
             retry_config={"max_retries": 1},
+            credential_provider=credentials,
         )
+
+    @cached_property
+    def _profile(self) -> tuple["S3CredentialProvider", str]:
+        """The credentials and the endpoint of AWS_PROFILE. obstore does not read AWS's files."""
+        import boto3
+        from botocore.exceptions import BotoCoreError
+        from obstore.auth.boto3 import Boto3CredentialProvider
+
+        try:
+            session = boto3.Session()
+            credentials = Boto3CredentialProvider(session, ttl=_CREDENTIALS_TTL)
+            return credentials, session.client("s3").meta.endpoint_url
+        except (BotoCoreError, ValueError) as error:
+            raise NoAnswer(f"{self._location}: AWS_PROFILE cannot be used: {error}") from error

@@ -1,0 +1,67 @@
+"""The ways in which operators name an S3 store, against a server that records its requests."""
+
+import os
+
+import pytest
+from aiohttp import web
+from aiohttp.test_utils import RawTestServer
+
+from sdcp.adapters.object_store import Bucket
+from sdcp.ports import NoAnswer
+
+KEYS = {"AWS_ACCESS_KEY_ID": "from-variables", "AWS_SECRET_ACCESS_KEY": "secret"}
+
+
+@pytest.fixture
+async def s3(tmp_path, monkeypatch):
+    async def serve(request):
+        server.requests.append(request)
+        # Like Google Cloud Storage, it has no call that deletes many objects.
+        return web.Response(status=501 if "delete" in request.query else 200, headers={"ETag": "1"})
+
+    async with RawTestServer(serve) as server:
+        server.requests, server.url = [], f"http://127.0.0.1:{server.port}"
+        (tmp_path / "config").write_text(
+            "[profile work]\nregion = eu-west-3\n"
+            f"endpoint_url = {server.url}\n"
+            "aws_access_key_id = from-profile\naws_secret_access_key = secret\n"
+        )
+        for name in [name for name in os.environ if name.startswith("AWS_")]:
+            monkeypatch.delenv(name)
+        monkeypatch.setenv("AWS_CONFIG_FILE", str(tmp_path / "config"))
+        monkeypatch.setenv("AWS_SHARED_CREDENTIALS_FILE", str(tmp_path / "none"))
+        # If a change broke the lookup of credentials, these keep its next try on loopback.
+        monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", "true")
+        monkeypatch.setenv("AWS_METADATA_ENDPOINT", server.url)
+        yield server
+
+
+def bucket(monkeypatch, endpoint=None, **variables):
+    for name, value in variables.items():
+        monkeypatch.setenv(name, value)
+    return Bucket("s3://bucket/kv", endpoint, timeout_s=10)
+
+
+async def test_a_page_is_deleted_without_the_bulk_call(s3, monkeypatch):
+    await bucket(monkeypatch, s3.url, **KEYS).delete("page")
+    assert [(r.method, r.path) for r in s3.requests] == [("DELETE", "/bucket/kv/pages-v1/page")]
+
+
+async def test_a_profile_gives_the_keys_the_region_and_the_endpoint(s3, monkeypatch):
+    await bucket(monkeypatch, AWS_PROFILE="work", AWS_ALLOW_HTTP="true").put("page", b"kv")
+    signature = s3.requests[0].headers["Authorization"]
+    assert "Credential=from-profile/" in signature
+    assert "/eu-west-3/s3/" in signature
+
+
+async def test_an_unknown_profile_is_named(s3, monkeypatch):
+    with pytest.raises(NoAnswer, match=r"AWS_PROFILE.*wrok"):
+        await bucket(monkeypatch, s3.url, AWS_PROFILE="wrok").put("page", b"kv")
+
+
+async def test_plain_http_to_a_variables_endpoint_must_be_allowed(s3, monkeypatch):
+    with pytest.raises(NoAnswer, match="AWS_ALLOW_HTTP"):
+        await bucket(monkeypatch, AWS_ENDPOINT_URL=s3.url, **KEYS).put("page", b"kv")
+    assert not s3.requests
+    await bucket(monkeypatch, AWS_ALLOW_HTTP="true").put("page", b"kv")
+    assert "Credential=from-variables/" in s3.requests[0].headers["Authorization"]
