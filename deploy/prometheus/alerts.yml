@@ -34,6 +34,13 @@ groups:
           summary: No router knows of a living verifier, so no answer moves.
           runbook: docs/operations.md#sdcpnoverifier
 
+      - alert: SdcpEtcdFull
+        expr: max by (cluster) (sdcp_etcd_full) == 1
+        labels: {severity: critical}
+        annotations:
+          summary: etcd is past its quota, so answers pause and new requests get 503.
+          runbook: docs/operations.md#sdcpetcdfull
+
       - alert: SdcpStalled
         expr: |
           max by (cluster) (sdcp_sessions) > 0

@@ -45,6 +45,16 @@ tests:
         eval_time: 40m
       - {expr: *SdcpNoVerifier, eval_time: 44m, exp_samples: [{labels: '{}', value: 1}]}
 
+  - name: "SdcpEtcdFull: one router that has met it is enough"
+    interval: 1m
+    input_series:
+      - {series: 'sdcp_etcd_full{instance="a"}', values: 0x80}
+      - {series: 'sdcp_etcd_full{instance="b"}', values: 0x40 1x40}
+    promql_expr_test:
+      - expr: &SdcpEtcdFull sum without (alertname, alertstate, severity) (ALERTS{alertname="SdcpEtcdFull", alertstate="firing"})
+        eval_time: 40m
+      - {expr: *SdcpEtcdFull, eval_time: 42m, exp_samples: [{labels: '{}', value: 1}]}
+
   - name: "SdcpStalled: an idle cluster is not stalled"
     interval: 1m
     input_series:

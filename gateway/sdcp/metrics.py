@@ -80,6 +80,7 @@ key_tokens = _frontend.counter(
 _router = _Group()
 instances = _router.gauge("instances", "Living instances, as this router sees them", "kind")
 sessions = _router.gauge("sessions", "Unfinished sessions in the whole cluster")
+etcd_full = _router.gauge("etcd_full", "1 while etcd has no space for this router's writes")
 failovers = _router.counter("failovers", "Sessions that this router moved to a new epoch")
 drafter_setbacks = _router.counter(
     "drafter_setbacks", "Times that a session's drafter stalled, refused it or handed it back"

@@ -99,8 +99,17 @@ class Outcome:
     found: Mapping[str, Entry]  # after a failure, the guarded keys that exist
 
 
+STORE_FULL = "etcd is full, and takes no writes until its operator frees space"
+
+
 class Store(Protocol):
     """Reads are linearizable. Every method raises NoAnswer when the outcome is unknown."""
+
+    @property
+    def is_full(self) -> bool:
+        """Whether the latest write that was answered found no space. Reads and deletions go on."""
+
+    async def revision(self) -> int: ...
 
     async def get(self, key: str) -> Entry | None: ...
 
@@ -116,7 +125,8 @@ class Store(Protocol):
     def watch(self, prefix: str, after_revision: int) -> AsyncIterator[Entry]:
         """Changes, until the watch is lost and NoAnswer is raised."""
 
-    async def compact(self, revision: int) -> None: ...
+    async def compact(self, revision: int) -> None:
+        """It is no error if another client has already done so."""
 
 
 # The object store: level 3 of the cache

@@ -71,9 +71,7 @@ async def test_a_store_behind_a_private_ca(tmp_path, monkeypatch):
     async def s3(request):
         methods.append(request.method)
         headers = {"ETag": '"1"', "Last-Modified": "Thu, 01 Jan 2026 00:00:00 GMT"}
-        return web.Response(
-            body=b"<DeleteResult><Deleted><Key>k</Key></Deleted></DeleteResult>", headers=headers
-        )
+        return web.Response(body=b"trial", headers=headers)
 
     def cache(**trust):
         store = {"location": "s3://bucket", "endpoint": f"https://127.0.0.1:{server.port}"}
@@ -86,6 +84,6 @@ async def test_a_store_behind_a_private_ca(tmp_path, monkeypatch):
             await check_store(Report(), cache())
         assert not methods
         await check_store(Report(), cache(ca=tls.ca))
-        assert methods[:2] == ["PUT", "GET"]
+        assert methods == ["PUT", "GET", "DELETE"]
     finally:
         await server.close()

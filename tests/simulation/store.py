@@ -2,7 +2,7 @@
 
 import asyncio
 
-from sdcp.ports import Entry, NoAnswer, Outcome, Put
+from sdcp.ports import STORE_FULL, Entry, NoAnswer, Outcome, Put
 from tests.simulation.network import RESET
 
 
@@ -14,6 +14,7 @@ class Database:
         self.changes = []
         self.watches = []
         self.error_after_apply = 0.0
+        self.is_full = False
         self._on_put = on_put
 
     def scan(self, prefix):
@@ -59,6 +60,10 @@ class SimulatedStore:
         self._network = network
         self._client = client
         self._timeout_s = timeout_s
+        self.is_full = False
+
+    async def revision(self):
+        return await self._call(lambda db: db.revision)
 
     async def get(self, key):
         return await self._call(lambda db: db.entries.get(key))
@@ -70,7 +75,13 @@ class SimulatedStore:
         return await self._call(lambda db: next(reversed(db.scan(prefix)), None))
 
     async def transact(self, guards, writes):
-        return await self._call(lambda db: db.transact(guards, writes))
+        if Put not in map(type, writes):
+            return await self._call(lambda db: db.transact(guards, writes))
+        outcome = await self._call(lambda db: None if db.is_full else db.transact(guards, writes))
+        self.is_full = outcome is None
+        if self.is_full:
+            raise NoAnswer(STORE_FULL)
+        return outcome
 
     async def compact(self, revision):
         await self._call(lambda db: db.compact(revision))

@@ -373,3 +373,17 @@ async def test_a_full_verifier_still_serves_an_answer_that_has_ended(world):
     await asyncio.sleep(TIMING.linger_s + 2)
     assert (await ask(world, ended))[0] == tokens
     assert world.referee.logs[running.session].ending is None
+
+
+@story(routers=2, verifiers=2)
+async def test_a_full_store_pauses_answers_and_is_named_to_new_ones(world):
+    async def fill():
+        world.database.is_full = True
+        for _ in range(2):  # The second request comes when the verifier has withdrawn its status.
+            with pytest.raises(Unavailable, match="etcd is full"):
+                await ask(world, session_request(world.rng, 5))
+            await asyncio.sleep(2 * world.timing.abandon_s)
+        world.database.is_full = False
+
+    tokens, _ = await ask(world, session_request(world.rng, 200), fill)
+    assert len(tokens) == 200

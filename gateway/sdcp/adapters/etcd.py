@@ -1,9 +1,10 @@
 """The store on etcd: aetcd's generated stubs over channels of our own, one for each endpoint."""
 
 import asyncio
+import re
 from collections.abc import AsyncGenerator, AsyncIterator, Sequence
 from contextlib import aclosing
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
 import grpc
 from aetcd.rpc import kv_pb2, rpc_pb2, rpc_pb2_grpc
@@ -11,12 +12,28 @@ from aetcd.rpc import kv_pb2, rpc_pb2, rpc_pb2_grpc
 from sdcp.adapters.group_commit import GroupCommit, Transaction
 from sdcp.adapters.rotation import Renewed, follow
 from sdcp.adapters.tls import GRPC_RECONNECT_OPTIONS, Credentials, TlsFiles
-from sdcp.ports import Delete, Entry, Holds, NoAnswer, Outcome, Put
+from sdcp.ports import STORE_FULL, Delete, Entry, Holds, NoAnswer, Outcome, Put
 
 _PAGE_KEYS = 2000
 # A member that is cut off from its leader then fails at once, and ends its watches.
 _REQUIRE_LEADER = (("hasleader", "true"),)
 _CREATE, _VALUE = rpc_pb2.Compare.CREATE, rpc_pb2.Compare.VALUE
+# etcd's clients tell its errors apart by their text, since several share a gRPC code.
+_NO_SPACE = "etcdserver: mvcc: database space exceeded"
+_COMPACTED = "etcdserver: mvcc: required revision has been compacted"
+_DENIED = "etcdserver: permission denied"
+
+
+class _Refused(NoAnswer):
+    """A sound member has said no, and any other would say the same."""
+
+
+class MemberStatus(NamedTuple):
+    version: str
+    file_bytes: int
+    used_bytes: int
+    """What the file would shrink to if the member were defragmented."""
+    alarms: list[str]
 
 
 def _prefix_end(prefix: str) -> bytes:
@@ -65,6 +82,7 @@ class _Channels:
             for endpoint in endpoints
         ]
         self.kv = [rpc_pb2_grpc.KVStub(channel) for channel in self._channels]
+        self.maintenance = [rpc_pb2_grpc.MaintenanceStub(channel) for channel in self._channels]
         self.watch = [rpc_pb2_grpc.WatchStub(channel) for channel in self._channels]
 
     async def close(self) -> None:
@@ -73,6 +91,7 @@ class _Channels:
 
 class EtcdStore:
     def __init__(self, endpoints: Sequence[str], tls: TlsFiles, timeout_s: float) -> None:
+        self.is_full = False
         self._endpoints = endpoints
         self._current = 0
         self._timeout_s = timeout_s
@@ -82,6 +101,18 @@ class EtcdStore:
 
     async def close(self) -> None:
         await self._channels.close()
+
+    async def member_status(self) -> MemberStatus:
+        member = self._channels.get().maintenance[self._current]
+        try:
+            reply = await member.Status(rpc_pb2.StatusRequest(), timeout=self._timeout_s)
+        except grpc.aio.AioRpcError as error:
+            raise NoAnswer(f"etcd: {error.details()}") from error
+        alarms = [alarm for error in reply.errors for alarm in re.findall(r"alarm:(\w+)", error)]
+        return MemberStatus(reply.version, reply.dbSize, reply.dbSizeInUse, alarms)
+
+    async def revision(self) -> int:
+        return int((await self._call("Txn", rpc_pb2.TxnRequest())).header.revision)
 
     async def get(self, key: str) -> Entry | None:
         reply = await self._read(rpc_pb2.RangeRequest(key=key.encode()))
@@ -121,14 +152,23 @@ class EtcdStore:
             nested = request.success.add().request_txn
             nested.SetInParent()  # even if it stays empty
             _fill(nested, guards, writes)
+        # Before 3.5.33, 3.6.14 and 3.7.1, etcd checks its quota only for a request that has a put
+        # outside any nested transaction. This put never runs, because the request has no guard.
+        if written := next((put.key for _, writes, _ in group for put in writes), None):
+            request.failure.add().request_put.key = written.encode()
         reply = await self._call("Txn", request)
+        self.is_full &= written is None
         revision = reply.header.revision
         # A response of another kind would read as a failed guard, so it counts as missing.
         responses = [step.response_txn for step in reply.responses if step.HasField("response_txn")]
         return [_outcome(response, revision) for response in responses]
 
     async def compact(self, revision: int) -> None:
-        await self._call("Compact", rpc_pb2.CompactionRequest(revision=revision))
+        try:
+            await self._call("Compact", rpc_pb2.CompactionRequest(revision=revision))
+        except _Refused as refusal:
+            if _COMPACTED not in str(refusal):
+                raise
 
     async def watch(self, prefix: str, after_revision: int) -> AsyncIterator[Entry]:
         """The watch moves to the channels of a new certificate without missing an event."""
@@ -180,10 +220,14 @@ class EtcdStore:
                 request, timeout=self._timeout_s, metadata=_REQUIRE_LEADER
             )
         except grpc.aio.AioRpcError as error:
-            # Out of range is a compacted revision: the member itself is well.
-            if used == self._current and error.code() != grpc.StatusCode.OUT_OF_RANGE:
+            # Even a time-out or "no space" may have been applied, so each is a NoAnswer.
+            if error.details() == _NO_SPACE:
+                self.is_full = True
+                raise _Refused(STORE_FULL) from error
+            if error.details() == _DENIED or error.code() == grpc.StatusCode.OUT_OF_RANGE:
+                raise _Refused(f"etcd: {error.details()}") from error
+            if used == self._current:
                 self._leave_endpoint()
-            # Even a time-out or "no space" may have been applied.
             raise NoAnswer(f"etcd: {error.details()}") from error
 
     def _leave_endpoint(self) -> None:

@@ -5,12 +5,10 @@ import re
 import secrets
 from pathlib import Path
 
-import aiohttp
-
 from sdcp.adapters.etcd import EtcdStore
 from sdcp.adapters.object_store import Bucket
 from sdcp.adapters.tls import TlsFiles
-from sdcp.cluster.checks.certificates import client_context, presented_by, report_validity
+from sdcp.cluster.checks.certificates import presented_by, report_validity
 from sdcp.cluster.checks.report import Report
 from sdcp.cluster.fleet import Instance, is_readable
 from sdcp.errors import UserError
@@ -26,30 +24,34 @@ async def check_etcd(
     report_validity(report, "etcd", certificate, f"the certificate of {endpoint}")
     store = EtcdStore([endpoint], tls, wait_s)
     try:
+        await _read(store, endpoint, tls, root)
+        status = await store.member_status()
+    except NoAnswer as error:  # With authentication on, some versions tell only the root role.
+        report.add("skipped", "etcd", f"{endpoint} has a quorum, but tells no status ({error})")
+        return
+    finally:
+        await store.close()
+    if list(map(int, re.findall(r"\d+", status.version))) < _OLDEST_ETCD:
+        raise UserError(f"{endpoint} is etcd {status.version}. Upgrade it to 3.4 or later.")
+    size = f"{status.used_bytes / 1e6:.1f} MB in use, in a file of {status.file_bytes / 1e6:.1f} MB"
+    if "NOSPACE" in status.alarms:
+        raise UserError(
+            f"{endpoint} is full, with {size}. Run `etcdctl defrag` on each member, or raise "
+            "its --quota-backend-bytes, and then run `etcdctl alarm disarm`."
+        )
+    if status.alarms:
+        raise UserError(f"{endpoint} has the alarm {status.alarms[0]}. See `etcdctl alarm list`.")
+    report.add("ok", "etcd", f"{endpoint} has a quorum; version {status.version}; {size}")
+
+
+async def _read(store: EtcdStore, endpoint: str, tls: TlsFiles, root: str) -> None:
+    try:
         await store.get(root)
     except NoAnswer as error:
         raise UserError(
             f"{endpoint} serves no read ({error}). Check that most members are up and reach "
             f"each other, and that it lets {tls.cert} read and write {root}."
         ) from error
-    finally:
-        await store.close()
-    version = await _etcd_version(endpoint, tls, wait_s)
-    if version and list(map(int, re.findall(r"\d+", version))) < _OLDEST_ETCD:
-        raise UserError(f"{endpoint} is etcd {version}. Upgrade it to 3.4 or later.")
-    report.add("ok", "etcd", f"{endpoint} has a quorum; version {version or 'not told'}")
-
-
-async def _etcd_version(endpoint: str, tls: TlsFiles, wait_s: float) -> str | None:
-    """None if it serves only gRPC on this port."""
-    try:
-        async with (
-            aiohttp.ClientSession(timeout=aiohttp.ClientTimeout(wait_s)) as http,
-            http.get(f"https://{endpoint}/version", ssl=client_context(tls)) as response,
-        ):
-            return str((await response.json())["etcdserver"])
-    except (aiohttp.ClientError, TimeoutError, ValueError, KeyError):
-        return None
 
 
 async def check_store(report: Report, cache: Instance) -> None:
@@ -57,7 +59,8 @@ async def check_store(report: Report, cache: Instance) -> None:
     if location is None or not cache.config.limits.store_mb:
         return
     in_bucket = location.startswith("s3://")
-    has_access = "AWS_ACCESS_KEY_ID" in os.environ and (not store.ca or is_readable(store.ca))
+    has_credentials = "AWS_ACCESS_KEY_ID" in os.environ or "AWS_PROFILE" in os.environ
+    has_access = has_credentials and (not store.ca or is_readable(store.ca))
     if not cache.is_here and not (in_bucket and has_access):
         report.add("skipped", cache.name, f"{location} can be tried only on {cache.host}")
         return

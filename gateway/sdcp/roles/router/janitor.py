@@ -1,9 +1,13 @@
 """Keeps the store from growing: retention of ended sessions, and compaction of history."""
 
-from sdcp.ports import Holds
+import logging
+
+from sdcp.ports import STORE_FULL, Holds, NoAnswer
 from sdcp.roles.commit_log import CommitLogs
 from sdcp.roles.node import Node, now
 from sdcp.roles.router.placements import Placements
+
+log = logging.getLogger(__name__)
 
 
 class Janitor:
@@ -12,6 +16,8 @@ class Janitor:
         self._placements = placements
         self._logs = logs
         self._compact_to = 0
+        self._compaction_fault: str | None = None
+        self._was_full = False
         self._quiet: dict[bytes, tuple[int, float]] = {}
         """For each log without a placement: its last revision, and when that was first seen."""
 
@@ -45,6 +51,26 @@ class Janitor:
     async def compact(self) -> None:
         """Drop the history from before the last run, which leaves watchers a period to catch up."""
         store = self._logs.store
-        revision, self._compact_to = self._compact_to, (await store.transact([], [])).revision
-        if revision:
+        revision, self._compact_to = self._compact_to, await store.revision()
+        if not revision:
+            return
+        try:
             await store.compact(revision)
+        except NoAnswer as error:
+            if self._compaction_fault != str(error):
+                log.warning(
+                    "cannot compact etcd (%s). If it has authentication on, give this router's "
+                    "user the root role, or start etcd with --auto-compaction-retention",
+                    error,
+                )
+            self._compaction_fault = str(error)
+        else:
+            self._compaction_fault = None
+
+    async def report_space(self) -> None:
+        is_full = self._logs.store.is_full
+        if is_full and not self._was_full:
+            log.warning("%s", STORE_FULL)
+        elif self._was_full and not is_full:
+            log.info("etcd takes writes again")
+        self._was_full = is_full

@@ -3,7 +3,7 @@
 from contextlib import suppress
 
 from sdcp import metrics
-from sdcp.ports import Entry, Request, Response
+from sdcp.ports import STORE_FULL, Entry, Request, Response
 from sdcp.protocol.activity import Alone
 from sdcp.protocol.extensions import (
     Attachment,
@@ -84,6 +84,7 @@ class Router:
         node.every(timing.check_s / _SCANS_PER_CHECK, self._reconciler.check_sessions)
         node.every(timing.check_s, self._registry.forget_expired)
         node.every(timing.check_s, self._janitor.delete_ended)
+        node.every(timing.check_s, self._janitor.report_space)
         node.every(timing.compact_s, self._janitor.delete_orphans)
         node.every(timing.compact_s, self._janitor.compact)
 
@@ -98,6 +99,7 @@ class Router:
 
     def set_gauges(self) -> None:
         metrics.sessions.set(len(self._placements.running))
+        metrics.etcd_full.set(self._logs.store.is_full)
         alive = [status.role for status in self._registry.alive()]
         for role in StatusRole:
             metrics.instances.labels(role.name.lower()).set(alive.count(role))
@@ -186,6 +188,8 @@ class Router:
             raise BadContract("a session without speculation needs self_load")
         verifiers = self._selection.verifiers(opening, request.speculate, placed)
         if not verifiers or load(verifiers[0], placed) >= 100:
+            if self._logs.store.is_full:  # Verifiers that cannot commit withdraw their status.
+                raise Unavailable(STORE_FULL)
             # Callers retry this error, and take most of those below as final.
             if not self._following or self._registry.expects_a_verifier():
                 raise Unavailable("no verifier that this router has heard from yet can take it")
