@@ -20,9 +20,9 @@ from sdcp_models.cpu.intrinsics import LANES, exp, floats, load, store
 from sdcp_models.cpu.layout import GROUP_ROWS, Format, from_blocked, program, to_blocked
 from sdcp_models.cpu.matrix import Arena, Matrix
 from sdcp_models.cpu.modules import pack_matrix
-from sdcp_models.cpu.narrow import NarrowMatrix
+from sdcp_models.cpu.narrow import NarrowMatrix, NarrowPairedMatrix
 from sdcp_models.cpu.pool import Pool
-from sdcp_models.cpu.rounded_matrix import Int8Matrix
+from sdcp_models.cpu.rounded_matrix import Int8Matrix, PairedMatrix
 from sdcp_models.cpu.team import Team
 from sdcp_models.interface.precision import Precision
 from sdcp_models.runner import Span
@@ -68,14 +68,16 @@ def test_every_finite_16_bit_weight_stays_exact(team, dtype):
     np.testing.assert_array_equal(matrix.look_up(range(len(weight))), weight.float())
 
 
+@pytest.mark.parametrize("kind", [NarrowMatrix, *[NarrowPairedMatrix] * host.HAS_BF16])
 @pytest.mark.parametrize(("columns", "depth"), [(75, 130), (259, 531)])
-def test_12_bit_weights_lose_nothing(team, rng, columns, depth):
+def test_12_bit_weights_lose_nothing(team, rng, kind, columns, depth):
     weight = normal(rng, columns, depth) * np.logspace(-20, 3, columns, dtype=np.float32)[:, None]
     weight[4] = 0
     weight[[0, 40, 40, 70, -1], [0, 7, 8, 3, -1]] = 0, -1e-30, 1e-39, 1e-28, 0  # outliers
     weight = torch.from_numpy(weight).to(torch.bfloat16)
-    matrix = NarrowMatrix.of(weight, Arena())
-    assert 4 * matrix.memory.nbytes == 3 * Matrix(weight, Arena()).memory.nbytes
+    matrix = kind.of(weight, Arena())
+    whole_width = Matrix if kind is NarrowMatrix else PairedMatrix
+    assert 4 * matrix.memory.nbytes == 3 * whole_width(weight, Arena()).memory.nbytes
     identity = np.eye(depth, dtype=np.float32)
     np.testing.assert_array_equal(matrix.multiply(identity, team).T, weight.float())
     np.testing.assert_array_equal(matrix.look_up(range(columns)), weight.float())
@@ -150,8 +152,10 @@ def test_int8_hides_no_bad_activation(team, rng, value):
     assert np.isfinite(product).sum(1).tolist() == [9, 0, 9]
 
 
-def test_bf16_product(team, rng):
+@pytest.mark.parametrize("pruned", [0, 100], ids=["in 12 bits", "in 16 bits"])
+def test_bf16_product(team, rng, pruned):
     weight, x = torch.from_numpy(normal(rng, 259, 531)), normal(rng, max(ROW_COUNTS), 531)
+    weight[:, :pruned] = 0
     matrix = pack_matrix(weight, Arena(), Precision.BF16)
     held = weight.bfloat16().float().numpy()
     np.testing.assert_array_equal(matrix.look_up(range(259)), held)

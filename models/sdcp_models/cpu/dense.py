@@ -9,6 +9,7 @@ from sdcp_models.cpu.dot_tile import (
     WIDE_TILE_ROWS,
     dot_tile,
     wide_tile,
+    widen_panel,
 )
 from sdcp_models.cpu.host import PANEL_COLUMNS, PREFETCHES_IN_STREAMS, TILE_ROWS
 from sdcp_models.cpu.intrinsics import (
@@ -25,10 +26,14 @@ from sdcp_models.cpu.intrinsics import (
     store,
 )
 from sdcp_models.cpu.layout import Format, Output, at
-from sdcp_models.cpu.rounding import row_bytes
+from sdcp_models.cpu.rounding import bfloat16_at, row_bytes
 from sdcp_models.cpu.tile import Operands, multiply_tile
 
 _PREFETCH_BYTES = 8192
+_LEAST_TILES_TO_WIDEN, _MOST_DEPTH_TO_WIDEN = 3, 1 << 15
+_SUMS_FLOATS = TILE_ROWS * PANEL_COLUMNS
+SCRATCH_FLOATS = _SUMS_FLOATS + _MOST_DEPTH_TO_WIDEN * PANEL_COLUMNS // 2
+"""What `multiply` needs: a tile's sums, and then a panel of bfloat16."""
 
 
 @kernel
@@ -52,8 +57,15 @@ def multiply(stage: Record, rows: int, task: int, is_last: bool, scratch: int) -
     ahead = weights if is_last else weights + panels * panel_bytes
     if tiles == 1 and not PREFETCHES_IN_STREAMS:
         ahead = weights + _PREFETCH_BYTES
-    step = (LINE_BYTES + tiles - 1) // tiles
-    is_rounded = stage.format == Format.INT8 or stage.format == Format.BFLOAT16_PAIRS
+    step, format = (LINE_BYTES + tiles - 1) // tiles, stage.format
+    suits = tiles >= _LEAST_TILES_TO_WIDEN and stage.depth <= _MOST_DEPTH_TO_WIDEN
+    if format == Format.BFLOAT12_PAIRS and suits:
+        # Restoring the weights once is quicker than doing so in every tile.
+        widened = scratch + 4 * _SUMS_FLOATS
+        widen_panel(weights, widened, stage.depth)
+        weights, format, step = widened, Format.BFLOAT16_PAIRS.value, (3 * step + 3) // 4
+    is_paired = stage.format == Format.BFLOAT16_PAIRS or stage.format == Format.BFLOAT12_PAIRS
+    is_rounded = is_paired or stage.format == Format.INT8
     size = row_bytes(stage.format) if is_rounded else LINE_BYTES
     for tile in range(tiles):
         first = rows * tile // tiles
@@ -65,7 +77,7 @@ def multiply(stage: Record, rows: int, task: int, is_last: bool, scratch: int) -
         if panels == 2:
             wide_tile(count, operands)
         elif is_rounded:
-            dot_tile(stage.format, count, operands)
+            dot_tile(format, count, operands)
         else:
             multiply_tile(stage.format, count, operands)
         if stage.outlier_starts:
@@ -81,13 +93,21 @@ def _correct_outliers(
 ) -> None:
     """Swap what a 12-bit panel holds for the true weight, wherever they differ."""
     starts, outliers = floats(stage.outlier_starts), floats(stage.outliers)
-    source, totals = floats(stage.source), floats(sums)
+    totals = floats(sums)
     for entry in range(4 * int(starts[panel]), 4 * int(starts[panel + 1]), 4):
         column, k = int(outliers[entry]), int(outliers[entry + 1])
         held, weight = outliers[entry + 2], outliers[entry + 3]
         for i in range(count):
-            x, cell = source[at(rows, first + i, k)], i * PANEL_COLUMNS + column
+            x, cell = _activation(stage, rows, first + i, k), i * PANEL_COLUMNS + column
             totals[cell] = totals[cell] - x * held + x * weight
+
+
+@kernel
+def _activation(stage: Record, rows: int, row: int, k: int) -> float:
+    if stage.format == Format.BFLOAT12_PAIRS:
+        return bfloat16_at(stage.source, rows, row, k)
+    value: float = floats(stage.source)[at(rows, row, k)]
+    return value
 
 
 @kernel

@@ -56,6 +56,7 @@ from sdcp_models.cpu.tile import (
     Operands,
     emit_for_each_shape,
     emit_prefetched_bytes,
+    emit_restore,
     emit_split,
     emit_weights_prefetch,
 )
@@ -69,8 +70,10 @@ WIDE_TILE_ROWS = TILE_ROWS // 2
 LEAST_WIDE_TILES = 8
 """A wide tile prefetches one line for every eight that it reads, so this many cover a panel."""
 
-_FORMATS = (Format.INT8, Format.BFLOAT16_PAIRS) if HAS_BF16 else (Format.INT8,)
-_GROUP_BYTES = GROUP_STEPS * 4 * PANEL_COLUMNS
+_BLOCK_BYTES = {Format.INT8: INT8_BLOCK_BYTES}
+if HAS_BF16:
+    _BLOCK_BYTES[Format.BFLOAT16_PAIRS] = BLOCK * PANEL_COLUMNS * 2
+    _BLOCK_BYTES[Format.BFLOAT12_PAIRS] = BLOCK * PANEL_COLUMNS * 3 // 2
 
 Cells = dict[tuple[int, int], Any]
 """A pointer for each row and each half of a panel. A second panel's halves are 2 and 3."""
@@ -82,7 +85,7 @@ def dot_tile(_: Any, format: Any, rows: Any, operands: Any) -> Any:
 
     def emit(_context: Any, builder: Any, _signature: Any, args: Any) -> None:
         operands = Operands(*cgutils.unpack_tuple(builder, args[2]))
-        emit_for_each_shape(builder, _FORMATS, _emit_tile, *args[:2], operands)
+        emit_for_each_shape(builder, _BLOCK_BYTES, _emit_tile, *args[:2], operands)
 
     return types.void(types.int64, types.int64, OPERANDS), emit
 
@@ -101,11 +104,35 @@ def wide_tile(_: Any, rows: Any, operands: Any) -> Any:
     return types.void(types.int64, OPERANDS), emit
 
 
+@intrinsic
+def widen_panel(_: Any, source: Any, target: Any, depth: Any) -> Any:
+    """Copy a panel of BFLOAT12_PAIRS as BFLOAT16_PAIRS."""
+
+    def emit(_context: Any, builder: Any, _signature: Any, args: Any) -> None:
+        with cgutils.for_range(builder, builder.udiv(args[2], I64(2 * GROUP_STEPS))) as loop:
+            done = builder.mul(loop.index, I64(GROUP_STEPS * PANEL_COLUMNS))
+            narrow = builder.add(args[0], builder.mul(done, I64(3)))
+            wide = builder.add(args[1], builder.mul(done, I64(4)))
+            for step, half in product(range(GROUP_STEPS), (0, 1)):
+                words = _emit_narrow_weights(builder, narrow, step, half)
+                builder.store(words, emit_pointer(builder, wide, _offset_of(step, half), WORDS))
+
+    return types.void(types.int64, types.int64, types.int64), emit
+
+
+def _offset_of(step: int, half: int) -> int:
+    return 4 * (2 * step + half) * HALF
+
+
+def _emit_narrow_weights(builder: Any, group: Any, step: int, half: int) -> Any:
+    return emit_restore(builder, builder.add(group, I64(half * 3 * 4 * HALF)), step)
+
+
 def _emit_tile(
     builder: Any, format: Format, rows: int, operands: Operands, panels: int = 1
 ) -> None:
     is_int8 = format == Format.INT8
-    block_bytes = INT8_BLOCK_BYTES if is_int8 else 2 * BLOCK * PANEL_COLUMNS
+    block_bytes = _BLOCK_BYTES[format]
     row_bytes = INT8_ROW_BYTES if is_int8 else BFLOAT16_ROW_BYTES
     totals = {}
     for row, half in product(range(rows), range(2 * panels)):
@@ -124,15 +151,20 @@ def _emit_tile(
             emit_prefetch(builder, builder.add(builder.add(block, operands.x_stride), I64(offset)))
         x = [builder.add(block, I64(row * row_bytes)) for row in range(rows)]
         emit_block = _emit_int8_block if is_int8 else _emit_bfloat16_block
-        emit_block(builder, operands, weights, x, totals)
+        emit_block(builder, format, operands, weights, x, totals)
 
 
 def _emit_bfloat16_block(
-    builder: Any, operands: Operands, weights: list[Any], x: list[Any], totals: Cells
+    builder: Any,
+    format: Format,
+    operands: Operands,
+    weights: list[Any],
+    x: list[Any],
+    totals: Cells,
 ) -> None:
     sums = {cell: cgutils.alloca_once_value(builder, SUMS(None)) for cell in totals}
     with cgutils.for_range(builder, I64(BLOCK // 2 // GROUP_STEPS)) as loop:
-        group = _Group(builder, operands, weights, x, loop.index)
+        group = _Group(builder, format, operands, weights, x, loop.index)
         group.add_steps(dots.emit_bfloat16_dot, sums)
     for cell, total in totals.items():
         value = builder.fadd(builder.load(total), builder.load(sums[cell]))
@@ -140,14 +172,19 @@ def _emit_bfloat16_block(
 
 
 def _emit_int8_block(
-    builder: Any, operands: Operands, weights: list[Any], x: list[Any], totals: Cells
+    builder: Any,
+    format: Format,
+    operands: Operands,
+    weights: list[Any],
+    x: list[Any],
+    totals: Cells,
 ) -> None:
     sums = {}
     for row, half in totals:
         start = WORDS(None) if ADDS_IN_16_BITS else _broadcast(builder, x[row], BLOCK_START_AT)
         sums[row, half] = cgutils.alloca_once_value(builder, start)
     with cgutils.for_range(builder, I64(BLOCK // 4 // GROUP_STEPS)) as loop:
-        group = _Group(builder, operands, weights, x, loop.index)
+        group = _Group(builder, format, operands, weights, x, loop.index)
         if ADDS_IN_16_BITS:
             group.add_in_16_bits(sums)
         else:
@@ -173,12 +210,20 @@ class _Group:
     """Emits one turn of a block's loop."""
 
     def __init__(
-        self, builder: Any, operands: Operands, weights: list[Any], x: list[Any], index: Any
+        self,
+        builder: Any,
+        format: Format,
+        operands: Operands,
+        weights: list[Any],
+        x: list[Any],
+        index: Any,
     ) -> None:
         self._builder, self._x, self._index = builder, x, index
-        self._weights = [builder.add(own, builder.mul(index, I64(_GROUP_BYTES))) for own in weights]
+        self._is_narrow = format == Format.BFLOAT12_PAIRS
+        size_bytes = GROUP_STEPS * PANEL_COLUMNS * (3 if self._is_narrow else 4)
+        self._weights = [builder.add(own, builder.mul(index, I64(size_bytes))) for own in weights]
         if len(weights) == 1:
-            emit_weights_prefetch(builder, operands, self._weights[0], _GROUP_BYTES)
+            emit_weights_prefetch(builder, operands, self._weights[0], size_bytes)
         else:
             done = emit_prefetched_bytes(builder, operands, self._weights[0])
             address = builder.add(operands.ahead, done)
@@ -205,7 +250,9 @@ class _Group:
                 builder.store(builder.add(builder.load(cell), value), cell)
 
     def _load_weights(self, step: int, half: int) -> Any:
-        panel, offset = self._weights[half // 2], 4 * (2 * step + half % 2) * HALF
+        if self._is_narrow:
+            return _emit_narrow_weights(self._builder, self._weights[0], step, half)
+        panel, offset = self._weights[half // 2], _offset_of(step, half % 2)
         return self._builder.load(emit_pointer(self._builder, panel, offset, WORDS), align=1)
 
     def _load_x(self, row: int, step: int) -> Any:

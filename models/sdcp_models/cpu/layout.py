@@ -38,6 +38,7 @@ class Format(IntEnum):
     INT8 = 3
     BFLOAT12 = 4
     BFLOAT16_PAIRS = 5
+    BFLOAT12_PAIRS = 6
 
 
 class Output(IntEnum):

@@ -11,7 +11,7 @@ from torch import nn
 
 from sdcp_models.cpu.host import HAS_BF16, NARROWS_WEIGHTS
 from sdcp_models.cpu.matrix import Arena, Matrix
-from sdcp_models.cpu.narrow import NarrowMatrix
+from sdcp_models.cpu.narrow import NarrowMatrix, NarrowPairedMatrix
 from sdcp_models.cpu.rounded_matrix import Int8Matrix, PairedMatrix
 from sdcp_models.cpu.team import Team
 from sdcp_models.interface.precision import Precision
@@ -106,9 +106,9 @@ def pack_matrix(weight: torch.Tensor, arena: Arena, precision: Precision) -> Mat
     if precision == Precision.INT8:
         return Int8Matrix(weight, arena)
     if precision == Precision.BF16:
-        if HAS_BF16:
-            return PairedMatrix(weight, arena)
         weight = weight.bfloat16()
+        if HAS_BF16:
+            return NarrowPairedMatrix.of(weight, arena) or PairedMatrix(weight, arena)
     return (NARROWS_WEIGHTS and NarrowMatrix.of(weight, arena)) or Matrix(weight, arena)
 
 

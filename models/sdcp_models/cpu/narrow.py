@@ -9,6 +9,7 @@ places, without the exponent's top four bits, and the fourth is spread over the 
 """
 
 from collections.abc import Sequence
+from typing import Self
 
 import numba
 import numpy as np
@@ -16,9 +17,9 @@ import torch
 from numpy.typing import NDArray
 
 from sdcp_models.cpu.host import PANEL_COLUMNS
-from sdcp_models.cpu.intrinsics import LANES
 from sdcp_models.cpu.layout import Floats, Format, Output, Stage, round_up
 from sdcp_models.cpu.matrix import Arena, Matrix
+from sdcp_models.cpu.rounded_matrix import RoundedMatrix
 from sdcp_models.cpu.tile import FOURTH_WEIGHT, HALF, KEPT_BITS, SHARED_BITS
 
 MAX_OUTLIER_SHARE = 1 / 500
@@ -29,18 +30,21 @@ _BIAS = 127
 _LOWEST_TOP, _HIGHEST_TOP = 16, _BIAS + 16
 
 Bits = NDArray[np.uint16]
+Depths = NDArray[np.uint32]
 
 
 class NarrowMatrix(Matrix):
+    format = Format.BFLOAT12
+
     def __init__(
         self, bits: Bits, tops: NDArray[np.int64], outliers: NDArray[np.int64], arena: Arena
     ) -> None:
         self.columns, self.depth = bits.shape
         self.width = round_up(self.columns, PANEL_COLUMNS)
-        self.format = Format.BFLOAT12
-        self.memory = arena.take(self.width * round_up(self.depth, LANES) * 3 // 2)
-        panels = self.width // PANEL_COLUMNS
-        self._words = self.memory.view(np.uint16).reshape(panels, -1, 3, HALF, 2)
+        depth = round_up(self.depth, self.depth_multiple)
+        self.memory = arena.take(self.width * depth * 3 // 2)
+        panels = self.memory.view(np.uint16).reshape(self.width // PANEL_COLUMNS, -1)
+        self._words, self._depths = self._arrange(panels, np.arange(depth, dtype=np.uint32))
         scale = np.where(tops > 0, 2.0 ** (tops - _BIAS), 0)
         padding = (0, self.width - self.columns)
         self._scale: Floats = np.pad(scale, padding).astype(np.float32)
@@ -48,10 +52,19 @@ class NarrowMatrix(Matrix):
         self._outliers = np.zeros((int(outliers.sum()), 4), np.float32)
         self._starts = np.concatenate([[0], np.pad(outliers, padding).cumsum()])
         self._panel_starts = self._starts[::PANEL_COLUMNS].astype(np.float32)
-        _pack(bits, tops, self._words, self._outliers)
+        _pack(bits, tops, self._words, self._depths, self._outliers)
+
+    @staticmethod
+    def _arrange(panels: Bits, depths: Depths) -> tuple[Bits, Depths]:
+        """A view as `[panel][half][column][run][2][3]`, and the depths as `[run][2][4]`.
+
+        A run is eight weights of a column: two sets of four, each in three words.
+        """
+        words = panels.reshape(len(panels), -1, 2, 3, HALF, 2)
+        return words.transpose(0, 5, 4, 1, 2, 3), depths.reshape(-1, 2, 4)
 
     @classmethod
-    def of(cls, weight: torch.Tensor, arena: Arena) -> "NarrowMatrix | None":
+    def of(cls, weight: torch.Tensor, arena: Arena) -> Self | None:
         """None for weights that do not suit the format."""
         if weight.dtype != torch.bfloat16:
             return None
@@ -63,10 +76,10 @@ class NarrowMatrix(Matrix):
         return cls(bits, tops, outliers, arena)
 
     def look_up(self, ids: Sequence[int]) -> Floats:
-        rows = np.empty((len(ids), 4 * self._words.shape[1]), np.float32)
+        rows = np.empty((len(ids), self._depths.size), np.float32)
         for row, token in zip(rows, ids, strict=True):
             panel, column = divmod(token, PANEL_COLUMNS)
-            _unpack(self._words[panel, :, :, column % HALF, column // HALF], row.view(np.uint32))
+            _unpack(self._words[panel, *divmod(column, HALF)], self._depths, row.view(np.uint32))
             listed = self._outliers[self._starts[token] : self._starts[token + 1]]
             row[listed[:, 1].astype(np.int64)] = listed[:, 3]
             row *= self._scale[token]
@@ -75,6 +88,17 @@ class NarrowMatrix(Matrix):
     def stage(self, source: Floats, target: Floats, output: Output) -> Stage:
         lists = {"outliers": self._outliers, "outlier_starts": self._panel_starts}
         return super().stage(source, target, output) | lists | {"scale": self._scale}
+
+
+class NarrowPairedMatrix(NarrowMatrix, RoundedMatrix):
+    """For the bfloat16 dot product, which takes two weights that follow one another in a column."""
+
+    format = Format.BFLOAT12_PAIRS
+
+    @staticmethod
+    def _arrange(panels: Bits, depths: Depths) -> tuple[Bits, Depths]:
+        words = panels.reshape(len(panels), -1, 2, 3, HALF, 2)
+        return words.transpose(0, 2, 4, 1, 5, 3), depths.reshape(-1, 4, 2).swapaxes(1, 2).copy()
 
 
 @numba.njit(nogil=True, cache=True)  # type: ignore[untyped-decorator]
@@ -96,8 +120,10 @@ def _survey(bits: Bits) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
 
 
 @numba.njit(nogil=True, cache=True)  # type: ignore[untyped-decorator]
-def _pack(bits: Bits, tops: NDArray[np.int64], words: Bits, outliers: Floats) -> None:
-    codes = np.zeros(4 * words.shape[1], np.uint16)
+def _pack(
+    bits: Bits, tops: NDArray[np.int64], words: Bits, depths: Depths, outliers: Floats
+) -> None:
+    codes = np.zeros(depths.size, np.uint16)
     as_bits = np.zeros(1, np.uint32)
     as_float = as_bits.view(np.float32)
     listed = 0
@@ -116,21 +142,24 @@ def _pack(bits: Bits, tops: NDArray[np.int64], words: Bits, outliers: Floats) ->
                 as_bits[0] = np.int64(weights[k]) << 16
                 outliers[listed, 3] = as_float[0] * 2.0 ** (_BIAS - tops[column])
                 listed += 1
-        own = words[panel, :, :, place % HALF, place // HALF]
-        for group in range(len(own)):
-            fourth = np.int64(codes[4 * group + 3])
-            for word in range(3):
-                own[group, word] = codes[4 * group + word]
-            for word, shift, mask in FOURTH_WEIGHT:
-                own[group, word] |= (fourth & mask) << 16 + shift >> 16
+        own = words[panel, place // HALF, place % HALF]
+        for run in range(len(own)):
+            for part in range(2):
+                fourth = np.int64(codes[depths[run, part, 3]])
+                for word in range(3):
+                    own[run, part, word] = codes[depths[run, part, word]]
+                for word, shift, mask in FOURTH_WEIGHT:
+                    own[run, part, word] |= (fourth & mask) << 16 + shift >> 16
 
 
 @numba.njit(cache=True)  # type: ignore[untyped-decorator]
-def _unpack(words: Bits, row: NDArray[np.uint32]) -> None:
-    for group in range(len(words)):
-        fourth = SHARED_BITS
-        for word, shift, mask in FOURTH_WEIGHT:
-            fourth |= int(words[group, word]) << 16 - shift >> 16 & mask
-        for word in range(3):
-            row[4 * group + word] = (words[group, word] & KEPT_BITS | SHARED_BITS) << 16
-        row[4 * group + 3] = fourth << 16
+def _unpack(words: Bits, depths: Depths, row: NDArray[np.uint32]) -> None:
+    for run in range(len(words)):
+        for part in range(2):
+            fourth = SHARED_BITS
+            for word, shift, mask in FOURTH_WEIGHT:
+                fourth |= int(words[run, part, word]) << 16 - shift >> 16 & mask
+            for word in range(3):
+                kept = words[run, part, word] & KEPT_BITS
+                row[depths[run, part, word]] = (kept | SHARED_BITS) << 16
+            row[depths[run, part, 3]] = fourth << 16

@@ -69,6 +69,12 @@ def row_bytes(format: int) -> int:
 
 
 @kernel
+def bfloat16_at(rounded: int, rows: int, row: int, column: int) -> float:
+    bits = int16s(rounded)[(column // BLOCK * rows + row) * BLOCK + column % BLOCK]
+    return np.int32(bits << 16).view(np.float32)  # type: ignore[return-value]
+
+
+@kernel
 def round_block(stage: Record, rows: int, index: int) -> None:
     """One block of every row, since these lie together in both the source and the target."""
     first = index * BLOCK

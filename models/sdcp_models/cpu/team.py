@@ -20,8 +20,8 @@ from numpy.typing import NDArray
 
 from sdcp_models.batch import Batch
 from sdcp_models.cpu.attention import attend, copy_from_parent, store_kv
-from sdcp_models.cpu.dense import multiply, normalize, panels_per_task, select
-from sdcp_models.cpu.host import PANEL_COLUMNS, TILE_ROWS
+from sdcp_models.cpu.dense import SCRATCH_FLOATS, multiply, normalize, panels_per_task, select
+from sdcp_models.cpu.host import PANEL_COLUMNS
 from sdcp_models.cpu.intrinsics import (
     LINE_BYTES,
     Record,
@@ -46,7 +46,7 @@ class Team:
     def __init__(self, threads: int) -> None:
         self.threads = threads
         self._scratch = np.zeros((threads, 0), np.uint8)
-        self.reserve_scratch(TILE_ROWS * PANEL_COLUMNS)
+        self.reserve_scratch(SCRATCH_FLOATS)
         self._inboxes: list[SimpleQueue[Any]] = [SimpleQueue() for _ in range(1, threads)]
         for thread, inbox in enumerate(self._inboxes, 1):
             threading.Thread(target=_serve, args=(inbox, thread), daemon=True).start()

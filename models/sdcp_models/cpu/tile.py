@@ -142,7 +142,7 @@ def _emit_tile(builder: Any, format: Format, rows: int, operands: Operands) -> N
     _emit_block_prefetch(builder, rows, later, lane)
     for step in range(_UNROLL):
         if format == Format.BFLOAT12:
-            halves = emit_split(builder, _emit_restore(builder, weights, step))
+            halves = emit_split(builder, emit_restore(builder, weights, step))
         else:
             halves = _emit_widen(builder, format, weights, step * step_bytes)
         for row in range(rows):
@@ -202,7 +202,7 @@ def emit_split(builder: Any, words: Any) -> list[Any]:
     return [builder.bitcast(low, SUMS), builder.bitcast(high, SUMS)]
 
 
-def _emit_restore(builder: Any, address: Any, step: int) -> Any:
+def emit_restore(builder: Any, address: Any, step: int) -> Any:
     """One of four steps of 12-bit weights, as bfloat16 words."""
 
     def stored(word: int) -> Any:
