@@ -13,7 +13,9 @@ from typing import Any
 from sdcp.bench.client import ChatClient, Endpoint, Reply, user_turn
 from sdcp.bench.prompts import Prompt
 
-_PAUSE_S = 0.3  # for each stream: what a server does after its answers must not slow the next
+# What a server does after its answers must not slow the next. So there is a pause for each stream,
+# or for a share of the time that the answers took if that is longer.
+_PAUSE_S, _PAUSE_SHARE = 0.3, 0.2
 
 
 @dataclass(frozen=True, slots=True)
@@ -92,7 +94,7 @@ async def measure(
         on_reply()
         return reply
 
-    rows = []
+    rows, took_s = [], 0.0
     async with AsyncExitStack() as stack:
         clients = [
             await stack.enter_async_context(ChatClient(s.endpoint, s.model)) for s in systems
@@ -108,12 +110,13 @@ async def measure(
                 for group in workload.groups(streams):
                     turns.reverse()  # so that a drifting machine favours no system
                     for client, system, own in turns:
-                        await asyncio.sleep(_PAUSE_S * streams)
+                        await asyncio.sleep(max(_PAUSE_S * streams, _PAUSE_SHARE * took_s))
                         run, started = own[number], time.perf_counter()
                         run.replies += await asyncio.gather(
                             *(ask(client, system, run, *entry) for entry in group)
                         )
-                        run.seconds += time.perf_counter() - started
+                        took_s = time.perf_counter() - started
+                        run.seconds += took_s
             rows += [_row(s, streams, own) for s, own in zip(systems, runs, strict=True)]
     return rows
 
