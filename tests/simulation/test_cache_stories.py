@@ -175,6 +175,12 @@ async def test_a_gpu_keeps_to_that_share_for_a_prompts_pages_too(world):
     assert len(world.cache.bucket.objects) == (PROMPT_LENGTH + 119) // PAGE_TOKENS
 
 
+@story(drafters=[], limits=LIMITS.model_copy(update={"publish_share": 0.001, "prefill_chunk": 32}))
+async def test_so_does_a_cpu_for_a_prompt_of_few_chunks(world):
+    await ask(world, request_for(world, max_new=120))
+    assert len(world.cache.bucket.objects) * PAGE_TOKENS < CACHED / 2
+
+
 @story(drafters=[])
 async def test_a_page_sealed_without_the_secret_is_refused(world):
     await cached_tokens(world)

@@ -14,6 +14,10 @@ from sdcp.roles.scheduling.scheduler import Scheduler
 from sdcp.roles.scheduling.sequence import DECODE_TOKENS, TokenSequence
 from sdcp_models.interface.messages import AdoptReply, AdoptRequest
 
+# Publishing during a prefill delays every first token, and only the rare failover gains from it.
+# So it is kept for prompts that would take long to compute again.
+_LONG_PROMPT_CHUNKS = 4
+
 
 class SharedPrefixCache:
     """A sequence of one prefill chunk or less is cheaper to compute than to look for, so it is
@@ -53,8 +57,9 @@ class SharedPrefixCache:
         if is_prefill := end - keep > DECODE_TOKENS:
             self._count(end - keep, reused)
         self._offer(sequence, keep + reused, urgent=False)
+        is_long = len(sequence.tokens) > _LONG_PROMPT_CHUNKS * self._scheduler.chunk_tokens
         # A GPU computes a prompt faster than its pages can be copied out between the passes.
-        self._offer(sequence, end, urgent=is_prefill and self._scheduler.on_cpu)
+        self._offer(sequence, end, urgent=is_prefill and is_long and self._scheduler.on_cpu)
 
     def on_release(self, sequence: TokenSequence) -> None:
         # The cache may have dropped the first pages while level 1 served them, so offer all again.
