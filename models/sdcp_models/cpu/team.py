@@ -3,7 +3,7 @@
 Each thread starts on its own contiguous share of a stage's tasks, which keeps its reads
 sequential, and then takes what is left of the others'. A stage waits for tasks, never for
 threads, so one that wakes late or loses its core delays the rest by at most the task it holds.
-Between programs the threads sleep.
+After a program the threads stay awake for a moment, and then sleep.
 """
 
 import hashlib
@@ -38,6 +38,8 @@ from sdcp_models.cpu.rounding import BLOCK, round_block
 _SPINS = 200
 _YIELDS = 2000
 _NAP_US = 50
+_LINGERING_YIELDS = 5000
+"""A few milliseconds. In a virtual machine, waking an idle core can take as long as a draft step."""
 _SMALL_PROGRAM = 1 << 20
 """Below this many multiplications, waking a thread costs more than it saves."""
 
@@ -45,6 +47,7 @@ _SMALL_PROGRAM = 1 << 20
 class Team:
     def __init__(self, threads: int) -> None:
         self.threads = threads
+        self._programs_begun = np.zeros(1, np.int64)
         self._scratch = np.zeros((threads, 0), np.uint8)
         self.reserve_scratch(SCRATCH_FLOATS)
         self._inboxes: list[SimpleQueue[Any]] = [SimpleQueue() for _ in range(1, threads)]
@@ -63,7 +66,8 @@ class Team:
         helpers = self._inboxes if multiplications >= _SMALL_PROGRAM else []
         # Fresh counters, so that a thread that arrives after the end finds nothing to claim.
         counters = np.zeros((len(helpers) + 2, len(program) + LINE_BYTES // 8), np.int64)
-        job = (program, *batch, counters, self._scratch)
+        begun = self._programs_begun
+        job = (program, *batch, counters, self._scratch, begun, int(begun[0]) + 1)
         for inbox in helpers:
             inbox.put(job)
         _work(*job, 0)
@@ -166,13 +170,22 @@ def _entry_point() -> Callable[..., None]:
         parent_pages: Any,
         counters: Any,
         scratch: Any,
+        begun: Any,
+        number: int,
         thread: int,
     ) -> None:
         # Numba's cache notices edits to this file only, but its key includes captured values.
         _ = version
         own = np.int64(scratch.ctypes.data) + thread * scratch.strides[0]
         batch = Batch(rows, groups, pages, selected, parent_pages)
+        # Counting here, outside the GIL, lets a lingering thread take its job without a wait.
+        if thread == 0:
+            atomic_add(np.int64(begun.ctypes.data), 1)
         _run_stages(program, batch, counters, own + -own % LINE_BYTES, thread)
+        for _turn in range(_LINGERING_YIELDS if thread else 0):
+            if atomic_load(np.int64(begun.ctypes.data)) > number:
+                break
+            sched_yield()
 
     compiled: Callable[..., None] = numba.njit(nogil=True, cache=True)(work)
     return compiled
