@@ -9,11 +9,14 @@ import socket
 import stat
 import subprocess
 import sys
+import tomllib
+from datetime import UTC, datetime
 from types import SimpleNamespace
 
 import aiohttp
 import psutil
 import pytest
+import tomli_w
 
 from sdcp.bench.prompts import read_prompts
 from sdcp.cluster import preflight, triton_server
@@ -24,6 +27,8 @@ from sdcp.protocol.identity import to_base64url
 from tests import tiny_models
 from tests.cluster.harness import Cluster, eventually, free_port, one_start_at_a_time
 from tests.cluster.outsider import curl
+
+ESCAPE = 215  # the tiny models' token for the byte that starts a terminal's commands
 
 
 @pytest.fixture
@@ -93,12 +98,36 @@ def test_chat_remembers_until_it_is_reset(cluster):
     assert not last_answer("Hi", "Why?").endswith(alone)
 
 
+async def test_sessions_are_listed_with_their_start_key_and_tokens(cluster, tmp_path):
+    (keys := tmp_path / "keys").write_text("key-a name=search\nkey-b name=batch\n")
+    config = tomllib.loads(cluster.home.operator_config.read_text())
+    config["api"]["keys_file"] = str(keys)
+    (file := tmp_path / "operator.toml").write_text(tomli_w.dumps(config))
+    body = {"prompt": "a", "max_tokens": 7, "n": 2, "ignore_eos": True}
+    async with (
+        cluster.another_front_end("--api-keys", keys) as (url, _),
+        cluster.post("/v1/completions", body, url, "key-b") as response,
+    ):
+        started = datetime.fromtimestamp((await response.json())["created"], UTC).isoformat()
+    rows = cluster.sdcp_json("sessions", "--config", file)
+    named = [(row["key"], row["started"], row["tokens"]) for row in rows if row["key"]]
+    assert named == [("batch", started, 7)] * 2
+
+
 async def test_sessions_and_audit(cluster):
     answer = await cluster.stream([1, 2], 20)
     name = to_base64url(answer.session)
     assert name in cluster.sdcp("sessions").stdout
     report = cluster.sdcp_json("audit", f"cmpl-{name}")
     assert [token for record in report["records"] for token in record["detail"]] == answer.tokens
+
+    escapes = await cluster.stream("a", 20, logit_bias={ESCAPE: 100})
+    assert "\x1b" in escapes.text
+    command = "audit", to_base64url(escapes.session), "--text"
+    assert "".join(r["text"] for r in cluster.sdcp_json(*command)["records"]) == escapes.text
+    shown = cluster.sdcp(*command).stdout
+    assert "\\x1b" in shown
+    assert "\x1b" not in shown
 
     async with cluster.console() as console:
         await console.logs.store.transact([], [Delete(console.logs.record_key(answer.session, 1))])

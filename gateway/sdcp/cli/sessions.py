@@ -2,17 +2,22 @@
 
 import json
 import re
+import sys
 from typing import Annotated, Any
 
 import typer
 
 from sdcp.cli.common import AsJson, ConfigFile, out, print_table
 from sdcp.cli.running_cluster import with_console
+from sdcp.cli.session_facts import Facts, read_facts
 from sdcp.cluster.console import Console
+from sdcp.cluster.exposure import read_keys
+from sdcp.cluster.fleet import is_readable
 from sdcp.errors import UserError
 from sdcp.protocol.extensions import Location
 from sdcp.protocol.identity import parse_session_id, to_base64url
 from sdcp.protocol.messages import Action
+from sdcp.protocol.problems import Problem
 from sdcp.protocol.session import Session
 from sdcp.roles.commit_log import History
 
@@ -22,7 +27,7 @@ IDS_MAY_START_WITH_A_DASH = {"ignore_unknown_options": True}
 SessionId = Annotated[str, typer.Argument(metavar="SESSION", help="A session or completion id.")]
 
 _ENDINGS: dict[int | None, str] = {Action.FINISH: "finished", Action.FAIL: "failed"}
-_COLUMNS = ["session", "state", "epoch", "verifier", "drafter"]
+_COLUMNS = ["session", "state", "epoch", "verifier", "drafter", "started", "key", "tokens"]
 
 
 def session_id(text: str) -> bytes:
@@ -54,7 +59,7 @@ def list_by_default(
 @app.command("list")
 def list_sessions(config: ConfigFile = None, as_json: AsJson = False) -> None:
     """List the running sessions, and the ended ones that are still stored."""
-    rows = list(map(_summary, with_console(config, lambda console: console.routers.sessions())))
+    rows = with_console(config, _list)
     if as_json:
         print(json.dumps(rows, indent=2))
     else:
@@ -99,9 +104,24 @@ def cancel(session: SessionId, config: ConfigFile = None) -> None:
     out.print(f"Session {to_base64url(key)} will commit no more.")
 
 
-def _summary(location: Location) -> dict[str, Any]:
+async def _list(console: Console) -> list[dict[str, Any]]:
+    locations, config = await console.routers.sessions(), console.config
+    facts: dict[bytes, Facts] = {}
+    # The settings of a cluster may name files that an operator's machine does not have.
+    if config.etcd and is_readable(config.etcd.tls.key):
+        has_keys = config.api.keys_file and is_readable(config.api.keys_file)
+        try:
+            keys = read_keys(config.api) if has_keys else {}
+            facts = await read_facts(console.logs, [own.session for own in locations], keys)
+        except (UserError, Problem) as error:
+            print(f"sdcp: no start times, keys or tokens: {error}", file=sys.stderr)
+    return [_summary(location, facts.get(location.session)) for location in locations]
+
+
+def _summary(location: Location, facts: Facts | None) -> dict[str, Any]:
     return {
         "session": to_base64url(location.session),
         "state": _ENDINGS.get(location.finish, "running"),
         **location.model_dump(include={"epoch", "verifier", "drafter"}),
+        **{name: getattr(facts, name, None) for name in ("started", "key", "tokens")},
     }

@@ -24,13 +24,13 @@ class Keys:
 
     def replace(self, tenants: Mapping[str, Tenant]) -> None:
         """Any thread may call this. Keys stay required even if none is left."""
-        self._tenants = {_digest(key): tenant for key, tenant in tenants.items()}
+        self._tenants = {key_digest(key): tenant for key, tenant in tenants.items()}
 
     def caller(self, authorization: str) -> tuple[bytes, Allowance]:
         if not self.required:
             return ANYONE, Allowance(Tenant())
         scheme, _, key = authorization.partition(" ")
-        tenant = self._tenants.get(digest := _digest(key.strip()))
+        tenant = self._tenants.get(digest := key_digest(key.strip()))
         if scheme.lower() != "bearer" or tenant is None:
             message = "Send a valid API key in the header `Authorization: Bearer KEY`."
             raise ApiError(401, message, code="invalid_api_key")
@@ -49,5 +49,5 @@ def scope(caller: bytes, salt: str) -> bytes:
     return hmac.digest(caller, b"scope\0" + salt.encode(), "sha256")[:16]
 
 
-def _digest(key: str) -> bytes:
+def key_digest(key: str) -> bytes:
     return sha256(key.encode(errors="surrogateescape")).digest()

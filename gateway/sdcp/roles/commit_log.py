@@ -21,7 +21,7 @@ from sdcp.protocol import codec
 from sdcp.protocol.identity import parse_session_id, to_base64url
 from sdcp.protocol.limits import MAX_RECORD_BYTES
 from sdcp.protocol.problems import StaleEpoch, TooLarge
-from sdcp.protocol.records import Fence, Opening, Record, decode_record
+from sdcp.protocol.records import Fence, Opening, Record, Round, decode_record
 from sdcp.roles.node import backoff, now
 
 
@@ -107,6 +107,16 @@ class CommitLogs:
             return None
         records = [decode_record(value) for value in values[1:]]
         return History(fence, codec.decode(Opening, values[0]), records)
+
+    async def committed(self, session: bytes) -> int:
+        """The number of output tokens so far."""
+        entry = await self.store.last(self._records_prefix(session))
+        if not (entry and entry.value) or entry.key == self.record_key(session, 0):
+            return 0
+        if isinstance(last := decode_record(entry.value), Round):
+            return last.verdict.committed
+        records = history.records if (history := await self.read(session)) else []
+        return sum(len(record.verdict.emitted) for record in records if isinstance(record, Round))
 
     async def last_revision(self, session: bytes) -> int:
         entry = await self.store.last(self._records_prefix(session))

@@ -1,0 +1,60 @@
+"""What etcd holds about sessions beyond their locations, for `sdcp sessions`."""
+
+import asyncio
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from datetime import UTC, datetime
+
+from sdcp.frontend.access import key_digest, ownership
+from sdcp.protocol import codec
+from sdcp.protocol.identity import parse_session_id
+from sdcp.protocol.messages import Bytes16, Hash32, Message, Uint
+from sdcp.protocol.problems import Malformed
+from sdcp.roles.commit_log import CommitLogs
+from sdcp.roles.router.placements import Placement
+from sdcp.tenants import Tenant
+
+_READS_AT_ONCE = 32
+
+
+class _Memo(Message):
+    """A part of the front end's `AnswerMetadata`, whose module takes seconds to import."""
+
+    first_session: Bytes16
+    owner: Hash32
+    created: Uint
+
+
+@dataclass(slots=True)
+class Facts:
+    tokens: int
+    started: str | None = None
+    key: str | None = None
+
+
+async def read_facts(
+    logs: CommitLogs, sessions: Sequence[bytes], keys: Mapping[str, Tenant]
+) -> dict[bytes, Facts]:
+    prefix, turns = f"{logs.root}routing/sessions/", asyncio.Semaphore(_READS_AT_ONCE)
+    placements = {
+        parse_session_id(entry.key.removeprefix(prefix)): codec.decode(Placement, entry.value)
+        for entry in (await logs.store.scan(prefix))[0]
+        if entry.value
+    }
+    names = {key_digest(key): tenant.name for key, tenant in keys.items() if tenant.name}
+
+    async def read(session: bytes) -> Facts:
+        async with turns:
+            facts = Facts(await logs.committed(session))
+        own = placements.get(session)
+        first = own and placements.get(own.group or session)
+        with suppress(Malformed):  # Another caller than our front end has a memo of its own kind.
+            memo = codec.decode(_Memo, (first and first.memo) or b"")
+            facts.started = datetime.fromtimestamp(memo.created, UTC).isoformat()
+            # No key's name is stored, so the owner can be found only by trying each key.
+            owners = (key for key in names if ownership(key, memo.first_session) == memo.owner)
+            facts.key = names.get(next(owners, b""))
+        return facts
+
+    return dict(zip(sessions, await asyncio.gather(*map(read, sessions)), strict=True))
