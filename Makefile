@@ -47,6 +47,7 @@ overhead: $(INSTALLED) ## Measure a round beside its bare calls, its cost to eac
 	$(BIN)/python -m benchmarks.verifier_cpu
 	$(BIN)/python -m benchmarks.role_costs
 	$(BIN)/python -m benchmarks.growth
+	$(BIN)/python -m benchmarks.many_streams
 
 savings: $(INSTALLED) ## Measure what the cache saves and costs, with the default models
 	$(BIN)/python -m benchmarks.savings

@@ -1,6 +1,7 @@
 """A Triton model that computes nothing, and rejects every draft so that a round is one token."""
 
 import json
+import time
 
 import numpy as np
 import triton_python_backend_utils as triton
@@ -18,6 +19,7 @@ INFO = {
     "kv_format": "",
 }
 RESULTS = {"info": INFO, "verify": {"accepted": 0, "token": 1}}
+PASS_S = 0
 
 
 class TritonPythonModel:
@@ -26,6 +28,8 @@ class TritonPythonModel:
 
     def _answer(self, request):
         calls = json.loads(triton.get_input_tensor_by_name(request, "calls").as_numpy().tobytes())
+        if PASS_S and any(call["op"] == "verify" for call in calls):
+            time.sleep(PASS_S)
         results = [RESULTS.get(call["op"], {}) for call in calls]
         body = np.frombuffer(json.dumps(results).encode(), np.uint8)
         return triton.InferenceResponse([triton.Tensor("results", body[None])])

@@ -152,7 +152,7 @@ async def _eventually(condition, within_s, complaint):
 def is_idle(world):
     instances = world.verifiers + world.drafters
     return not (
-        any(not re.search("/(instances|secrets)/", key) for key in world.database.entries)
+        any(not re.search("/(instances|routers|secrets)/", key) for key in world.database.entries)
         or any(m.gateway.sessions() or m.server.sessions() for m in instances)
         or any(m.gateway._held for m in world.verifiers)
         or any(m.gateway._placements.all for m in world.routers)

@@ -1,6 +1,7 @@
 """One behaviour at a time, on a quiet simulated cluster."""
 
 import asyncio
+import re
 from collections import Counter
 from dataclasses import replace
 
@@ -248,7 +249,7 @@ async def test_a_session_that_no_verifier_takes_is_removed(world):
     assert any("/attachments/" in key for key in world.database.entries)
     world.kill(world.verifiers[0])
     await asyncio.sleep(2 * world.timing.abandon_s + world.timing.retention_s + 5)
-    assert all("/instances/" in key or "/secrets/" in key for key in world.database.entries)
+    assert all(re.search("/(instances|routers|secrets)/", key) for key in world.database.entries)
 
 
 @story()

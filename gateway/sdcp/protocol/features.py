@@ -25,6 +25,9 @@ SELF_DECODE = "self-decode"
 STANDBY = "standby"
 """A drafter can stay assigned while the verifier decodes alone. Both must have this feature."""
 
+SUMMARY = "summary"
+"""The verifier reports on all its sessions in one message."""
+
 PROPOSES_TREES = "proposes-trees"
 """The drafter can add branches to its proposals."""
 

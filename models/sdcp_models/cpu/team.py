@@ -39,7 +39,7 @@ _SPINS = 200
 _YIELDS = 2000
 _NAP_US = 50
 _LINGERING_YIELDS = 5000
-"""A few milliseconds. In a virtual machine, waking an idle core can take as long as a draft step."""
+"""A few milliseconds. In a virtual machine, waking an idle core can take as long."""
 _SMALL_PROGRAM = 1 << 20
 """Below this many multiplications, waking a thread costs more than it saves."""
 

@@ -37,6 +37,12 @@ class Placement(Stored):
     def fence(self) -> Fence:
         return Fence(epoch=self.epoch, owner=self.verifier)
 
+    @property
+    def instances(self) -> list[tuple[str, bytes | None]]:
+        """The URI and the boot id of its verifier, and of its drafter if it has one."""
+        drafter = [(self.drafter, self.drafter_boot)] if self.drafter else []
+        return [(self.verifier, self.verifier_boot), *drafter]
+
 
 class Outdated(Unavailable):
     """The session has changed since this router read it, so the caller must read it again."""
@@ -71,6 +77,12 @@ class Tracked:
     """How many drafters have failed the session since its last round."""
     stalls: int = 0
 
+    def note_progress(self, round: int, busy: bool | None) -> None:
+        if round > self.round and not self.needs_drafter:
+            self.drafter_failures = 0
+        if round > self.round or busy:
+            self.round, self.progress_at = round, now()
+
     def location(self) -> Location:
         placement = self.placement
         return Location(
@@ -87,6 +99,8 @@ class Placements:
         self.prefix = prefix
         self.all: dict[bytes, Tracked] = {}
         self.running: dict[bytes, Tracked] = {}
+        self.instances: Counter[tuple[str, bytes | None]] = Counter()
+        """How many running sessions each process has, by its URI and its boot id."""
         self.logs = logs
         self._store = logs.store
         self._creating: dict[bytes, Placement] = {}
@@ -96,9 +110,12 @@ class Placements:
 
     def counts(self, without: Tracked | None = None) -> Counter[str]:
         """Count the unfinished sessions at each instance, with those that are being created."""
-        placements = [t.placement for t in self.running.values() if t is not without]
-        placements += [p for session, p in self._creating.items() if session not in self.all]
-        return Counter(uri for p in placements for uri in (p.verifier, p.drafter) if uri)
+        counts = Counter(p.verifier for key, p in self._creating.items() if key not in self.all)
+        for (uri, _), sessions in self.instances.items():
+            counts[uri] += sessions
+        if without and self.running.get(without.session) is without:
+            counts.subtract(uri for uri, _ in without.placement.instances)
+        return counts
 
     # Following the store
 
@@ -111,11 +128,13 @@ class Placements:
             self._forget(session)
             return
         placement = codec.decode(Placement, entry.value)
+        self._stop_counting(session)
         tracked = self.all[session] = tracked or Tracked(session, placement, entry)
         tracked.placement, tracked.entry = placement, entry
         tracked.changed_at = tracked.progress_at = now()
         if placement.finish is None:
             self.running[session] = tracked
+            self.instances.update(placement.instances)
         else:
             self.running.pop(session, None)
             tracked.opening = None
@@ -126,8 +145,13 @@ class Placements:
             self.observe(Entry(key, None, revision))
 
     def _forget(self, session: bytes) -> None:
+        self._stop_counting(session)
         self.all.pop(session, None)
         self.running.pop(session, None)
+
+    def _stop_counting(self, session: bytes) -> None:
+        if tracked := self.running.get(session):
+            self.instances -= Counter(tracked.placement.instances)
 
     # Reading
 

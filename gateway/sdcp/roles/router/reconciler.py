@@ -9,7 +9,7 @@ and not from the message that prompted the question. A new session, an event, an
 front end that lost its stream and a periodic check all run the same procedure, so a lost message
 only delays a repair until the next check.
 
-Every router does this for every session, with no leader. A router changes a placement only by
+Any router can do this for any session, with no leader. A router changes a placement only by
 compare-and-swap. One that loses the race reads the placement again and starts over, and then
 usually finds nothing left to do.
 """
@@ -23,8 +23,7 @@ from sdcp.protocol.session import ACTIVE
 from sdcp.roles.node import Node, about, now
 from sdcp.roles.router.assigner import Assigner, note_drafter_failure
 from sdcp.roles.router.failover import Failover
-from sdcp.roles.router.placements import Outdated, Placement, Placements, Tracked
-from sdcp.roles.router.registry import Registry
+from sdcp.roles.router.placements import Outdated, Placements, Tracked
 
 log = logging.getLogger(__name__)
 
@@ -36,23 +35,14 @@ class Reconciler:
     def __init__(
         self,
         node: Node,
-        registry: Registry,
         placements: Placements,
         failover: Failover,
         assigner: Assigner,
     ) -> None:
         self._node = node
-        self._registry = registry
         self._placements = placements
         self._failover = failover
         self._assigner = assigner
-
-    async def check_sessions(self) -> None:
-        """Reconcile each session whose check is due, or whose verifier or drafter has gone."""
-        for tracked in self._placements.running.values():
-            due = now() - tracked.checked_at >= self._node.timing.check_s
-            if not tracked.lock.locked() and (due or self._lost_an_instance(tracked.placement)):
-                self.reconcile_soon(tracked)
 
     def reconcile_soon(self, tracked: Tracked) -> None:
         """Reconcile in the background. Requests that come during one run share the next."""
@@ -92,17 +82,9 @@ class Reconciler:
             self.reconcile_soon(tracked)
         return state
 
-    def _lost_an_instance(self, placement: Placement) -> bool:
-        if not self._registry.may_be_alive(placement.verifier, placement.verifier_boot):
-            return True
-        return placement.drafter is not None and not self._assigner.has_drafter(placement)
-
     def _watch_progress(self, tracked: Tracked, state: SessionState) -> None:
         """Count it as the drafter's failure if the verifier waits too long for a proposal."""
-        if state.round > tracked.round and not tracked.needs_drafter:
-            tracked.drafter_failures = 0
-        if state.round > tracked.round or state.busy:
-            tracked.round, tracked.progress_at = state.round, now()
+        tracked.note_progress(state.round, state.busy)
         # The limit doubles after each stall, in case drafters are only slow to prefill this prompt.
         limit_s = self._node.timing.stall_s * 2 ** min(tracked.stalls, _MAX_STALL_DOUBLINGS)
         if state.state == ACTIVE and now() - tracked.progress_at > limit_s:
@@ -116,7 +98,9 @@ class Reconciler:
                 tracked.run_requested = False
                 await self.reconcile(tracked)
         except Problem as problem:
-            if now() - tracked.reached_at > self._node.timing.abandon_s:
+            if self._placements.logs.store.is_full:
+                tracked.reached_at = now()  # The session waits for space, and not for a verifier.
+            elif now() - tracked.reached_at > self._node.timing.abandon_s:
                 await self._give_up_if_silent(tracked, problem)
         finally:
             tracked.worker = None

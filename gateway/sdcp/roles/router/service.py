@@ -32,15 +32,18 @@ from sdcp.roles.caching.objects import Objects
 from sdcp.roles.commit_log import CommitLogs
 from sdcp.roles.node import Node
 from sdcp.roles.router.assigner import Assigner, note_drafter_failure
+from sdcp.roles.router.checks import Checks
 from sdcp.roles.router.failover import Failover
 from sdcp.roles.router.janitor import Janitor
 from sdcp.roles.router.placements import Outdated, Placement, Placements
 from sdcp.roles.router.reconciler import Reconciler
 from sdcp.roles.router.registry import Registry
 from sdcp.roles.router.selection import Selection, load
+from sdcp.roles.router.shares import Shares
 from sdcp.roles.rpc.resources import Call, Resource, Resources
 
 _SCANS_PER_CHECK = 5
+_RENEWALS_PER_TTL = 3
 _POLICY_ATTEMPTS = 10
 
 
@@ -55,8 +58,10 @@ class Router:
         objects = Objects(node, Caches(node))
         self._failover = Failover(node, self._registry, self._selection, self._placements, objects)
         assigner = Assigner(node, self._registry, self._selection, self._placements, objects)
-        self._reconciler = Reconciler(
-            node, self._registry, self._placements, self._failover, assigner
+        self._reconciler = Reconciler(node, self._placements, self._failover, assigner)
+        self._shares = Shares(node, logs.store, f"{self._watched}routers/")
+        self._checks = Checks(
+            node, self._registry, self._shares, self._placements, self._reconciler
         )
         self._following = False
         self._janitor = Janitor(node, self._placements, logs)
@@ -81,7 +86,9 @@ class Router:
     def start(self) -> None:
         node, timing = self._node, self._node.timing
         node.every(timing.check_s / _SCANS_PER_CHECK, self._follow_store)
-        node.every(timing.check_s / _SCANS_PER_CHECK, self._reconciler.check_sessions)
+        node.every(timing.check_s / _SCANS_PER_CHECK, self._checks.notice_lost_instances)
+        node.every(timing.check_s, self._checks.check_sessions)
+        node.every(timing.status_ttl_s / _RENEWALS_PER_TTL, self._shares.renew)
         node.every(timing.check_s, self._registry.forget_expired)
         node.every(timing.check_s, self._janitor.delete_ended)
         node.every(timing.check_s, self._janitor.report_space)
@@ -92,7 +99,7 @@ class Router:
         return await self.resources.handle(peer, request)
 
     async def drain(self) -> None:
-        """There is nothing to hand on, since the other routers already watch every session."""
+        """There is nothing to hand on, since the other routers take over its share."""
 
     def fit(self) -> bool:
         return self._following
@@ -123,6 +130,8 @@ class Router:
             self._registry.observe(entry, fresh)
         elif entry.key.startswith(self._placements.prefix):
             self._placements.observe(entry)
+        elif entry.key.startswith(self._shares.prefix):
+            self._shares.observe(entry, fresh)
 
     # From instances
 

@@ -28,6 +28,7 @@ from sdcp.protocol.messages import (
     Verdict,
 )
 from sdcp.protocol.problems import NotFound, Overloaded, Problem, Unavailable, parse_problem
+from sdcp.protocol.summary import Summary
 
 
 async def exchange(
@@ -105,6 +106,9 @@ class VerifierClient(Client):
     async def rounds(self, session: bytes, start: int) -> Rounds:
         request = _request("GET", _session_path(session, "/rounds"), query={"from": str(start)})
         return codec.decode(Rounds, await self._send(request))
+
+    async def summary(self) -> Summary:
+        return codec.decode(Summary, await self._send(_request("GET", "summary")))
 
     async def activity(self) -> Activity:
         return codec.decode(Activity, await self._send(_request("GET", "activity")))

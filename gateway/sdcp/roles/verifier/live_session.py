@@ -53,7 +53,8 @@ from sdcp.protocol.problems import (
 )
 from sdcp.protocol.q_rows import QRows
 from sdcp.protocol.records import Record, Round
-from sdcp.protocol.session import AWAITING_DRAFTER, SELF_DECODING, Score, Session
+from sdcp.protocol.session import ACTIVE, AWAITING_DRAFTER, SELF_DECODING, Score, Session
+from sdcp.protocol.summary import Progress
 from sdcp.roles.commit_log import LogWriter
 from sdcp.roles.draft_length import is_saturated, pass_s
 from sdcp.roles.instance import Instance
@@ -105,10 +106,21 @@ class LiveSession:
         return not (self.fenced or self.session.closed)
 
     def state(self) -> SessionState:
+        return self.session.state(self._is_busy(), self._verifier.cost(), self._kv.reference())
+
+    def progress(self) -> Progress | None:
+        """None if the session waits for a router."""
+        session = self.session
+        if session.phase not in (ACTIVE, SELF_DECODING):
+            return None
+        has_drafter, has_kv = session.phase == ACTIVE or session.standby, bool(self._kv.reference())
+        position = session.id, session.epoch, session.round
+        return Progress(*position, self._is_busy(), has_drafter, has_kv)
+
+    def _is_busy(self) -> bool:
         # A router takes `busy` for progress. Fetching q rows does not count, or a drafter could
         # keep a session for ever by naming rows that never come.
-        busy = self._model_lock.locked() and not self._fetching_q
-        return self.session.state(busy, self._verifier.cost(), self._kv.reference())
+        return self._model_lock.locked() and not self._fetching_q
 
     def rounds_from(self, start: int) -> Rounds:
         session = self.session

@@ -33,6 +33,7 @@ from sdcp.protocol.problems import (
 )
 from sdcp.protocol.records import CANCELLED, Fence, Opening, Secret
 from sdcp.protocol.session import Session, check_prompt
+from sdcp.protocol.summary import Summary
 from sdcp.roles.commit_log import CommitLogs, History, LogWriter
 from sdcp.roles.draft_length import pass_s
 from sdcp.roles.instance import Instance
@@ -76,6 +77,7 @@ class Verifier(Instance):
                 Resource("DELETE", "sessions/{id}", router, self._cancel),
                 Resource("GET", "sessions/{id}/prompt-logprobs", watchers, self._prompt_logprobs),
                 Resource("GET", "sessions/{id}/rounds", watchers, self._rounds),
+                Resource("GET", "summary", router, self._summary),
                 Resource("GET", "activity", watchers, self._activity),
                 Resource("GET", "usage", [Role.OPERATOR], self.usage),
             ]
@@ -97,6 +99,7 @@ class Verifier(Instance):
             features.SELF_DECODE,
             features.STANDBY,
             features.OPENING_V2,
+            features.SUMMARY,
         ]
 
     def fit(self) -> bool:
@@ -190,6 +193,9 @@ class Verifier(Instance):
 
     async def _rounds(self, call: Call) -> Rounds:
         return self._live(call.session).rounds_from(call.number("from") or 1)
+
+    async def _summary(self, _: Call) -> Summary:
+        return Summary.of(filter(None, (live.progress() for live in self._running.values())))
 
     async def _activity(self, _: Call) -> Activity:
         return Activity(

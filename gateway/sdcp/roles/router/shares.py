@@ -1,0 +1,41 @@
+"""Which router checks which verifier.
+
+Each router writes a key to the store again and again, and watches the others do so. The verifiers
+are dealt out in the order of their URIs, so the shares are even, and those of a router that dies
+pass to the others. Routers may disagree for a moment. That only delays or repeats a check.
+"""
+
+from collections.abc import Iterable
+
+from sdcp.ports import Delete, Entry, Put, Store
+from sdcp.protocol import codec
+from sdcp.protocol.identity import to_base64url
+from sdcp.protocol.records import Stored
+from sdcp.roles.node import Node, now
+
+
+class Shares:
+    def __init__(self, node: Node, store: Store, prefix: str) -> None:
+        self.prefix = prefix
+        self._store = store
+        self._ttl_s = node.timing.status_ttl_s
+        self._own_key = prefix + to_base64url(node.uri.encode())
+        self._others: dict[str, float] = {}
+        """For each other router's key, when it expires."""
+
+    def observe(self, entry: Entry, fresh: bool) -> None:
+        """A key that was listed, and not seen being written, may be from a router long dead."""
+        if entry.value is None:
+            self._others.pop(entry.key, None)
+        elif entry.key != self._own_key:
+            self._others[entry.key] = now() + self._ttl_s * fresh
+
+    async def renew(self) -> None:
+        expired = [Delete(key) for key, expires_at in self._others.items() if expires_at < now()]
+        await self._store.transact([], [Put(self._own_key, codec.encode(Stored())), *expired[:1]])
+
+    def of_others(self, verifiers: Iterable[str]) -> set[str]:
+        living = [key for key, expires_at in self._others.items() if now() < expires_at]
+        routers = sorted([self._own_key, *living])
+        own = routers.index(self._own_key)
+        return {uri for place, uri in enumerate(sorted(verifiers)) if place % len(routers) != own}
