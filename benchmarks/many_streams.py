@@ -5,7 +5,6 @@ that many. A router's cost is its CPU time under load, less its CPU time with no
 """
 
 import asyncio
-import json
 import resource
 import shutil
 import subprocess
@@ -25,7 +24,7 @@ from sdcp.tuning import Timing
 from tests.cluster.harness import Cluster, build_pair, eventually, free_port
 from tests.compatibility.driving import NEW, OLD
 
-VERIFIERS, PASS_S = 4, 4
+VERIFIERS, PASS_S = 4, 8
 CHECKED_STREAMS, MOST_STREAMS = 400, 2000
 WINDOW_S = OTHER_SHARES_EVERY  # so that it holds one of each kind of check
 _OPENED_A_SECOND = 50
@@ -49,6 +48,7 @@ def another_router(cluster, version):
     """Its process id. Nobody calls it, but it follows etcd and checks sessions as any does."""
     name = f"router-{(port := free_port())}"
     config = tomllib.loads((cluster.home.run / "router-1.toml").read_text())
+    del config["limits"]  # The release does not know them all, and a router needs none.
     config["uri"] = f"https://127.0.0.1:{port}"
     files = Authority(cluster.home.root / "certs/gateways").issue(name, "router", config["uri"])
     config["tls"] |= {"cert": str(files.cert), "key": str(files.key)}
@@ -123,10 +123,8 @@ async def most_streams(cluster):
 async def measure(cluster):
     await asyncio.sleep(Timing().status_ttl_s)
     await cluster.healthy()
-    return {
-        "a router's microseconds a second for a session": await router_costs(cluster),
-        "streams": await most_streams(cluster),
-    }
+    print("A router's microseconds a second for a session:", await router_costs(cluster))
+    print("Streams:", await most_streams(cluster))
 
 
 def main():
@@ -135,9 +133,11 @@ def main():
     limits = {"sessions": 512, "batch_tokens": 1024, "requests": MOST_STREAMS + 1}
     with tempfile.TemporaryDirectory() as folder:
         target, _ = build_pair(Path(folder))
-        with Cluster(folder, target, [], limits=limits, verifiers=VERIFIERS) as cluster:
+        # With the default wait, a front end would ask for each stream's output eight times a token.
+        timing = {"output_wait_s": 2 * PASS_S}
+        with Cluster(folder, target, [], timing, limits, verifiers=VERIFIERS) as cluster:
             empty_the_models(cluster)
-            print(json.dumps(asyncio.run(measure(cluster)), indent=2))
+            asyncio.run(measure(cluster))
 
 
 if __name__ == "__main__":

@@ -3,6 +3,7 @@
 import json
 import re
 import sys
+from contextlib import suppress
 from typing import Annotated, Any
 
 import typer
@@ -20,6 +21,7 @@ from sdcp.protocol.messages import Action
 from sdcp.protocol.problems import Problem
 from sdcp.protocol.session import Session
 from sdcp.roles.commit_log import History
+from sdcp.tenants import Tenant
 
 app = typer.Typer(help="List, show and cancel sessions.")
 
@@ -109,11 +111,12 @@ async def _list(console: Console) -> list[dict[str, Any]]:
     facts: dict[bytes, Facts] = {}
     # The settings of a cluster may name files that an operator's machine does not have.
     if config.etcd and is_readable(config.etcd.tls.key):
-        has_keys = config.api.keys_file and is_readable(config.api.keys_file)
+        keys: dict[str, Tenant] = {}
+        with suppress(UserError):
+            keys = read_keys(config.api)
         try:
-            keys = read_keys(config.api) if has_keys else {}
             facts = await read_facts(console.logs, [own.session for own in locations], keys)
-        except (UserError, Problem) as error:
+        except (UserError, Problem, OSError) as error:
             print(f"sdcp: no start times, keys or tokens: {error}", file=sys.stderr)
     return [_summary(location, facts.get(location.session)) for location in locations]
 

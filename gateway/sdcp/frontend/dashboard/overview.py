@@ -52,6 +52,7 @@ class Overview:
         self._history: deque[_Interval] = deque()
         self._sampling: asyncio.Task[Json] | None = None
         self._began_at = self._sampled_at = -float("inf")
+        self._taken_over_at = -float("inf")
         self._changed_at = -float("inf")
         """When an instance was last seen to come or go."""
 
@@ -127,10 +128,13 @@ class Overview:
             return
         before, verifier.activity, verifier.state = verifier.activity, activity, "up"
         verifier.measured_at = interval.end
+        is_same_boot = before and before.boot_id == activity.boot_id
+        if activity.totals.takeovers > (before.totals.takeovers if before and is_same_boot else 0):
+            self._taken_over_at = interval.end
         if before is None:
             return
         totals, alone = Counter(dict(activity.totals)), Counter(activity.alone)
-        if before.boot_id == activity.boot_id:
+        if is_same_boot:
             totals, alone = totals - Counter(dict(before.totals)), alone - Counter(before.alone)
         interval.totals += totals
         interval.alone += alone
@@ -161,8 +165,7 @@ class Overview:
         if any(verifier.state == "up" for verifier in holders):
             return "running"
         # A lost verifier's sessions wait until they are taken over or abandoned.
-        takeovers = [interval.end for interval in self._history if interval.totals["takeovers"]]
-        settled_at = max([now() - self._node.timing.abandon_s, *takeovers])
+        settled_at = max(now() - self._node.timing.abandon_s, self._taken_over_at)
         return "interrupted" if any(v.measured_at > settled_at for v in holders) else "none"
 
 

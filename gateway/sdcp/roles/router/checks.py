@@ -63,7 +63,8 @@ class Checks:
             # These are repairs that this router has begun, and that no summary would show.
             if tracked.needs_drafter or tracked.wants_standby or placement.cancelled:
                 self._reconcile_if_due(tracked)
-            elif placement.verifier not in skipped:
+            # Only a check that sees progress clears the count of failures.
+            elif placement.verifier not in skipped or tracked.drafter_failures:
                 by_verifier[placement.verifier].append(tracked)
         for uri, sessions in by_verifier.items():
             if uri not in self._asking:

@@ -46,8 +46,8 @@ async function* resumed(response, path, signal) {
       }
       return;
     } catch (error) {
-      // A proxy answers with a 5xx for a front end that is down.
-      if (signal.aborted || (error instanceof Refusal && error.status < 500)) throw error;
+      // A proxy answers with a 5xx for a front end that is down, and a busy front end with a 429.
+      if (signal.aborted || (error instanceof Refusal && error.status < 429)) throw error;
     }
     response = null;
     say($("#outcome"), "The front end was lost. The answer goes on once one is back…", "warn");
