@@ -99,14 +99,14 @@ def test_chat_remembers_until_it_is_reset(cluster):
 
 
 async def test_sessions_are_listed_with_their_start_key_and_tokens(cluster, tmp_path):
-    (keys := tmp_path / "keys").write_text("key-a name=search\nkey-b name=batch\n")
+    (keys := tmp_path / "keys").write_text("listed-a name=search\nlisted-b name=batch\n")
     config = tomllib.loads(cluster.home.operator_config.read_text())
     config["api"]["keys_file"] = str(keys)
     (file := tmp_path / "operator.toml").write_text(tomli_w.dumps(config))
     body = {"prompt": "a", "max_tokens": 7, "n": 2, "ignore_eos": True}
     async with (
         cluster.another_front_end("--api-keys", keys) as (url, _),
-        cluster.post("/v1/completions", body, url, "key-b") as response,
+        cluster.post("/v1/completions", body, url, "listed-b") as response,
     ):
         started = datetime.fromtimestamp((await response.json())["created"], UTC).isoformat()
     rows = cluster.sdcp_json("sessions", "--config", file)
