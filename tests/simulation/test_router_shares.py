@@ -5,7 +5,7 @@ from collections import Counter
 
 from sdcp.roles.router.checks import OTHER_SHARES_EVERY
 from tests.simulation.scenario import drop_feature, session_request
-from tests.simulation.stories import GOOD, ask, holder, story
+from tests.simulation.stories import GOOD, holder, story
 from tests.simulation.world import LIMITS, TIMING
 
 CHECKS = 6
@@ -60,14 +60,16 @@ def stall(drafter):
 
 
 async def seconds_with_a_stalled_drafter(world, meanwhile):
+    """Nobody reads the answer, because a waiting front end would itself prompt a router."""
     request, started = session_request(world.rng, 60), world.loop.time()
-
-    async def fault():
-        await asyncio.sleep(0.3)
-        stall(await holder(world, request, "drafter"))
-        meanwhile()
-
-    assert len((await ask(world, request, fault))[0]) == 60
+    await world.front_end()[1].create(request)
+    await asyncio.sleep(0.3)
+    stall(await holder(world, request, "drafter"))
+    meanwhile()
+    log = world.referee.logs[request.session]
+    while not log.ending:  # noqa: ASYNC110
+        await asyncio.sleep(0.1)
+    assert len(log.tokens) == 60
     return world.loop.time() - started
 
 
