@@ -8,11 +8,10 @@ from datetime import UTC, datetime
 
 from sdcp.frontend.access import key_digest, ownership
 from sdcp.protocol import codec
-from sdcp.protocol.identity import parse_session_id
 from sdcp.protocol.messages import Bytes16, Hash32, Message, Uint
 from sdcp.protocol.problems import Malformed
 from sdcp.roles.commit_log import CommitLogs
-from sdcp.roles.router.placements import Placement
+from sdcp.roles.router.placements import Placements
 from sdcp.tenants import Tenant
 
 _READS_AT_ONCE = 32
@@ -36,12 +35,10 @@ class Facts:
 async def read_facts(
     logs: CommitLogs, sessions: Sequence[bytes], keys: Mapping[str, Tenant]
 ) -> dict[bytes, Facts]:
-    prefix, turns = f"{logs.root}routing/sessions/", asyncio.Semaphore(_READS_AT_ONCE)
-    placements = {
-        parse_session_id(entry.key.removeprefix(prefix)): codec.decode(Placement, entry.value)
-        for entry in (await logs.store.scan(prefix))[0]
-        if entry.value
-    }
+    stored, turns = Placements(logs), asyncio.Semaphore(_READS_AT_ONCE)
+    for entry in (await logs.store.scan(stored.prefix))[0]:
+        stored.observe(entry)
+    placements = {session: tracked.placement for session, tracked in stored.all.items()}
     names = {key_digest(key): tenant.name for key, tenant in keys.items() if tenant.name}
 
     async def read(session: bytes) -> Facts:

@@ -46,6 +46,8 @@ class CommitLogs:
     def __init__(self, store: Store, cluster: str) -> None:
         self.store = store
         self.root = root_of(cluster)
+        self.routing = f"{self.root}routing/"
+        """The prefix of all that routers keep in the store, and watch."""
         self.template = template_of(cluster)
 
     def reference(self, session: bytes) -> str:

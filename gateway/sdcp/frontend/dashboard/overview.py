@@ -128,14 +128,13 @@ class Overview:
             return
         before, verifier.activity, verifier.state = verifier.activity, activity, "up"
         verifier.measured_at = interval.end
-        is_same_boot = before and before.boot_id == activity.boot_id
-        if activity.totals.takeovers > (before.totals.takeovers if before and is_same_boot else 0):
+        totals, alone = Counter(dict(activity.totals)), Counter(activity.alone)
+        if before and before.boot_id == activity.boot_id:
+            totals, alone = totals - Counter(dict(before.totals)), alone - Counter(before.alone)
+        if totals["takeovers"]:
             self._taken_over_at = interval.end
         if before is None:
             return
-        totals, alone = Counter(dict(activity.totals)), Counter(activity.alone)
-        if is_same_boot:
-            totals, alone = totals - Counter(dict(before.totals)), alone - Counter(before.alone)
         interval.totals += totals
         interval.alone += alone
         verifier.tokens_per_s = totals["tokens"] / (interval.end - interval.start)

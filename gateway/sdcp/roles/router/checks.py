@@ -44,9 +44,8 @@ class Checks:
 
     async def notice_lost_instances(self) -> None:
         placements, may_be_alive = self._placements, self._registry.may_be_alive
-        if not (
-            lost := {process for process in placements.instances if not may_be_alive(*process)}
-        ):
+        lost = {process for process in placements.instances if not may_be_alive(*process)}
+        if not lost:
             return
         for tracked in placements.running.values():
             if lost.intersection(tracked.placement.instances) and not tracked.lock.locked():

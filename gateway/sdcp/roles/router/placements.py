@@ -95,8 +95,8 @@ class Tracked:
 
 
 class Placements:
-    def __init__(self, logs: CommitLogs, prefix: str) -> None:
-        self.prefix = prefix
+    def __init__(self, logs: CommitLogs) -> None:
+        self.prefix = f"{logs.routing}sessions/"
         self.all: dict[bytes, Tracked] = {}
         self.running: dict[bytes, Tracked] = {}
         self.instances: Counter[tuple[str, bytes | None]] = Counter()

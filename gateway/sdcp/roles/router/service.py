@@ -51,15 +51,14 @@ class Router:
     def __init__(self, node: Node, logs: CommitLogs) -> None:
         self._node = node
         self._logs = logs
-        self._watched = f"{logs.root}routing/"
-        self._registry = Registry(node, logs.store, f"{self._watched}instances/")
-        self._placements = Placements(logs, f"{self._watched}sessions/")
+        self._registry = Registry(node, logs.store, f"{logs.routing}instances/")
+        self._placements = Placements(logs)
         self._selection = Selection(self._registry, node.limits.cpu_chunk)
         objects = Objects(node, Caches(node))
         self._failover = Failover(node, self._registry, self._selection, self._placements, objects)
         assigner = Assigner(node, self._registry, self._selection, self._placements, objects)
         self._reconciler = Reconciler(node, self._placements, self._failover, assigner)
-        self._shares = Shares(node, logs.store, f"{self._watched}routers/")
+        self._shares = Shares(node, logs.store, f"{logs.routing}routers/")
         self._checks = Checks(
             node, self._registry, self._shares, self._placements, self._reconciler
         )
@@ -114,13 +113,13 @@ class Router:
     async def _follow_store(self) -> None:
         """List the placements and statuses, then watch them. This runs again if the watch ends."""
         store, placements = self._logs.store, self._placements
-        entries, revision = await store.scan(self._watched)
+        entries, revision = await store.scan(self._logs.routing)
         for entry in entries:
             self._observe(entry, fresh=False)
         placements.forget_missing(entries, revision)
         self._following = True
         try:
-            async for entry in store.watch(self._watched, revision):
+            async for entry in store.watch(self._logs.routing, revision):
                 self._observe(entry, fresh=True)
         finally:
             self._following = False
