@@ -16,6 +16,7 @@ class Timing(Section):
     receive_s: PositiveFloat = 30
     idle_s: PositiveFloat = 75
     output_wait_s: PositiveFloat = 1
+    batch_s: Annotated[float, Field(ge=0, le=1)] = 0.05
     check_s: PositiveFloat = 1
     stall_s: PositiveFloat = 5
     drain_s: PositiveFloat = 20
@@ -37,6 +38,7 @@ class Limits(Section):
     kv_cache: Literal["measured", "always", "off"] = "measured"
     publish_share: Annotated[float, Field(gt=0, le=1)] = 0.01
     back_off: bool = True
+    pack_logs: bool = True
     branches: NonNegativeInt = 8
     suffix_tokens: Annotated[int, Field(ge=0, le=100_000_000)] | None = None
 

@@ -10,7 +10,8 @@ from sdcp.protocol.digests import extend_digest, prompt_digest
 from sdcp.protocol.draws import noise_keys
 from sdcp.protocol.identity import parse_session_id
 from sdcp.protocol.messages import CLOSED, Action, Assignment, Output, SessionOpen, Verdict
-from sdcp.protocol.records import Failure, Fence, Opening, Round, decode_record, epoch_of
+from sdcp.protocol.packing import Packed, decode_value, unpack
+from sdcp.protocol.records import Failure, Fence, Opening, Round, epoch_of
 from tests.simulation.models import (
     PLAIN_SAMPLING,
     ToyProcessor,
@@ -49,10 +50,13 @@ def engine_features_for(options):
 
 @dataclass
 class Log:
+    session: bytes
     epoch: int
     opening: Opening | None = None
     digest: bytes = b""
-    records: int = 0
+    values: list = field(default_factory=list)
+    records: list = field(default_factory=list)
+    folded: bool = False
     tokens: list = field(default_factory=list)
     verdicts: list = field(default_factory=list)
     policies: list = field(default_factory=list)
@@ -84,6 +88,8 @@ class Referee:
         kind, name, *number = key.split("/")[3:]
         if kind == "fences":
             self._on_fence(parse_session_id(name), codec.decode(Fence, value))
+        elif kind == "records" and number == ["folded"]:
+            self._on_fold(self.logs[parse_session_id(name)], codec.decode(Packed, value))
         elif kind == "records":
             self._on_record(self.logs[parse_session_id(name)], int(number[0]), value)
 
@@ -115,18 +121,35 @@ class Referee:
             require(given == expected, "wrong logprobs for the prompt")
 
     def _on_fence(self, session, fence):
-        log = self.logs.setdefault(session, Log(epoch=0))
+        log = self.logs.setdefault(session, Log(session, epoch=0))
         require(fence.epoch == log.epoch + 1, "a fence did not raise the epoch by one")
         log.epoch = fence.epoch
 
+    def _on_fold(self, log, folded):
+        require(log.ending or not log.opening.contract.max_new, "a running log was folded")
+        whole = folded.opening, unpack(log.session, folded.opening, [folded])
+        require(whole == (log.opening, log.records), "a fold changed the log")
+        log.folded = True
+
     def _on_record(self, log, number, value):
-        require(number == log.records, "a record was overwritten or skipped")
-        log.records += 1
+        if log.folded and log.values[number : number + 1] == [value]:
+            return  # A delayed copy of an append, which readers ignore.
+        require(number == len(log.values), "a record was overwritten or skipped")
+        log.values.append(value)
         if number == 0:
             log.opening = codec.decode(Opening, value)
             log.digest = prompt_digest(log.opening.contract, log.opening.prompt)
             return
-        record = decode_record(value)
+        if isinstance(stored := decode_value(value), Packed):
+            for record in unpack(log.session, log.opening, [*log.records, stored])[
+                len(log.records) :
+            ]:
+                self._on_decoded(log, record)
+        else:
+            self._on_decoded(log, stored)
+
+    def _on_decoded(self, log, record):
+        log.records.append(record)
         require(epoch_of(record) == log.epoch, "a fenced verifier appended")
         require(log.ending is None, "a record follows the end")
         if isinstance(record, Round):

@@ -4,9 +4,10 @@ The reader long-polls the session's verifier for the tokens after those that it 
 by position, a repeated request or a change of verifier can neither lose nor repeat a token, and the
 verifier's digest of the committed prefix confirms that.
 
-When a poll fails or brings nothing, the reader asks a router where the session is now, which also
-makes that router repair the session if it needs it. Each failover raises the session's epoch, so a
-reply with an older epoch is from a verifier that has been replaced, and is ignored.
+When a poll fails, or brings nothing from a verifier that is not at work on the session, the reader
+asks a router where the session is now. That also makes the router repair the session if it needs
+it. Each failover raises the session's epoch, so a reply with an older epoch is from a verifier that
+has been replaced, and is ignored.
 """
 
 import asyncio
@@ -95,6 +96,8 @@ class SessionReader:
                 self._epoch_seen, heard_at = output.epoch, now()
                 if output.tokens or output.final or not follow:
                     return output
+                if output.busy:
+                    continue
             # An empty reply is also a reason to ask a router, because a verifier that is cut off
             # may not know that it was replaced. We ask in the background, so that a slow router
             # never holds up a healthy verifier.

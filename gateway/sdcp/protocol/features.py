@@ -34,6 +34,11 @@ PROPOSES_TREES = "proposes-trees"
 OPENING_V2 = "opening-v2"
 """The verifier reads commit logs whose first record is at version 2."""
 
+PACKED_LOGS = "packed-logs"
+"""The verifier reads packed records, and writes them if a router allows it. It also opens an ended
+session of any model, so that its output can be read when that model's verifiers are gone.
+"""
+
 _OF_THE_SPEC = (rule_feature(Rule.GREEDY), rule_feature(Rule.SAMPLING))
 _OF_THE_FIRST_RELEASE = (*FIRST_RELEASE_FEATURES, BACKGROUND, SELF_DECODE)
 
@@ -45,7 +50,9 @@ def offered_by(status: Status) -> Collection[str]:
     return _OF_THE_FIRST_RELEASE if status.boot_id else _OF_THE_SPEC
 
 
-def missing_for(opening: Opening, offered: Collection[str], speculate: bool = True) -> list[str]:
+def missing_for(
+    opening: Opening, offered: Collection[str], speculate: bool = True, packed: bool = False
+) -> list[str]:
     """The features that a verifier needs for this session and does not offer."""
     processors = opening.options.processors
     needed = {
@@ -54,6 +61,7 @@ def missing_for(opening: Opening, offered: Collection[str], speculate: bool = Tr
         BACKGROUND: opening.options.background,
         SELF_DECODE: not speculate,
         OPENING_V2: opening.v == 2,
+        PACKED_LOGS: packed,
         PROCESSORS: processors is not None,
         GRAMMAR: processors is not None and processors.grammar is not None,
         PROMPT_LOGPROBS: bool(opening.options.prompt_logprobs),

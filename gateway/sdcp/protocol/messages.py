@@ -175,6 +175,7 @@ class SessionOpen(Message):
     resume: Resume | None = None
     # Extension
     options: Options = Options()
+    packed: bool | None = None  # every gateway that may read the log can read packed records
 
 
 class Cost(Message):
@@ -312,6 +313,7 @@ class Output(Message):
     reason: str | None = None
     origins: bytes | None = None
     logprobs: list[Logprobs] | None = None
+    busy: bool | None = None  # with no tokens: some are on their way, and no router need be asked
 
 
 class Event(Message):

@@ -93,7 +93,10 @@ _KINDS: dict[Any, type[Record]] = {"round": Round, "policy": PolicyChange, "fail
 
 
 def decode_record(data: bytes) -> Record:
-    item = codec.parse(data)
+    return validate_record(codec.parse(data))
+
+
+def validate_record(item: Any) -> Record:
     if not isinstance(item, dict) or item.get("kind") not in _KINDS:
         raise Malformed("not a commit log record")
     return codec.validate(_KINDS[item["kind"]], item)

@@ -300,17 +300,21 @@ class Session:
             j=counters.j,
         )
 
-    def self_decoded(self, score: Score, load: int) -> Round:
-        emitted, finished = self._truncate([score.token])
+    def self_decoded(self, score: Score, load: int, earlier: Sequence[Round] = ()) -> Round:
+        """`earlier` are the self-decoded rounds before it that will be in the same append."""
+        tokens = len(earlier) + 1
         limits = (self.contract.self_max, self._period_limit)
-        spent = any(limit is not None and self._period_tokens + 1 >= limit for limit in limits)
-        if finished:
+        spent = any(limit is not None and self._period_tokens + tokens >= limit for limit in limits)
+        if score.token in self._stop or tokens == self.remaining:
             action = Action.FINISH
         elif spent or not escalation.may_self_decode(self.contract, load):
             action = Action.SWITCH
         else:
             action = Action.SELF_DECODE
-        verdict = self._verdict(emitted, 0, action, self.m_cap, self.counters, load)
+        after = earlier[-1].verdict if earlier else None
+        verdict = self._verdict(
+            [score.token], 0, action, self.m_cap, self.counters, load, after=after
+        )
         return Round(
             verdict=verdict,
             m=0,
@@ -354,20 +358,24 @@ class Session:
         counters: Counters,
         load: int,
         cost: Cost | None = None,
+        after: Verdict | None = None,
     ) -> Verdict:
+        round_, committed, digest = self.round, len(self.output), self.digest
+        if after:
+            round_, committed, digest = after.round, after.committed, after.digest
         return Verdict(
             session=self.id,
             epoch=self.epoch,
-            round=self.round + 1,
+            round=round_ + 1,
             accepted=accepted,
             emitted=emitted,
-            committed=len(self.output) + len(emitted),
-            digest=extend_digest(self.digest, emitted),
+            committed=committed + len(emitted),
+            digest=extend_digest(digest, emitted),
             action=action,
             m_cap=m_cap,
             low=counters.c,
             load=load,
-            sampling=self._updated_sampling(self.round + 2),
+            sampling=self._updated_sampling(round_ + 2),
             cost=cost,
         )
 

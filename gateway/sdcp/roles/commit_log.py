@@ -10,19 +10,28 @@ of that. The second means that no record is ever overwritten, so an append is sa
 
 That matters when the store does not answer, because the append may or may not have been applied.
 The writer sends the same bytes until it gets an answer, and counts finding them there as success.
+
+Where every gateway can read them, `packing` makes logs smaller in two ways. Self-decoded rounds
+that follow each other closely share one key. And an ended log is folded: one transaction replaces
+all its keys with a single one. A delayed copy of an append may still land after that, so readers
+prefer the folded key, which sorts last.
 """
 
 import asyncio
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from sdcp import metrics
-from sdcp.ports import Delete, Holds, NoAnswer, Put, Store
+from sdcp.ports import Delete, Entry, Holds, NoAnswer, Put, Store
 from sdcp.protocol import codec
 from sdcp.protocol.identity import parse_session_id, to_base64url
 from sdcp.protocol.limits import MAX_RECORD_BYTES
-from sdcp.protocol.problems import StaleEpoch, TooLarge
-from sdcp.protocol.records import Fence, Opening, Record, Round, decode_record
+from sdcp.protocol.packing import Packed, Packer, decode_value, ends_the_session, unpack
+from sdcp.protocol.problems import Malformed, StaleEpoch, TooLarge
+from sdcp.protocol.records import Fence, Opening, Record, Round
 from sdcp.roles.node import backoff, now
+
+_FOLDED_AT_ONCE = 256  # values, after which other sessions get a turn
 
 
 @dataclass(frozen=True, slots=True)
@@ -30,6 +39,8 @@ class History:
     fence: Fence
     opening: Opening
     records: list[Record]
+    keys: int
+    """How many keys the opening and the records take."""
 
 
 def root_of(cluster: str) -> str:
@@ -58,6 +69,9 @@ class CommitLogs:
 
     def record_key(self, session: bytes, number: int) -> str:
         return f"{self._records_prefix(session)}{number:010}"
+
+    def folded_key(self, session: bytes) -> str:
+        return f"{self._records_prefix(session)}folded"
 
     def attachment_key(self, session: bytes) -> str:
         return f"{self.root}attachments/{to_base64url(session)}"
@@ -97,7 +111,10 @@ class CommitLogs:
 
     async def opening(self, session: bytes) -> Opening | None:
         entry = await self.store.get(self.record_key(session, 0))
-        return codec.decode(Opening, entry.value) if entry and entry.value else None
+        if entry and entry.value:
+            return codec.decode(Opening, entry.value)
+        entry = await self.store.get(self.folded_key(session))
+        return codec.decode(Packed, entry.value).opening if entry and entry.value else None
 
     async def read(self, session: bytes) -> History | None:
         # The fence is read first. Earlier epochs cannot append once it is there, so the records
@@ -105,18 +122,34 @@ class CommitLogs:
         if (fence := await self.fence(session)) is None:
             return None
         entries, _ = await self.store.scan(self._records_prefix(session))
-        if not (values := [entry.value for entry in entries if entry.value]):
+        if not (values := _values(entries)):
             return None
-        records = [decode_record(value) for value in values[1:]]
-        return History(fence, codec.decode(Opening, values[0]), records)
+        if entries[-1].key == self.folded_key(session):
+            folded = codec.decode(Packed, values[-1])
+            if folded.opening is None:
+                raise Malformed("a folded log has no opening")
+            return History(fence, folded.opening, unpack(session, folded.opening, [folded]), 1)
+        opening = codec.decode(Opening, values[0])
+        records = unpack(session, opening, map(decode_value, values[1:]))
+        return History(fence, opening, records, len(values))
+
+    async def _last(self, session: bytes) -> Record | Packed | None:
+        entry = await self.store.last(self._records_prefix(session))
+        if not (entry and entry.value) or entry.key == self.record_key(session, 0):
+            return None
+        return decode_value(entry.value)
+
+    async def has_ended(self, session: bytes) -> bool:
+        last = await self._last(session)
+        return last is not None and ends_the_session(last)
 
     async def committed(self, session: bytes) -> int:
         """The number of output tokens so far."""
-        entry = await self.store.last(self._records_prefix(session))
-        if not (entry and entry.value) or entry.key == self.record_key(session, 0):
-            return 0
-        if isinstance(last := decode_record(entry.value), Round):
-            return last.verdict.committed
+        match await self._last(session):
+            case None:
+                return 0
+            case Round(verdict=last) | (Packed() as last):
+                return last.committed
         records = history.records if (history := await self.read(session)) else []
         return sum(len(record.verdict.emitted) for record in records if isinstance(record, Round))
 
@@ -129,6 +162,29 @@ class CommitLogs:
         entries, _ = await self.store.scan(prefix)
         return [parse_session_id(entry.key.removeprefix(prefix)) for entry in entries]
 
+    # Folding
+
+    async def fold(self, session: bytes, guard: Holds, committed: int, digest: bytes) -> None:
+        """Put an ended log in one key, unless it is there already or would be too large for one."""
+        entries, _ = await self.store.scan(self._records_prefix(session))
+        if not entries or entries[-1].key == self.folded_key(session):
+            return
+        packer, (first, *values) = Packer(), _values(entries)
+        for count, value in enumerate(values, start=1):
+            packer.add(value)
+            if count % _FOLDED_AT_ONCE == 0:
+                await asyncio.sleep(0)
+        folded = packer.finish(committed, digest, True, codec.decode(Opening, first))
+        put = Put(self.folded_key(session), codec.encode(folded))
+        if len(put.value) <= MAX_RECORD_BYTES:
+            # Every number starts with a zero. etcd refuses a put inside a range that is deleted.
+            numbered = Delete(f"{self._records_prefix(session)}0", prefix=True)
+            await self.store.transact([guard], [numbered, put])
+
+
+def _values(entries: Sequence[Entry]) -> list[bytes]:
+    return [entry.value for entry in entries if entry.value]
+
 
 class LogWriter:
     """Appends for the owner of one epoch. The caller must not start two appends at once."""
@@ -137,16 +193,16 @@ class LogWriter:
         self._logs = logs
         self._session = session
         self._guard = logs.held_by(session, history.fence)
-        self._next = len(history.records) + 1
+        self._next = history.keys
         self.waiting_since: float | None = None
 
-    async def append(self, record: Record) -> None:
-        """Return once the record is durable, or raise StaleEpoch. There is no third outcome.
+    async def append(self, *records: Record) -> None:
+        """Return once the records are durable, or raise StaleEpoch. There is no third outcome.
 
         A call without an answer may have been applied, so the same bytes are sent until the
         store says which. Giving up and drawing again could commit two tokens at one index.
         """
-        put = Put(self._logs.record_key(self._session, self._next), codec.encode(record))
+        put = Put(self._logs.record_key(self._session, self._next), _one_value(records))
         self.waiting_since = started = now()
         for pause_s in backoff():
             try:
@@ -165,6 +221,21 @@ class LogWriter:
                 raise StaleEpoch("the commit log has been fenced")
         self._next += 1
 
+    async def fold(self, committed: int, digest: bytes) -> None:
+        await self._logs.fold(self._session, self._guard, committed, digest)
+
     async def is_fenced(self) -> bool:
         entry = await self._logs.store.get(self._guard.key)
         return entry is None or entry.value != self._guard.value
+
+
+def _one_value(records: Sequence[Record]) -> bytes:
+    """Several records must be rounds."""
+    last = records[-1]
+    if len(records) == 1:
+        return codec.encode(last)
+    assert isinstance(last, Round)
+    packer, verdict = Packer(), last.verdict
+    for record in records:
+        packer.add(codec.encode(record))
+    return codec.encode(packer.finish(verdict.committed, verdict.digest, ends_the_session(last)))

@@ -72,7 +72,9 @@ class Failover:
         if failed is None and (state := await self._check(tracked, placement)):
             return placement, state
         opening = await self._placements.opening(tracked)
-        reason = self._selection.why_no_verifier(opening, placement.speculate)
+        reason = self._selection.why_no_verifier(
+            opening, placement.speculate, bool(placement.packed)
+        )
         detail = f": {reason}" if isinstance(reason, BadContract) else ""
         raise Unavailable(f"no verifier can take the session{detail}")
 
@@ -91,7 +93,12 @@ class Failover:
         """Give the next epoch to the best verifier that answers. Return None if there is none."""
         opening = await self._placements.opening(tracked)
         placed = self._placements.counts(without=tracked)
-        for status in self._selection.verifiers(opening, old.speculate, placed):
+        suitable = self._selection.verifiers(opening, old.speculate, placed, bool(old.packed))
+        # An answer can still be fetched after its model has been replaced or removed.
+        needs_model = opening.options.prompt_logprobs
+        if not (suitable or needs_model) and await self._logs.has_ended(tracked.session):
+            suitable = self._selection.readers(placed)
+        for status in suitable:
             if status.instance == but_not:
                 continue
             changes = {
@@ -127,6 +134,7 @@ class Failover:
                     options=opening.options,
                     commit_log=self._logs.reference(tracked.session),
                     resume=resume,
+                    packed=placement.packed,
                 )
             )
 

@@ -28,6 +28,8 @@ class Placement(Stored):
     drafter_boot: Bytes16 | None = None
     assign_seq: Uint = 0
     speculate: bool
+    packed: bool | None = None
+    """The log may have packed records, so only a verifier that reads them can take it."""
     memo: Memo | None = None
     group: Bytes16 | None = None
     cancelled: bool = False

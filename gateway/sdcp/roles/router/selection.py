@@ -24,20 +24,33 @@ class Selection:
         self.affinity = Affinity(chunk_tokens)
         self._registry = registry
 
-    def verifiers(self, opening: Opening, speculate: bool, placed: Counter[str]) -> list[Status]:
+    def verifiers(
+        self, opening: Opening, speculate: bool, placed: Counter[str], packed: bool = False
+    ) -> list[Status]:
         """The verifiers that can serve the whole session, the least loaded first."""
         suitable = [
             status
             for status in self._verifiers_of(opening.contract)
-            if _shortcoming(status, opening, speculate) is None
+            if _shortcoming(status, opening, speculate, packed) is None
         ]
         net_load = self._net_load(opening, placed)
         return sorted(suitable, key=lambda status: (net_load(status), status.load))
 
-    def why_no_verifier(self, opening: Opening, speculate: bool) -> Problem:
+    def readers(self, placed: Counter[str]) -> list[Status]:
+        """The verifiers that give an ended session's output whatever its model."""
+        able = filter(_reads_packed_logs, self._every_verifier())
+        return sorted(able, key=lambda status: load(status, placed))
+
+    def all_read_packed_logs(self) -> bool:
+        return all(map(_reads_packed_logs, self._every_verifier()))
+
+    def _every_verifier(self) -> list[Status]:
+        return [status for status in self._registry.alive() if status.role == StatusRole.VERIFIER]
+
+    def why_no_verifier(self, opening: Opening, speculate: bool, packed: bool = False) -> Problem:
         """The error for a session for which `verifiers` found none."""
         verifiers = self._verifiers_of(opening.contract)
-        reasons = dict.fromkeys(_shortcoming(status, opening, speculate) for status in verifiers)
+        reasons = dict.fromkeys(_shortcoming(own, opening, speculate, packed) for own in verifiers)
         if named := " or ".join(filter(None, reasons)):
             return BadContract(f"every verifier of this model {named}")
         if self._registry.is_foreign(opening.contract):
@@ -96,9 +109,13 @@ def _holds(status: Status, tokens: int) -> bool:
     return status.context is None or tokens <= status.context
 
 
-def _shortcoming(verifier: Status, opening: Opening, speculate: bool) -> str | None:
+def _reads_packed_logs(verifier: Status) -> bool:
+    return features.PACKED_LOGS in features.offered_by(verifier)
+
+
+def _shortcoming(verifier: Status, opening: Opening, speculate: bool, packed: bool) -> str | None:
     if not _holds(verifier, length := len(opening.prompt) + opening.contract.max_new):
         return f"has a context of under {length} tokens"
-    if missing := features.missing_for(opening, features.offered_by(verifier), speculate):
+    if missing := features.missing_for(opening, features.offered_by(verifier), speculate, packed):
         return f"lacks support for {' and '.join(missing)}"
     return None

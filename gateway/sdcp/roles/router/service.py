@@ -210,12 +210,18 @@ class Router:
             verifier=verifiers[0].instance,
             verifier_boot=verifiers[0].boot_id,
             speculate=request.speculate,
+            packed=self._may_pack() or None,
             memo=request.memo,
             group=request.group,
         )
         return await self._placements.create(
             request.session, placement, opening, request.attachment
         )
+
+    def _may_pack(self) -> bool:
+        """Release 0.2.0 cannot read packed records, so none is written until it has gone."""
+        is_upgraded = self._shares.knows_all_routers() and self._selection.all_read_packed_logs()
+        return self._node.limits.pack_logs and is_upgraded
 
     async def _locate(self, call: Call) -> Location:
         """Callers ask when they have lost the verifier, so make sure that one has the session."""

@@ -10,24 +10,26 @@ can rebuild from the log. If the append finds the log fenced, another verifier o
 round is dropped unseen, and this verifier serves the session no more. A drafter that missed a
 verdict sends its proposal again, and gets the logged verdict without a second pass.
 
-When the session self-decodes, the target works without a draft, and each token is a round with a
-record of its own. That lasts for a period of a bounded number of tokens. A period is started by a
-router, by the drafter, or by the contract's fallback list, which says what to do after several
-rounds of rejected drafts. `Alone` names the reason. With `standby`, the drafter stays assigned and
-takes over when the period ends. Without it, the session then waits for a router to assign one.
+When the session self-decodes, the target works without a draft, and each token is a round.
+Those that come within `timing.batch_s` share an append. Self-decoding lasts for a period of a
+bounded number of tokens. A period is started by a router, by the drafter, or by the contract's
+fallback list, which says what to do after several rounds of rejected drafts. `Alone` names the
+reason. With `standby`, the drafter stays assigned and takes over when the period ends. Without it,
+the session then waits for a router to assign one.
 
 `Session` holds the state and decides every transition. This module adds the waiting, with two locks
 that are always taken in the same order. `_model_lock` gives the session's KV to one round or one
 self-decoding period at a time. `_log_lock` is held from making a record until it is applied, so
 each record is made from the state that the last one left. A cancellation or a policy change takes
-only `_log_lock` and never waits for the model, so a round checks for both after its pass.
+only `_log_lock`, and so waits at most `batch_s` for the model. A round checks for both after its
+pass.
 """
 
 import asyncio
 import logging
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 from sdcp import metrics
 from sdcp.ports import NoAnswer
@@ -50,6 +52,7 @@ from sdcp.protocol.problems import (
     Problem,
     SessionClosed,
     StaleEpoch,
+    Unavailable,
 )
 from sdcp.protocol.q_rows import QRows
 from sdcp.protocol.records import Record, Round
@@ -70,6 +73,12 @@ log = logging.getLogger(__name__)
 R = TypeVar("R", bound=Record)
 
 MAX_WAITING_PROPOSALS = 16
+MAX_BATCH = 32  # self-decoded rounds in one append
+
+
+class _Pass(NamedTuple):
+    sampling: Sampling
+    scoring: asyncio.Task[Score]
 
 
 class LiveSession:
@@ -79,14 +88,18 @@ class LiveSession:
         session: Session,
         writer: LogWriter,
         known_cached: bool,
+        packed: bool,
         journal: Journal,
         on_end: Callable[[], object],
     ) -> None:
         self.session = session
         self.writer = writer
+        self.packed = packed
+        """Whether its log may have packed records."""
         self.fenced = False
         # The verifier goes by these to drop ended sessions, and to end those that nobody reads.
         self.changed_at = self.read_at = now()
+        self.fence_read_at = now()
         self._journal = journal
         self._on_end = on_end
         self._verifier = verifier
@@ -106,7 +119,7 @@ class LiveSession:
         return not (self.fenced or self.session.closed)
 
     def state(self) -> SessionState:
-        return self.session.state(self._is_busy(), self._verifier.cost(), self._kv.reference())
+        return self.session.state(self.is_busy(), self._verifier.cost(), self._kv.reference())
 
     def progress(self) -> Progress | None:
         """None if the session waits for a router."""
@@ -115,9 +128,9 @@ class LiveSession:
             return None
         has_drafter, has_kv = session.phase == ACTIVE or session.standby, bool(self._kv.reference())
         position = session.id, session.epoch, session.round
-        return Progress(*position, self._is_busy(), has_drafter, has_kv)
+        return Progress(*position, self.is_busy(), has_drafter, has_kv)
 
-    def _is_busy(self) -> bool:
+    def is_busy(self) -> bool:
         # A router takes `busy` for progress. Fetching q rows does not count, or a drafter could
         # keep a session for ever by naming rows that never come.
         return self._model_lock.locked() and not self._fetching_q
@@ -177,6 +190,8 @@ class LiveSession:
         return output
 
     def _score_prompt(self) -> PromptScorer:
+        if self.session.contract.target != self._verifier.scheduler.info.model:
+            raise Unavailable("this verifier has another model, and can only give the output")
         if not self.session.opening.options.prompt_logprobs:
             raise NotFound("the session did not ask for its prompt's logprobs")
         if self._scorer is None:
@@ -319,34 +334,46 @@ class LiveSession:
 
     async def _self_decode(self) -> None:
         """Decode a token a round. The pass for each token overlaps the last token's append."""
-        session = self.session
-        ahead: tuple[Sampling, asyncio.Task[Score]] | None = None
-
-        def begin(round_: int) -> tuple[Sampling, asyncio.Task[Score]]:
-            sampling = session.sampling(round_)
-            return sampling, self._node.spawn(self._score(round_, sampling))
-
-        def decide() -> Round | None:
-            nonlocal ahead
-            if not self._is_current(session.round + 1, sampling):
-                return None
-            record = session.self_decoded(score, self._verifier.load())
-            # The model may build on this token before it is durable, because the append either
-            # commits it or ends this verifier's ownership of the session.
-            self._kv.extend(record.verdict.emitted)
-            if record.verdict.action == Action.SELF_DECODE:
-                ahead = begin(session.round + 2)
-            return record
-
+        session, upcoming = self.session, None
         async with self._model_lock:
             while session.phase == SELF_DECODING and not self.fenced:
-                (sampling, scoring), ahead = ahead or begin(session.round + 1), None
+                current, upcoming = upcoming or self._begin_pass(session.round + 1), None
                 try:
-                    score = await scoring
+                    score = await current.scoring
                 except NoAnswer:
                     await asyncio.sleep(self._node.timing.check_s / 4)
-                else:
-                    await self._commit(decide)
+                    continue
+                async with self._log_lock:
+                    self.check_not_fenced()
+                    if self._is_current(session.round + 1, current.sampling):
+                        records, upcoming = await self._decode_batch(score)
+                        await self._append(*records)
+
+    def _begin_pass(self, round_: int) -> _Pass:
+        sampling = self.session.sampling(round_)
+        return _Pass(sampling, self._node.spawn(self._score(round_, sampling)))
+
+    async def _decode_batch(self, score: Score) -> tuple[list[Round], _Pass | None]:
+        """Return this score's round and those that come in time to share its append, and the pass
+        that has begun after them. An answer's first token waits for no other.
+        """
+        session, records = self.session, list[Round]()
+        deadline = now() + (self._node.timing.batch_s if self.packed and session.round else 0)
+        while True:
+            records.append(session.self_decoded(score, self._verifier.load(), records))
+            verdict = records[-1].verdict
+            # The model may build on this token before it is durable, because the append either
+            # commits it or ends this verifier's ownership of the session.
+            self._kv.extend(verdict.emitted)
+            if verdict.action != Action.SELF_DECODE:
+                return records, None
+            upcoming, left_s = self._begin_pass(verdict.round + 1), deadline - now()
+            if len(records) == MAX_BATCH or left_s <= pass_s(self._verifier.measured_cost(), 0):
+                return records, upcoming
+            scored, _ = await asyncio.wait([upcoming.scoring], timeout=left_s)
+            if not scored or upcoming.scoring.exception():
+                return records, upcoming
+            score = upcoming.scoring.result()
 
     def _end_period(self) -> None:
         """Go on without a router: with the standby drafter, or alone while drafts cannot pay."""
@@ -364,16 +391,20 @@ class LiveSession:
         """Make a record from the current state, append it, and only then release it."""
         async with self._log_lock:
             self.check_not_fenced()
-            if (record := make_record()) is None:
-                return None
-            try:
-                await self.writer.append(record)
-            except StaleEpoch:
-                self.mark_fenced()
-                raise
-            self.check_not_fenced()
-            self._release(record)
+            if record := make_record():
+                await self._append(record)
             return record
+
+    async def _append(self, *records: Record) -> None:
+        """The caller must hold `_log_lock`."""
+        try:
+            await self.writer.append(*records)
+        except StaleEpoch:
+            self.mark_fenced()
+            raise
+        self.check_not_fenced()
+        for record in records:
+            self._release(record)
 
     def _release(self, record: Record) -> None:
         """Release a durable record's tokens: apply it, and wake those who are waiting for it."""

@@ -100,6 +100,7 @@ class Verifier(Instance):
             features.STANDBY,
             features.OPENING_V2,
             features.SUMMARY,
+            features.PACKED_LOGS,
         ]
 
     def fit(self) -> bool:
@@ -154,7 +155,15 @@ class Verifier(Instance):
             live.read_at = now()
         elif call.peer.role == Role.DRAFTER and call.peer.uri != live.session.drafter:
             raise NotAssigned("this drafter is not assigned to the session")
-        return await live.output(call.number("from") or 1)
+        output = await live.output(call.number("from") or 1)
+        if not output.tokens and live.is_busy() and self._would_notice_a_fence():
+            return output.model_copy(update={"busy": True})
+        return output
+
+    def _would_notice_a_fence(self) -> bool:
+        """Routers replace a verifier that is cut off or unfit, and it may not learn of that."""
+        reaches_store = now() - self._store_answered_at < self.node.timing.status_ttl_s
+        return reaches_store and super().fit()
 
     async def _prompt_logprobs(self, call: Call) -> Output:
         live = self._live(call.session)
@@ -211,12 +220,17 @@ class Verifier(Instance):
             raise BadContract(f"commit_log must have the form {self._logs.template}")
         prompt = await self.objects.tokens(message.prompt)
         opening = Opening.of(message.contract, prompt, message.options)
-        self._check_can_serve(opening)
+        try:
+            self._check_can_serve(opening)
+        except BadContract:
+            # An ended session is opened only to be read, which needs no model and takes no room.
+            if not await self._logs.has_ended(message.session):
+                raise
         if live := self._already_open(message, opening):
             return live.session.state(cost=self.cost())
         if self.draining:
             raise Unavailable("this verifier is shutting down")
-        if self._is_full(message.epoch) and not await self._has_ended(message.session):
+        if self._is_full(message.epoch) and not await self._logs.has_ended(message.session):
             raise Overloaded("this verifier is full")
         self._opening += 1
         try:
@@ -257,12 +271,6 @@ class Verifier(Instance):
         capacity = self.node.limits.sessions * (1 if epoch == 1 else _FAILOVER_HEADROOM)
         return self.sessions() + self._opening >= capacity
 
-    async def _has_ended(self, session: bytes) -> bool:
-        """An ended session is opened only to be read, which takes no room."""
-        if (history := await self._logs.read(session)) is None:
-            return False
-        return Session(session, history.fence.epoch, history.opening, history.records).closed
-
     async def _claim_log(self, message: SessionOpen, opening: Opening) -> History:
         """Return the log, which must name this verifier. It outranks the message's `resume`."""
         logs, session = self._logs, message.session
@@ -293,7 +301,8 @@ class Verifier(Instance):
             Journal(self._counts, history.records),
             partial(self._running.pop, session_id),
         )
-        live = LiveSession(self, session, writer, known_cached, journal, on_end)
+        packed = bool(message.packed)
+        live = LiveSession(self, session, writer, known_cached, packed, journal, on_end)
         self._held[session_id] = live
         if live.running:
             self._running[session_id] = live
@@ -304,7 +313,7 @@ class Verifier(Instance):
     # Leaving
 
     async def _sweep(self) -> None:
-        """Forget ended sessions, fail those that nobody reads, and check on idle ones."""
+        """Fold and forget ended sessions, fail those that nobody reads, and check on idle ones."""
         timing = self.node.timing
         self._housekeeping = {
             key: task for key, task in self._housekeeping.items() if not task.done()
@@ -312,6 +321,8 @@ class Verifier(Instance):
         for key, live in list(self._held.items()):
             if not live.running and now() - live.changed_at >= timing.linger_s:
                 self._held.pop(key).stop_scoring()
+            elif live.packed and live.session.closed and key not in self._housekeeping:
+                self._housekeeping[key] = self.node.spawn(self._fold(live))
         for key, live in self._running.items():
             if key in self._housekeeping:
                 continue
@@ -320,10 +331,18 @@ class Verifier(Instance):
                 self._housekeeping[key] = self.node.spawn(
                     live.fail("abandoned: nobody read the output")
                 )
-            elif now() - live.changed_at > timing.check_s:
+            # A busy session will soon append, which also finds a fence.
+            elif now() - max(live.changed_at, live.fence_read_at) > (
+                timing.stall_s if live.is_busy() else timing.check_s
+            ):
                 self._housekeeping[key] = self.node.spawn(self._notice_fence(live))
+
+    async def _fold(self, live: LiveSession) -> None:
+        await live.writer.fold(len(live.session.output), live.session.digest)
+        live.packed = False  # Nothing is left to pack.
 
     async def _notice_fence(self, live: LiveSession) -> None:
         """Look for a fence, which an idle session has no failed append to learn of."""
+        live.fence_read_at = now()
         if await live.writer.is_fenced():
             live.mark_fenced()
