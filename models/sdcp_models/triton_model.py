@@ -3,6 +3,7 @@
 import gc
 import json
 import logging
+from dataclasses import replace
 from itertools import islice
 from pathlib import Path
 from typing import Any, ClassVar
@@ -13,6 +14,7 @@ from numpy.typing import NDArray
 
 from sdcp_models.errors import ModelError
 from sdcp_models.interface import wire
+from sdcp_models.interface.messages import InfoReply
 from sdcp_models.interface.tensors import BadBatch, Tensors
 from sdcp_models.loading import start_engine
 
@@ -26,6 +28,7 @@ class EngineModel:
         gc.freeze()
         parameters = json.loads(args["model_config"])["parameters"]
         values = {name: value["string_value"] for name, value in parameters.items()}
+        self._name = values.get("name", "")
         version = Path(args["model_repository"], args["model_version"])
 
         def located(name: str) -> str:
@@ -73,7 +76,8 @@ class EngineModel:
     def _answer(self, calls: list[Any]) -> list[Any]:
         inputs = list(map(_tensors, calls))
         batches = list(map(wire.decode_requests, inputs))
-        replies = iter(self._engine.execute([request for batch in batches for request in batch]))
+        results = self._engine.execute([request for batch in batches for request in batch])
+        replies = (replace(r, name=self._name) if type(r) is InfoReply else r for r in results)
         return [
             self._response(wire.encode_replies(list(islice(replies, len(batch))), tensors))
             for batch, tensors in zip(batches, inputs, strict=True)

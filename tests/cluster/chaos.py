@@ -15,6 +15,7 @@ import sys
 import tempfile
 from collections import Counter
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
 from signal import SIGCONT, SIGKILL, SIGSTOP, SIGTERM
 from statistics import median
@@ -24,9 +25,11 @@ import psutil
 from rich.progress import track
 
 from sdcp.protocol.audit import find_faults
+from sdcp.protocol.identity import to_base64url
 from sdcp.protocol.records import Round
+from sdcp_models.interface.checkpoint import Checkpoint
 from tests import tiny_models
-from tests.cluster.harness import Cluster, Refused, build_pair, eventually
+from tests.cluster.harness import CONTEXT, Cluster, Refused, build_pair, eventually
 
 CLIENTS = 4
 LENGTH = 120
@@ -36,8 +39,14 @@ FAULTS_AT_ONCE = 2
 _NO_RESPONSE = (aiohttp.ClientOSError, aiohttp.ServerDisconnectedError)
 
 
+@cache
+def digest_of(model):
+    return Checkpoint.locate(model).weights_digest()
+
+
 class Clients:
-    def __init__(self, cluster, rng, prompts, terminated):
+    def __init__(self, cluster, rng, prompts, terminated, models):
+        self._models = models
         self.counts = Counter()
         self._terminated = terminated
         self.stopping = False
@@ -47,17 +56,18 @@ class Clients:
         self.expected = {}
 
     async def learn_undisturbed_answers(self):
-        for prompt in self.prompts:
-            tokens = (await self._cluster.stream(prompt, LENGTH)).tokens
-            tiny_models.assert_greedy(self._cluster.target, prompt, tokens)
-            self.expected[tuple(prompt)] = tokens
+        for prompt, model in itertools.product(self.prompts, self._models):
+            tokens = (await self._cluster.stream(prompt, LENGTH, model=model)).tokens
+            tiny_models.assert_greedy(model, prompt, tokens)
+            self.expected[digest_of(model), tuple(prompt)] = tokens
 
     async def keep_asking(self):
         while not self.stopping:
             prompt, mode = self._rng.choice(self.prompts), self._rng.choice(MODES)
+            model = self._rng.choice(self._models)
             front_end = self._cluster.member("frontend-1").process
             try:
-                answer = await self._cluster.stream(prompt, LENGTH, **mode)
+                answer = await self._cluster.stream(prompt, LENGTH, model=model, **mode)
             except Refused as refusal:
                 assert refusal.status in (429, 503), refusal  # noqa: PT017
                 self.counts["refused before starting"] += 1
@@ -77,8 +87,9 @@ class Clients:
                 self.counts["cut off with the front end"] += 1
             else:
                 assert answer.error is None, answer.error
-                assert answer.tokens == self.expected[tuple(prompt)], "an answer changed"
-                self.counts["answers"] += 1
+                expected = self.expected[digest_of(model), tuple(prompt)]
+                assert answer.tokens == expected, "an answer changed"
+                self.counts[f"answers of {Path(model).name}"] += 1
                 self.counts["cached tokens"] += answer.usage["prompt_tokens_details"][
                     "cached_tokens"
                 ]
@@ -129,6 +140,25 @@ class Faults:
         await asyncio.sleep(duration_s)
         with suppress(psutil.NoSuchProcess):
             process.send_signal(SIGCONT)
+
+    async def lose_router(self, member, prompt):
+        """It stays frozen until the other has its share, and has dealt with a verifier's death."""
+        self.counts["router lost with its share"] += 1
+        member.process.find().send_signal(SIGSTOP)
+        async with self._cluster.console() as console:
+            key = f"{console.logs.routing}routers/{to_base64url(member.uri.encode())}"
+
+            async def share_has_passed():
+                return await console.logs.store.get(key) is None
+
+            await eventually(share_has_passed)
+
+        async def kill_its_verifier(answer):
+            self._cluster.signal((await self._cluster.locate(answer.session)).verifier, SIGKILL)
+
+        answer = await self._cluster.stream(prompt, LENGTH, kill_its_verifier)
+        assert (answer.error, len(answer.tokens)) == (None, LENGTH)
+        member.process.find().send_signal(SIGCONT)
 
     async def damage_store(self, member, _):
         damage_stored_pages(self._cluster, self._rng)
@@ -188,7 +218,7 @@ async def audit(cluster, expected):
             log = await console.logs.read(session)
             assert not list(find_faults(session, log.fence, log.opening, log.records))
             tokens = [t for r in log.records if isinstance(r, Round) for t in r.verdict.emitted]
-            whole = expected[tuple(log.opening.prompt)]
+            whole = expected[log.opening.contract.target.hex(), tuple(log.opening.prompt)]
             # The front end cancels a session whose creation it could not confirm.
             cancelled = getattr(log.records[-1], "reason", None) == "cancelled"
             assert tokens == (whole[: len(tokens)] if cancelled else whole)
@@ -217,9 +247,13 @@ async def run(folder, target, draft, faults, seed, network_faults):
     # Small pools, so that prompts keep coming from every level of the cache.
     limits = {"kv_cache": "always", "cache_mb": 1, "publish_share": 0.2}
     sizes |= {"target_kv_mb": 2, "draft_kv_mb": 2, "limits": limits}
+    other = str(tiny_models.build(folder / "other", seed=1, context=CONTEXT))
+    sizes["models"] = [{"target": other, "drafts": [str(draft)], "drafters": 2}]
     with Cluster(folder, target, [draft], timing={"retention_s": 7200}, **sizes) as cluster:
         injector = Faults(cluster, rng, network_faults)
-        clients = Clients(cluster, rng, min(12, faults), injector.terminated)
+        clients = Clients(
+            cluster, rng, min(12, faults), injector.terminated, [cluster.target, other]
+        )
         await clients.learn_undisturbed_answers()
         stalls = await measure_stalls(cluster, clients.prompts[0], kills=1 + faults // 20)
         async with asyncio.TaskGroup() as tasks:
@@ -231,6 +265,9 @@ async def run(folder, target, draft, faults, seed, network_faults):
                 # Or most faults would hit a cluster that is still loading its models.
                 if number % 6 == 0:
                     await cluster.healthy()
+            for router in cluster.members("router"):
+                await cluster.healthy()
+                await injector.lose_router(router, clients.prompts[0])
             await cluster.healthy()
             clients.stopping = True
         logs = await audit(cluster, clients.expected)

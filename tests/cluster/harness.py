@@ -296,13 +296,13 @@ class Cluster:
                 raise Refused(response, await response.json())
             yield response
 
-    async def stream(self, prompt, max_tokens, meanwhile=None, speculate=True, **options):
+    async def stream(self, prompt, max_tokens, meanwhile=None, speculate=True, url=None, **options):
         """Greedy by default. `meanwhile(answer)` starts once the answer is under way."""
         body = {"prompt": prompt, "max_tokens": max_tokens, "temperature": 0, "ignore_eos": True}
         body |= {"stream": True, "stream_options": {"include_usage": True}}
         body |= {"sdcp": {"speculate": speculate, "token_ids": True}, **options}
         answer, side_task = Streamed(), None
-        async with self.post("/v1/completions", body) as response:
+        async with self.post("/v1/completions", body, url) as response:
             async for line in response.content:
                 if line.startswith(b"data: {"):
                     _absorb(answer, json.loads(line.removeprefix(b"data:")))

@@ -14,6 +14,7 @@ from datetime import UTC, datetime
 from types import SimpleNamespace
 
 import aiohttp
+import cbor2
 import psutil
 import pytest
 import tomli_w
@@ -22,7 +23,7 @@ from sdcp.bench.prompts import read_prompts
 from sdcp.cluster import preflight, triton_server
 from sdcp.cluster.config import Config, load_config
 from sdcp.errors import UserError
-from sdcp.ports import Delete
+from sdcp.ports import Put
 from sdcp.protocol.identity import to_base64url
 from tests import tiny_models
 from tests.cluster.harness import Cluster, eventually, free_port, one_start_at_a_time
@@ -130,7 +131,11 @@ async def test_sessions_and_audit(cluster):
     assert "\x1b" not in shown
 
     async with cluster.console() as console:
-        await console.logs.store.transact([], [Delete(console.logs.record_key(answer.session, 1))])
+        key = console.logs.folded_key(answer.session)
+        entry = await eventually(lambda: console.logs.store.get(key))
+        assert cluster.sdcp_json("audit", name) == report
+        damaged = cbor2.dumps(cbor2.loads(entry.value) | {"digest": bytes(32)})
+        await console.logs.store.transact([], [Put(key, damaged)])
     assert "breaks the digest chain" in refusal(cluster, "audit", name)
     assert "has no commit log" in refusal(cluster, "audit", "-" + "A" * 21)
 

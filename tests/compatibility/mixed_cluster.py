@@ -5,6 +5,7 @@ end. A test then starts its own router, verifiers and drafter, under a cluster n
 fresh part of etcd. Every gateway reads the same settings file.
 """
 
+import asyncio
 import random
 import re
 import shutil
@@ -53,6 +54,7 @@ class MixedCluster:
         self._settings = folder / "cluster.toml"
         self._variables = {}
         self._processes = {}
+        self._code = {}
         names = [*GATEWAYS, *(f"{name}-metrics" for name in GATEWAYS)]
         names += ["etcd", "etcd-peer", "triton-old", "triton-new"]
         self._ports = dict(zip(names, _free_ports(), strict=False))
@@ -89,7 +91,6 @@ class MixedCluster:
         """Whatever is started in the block gets the variables, and is killed at its end."""
         lasting = set(self._processes)
         self._variables = variables | {"SDCP_NAME": uuid4().hex}
-        self._router = f"router-{version}"
         self.serve("router", version)
         try:
             yield
@@ -98,12 +99,19 @@ class MixedCluster:
                 self.kill(name)
         assert_no_traceback(self._folder)
 
-    def serve(self, role, version, models=None):
-        """`models` is the release whose Triton server a verifier or a drafter calls."""
+    def serve(self, role, version, models=None, code=None):
+        """`models` is the release whose Triton server a verifier or a drafter calls. `code` is the
+        release that the gateway runs, if that is not the one in its name.
+        """
         name = f"{role}-{version}"
+        self._code[name] = code or version
         flags = ["--triton", self._address(f"triton-{models}")] if models else []
         serve = ["serve", role, "--config", self._settings, "--instance", name, *flags]
-        self._start(name, version.command(*serve), self._variables)
+        self._start(name, self._code[name].command(*serve), self._variables)
+
+    async def terminate(self, name):
+        (process := self._processes.pop(name)).terminate()
+        assert await asyncio.to_thread(process.wait) == 0
 
     def kill(self, name):
         process = self._processes.pop(name)
@@ -114,20 +122,21 @@ class MixedCluster:
         process.wait()
 
     async def ready(self):
-        """Wait until the router counts every verifier and drafter, and check who runs what."""
+        """Wait until each router counts every verifier and drafter, and check who runs what."""
         gateways = [name for name in GATEWAYS if name in self._processes]
 
         async def all_ready():
             self._assert_alive()
             for role in ("verifier", "drafter"):
                 started = sum(name.startswith(role) for name in gateways)
-                if await self.metric(self._router, "sdcp_instances", kind=role) != started:
-                    return False
+                for router in (name for name in gateways if name.startswith("router")):
+                    if await self.metric(router, "sdcp_instances", kind=role) != started:
+                        return False
             return all([await self.metric(name, "sdcp_ready") for name in gateways])
 
         await eventually(all_ready, within_s=300)
         for name in gateways:
-            Version(name.partition("-")[2]).assert_runs_in(self._processes[name].pid)
+            self._code[name].assert_runs_in(self._processes[name].pid)
 
     async def metric(self, gateway, name, **labels):
         """The sum of the samples that have these labels, or None if the gateway is not up."""

@@ -1,8 +1,12 @@
 """The gateways and models of the release and of this checkout work together in one cluster."""
 
 import asyncio
+from collections import Counter
+from functools import partial
+from itertools import cycle, product
 from uuid import uuid4
 
+import aiohttp
 import pytest
 
 from tests import tiny_models
@@ -14,12 +18,13 @@ from tests.compatibility.driving import (
     PROMPT,
     SAMPLED,
     SEEDED,
+    Completions,
     Version,
     cached_tokens,
     request,
     tokens_of,
 )
-from tests.compatibility.mixed_cluster import MixedCluster
+from tests.compatibility.mixed_cluster import ROLES, MixedCluster
 
 pytestmark = pytest.mark.xdist_group("compatibility")
 
@@ -167,3 +172,60 @@ async def test_a_verifier_of_the_release_never_gets_a_request_that_it_would_serv
         await cluster.ready()
         answers = await asyncio.gather(*(cluster.apis[NEW].create(body) for _ in range(4)))
     assert list(map(tokens_of, answers)) == [[7] * SHORT] * 4
+
+
+async def test_a_rolling_upgrade_under_load_loses_no_answer(cluster, undisturbed):
+    """Two gateways of each role go from the release to this code, in the manual's order."""
+    ids, broken, stopping = [], Counter(), False
+
+    async def through_either_front_end(call):
+        """As a load balancer would. Any error from a front end that answers fails the test."""
+        apis = cycle(cluster.apis.values())
+        while True:
+            try:
+                return await call(next(apis))
+            except aiohttp.ClientError as error:
+                broken[type(error).__name__] += 1
+                await asyncio.sleep(0.05)
+
+    async def keep_asking(kind):
+        while not stopping:
+            body = request(LONG, **KINDS[kind], cache_salt=uuid4().hex)
+            start = await through_either_front_end(partial(Completions.begin, body=body))
+            tokens = await through_either_front_end(lambda api, start=start: api.resume(*start))
+            assert tokens == tokens_of(undisturbed[kind])
+            ids.append(start[1]["id"])
+
+    def serve(role, name, code):
+        cluster.serve(role, name, name if role in ("verifier", "drafter") else None, code)
+
+    with cluster.under_router(OLD):
+        for role in ("cache", "frontend"):
+            cluster.kill(f"{role}-{NEW}")
+        for role in ROLES:
+            serve(role, NEW, OLD)
+        for role in ("verifier", "drafter"):
+            serve(role, OLD, OLD)
+        await cluster.ready()
+        async with asyncio.TaskGroup() as clients:
+            for kind in ("greedy", "seeded", "greedy"):
+                clients.create_task(keep_asking(kind))
+            for role, name in product(
+                ("router", "cache", "verifier", "drafter", "frontend"), Version
+            ):
+                await cluster.terminate(f"{role}-{name}")
+                serve(role, name, NEW)
+                await cluster.ready()
+            upgraded_at = len(ids)
+            await eventually(lambda: asyncio.sleep(0, len(ids) > upgraded_at + 3))
+            stopping = True
+        for answer_id in (ids[0], ids[-1]):
+            fetched = await cluster.apis[NEW].call(f"/{answer_id}")
+            assert tokens_of(fetched) in map(tokens_of, undisturbed.values())
+            assert not cluster.sdcp_json(NEW, "audit", answer_id)["faults"]
+        sessions = cluster.sdcp_json(NEW, "sessions")
+        assert any(session["epoch"] > 1 for session in sessions)
+        print(f"{len(ids)} answers, {sum(s['epoch'] > 1 for s in sessions)} moved, {dict(broken)}")
+    for role in ("cache", "frontend"):  # The other tests expect these to be of the release.
+        cluster.kill(f"{role}-{OLD}")
+        serve(role, OLD, OLD)

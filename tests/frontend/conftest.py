@@ -10,8 +10,11 @@ from aiohttp.test_utils import TestClient, TestServer
 
 from sdcp.frontend.access import Keys
 from sdcp.frontend.api import Api
+from sdcp.frontend.defaults import Defaults
 from sdcp.frontend.planning import Conventions
+from sdcp.frontend.served_models import ServedModel, ServedModels
 from sdcp.frontend.service import AnswerService
+from sdcp.frontend.shards import Shards
 from sdcp.frontend.target import TargetTracker
 from sdcp.frontend.vocabulary import Vocabulary
 from sdcp.roles.node import Node
@@ -51,10 +54,22 @@ def node(backend):
 
 
 @pytest.fixture
-async def service(node, vocabulary, conventions):
-    service = AnswerService(node, "tiny", vocabulary, TargetTracker(TOKENIZER, None), conventions)
-    await service.refresh_target()
-    return service
+def defaults():
+    return Defaults()
+
+
+@pytest.fixture
+def load():
+    """What loads the models of the catalogue."""
+
+
+@pytest.fixture
+async def service(node, vocabulary, defaults, conventions, load):
+    shards = Shards(node, {})
+    tiny = ServedModel("tiny", vocabulary, TargetTracker(TOKENIZER, None), defaults)
+    models = ServedModels(node, shards, [tiny], load or pytest.fail)
+    await models.refresh()
+    return AnswerService(node, models, shards, conventions)
 
 
 @pytest.fixture

@@ -45,6 +45,7 @@ class Backend:
 
     def __init__(self):
         self.verifiers = [verifier()]
+        self.catalogue = None
         self.sessions = {}
         self.script = None
         self.round_tokens = 10**6
@@ -58,13 +59,19 @@ class Backend:
     async def send(self, uri, request, timeout_s):
         match request.method, request.path.split("/"):
             case "GET", ["instances"]:
-                reply = Instances(instances=self.verifiers)
+                reply = Instances(
+                    instances=self.verifiers, catalogue=self.catalogue and self.catalogue.revision
+                )
+            case "GET", ["catalogue"]:
+                reply = self.catalogue
             case "POST", ["sessions" | "sessions-v2"]:
                 reply = self.create(codec.decode(SessionRequest, request.body))
             case "GET", ["sessions", name, *part]:
                 reply = self.read(parse_session_id(name), part, int(request.query.get("from", 1)))
             case "DELETE", _:
                 return Response(204)
+            case _:
+                reply = None
         return Response(200, codec.encode(reply)) if reply else Response(404)
 
     def create(self, request):

@@ -3,7 +3,6 @@
 import pytest
 
 from sdcp.frontend.defaults import Defaults
-from sdcp.frontend.planning import Conventions
 from sdcp.frontend.vocabulary import Vocabulary
 from tests.frontend.stand_ins import save_tokenizer
 
@@ -12,8 +11,8 @@ CHAT = {"messages": [{"role": "user", "content": "Hi"}]}
 
 
 @pytest.fixture
-def conventions():
-    return Conventions(defaults=Defaults.of(STORED | {"max_new_tokens": 7, "do_sample": True}))
+def defaults():
+    return Defaults.of(STORED | {"max_new_tokens": 7, "do_sample": True})
 
 
 @pytest.mark.parametrize(

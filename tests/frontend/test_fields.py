@@ -128,7 +128,7 @@ async def test_an_unknown_route_gets_an_error_in_openais_shape(http, path, statu
 
 async def test_a_prompt_past_the_context_gets_the_words_that_clients_match(http, backend, service):
     backend.verifiers = [verifier(context=64)]
-    await service.refresh_target()
+    await service.models.refresh()
     error = await refusal(http, {"prompt": [1] * 70}, COMPLETIONS)
     assert error["code"] == "context_length_exceeded"
     assert error["message"].startswith("This model's maximum context length is 64 tokens")
@@ -281,7 +281,7 @@ async def test_a_grammar_that_would_overflow_the_stack_is_refused_and_the_next_i
 @chatml
 async def test_grammars_at_the_stated_limits_are_served(http, backend, service):
     backend.verifiers = [verifier(context=100_000)]
-    await service.refresh_target()
+    await service.models.refresh()
     tools = [tool(f"function_{number}", strict=True) for number in range(128)]
     for fields in ({"guided_json": nested(63)}, {"tools": tools, "tool_choice": "required"}):
         status, reply = await post(http, CHAT, HELLO | fields)

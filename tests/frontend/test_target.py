@@ -74,7 +74,7 @@ def test_the_token_limit_with_unequal_verifiers(prompt, asked, default, expected
 
 async def test_a_chat_without_a_limit_fits_every_verifier(http, backend, service):
     backend.verifiers = [verifier(context=256), verifier(context=240)]
-    await service.refresh_target()
+    await service.models.refresh()
     chat = {"messages": [{"role": "user", "content": "Hello"}]}
     reply = await (await http.post("/v1/chat/completions", json=chat)).json()
     assert reply["usage"]["total_tokens"] == 240

@@ -48,6 +48,7 @@ from tests.simulation.network import RESET
 
 VOCAB = 16
 TARGET = sha256(b"target").digest()
+OTHER_TARGET = sha256(b"other target").digest()
 TOKENIZER = sha256(b"tokenizer").digest()
 IDLE_S = 8
 PAGE_TOKENS = 4
@@ -85,9 +86,9 @@ class NoTokenLeft(Exception):
     pass
 
 
-def distribution(tokens, sampling=None, error=0.0, processor=None):
+def distribution(tokens, sampling=None, error=0.0, processor=None, model=TARGET):
     """It depends on every token, so a wrong KV shows. A drafter is wrong at a share of places."""
-    noise = sha256(bytes(tokens)).digest()
+    noise = sha256(bytes(tokens) + model * (model == OTHER_TARGET)).digest()
     weights = [(1 + byte) ** 4 for byte in (noise[16:] if noise[-1] < 256 * error else noise[:16])]
     if processor and not any(weights := list(processor.apply(tokens, weights))):
         raise NoTokenLeft
@@ -101,12 +102,12 @@ def distribution(tokens, sampling=None, error=0.0, processor=None):
     return [weight / total for weight in weights]
 
 
-def greedy(tokens, processor=None):
-    return distribution(tokens, processor=processor).index(1.0)
+def greedy(tokens, processor=None, model=TARGET):
+    return distribution(tokens, processor=processor, model=model).index(1.0)
 
 
-def logprob(tokens, token):
-    return math.log(distribution(tokens, PLAIN_SAMPLING)[token])
+def logprob(tokens, token, model=TARGET):
+    return math.log(distribution(tokens, PLAIN_SAMPLING, model=model)[token])
 
 
 def pick(weights, draw):
@@ -122,12 +123,12 @@ def noisy_pick(weights, key):
 class ToyServer:
     """Stands for a Triton server."""
 
-    def __init__(self, loop, error=None, context=256):
+    def __init__(self, loop, error=None, context=256, model=TARGET):
         self.up = True
         self._loop = loop
         self._error = error
         self._context = context
-        self._digest = TARGET if error is None else sha256(str(error).encode()).digest()
+        self._digest = model if error is None else sha256(str(error).encode()).digest()
         self._kv = {}
         self._believed = {}
         self.pool_tokens = 10_000
@@ -254,7 +255,9 @@ class ToyServer:
             kv[:] = prefix + path
         if request.logprobs is not None:
             reply.logprob_ids = emitted = [*reply.accepted_of(request), reply.token]
-            reply.logprob_values = [logprob(prefix + emitted[:i], t) for i, t in enumerate(emitted)]
+            reply.logprob_values = [
+                logprob(prefix + emitted[:i], t, self._digest) for i, t in enumerate(emitted)
+            ]
         return reply
 
     def _accept(self, prefix, request):
@@ -267,7 +270,7 @@ class ToyServer:
         dense = q and QRows(VOCAB, q.lengths, q.ids, q.probs).to_dense()
         rows = q and np.frombuffer(dense, "<f4").reshape(-1, VOCAB).tolist()
         for i, token in enumerate([*draft, None]):
-            p = distribution(prefix + draft[:i], sampling, processor=processor)
+            p = distribution(prefix + draft[:i], sampling, processor=processor, model=self._digest)
             if request.rule != 2:
                 own = noisy_pick(p, request.noise_keys[i]) if sampling else p.index(1.0)
                 if token != own:

@@ -62,6 +62,10 @@ class Log:
     policies: list = field(default_factory=list)
     ending: Action | None = None
 
+    @property
+    def model(self):
+        return self.opening.contract.target
+
     def must_be_greedy(self, round_):
         begun = [policy.sampling for policy in self.policies if policy.from_round <= round_]
         sampling = self.opening.contract.sampling
@@ -82,7 +86,12 @@ class Referee:
         elif request.path == "sessions" and b"commit_log" in request.body:
             self.opens.append(codec.decode(SessionOpen, request.body))
             lacking = engine_features_for(self.opens[-1].options) - set(server.features)
-            require(not lacking, f"a session was sent to a verifier that lacks {sorted(lacking)}")
+            log = self.logs.get(self.opens[-1].session)
+            is_only_read = log and log.ending and not log.opening.options.prompt_logprobs
+            require(
+                is_only_read or not lacking,
+                f"a session was sent to a verifier that lacks {sorted(lacking)}",
+            )
 
     def on_put(self, key, value):
         kind, name, *number = key.split("/")[3:]
@@ -109,14 +118,19 @@ class Referee:
             if log.opening.options.logprobs is not None:
                 text = log.opening.prompt + log.tokens
                 first = len(log.opening.prompt) + output.start - 1
-                expected = [[logprob(text[:at], token)] for at, token in enumerate(logged, first)]
+                expected = [
+                    [logprob(text[:at], token, log.model)] for at, token in enumerate(logged, first)
+                ]
                 require([p.values for p in output.logprobs or []] == expected, "wrong logprobs")
             require(not output.final or output.finish == log.ending, "an early final output")
         elif request.path.endswith("/prompt-logprobs"):
             output = codec.decode(Output, response.body)
-            prompt = self.logs[output.session].opening.prompt
+            log = self.logs[output.session]
+            prompt = log.opening.prompt
             places = range(output.start, output.start + len(output.tokens))
-            expected = [([prompt[at]], [logprob(prompt[:at], prompt[at])]) for at in places]
+            expected = [
+                ([prompt[at]], [logprob(prompt[:at], prompt[at], log.model)]) for at in places
+            ]
             given = [(place.ids, place.values) for place in output.logprobs]
             require(given == expected, "wrong logprobs for the prompt")
 
@@ -168,15 +182,15 @@ class Referee:
             require(not set(log.tokens[-1:]) & set(contract.stop), "a token follows a stop token")
             text = log.opening.prompt + log.tokens
             if log.must_be_greedy(verdict.round):
-                expected = greedy(text, processor)
+                expected = greedy(text, processor, log.model)
                 cause = "the policy was not applied" if log.policies else "not the target's token"
                 require(token == expected, cause)
             elif contract.rule == 65280:
                 (key,) = noise_keys(contract.sampling.seed, len(log.tokens) + 1, 1)
-                p = distribution(text, PLAIN_SAMPLING, processor=processor)
+                p = distribution(text, PLAIN_SAMPLING, processor=processor, model=log.model)
                 require(token == noisy_pick(p, key), "not the token that the seed gives")
             elif processor:
-                p = distribution(text, PLAIN_SAMPLING, processor=processor)
+                p = distribution(text, PLAIN_SAMPLING, processor=processor, model=log.model)
                 require(p[token] > 0, "a token that the processors forbid")
             log.tokens.append(token)
         log.digest = extend_digest(log.digest, verdict.emitted)

@@ -10,13 +10,21 @@ from random import Random
 from sdcp.frontend.contracts import default_contract
 from sdcp.frontend.reader import SessionReader
 from sdcp.ports import NoAnswer
-from sdcp.protocol.extensions import SessionRequest
+from sdcp.protocol.extensions import UNKNOWN_MODEL, SessionRequest
 from sdcp.protocol.messages import M_LIMIT, Action, ContractSampling, Options, Processors, Sampling
 from sdcp.protocol.problems import BadContract, Problem
 from sdcp.roles.rpc.peers import VerifierClient
-from tests.simulation.models import ADDED_FEATURES, TARGET, TOKENIZER, VOCAB, ToyServer, greedy
+from tests.simulation.models import (
+    ADDED_FEATURES,
+    OTHER_TARGET,
+    TARGET,
+    TOKENIZER,
+    VOCAB,
+    ToyServer,
+    greedy,
+)
 from tests.simulation.referee import engine_features_for, processor_of, require
-from tests.simulation.world import LIMITS, World
+from tests.simulation.world import LIMITS, TIMING, World
 
 log = logging.getLogger("sdcp.simulation")
 
@@ -63,7 +71,7 @@ def with_prediction(request, prediction):
 def greedy_answer(request):
     text = list(request.prompt)
     for _ in range(request.contract.max_new):
-        text.append(greedy(text, processor_of(request)))
+        text.append(greedy(text, processor_of(request), request.contract.target))
     return text[len(request.prompt) :]
 
 
@@ -98,18 +106,20 @@ def simulate(seed, verbose=False):
     limits = LIMITS.model_copy(update={"back_off": rng.random() < 0.5})
     world = World(
         seed,
-        rng.randint(1, 2),
         rng.randint(1, 3),
+        verifiers := rng.randint(1, 3),
         drafters,
         limits=limits,
         caches=rng.randint(1, 2),
+        other_verifiers=rng.choice([0, 0, 1, 2]),
+        timing=TIMING.model_copy(update={"batch_s": rng.choice([0, 0.1, 0.3])}),
     )
-    for machine in world.verifiers[1:]:
+    for machine in world.verifiers[1:verifiers]:
         machine.server = ToyServer(world.loop, context=rng.choice([SMALL_CONTEXT, 256]))
     for machine in world.verifiers + world.drafters:
         machine.server.pool_tokens = rng.choice([150, 10_000, 10_000])
         machine.server.fails_on = is_poisoned
-    for machine in world.verifiers[1:] + world.drafters:
+    for machine in world.verifiers[1:verifiers] + world.drafters:
         lacking = rng.choice([(), (), ADDED_FEATURES, ("grammar",), ("prompt-logprobs",)])
         machine.server.features = tuple(f for f in machine.server.features if f not in lacking)
     try:
@@ -155,7 +165,7 @@ def is_idle(world):
         any(not re.search("/(instances|routers|secrets)/", key) for key in world.database.entries)
         or any(m.gateway.sessions() or m.server.sessions() for m in instances)
         or any(m.gateway._held for m in world.verifiers)
-        or any(m.gateway._placements.all for m in world.routers)
+        or any(m.gateway._placements.all for m in world.routers if not m.is_lost)
         or any(len(m.gateway.publisher) for m in instances)
         or any(m.gateway._memory.leased for m in world.caches)
     )
@@ -182,9 +192,12 @@ def _heal(world):
 async def _client(world, number):
     rng = world.rng
     node, routers = world.front_end(number)
+    node.every(world.timing.check_s, routers.try_failed_by_reading)
     speculate = rng.random() < 0.85
     terms = {"stop": rng.choice([[], [], [3]]), "seed": rng.choice([None, 7])}
     terms["scope"] = rng.choice([None, bytes(16), bytes(16)])
+    has_two_models = world.verifiers[-1].server._digest == OTHER_TARGET
+    terms["target"] = rng.choice([TARGET, OTHER_TARGET]) if has_two_models else TARGET
     if speculate:  # short periods and a long ladder, so that every action is reached
         ladder = rng.choices([Action.REDUCE, Action.SWITCH, Action.SELF_DECODE], k=40)
         terms |= {
@@ -233,7 +246,8 @@ async def _client(world, number):
         # Only the first verifier is sure to suit every request, and it may have been down.
         length = len(request.prompt) + request.contract.max_new
         demanding = length > SMALL_CONTEXT or engine_features_for(request.options)
-        unsuited = isinstance(problem, BadContract) and demanding
+        unheard_of = has_two_models and str(problem) == UNKNOWN_MODEL
+        unsuited = isinstance(problem, BadContract) and (demanding or unheard_of)
         require(not accepted and (problem.transient or unsuited), f"an answer failed: {problem!r}")
         return
     committed = world.referee.logs[request.session]
@@ -288,6 +302,13 @@ async def _crash(world, machine, duration_s):
     world.kill(machine, silently=world.rng.random() < 0.3)
     await asyncio.sleep(duration_s)
     world.boot(machine)
+
+
+async def _lose_a_router(world, *_):
+    """It never comes back, so the others must take over its share."""
+    if len(left := [router for router in world.routers if not router.is_lost]) > 1:
+        (router := world.rng.choice(left)).is_lost = True
+        world.kill(router, silently=world.rng.random() < 0.5)
 
 
 async def _crash_everything(world, _, duration_s):
@@ -433,6 +454,7 @@ _FAULTS = [
     _fail_the_store,
     *[_crash, _pause, _partition, _bad_network] * 3,
     _crash_everything,
+    *[_lose_a_router] * 2,
     _drain,
     _cut_off_from_all_but_clients,
     _lose_etcd,

@@ -10,9 +10,13 @@ from tests.simulation.scenario import session_request
 from tests.simulation.stories import BACKING_OFF, USELESS, ask, holder, rounds_of, story
 
 
+def overview_at(node):
+    return Overview(node, node.routers, lambda _: True)
+
+
 async def watched(world, *requests, meanwhile=None):
     """The overview after the requests, and how long they took."""
-    overview = Overview(world.front_end(1)[0])
+    overview = overview_at(world.front_end(1)[0])
 
     async def watch():
         while True:
@@ -97,7 +101,11 @@ async def test_the_totals_outlast_a_verifier_and_a_router(world):
 
 @story()
 async def test_work_is_reported_from_the_start_of_an_answer_to_its_end_through_a_failover(world):
-    overview, request, seen = Overview(world.front_end(1)[0]), session_request(world.rng, 200), []
+    overview, request, seen = (
+        overview_at(world.front_end(1)[0]),
+        session_request(world.rng, 200),
+        [],
+    )
 
     async def watch():
         while True:
@@ -121,7 +129,7 @@ async def test_work_is_reported_from_the_start_of_an_answer_to_its_end_through_a
 
 @story()
 async def test_the_verifiers_are_still_asked_with_no_router(world):
-    overview = Overview(world.front_end()[0])
+    overview = overview_at(world.front_end()[0])
     await overview.current()
     world.kill(world.routers[0])
     await asyncio.sleep(JUDGED_S)
@@ -136,7 +144,7 @@ async def test_the_verifiers_are_still_asked_with_no_router(world):
 @story(verifiers=2)
 async def test_viewers_share_one_sample(world):
     node, _ = world.front_end()
-    overview, send, paths = Overview(node), node.transport.send, []
+    overview, send, paths = overview_at(node), node.transport.send, []
 
     def counted(uri, request, timeout_s):
         paths.append(request.path)

@@ -3,8 +3,10 @@
 import asyncio
 from collections import Counter
 
+import pytest
+
 from sdcp.roles.router.checks import OTHER_SHARES_EVERY
-from tests.simulation.scenario import drop_feature, session_request
+from tests.simulation.scenario import drop_feature, greedy_answer, reading, session_request
 from tests.simulation.stories import GOOD, holder, story
 from tests.simulation.world import LIMITS, TIMING
 
@@ -85,3 +87,43 @@ async def test_a_stall_is_noticed_although_the_router_with_that_share_is_cut_off
     links = [(router, verifier), (verifier, router)]
     seconds = await seconds_with_a_stalled_drafter(world, lambda: world.network.cut.extend(links))
     assert TIMING.stall_s < seconds < 3 * OTHER_SHARES_EVERY * TIMING.check_s
+
+
+@story(routers=4, drafters=[])
+async def test_sessions_are_created_at_every_router_that_works(world):
+    node, routers = world.front_end()
+    node.every(TIMING.check_s, routers.try_failed_by_reading)
+    created, send = Counter(), node.transport.send
+
+    def counted(uri, request, timeout_s):
+        created[uri] += request.method == "POST"
+        return send(uri, request, timeout_s)
+
+    async def spread():
+        created.clear()
+        for last_byte in range(48):
+            request = session_request(world.rng, 1)
+            session = request.session[:-1] + bytes([last_byte])
+            await routers.create(request.model_copy(update={"session": session}))
+            await asyncio.sleep(0.2)
+        return sorted(created[router.uri] for router in world.routers)
+
+    node.transport.send = counted
+    assert await spread() == [12] * 4
+    links = [(world.routers[0].uri, "etcd")]
+    world.network.cut += links
+    assert await spread() in ([1, 15, 16, 17], [1, 16, 16, 16])
+    world.network.heal()
+    await asyncio.sleep(2)
+    assert await spread() == [12] * 4
+
+
+@story(drafters=[])
+async def test_a_reader_asks_no_router_while_a_slow_pass_runs(world):
+    request, (node, routers) = session_request(world.rng, 3, speculate=False), world.front_end()
+    world.verifiers[0].server.busy_until = world.loop.time() + 3 * TIMING.output_wait_s
+    routers.locate = pytest.fail
+    async with reading(node, routers, request) as answer:
+        assert [token async for o in answer.outputs() for token in o.tokens] == greedy_answer(
+            request
+        )

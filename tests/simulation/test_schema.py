@@ -11,10 +11,12 @@ import pycddl
 import pytest
 
 from sdcp.protocol import codec
+from sdcp.protocol.catalogue import Catalogue, Version
 from sdcp.protocol.identity import Role
 from sdcp.protocol.messages import Contract, Processors
 from sdcp.protocol.records import Opening, Stored
 from sdcp.roles.rpc.peers import Client, Routers, VerifierClient
+from tests.simulation.models import TARGET, TOKENIZER
 from tests.simulation.scenario import read_prompt_logprobs, session_request, simulate, with_options
 from tests.simulation.stories import ask
 from tests.simulation.world import World
@@ -43,7 +45,10 @@ async def look_around(world):
     await read_prompt_logprobs(*world.front_end(), request.session)
     await world.front_end()[1].attachment(request.session)
     transport = world.node("https://operator", Role.OPERATOR).transport
-    await Routers(transport, [world.routers[0].uri], 1).sessions()
+    await (routers := Routers(transport, [world.routers[0].uri], 1)).sessions()
+    version = Version(model=TARGET, tokenizer=TOKENIZER, source="toy", created=0, max_model_len=9)
+    catalogue = Catalogue(revision=1).with_version("toy", version).with_version("toy", None)
+    await routers.replace_catalogue(catalogue.with_version("other", version))
     for machine in world.machines:
         await Client(transport, machine.uri, 1).usage()
     verifier = VerifierClient(transport, world.verifiers[0].uri, 1)
@@ -61,7 +66,8 @@ def sent():
         body = encode(message)
         enclosing.pop()
         # The other kinds are encoded only to be stored or hashed.
-        if not (enclosing or isinstance(message, Stored | Opening | Contract | Processors)):
+        is_kept = isinstance(message, Stored | Opening | Contract | Processors)
+        if not enclosing and (not is_kept or isinstance(message, Catalogue)):
             bodies[rule_of(message)].setdefault(shape(cbor2.loads(body)), body)
         return body
 

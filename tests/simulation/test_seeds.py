@@ -115,7 +115,7 @@ def pages_taken_on_trust(monkeypatch):
     ("plant", "complaint"),
     [
         (release_before_append, "released before its append"),
-        (no_epoch_guard, "a fenced verifier appended"),
+        (no_epoch_guard, "a fenced verifier appended|a record was overwritten"),
         (replay_draws_again, "differs from the one in the log"),
         (policy_forgotten_in_failover, "the policy was not applied"),
         (pages_taken_on_trust, "not the t|wrong logprobs|policy was not applied"),

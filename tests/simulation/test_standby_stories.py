@@ -178,6 +178,8 @@ async def test_a_router_that_withdraws_standby_drafters_stalls_no_answer(world):
     assigner.ensure_progress = lambda tracked, placement, verifier, state, moved: ensure_progress(
         tracked, placement, verifier, state.model_copy(update={"standby": None}), moved
     )
+    verifier = world.verifiers[0].gateway
+    verifier.routers = Routers(verifier.node.transport, [world.routers[1].uri], 1)
     request = session_request(world.rng, 60, low_rounds=2, self_max=12, fallback=[3] * 60)
     await Routers(world.front_end()[0].transport, [world.routers[0].uri], 1).create(request)
     async with asyncio.timeout(60 * 0.12):

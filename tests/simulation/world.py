@@ -14,7 +14,7 @@ from sdcp.roles.verifier.service import Verifier
 from sdcp.tuning import Limits, Timing
 from tests.simulation.bucket import SimulatedBucket
 from tests.simulation.loop import CURRENT, Process, VirtualLoop
-from tests.simulation.models import SimulatedModel, ToyServer
+from tests.simulation.models import OTHER_TARGET, SimulatedModel, ToyServer
 from tests.simulation.network import RESET, Network
 from tests.simulation.referee import Referee, Violation
 from tests.simulation.store import Database, SimulatedStore
@@ -46,6 +46,7 @@ class Machine:
         self.server = server
         self.process = None
         self.gateway = None
+        self.is_lost = False
         self.replies = {}  # of the requests in progress
 
 
@@ -60,6 +61,10 @@ class World:
         self.database = Database(self.referee.on_put)
         self.routers = [Machine(Role.ROUTER, n) for n in range(routers)]
         self.verifiers = [Machine(Role.VERIFIER, n, ToyServer(loop)) for n in range(verifiers)]
+        self.verifiers += [
+            Machine(Role.VERIFIER, verifiers + n, ToyServer(loop, model=OTHER_TARGET))
+            for n in range(settings.get("other_verifiers", 0))
+        ]
         self.drafters = [
             Machine(Role.DRAFTER, n, ToyServer(loop, **toy)) for n, toy in enumerate(drafters)
         ]
@@ -100,7 +105,7 @@ class World:
         return node, Routers(node.transport, node.routers, self.timing.call_timeout_s)
 
     def boot(self, machine):
-        if machine.process and not machine.process.dead:
+        if machine.is_lost or (machine.process and not machine.process.dead):
             return
         machine.process = Process(machine.uri)
 

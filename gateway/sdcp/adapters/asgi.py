@@ -2,13 +2,14 @@
 
 import asyncio
 import logging
+import re
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
 from types import CoroutineType
 from typing import Any
 from urllib.parse import parse_qsl
 
-from sdcp import metrics
+from sdcp import metrics, tracing
 from sdcp.ports import Handler, Request, Response
 from sdcp.protocol import problems
 from sdcp.protocol.identity import Peer, Role
@@ -17,6 +18,8 @@ log = logging.getLogger(__name__)
 
 MAX_REQUESTS_A_CALLER = 4096
 MAX_ARRIVING_BYTES_A_CALLER = 256 << 20
+
+_IDS = re.compile(r"[^/]{22,}")  # No fixed part of a path is this long.
 
 Scope = dict[str, Any]
 Event = dict[str, Any]
@@ -56,19 +59,29 @@ class Endpoint:
         self._shares: dict[Peer, _Share] = {}  # of the callers that have requests in progress
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        try:
-            response = await self._respond(scope, receive)
-        except problems.Problem as problem:
-            response = Response.of_problem(problem)
-        except Exception:
-            log.exception("%s %r failed", scope["method"], scope["path"])
-            response = Response.of_problem(problems.Problem("internal error"))
+        # Status reports and checks belong to no request, so they come without a parent.
+        if tracing.is_on() and (parent := dict(scope["headers"]).get(b"traceparent")):
+            name = f"{scope['method']} {_IDS.sub('{id}', scope['path'])}"[:100]
+            with tracing.serving(name, {"traceparent": parent.decode("latin-1")}) as span:
+                response = await self._respond_or_refuse(scope, receive)
+                tracing.describe(span, response.status, {})
+        else:
+            response = await self._respond_or_refuse(scope, receive)
         metrics.responses.labels(response.status).inc()
         headers = [(b"content-type", response.content_type.encode())] if response.body else []
         if response.status in (429, 503):
             headers.append((b"retry-after", b"1"))
         await send({"type": "http.response.start", "status": response.status, "headers": headers})
         await send({"type": "http.response.body", "body": response.body})
+
+    async def _respond_or_refuse(self, scope: Scope, receive: Receive) -> Response:
+        try:
+            return await self._respond(scope, receive)
+        except problems.Problem as problem:
+            return Response.of_problem(problem)
+        except Exception:
+            log.exception("%s %r failed", scope["method"], scope["path"])
+            return Response.of_problem(problems.Problem("internal error"))
 
     async def _respond(self, scope: Scope, receive: Receive) -> Response:
         peer = self._identify(scope)

@@ -8,6 +8,7 @@ import signal
 from collections.abc import Awaitable, Callable
 from functools import lru_cache
 
+from sdcp import tracing
 from sdcp.adapters.asgi import Endpoint, Receive, Scope, Send, holder
 from sdcp.ports import Gateway
 from sdcp.protocol.identity import Peer
@@ -73,4 +74,5 @@ class Application:
         await asyncio.to_thread(signal.sigwait, {signal.SIGTERM})
         log.info("draining")
         await self._gateway.drain()
+        await asyncio.to_thread(tracing.flush)
         os._exit(0)  # all that must survive is in etcd

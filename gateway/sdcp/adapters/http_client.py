@@ -4,6 +4,7 @@ import asyncio
 
 import pyqwest
 
+from sdcp import tracing
 from sdcp.adapters.rotation import Renewed, follow
 from sdcp.adapters.tls import Credentials, TlsFiles
 from sdcp.ports import NoAnswer, Request, Response
@@ -38,6 +39,7 @@ class Http2Transport:
 
     async def send(self, base_uri: str, request: Request, timeout_s: float) -> Response:
         headers = {"content-type": request.content_type, "accept": request.accept}
+        headers |= tracing.outgoing_headers()
         outgoing = pyqwest.Request(
             request.method,
             f"{base_uri.rstrip('/')}/{request.path}",

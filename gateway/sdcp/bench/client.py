@@ -10,6 +10,7 @@ from typing import Any, Self
 import aiohttp
 
 from sdcp.errors import UserError
+from sdcp.roles.drafter.lookup import LOOKUP_DIGEST
 
 Message = dict[str, Any]
 
@@ -94,20 +95,24 @@ class ChatClient:
     async def takes_salt(self) -> bool:
         """Whether the server is known to keep the prompts of each `cache_salt` apart."""
         with suppress(UserError):
-            return (await self._first_model())["owned_by"] in ("sdcp", "vllm")
+            return (await self._listed_model())["owned_by"] in ("sdcp", "vllm")
         return False
 
-    async def drafters(self) -> list[str]:
-        """The digests of the draft models that a request can choose from."""
-        return list(((await self._first_model())["sdcp"] or {}).get("drafters", ()))
+    async def drafters(self) -> dict[str, str]:
+        """The draft models that a request can choose from: what to call each, by its digest."""
+        own = (await self._listed_model())["sdcp"] or {}
+        names = {digest: name for name, digest in own.get("drafter_names", {}).items()}
+        names[LOOKUP_DIGEST.hex()] = "lookup"  # Release 0.2.0 tells no names.
+        return {digest: names.get(digest, digest[:12]) for digest in own.get("drafters", ())}
 
     async def _model_name(self) -> str:
-        self._model = self._model or str((await self._first_model())["id"])
+        self._model = self._model or str((await self._listed_model())["id"])
         return self._model
 
-    async def _first_model(self) -> dict[str, Any]:
+    async def _listed_model(self) -> dict[str, Any]:
         async with self._request("GET", "models") as response:
-            model = (await response.json())["data"][0]
+            models = (await response.json())["data"]
+            model = next((own for own in models if own["id"] == self._model), models[0])
             return {"id": model["id"], "owned_by": model.get("owned_by"), "sdcp": model.get("sdcp")}
 
     @asynccontextmanager

@@ -2,54 +2,39 @@
 
 import asyncio
 import gc
-import logging
 import signal
 import socket
 
 from aiohttp import web
 
+from sdcp import tracing
+from sdcp.cli.model_loading import model_of_catalogue, model_of_settings
 from sdcp.cli.wiring import build_node, start_logging, start_monitor
-from sdcp.cluster.chat_template import read_chat_template
 from sdcp.cluster.config import Config
 from sdcp.cluster.exposure import follow_keys, read_keys, server_context
-from sdcp.cluster.models import fetch, using
-from sdcp.cluster.named_weights import named_digest
 from sdcp.cluster.preflight import listen_on
-from sdcp.errors import UserError
 from sdcp.frontend.access import Keys
 from sdcp.frontend.api import Api
-from sdcp.frontend.defaults import Defaults
 from sdcp.frontend.planning import Conventions
+from sdcp.frontend.served_models import ServedModels
 from sdcp.frontend.service import AnswerService
-from sdcp.frontend.target import TargetTracker
-from sdcp.frontend.vocabulary import Vocabulary
+from sdcp.frontend.shards import Shards
 from sdcp.protocol.identity import Role
-from sdcp_models.interface.checkpoint import GENERATION_CONFIG, Checkpoint
-
-log = logging.getLogger(__name__)
 
 
 async def serve_api(settings: Config, host: str, port: int) -> None:
     signal.signal(signal.SIGHUP, signal.SIG_IGN)  # until there are keys to reload
     start_logging()
-    checkpoint = fetch(settings.api.model, weights=False)
-    with using(checkpoint.name):
-        defaults = _defaults(settings, checkpoint)
-        vocabulary = _vocabulary(settings, checkpoint)
-    name, node = settings.api.name or checkpoint.name, build_node(settings)
-    target = TargetTracker(
-        bytes.fromhex(checkpoint.tokenizer_digest()),
-        named_digest(settings.api, checkpoint),
-        bytes.fromhex(checkpoint.vocabulary_digest()),
-        settings.api.max_model_len,
-    )
+    tracing.start(Role.FRONTEND, f"{socket.gethostname()}:{port}")
+    node, models = build_node(settings), list(map(model_of_settings, settings.api.all_models()))
+    shards = Shards(node, settings.shards)
     conventions = Conventions(
         share_across_keys=settings.api.cache_scope == "cluster",
         separate_reasoning=settings.api.separate_reasoning,
         counts_prediction=settings.api.prediction_tokens == "openai",
-        defaults=defaults,
     )
-    service = AnswerService(node, name, vocabulary, target, conventions)
+    served = ServedModels(node, shards, models, model_of_catalogue)
+    service = AnswerService(node, served, shards, conventions)
     keys, keys_file = Keys(read_keys(settings.api)), settings.api.keys_file
     followed = follow_keys(keys_file, keys.replace) if keys_file else None
     api = Api(node, service, keys, settings.api.cors_origins, settings.api.access_log)
@@ -76,25 +61,4 @@ async def serve_api(settings: Config, host: str, port: int) -> None:
     await start_monitor(Role.FRONTEND, settings, api)
     await stop.wait()
     await runner.cleanup()
-
-
-def _defaults(settings: Config, checkpoint: Checkpoint) -> Defaults:
-    stored = checkpoint.generation_config()  # A damaged one would also lose the stop tokens.
-    try:
-        defaults = Defaults.of(stored if settings.api.generation_config == "auto" else {})
-    except ValueError as error:
-        advice = "Mend it, or pass --generation-config off."
-        raise UserError(f"In {checkpoint.folder / GENERATION_CONFIG}, {error} {advice}") from error
-    if defaults != Defaults():
-        log.info("from %s: %s", GENERATION_CONFIG, defaults)
-    return defaults
-
-
-def _vocabulary(settings: Config, checkpoint: Checkpoint) -> Vocabulary:
-    template = read_chat_template(settings.api)
-    vocabulary = Vocabulary(checkpoint.folder, template, checkpoint.vocab())
-    if template is not None:
-        fault = vocabulary.chat_template.fault() if vocabulary.chat_template else "It is empty."
-        if fault:
-            raise UserError(f"Cannot use {settings.api.chat_template} as a chat template. {fault}")
-    return vocabulary
+    tracing.flush()

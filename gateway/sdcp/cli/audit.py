@@ -1,6 +1,8 @@
 """`sdcp audit`."""
 
 import json
+from contextlib import suppress
+from functools import partial
 from typing import Annotated, Any
 
 import typer
@@ -8,14 +10,17 @@ from tokenizers import Tokenizer
 from tokenizers.decoders import DecodeStream
 
 from sdcp.cli.common import AsJson, ConfigFile, out, print_table
-from sdcp.cli.running_cluster import operator_config, with_console
+from sdcp.cli.running_cluster import with_console
 from sdcp.cli.sessions import IDS_MAY_START_WITH_A_DASH, SessionId, read_history, session_id
+from sdcp.cluster.console import Console
 from sdcp.cluster.models import fetch
 from sdcp.errors import UserError
 from sdcp.protocol.audit import find_faults
 from sdcp.protocol.messages import Action
+from sdcp.protocol.problems import Problem
 from sdcp.protocol.records import Failure, PolicyChange, Record, Round
 from sdcp.roles.commit_log import History
+from sdcp_models.interface.checkpoint import Checkpoint
 
 CONTEXT_SETTINGS = IDS_MAY_START_WITH_A_DASH
 _COLUMNS = ["round", "epoch", "drafter", "proposed", "accepted", "committed", "action", "detail"]
@@ -33,7 +38,7 @@ def audit(
     faults = list(find_faults(key, history.fence, history.opening, history.records))
     rows = [_row(record) for record in history.records]
     if text:
-        _add_text(rows, history, operator_config(config).api.model)
+        _add_text(rows, history, with_console(config, partial(_vocabulary_of, history)))
     if as_json:
         print(json.dumps({"records": rows, "faults": faults}, indent=2))
     else:
@@ -47,11 +52,22 @@ def audit(
         out.print(f"\nThe digest chain holds over {len(rows)} records.")
 
 
-def _add_text(rows: list[dict[str, Any]], history: History, model: str) -> None:
+async def _vocabulary_of(history: History, console: Console) -> Checkpoint:
+    tokenizer = history.opening.contract.tokenizer
+    with suppress(Problem):  # The routers may be down, or have no catalogue.
+        for named in (await console.routers.catalogue()).models:
+            for version in named.versions:
+                if version.tokenizer == tokenizer:
+                    return fetch(version.source, weights=False)
+    models = [model.model for model in console.config.api.all_models()]
+    for model in models:
+        if (checkpoint := fetch(model, weights=False)).tokenizer_digest() == tokenizer.hex():
+            return checkpoint
+    raise UserError(f"The session has another tokenizer than {', '.join(models)}.")
+
+
+def _add_text(rows: list[dict[str, Any]], history: History, checkpoint: Checkpoint) -> None:
     """A character whose bytes span several rounds is shown in the last of them."""
-    checkpoint = fetch(model, weights=False)
-    if checkpoint.tokenizer_digest() != history.opening.contract.tokenizer.hex():
-        raise UserError(f"The session has another tokenizer than api.model, which is {model}.")
     tokenizer, stream = Tokenizer.from_file(str(checkpoint.tokenizer_file())), DecodeStream()
     for row, record in zip(rows, history.records, strict=True):
         if isinstance(record, Round):

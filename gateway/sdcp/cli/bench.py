@@ -13,10 +13,9 @@ from sdcp.bench.client import ChatClient, Endpoint
 from sdcp.bench.measure import System, Workload, measure
 from sdcp.bench.prompts import BUILT_IN, read_prompts
 from sdcp.bench.report import COLUMNS, prepare_folder, write_report
-from sdcp.cli.common import ApiUrl, AsJson, err, print_table
+from sdcp.cli.common import ApiUrl, AsJson, ModelName, err, print_table
 from sdcp.cli.running_cluster import endpoint
 from sdcp.errors import UserError
-from sdcp.roles.drafter.lookup import LOOKUP_DIGEST
 
 
 def bench(
@@ -24,7 +23,7 @@ def bench(
     prompts: Annotated[
         Path | None, typer.Option(help='JSON lines, each with a "prompt" or "messages".')
     ] = None,
-    model: Annotated[str | None, typer.Option(help="Default: the first that it lists.")] = None,
+    model: ModelName = None,
     baseline: Annotated[bool, typer.Option("--baseline", help="Also without speculation.")] = False,
     drafters: Annotated[
         bool, typer.Option("--drafters", help="Also with each draft model alone.")
@@ -66,13 +65,10 @@ def bench(
 
 
 async def _with_each_drafter(system: System) -> list[System]:
-    async with ChatClient(system.endpoint) as client:
-        digests = await client.drafters()
-    if not digests:
+    async with ChatClient(system.endpoint, system.model) as client:
+        names = await client.drafters()
+    if not names:
         raise UserError(
             f"--drafters needs sdcp with a drafter, and {system.endpoint.url} has none."
         )
-    names = {
-        digest: "lookup" if digest == LOOKUP_DIGEST.hex() else digest[:12] for digest in digests
-    }
     return [replace(system, name=f"drafter {name}", drafter=own) for own, name in names.items()]

@@ -9,7 +9,7 @@ from typing import Annotated
 import typer
 
 from sdcp.bench.client import ChatClient, Message, Reply, user_turn
-from sdcp.cli.common import ApiUrl, err
+from sdcp.cli.common import ApiUrl, ModelName, err
 from sdcp.cli.running_cluster import endpoint
 from sdcp.cli.terminal import MaxTokens, Seed, ShowRounds, Speculate, Temperature, Terminal
 from sdcp.errors import UserError
@@ -17,6 +17,7 @@ from sdcp.errors import UserError
 
 def chat(
     url: ApiUrl = None,
+    model: ModelName = None,
     system: Annotated[str | None, typer.Option(help="A system prompt.")] = None,
     max_tokens: MaxTokens = 1024,
     temperature: Temperature = 0,
@@ -30,7 +31,7 @@ def chat(
     opening = [{"role": "system", "content": system}] if system else []
 
     async def ask(messages: list[Message]) -> Reply:
-        async with ChatClient(server) as client:
+        async with ChatClient(server, model) as client:
             return await terminal.show_answer(client, messages)
 
     history = opening

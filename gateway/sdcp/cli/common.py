@@ -10,6 +10,7 @@ from rich.table import Table
 
 from sdcp.errors import UserError
 from sdcp_models.interface.engines import EngineName
+from sdcp_models.interface.precision import Precision
 
 # No markup: what we print holds other people's text.
 out = rich.console.Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
@@ -19,6 +20,20 @@ Engine = Annotated[
     EngineName | None,
     typer.Option(help="What runs the target. Default: llamacpp for a GGUF file, or else native."),
 ]
+Drafts = Annotated[
+    list[str] | None, typer.Option(help="A draft model, lookup, or the default: auto. May repeat.")
+]
+Devices = Annotated[
+    list[str] | None,
+    typer.Option(help="auto, cpu, cuda or cuda:N. May repeat: verifiers take them in turn."),
+]
+DraftDevices = Annotated[
+    list[str] | None, typer.Option(help="The same for drafters. Default: --device.")
+]
+TargetPrecision = Annotated[
+    Precision | None, typer.Option(help="The target's arithmetic on a CPU. Default: exact.")
+]
+ModelName = Annotated[str | None, typer.Option(help="Default: the first that the server lists.")]
 EngineArgs = Annotated[
     str | None,
     typer.Option(help='The flags of vLLM or llama.cpp, as in "--tensor-parallel-size 2".'),

@@ -60,12 +60,12 @@ def try_drafters(
     settings = load_config(config, {"local": local, "api": {"chat_template": chat_template}})
     if not settings.api.chat_template:
         _check_has_chat_template(settings.local.target)
-    settings, models = preflight.prepare(_in_private(settings))
+    (models,) = preflight.prepare(settings := _in_private(settings))
     err.print(*models.notes, "Starting a cluster and loading the models.", sep="\n")
     with TemporaryDirectory(prefix="sdcp-") as folder:
         (home := Home(Path(folder))).create()
-        plan = Plan(home, settings, models.checkpoints)
-        rows = asyncio.run(_on_cluster(home, plan, settings.local.drafts, workload))
+        plan = Plan(home, settings, [models])
+        rows = asyncio.run(_on_cluster(home, plan, models.local.drafts, workload))
     rows.sort(key=lambda row: -row["speed_up"])
     if as_json:
         print(json.dumps(rows, indent=2))
@@ -91,7 +91,8 @@ def _in_private(settings: Config) -> Config:
     with preflight.listen_on(HOST, 0) as free:
         address = {"host": HOST, "port": free.getsockname()[1], "keys_file": None, "tls": None}
     api = settings.api.model_copy(update=address)
-    return settings.model_copy(update={"api": api, "store": Config().store})
+    local = settings.local.model_copy(update={"models": []})
+    return settings.model_copy(update={"api": api, "store": Config().store, "local": local})
 
 
 async def _on_cluster(

@@ -3,7 +3,7 @@
 import asyncio
 
 from sdcp.bench.client import ChatClient, Reply, user_turn
-from sdcp.cli.common import ApiUrl
+from sdcp.cli.common import ApiUrl, ModelName
 from sdcp.cli.running_cluster import endpoint
 from sdcp.cli.terminal import MaxTokens, Seed, ShowRounds, Speculate, Temperature, Terminal
 
@@ -11,6 +11,7 @@ from sdcp.cli.terminal import MaxTokens, Seed, ShowRounds, Speculate, Temperatur
 def generate(
     prompt: str,
     url: ApiUrl = None,
+    model: ModelName = None,
     max_tokens: MaxTokens = 256,
     temperature: Temperature = 0,
     seed: Seed = None,
@@ -22,7 +23,7 @@ def generate(
     server = endpoint(url)
 
     async def ask() -> Reply:
-        async with ChatClient(server) as client:
+        async with ChatClient(server, model) as client:
             return await terminal.show_answer(client, [user_turn(prompt)])
 
     terminal.show_figures(asyncio.run(ask()))

@@ -3,6 +3,7 @@
 import os
 from urllib.parse import urlsplit
 
+from sdcp import tracing
 from sdcp.adapters.hosted import Application
 from sdcp.cli.wiring import build_gateway, start_logging, start_monitor
 from sdcp.cluster.config import CONFIG_VARIABLE, ROLE_VARIABLE, Config, required
@@ -13,6 +14,7 @@ from sdcp.protocol.limits import MAX_MESSAGE_BYTES, MAX_OBJECT_BYTES
 start_logging()
 _role = Role(os.environ[ROLE_VARIABLE])
 _config = Config.model_validate_json(os.environ[CONFIG_VARIABLE])
+tracing.start(_role, _config.uri or "")
 
 
 async def _start() -> Gateway:

@@ -15,7 +15,7 @@ from sdcp.protocol.problems import Problem
 
 # Each is a module, with a function of its name or a Typer called `app`.
 COMMANDS = (
-    *("up", "down", "scale", "status", "logs", "doctor", "generate", "chat", "bench"),
+    *("up", "down", "scale", "model", "status", "logs", "doctor", "generate", "chat", "bench"),
     *("sessions", "audit", "serve", "certs", "repo", "draft", "conformance"),
 )
 

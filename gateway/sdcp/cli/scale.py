@@ -6,7 +6,7 @@ import typer
 
 from sdcp.cli.common import err, out
 from sdcp.cluster.home import Home
-from sdcp.cluster.scaling import Order, place_order
+from sdcp.cluster.orders import Scale, check_takes_models, place_order
 from sdcp.errors import UserError
 from sdcp.protocol.identity import Role
 
@@ -16,6 +16,7 @@ _MOST = 1000  # the supervisor plans every instance before it can tell that they
 def scale(
     role: Annotated[str, typer.Argument(help="verifier or drafter.")],
     count: Annotated[int, typer.Argument(metavar="N", min=0, max=_MOST, help="How many to have.")],
+    model: Annotated[str | None, typer.Option(help="Whose, if the cluster has several.")] = None,
 ) -> None:
     """Add or drain instances of the local cluster, each with its Triton. No answer is lost."""
     name = role.removesuffix("s")
@@ -27,6 +28,9 @@ def scale(
         )
     if name == Role.VERIFIER and not count:
         raise UserError("A cluster needs a verifier. `sdcp down` stops it.")
+    home = Home.from_environment()
+    if model is not None:
+        check_takes_models(home)
     with err.status("Waiting for models to load, or for sessions to move."):
-        place_order(Home.from_environment(), Order(role=Role(name), count=count))
-    out.print(f"The cluster has {count} {name}{'s' * (count != 1)}.")
+        place_order(home, Scale(role=Role(name), count=count, model=model))
+    out.print(f"{model or 'The cluster'} has {count} {name}{'s' * (count != 1)}.")

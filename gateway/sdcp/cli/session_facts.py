@@ -23,6 +23,7 @@ class _Memo(Message):
     first_session: Bytes16
     owner: Hash32
     created: Uint
+    model: str
 
 
 @dataclass(slots=True)
@@ -30,6 +31,7 @@ class Facts:
     tokens: int
     started: str | None = None
     key: str | None = None
+    model: str | None = None
 
 
 async def read_facts(
@@ -49,6 +51,7 @@ async def read_facts(
         with suppress(Malformed):  # Another caller than our front end has a memo of its own kind.
             memo = codec.decode(_Memo, (first and first.memo) or b"")
             facts.started = datetime.fromtimestamp(memo.created, UTC).isoformat()
+            facts.model = memo.model
             # No key's name is stored, so the owner can be found only by trying each key.
             owners = (key for key in names if ownership(key, memo.first_session) == memo.owner)
             facts.key = names.get(next(owners, b""))

@@ -29,7 +29,7 @@ IDS_MAY_START_WITH_A_DASH = {"ignore_unknown_options": True}
 SessionId = Annotated[str, typer.Argument(metavar="SESSION", help="A session or completion id.")]
 
 _ENDINGS: dict[int | None, str] = {Action.FINISH: "finished", Action.FAIL: "failed"}
-_COLUMNS = ["session", "state", "epoch", "verifier", "drafter", "started", "key", "tokens"]
+_COLUMNS = ["session", "state", "epoch", "verifier", "drafter", "started", "key", "tokens", "model"]
 
 
 def session_id(text: str) -> bytes:
@@ -81,6 +81,7 @@ def show(session: SessionId, config: ConfigFile = None, as_json: AsJson = False)
         "reason": replayed.failure_reason,
         "epoch": replayed.epoch,
         "verifier": history.fence.owner,
+        "target": replayed.contract.target.hex(),
         "rule": replayed.contract.rule,
         "sampling": replayed.sampling(replayed.round + 1).model_dump(exclude_none=True),
         "prompt_tokens": len(history.opening.prompt),
@@ -126,5 +127,5 @@ def _summary(location: Location, facts: Facts | None) -> dict[str, Any]:
         "session": to_base64url(location.session),
         "state": _ENDINGS.get(location.finish, "running"),
         **location.model_dump(include={"epoch", "verifier", "drafter"}),
-        **{name: getattr(facts, name, None) for name in ("started", "key", "tokens")},
+        **{name: getattr(facts, name, None) for name in ("started", "key", "tokens", "model")},
     }

@@ -17,11 +17,15 @@ from sdcp.cli.common import (
     ApiKeys,
     ChatTemplate,
     ConfigFile,
+    Devices,
+    DraftDevices,
+    Drafts,
     Engine,
     EngineArgs,
     GenerationConfig,
     MaxModelLen,
     ServedModelName,
+    TargetPrecision,
     TlsCert,
     TlsKey,
     VllmPython,
@@ -39,27 +43,16 @@ from sdcp.cluster.precision_advice import advice, cpu_flags
 from sdcp.cluster.settings_file import SettingsFile
 from sdcp.cluster.supervisor import remove_orphans, supervise
 from sdcp.errors import UserError
-from sdcp_models.interface.precision import Precision
 
 
 def up(
     target: Annotated[
         str | None, typer.Option(help="A hub name, folder, LoRA adapter or GGUF file.")
     ] = None,
-    draft: Annotated[
-        list[str] | None,
-        typer.Option(help="A draft model, lookup, or the default: auto. May repeat."),
-    ] = None,
-    device: Annotated[
-        list[str] | None,
-        typer.Option(help="auto, cpu, cuda or cuda:N. May repeat: verifiers take them in turn."),
-    ] = None,
-    draft_device: Annotated[
-        list[str] | None, typer.Option(help="The same for drafters. Default: --device.")
-    ] = None,
-    precision: Annotated[
-        Precision | None, typer.Option(help="The target's arithmetic on a CPU. Default: exact.")
-    ] = None,
+    draft: Drafts = None,
+    device: Devices = None,
+    draft_device: DraftDevices = None,
+    precision: TargetPrecision = None,
     engine: Engine = None,
     engine_args: EngineArgs = None,
     vllm_python: VllmPython = None,
@@ -102,26 +95,32 @@ def up(
     api_flags |= api_model(served_model_name, max_model_len, chat_template, generation_config)
     api_flags |= {"host": host, "port": port}
     settings = load_config(config, {"local": local, "api": api_flags})
-    if 0 < len(settings.local.drafter_models()) < len(settings.local.drafts):
-        raise UserError("--drafters is less than the number of draft models. Leave it out.")
+    if settings.api.models or settings.shards:
+        raise UserError(
+            "api.models and shards are for `sdcp serve frontend`. "
+            "A local cluster takes further models in [[local.models]]."
+        )
+    for model in settings.local_models():
+        if 0 < len(model.drafter_models()) < len(model.drafts):
+            raise UserError("--drafters is less than the number of draft models. Leave it out.")
     home = Home.from_environment()
     with home.exclusive():
         remove_orphans(home)
-        settings, models = preflight.prepare(settings)
-        checkpoints = models.checkpoints
-        on_precision = advice(model_servers(settings.local, checkpoints)[0], cpu_flags())
-        for note in filter(None, [*models.notes, on_precision]):
+        wanted = preflight.prepare(settings)
+        targets = [model_servers(models.local, models.checkpoints)[0] for models in wanted]
+        notes = [note for models in wanted for note in models.notes]
+        for note in filter(
+            None, dict.fromkeys([*notes, *(advice(t, cpu_flags()) for t in targets)])
+        ):
             err.print(note)
         if not detach:
             logging.basicConfig(format="%(asctime)s %(message)s")
             with _progress(home, settings, "Ctrl-C stops it.") as show:
-                asyncio.run(supervise(home, Plan(home, settings, checkpoints), show))
+                asyncio.run(supervise(home, Plan(home, settings, wanted), show))
             return
-    # The supervisor is given the models' folders, so that it does not ask the hub again.
-    folders = {name: str(checkpoint.folder) for name, checkpoint in checkpoints.items()}
-    drafts = [folders.get(name, name) for name in settings.local.drafts]
-    pinned = {"target": folders[settings.local.target], "drafts": drafts}
-    api = settings.api.model_copy(update={"name": settings.api.name or settings.local.target})
+    first, *others = (models.pinned() for models in wanted)
+    pinned = {"target": first.target, "drafts": first.drafts, "models": others}
+    api = settings.api.model_copy(update={"name": first.name})
     local_settings = settings.local.model_copy(update=pinned)
     _detach(home, settings.model_copy(update={"local": local_settings, "api": api}))
 

@@ -95,4 +95,5 @@ def _lookup(config: Config) -> Model:
     from sdcp.cluster.models import fetch
 
     checkpoint = fetch(required(config.lookup_tokenizer, "lookup_tokenizer"), weights=False)
-    return LookupModel(bytes.fromhex(checkpoint.tokenizer_digest()), checkpoint.vocab())
+    tokenizer = bytes.fromhex(checkpoint.tokenizer_digest())
+    return LookupModel(tokenizer, checkpoint.vocab(), checkpoint.vocabulary_digest())

@@ -1,11 +1,11 @@
 """The file that replaces a model's own chat template."""
 
-from sdcp.cluster.config import Api
+from sdcp.cluster.config import ModelOptions
 from sdcp.errors import UserError
 
 
-def read_chat_template(api: Api) -> str | None:
-    if (file := api.chat_template) is None:
+def read_chat_template(options: ModelOptions) -> str | None:
+    if (file := options.chat_template) is None:
         return None
     try:
         return file.read_text(encoding="utf-8-sig")

@@ -52,6 +52,7 @@ _FLAGS = {
 }
 
 T = TypeVar("T")
+S = TypeVar("S", bound=Section)
 # How `sdcp serve` passes its settings to the Python inside Envoy.
 ROLE_VARIABLE = "_SDCP_ROLE"
 CONFIG_VARIABLE = "_SDCP_CONFIG"
@@ -123,12 +124,28 @@ def web_origin(text: str) -> str:
     return re.sub(r"^(http://.*):80$|^(https://.*):443$", r"\1\2", origin)
 
 
-class Api(Section):
+class ModelOptions(Section):
+    """How the API presents a model."""
+
+    name: str | None = None
+    max_model_len: Annotated[int, Field(ge=2)] | None = None
+    chat_template: AbsolutePath | None = None
+    generation_config: Literal["auto", "off"] = "auto"
+
+    def options(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in ModelOptions.model_fields}
+
+
+class ApiModel(ModelOptions):
+    model: str
+    model_digest: Annotated[str, Field(pattern=r"^[0-9a-fA-F]{64}$")] | None = None
+
+
+class Api(ApiModel):
     host: str = "127.0.0.1"
     port: Annotated[int, Field(ge=1, le=65535)] = 8080
     model: str = DEFAULT_TARGET
-    model_digest: Annotated[str, Field(pattern=r"^[0-9a-fA-F]{64}$")] | None = None
-    name: str | None = None
+    models: list[ApiModel] = Field(default=[])  # beside that one
     keys_file: AbsolutePath | None = None
     tls: ApiTls | None = None
     allow_unauthenticated: bool = False
@@ -137,14 +154,22 @@ class Api(Section):
     cors_origins: list[Annotated[str, AfterValidator(web_origin)]] = Field(default=[])
     prediction_tokens: Literal["drafts", "openai"] = "drafts"
     separate_reasoning: bool = True
-    max_model_len: Annotated[int, Field(ge=2)] | None = None
-    chat_template: AbsolutePath | None = None
-    generation_config: Literal["auto", "off"] = "auto"
+
+    def all_models(self) -> list[ApiModel]:
+        models = [self, *self.models]
+        check_names([model.name or model.model for model in models], "api.models")
+        return models
 
     @property
     def url(self) -> str:
         host = f"[{self.host}]" if ":" in self.host else self.host
         return f"http{'s' * bool(self.tls)}://{host}:{self.port}"
+
+
+def check_names(names: list[str], setting: str) -> None:
+    for name in names:
+        if names.count(name) > 1:
+            raise UserError(f"In {setting}, two models are called {name}. Give each its own name.")
 
 
 def device_name(text: str) -> str:
@@ -156,17 +181,13 @@ def device_name(text: str) -> str:
 Device = Annotated[str, AfterValidator(device_name)]
 
 
-class Local(Section):
-    """What `sdcp up` starts."""
+class Deployment(Section):
+    """A target and its drafters, as a local cluster runs them."""
 
-    target: str = DEFAULT_TARGET
+    target: str
     drafts: list[str] = Field(default=[AUTO])
     verifiers: PositiveInt = 1
     drafters: NonNegativeInt | None = None  # one for each draft model
-    routers: PositiveInt = 1
-    caches: PositiveInt = 1
-    etcd_nodes: PositiveInt = 1
-    threads: NonNegativeInt = 0
     target_kv_mb: PositiveInt | None = None
     draft_kv_mb: PositiveInt | None = None
     devices: Annotated[list[Device], Field(min_length=1)] = Field(default=["auto"])
@@ -179,6 +200,29 @@ class Local(Section):
     def drafter_models(self) -> list[str]:
         count = len(self.drafts) if self.drafters is None else self.drafters
         return (self.drafts * count)[:count]
+
+
+class LocalModel(Deployment, ModelOptions):
+    @property
+    def served_name(self) -> str:
+        return self.name or self.target
+
+
+class Local(Deployment):
+    """What `sdcp up` starts."""
+
+    target: str = DEFAULT_TARGET
+    models: list[LocalModel] = Field(default=[])  # beside that one
+    routers: PositiveInt = 1
+    caches: PositiveInt = 1
+    etcd_nodes: PositiveInt = 1
+    threads: NonNegativeInt = 0
+
+    def completed(self, model: LocalModel) -> LocalModel:
+        """With the devices and the pool sizes of this table, where it has none of its own."""
+        inherited = {"devices", "draft_devices", "target_kv_mb", "draft_kv_mb"}
+        unset = inherited - model.model_fields_set
+        return model.model_copy(update={name: getattr(self, name) for name in unset})
 
 
 class Config(Section):
@@ -195,6 +239,7 @@ class Config(Section):
     triton: Triton | None = None
     store: Store = Store()
     lookup_tokenizer: str | None = None
+    shards: dict[str, Annotated[list[BaseUri], Field(min_length=1)]] = Field(default={})
     api: Api = Api()
     timing: Timing = Timing()
     limits: Limits = Limits()
@@ -206,6 +251,14 @@ class Config(Section):
         links = {"gateway": self, "etcd": self.etcd, "triton": self.triton}
         return {use: link.tls for use, link in links.items() if link and link.tls}
 
+    def local_models(self) -> list[LocalModel]:
+        """Every model that `sdcp up` starts."""
+        own = {name: getattr(self.local, name) for name in Deployment.model_fields}
+        first = LocalModel(**own, **self.api.options())
+        models = [first, *map(self.local.completed, self.local.models)]
+        check_names([model.served_name for model in models], "local.models")
+        return models
+
     def check_needs(self, role: Role) -> None:
         for setting in ("tls", *_NEEDS[role]):
             required(getattr(self, setting), setting)
@@ -214,6 +267,11 @@ class Config(Section):
 
     def save(self, path: Path) -> Path:
         settings = self.model_dump(mode="json", exclude_defaults=True, exclude_none=True)
+        if self.local.models:  # There, a default that is spelt out overrides what is inherited.
+            settings["local"]["models"] = [
+                model.model_dump(mode="json", exclude_unset=True, exclude_none=True)
+                for model in self.local.models
+            ]
         path.write_text(tomli_w.dumps({"version": self.version, **settings}), encoding="utf-8")
         return path
 
@@ -242,6 +300,17 @@ def load_config(
     elif instance:
         raise UserError("--instance names a table of the file in --config. Pass that too.")
     return build(Config, [*layers, *overrides])
+
+
+def from_flags(kind: type[S], flags: Mapping[str, Any]) -> S:
+    """For the flags of `sdcp model add`, which are one model's settings."""
+    names = {"drafts": "draft", "devices": "device", "draft_devices": "draft-device"}
+    names["model_digest"] = "digest"
+
+    def spell(place: Place) -> str:
+        return "--" + names.get(key := str(place[0]), key.replace("_", "-"))
+
+    return build(kind, [Layer(_given(flags), spell)])
 
 
 def instance_configs(file: SettingsFile) -> dict[str, Config]:

@@ -19,6 +19,7 @@ from sdcp.cluster.fleet import Instance
 from sdcp.cluster.home import Member, triton_name
 from sdcp.protocol.extensions import Usage
 from sdcp.protocol.identity import Role
+from sdcp.protocol.messages import Status
 from sdcp.protocol.problems import Problem
 from sdcp.roles.commit_log import CommitLogs, template_of
 from sdcp.roles.rpc.peers import Client, RouterClient, Routers
@@ -107,7 +108,20 @@ class Console:
             return []
         return [status.instance for status in statuses]
 
+    async def instances(self) -> list[Status]:
+        """Those of every shard."""
+        others = [
+            Routers(self.transport, uris, self._timeout_s) for uris in self.config.shards.values()
+        ]
+        lists = await asyncio.gather(*(routers.instances() for routers in [self.routers, *others]))
+        return [status for statuses in lists for status in statuses]
+
     async def frontend_usage(self, member: Member | Instance) -> Usage:
+        config = member.config if isinstance(member, Instance) else self.config
+        requests = (await self.frontend_health(member))["requests"]
+        return Usage(load=min(100, 100 * requests // config.limits.requests), sessions=requests)
+
+    async def frontend_health(self, member: Member | Instance) -> dict[str, Any]:
         config = member.config if isinstance(member, Instance) else self.config
         # The certificate of one on another machine is not here to be compared.
         trust = (
@@ -119,8 +133,7 @@ class Console:
             http.get(f"{member.uri}/health", ssl=trust) as response,
         ):
             response.raise_for_status()
-            requests = (await response.json())["requests"]
-        return Usage(load=min(100, 100 * requests // config.limits.requests), sessions=requests)
+            return dict(await response.json())
 
 
 async def model_is_up(metrics_address: str, timeout_s: float) -> bool | None:

@@ -101,7 +101,8 @@ def _sentence(model: type[BaseModel], layers: Sequence[Layer], fault: ErrorDetai
 
 def _nearest_setting(model: type[BaseModel], place: Place) -> str:
     known = list(setting_places(model))
-    siblings = [other[-1] for other in known if other[:-1] == place[:-1]]
+    table_place = tuple(key for key in place[:-1] if isinstance(key, str))
+    siblings = [other[-1] for other in known if other[:-1] == table_place]
     siblings += ["instances"] * (len(place) == 1)  # the file's own, which no model holds
     # A key that follows a table's header belongs to that table, which is easily overlooked.
     elsewhere = [other for other in known if other[-1] == place[-1]]

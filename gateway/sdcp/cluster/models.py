@@ -1,14 +1,16 @@
 """The models of a cluster: their files, their devices, and how they share a GPU's memory."""
 
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import cycle
-from typing import Literal
+from pathlib import Path
+from typing import Generic, Literal, Self, TypeVar
 
 from sdcp.cluster.auto_draft import NoSibling, small_sibling
-from sdcp.cluster.config import AUTO, LOOKUP, Local
+from sdcp.cluster.config import AUTO, LOOKUP, Deployment, LocalModel
 from sdcp.errors import UserError
 from sdcp_models.interface.checkpoint import Checkpoint, CheckpointError, is_gguf_name
 from sdcp_models.interface.engines import (
@@ -22,6 +24,7 @@ from sdcp_models.interface.engines import (
 from sdcp_models.interface.precision import Precision
 
 Kind = Literal["target", "draft"]
+D = TypeVar("D", bound=Deployment)
 
 _CPU_KV_MB = {"target": 2048, "draft": 256}
 # A GPU's spare memory goes to its models' pools in these proportions, but for a tenth.
@@ -43,6 +46,14 @@ def fetch(name: str, weights: bool) -> Checkpoint:
         return Checkpoint.locate(name, weights)
 
 
+def short_name(checkpoint: Checkpoint) -> str:
+    """Its hub name, or the last part of its path, since the API's clients are told it."""
+    path = Path(checkpoint.name).expanduser()
+    if cached := re.search(r"/models--([^/]+)/snapshots/[^/]+$", str(path)):
+        return cached[1].replace("--", "/")
+    return (path.name or path.resolve().name) if path.exists() else checkpoint.name
+
+
 def with_weights(checkpoint: Checkpoint) -> Checkpoint:
     """The hub is asked again only if the weights are not here yet."""
     with suppress(CheckpointError):  # `fetch` reports it.
@@ -52,20 +63,28 @@ def with_weights(checkpoint: Checkpoint) -> Checkpoint:
 
 
 @dataclass(frozen=True, slots=True)
-class Models:
-    local: Local
+class Models(Generic[D]):
+    local: D
     """The settings, with a drafter in place of `auto`."""
     checkpoints: dict[str, Checkpoint]
     """By name."""
     notes: list[str]
     """What the user should know of the drafters."""
 
-    def with_weights(self) -> "Models":
+    def with_weights(self) -> Self:
         whole = {name: with_weights(checkpoint) for name, checkpoint in self.checkpoints.items()}
         return replace(self, checkpoints=whole)
 
+    def pinned(self) -> D:
+        """The settings with folders for names, so that another process does not ask the hub."""
+        local = self.local
+        folders = {name: str(checkpoint.folder) for name, checkpoint in self.checkpoints.items()}
+        drafts = [folders.get(name, name) for name in local.drafts]
+        name = {"name": local.served_name} if isinstance(local, LocalModel) else {}
+        return local.model_copy(update={"target": folders[local.target], "drafts": drafts} | name)
 
-def target_engine(local: Local, target: Checkpoint) -> EngineName:
+
+def target_engine(local: Deployment, target: Checkpoint) -> EngineName:
     with using(target.name):
         engine = engine_for(target, local.engine)
         check_settings(engine, local.precision, local.engine_args)
@@ -74,7 +93,7 @@ def target_engine(local: Local, target: Checkpoint) -> EngineName:
     return engine
 
 
-def check_models(local: Local) -> Models:
+def check_models(local: D) -> Models[D]:
     """Refuse what the models' small files show to be wrong, before any weights are downloaded.
 
     A GGUF file is downloaded whole, since its tokenizer is inside it.
@@ -95,7 +114,7 @@ def check_models(local: Local) -> Models:
     return models
 
 
-def _choose_drafter(models: Models, target: Checkpoint) -> Models:
+def _choose_drafter(models: Models[D], target: Checkpoint) -> Models[D]:
     try:
         sibling = small_sibling(target)
     except NoSibling as reason:
@@ -111,7 +130,7 @@ def _choose_drafter(models: Models, target: Checkpoint) -> Models:
     return Models(models.local.model_copy(update={"drafts": drafts}), models.checkpoints, [note])
 
 
-def _add_drafter(models: Models, name: str, target: Checkpoint) -> None:
+def _add_drafter(models: Models[D], name: str, target: Checkpoint) -> None:
     if name not in models.checkpoints:
         models.checkpoints[name] = fetch(name, weights=False)
     with using(name):
@@ -142,7 +161,7 @@ class ModelServer:
         """The parameters of its config.pbtxt that do not depend on the machine."""
         settings = {"device": self.device, "precision": self.precision}
         if self.kind == "draft":
-            return settings
+            return settings | {"name": short_name(self.checkpoint)}
         return settings | {"engine": self.engine, "engine_args": self.engine_args}
 
     @property
@@ -208,7 +227,7 @@ def target_device(device: str, precision: Precision) -> str:
     return "cpu"
 
 
-def model_servers(local: Local, checkpoints: Mapping[str, Checkpoint]) -> list[ModelServer]:
+def model_servers(local: Deployment, checkpoints: Mapping[str, Checkpoint]) -> list[ModelServer]:
     """Verifiers take the devices in turn, and so do drafters."""
     devices = [target_device(device, local.precision) for device in local.devices]
     targets = zip(range(1, local.verifiers + 1), cycle(devices))

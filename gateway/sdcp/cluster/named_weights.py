@@ -2,12 +2,12 @@
 
 from contextlib import suppress
 
-from sdcp.cluster.config import Api
+from sdcp.cluster.config import ApiModel
 from sdcp.cluster.repository import MANIFEST, TOKENIZER, Manifest
 from sdcp_models.interface.checkpoint import Checkpoint, CheckpointError
 
 
-def named_digest(api: Api, checkpoint: Checkpoint) -> bytes | None:
+def named_digest(api: ApiModel, checkpoint: Checkpoint) -> bytes | None:
     """The model digest, or None if `api.model` gives a tokenizer and says nothing of weights."""
     if api.model_digest:
         return bytes.fromhex(api.model_digest)

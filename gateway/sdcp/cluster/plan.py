@@ -16,21 +16,20 @@ from pydantic import BaseModel
 from sdcp.adapters.tls import TlsFiles
 from sdcp.cluster import triton_server
 from sdcp.cluster.certs import Authority
-from sdcp.cluster.config import LOOKUP, Config, Etcd, Local, Triton
-from sdcp.cluster.home import Home, Member, triton_name
-from sdcp.cluster.models import ModelServer, check_gpus_have_room, model_servers
+from sdcp.cluster.config import Config, Etcd, Local, LocalModel, Triton
+from sdcp.cluster.deployments import Deployed, Deployments, LocalInstance, servers_of
+from sdcp.cluster.home import Home, Member
+from sdcp.cluster.models import Models, ModelServer, check_gpus_have_room
 from sdcp.cluster.preflight import check_memory, check_port, find_etcd
 from sdcp.cluster.watchdog import Watchdog
 from sdcp.errors import UserError
 from sdcp.protocol.identity import Role
-from sdcp_models.interface.checkpoint import Checkpoint
 from sdcp_models.interface.engines import DEFAULT_VLLM_PYTHON, EngineName
 
 HOST = "127.0.0.1"
 # Below the ephemeral range, so that no outgoing connection takes the port of a restarting child.
 _PORTS = range(20000, 32000)
 OPERATOR_URI = "https://operator.invalid"
-_MODEL_OF = {Role.VERIFIER: "target", Role.DRAFTER: "draft"}
 
 
 @dataclass(frozen=True, slots=True)
@@ -62,16 +61,17 @@ class Plan:
     roles: under one CA, a drafter's certificate could write to the commit log.
     """
 
-    def __init__(self, home: Home, config: Config, checkpoints: Mapping[str, Checkpoint]) -> None:
+    def __init__(self, home: Home, config: Config, wanted: Sequence[Models[LocalModel]]) -> None:
         self.launches: list[Launch] = []
         self._home = home
         self._taken = [config.api.port]
         shutil.rmtree(home.run, ignore_errors=True)
         home.run.mkdir()
         triton_server.write_backends(home.run / "backends")
-        self._local = local = config.local
-        self._checkpoints = checkpoints
-        self.first_servers = model_servers(local, checkpoints)
+        self.local = local = config.local
+        self.deployments = Deployments()
+        instances = [new for models in wanted for new in self.deployments.add(Deployed(models))]
+        self._first_servers = self.deployments.servers()
         self._etcd = etcd = self._add_etcd(local.etcd_nodes)
         routers = [self._new_uri() for _ in range(local.routers)]
         caches = [self._new_uri() for _ in range(local.caches)]
@@ -84,11 +84,9 @@ class Plan:
             location = f"{config.store.location or home.cache}/cache-{number}"
             store = config.store.model_copy(update={"location": location})
             self._add_gateway(f"cache-{number}", Role.CACHE, uri, store=store)
-        for number in range(1, local.verifiers + 1):
-            self._add_instance(Role.VERIFIER, number)
-        for number in range(1, len(local.drafter_models()) + 1):
-            self._add_instance(Role.DRAFTER, number)
-        target = checkpoints[local.target]
+        for instance in instances:
+            self._add_instance(instance)
+        target = wanted[0].checkpoints[local.target]
         api_model = {"model": str(target.folder), "name": config.api.name or target.name}
         api = config.api.model_copy(update=api_model)
         self._add_gateway("frontend-1", Role.FRONTEND, api.url, api=api)
@@ -97,41 +95,27 @@ class Plan:
         self.operator = self._shared.model_copy(update={"tls": tls, "etcd": etcd, "api": api})
         self.operator.save(home.operator_config)
 
-    def grow(self, role: Role, present: int, count: int) -> list[Launch]:
-        """The processes that bring the verifiers or the drafters from `present` to `count`."""
-        local = self._local.model_copy(update={f"{role}s": count})
-        if role == Role.DRAFTER and not (
-            local.drafts and {*local.drafts} <= {LOOKUP, *self._checkpoints}
-        ):
-            raise UserError("This cluster has no draft model. Start it again with --draft.")
-        servers = model_servers(local, self._checkpoints)
-        new = [s for s in servers if s.kind == _MODEL_OF[role] and s.number > present]
-        check_gpus_have_room(self.first_servers, new)
-        check_memory(new, gateways=count - present)
-        self._local, self.launches = local, []
-        for number in range(present + 1, count + 1):
-            self._add_instance(role, number)
+    def launches_for(self, instances: Sequence[LocalInstance]) -> list[Launch]:
+        """The processes of instances that have been added to `deployments` since the start."""
+        check_gpus_have_room(self._first_servers, servers_of(instances))
+        check_memory(servers_of(instances), gateways=len(instances))
+        self.launches = []
+        for instance in instances:
+            self._add_instance(instance)
         return self.launches
 
-    def names_of(self, role: Role, number: int) -> tuple[str, str]:
-        """The names of a verifier or drafter and of its Triton server."""
-        name = f"{role}-{number}"
-        return name, triton_name(name)
-
-    def _add_instance(self, role: Role, number: int) -> None:
-        name, server_name = self.names_of(role, number)
-        settings: dict[str, Any] = {"etcd": self._etcd} if role == Role.VERIFIER else {}
-        servers = model_servers(self._local, self._checkpoints)
-        metrics = self._new_address()
-        if own := [s for s in servers if (s.kind, s.number) == (_MODEL_OF[role], number)]:
-            parameters = own[0].parameters(servers, self._local.threads)
+    def _add_instance(self, instance: LocalInstance) -> None:
+        (name, server_name), metrics = instance.process_names, self._new_address()
+        settings: dict[str, Any] = {"etcd": self._etcd} if instance.role == Role.VERIFIER else {}
+        if server := instance.server:
+            parameters = server.parameters(self.deployments.servers(), self.local.threads)
             parameters["start_cache"] = self._home.start_cache
-            if own[0].engine == EngineName.VLLM:
-                parameters["vllm_python"] = self._local.vllm_python or DEFAULT_VLLM_PYTHON
-            settings["triton"] = self._add_triton(server_name, own[0], parameters, metrics)
+            if server.engine == EngineName.VLLM:
+                parameters["vllm_python"] = instance.vllm_python or DEFAULT_VLLM_PYTHON
+            settings["triton"] = self._add_triton(server_name, server, parameters, metrics)
         else:
-            settings["lookup_tokenizer"] = str(self._checkpoints[self._local.target].folder)
-        self._add_gateway(name, role, self._new_uri(), metrics, **settings)
+            settings["lookup_tokenizer"] = str(instance.target.folder)
+        self._add_gateway(name, instance.role, self._new_uri(), metrics, **settings)
 
     def _new_port(self) -> int:
         for port in random.sample(_PORTS, 100):

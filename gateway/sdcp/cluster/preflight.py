@@ -5,7 +5,7 @@ import os
 import shutil
 import socket
 import sys
-from collections.abc import Mapping
+from collections.abc import Sequence
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -14,11 +14,11 @@ import psutil
 from find_libpython import find_libpython
 
 from sdcp.cluster.chat_template import read_chat_template
-from sdcp.cluster.config import Config, Local
+from sdcp.cluster.config import Config, Deployment, Local, LocalModel
+from sdcp.cluster.deployments import Deployed, Deployments
 from sdcp.cluster.exposure import check_exposure
-from sdcp.cluster.models import Models, ModelServer, check_models, model_servers
+from sdcp.cluster.models import Models, ModelServer, check_models
 from sdcp.errors import UserError
-from sdcp_models.interface.checkpoint import Checkpoint
 from sdcp_models.interface.engines import DEFAULT_VLLM_PYTHON, EngineName, vllm_is_missing
 
 SUPPORTED_PYTHONS = ((3, 11), (3, 12))
@@ -27,40 +27,51 @@ _GATEWAY_BYTES = 150 << 20
 _CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
 
 
-def prepare(config: Config) -> tuple[Config, Models]:
-    """Check the machine and download the models. The settings come back with `auto` chosen."""
-    api, found = config.api, list[Models]()
+def prepare(config: Config) -> list[Models[LocalModel]]:
+    """Check the machine and download the models."""
+    api, found = config.api, list[Models[LocalModel]]()
+
+    def check(model: LocalModel) -> None:
+        found.append(check_model(model))
+
     UserError.raise_together(
         check_python,
         find_etcd,
         partial(check_exposure, api, api.host),
         partial(check_port, api.host, api.port, "pass another with --port"),
-        partial(read_chat_template, api),
-        partial(check_vllm, config.local),
-        lambda: found.append(check_target_and_drafters(config)),
+        *(partial(check, model) for model in config.local_models()),
     )
-    models = found[0].with_weights()
-    check_room(models.local, models.checkpoints)
-    return config.model_copy(update={"local": models.local}), models
+    whole = [models.with_weights() for models in found]
+    check_room(config.local, whole)
+    return whole
 
 
-def check_target_and_drafters(config: Config) -> Models:
-    models, limit = check_models(config.local), config.api.max_model_len
-    longest = models.checkpoints[config.local.target].context()
+def check_model(model: LocalModel) -> Models[LocalModel]:
+    """It downloads no weights."""
+    found: list[Models[LocalModel]] = []
+    UserError.raise_together(
+        partial(read_chat_template, model),
+        partial(check_vllm, model),
+        lambda: found.append(check_models(model)),
+    )
+    limit, longest = model.max_model_len, found[0].checkpoints[model.target].context()
     # An engine's own flags may lengthen the context.
-    if limit and longest and limit > longest and not config.local.engine_args:
+    if limit and longest and limit > longest and not model.engine_args:
         raise UserError(f"--max-model-len is {limit}, and the model's context is {longest} tokens.")
-    return models
+    return found[0]
 
 
-def check_vllm(local: Local) -> None:
+def check_vllm(local: Deployment) -> None:
     python = local.vllm_python or DEFAULT_VLLM_PYTHON
     if local.engine == EngineName.VLLM and not python.is_file():
         raise UserError(f"{vllm_is_missing(python)}.")
 
 
-def check_room(local: Local, checkpoints: Mapping[str, Checkpoint]) -> None:
-    servers = model_servers(local, checkpoints)
+def check_room(local: Local, wanted: Sequence[Models[LocalModel]]) -> None:
+    deployments = Deployments()
+    for models in wanted:
+        deployments.add(Deployed(models))
+    servers = deployments.servers()
     check_memory(servers, gateways=len(servers) + local.routers + local.caches + 2)
 
 

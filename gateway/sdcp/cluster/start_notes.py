@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 
 from sdcp.cluster.console import Console
+from sdcp.cluster.deployments import Deployed, servers_of
 from sdcp.cluster.home import Member, triton_name
 from sdcp.cluster.models import ModelServer
 from sdcp.protocol.messages import Status, StatusRole
@@ -12,14 +13,14 @@ from sdcp_models.interface.engines import has_nvidia_driver
 from sdcp_models.interface.precision import Precision
 
 
-async def start_notes(
-    console: Console, servers: Sequence[ModelServer], members: Sequence[Member]
-) -> list[str]:
-    notes = []
+async def start_notes(console: Console, deployed: Deployed, members: Sequence[Member]) -> list[str]:
+    notes, servers = [], servers_of(deployed.instances)
+    names = {instance.name for instance in deployed.instances}
+    uris = {member.uri for member in members if member.name in names}
     with suppress(Problem):
-        statuses = await console.routers.instances()
-        notes += context_note(servers[0], console.config.api.max_model_len, statuses)
-        notes += drafter_context_note(console.config.api.max_model_len, statuses)
+        statuses = [s for s in await console.routers.instances() if s.instance in uris]
+        notes += context_note(servers[0], deployed.models.local.max_model_len, statuses)
+        notes += drafter_context_note(deployed.models.local.max_model_len, statuses)
     for server in servers:
         (member,) = (member for member in members if member.name == server.gateway)
         if usage := await console.usage(member):

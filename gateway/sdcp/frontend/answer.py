@@ -11,16 +11,22 @@ from sdcp.frontend.pacing import Turns
 from sdcp.frontend.reader import SessionReader
 from sdcp.frontend.requests import SamplingFields
 from sdcp.frontend.steps import Delta
+from sdcp.frontend.vocabulary import Vocabulary
 from sdcp.protocol.problems import SessionClosed
-from sdcp.roles.rpc.peers import Routers
 from sdcp_models.interface.messages import NO_TOKEN_LEFT
 
 
 class Answer:
     def __init__(
-        self, metadata: AnswerMetadata, readers: Sequence[SessionReader], rendering: Rendering
+        self,
+        metadata: AnswerMetadata,
+        readers: Sequence[SessionReader],
+        rendering: Rendering,
+        vocabulary: Vocabulary,
     ) -> None:
         self.metadata = metadata
+        self.vocabulary = vocabulary
+        self.routers = readers[0].routers
         self.options = readers[0].request.options
         self.counts_prediction = rendering.counts_prediction
         self._turns = Turns()
@@ -102,7 +108,7 @@ class Answer:
         await asyncio.gather(*(reader.cancel() for reader in self._readers))
         return await self.so_far(until_ended=True)
 
-    async def change_sampling(self, routers: Routers, fields: SamplingFields) -> None:
+    async def change_sampling(self, fields: SamplingFields) -> None:
         """Override the request's sampling with these fields, in each choice that still runs."""
         changed = False
         for request in (reader.request for reader in self._readers):
@@ -113,7 +119,7 @@ class Answer:
                 )
                 raise ApiError(400, message, code="answer_is_greedy")
             with suppress(SessionClosed):
-                await routers.change_policy(
+                await self.routers.change_policy(
                     request.session, fields.applied_to(request.contract.sampling)
                 )
                 changed = True

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any, Self
 
+from sdcp.protocol.extensions import UNKNOWN_MODEL
 from sdcp.protocol.problems import BadContract, Problem, TooLarge
 
 _TYPES = {
@@ -33,6 +34,9 @@ class ApiError(Exception):
         """What a client is told of a failure, which may be another gateway's."""
         if not isinstance(problem, Problem):
             return problem
+        if str(problem) == UNKNOWN_MODEL:
+            # We ask only for weights that have been up. The router may have started since then.
+            return cls(503, "No verifier of this model is up.")
         if isinstance(problem, BadContract | TooLarge):
             return cls(400, str(problem))
         return cls(problem.status if problem.status in (429, 503) else 500, str(problem))

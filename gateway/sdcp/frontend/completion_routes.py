@@ -52,7 +52,9 @@ class CompletionRoutes:
 
         def plan_for(body: bytes) -> Plan:
             kind = ChatRequest if http.match_info["chat"] else CompletionRequest
-            return service.planner.plan(kind.parse(body), http[CALLER])
+            request = kind.parse(body)
+            planner = service.planner(service.model_for(request.model, http))
+            return planner.plan(request, http[CALLER])
 
         plan = await service.workers.run(plan_for, body)
         return await service.start(plan, http, asked_at), plan.stream
@@ -72,7 +74,7 @@ class CompletionRoutes:
         body = await self._service.read_body(http)
         fields = await self._service.workers.run(SamplingFields.parse, body)
         answer = await self._find(http, http.match_info["id"])
-        await answer.change_sampling(self._service.routers, fields)
+        await answer.change_sampling(fields)
         return await self._reply(http, answer, await answer.so_far())
 
     async def _find(self, http: web.Request, answer_id: str) -> Answer:
@@ -82,11 +84,11 @@ class CompletionRoutes:
     async def _reply(
         self, http: web.Request, answer: Answer, deltas: Sequence[Delta]
     ) -> web.StreamResponse:
-        builder = CompletionBuilder(answer, self._service.vocabulary)
+        builder = CompletionBuilder(answer)
         return await send_json(http, builder.whole(deltas), answer.metadata.id)
 
     async def _stream(
         self, http: web.Request, answer: Answer, position: Position
     ) -> web.StreamResponse:
-        builder = CompletionBuilder(answer, self._service.vocabulary)
+        builder = CompletionBuilder(answer)
         return await send_events(http, events(answer, builder, position), answer.metadata.id)

@@ -7,17 +7,16 @@ from sdcp.frontend.body import Json
 from sdcp.frontend.sending import PerToken
 from sdcp.frontend.steps import Delta
 from sdcp.frontend.usage import usage_of
-from sdcp.frontend.vocabulary import Vocabulary
 from sdcp.protocol.messages import Logprobs
 
 _ROLE = {"role": "assistant"}
 
 
 class CompletionBuilder:
-    def __init__(self, answer: Answer, vocabulary: Vocabulary) -> None:
+    def __init__(self, answer: Answer) -> None:
         self._answer = answer
         self._metadata = answer.metadata
-        self._vocabulary = vocabulary
+        self._vocabulary = answer.vocabulary
 
     def whole(self, deltas: Sequence[Delta]) -> Json:
         choices = (self._choice(delta, "message", _ROLE) for delta in deltas)

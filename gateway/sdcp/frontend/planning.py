@@ -4,7 +4,7 @@ This is all the work that grows with a request's body, so it runs on a worker th
 """
 
 import time
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Self
 
@@ -13,16 +13,15 @@ from sdcp.frontend.api_errors import ApiError
 from sdcp.frontend.chat.parser import END_THINK, THINK, ReplyFormat
 from sdcp.frontend.chat.tools import AllowedCalls
 from sdcp.frontend.contracts import default_contract
-from sdcp.frontend.defaults import Defaults
 from sdcp.frontend.grammar import Grammar
 from sdcp.frontend.metadata import AnswerMetadata
 from sdcp.frontend.prompts import check_token_ids, text_tokens, tokenize
 from sdcp.frontend.requests import ChatRequest, CompletionRequest, SdcpOptions
-from sdcp.frontend.target import TargetTracker, max_new_tokens
-from sdcp.frontend.vocabulary import Vocabulary
+from sdcp.frontend.served_models import ServedModel
+from sdcp.frontend.shards import Shards
+from sdcp.frontend.target import max_new_tokens
 from sdcp.protocol import codec
 from sdcp.protocol.extensions import SessionRequest
-from sdcp.protocol.identity import SESSION_ID_BYTES
 from sdcp.protocol.messages import Options
 from sdcp.roles.node import Node
 
@@ -38,11 +37,11 @@ class Conventions:
     share_across_keys: bool = False
     separate_reasoning: bool = True
     counts_prediction: bool = False
-    defaults: Defaults = field(default_factory=Defaults)
 
 
 @dataclass(frozen=True, slots=True)
 class Plan:
+    model: ServedModel
     metadata: AnswerMetadata
     sessions: list[SessionRequest]
     stream: bool
@@ -58,29 +57,18 @@ class Plan:
 
 class Planner:
     def __init__(
-        self,
-        node: Node,
-        model: str,
-        vocabulary: Vocabulary,
-        target: TargetTracker,
-        conventions: Conventions,
+        self, node: Node, model: ServedModel, shards: Shards, conventions: Conventions
     ) -> None:
-        self.model = model
-        self.defaults = conventions.defaults
         self._node = node
-        self._vocabulary = vocabulary
-        self._target = target
+        self._model = model
+        self._vocabulary = model.vocabulary
+        self._target = model.target
+        self._shards = shards
         self._conventions = conventions
-
-    def check_model(self, name: str | None) -> None:
-        if name not in (None, self.model):
-            message = f"This server has one model, {self.model}."
-            raise ApiError(404, message, "model", "model_not_found")
 
     def plan(self, request: Request, caller: bytes, response: bool = False) -> Plan:
         """`response` says that the request stands for one to the Responses API."""
-        self.check_model(request.model)
-        request = self.defaults.fill(request)
+        request = self._model.defaults.fill(request)
         self._check_fields(request)
         target, vocabulary = self._target.require(), self._vocabulary
         calls = request.allowed_calls() if isinstance(request, ChatRequest) else None
@@ -90,12 +78,14 @@ class Planner:
         if grammar and request.ignore_eos:
             raise grammar.refusal("with ignore_eos, the answer could not end.")
         options = self._options(request, grammar, max(target.contexts))
-        metadata = self._metadata(request, caller, len(prompts)).with_members(
+        sharer = ANYONE if self._conventions.share_across_keys else caller
+        own_scope = scope(sharer, request.cache_salt)
+        first_session = self._shards.new_session(target.digest, own_scope, prompts[0])
+        metadata = self._metadata(request, caller, first_session, len(prompts)).with_members(
             response=response, reply=None if reply == ReplyFormat() else reply
         )
         stop_tokens = self._stop_tokens(request)
-        sharer = ANYONE if self._conventions.share_across_keys else caller
-        default_limit = request.default_token_limit or self.defaults.token_limit
+        default_limit = request.default_token_limit or self._model.defaults.token_limit
         sessions = []
         for index, session in enumerate(metadata.sessions()):
             prompt = prompts[index // request.n]
@@ -108,9 +98,9 @@ class Planner:
                 stop=stop_tokens,
                 sampling=request.sampling(index % request.n),
                 speculate=request.sdcp.speculate,
-                scope=scope(sharer, request.cache_salt),
+                scope=own_scope,
                 has_prediction=options.prediction is not None,
-                drafter=bytes.fromhex(request.sdcp.drafter or ""),
+                drafter=self._drafter(request.sdcp),
             )
             if request.min_tokens > contract.max_new:
                 message = f"min_tokens is over this answer's limit of {contract.max_new} tokens."
@@ -126,7 +116,7 @@ class Planner:
                     group=metadata.first_session if request.choices() > 1 else None,
                 )
             )
-        return Plan(metadata, sessions, request.stream, grammar)
+        return Plan(self._model, metadata, sessions, request.stream, grammar)
 
     def _check_fields(self, request: Request) -> None:
         """The faults that take more than one field to see, or the model's vocabulary."""
@@ -138,7 +128,7 @@ class Planner:
         )
         ApiError.raise_together(
             partial(self._check_choices, request.choices()),
-            partial(self._check_drafter, request.sdcp),
+            partial(self._drafter, request.sdcp),
             *of_a_chat,
             request.alternatives,
             request.token_limit,
@@ -152,15 +142,17 @@ class Planner:
             message = f"The request asks for {choices} choices, and the limit is {limit}."
             raise ApiError(400, message, "n")
 
-    def _check_drafter(self, options: SdcpOptions) -> None:
-        """While a known draft model is down, the target decodes alone."""
+    def _drafter(self, options: SdcpOptions) -> bytes | None:
+        """The digest of the draft model that is asked for. While that one is down, none drafts."""
         if not (options.drafter and self._target.ready):
-            return
+            return None
         if not options.speculate:
             raise ApiError(400, "sdcp.drafter needs sdcp.speculate to be true.", "sdcp.drafter")
-        if options.drafter not in self._target.known_draft_models:
+        digest = self._target.draft_names.get(options.drafter, options.drafter)
+        if digest not in self._target.known_draft_models:
             message = "sdcp.drafter names no draft model of this server. /v1/models lists them."
             raise ApiError(400, message, "sdcp.drafter")
+        return bytes.fromhex(digest)
 
     def _reply_format(
         self, request: Request, prompt: list[int], calls: AllowedCalls | None
@@ -195,13 +187,14 @@ class Planner:
             prompt_logprobs=(is_echoed and alternatives is not None) or None,
         )
 
-    def _metadata(self, request: Request, caller: bytes, prompts: int) -> AnswerMetadata:
-        first_session = self._node.rng.randbytes(SESSION_ID_BYTES)
+    def _metadata(
+        self, request: Request, caller: bytes, first_session: bytes, prompts: int
+    ) -> AnswerMetadata:
         metadata = AnswerMetadata(
             first_session=first_session,
             owner=ownership(caller, first_session),
             chat=isinstance(request, ChatRequest),
-            model=self.model,
+            model=self._model.name,
             created=int(time.time()),
             prompts=prompts,
             n=request.n,

@@ -33,7 +33,7 @@ class SessionReader:
     def __init__(self, node: Node, routers: Routers, request: SessionRequest) -> None:
         self.request = request
         self._node = node
-        self._routers = routers
+        self.routers = routers
         self._ended = False
         self._epoch_seen = 0
         self._creating: asyncio.Task[Location] | None = None
@@ -41,7 +41,7 @@ class SessionReader:
         self._moved = Signal()
 
     async def create(self) -> None:
-        self._creating = self._node.spawn(self._ask(lambda: self._routers.create(self.request)))
+        self._creating = self._node.spawn(self._ask(lambda: self.routers.create(self.request)))
         try:
             self._location = await asyncio.shield(self._creating)
         except BaseException:
@@ -49,10 +49,10 @@ class SessionReader:
             raise
 
     async def find(self) -> None:
-        self._location = await self._ask(lambda: self._routers.locate(self.request.session))
+        self._location = await self._ask(lambda: self.routers.locate(self.request.session))
 
     async def cancel(self) -> None:
-        await self._ask(lambda: self._routers.cancel(self.request.session))
+        await self._ask(lambda: self.routers.cancel(self.request.session))
 
     def abandon(self) -> None:
         """Cancel the session in the background, unless it has already ended."""
@@ -114,7 +114,7 @@ class SessionReader:
 
     async def _relocate(self) -> None:
         try:
-            location: Location = await self._routers.locate(self.request.session)
+            location: Location = await self.routers.locate(self.request.session)
         except Problem as problem:
             if not problem.transient:
                 raise
@@ -130,7 +130,7 @@ class SessionReader:
             if self._creating:
                 await self._creating
         session = self.request.session
-        await retry(lambda: self._routers.cancel(session), self._node.timing.abandon_s)
+        await retry(lambda: self.routers.cancel(session), self._node.timing.abandon_s)
 
 
 async def retry(call: Callable[[], Awaitable[T]], timeout_s: float) -> T:

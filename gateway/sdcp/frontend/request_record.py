@@ -8,8 +8,9 @@ import logging
 from typing import Any
 
 from aiohttp import web
+from opentelemetry import trace
 
-from sdcp import metrics
+from sdcp import metrics, tracing
 from sdcp.frontend.allowance import Allowance
 from sdcp.frontend.answer import Answer
 from sdcp.frontend.api_errors import excerpt
@@ -30,12 +31,15 @@ class RequestRecord:
         self.status = _HUNG_UP
         self.answer: Answer | None = None
         """The one that this request started."""
+        self.shard: str | None = None
         self.background: asyncio.Task[Any] | None = None
-        self._model = model
+        self.model = model
+        """Empty until it is known which of several the request is for."""
         self._arrived_at = now()
         self._first_token_at: float | None = None
         self._output_tokens = 0
         self._is_admitted = False
+        self._ended_as: str | None = None
 
     @property
     def _key(self) -> str:
@@ -55,7 +59,7 @@ class RequestRecord:
             raise
         self.answer = answer
         metrics.prompt_tokens.inc(answer.prompt_tokens)
-        metrics.key_tokens.labels(self._key, self._model, "prompt").inc(answer.prompt_tokens)
+        metrics.key_tokens.labels(self._key, self.model, "prompt").inc(answer.prompt_tokens)
         for choice in answer.choices:
             choice.stopwatch = Stopwatch(asked_at, self._count_output)
 
@@ -63,21 +67,19 @@ class RequestRecord:
         self._first_token_at = self._first_token_at or now()
         self._output_tokens += tokens
         self.allowance.charge(tokens)
-        metrics.key_tokens.labels(self._key, self._model, "completion").inc(tokens)
+        metrics.key_tokens.labels(self._key, self.model, "completion").inc(tokens)
 
     def end(self, http: web.Request, is_logged: bool, is_stopping: bool) -> None:
-        # The route is logged in place of the path, which holds whatever the client typed.
-        resource, chat = http.match_info.route.resource, http.match_info.get("chat", "")
-        route = resource.canonical.replace("{chat}", chat) if resource else None
-        facts = {"method": excerpt(http.method), "route": route}
+        facts = {"method": excerpt(http.method), "route": route_of(http)}
+        span = trace.get_current_span()
 
         def finish(was_left: bool) -> None:
             if self._is_admitted:
                 # A client repeats a request that we had no room for, so that one must be free.
                 is_retried = self.status == 429 or self.status >= 500
                 self.allowance.end_request(counts=bool(self.answer) or not is_retried)
-            outcome = self._outcome(was_left)
-            metrics.key_requests.labels(self._key, self._model, outcome).inc()
+            outcome = self._ended_as = self._outcome(was_left)
+            metrics.key_requests.labels(self._key, self.model, outcome).inc()
             if is_logged:
                 access_log.info("request", extra=facts | {"outcome": outcome} | self._facts())
 
@@ -85,6 +87,8 @@ class RequestRecord:
             self.background.add_done_callback(lambda task: finish(task.cancelled()))
         else:
             finish(is_stopping or http.transport is None or http.transport.is_closing())
+        if span.is_recording():
+            tracing.describe(span, self.status, facts | self._facts() | {"outcome": self._ended_as})
 
     def _outcome(self, was_left: bool) -> str:
         if self.answer is None:
@@ -109,13 +113,21 @@ class RequestRecord:
             first_at = self._first_token_at
             facts |= {
                 "id": answer.metadata.id,
-                "model": self._model,
+                "model": self.model,
+                "weights": answer.choices[0].reader.request.contract.target.hex()[:12],
+                "shard": self.shard,
                 "prompt_tokens": answer.prompt_tokens,
                 "cached_tokens": answer.cached_tokens,
                 "completion_tokens": self._output_tokens,
                 "first_token_s": first_at and round(first_at - self._arrived_at, 4),
             }
         return facts
+
+
+def route_of(http: web.Request) -> str | None:
+    """It is logged in place of the path, which holds whatever the client typed."""
+    resource, chat = http.match_info.route.resource, http.match_info.get("chat", "")
+    return resource.canonical.replace("{chat}", chat) if resource else None
 
 
 RECORD = web.RequestKey("record", RequestRecord)

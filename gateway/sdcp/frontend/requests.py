@@ -13,6 +13,7 @@ from sdcp.frontend.structured import Schema, StructuredFields
 from sdcp.protocol.messages import (
     MAX_ALTERNATIVES,
     MAX_BIASES,
+    MAX_DRAFTER_NAME,
     Bias,
     ContractSampling,
     Penalty,
@@ -46,7 +47,7 @@ class SdcpOptions(Body):
     background: bool = False
     token_ids: bool = False
     origins: bool = False
-    drafter: Annotated[str, Field(pattern=r"^[0-9a-f]{64}$")] | None = None
+    drafter: Annotated[str, Field(min_length=1, max_length=MAX_DRAFTER_NAME)] | None = None
 
 
 class PredictedOutput(Body):

@@ -24,29 +24,22 @@ from sdcp.frontend.reader import SessionReader, retry
 from sdcp.frontend.recent import RecentAnswers
 from sdcp.frontend.request_record import RECORD
 from sdcp.frontend.sending import read_body
-from sdcp.frontend.target import Target, TargetTracker
+from sdcp.frontend.served_models import ServedModel, ServedModels
+from sdcp.frontend.shards import Shards
 from sdcp.frontend.vocabulary import Vocabulary
 from sdcp.protocol import codec
 from sdcp.protocol.extensions import SessionRequest
 from sdcp.protocol.identity import parse_session_id
 from sdcp.protocol.problems import NotFound
 from sdcp.roles.node import Node
-from sdcp.roles.rpc.peers import Routers
 
 
 class AnswerService:
     def __init__(
-        self,
-        node: Node,
-        model: str,
-        vocabulary: Vocabulary,
-        target: TargetTracker,
-        conventions: Conventions,
+        self, node: Node, models: ServedModels, shards: Shards, conventions: Conventions
     ) -> None:
-        self.vocabulary = vocabulary
-        self.routers = Routers(node.transport, node.routers, node.timing.call_timeout_s)
-        self.target = target
-        self.planner = Planner(node, model, vocabulary, target, conventions)
+        self.models = models
+        self.shards = shards
         self.workers = Workers()
         self.recent = RecentAnswers(node.timing.retention_s)
         self.closing = False
@@ -54,17 +47,24 @@ class AnswerService:
         self._conventions = conventions
         self._unattended: dict[str, asyncio.Task[Any]] = {}
 
-    async def refresh_target(self) -> Target | None:
-        """Ask a router which verifiers are up. The result is None if none of them is ours."""
-        return self.target.observe(await self.routers.instances())
+    def model_for(self, name: str | None, http: web.Request) -> ServedModel:
+        """Any thread may call this."""
+        record = http[RECORD]
+        model = self.models.named(name, record.allowance.tenant)
+        record.model = model.name
+        return model
+
+    def planner(self, model: ServedModel) -> Planner:
+        return Planner(self._node, model, self.shards, self._conventions)
 
     async def read_body(self, http: web.Request) -> bytes:
         return await read_body(http, self._node.timing.receive_s)
 
     async def start(self, plan: Plan, http: web.Request, asked_at: float) -> Answer:
         if plan.grammar:
-            await self.vocabulary.grammars.check(plan.grammar)
-        answer = self._answer(plan.metadata, plan.sessions)
+            await plan.model.vocabulary.grammars.check(plan.grammar)
+        answer = self._answer(plan.metadata, plan.sessions, plan.model.vocabulary)
+        http[RECORD].shard = self.shards.of(plan.metadata.first_session).name
         await http[RECORD].start(answer, asked_at)
         self.recent.note(plan.metadata, http[CALLER])
         return answer
@@ -87,14 +87,18 @@ class AnswerService:
     async def find(self, answer_id: str, kind: Kind, caller: bytes) -> Answer:
         with suppress(NotFound):
             metadata, first = await self.owned(answer_id, kind, caller)
-            others = await asyncio.gather(*map(self._recall, metadata.sessions()[1:]))
-            answer = self._answer(metadata, [first, *others])
+            vocabulary = await self.models.vocabulary_of(metadata.model, first.contract.tokenizer)
+            if vocabulary is None:
+                raise NotFound("the answer is of a model that this front end does not know")
+            recall = partial(self._recall, first.session)
+            others = await asyncio.gather(*map(recall, metadata.sessions()[1:]))
+            answer = self._answer(metadata, [first, *others], vocabulary)
             await asyncio.gather(*(choice.reader.find() for choice in answer.choices))
             return answer
         raise no_such_answer(self._node)
 
     async def attachment(self, answer: Answer) -> bytes:
-        read = partial(self.routers.attachment, answer.metadata.first_session)
+        read = partial(answer.routers.attachment, answer.metadata.first_session)
         try:
             return await retry(read, self._node.timing.stall_s)
         except NotFound:
@@ -104,21 +108,25 @@ class AnswerService:
         self, answer_id: str, kind: Kind, caller: bytes
     ) -> tuple[AnswerMetadata, SessionRequest]:
         """An answer's metadata and first session. Raises NotFound unless it is the caller's."""
-        first = await self._recall(_first_session(answer_id, kind))
+        session = _first_session(answer_id, kind)
+        first = await self._recall(session, session)
         metadata = codec.decode(AnswerMetadata, first.memo) if first.memo else None
-        is_readable = first.contract.tokenizer in self.target.known_tokenizers
-        if not (metadata and metadata.id == answer_id and is_readable):
+        if not (metadata and metadata.id == answer_id):
             raise NotFound("the session is not an answer's first")
         if not hmac.compare_digest(metadata.owner, ownership(caller, first.session)):
             raise NotFound("the answer has another owner")
         return metadata, first
 
-    async def _recall(self, session: bytes) -> SessionRequest:
-        return await retry(partial(self.routers.recall, session), self._node.timing.stall_s)
+    async def _recall(self, first_session: bytes, session: bytes) -> SessionRequest:
+        recall = partial(self.shards.of(first_session).routers.recall, session)
+        return await retry(recall, self._node.timing.stall_s)
 
-    def _answer(self, metadata: AnswerMetadata, sessions: list[SessionRequest]) -> Answer:
-        readers = [SessionReader(self._node, self.routers, session) for session in sessions]
-        vocabulary, markers = self.vocabulary, metadata.reply.markers if metadata.reply else []
+    def _answer(
+        self, metadata: AnswerMetadata, sessions: list[SessionRequest], vocabulary: Vocabulary
+    ) -> Answer:
+        routers = self.shards.of(metadata.first_session).routers
+        readers = [SessionReader(self._node, routers, session) for session in sessions]
+        markers = metadata.reply.markers if metadata.reply else []
         rendering = Rendering(
             vocabulary.token_bytes(
                 vocabulary.special if metadata.special_tokens else markers,
@@ -130,7 +138,7 @@ class AnswerService:
             shows_output=metadata.echo != "alone",
             counts_prediction=self._conventions.counts_prediction,
         )
-        return Answer(metadata, readers, rendering)
+        return Answer(metadata, readers, rendering, vocabulary)
 
 
 def no_such_answer(node: Node) -> ApiError:

@@ -1,4 +1,4 @@
-"""Which weights this front end answers from, and how long an answer their verifiers can hold.
+"""Which weights a name is answered from, and how long an answer their verifiers can hold.
 
 A session's contract names the target by the digest of its weights, and routers give the session
 only to a verifier with that digest. The tokenizer cannot stand in for the digest, because all the
@@ -12,7 +12,7 @@ was saved differently and has the same vocabulary.
 """
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from sdcp.frontend.api_errors import ApiError
@@ -45,10 +45,12 @@ class TargetTracker:
         self.has_verifier = False
         """Whether the last list of instances had a verifier with our tokenizer."""
         self.draft_models: Sequence[str] = ()
-        """The digests, in hexadecimal, of the draft models in that list that have it."""
+        """The digests, in hexadecimal, of the draft models in that list that suit it."""
         self.known_draft_models: set[str] = set()
         """Those, and the ones of earlier lists."""
-        self._digest = digest
+        self.draft_names: Mapping[str, str] = {}
+        """The digest of each that has told its name."""
+        self.digest = digest
         self._is_named = digest is not None
         # The target, or the reason why there is none. It is one attribute because threads read it.
         self._state: Target | str = "No verifier with this model's tokenizer has come up yet."
@@ -62,21 +64,29 @@ class TargetTracker:
             raise ApiError(503, state)
         return state
 
+    def is_served_by(self, status: Status) -> bool:
+        if status.role == StatusRole.DRAFTER:
+            return status.tokenizer == self.tokenizer or status.vocabulary == self._vocabulary
+        return status.tokenizer == self.tokenizer and self.digest in (None, status.model)
+
     def observe(self, statuses: Sequence[Status]) -> Target | None:
         """Take in a router's list of live instances, and return the target if it is among them."""
         self._adopt_tokenizer(statuses)
         contexts: dict[bytes, list[int]] = {}
-        draft_models = set()
+        draft_models, names = set(), dict[str, str]()
         for status in statuses:
-            if status.tokenizer != self.tokenizer or not status.model:
+            if not status.model:
                 continue
             if status.role == StatusRole.DRAFTER:
-                draft_models.add(status.model.hex())
-            elif status.context:
+                if self.is_served_by(status):
+                    draft_models.add(status.model.hex())
+                    names |= {status.name: status.model.hex()} if status.name else {}
+            elif status.context and status.tokenizer == self.tokenizer:
                 context = min(status.context, self._max_context or status.context)
                 contexts.setdefault(status.model, []).append(context)
         self.draft_models = sorted(draft_models)
         self.known_draft_models |= draft_models
+        self.draft_names = {**self.draft_names, **names}
         self.has_verifier = bool(contexts)
         if not contexts:
             return None  # The last target stands, so that a request can wait out a restart.
@@ -90,9 +100,7 @@ class TargetTracker:
         alike = {
             status.tokenizer
             for status in statuses
-            if self._is_named
-            and status.role == StatusRole.VERIFIER
-            and status.model == self._digest
+            if self._is_named and status.role == StatusRole.VERIFIER and status.model == self.digest
             if status.tokenizer
             if status.tokenizer in self.known_tokenizers or status.vocabulary == self._vocabulary
         }
@@ -104,13 +112,13 @@ class TargetTracker:
         found = ", ".join(sorted(digest.hex()[:12] for digest in contexts))
         if len(contexts) > 1 and not self._is_named:
             return f"Set api.model_digest: the verifiers have different weights ({found})."
-        self._digest = self._digest or next(iter(contexts))
-        if self._digest not in contexts:
+        self.digest = self.digest or next(iter(contexts))
+        if self.digest not in contexts:
             return (
-                f"No verifier has this front end's weights, {self._digest.hex()[:12]}. To serve "
+                f"No verifier has this front end's weights, {self.digest.hex()[:12]}. To serve "
                 f"those that are up ({found}), restart it with their api.model_digest."
             )
-        return Target(self._digest, contexts[self._digest])
+        return Target(self.digest, contexts[self.digest])
 
 
 def max_new_tokens(

@@ -33,24 +33,25 @@ class _Detokenize(Body):
 class TokenizerRoutes:
     def __init__(self, service: AnswerService) -> None:
         self._service = service
-        self._vocabulary = service.vocabulary
 
     def routes(self) -> list[web.RouteDef]:
-        async def serve(work: Callable[[bytes], Json], http: web.Request) -> web.StreamResponse:
+        async def serve(
+            work: Callable[[web.Request, bytes], Json], http: web.Request
+        ) -> web.StreamResponse:
             body = await self._service.read_body(http)
-            return await send_json(http, await self._service.workers.run(work, body))
+            return await send_json(http, await self._service.workers.run(partial(work, http), body))
 
         return [
             web.post("/{v1:(?:v1/)?}tokenize", partial(serve, self._tokenize)),
             web.post("/{v1:(?:v1/)?}detokenize", partial(serve, self._detokenize)),
         ]
 
-    def _tokenize(self, body: bytes) -> Json:
-        request, vocabulary = _Tokenize.parse(body), self._vocabulary
-        self._service.planner.check_model(request.model)
+    def _tokenize(self, http: web.Request, body: bytes) -> Json:
+        request = _Tokenize.parse(body)
+        model = self._service.model_for(request.model, http)
         if (request.prompt is None) != bool(request.messages):
             raise ApiError(400, "Give either prompt or messages.", "prompt")
-        context = max(self._service.target.require().contexts)
+        vocabulary, context = model.vocabulary, max(model.target.require().contexts)
         limit = max(context, _TOKENS_ALWAYS_ALLOWED)
         try:
             if request.prompt is None:
@@ -69,10 +70,13 @@ class TokenizerRoutes:
             "token_strs": pieces if request.return_token_strs else None,
         }
 
-    def _detokenize(self, body: bytes) -> Json:
-        request, vocabulary = _Detokenize.parse(body), self._vocabulary
-        self._service.planner.check_model(request.model)
-        limit = max(*self._service.target.require().contexts, _TOKENS_ALWAYS_ALLOWED)
+    def _detokenize(self, http: web.Request, body: bytes) -> Json:
+        request = _Detokenize.parse(body)
+        model = self._service.model_for(request.model, http)
+        vocabulary, limit = (
+            model.vocabulary,
+            max(*model.target.require().contexts, _TOKENS_ALWAYS_ALLOWED),
+        )
         if len(request.tokens) > limit:
             raise ApiError(400, f"There are over {limit} tokens.", "tokens")
         check_token_ids(request.tokens, vocabulary, "tokens")

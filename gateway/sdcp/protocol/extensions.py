@@ -19,6 +19,7 @@ from sdcp.protocol.messages import (
 )
 
 MAX_ATTACHMENT_BYTES = 768 << 10
+UNKNOWN_MODEL = "no verifier has this target model and tokenizer"
 
 Memo = Annotated[bytes, Field(max_length=64 << 10)]
 
@@ -55,6 +56,7 @@ class Locations(Message):
 
 class Instances(Message):
     instances: list[Status]
+    catalogue: Uint | None = None  # its revision
 
 
 class Lookup(Message):

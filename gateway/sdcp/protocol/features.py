@@ -3,7 +3,7 @@
 An engine names its own features, such as its acceptance rules. The names here are the gateway's.
 """
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 
 from sdcp.protocol.messages import Rule, Status
 from sdcp.protocol.records import Opening
@@ -67,3 +67,9 @@ def missing_for(
         PROMPT_LOGPROBS: bool(opening.options.prompt_logprobs),
     }
     return [name for name, is_needed in needed.items() if is_needed and name not in offered]
+
+
+def suits(drafter: Status, verifiers: Iterable[Status]) -> bool:
+    """Fine-tunes often save their base's tokenizer again, which changes only its file's digest."""
+    own = {drafter.tokenizer, drafter.vocabulary} - {None}
+    return any(own & {verifier.tokenizer, verifier.vocabulary} for verifier in verifiers)

@@ -15,6 +15,7 @@ from pydantic import (
 M_LIMIT: Final = 64
 MAX_ALTERNATIVES: Final = 20
 MAX_BIASES: Final = 1024
+MAX_DRAFTER_NAME: Final = 256
 MAX_GRAMMAR_CHARACTERS: Final = 256 << 10
 
 
@@ -224,6 +225,7 @@ class Assignment(Message):
     alpha_milli: Permille | None = None
     options: Options | None = None
     trees: bool | None = None  # the verifier takes proposals with branches
+    vocabulary: Hash32 | None = None  # the target's, if its tokenizer is not the drafter's file
 
 
 class Status(Message):
@@ -237,7 +239,8 @@ class Status(Message):
     # Extension
     model: Hash32 | None = None
     tokenizer: Hash32 | None = None
-    vocabulary: Hash32 | None = None  # a verifier's digest of what its token ids mean
+    vocabulary: Hash32 | None = None  # a digest of what its token ids mean
+    name: Annotated[str, Field(max_length=MAX_DRAFTER_NAME)] | None = None  # of a draft model
     context: Uint | None = None
     boot_id: Bytes16 | None = None
     capacity: Positive | None = None

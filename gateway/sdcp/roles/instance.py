@@ -9,7 +9,7 @@ from sdcp import metrics
 from sdcp.ports import Model, Request, Response
 from sdcp.protocol.extensions import Usage
 from sdcp.protocol.identity import Peer
-from sdcp.protocol.messages import Cost, Event, Status, StatusRole
+from sdcp.protocol.messages import MAX_DRAFTER_NAME, Cost, Event, Status, StatusRole
 from sdcp.protocol.problems import Problem
 from sdcp.roles.caching.caches import Caches
 from sdcp.roles.caching.objects import Objects
@@ -91,7 +91,6 @@ class Instance(ABC):
 
     def status(self) -> Status:
         info = self.scheduler.info
-        tells_vocabulary = info.vocabulary and self.role == StatusRole.VERIFIER
         return Status(
             instance=self.node.uri,
             role=self.role,
@@ -102,7 +101,8 @@ class Instance(ABC):
             ttl_ms=round(1000 * self.node.timing.status_ttl_s) if self.fit() else 0,
             model=info.model,
             tokenizer=info.tokenizer,
-            vocabulary=bytes.fromhex(info.vocabulary) if tells_vocabulary else None,
+            vocabulary=bytes.fromhex(info.vocabulary) or None,
+            name=info.name[:MAX_DRAFTER_NAME] or None,
             context=info.context,
             boot_id=self._boot_id,
             capacity=self.node.limits.sessions,
@@ -118,6 +118,7 @@ class Instance(ABC):
         self.scheduler.start(self.prefix_cache)
         self.node.every(period_s, self._probe)
         self.node.every(period_s, self.scheduler.health.notice_hang)
+        self.node.every(self.node.timing.check_s, self.routers.try_failed_by_notifying)
         for router in self.node.routers:
             self.node.every(period_s, partial(self._report, router))
 

@@ -94,7 +94,7 @@ class Node:
         task.add_done_callback(self._reap)
         return task
 
-    def every(self, period_s: float, work: Callable[[], Awaitable[None]]) -> None:
+    def every(self, period_s: float, work: Callable[[], Awaitable[object]]) -> None:
         async def repeat() -> None:
             while True:
                 started, pause_s = now(), period_s

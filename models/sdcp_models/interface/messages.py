@@ -298,6 +298,8 @@ class InfoReply:
     """What such an engine's round takes beyond that, with a draft of one token."""
     vocabulary: str = field(default="", compare=False)
     """In hexadecimal, a digest of what each id means, however the tokenizer's file was saved."""
+    name: str = field(default="", compare=False)
+    """What users call a draft model."""
 
 
 @dataclass(slots=True)

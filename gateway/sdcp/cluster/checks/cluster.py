@@ -3,14 +3,17 @@
 import asyncio
 from collections.abc import Sequence
 
+from sdcp.cluster.catalogue import read_catalogue
 from sdcp.cluster.checks import gateway, stores
 from sdcp.cluster.checks.report import Report
 from sdcp.cluster.checks.triton import SAME_TOKENIZER, check_model
 from sdcp.cluster.config import Config
 from sdcp.cluster.console import Console
 from sdcp.cluster.fleet import Instance, is_readable
+from sdcp.cluster.model_listing import list_models
 from sdcp.cluster.models import fetch
 from sdcp.errors import UserError
+from sdcp.protocol.features import suits
 from sdcp.protocol.identity import Role
 from sdcp.protocol.messages import StatusRole
 from sdcp.protocol.problems import Forbidden, Problem
@@ -62,8 +65,35 @@ class _Survey:
         await asyncio.gather(*(self._router(r) for r in config.routers if r in self._answering))
         agree = self._report.agree
         agree("versions", _sorted(self._versions), "Finish the upgrade.", "warning")
-        agree("targets", _sorted(self._targets), "Give every verifier's Triton the same weights.")
-        agree("tokenizers", _sorted(self._tokenizers), SAME_TOKENIZER)
+        if not await self._several_models():
+            advice = "Give every verifier's Triton the same weights, or use `sdcp model add`."
+            agree("targets", _sorted(self._targets), advice)
+            agree("tokenizers", _sorted(self._tokenizers), SAME_TOKENIZER)
+
+    async def _several_models(self) -> bool:
+        """Whether the cluster has a catalogue or several models, which are then checked."""
+        console, report = self._console, self._report
+        try:
+            if not (console.config.api.models or (await read_catalogue(console.routers)).models):
+                return False
+            rows, statuses = await list_models(console), await console.instances()
+        except (Problem, UserError):
+            return False
+        for row in rows:
+            weights = f"{row['verifiers']} verifiers have the weights {(row['digest'] or '?')[:12]}"
+            if row["name"] and row["verifiers"]:
+                report.add("ok", "models", f"{row['name']}: {weights}")
+            elif row["name"]:
+                report.add("FAULT", "models", f"{row['name']}: {weights}. Start one, or remove it.")
+            else:
+                advice = "Name them with `sdcp model add`, or stop those once their answers end."
+                report.add("warning", "models", f"{weights}, which no name stands for. {advice}")
+        verifiers = [status for status in statuses if status.role == StatusRole.VERIFIER]
+        for status in statuses:
+            if status.role == StatusRole.DRAFTER and not suits(status, verifiers):
+                name = self._names.get(status.instance, status.instance)
+                report.add("warning", name, f"It suits no verifier. {SAME_TOKENIZER}")
+        return True
 
     async def _call(self, name: str, role: Role, uri: str) -> None:
         with self._report.checking(name):

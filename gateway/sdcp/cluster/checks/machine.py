@@ -3,7 +3,6 @@
 import platform
 
 from sdcp.cluster import preflight
-from sdcp.cluster.chat_template import read_chat_template
 from sdcp.cluster.checks.report import Report
 from sdcp.cluster.config import Config
 from sdcp.cluster.exposure import check_exposure
@@ -21,13 +20,12 @@ def check_machine(config: Config) -> Report:
         preflight.check_port(api.host, api.port, "pass another to `sdcp up` with --port")
         report.add("ok", "api", f"{api.url} is free")
     with report.checking("models"):
-        preflight.check_vllm(local)
-        read_chat_template(api)
-        models = preflight.check_target_and_drafters(config)
-        checkpoints = models.checkpoints
-        report.add("ok", "models", " ".join([f"{', '.join(checkpoints)}.", *models.notes]))
+        found = list(map(preflight.check_model, config.local_models()))
+        checkpoints = {name: own for models in found for name, own in models.checkpoints.items()}
+        notes = [note for models in found for note in models.notes]
+        report.add("ok", "models", " ".join([f"{', '.join(checkpoints)}.", *notes]))
         with report.checking("memory"):
-            preflight.check_room(models.local, checkpoints)
+            preflight.check_room(local, found)
             if all(checkpoint.weight_bytes() for checkpoint in checkpoints.values()):
                 report.add("ok", "memory", "enough is free")
             else:

@@ -1,4 +1,4 @@
-"""The live page's view of the whole cluster.
+"""The live page's view of the instances that work for one model.
 
 Routers list the instances, and each verifier reports running totals of its work. The difference
 between two samples of those totals is one point of the history. The cluster is sampled only when
@@ -7,6 +7,7 @@ someone asks, and at most once a second however many ask.
 
 import asyncio
 from collections import Counter, deque
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
@@ -44,8 +45,12 @@ class _Instance:
 
 
 class Overview:
-    def __init__(self, node: Node) -> None:
+    def __init__(
+        self, node: Node, routers: Sequence[str], is_shown: Callable[[Status], bool]
+    ) -> None:
         self._node = node
+        self._router_uris = routers
+        self._is_shown = is_shown
         self._timeout_s = node.timing.call_timeout_s / 2
         self._routers: dict[str, bool] = {}  # whether each answered
         self._instances: dict[str, _Instance] = {}
@@ -100,10 +105,10 @@ class Overview:
                 return await RouterClient(self._node.transport, uri, self._timeout_s).instances()
             return None
 
-        routers = self._node.routers
+        routers = self._router_uris
         lists = await asyncio.gather(*map(ask, routers))
         self._routers = {uri: found is not None for uri, found in zip(routers, lists, strict=True)}
-        listed = {status.instance: status for found in lists for status in found or ()}
+        listed = {s.instance: s for found in lists for s in found or () if self._is_shown(s)}
         for uri, status in listed.items():
             instance = self._instances.setdefault(uri, _Instance(status, now()))
             instance.status, instance.listed_at = status, now()
@@ -172,6 +177,7 @@ def _describe(instance: _Instance) -> Json:
     status = instance.status
     facts: Json = {"uri": status.instance, "role": StatusRole(status.role).name.lower()}
     facts["state"] = instance.state
+    facts["model"] = status.name or (status.model.hex()[:12] if status.model else None)
     if instance.state == "up":
         facts |= status.model_dump(include={"load", "queue", "accept_milli"})
         if instance.activity:

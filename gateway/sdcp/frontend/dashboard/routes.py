@@ -5,6 +5,7 @@ there is no cookie that another site's request could ride on.
 """
 
 import re
+from functools import partial
 from importlib.resources import files
 from pathlib import PurePath
 
@@ -14,6 +15,7 @@ from sdcp.frontend.access import CALLER
 from sdcp.frontend.api_errors import ApiError
 from sdcp.frontend.dashboard.overview import Overview
 from sdcp.frontend.dashboard.timelines import Timelines
+from sdcp.frontend.request_record import RECORD
 from sdcp.frontend.service import AnswerService
 from sdcp.roles.node import Node
 
@@ -47,7 +49,8 @@ _HEADERS = {
 class Dashboard:
     def __init__(self, node: Node, service: AnswerService, needs_key: bool) -> None:
         self._service = service
-        self._overview = Overview(node)
+        self._node = node
+        self._overviews: dict[str, Overview] = {}
         self._timelines = Timelines(node, service)
         self._files = {
             f"{PAGE}/{file.name}": (file.read_bytes(), _TYPES[suffix])
@@ -73,10 +76,20 @@ class Dashboard:
         return web.Response(body=body, content_type=kind, charset="utf-8", headers=_HEADERS)
 
     async def _cluster(self, http: web.Request) -> web.Response:
-        service = self._service
-        body = await self._overview.current() | {
-            "model": service.planner.model,
-            "chat": service.vocabulary.chat_template is not None,
+        """It is of the model that the query names or, if the key has no such one, of its first."""
+        service, tenant = self._service, http[RECORD].allowance.tenant
+        served = service.models.by_name
+        if not (names := list(filter(tenant.may_use, served))):
+            raise ApiError(403, "No model that this key may use is served here.")
+        name = asked if (asked := http.query.get("model", "")) in names else names[0]
+        self._overviews = {own: view for own, view in self._overviews.items() if own in served}
+        if name not in self._overviews:
+            is_shown = partial(service.models.works_for, name)
+            self._overviews[name] = Overview(self._node, service.shards.router_uris, is_shown)
+        body = await self._overviews[name].current() | {
+            "model": name,
+            "models": names,
+            "chat": served[name].vocabulary.chat_template is not None,
             "answers": service.recent.listing(http[CALLER]),
         }
         return web.json_response(body, headers=_HEADERS)

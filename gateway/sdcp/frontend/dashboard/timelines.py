@@ -54,4 +54,5 @@ class Timelines:
         metadata, _ = await self._service.owned(answer_id, kind_of(answer_id), caller)
         if choice >= len(sessions := metadata.sessions()):
             raise ApiError(400, f"The choices run from 0 to {len(sessions) - 1}.", "choice")
-        return await self._service.routers.locate(sessions[choice]), len(sessions)
+        routers = self._service.shards.of(metadata.first_session).routers
+        return await routers.locate(sessions[choice]), len(sessions)

@@ -42,7 +42,7 @@ class ResponseRoutes:
         body, asked_at = await service.read_body(http), now()
         http[RECORD].admit()
         try:
-            plan, settings = await self._plan(body, http[CALLER])
+            plan, settings = await self._plan(body, http)
             answer = await service.start(plan, http, asked_at)
         except ApiError as error:
             error.param = _NAMES_OF_CHAT_FIELDS.get(error.param or "", error.param)
@@ -58,17 +58,19 @@ class ResponseRoutes:
         finally:
             service.leave(answer, http)
 
-    async def _plan(self, body: bytes, caller: bytes) -> tuple[Plan, Json]:
+    async def _plan(self, body: bytes, http: web.Request) -> tuple[Plan, Json]:
         # The body is parsed twice, so that it is not held in its expanded form between the two.
-        workers = self._service.workers
+        workers, caller = self._service.workers, http[CALLER]
         previous = await workers.run(lambda b: ResponseRequest.parse(b).previous_response_id, body)
         attachment, output = await self._previous(previous, caller) if previous else (b"", [])
 
         def plan_for(body: bytes) -> tuple[Plan, Json]:
-            request = self._service.planner.defaults.fill(ResponseRequest.parse(body))
+            request = ResponseRequest.parse(body)
+            model = self._service.model_for(request.model, http)
+            request = model.defaults.fill(request)
             earlier = stored.decode(attachment, output).input if attachment else []
             chat, settings = request.as_chat(earlier), request.settings()
-            plan = self._service.planner.plan(chat, caller, response=True)
+            plan = self._service.planner(model).plan(chat, caller, response=True)
             if request.store:
                 plan = plan.with_attachment(stored.encode(settings, earlier + request.input))
             return plan, settings

@@ -11,6 +11,8 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from itertools import islice
 
+from opentelemetry import context
+
 from sdcp.protocol.problems import Problem
 from sdcp.roles.caching.stored_pages import StoredPages
 from sdcp.roles.node import Node, now
@@ -71,6 +73,8 @@ class PagePublisher:
         self._publishing_now -= 1
 
     async def _work(self) -> None:
+        # It works for every session, so it leaves the trace of the one that happened to start it.
+        context.attach(context.Context())
         while hashes := list(islice(self._backlog, _HASHES_A_LOOKUP)):
             await self._wait_for_turn()
             levels = await self._stored.levels(hashes, reading=False)

@@ -66,6 +66,8 @@ from sdcp.roles.node import about, backoff, now
 from sdcp.roles.rpc.peers import VerifierClient
 
 log = logging.getLogger(__name__)
+
+_LEFT_OUT_OF_PROPOSALS = dict.fromkeys(["features", "vocabulary", "name"])
 T = TypeVar("T")
 
 _REPUBLISH_TRIES = 3
@@ -313,7 +315,7 @@ class DraftLoop:
                 q_rows=q_rows,
                 draft_kv=self.progress.kv.reference(),
                 # Only routers use `features`, so the verifier is spared decoding them each round.
-                status=self._drafter.status().model_copy(update={"features": None}),
+                status=self._drafter.status().model_copy(update=_LEFT_OUT_OF_PROPOSALS),
             )
             verdict = await self._until_answered(partial(self._verifier.propose, proposal))
         seconds, m = now() - started, len(draft.tokens)

@@ -50,7 +50,7 @@ class LookupIndex:
 class LookupModel:
     """Stands in for a draft model, and proposes the hint that a real one would only check."""
 
-    def __init__(self, tokenizer: bytes, vocab: int) -> None:
+    def __init__(self, tokenizer: bytes, vocab: int, vocabulary: str = "") -> None:
         self._info = InfoReply(
             model=LOOKUP_DIGEST,
             tokenizer=tokenizer,
@@ -63,6 +63,8 @@ class LookupModel:
             pages_used=0,
             pages_spare=0,
             batch_tokens=2**31,
+            vocabulary=vocabulary,
+            name="lookup",
         )
 
     async def run(self, requests: Sequence[Request]) -> list[Reply]:

@@ -126,7 +126,8 @@ class Drafter(Instance):
 
     def _check_contract(self, assignment: Assignment, prompt: list[int]) -> None:
         contract, info = assignment.contract, self.scheduler.info
-        if contract.tokenizer != info.tokenizer:
+        is_alike = assignment.vocabulary and assignment.vocabulary.hex() == info.vocabulary
+        if contract.tokenizer != info.tokenizer and not is_alike:
             raise BadContract("the tokenizer digest is not this drafter's tokenizer")
         if contract.drafters and info.model not in contract.drafters:
             raise BadContract("the contract does not permit this draft model")

@@ -165,6 +165,7 @@ class Assigner:
         standby = self._can_stand_by(placement.verifier, drafter.instance)
         trees = self._registry.offers(placement.verifier, DRAFT_TREES)
         trees &= self._registry.offers(drafter.instance, PROPOSES_TREES)
+        has_same_file = drafter.tokenizer == opening.contract.tokenizer
 
         def assignment(position: SessionState) -> Assignment:
             return Assignment(
@@ -188,6 +189,7 @@ class Assigner:
                 standby=standby or None,
                 options=opening.options if opening.v > 1 else None,
                 trees=trees or None,
+                vocabulary=None if has_same_file else drafter.vocabulary,
             )
 
         # If this call fails, the next run must know that the verifier may not have the drafter.

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from statistics import fmean
 
 from sdcp.protocol import features
+from sdcp.protocol.extensions import UNKNOWN_MODEL
 from sdcp.protocol.messages import Contract, Status, StatusRole
 from sdcp.protocol.problems import BadContract, Problem, Unavailable
 from sdcp.protocol.records import Opening
@@ -38,14 +39,11 @@ class Selection:
 
     def readers(self, placed: Counter[str]) -> list[Status]:
         """The verifiers that give an ended session's output whatever its model."""
-        able = filter(_reads_packed_logs, self._every_verifier())
+        able = filter(_reads_packed_logs, self._alive(StatusRole.VERIFIER))
         return sorted(able, key=lambda status: load(status, placed))
 
     def all_read_packed_logs(self) -> bool:
-        return all(map(_reads_packed_logs, self._every_verifier()))
-
-    def _every_verifier(self) -> list[Status]:
-        return [status for status in self._registry.alive() if status.role == StatusRole.VERIFIER]
+        return all(map(_reads_packed_logs, self._alive(StatusRole.VERIFIER)))
 
     def why_no_verifier(self, opening: Opening, speculate: bool, packed: bool = False) -> Problem:
         """The error for a session for which `verifiers` found none."""
@@ -54,15 +52,17 @@ class Selection:
         if named := " or ".join(filter(None, reasons)):
             return BadContract(f"every verifier of this model {named}")
         if self._registry.is_foreign(opening.contract):
-            return BadContract("no verifier has this target model and tokenizer")
+            return BadContract(UNKNOWN_MODEL)
         return Unavailable("no verifier of this model is up")
 
     def drafters(self, opening: Opening, committed: int, placed: Counter[str]) -> list[Status]:
         """The drafters that suit the session and have room, ranked by acceptance and by load."""
         contract, net_load = opening.contract, self._net_load(opening, placed)
+        verifiers = self._verifiers_of(contract)
         suitable = [
             status
-            for status in self._alive(StatusRole.DRAFTER, contract)
+            for status in self._alive(StatusRole.DRAFTER)
+            if status.tokenizer in (None, contract.tokenizer) or features.suits(status, verifiers)
             if (not contract.drafters or status.model in contract.drafters)
             and rule_feature(contract.rule) in features.offered_by(status)
             and _holds(status, len(opening.prompt) + committed)
@@ -89,15 +89,15 @@ class Selection:
         return net_load
 
     def _verifiers_of(self, contract: Contract) -> list[Status]:
-        alive = self._alive(StatusRole.VERIFIER, contract)
-        return [status for status in alive if status.model in (None, contract.target)]
-
-    def _alive(self, role: StatusRole, contract: Contract) -> list[Status]:
         return [
             status
-            for status in self._registry.alive()
-            if status.role == role and status.tokenizer in (None, contract.tokenizer)
+            for status in self._alive(StatusRole.VERIFIER)
+            if status.model in (None, contract.target)
+            and status.tokenizer in (None, contract.tokenizer)
         ]
+
+    def _alive(self, role: StatusRole) -> list[Status]:
+        return [status for status in self._registry.alive() if status.role == role]
 
 
 def load(status: Status, placed: Counter[str]) -> float:

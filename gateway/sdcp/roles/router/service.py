@@ -32,6 +32,7 @@ from sdcp.roles.caching.objects import Objects
 from sdcp.roles.commit_log import CommitLogs
 from sdcp.roles.node import Node
 from sdcp.roles.router.assigner import Assigner, note_drafter_failure
+from sdcp.roles.router.catalogue import StoredCatalogue
 from sdcp.roles.router.checks import Checks
 from sdcp.roles.router.failover import Failover
 from sdcp.roles.router.janitor import Janitor
@@ -62,6 +63,7 @@ class Router:
         self._checks = Checks(
             node, self._registry, self._shares, self._placements, self._reconciler
         )
+        self._catalogue = StoredCatalogue(logs.store, f"{logs.routing}catalogue")
         self._following = False
         self._janitor = Janitor(node, self._placements, logs)
         instances, clients = [Role.DRAFTER, Role.VERIFIER], [Role.FRONTEND, Role.OPERATOR]
@@ -70,6 +72,8 @@ class Router:
                 Resource("PUT", "instances/{id}/status", instances, self._report),
                 Resource("POST", "events", instances, self._event),
                 Resource("GET", "instances", [*clients, Role.DRAFTER], self._instances),
+                Resource("GET", "catalogue", clients, self._catalogue.read),
+                Resource("PUT", "catalogue", [Role.OPERATOR], self._catalogue.replace),
                 Resource("POST", "sessions", clients, self._create),
                 Resource("POST", "sessions-v2", clients, self._create),
                 Resource("GET", "sessions", [Role.OPERATOR], self._list),
@@ -114,6 +118,7 @@ class Router:
         """List the placements and statuses, then watch them. This runs again if the watch ends."""
         store, placements = self._logs.store, self._placements
         entries, revision = await store.scan(self._logs.routing)
+        self._catalogue.observe(None)
         for entry in entries:
             self._observe(entry, fresh=False)
         placements.forget_missing(entries, revision)
@@ -131,6 +136,8 @@ class Router:
             self._placements.observe(entry)
         elif entry.key.startswith(self._shares.prefix):
             self._shares.observe(entry, fresh)
+        elif entry.key == self._catalogue.key:
+            self._catalogue.observe(entry)
 
     # From instances
 
@@ -168,7 +175,7 @@ class Router:
         return Usage(sessions=len(self._placements.running))
 
     async def _instances(self, _: Call) -> Instances:
-        return Instances(instances=self._registry.alive())
+        return Instances(instances=self._registry.alive(), catalogue=self._catalogue.revision)
 
     async def _list(self, _: Call) -> Locations:
         return Locations(sessions=[t.location() for t in self._placements.all.values()])

@@ -1,10 +1,12 @@
 """The calls that one gateway makes to another. A peer's error is raised here as a Problem."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 
 from sdcp.ports import Request, Response, Transport
 from sdcp.protocol import codec
 from sdcp.protocol.activity import Activity, Alone, Rounds
+from sdcp.protocol.catalogue import Catalogue
 from sdcp.protocol.extensions import (
     Attachment,
     Instances,
@@ -13,8 +15,9 @@ from sdcp.protocol.extensions import (
     SessionRequest,
     Usage,
 )
-from sdcp.protocol.identity import to_base64url
+from sdcp.protocol.identity import SESSION_ID_BYTES, to_base64url
 from sdcp.protocol.messages import (
+    Action,
     Assignment,
     Event,
     Message,
@@ -29,6 +32,9 @@ from sdcp.protocol.messages import (
 )
 from sdcp.protocol.problems import NotFound, Overloaded, Problem, Unavailable, parse_problem
 from sdcp.protocol.summary import Summary
+
+_NO_SESSION = bytes(SESSION_ID_BYTES)
+_CROWDED_CALLS = 8
 
 
 async def exchange(
@@ -136,18 +142,59 @@ class RouterClient(Client):
 
 
 class Routers:
-    """Any router will do: a call goes to the last one that answered, then to the others."""
+    """Any router will do, and a call that fails at one goes on to the others.
+
+    The last byte of a session's id picks the router that is tried first. That shares the sessions
+    out, and brings all the calls about one session to the router that has its opening in memory. A
+    router that has failed is passed over until it answers a trial.
+    """
 
     def __init__(self, transport: Transport, uris: Sequence[str], timeout_s: float) -> None:
         self._transport = transport
+        self._listed = tuple(uris)
         self._uris = list(uris)
+        """The one that failed longest ago comes first."""
+        self._failed: dict[str, None] = {}
+        self._calls = dict.fromkeys(uris, 0)
         self._timeout_s = timeout_s
 
+    def is_crowded(self, session: bytes) -> bool:
+        """Whether the session's router has far more of our calls in progress than another."""
+        calls = self._calls[self._listed[session[-1] % len(self._listed)]]
+        return calls >= min(self._calls.values()) + _CROWDED_CALLS
+
+    # Each trial is about no session, and succeeds only at a router that can read the store.
+
+    async def try_failed_by_reading(self) -> None:
+        await self._try_failed(_request("GET", _session_path(_NO_SESSION, "/request")))
+
+    async def try_failed_by_notifying(self) -> None:
+        event = Event(
+            session=_NO_SESSION, epoch=0, kind=Action.FINISH, committed=0, digest=bytes(32)
+        )
+        await self._try_failed(_request("POST", "events", event))
+
+    async def _try_failed(self, request: Request) -> None:
+        for uri in list(self._failed) if len(self._listed) > 1 else ():
+            with suppress(Problem):
+                response = await self._transport.send(uri, request, self._timeout_s)
+                if response.status < 500:
+                    self._failed.pop(uri, None)
+
     async def notify(self, event: Event) -> None:
-        await self._send(_request("POST", "events", event))
+        await self._send(_request("POST", "events", event), event.session)
+
+    async def listing(self) -> Instances:
+        return codec.decode(Instances, await self._send(_request("GET", "instances")))
 
     async def instances(self) -> list[Status]:
-        return codec.decode(Instances, await self._send(_request("GET", "instances"))).instances
+        return (await self.listing()).instances
+
+    async def catalogue(self) -> Catalogue:
+        return codec.decode(Catalogue, await self._send(_request("GET", "catalogue")))
+
+    async def replace_catalogue(self, catalogue: Catalogue) -> None:
+        await self._send(_request("PUT", "catalogue", catalogue))
 
     async def sessions(self) -> list[Location]:
         return codec.decode(Locations, await self._send(_request("GET", "sessions"))).sessions
@@ -156,42 +203,59 @@ class Routers:
         is_first_version = request.options.version == 1 and not request.attachment
         path = "sessions" if is_first_version else "sessions-v2"
         try:
-            return codec.decode(Location, await self._send(_request("POST", path, request)))
+            # An answer's choices share a prompt, and only one router knows where it has sent that.
+            body = await self._send(
+                _request("POST", path, request), request.group or request.session
+            )
+            return codec.decode(Location, body)
         except NotFound as problem:
             if is_first_version:
                 raise
             raise Unavailable("a router is too old for this request: upgrade it") from problem
 
     async def locate(self, session: bytes) -> Location:
-        return codec.decode(Location, await self._send(_request("GET", _session_path(session))))
+        return codec.decode(Location, await self._about(session, "GET"))
 
     async def recall(self, session: bytes) -> SessionRequest:
-        request = _request("GET", _session_path(session, "/request"))
-        return codec.decode(SessionRequest, await self._send(request))
+        return codec.decode(SessionRequest, await self._about(session, "GET", "/request"))
 
     async def attachment(self, session: bytes) -> bytes:
-        request = _request("GET", _session_path(session, "/attachment"))
-        return codec.decode(Attachment, await self._send(request)).attachment
+        return codec.decode(Attachment, await self._about(session, "GET", "/attachment")).attachment
 
     async def cancel(self, session: bytes) -> None:
-        await self._send(_request("DELETE", _session_path(session)))
+        await self._about(session, "DELETE")
 
     async def change_policy(self, session: bytes, sampling: Sampling) -> SessionState:
-        request = _request("POST", _session_path(session, "/policy"), sampling)
-        return codec.decode(SessionState, await self._send(request))
+        return codec.decode(SessionState, await self._about(session, "POST", "/policy", sampling))
 
-    async def _send(self, request: Request) -> bytes:
+    async def _about(
+        self, session: bytes, method: str, tail: str = "", message: Message | None = None
+    ) -> bytes:
+        return await self._send(_request(method, _session_path(session, tail), message), session)
+
+    def _in_order(self, session: bytes | None) -> list[str]:
+        sound = [uri for uri in self._listed if uri not in self._failed]
+        if not (session and sound):
+            return list(self._uris)
+        turn, place = divmod(session[-1], len(self._listed))
+        own = self._listed[place] if self._listed[place] in sound else sound[turn % len(sound)]
+        return sorted(self._uris, key=lambda uri: uri != own)
+
+    async def _send(self, request: Request, session: bytes | None = None) -> bytes:
         failure: Problem = Unavailable("no router is configured")
-        for uri in list(self._uris):
+        for uri in self._in_order(session):
+            self._calls[uri] += 1
             try:
                 # The router may have to wait for a call of its own to time out first.
                 response = await exchange(self._transport, uri, request, 2 * self._timeout_s)
             except Problem as problem:
                 if not problem.transient or isinstance(problem, Overloaded):
                     raise
-                failure = problem
+                failure, self._failed[uri] = problem, None
                 self._uris.remove(uri)
                 self._uris.append(uri)
             else:
                 return response.body
+            finally:
+                self._calls[uri] -= 1
         raise failure

@@ -74,7 +74,7 @@ function row(instance) {
     "tr",
     {},
     html("td", {}, instance.role),
-    html("td", {}, address(instance.uri)),
+    html("td", {}, address(instance.uri), ...(instance.model ? [html("div", { class: "quiet" }, instance.model)] : [])),
     html("td", { "data-tone": tone }, state),
     html("td", {}, ...(instance.load == null ? [] : [meter(), load])),
     html("td", {}, work(instance)),

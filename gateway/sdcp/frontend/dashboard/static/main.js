@@ -1,8 +1,8 @@
 import { showCharts } from "./charts.js";
 import { data, hasKey, pause, setKey } from "./client.js";
 import { showInstances, showPayoff } from "./cluster.js";
-import { $, say } from "./dom.js";
-import { useChat } from "./prompt.js";
+import { $, html, say } from "./dom.js";
+import { useModel } from "./prompt.js";
 import { showRecent } from "./session.js";
 
 const PERIOD_MS = 1000;
@@ -24,14 +24,34 @@ function health({ routers, instances }) {
   return ["Live", "good"];
 }
 
+let chosen = new URLSearchParams(location.search).get("model") ?? "";
+
+function showModels({ model, models }) {
+  const select = $("#models");
+  say($("#model"), model);
+  [$("#model").hidden, select.hidden] = [models.length > 1, models.length === 1];
+  if (JSON.stringify([...select.options].map(({ value }) => value)) !== JSON.stringify(models)) {
+    select.replaceChildren(...models.map((name) => html("option", { value: name }, name)));
+  }
+  if (select.value !== model) select.value = model;
+}
+
+$("#models").addEventListener("change", ({ target }) => {
+  chosen = target.value;
+  history.replaceState(null, "", `?${new URLSearchParams({ model: chosen })}`);
+  $("main").classList.add("stale");
+  $("main").inert = true; // Until the next news, a prompt would go to the model that was shown.
+});
+
 function show(cluster) {
   $("#sign-in").hidden = true;
   $("#sign-out").hidden = !hasKey();
   $("main").hidden = false;
   $("main").classList.remove("stale");
-  say($("#model"), cluster.model);
+  $("main").inert = false;
+  showModels(cluster);
   say($("#link"), ...health(cluster));
-  useChat(cluster.chat);
+  useModel(cluster.model, cluster.chat);
   showPayoff(cluster);
   showCharts(cluster.history, cluster.history_s);
   showInstances(cluster);
@@ -43,11 +63,14 @@ let watching = false;
 async function watch() {
   if (watching) return;
   for (watching = true; ; await pause(PERIOD_MS)) {
-    const cluster = await data("cluster").catch((error) => error);
+    const model = chosen;
+    const query = model && `?${new URLSearchParams({ model })}`;
+    const cluster = await data(`cluster${query}`).catch((error) => error);
     if (cluster.status === 401) break;
+    if (model !== chosen) continue;
     if (cluster instanceof Error) {
       $("main").classList.add("stale");
-      say($("#link"), "The front end does not answer. Trying again", "bad");
+      say($("#link"), cluster.status === 403 ? cluster.message : "The front end does not answer. Trying again", "bad");
     } else show(cluster);
   }
   watching = false;

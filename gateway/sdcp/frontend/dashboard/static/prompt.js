@@ -7,16 +7,18 @@ import { count, figure } from "./words.js";
 
 const RETRY_MS = 1000;
 
+let model = null;
 let chat = true;
 let running = null;
 
-export function useChat(hasTemplate) {
-  chat = hasTemplate;
+export function useModel(name, hasTemplate) {
+  [model, chat] = [name, hasTemplate];
 }
 
 function request() {
   const prompt = $("#prompt").value;
   return JSON.stringify({
+    model,
     ...(chat ? { messages: [{ role: "user", content: prompt }] } : { prompt }),
     max_tokens: $("#max-tokens").valueAsNumber,
     temperature: $("#temperature").valueAsNumber,

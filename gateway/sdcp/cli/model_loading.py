@@ -1,0 +1,74 @@
+"""Reads what a front end needs of a model: its tokenizer, chat template and sampling defaults."""
+
+import logging
+
+from sdcp.cluster.chat_template import read_chat_template
+from sdcp.cluster.config import ApiModel, ModelOptions
+from sdcp.cluster.models import fetch, using
+from sdcp.cluster.named_weights import named_digest
+from sdcp.errors import UserError
+from sdcp.frontend.defaults import Defaults
+from sdcp.frontend.served_models import ServedModel
+from sdcp.frontend.target import TargetTracker
+from sdcp.frontend.vocabulary import Vocabulary
+from sdcp.protocol.catalogue import Version
+from sdcp_models.interface.checkpoint import GENERATION_CONFIG, Checkpoint
+
+log = logging.getLogger(__name__)
+
+
+def model_of_settings(settings: ApiModel) -> ServedModel:
+    checkpoint = fetch(settings.model, weights=False)
+    vocabulary, defaults = read_texts(checkpoint, settings)
+    target = _tracker(checkpoint, named_digest(settings, checkpoint), settings.max_model_len)
+    return ServedModel(settings.name or checkpoint.name, vocabulary, target, defaults)
+
+
+def model_of_catalogue(name: str, version: Version) -> ServedModel:
+    checkpoint = fetch(version.source, weights=False)
+    check_tokenizer(checkpoint, version)
+    with using(checkpoint.name):
+        defaults = _defaults(checkpoint, version.generation_config)
+        vocabulary = _vocabulary(checkpoint, version.chat_template, "the catalogue's text")
+    target = _tracker(checkpoint, version.model, version.max_model_len)
+    return ServedModel(name, vocabulary, target, defaults, version, version.created)
+
+
+def read_texts(checkpoint: Checkpoint, options: ModelOptions) -> tuple[Vocabulary, Defaults]:
+    with using(checkpoint.name):
+        defaults = _defaults(checkpoint, options.generation_config == "auto")
+        template = read_chat_template(options)
+        return _vocabulary(checkpoint, template, str(options.chat_template)), defaults
+
+
+def check_tokenizer(checkpoint: Checkpoint, version: Version) -> None:
+    with using(checkpoint.name):
+        is_same_file = checkpoint.tokenizer_digest() == version.tokenizer.hex()
+        if not is_same_file and bytes.fromhex(checkpoint.vocabulary_digest()) != version.vocabulary:
+            raise UserError(f"{checkpoint.name} has another tokenizer than those weights.")
+
+
+def _tracker(checkpoint: Checkpoint, digest: bytes | None, limit: int | None) -> TargetTracker:
+    tokenizer, vocabulary = checkpoint.tokenizer_digest(), checkpoint.vocabulary_digest()
+    return TargetTracker(bytes.fromhex(tokenizer), digest, bytes.fromhex(vocabulary), limit)
+
+
+def _defaults(checkpoint: Checkpoint, is_used: bool) -> Defaults:
+    stored = checkpoint.generation_config()  # A damaged one would also lose the stop tokens.
+    try:
+        defaults = Defaults.of(stored if is_used else {})
+    except ValueError as error:
+        advice = "Mend it, or pass --generation-config off."
+        raise UserError(f"In {checkpoint.folder / GENERATION_CONFIG}, {error} {advice}") from error
+    if defaults != Defaults():
+        log.info("from %s: %s", GENERATION_CONFIG, defaults)
+    return defaults
+
+
+def _vocabulary(checkpoint: Checkpoint, template: str | None, origin: str) -> Vocabulary:
+    vocabulary = Vocabulary(checkpoint.folder, template, checkpoint.vocab())
+    if template is not None:
+        fault = vocabulary.chat_template.fault() if vocabulary.chat_template else "It is empty."
+        if fault:
+            raise UserError(f"Cannot use {origin} as a chat template. {fault}")
+    return vocabulary

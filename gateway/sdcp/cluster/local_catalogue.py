@@ -1,0 +1,81 @@
+"""Keeps the catalogue of a local cluster in step with the models that its supervisor runs.
+
+A cluster that has only ever had one model leaves the catalogue empty, and its front end serves that
+model from its settings. From the second model on, every model is in the catalogue.
+"""
+
+import asyncio
+import time
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from contextlib import suppress
+from functools import reduce
+from typing import TypeVar
+
+import aiohttp
+
+from sdcp.cluster.catalogue import change_catalogue, version_at
+from sdcp.cluster.console import Console
+from sdcp.cluster.deployments import Deployed
+from sdcp.cluster.home import Member
+from sdcp.errors import UserError
+from sdcp.protocol.catalogue import Catalogue, Version
+from sdcp.protocol.problems import Problem
+
+T = TypeVar("T")
+
+_PATIENCE_S = 60
+_POLL_S = 0.1
+
+
+class LocalCatalogue:
+    def __init__(self, console: Console, front_end: Member) -> None:
+        self._console = console
+        self._front_end = front_end
+
+    async def learn_version(self, deployed: Deployed, verifiers: Sequence[str]) -> Version:
+        local = deployed.models.local
+        folder = str(deployed.models.checkpoints[local.target].folder)
+
+        async def version() -> Version | None:
+            statuses = await self._console.routers.instances()
+            return next(
+                (version_at(s, folder, local) for s in statuses if s.instance in verifiers), None
+            )
+
+        return await _persist(version, f"No verifier of {deployed.name} stays up")
+
+    async def publish(self, versions: Mapping[str, Version | None], afresh: bool = False) -> int:
+        """Return the new revision. With `afresh`, what an earlier run left is dropped."""
+
+        def change(old: Catalogue) -> Catalogue:
+            first = Catalogue(revision=old.revision) if afresh else old
+            return reduce(lambda own, pair: own.with_version(*pair), versions.items(), first)
+
+        async def write() -> Catalogue:
+            return await change_catalogue(self._console.routers, change)
+
+        return (await _persist(write, "The catalogue cannot be changed")).revision
+
+    async def await_front_end(self, revision: int) -> None:
+        async def is_served() -> bool:
+            with suppress(aiohttp.ClientError, TimeoutError):
+                health = await self._console.frontend_health(self._front_end)
+                return bool(health.get("catalogue", 0) >= revision)
+            return False
+
+        await _persist(is_served, f"{self._front_end.name} does not take up the catalogue")
+
+
+async def _persist(attempt: Callable[[], Awaitable[T | None]], failure: str) -> T:
+    """A part of the cluster may be restarting at this moment."""
+    deadline, cause = time.monotonic() + _PATIENCE_S, "`sdcp logs` may say why"
+    while time.monotonic() < deadline:
+        try:
+            if result := await attempt():
+                return result
+        except Problem as problem:
+            if not problem.transient:
+                raise UserError(f"{failure}: {problem}.") from problem
+            cause = str(problem)
+        await asyncio.sleep(_POLL_S)
+    raise UserError(f"{failure}: {cause}.")

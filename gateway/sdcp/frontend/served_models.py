@@ -1,0 +1,199 @@
+"""The models that this front end serves: those of its settings, and those of the catalogue.
+
+A name in the catalogue outranks the same name in the settings. When a name moves, the front end
+loads the new version's vocabulary in the background and only then switches, so no request waits or
+fails meanwhile. If it cannot load it, it keeps the version that it has, says so, and tries again.
+A request holds on to the version that it started with, and its contract names those weights.
+"""
+
+import asyncio
+import logging
+import time
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
+from functools import lru_cache
+
+from sdcp.errors import UserError
+from sdcp.frontend.api_errors import ApiError
+from sdcp.frontend.defaults import Defaults
+from sdcp.frontend.shards import Shards
+from sdcp.frontend.target import TargetTracker
+from sdcp.frontend.vocabulary import Vocabulary
+from sdcp.protocol.catalogue import Catalogue, Named, Version
+from sdcp.protocol.messages import Status, StatusRole
+from sdcp.roles.node import Node, now
+from sdcp.tenants import Tenant
+
+log = logging.getLogger(__name__)
+
+_RETRY_S = 10
+_EARLIER_KEPT_LOADED = 4
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class ServedModel:
+    name: str
+    vocabulary: Vocabulary
+    target: TargetTracker
+    defaults: Defaults = field(default_factory=Defaults)
+    version: Version | None = None
+    """None for a model of the settings."""
+    created: int = field(default_factory=lambda: int(time.time()))
+
+
+Load = Callable[[str, Version], ServedModel]
+"""It runs on a thread, and raises UserError."""
+
+
+class ServedModels:
+    def __init__(
+        self, node: Node, shards: Shards, of_settings: Sequence[ServedModel], load: Load
+    ) -> None:
+        self.by_name = {model.name: model for model in of_settings}
+        """This is replaced and never changed, because threads read it."""
+        self._node = node
+        self._shards = shards
+        self._of_settings = of_settings
+        self._load = load
+        self._load_earlier = lru_cache(_EARLIER_KEPT_LOADED)(load)
+        self._catalogue: Catalogue | None = None
+        self._loading: dict[str, asyncio.Task[None]] = {}
+        self._failed: dict[str, tuple[Version, float]] = {}
+        self._refreshing = asyncio.Lock()
+        self._loading_earlier = asyncio.Lock()
+
+    # For requests
+
+    def names_for(self, tenant: Tenant) -> list[str]:
+        loading = (named.name for named in self._entries() if named.current)
+        return list(filter(tenant.may_use, dict.fromkeys([*self.by_name, *loading])))
+
+    def named(self, name: str | None, tenant: Tenant) -> ServedModel:
+        """A request that names no model gets the first of the settings, or the only one."""
+        served, allowed = self.names_for(Tenant()), self.names_for(tenant)
+        listing = ", ".join(allowed) or "none for this key"
+        if name is None:
+            first = self._of_settings[0].name
+            if first not in allowed and len(allowed) != 1:
+                raise ApiError(400, f"Name a model. The models are: {listing}.", "model")
+            name = first if first in allowed else allowed[0]
+        if name not in served:
+            message = f"There is no such model. The models are: {listing}."
+            raise ApiError(404, message, "model", "model_not_found")
+        if name not in allowed:
+            raise not_allowed()
+        if (model := self.by_name.get(name)) is None:
+            raise ApiError(503, "This front end has not loaded the model's vocabulary yet.")
+        return model
+
+    async def vocabulary_of(self, name: str, tokenizer: bytes) -> Vocabulary | None:
+        """The one in which to render an answer that was started under this name."""
+        models = sorted([*self.by_name.values(), *self._of_settings], key=lambda m: m.name != name)
+        for model in models:
+            if tokenizer in model.target.known_tokenizers:
+                return model.vocabulary
+        for version in self._versions_of(name):
+            if version.tokenizer == tokenizer:
+                try:
+                    async with self._loading_earlier:
+                        model = await asyncio.to_thread(self._load_earlier, name, version)
+                except UserError as error:
+                    log.warning("cannot render an earlier answer of %r: %s", name, error)
+                    raise ApiError(503, "The answer's vocabulary cannot be loaded.") from error
+                return model.vocabulary
+        return None
+
+    def works_for(self, name: str, status: Status) -> bool:
+        """Whether an instance serves the name, or finishes answers of an earlier version."""
+        if (model := self.by_name.get(name)) and model.target.is_served_by(status):
+            return True
+        return any(status.model == version.model for version in self._versions_of(name))
+
+    @property
+    def revision(self) -> int:
+        """That of the catalogue once every name in it is served as it says, and until then 0."""
+        return self._catalogue.revision if self._catalogue and not self._behind() else 0
+
+    # Following the cluster
+
+    async def refresh(self) -> None:
+        """Nothing is served until the catalogue has been read, since it may have moved a name."""
+        first = self._shards.first
+        try:
+            revision = (await first.refresh()).catalogue
+            async with self._refreshing:
+                if revision is None:  # The router is of a release that has no catalogue.
+                    self._adopt(self._catalogue or Catalogue())
+                elif self._catalogue is None or revision != self._catalogue.revision:
+                    self._adopt(await first.routers.catalogue())
+        finally:
+            if self._catalogue:
+                self._start_loading()
+                self._observe(self.by_name.values())
+
+    def _adopt(self, catalogue: Catalogue) -> None:
+        wanted = {named.name: named.current for named in catalogue.models}
+        kept = {model.name: model for model in self._of_settings if model.name not in wanted}
+        if self._catalogue:
+            kept |= {name: model for name, model in self.by_name.items() if wanted.get(name)}
+        order = [*(model.name for model in self._of_settings), *wanted]
+        self.by_name = {name: kept[name] for name in order if name in kept}
+        self._catalogue = catalogue
+
+    def _behind(self) -> dict[str, Version]:
+        loaded = {name: model.version for name, model in self.by_name.items()}
+        return {
+            named.name: named.current
+            for named in self._entries()
+            if named.current and loaded.get(named.name) != named.current
+        }
+
+    def _start_loading(self) -> None:
+        for name, version in self._behind().items():
+            failed, at = self._failed.get(name, (None, 0))
+            if name not in self._loading and (failed != version or now() - at > _RETRY_S):
+                self._loading[name] = self._node.spawn(self._switch(name, version))
+
+    async def _switch(self, name: str, version: Version) -> None:
+        failed, _ = self._failed.get(name, (None, 0))
+        self._failed[name] = version, now()
+        try:
+            model = await asyncio.to_thread(self._load, name, version)
+        except UserError as error:
+            if failed != version:
+                log.warning("cannot serve the catalogue's version of %r: %s", name, error)
+            return
+        finally:
+            del self._loading[name]
+        del self._failed[name]
+        if self._behind().get(name) == version:
+            self._observe([model])
+            self.by_name = self.by_name | {name: model}
+            log.info("serving %r from the weights %s", name, version.model.hex())
+
+    def _observe(self, models: Iterable[ServedModel]) -> None:
+        """Each is shown only the verifiers that may be its own, though others share a tokenizer."""
+        statuses = self._shards.survey()
+        claimed = {version.model for named in self._entries() for version in named.versions}
+        claimed |= {model.target.digest for model in self._of_settings if model.target.digest}
+        for model in models:
+            own, has_entry = model.target.digest, model.version is not None
+            model.target.observe(
+                [
+                    status
+                    for status in statuses
+                    if status.role == StatusRole.DRAFTER
+                    or status.model == own
+                    or not (has_entry or status.model in claimed)
+                ]
+            )
+
+    def _entries(self) -> Sequence[Named]:
+        return self._catalogue.models if self._catalogue else ()
+
+    def _versions_of(self, name: str) -> list[Version]:
+        return [v for named in self._entries() if named.name == name for v in named.versions]
+
+
+def not_allowed() -> ApiError:
+    return ApiError(403, "This key may not use that model.", "model", "model_not_allowed")

@@ -1,0 +1,97 @@
+"""Spreads answers over shards, and over the routers of each.
+
+A shard is a whole cluster below the front ends: an etcd cluster, with the routers, verifiers and
+drafters that use it. Shards know nothing of each other, so nothing in one grows with their number.
+
+The id of an answer's first session says where the answer is. Its first bytes name the shard, unless
+that is the one in `routers`, so any front end finds the answer with no look-up, and adding a shard
+moves nothing. Its last byte picks the router. Both follow from the start of the prompt, so that
+requests which share a prefix go where it is cached, unless that place is much busier than the rest.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from hashlib import sha256
+from itertools import starmap
+from statistics import fmean
+
+from sdcp.protocol.digests import pack_tokens
+from sdcp.protocol.extensions import Instances
+from sdcp.protocol.identity import SESSION_ID_BYTES
+from sdcp.protocol.messages import Status, StatusRole
+from sdcp.roles.node import Node, now
+from sdcp.roles.rpc.peers import Routers
+
+_TAG_BYTES = 4
+_MOST_OVER_MEAN_LOAD = 25  # points of load that a shard may have for a prefix that it holds
+
+
+@dataclass(slots=True, eq=False)
+class Shard:
+    name: str | None
+    tag: bytes
+    routers: Routers
+    statuses: Sequence[Status] = ()
+    heard_at: float = -float("inf")
+
+    async def refresh(self) -> Instances:
+        listing = await self.routers.listing()
+        self.statuses, self.heard_at = listing.instances, now()
+        return listing
+
+
+class Shards:
+    def __init__(self, node: Node, others: Mapping[str, Sequence[str]]) -> None:
+        def shard(name: str | None, uris: Sequence[str]) -> Shard:
+            tag = b"" if name is None else sha256(name.encode()).digest()[:_TAG_BYTES]
+            return Shard(name, tag, Routers(node.transport, uris, node.timing.call_timeout_s))
+
+        self.first = shard(None, node.routers)
+        """It also keeps the catalogue."""
+        self.router_uris = [*node.routers, *(uri for uris in others.values() for uri in uris)]
+        self._others = {own.tag: own for own in starmap(shard, others.items())}
+        self._all = [self.first, *self._others.values()]
+        self._node = node
+        self._loads: dict[bytes | None, dict[Shard, float]] = {}
+        """For each model's digest, the load of its verifiers in each shard that has one."""
+
+    def start(self) -> None:
+        """Each shard is asked on its own, so that one which hangs delays no news of the others."""
+        for shard in self._others.values():
+            self._node.every(self._node.timing.check_s, shard.refresh)
+        for shard in self._all:
+            self._node.every(self._node.timing.check_s, shard.routers.try_failed_by_reading)
+
+    def survey(self) -> list[Status]:
+        """The instances of the shards that answer or, if none does, of all as they last were."""
+        recently = now() - self._node.timing.status_ttl_s
+        shards = [shard for shard in self._all if shard.heard_at > recently] or self._all
+        loads: dict[bytes | None, dict[Shard, list[int]]] = {}
+        for shard in shards:
+            for status in shard.statuses:
+                if status.role == StatusRole.VERIFIER:
+                    loads.setdefault(status.model, {}).setdefault(shard, []).append(status.load)
+        self._loads = {
+            model: {shard: fmean(own) for shard, own in by_shard.items()}
+            for model, by_shard in loads.items()
+        }
+        return [status for shard in shards for status in shard.statuses]
+
+    def of(self, first_session: bytes) -> Shard:
+        return self._others.get(first_session[:_TAG_BYTES], self.first)
+
+    def new_session(self, model: bytes, scope: bytes, prompt: Sequence[int]) -> bytes:
+        """The id for an answer's first session. Any thread may call this."""
+        chunk, random = self._node.limits.cpu_chunk, self._node.rng.randbytes(SESSION_ID_BYTES)
+        key = (
+            sha256(scope + pack_tokens(prompt[:chunk])).digest() if prompt[chunk - 1 :] else random
+        )
+        shard = self._choose(self._loads.get(model) or {self.first: 0}, key)
+        session = shard.tag + random[len(shard.tag) :]
+        preferred = session[:-1] + key[-1:]
+        return session if shard.routers.is_crowded(preferred) else preferred
+
+    def _choose(self, loads: Mapping[Shard, float], key: bytes) -> Shard:
+        most = fmean(loads.values()) + _MOST_OVER_MEAN_LOAD
+        roomy = [shard for shard, load in loads.items() if load <= most and load < 100]
+        return max(roomy or loads, key=lambda shard: sha256(key + shard.tag).digest())
