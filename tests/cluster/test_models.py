@@ -22,7 +22,7 @@ from tests.cluster.harness import CONTEXT, Cluster, Refused, eventually
 from tests.cluster.test_dashboard import dashboard, send
 
 # It fills several pages, which must never pass from one model's cache to another's.
-PROMPT, LENGTH = [token % 256 for token in range(7, 1400, 7)], 40
+PROMPT, LENGTH = [token % 256 for token in range(7, 1400, 7)], 12
 
 
 class Collector(BaseHTTPRequestHandler):

@@ -34,6 +34,7 @@ async def serve_api(settings: Config, host: str, port: int) -> None:
         counts_prediction=settings.api.prediction_tokens == "openai",
     )
     served = ServedModels(node, shards, models, model_of_catalogue)
+    await served.prepare()
     service = AnswerService(node, served, shards, conventions)
     keys, keys_file = Keys(read_keys(settings.api)), settings.api.keys_file
     followed = follow_keys(keys_file, keys.replace) if keys_file else None

@@ -1,9 +1,11 @@
 """An operator's view of a running cluster."""
 
 import asyncio
+import logging
 from collections.abc import Sequence
 from contextlib import suppress
 from functools import cached_property
+from itertools import starmap
 from typing import Any, Self
 
 import aiohttp
@@ -23,6 +25,8 @@ from sdcp.protocol.messages import Status
 from sdcp.protocol.problems import Problem
 from sdcp.roles.commit_log import CommitLogs, template_of
 from sdcp.roles.rpc.peers import Client, RouterClient, Routers
+
+log = logging.getLogger(__name__)
 
 
 class Console:
@@ -109,11 +113,17 @@ class Console:
         return [status.instance for status in statuses]
 
     async def instances(self) -> list[Status]:
-        """Those of every shard."""
-        others = [
-            Routers(self.transport, uris, self._timeout_s) for uris in self.config.shards.values()
-        ]
-        lists = await asyncio.gather(*(routers.instances() for routers in [self.routers, *others]))
+        """Those of every shard. Only the first shard, which has the catalogue, must answer."""
+
+        async def of_shard(name: str, uris: Sequence[str]) -> list[Status]:
+            try:
+                return await Routers(self.transport, uris, self._timeout_s).instances()
+            except Problem as problem:
+                log.warning("The instances of the shard %s are left out: %s", name, problem)
+                return []
+
+        others = starmap(of_shard, self.config.shards.items())
+        lists = await asyncio.gather(self.routers.instances(), *others)
         return [status for statuses in lists for status in statuses]
 
     async def frontend_usage(self, member: Member | Instance) -> Usage:

@@ -9,7 +9,8 @@ A request holds on to the version that it started with, and its contract names t
 import asyncio
 import logging
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import lru_cache
 
@@ -21,12 +22,14 @@ from sdcp.frontend.target import TargetTracker
 from sdcp.frontend.vocabulary import Vocabulary
 from sdcp.protocol.catalogue import Catalogue, Named, Version
 from sdcp.protocol.messages import Status, StatusRole
+from sdcp.protocol.problems import Problem
 from sdcp.roles.node import Node, now
 from sdcp.tenants import Tenant
 
 log = logging.getLogger(__name__)
 
 _RETRY_S = 10
+_MOST_START_S = 60
 _EARLIER_KEPT_LOADED = 4
 
 
@@ -116,6 +119,15 @@ class ServedModels:
 
     # Following the cluster
 
+    async def prepare(self) -> None:
+        """Try once to be able to serve every model, before the front end takes connections."""
+        with suppress(Problem, TimeoutError):
+            async with asyncio.timeout(self._node.timing.call_timeout_s):
+                await self._shards.refresh_others()
+                await self.refresh()
+        if self._loading:
+            await asyncio.wait(self._loading.values(), timeout=_MOST_START_S)
+
     async def refresh(self) -> None:
         """Nothing is served until the catalogue has been read, since it may have moved a name."""
         first = self._shards.first
@@ -136,9 +148,13 @@ class ServedModels:
         kept = {model.name: model for model in self._of_settings if model.name not in wanted}
         if self._catalogue:
             kept |= {name: model for name, model in self.by_name.items() if wanted.get(name)}
-        order = [*(model.name for model in self._of_settings), *wanted]
-        self.by_name = {name: kept[name] for name in order if name in kept}
         self._catalogue = catalogue
+        self._serve(kept)
+
+    def _serve(self, models: Mapping[str, ServedModel]) -> None:
+        """Clients take the first that is listed for the default, so the order must not vary."""
+        order = [*(own.name for own in self._of_settings), *(own.name for own in self._entries())]
+        self.by_name = {name: models[name] for name in order if name in models}
 
     def _behind(self) -> dict[str, Version]:
         loaded = {name: model.version for name, model in self.by_name.items()}
@@ -168,7 +184,7 @@ class ServedModels:
         del self._failed[name]
         if self._behind().get(name) == version:
             self._observe([model])
-            self.by_name = self.by_name | {name: model}
+            self._serve(self.by_name | {name: model})
             log.info("serving %r from the weights %s", name, version.model.hex())
 
     def _observe(self, models: Iterable[ServedModel]) -> None:

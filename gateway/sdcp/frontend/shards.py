@@ -9,6 +9,7 @@ moves nothing. Its last byte picks the router. Both follow from the start of the
 requests which share a prefix go where it is cached, unless that place is much busier than the rest.
 """
 
+import asyncio
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from hashlib import sha256
@@ -61,6 +62,10 @@ class Shards:
             self._node.every(self._node.timing.check_s, shard.refresh)
         for shard in self._all:
             self._node.every(self._node.timing.check_s, shard.routers.try_failed_by_reading)
+
+    async def refresh_others(self) -> None:
+        if asking := [self._node.spawn(shard.refresh()) for shard in self._others.values()]:
+            await asyncio.wait(asking, timeout=self._node.timing.call_timeout_s / 2)
 
     def survey(self) -> list[Status]:
         """The instances of the shards that answer or, if none does, of all as they last were."""
