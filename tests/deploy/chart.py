@@ -2,7 +2,7 @@
 
 import base64
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import yaml
 
@@ -27,6 +27,8 @@ def documents(text):
 @dataclass
 class Release:
     objects: list
+    claims: dict = field(default_factory=dict)
+    """The folder of each volume claim that is not empty."""
 
     @classmethod
     def of(cls, values):
@@ -44,17 +46,29 @@ class Release:
         return self.workload(role)["template"]["spec"]
 
     def roles_of(self, selector):
-        labels = {role: self.workload(role)["template"]["metadata"]["labels"] for role in ROLES}
-        return [role for role in ROLES if selector.items() <= labels[role].items()]
+        pods = [o["spec"]["template"] for o in self.objects if "template" in o.get("spec", {})]
+        labels = [pod["metadata"]["labels"] for pod in pods]
+        return [
+            own["app.kubernetes.io/component"] for own in labels if selector.items() <= own.items()
+        ]
 
     def start(self, role, name, secrets, folder):
         """The settings that the gateway of this pod comes to."""
+        (gateway,) = self.pod(role)["containers"]
+        return settings_of(gateway["args"], *self.container(role, name, secrets, folder))
+
+    def container(self, role, name, secrets, folder):
+        """The variables and mounts of this pod's gateway."""
         (gateway,) = self.pod(role)["containers"]
         volumes = {volume["name"]: volume for volume in self.pod(role)["volumes"]}
         mounts = {m["mountPath"]: folder / name / m["name"] for m in gateway["volumeMounts"]}
         for mount in gateway["volumeMounts"]:
             place = mounts[mount["mountPath"]]
-            place.mkdir(parents=True)
+            place.parent.mkdir(exist_ok=True)
+            if claimed := self.claimed(role, mount):
+                place.symlink_to(claimed)
+            else:
+                place.mkdir()
             for file, text in self._files(volumes[mount["name"]], name, secrets, folder).items():
                 (place / file).write_text(outside(text, mounts) if file.endswith("toml") else text)
         environment = {}
@@ -65,11 +79,16 @@ class Release:
             for earlier, its_value in environment.items():
                 value = value.replace(f"$({earlier})", its_value)
             environment[variable["name"]] = value
-        return settings_of(gateway["args"], environment, mounts)
+        return environment, mounts
+
+    def claimed(self, role, mount):
+        (volume,) = [v for v in self.pod(role)["volumes"] if v["name"] == mount["name"]]
+        root = self.claims.get(volume.get("persistentVolumeClaim", {}).get("claimName"))
+        return root and root / mount.get("subPath", "")
 
     def _files(self, volume, pod, secrets, folder):
         if "configMap" in volume:
-            return self.find(["ConfigMap"], volume["configMap"]["name"].split("-")[-1])["data"]
+            return self.find(["ConfigMap"], volume["configMap"]["name"].partition("-")[2])["data"]
         if "secret" in volume:
             return secrets[volume["secret"]["secretName"]]
         if volume.get("csi", {}).get("driver") == "csi.cert-manager.io":

@@ -13,6 +13,9 @@ from cryptography.x509.oid import NameOID
 
 from sdcp.cli import serve
 from sdcp.cli.main import build_app
+from sdcp.cluster.models import fetch
+from sdcp.cluster.named_weights import named_digest
+from sdcp.cluster.repository import Manifest
 
 ROOT = Path(__file__).parents[2]
 DEPLOY = ROOT / "deploy"
@@ -50,6 +53,24 @@ def settings_of(arguments, environment, mounts):
     ):
         build_app(["serve"])([outside(word, mounts) for word in arguments], standalone_mode=False)
     return check.call_args.args[1]
+
+
+def empty_model(folder):
+    """Enough for `sdcp repo build`, with weights that no other folder has."""
+    folder.mkdir()
+    for file in ("config.json", "tokenizer.json"):
+        (folder / file).write_text("{}")
+    (folder / "model.safetensors").write_text(folder.name)
+    return folder
+
+
+def weights_in(repository):
+    return Manifest.read(repository).models["target"].model
+
+
+def weights_by_name(api):
+    """The digest that a front end would ask the routers for, under each name."""
+    return {m.name: named_digest(m, fetch(m.model, weights=False)).hex() for m in api.all_models()}
 
 
 def certificate(file):

@@ -245,6 +245,12 @@ def test_prometheus_finds_every_gateway():
         ({"store": {"endpoint": "https://s3.example"}}, RELEASE, "Set store.location"),
         ({"verifier": {"replica": 3}}, RELEASE, "'replica' not allowed"),
         ({"router": {"replicas": 0}}, RELEASE, "router/replicas"),
+        ({"models": {"extra": {"A_b": {}}}}, RELEASE, "'A_b' not allowed"),
+        ({"models": {"extra": {"a": {"verifiers": 2}}}}, RELEASE, "'verifiers' not allowed"),
+        ({"models": {"extra": {"a" * 39: {}}}}, RELEASE, "Shorten the key models.extra.aaa"),
+        ({"models": {"extra": {"a": {"name": "x"}, "b": {"name": "x"}}}}, RELEASE, "called x"),
+        ({"api": {"name": "x"}, "models": {"extra": {"a": {"name": "x"}}}}, RELEASE, "called x"),
+        ({"shards": {"b": ["b.example:9443"]}}, RELEASE, "shards/b/0"),
         ({}, "a.b", "goes into host names"),
     ],
 )

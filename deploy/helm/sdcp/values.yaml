@@ -10,6 +10,20 @@ models:
   # Required: the source of a volume that holds what `sdcp repo build` wrote, such as
   # {persistentVolumeClaim: {claimName: sdcp-models}}. Pods on several nodes read it.
   volume: {}
+  # Further models, by an ID that goes into their pods' names. Every key of one is optional.
+  extra: {}
+  #   coder:
+  #     name: my-coder  # for clients. Without it, the model waits for `sdcp model add`
+  #     volume: {}  # holds its repository. Without it, that is in extra/coder of the volume above
+  #     verifier: {replicas: 2}
+  #     drafter: {replicas: 1}  # without this table, it has no drafters of its own
+  # Those two tables take the keys of verifier and drafter below. Each key, and each key in triton,
+  # replaces the value there. Only replicas is not inherited: without it there is one pod, until
+  # an autoscaler or `kubectl scale` decides otherwise.
+
+# The routers of other clusters that the front ends also use, by a name that must never change:
+# {b: ["https://b-router-0.b.NAMESPACE.svc.cluster.local:9443"]}
+shards: {}
 
 etcd:
   endpoints: []  # required: every member, as HOST:PORT
@@ -77,6 +91,12 @@ drafter:
     sharedMemory: 1Gi
     loadSeconds: 900
 
+# An idle pod in which to run `sdcp model`. Whoever may exec in it has an operator's rights.
+# It also takes nodeSelector, tolerations, affinity, serviceAccountName and podAnnotations.
+operator:
+  enabled: false
+  resources: {requests: {cpu: 10m, memory: 64Mi}}
+
 podSecurityContext:
   runAsNonRoot: true
   runAsUser: 1000
@@ -90,7 +110,7 @@ networkPolicy:
   enabled: true
   apiFrom: [{namespaceSelector: {}}]  # any pod. Clients behind a load balancer need an ipBlock
   metricsFrom: [{namespaceSelector: {matchLabels: {kubernetes.io/metadata.name: monitoring}}}]
-  operatorsFrom: []  # who may call the gateways, besides each other
+  operatorsFrom: []  # who may call the gateways, besides each other: operators, and other releases' front ends
   extraEgress: []  # rules for every pod
 
 podMonitor:

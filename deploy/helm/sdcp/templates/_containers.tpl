@@ -9,7 +9,9 @@ securityContext:
 
 {{- define "sdcp.gateway" -}}
 {{- $frontend := eq .role "frontend" }}
-{{- $host := printf "%s.%s" ($frontend | ternary "api" "$(POD_NAME)") (include "sdcp.domain" .) }}
+{{- $operator := eq .role "operator" }}
+{{- $sharedName := get (dict "frontend" "api" "operator" "operator") .role }}
+{{- $host := printf "%s.%s" ($sharedName | default "$(POD_NAME)") (include "sdcp.domain" .) }}
 {{- /* The names that `sdcp certs` gives its files, or those that cert-manager does. */}}
 {{- $stem := printf "%s-%s-9443" .role $host }}
 {{- $files := dict "CA" "ca.pem" "CERT" (print $stem ".pem") "KEY" (print $stem ".key") }}
@@ -18,13 +20,17 @@ securityContext:
 {{- end -}}
 name: gateway
 image: {{ .Values.images.gateway | quote }}
+{{- if $operator }}
+command: [sleep, infinity]  # for `kubectl exec`
+{{- else }}
 args: [serve, {{ .role }}, --config, /config/sdcp.toml]
+{{- end }}
 {{ include "sdcp.restrictions" . }}
-resources: {{ toJson (get .Values .role).resources }}
+resources: {{ toJson .own.resources }}
 env:
   - name: POD_NAME
     valueFrom: {fieldRef: {fieldPath: metadata.name}}
-  {{- if not $frontend }}
+  {{- if not $sharedName }}
   - name: SDCP_URI
     value: https://{{ $host }}:9443
   {{- end }}
@@ -41,6 +47,7 @@ envFrom:
   - secretRef: {name: {{ quote . }}}
 {{- end }}
 {{- end }}
+{{- if not $operator }}
 ports:
   - {{ $frontend | ternary "{name: api, containerPort: 8080}" "{name: sdcp, containerPort: 9443}" }}
   - {name: metrics, containerPort: 9090}
@@ -55,6 +62,7 @@ readinessProbe:
   httpGet: {path: /ready, port: metrics}
   periodSeconds: 3
   timeoutSeconds: 3
+{{- end }}
 {{- if $frontend }}
 {{- /* It stops listening at SIGTERM, so first let the Service forget it. */}}
 lifecycle:
@@ -67,14 +75,16 @@ volumeMounts:
   {{- range include "sdcp.secrets" . | fromYaml | keys | concat (list "tls") | uniq | sortAlpha }}
   - {name: {{ . }}, mountPath: /{{ . }}, readOnly: true}
   {{- end }}
-  {{- if $frontend }}
-  - {name: models, mountPath: /models, readOnly: true}
+  {{- if or $frontend $operator }}
+  {{- range $folder, $volume := include "sdcp.repositories" . | fromJson }}
+  - {name: {{ $volume.name }}, mountPath: {{ $folder }}, readOnly: true}
+  {{- end }}
   {{- end }}
 {{- end }}
 
 {{/* As a sidecar, it is ready before its gateway starts, and is stopped only after the drain. */}}
 {{- define "sdcp.triton" -}}
-{{- $triton := (get .Values .role).triton }}
+{{- $triton := .own.triton }}
 {{- $model := eq .role "verifier" | ternary "target" "draft" -}}
 name: triton
 restartPolicy: Always
@@ -97,7 +107,11 @@ livenessProbe:
   timeoutSeconds: 65
   failureThreshold: 2
 volumeMounts:
+  {{- if and .model (not (get .Values.models.extra .model).volume) }}
+  - {name: models, mountPath: /models, subPath: extra/{{ .model }}, readOnly: true}
+  {{- else }}
   - {name: models, mountPath: /models, readOnly: true}
+  {{- end }}
   - {name: triton-tmp, mountPath: /tmp}
   - {name: shm, mountPath: /dev/shm}
 {{- end }}

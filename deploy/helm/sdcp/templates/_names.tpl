@@ -1,13 +1,10 @@
-{{/* A template that is about one role takes the chart's context with `role` added to it. */}}
-
-{{- define "sdcp.roles" -}}
-frontend router cache verifier drafter
-{{- end }}
+{{/* A template that is about one workload takes its entry of sdcp.workloads, with Values and
+Release added to it. */}}
 
 {{- define "sdcp.selector" -}}
 app.kubernetes.io/name: sdcp
 app.kubernetes.io/instance: {{ quote .Release.Name }}
-{{- with .role }}
+{{- with .component }}
 app.kubernetes.io/component: {{ . }}
 {{- end }}
 {{- end }}

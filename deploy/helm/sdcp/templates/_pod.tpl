@@ -1,5 +1,5 @@
 {{- define "sdcp.pod" -}}
-{{- $own := get .Values .role -}}
+{{- $own := .own -}}
 metadata:
   labels: {{- include "sdcp.selector" . | nindent 4 }}
   annotations:
@@ -9,7 +9,7 @@ spec:
   # A Service named sdcp would otherwise put SDCP_* variables among the settings.
   enableServiceLinks: false
   automountServiceAccountToken: false
-  terminationGracePeriodSeconds: {{ add (ceil .Values.settings.timing.drain_s) 15 }}
+  terminationGracePeriodSeconds: {{ eq .role "operator" | ternary 1 (add (ceil .Values.settings.timing.drain_s) 15) }}
   securityContext: {{ toJson .Values.podSecurityContext }}
   {{- with .Values.images.pullSecrets }}
   imagePullSecrets: {{ toJson . }}
@@ -33,18 +33,15 @@ spec:
     - {{ include "sdcp.gateway" . | indent 6 | trim }}
   volumes:
     - {name: tmp, emptyDir: {}}
-    - {name: config, configMap: {name: {{ .Release.Name }}-{{ .role }}}}
+    - {name: config, configMap: {name: {{ .Release.Name }}-{{ .component }}}}
     {{- range $name, $secret := include "sdcp.secrets" . | fromYaml }}
     - {name: {{ $name }}, secret: {secretName: {{ quote $secret }}, defaultMode: 288}}  # 0440
     {{- end }}
     {{- if .Values.certificates.issuer.name }}
     - {{ include "sdcp.issuedCertificate" . | indent 6 | trim }}
     {{- end }}
-    {{- if or $own.triton (eq .role "frontend") }}
-    {{- $models := deepCopy .Values.models.volume }}
-    {{- /* Or each pod's start would hand the files to its fsGroup. */}}
-    {{- with $models.persistentVolumeClaim }}{{ $_ := set . "readOnly" true }}{{ end }}
-    - {{ set $models "name" "models" | toJson }}
+    {{- range include "sdcp.repositories" . | fromJson }}
+    - {{ toJson . }}
     {{- end }}
     {{- with $own.triton }}
     - {name: triton-tmp, emptyDir: {}}

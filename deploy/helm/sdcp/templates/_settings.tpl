@@ -2,8 +2,10 @@
 those restarts nothing. What differs between pods is in their variables. */}}
 {{- define "sdcp.settings" -}}
 {{- $file := dict "version" 1 "name" (printf "%s_%s" .Release.Namespace .Release.Name) }}
-{{- $_ := set $file "listen" (eq .role "frontend" | ternary "0.0.0.0:8080" "0.0.0.0:9443") }}
-{{- $_ := set $file "metrics" "0.0.0.0:9090" }}
+{{- if ne .role "operator" }}
+  {{- $_ := set $file "listen" (eq .role "frontend" | ternary "0.0.0.0:8080" "0.0.0.0:9443") }}
+  {{- $_ := set $file "metrics" "0.0.0.0:9090" }}
+{{- end }}
 
 {{- if ne .role "cache" }}
   {{- range $listed := list "router" "cache" }}
@@ -26,12 +28,24 @@ those restarts nothing. What differs between pods is in their variables. */}}
   {{- $_ := set $file "etcd" (dict "endpoints" .Values.etcd.endpoints "tls" $tls) }}
 {{- end }}
 
-{{- if (get .Values .role).triton }}
+{{- if .own.triton }}
   {{- $_ := set $file "triton" (dict "address" "127.0.0.1:8001") }}
 {{- end }}
 
-{{- if eq .role "frontend" }}
+{{- if has .role (list "frontend" "operator") }}
   {{- $api := dict "model" "/models/target/1/tokenizer" "name" .Values.api.name }}
+  {{- range $id, $model := .Values.models.extra }}
+    {{- with $model.name }}
+      {{- $folder := printf "%s/extra/%s/target/1/tokenizer" (empty $model.volume | ternary "/models" "") $id }}
+      {{- $_ := set $api "models" (append ($api.models | default list) (dict "model" $folder "name" .)) }}
+    {{- end }}
+  {{- end }}
+  {{- $_ := set $file "api" $api }}
+  {{- with .Values.shards }}{{ $_ := set $file "shards" . }}{{ end }}
+{{- end }}
+
+{{- if eq .role "frontend" }}
+  {{- $api := $file.api }}
   {{- if .Values.api.allowUnauthenticated }}
     {{- $_ := set $api "allow_unauthenticated" true }}
   {{- else }}
@@ -40,7 +54,6 @@ those restarts nothing. What differs between pods is in their variables. */}}
   {{- if .Values.api.tlsSecret }}
     {{- $_ := set $api "tls" (dict "cert" "/api-tls/tls.crt" "key" "/api-tls/tls.key") }}
   {{- end }}
-  {{- $_ := set $file "api" $api }}
 {{- end }}
 
 {{- mergeOverwrite $file (deepCopy .Values.settings) | toToml }}
@@ -49,7 +62,7 @@ those restarts nothing. What differs between pods is in their variables. */}}
 {{/* The role's Secrets, by the folder where each is mounted. */}}
 {{- define "sdcp.secrets" -}}
 {{- if not .Values.certificates.issuer.name }}
-tls: {{ .Release.Name }}-{{ .role }}-tls
+tls: {{ .Release.Name }}-{{ .component }}-tls
 {{- end }}
 {{- if has .role (list "router" "verifier") }}
 etcd: {{ .Values.etcd.tlsSecret | quote }}

@@ -10,30 +10,44 @@
 {{- if not (regexMatch "^[a-z]([-a-z0-9]{0,38}[a-z0-9])?$" .Release.Name) }}
 {{- fail "The release's name goes into host names: start with a letter, and use at most 40 letters, digits and hyphens." }}
 {{- end }}
+{{- $names := list .Values.api.name }}
+{{- range $id, $model := .Values.models.extra }}
+{{- /* A StatefulSet's name and a hash must fit in a label. */}}
+{{- if gt (len (print $.Release.Name "-verifier-" $id)) 52 }}
+{{- fail (printf "Shorten the key models.extra.%s: with the release's name, it may have 42 characters." $id) }}
+{{- end }}
+{{- with $model.name }}
+{{- if has . $names }}
+{{- fail (printf "Two models are called %s. Change models.extra.%s.name." . $id) }}
+{{- end }}
+{{- $names = append $names . }}
+{{- end }}
+{{- end }}
 
-{{- range $role := include "sdcp.roles" . | splitList " " }}
-{{- with dict "role" $role "Values" $.Values "Release" $.Release }}
-{{- $own := get .Values $role }}
+{{- range include "sdcp.workloads" . | fromJsonArray }}
+{{- with set (set . "Values" $.Values) "Release" $.Release }}
+{{- $own := .own }}
+{{- $isCalled := not (has .role (list "frontend" "operator")) }}
 ---
 apiVersion: v1
 kind: ConfigMap
 metadata:
-  name: {{ .Release.Name }}-{{ $role }}
+  name: {{ .Release.Name }}-{{ .component }}
   {{- include "sdcp.metadata" . | nindent 2 }}
 data:
   sdcp.toml: | {{- include "sdcp.settings" . | trim | nindent 4 }}
 ---
 apiVersion: apps/v1
-{{- /* Gateways call each other by the name in a certificate. None calls a front end. */}}
-kind: {{ eq $role "frontend" | ternary "Deployment" "StatefulSet" }}
+{{- /* Gateways call each other by the name in a certificate. None calls a front end or the operator. */}}
+kind: {{ $isCalled | ternary "StatefulSet" "Deployment" }}
 metadata:
-  name: {{ .Release.Name }}-{{ $role }}
+  name: {{ .Release.Name }}-{{ .component }}
   {{- include "sdcp.metadata" . | nindent 2 }}
 spec:
   {{- if not (kindIs "invalid" $own.replicas) }}
   replicas: {{ int $own.replicas }}
   {{- end }}
-  {{- if ne $role "frontend" }}
+  {{- if $isCalled }}
   serviceName: {{ quote .Release.Name }}
   podManagementPolicy: Parallel
   # A new pod has a new address. An update waits for DNS caches to drop the old one.
@@ -42,16 +56,18 @@ spec:
   selector:
     matchLabels: {{- include "sdcp.selector" . | nindent 6 }}
   template: {{- include "sdcp.pod" . | nindent 4 }}
+{{- if ne .role "operator" }}
 ---
 apiVersion: policy/v1
 kind: PodDisruptionBudget
 metadata:
-  name: {{ .Release.Name }}-{{ $role }}
+  name: {{ .Release.Name }}-{{ .component }}
   {{- include "sdcp.metadata" . | nindent 2 }}
 spec:
   maxUnavailable: {{ toJson $own.maxUnavailable }}
   unhealthyPodEvictionPolicy: AlwaysAllow
   selector:
     matchLabels: {{- include "sdcp.selector" . | nindent 6 }}
+{{- end }}
 {{- end }}
 {{- end }}

@@ -11,7 +11,7 @@ spec:
   ports:
     - {name: sdcp, port: 9443}
 ---
-{{- with dict "role" "frontend" "Values" .Values "Release" .Release }}
+{{- with dict "component" "frontend" "Values" .Values "Release" .Release }}
 apiVersion: v1
 kind: Service
 metadata:
