@@ -9,7 +9,10 @@ PROMPT ?= Write a Python function that checks whether a number is prime, and exp
 export PROMPT
 VERSION := $(shell sed -n 's/^version = "\(.*\)"/\1/p' pyproject.toml)
 HELM := $(or $(wildcard $(BIN)/helm),helm)
-COMPOSE := docker compose --file deploy/compose/compose.yaml $(if $(GPU),--file deploy/compose/gpu.yaml)
+# The shell looks for the further models' files, because make would look before prepare writes them.
+prepared = $$(test ! -e deploy/compose/state/$(1) || echo --file deploy/compose/state/$(1))
+COMPOSE := docker compose --file deploy/compose/compose.yaml $(call prepared,extra.yaml) \
+	$(if $(GPU),--file deploy/compose/gpu.yaml $(call prepared,extra-gpu.yaml))
 
 .PHONY: help install demo up down status logs bench overhead savings gpu-check lint test simulate chaos soak fuzz
 .PHONY: dist gateway-image triton-image vllm-image compose-up compose-down chart
@@ -96,10 +99,10 @@ vllm-image: triton-image ## Build Triton's image with vLLM in it, likewise
 
 compose-up: $(INSTALLED) ## Start a cluster, Prometheus and Grafana in Docker; GPU=1 uses a GPU
 	PATH="$(CURDIR)/$(BIN):$$PATH" deploy/compose/prepare $(ARGS)
-	$(COMPOSE) up --build --detach --wait
+	$(COMPOSE) up --build --detach --wait --remove-orphans
 
 compose-down: ## Stop them
-	$(COMPOSE) down
+	$(COMPOSE) down --remove-orphans
 
 chart: ## Lint the Helm chart, and package it in dist/
 	$(HELM) lint --strict deploy/helm/sdcp --values deploy/helm/example.yaml $(ARGS)

@@ -121,9 +121,12 @@ services:
 
   frontend:
     <<: *gateway
-    command: [serve, frontend, --config, /own/sdcp.toml, --listen, "0.0.0.0:8080", --api-keys, /keys.txt]
+    command: [serve, frontend, --config, /own/sdcp.toml, --listen, "0.0.0.0:8080", --api-keys, /keys/keys.txt]
     environment: {<<: *settings, SDCP_API__MODEL: /models/target/1/tokenizer}
-    volumes: ["./state/own/frontend:/own:ro", "./state/keys.txt:/keys.txt:ro", "./state/models:/models:ro"]
+    volumes:
+      - ./state/own/frontend:/own:ro
+      - ./state/models:/models:ro
+      - ${KEYS_MOUNT:-./state/keys.txt:/keys/keys.txt}:ro  # the default is for a folder from an earlier prepare
     ports: ["${API_ADDRESS:-127.0.0.1:8080}:8080"]
     depends_on:
       verifier: {condition: service_healthy}
