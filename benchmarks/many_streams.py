@@ -1,7 +1,7 @@
-"""What a running session costs a router, and whether 2,000 streams can be open at once.
+"""What a session costs a router, how routers share that, and whether 2,000 streams can be open.
 
-The verifiers' model computes nothing and sleeps through each pass, so that a small machine can hold
-that many. A router's cost is its CPU time under load, less its CPU time with no session.
+The verifiers' model computes nothing. A router's cost is its CPU time under load, less its CPU time
+with no session.
 """
 
 import asyncio
@@ -11,7 +11,8 @@ import subprocess
 import tempfile
 import time
 import tomllib
-from contextlib import ExitStack, asynccontextmanager, contextmanager
+from contextlib import contextmanager
+from itertools import accumulate
 from pathlib import Path
 from signal import SIGKILL
 
@@ -21,16 +22,15 @@ from sdcp.cluster.certs import Authority
 from sdcp.cluster.plan import triton_repository
 from sdcp.roles.router.checks import OTHER_SHARES_EVERY
 from sdcp.tuning import Timing
-from tests.cluster.harness import Cluster, build_pair, eventually, free_port
-from tests.compatibility.driving import NEW, OLD
+from tests.cluster.harness import Cluster, build_pair, free_port
+from tests.compatibility.driving import OLD
 
-VERIFIERS, PASS_S = 4, 8
-CHECKED_STREAMS, MOST_STREAMS = 400, 2000
+VERIFIERS, SLOW_PASS_S = 2, 8
+RUNNING_STREAMS, SHORT_ANSWERS, MOST_STREAMS = 400, 1500, 2000
 WINDOW_S = OTHER_SHARES_EVERY  # so that it holds one of each kind of check
-_OPENED_A_SECOND = 50
 
 
-def empty_the_models(cluster):
+def empty_the_models(cluster, pass_s):
     instances = cluster.sdcp_json("status")["instances"]
     real = next(instance for instance in instances if instance["role"] == "verifier")
     digests = {name: real[name] for name in ("model", "tokenizer")}
@@ -38,7 +38,7 @@ def empty_the_models(cluster):
         model = triton_repository(cluster.home, f"triton-target-{number}") / "target/1/model.py"
         shutil.copy(Path(__file__).with_name("empty_model.py"), model)
         with model.open("a") as source:
-            source.write(f"\nINFO.update({digests})\nPASS_S = {PASS_S}\n")
+            source.write(f"\nINFO.update({digests})\nPASS_S = {pass_s}\n")
         for name in (f"triton-target-{number}", f"verifier-{number}"):
             cluster.signal(name, SIGKILL)  # The supervisor restarts them.
 
@@ -65,79 +65,87 @@ def cpu_ms(pid):
     return sum(int(task.read_text().split()[0]) for task in tasks) / 1e6
 
 
-async def ms_a_second(pids):
-    await asyncio.sleep(8)  # for new routers to start, and for the shares to settle
+async def ms_a_second(pids, window_s=WINDOW_S):
+    await asyncio.sleep(5)  # for new routers to start, and for the shares to settle
     before = list(map(cpu_ms, pids))
-    await asyncio.sleep(WINDOW_S)
-    return [(cpu_ms(pid) - ms) / WINDOW_S for pid, ms in zip(pids, before, strict=True)]
+    await asyncio.sleep(window_s)
+    return [(cpu_ms(pid) - ms) / window_s for pid, ms in zip(pids, before, strict=True)]
 
 
-@asynccontextmanager
-async def streams(cluster, count, tokens):
-    """Their tasks, once all are open at once."""
-    tasks = []
-
-    async def all_open():
-        assert not any(task.done() and task.result() for task in tasks), "one has already ended"
-        return (await cluster.holdings())["sessions"] >= 3 * count  # front end, router, verifier
-
-    try:
-        for _ in range(count):
-            tasks.append(asyncio.create_task(cluster.stream([1, 2], tokens)))
-            await asyncio.sleep(1 / _OPENED_A_SECOND)
-        await eventually(all_open)
-        yield tasks
-    finally:
-        for task in tasks:
-            task.cancel()
-        await cluster.idle()
+async def open_streams(cluster, count, tokens, a_second):
+    started, tasks = time.monotonic(), []
+    for number in range(1, count + 1):
+        tasks.append(asyncio.create_task(cluster.stream([1, 2], tokens)))
+        await asyncio.sleep(started + number / a_second - time.monotonic())
+    return tasks
 
 
-async def router_costs(cluster):
-    """Microseconds a second for each session."""
-    own = cluster.member("router-1").process.pid
-    with ExitStack() as released, ExitStack() as added:
-        pair = [own, released.enter_context(another_router(cluster, OLD))]
-        idle = await ms_a_second(pair)
-        async with streams(cluster, CHECKED_STREAMS, 1000):
-            busy = await ms_a_second(pair)
-            released.close()
-            four = [own, *(added.enter_context(another_router(cluster, NEW)) for _ in range(3))]
-            busy += await ms_a_second(four)
-        idle += await ms_a_second(four)
-    alone, release, *shared = (
-        round(1000 * (loaded - rest) / CHECKED_STREAMS, 1)
-        for loaded, rest in zip(busy, idle, strict=True)
+async def running_cost(cluster):
+    """Microseconds a second for each session. The model sleeps, so that the machine is idle."""
+    with another_router(cluster, OLD) as released:
+        pids = [cluster.member("router-1").process.pid, released]
+        idle = await ms_a_second(pids)
+        tasks = await open_streams(cluster, RUNNING_STREAMS, 1000, a_second=50)
+        busy = await ms_a_second(pids)
+        assert not any(task.done() for task in tasks)
+    costs = (round(1000 * (b - i) / RUNNING_STREAMS, 1) for b, i in zip(busy, idle, strict=True))
+    return dict(zip(("this code", "release c9a8b0a"), costs, strict=True))
+
+
+async def lifetime_cost(cluster):
+    """Each router's milliseconds for a short answer, from its creation to its deletion."""
+    pids = [router.process.pid for router in cluster.members("router")]
+    idle = await ms_a_second(pids, 10)
+    before, started = list(map(cpu_ms, pids)), time.monotonic()
+    answers = await asyncio.gather(*await open_streams(cluster, SHORT_ANSWERS, 4, a_second=60))
+    assert all(len(answer.tokens) == 4 for answer in answers)
+    async with cluster.console() as console:
+        await asyncio.sleep(console.config.timing.retention_s + 3)
+        assert not await console.logs.sessions()
+    seconds = time.monotonic() - started
+    spent = (
+        cpu_ms(pid) - ms - rest * seconds for pid, ms, rest in zip(pids, before, idle, strict=True)
     )
-    return {"release c9a8b0a": release, "one router": alone, "each of four": shared}
+    return [round(ms / SHORT_ANSWERS, 2) for ms in spent]
 
 
-async def most_streams(cluster):
-    started, tokens = time.monotonic(), 2 * MOST_STREAMS // _OPENED_A_SECOND // PASS_S
-    async with streams(cluster, MOST_STREAMS, tokens) as tasks:
-        answers = await asyncio.gather(*tasks)
-    finished = sum(len(answer.tokens) == tokens and not answer.error for answer in answers)
-    return {"open": MOST_STREAMS, "finished": finished, "s": round(time.monotonic() - started)}
+async def most_streams(cluster, tokens=128):
+    started = time.monotonic()
+    answers = await asyncio.gather(*await open_streams(cluster, MOST_STREAMS, tokens, a_second=500))
+    changes = [(a.arrivals[0], 1) for a in answers] + [(a.arrivals[-1], -1) for a in answers]
+    async with cluster.console() as console:
+        moved = sum(location.epoch > 1 for location in await console.routers.sessions())
+    return {
+        "most between their first and last token": max(accumulate(n for _, n in sorted(changes))),
+        "finished": sum(len(answer.tokens) == tokens and not answer.error for answer in answers),
+        "failed over": moved,
+        "s": round(time.monotonic() - started),
+    }
 
 
-async def measure(cluster):
-    await asyncio.sleep(Timing().status_ttl_s)
-    await cluster.healthy()
-    print("A router's microseconds a second for a session:", await router_costs(cluster))
-    print("Streams:", await most_streams(cluster))
+def measure(what, work, drafts=(), pass_s=0, timing=None, routers=1):
+    async def run():
+        await asyncio.sleep(Timing().status_ttl_s)
+        await cluster.healthy()
+        print(f"{what}:", await work(cluster), flush=True)
+
+    limits = {"sessions": 1024, "batch_tokens": 2048, "requests": MOST_STREAMS + 1}
+    sizes = {"verifiers": VERIFIERS, "routers": routers}
+    with tempfile.TemporaryDirectory() as folder:
+        target, _ = build_pair(Path(folder))
+        with Cluster(folder, target, drafts, timing, limits, **sizes) as cluster:
+            empty_the_models(cluster, pass_s)
+            asyncio.run(run())
 
 
 def main():
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
-    limits = {"sessions": 512, "batch_tokens": 1024, "requests": MOST_STREAMS + 1}
-    with tempfile.TemporaryDirectory() as folder:
-        target, _ = build_pair(Path(folder))
-        # With the default wait, a front end would ask for each stream's output eight times a token.
-        timing = {"output_wait_s": 2 * PASS_S}
-        with Cluster(folder, target, [], timing, limits, verifiers=VERIFIERS) as cluster:
-            empty_the_models(cluster)
-            asyncio.run(measure(cluster))
+    measure("A router's microseconds a second for a session", running_cost, pass_s=SLOW_PASS_S)
+    for routers in (1, 4):
+        what, timing = "Each router's milliseconds for a short answer", {"retention_s": 5}
+        measure(what, lifetime_cost, ["lookup"], timing=timing, routers=routers)
+    measure("Streams", most_streams)
 
 
 if __name__ == "__main__":

@@ -14,6 +14,7 @@ from tests.cluster.harness import Cluster, build_pair
 STREAMS = 32
 REPEATS = 3
 TOKENS = 120  # less than a chunk, so that no KV page is published
+FOLDED_WITHIN_S = 1.5
 
 
 def counters(cluster):
@@ -40,7 +41,9 @@ async def a_round(cluster, streams, temperature):
             *(cluster.stream([1, 2 + i], TOKENS, temperature=temperature) for i in range(streams))
         )
         rounds += sum(answer.usage["sdcp"]["rounds"] for answer in answers)
-    spent, seconds = counters(cluster) - before, time.monotonic() - started
+    seconds = time.monotonic() - started
+    await asyncio.sleep(FOLDED_WITHIN_S)
+    spent = counters(cluster) - before
     spent["etcd keys and values, KB"] = await stored_kb(cluster) - stored
     return {name: round(total / rounds, 2) for name, total in spent.items()} | {
         "tokens": round(REPEATS * streams * TOKENS / rounds, 2),
@@ -56,11 +59,27 @@ async def measure(cluster):
     }
 
 
+async def answer_bytes(cluster):
+    """What a finished answer of 256 tokens leaves in etcd, with a drafter and without."""
+    left = {}
+    for speculate in (True, False):
+        before = await stored_kb(cluster)
+        await cluster.stream(list(range(32)), 256, speculate=speculate)
+        await asyncio.sleep(FOLDED_WITHIN_S)
+        left["drafted" if speculate else "alone"] = round(
+            1000 * (await stored_kb(cluster) - before)
+        )
+    return left
+
+
 def main():
     with tempfile.TemporaryDirectory() as folder:
         target, draft = build_pair(Path(folder))
         with Cluster(folder, target, [draft]) as cluster:
             print(json.dumps(asyncio.run(measure(cluster)), indent=2))
+            print("Bytes of a finished answer:", asyncio.run(answer_bytes(cluster)))
+        with Cluster(folder, target, [draft], limits={"pack_logs": False}) as cluster:
+            print("In the release's format:", asyncio.run(answer_bytes(cluster)))
 
 
 if __name__ == "__main__":

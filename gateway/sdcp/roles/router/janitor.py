@@ -3,18 +3,19 @@
 import logging
 
 from sdcp.ports import STORE_FULL, Holds, NoAnswer
-from sdcp.roles.commit_log import CommitLogs
 from sdcp.roles.node import Node, now
 from sdcp.roles.router.placements import Placements
+from sdcp.roles.router.shares import Shares
 
 log = logging.getLogger(__name__)
 
 
 class Janitor:
-    def __init__(self, node: Node, placements: Placements, logs: CommitLogs) -> None:
+    def __init__(self, node: Node, placements: Placements, shares: Shares) -> None:
+        self._shares = shares
         self._timing = node.timing
         self._placements = placements
-        self._logs = logs
+        self._logs = placements.logs
         self._compact_to = 0
         self._compaction_fault: str | None = None
         self._was_full = False
@@ -29,8 +30,9 @@ class Janitor:
             for group, tracked in groups
             if tracked.placement.finish is None or tracked.changed_at >= ended_before
         }
+        own, routers = self._shares.position()
         for group, tracked in groups:
-            if group not in retained:
+            if group not in retained and group[-1] % routers == own:
                 await self._placements.delete(tracked)
 
     async def delete_orphans(self) -> None:

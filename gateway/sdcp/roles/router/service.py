@@ -65,7 +65,7 @@ class Router:
         )
         self._catalogue = StoredCatalogue(logs.store, f"{logs.routing}catalogue")
         self._following = False
-        self._janitor = Janitor(node, self._placements, logs)
+        self._janitor = Janitor(node, self._placements, self._shares)
         instances, clients = [Role.DRAFTER, Role.VERIFIER], [Role.FRONTEND, Role.OPERATOR]
         self.resources = Resources(
             [

@@ -1,4 +1,4 @@
-"""Which router checks which verifier.
+"""Which router checks which verifier, and deletes which ended session.
 
 Each router writes a key to the store again and again, and watches the others do so. The verifiers
 are dealt out in the order of their URIs, so the shares are even, and those of a router that dies
@@ -42,7 +42,10 @@ class Shares:
         await self._store.transact([], [Put(self._own_key, codec.encode(Stored())), *expired[:1]])
 
     def of_others(self, verifiers: Iterable[str]) -> set[str]:
+        own, routers = self.position()
+        return {uri for place, uri in enumerate(sorted(verifiers)) if place % routers != own}
+
+    def position(self) -> tuple[int, int]:
+        """This router's place among the living ones, from 0, and their number."""
         living = [key for key, expires_at in self._others.items() if now() < expires_at]
-        routers = sorted([self._own_key, *living])
-        own = routers.index(self._own_key)
-        return {uri for place, uri in enumerate(sorted(verifiers)) if place % len(routers) != own}
+        return sum(key < self._own_key for key in living), len(living) + 1
