@@ -49,6 +49,7 @@ overhead: $(INSTALLED) ## Measure a round beside its bare calls, its cost to eac
 	$(BIN)/python -m benchmarks.host_time
 	$(BIN)/python -m benchmarks.verifier_cpu
 	$(BIN)/python -m benchmarks.role_costs
+	$(BIN)/python -m benchmarks.shard_costs
 	$(BIN)/python -m benchmarks.growth
 	$(BIN)/python -m benchmarks.many_streams
 

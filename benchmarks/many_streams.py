@@ -11,7 +11,7 @@ import subprocess
 import tempfile
 import time
 import tomllib
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from itertools import accumulate
 from pathlib import Path
 from signal import SIGKILL
@@ -23,10 +23,10 @@ from sdcp.cluster.plan import triton_repository
 from sdcp.roles.router.checks import OTHER_SHARES_EVERY
 from sdcp.tuning import Timing
 from tests.cluster.harness import Cluster, build_pair, free_port
-from tests.compatibility.driving import OLD
+from tests.compatibility.driving import NEW, OLD
 
-VERIFIERS, SLOW_PASS_S = 2, 8
-RUNNING_STREAMS, SHORT_ANSWERS, MOST_STREAMS = 400, 1500, 2000
+VERIFIERS, SLOW_PASS_S, RETENTION_S = 4, 8, 5
+SHORT_ANSWERS, MOST_STREAMS = 1500, 2000
 WINDOW_S = OTHER_SHARES_EVERY  # so that it holds one of each kind of check
 
 
@@ -82,14 +82,27 @@ async def open_streams(cluster, count, tokens, a_second):
 
 async def running_cost(cluster):
     """Microseconds a second for each session. The model sleeps, so that the machine is idle."""
-    with another_router(cluster, OLD) as released:
-        pids = [cluster.member("router-1").process.pid, released]
-        idle = await ms_a_second(pids)
-        tasks = await open_streams(cluster, RUNNING_STREAMS, 1000, a_second=50)
-        busy = await ms_a_second(pids)
+    own = cluster.member("router-1").process.pid
+    with ExitStack() as released, ExitStack() as added:
+        pair = [own, released.enter_context(another_router(cluster, OLD))]
+        idle = await ms_a_second(pair)
+        tasks = await open_streams(cluster, MOST_STREAMS, 1000, a_second=100)
+        busy = await ms_a_second(pair)
+        released.close()
+        four = [own, *(added.enter_context(another_router(cluster, NEW)) for _ in range(3))]
+        busy += await ms_a_second(four)
         assert not any(task.done() for task in tasks)
-    costs = (round(1000 * (b - i) / RUNNING_STREAMS, 1) for b, i in zip(busy, idle, strict=True))
-    return dict(zip(("this code", "release c9a8b0a"), costs, strict=True))
+        for task in tasks:
+            task.cancel()
+            await asyncio.sleep(0.005)
+        await cluster.idle()
+        await asyncio.sleep(RETENTION_S)
+        idle += await ms_a_second(four)
+    alone, release, *shared = (
+        round(1000 * (loaded - rest) / MOST_STREAMS, 2)
+        for loaded, rest in zip(busy, idle, strict=True)
+    )
+    return {"release c9a8b0a": release, "one router": alone, "each of four": shared}
 
 
 async def lifetime_cost(cluster):
@@ -100,7 +113,7 @@ async def lifetime_cost(cluster):
     answers = await asyncio.gather(*await open_streams(cluster, SHORT_ANSWERS, 4, a_second=60))
     assert all(len(answer.tokens) == 4 for answer in answers)
     async with cluster.console() as console:
-        await asyncio.sleep(console.config.timing.retention_s + 3)
+        await asyncio.sleep(RETENTION_S + 3)
         assert not await console.logs.sessions()
     seconds = time.monotonic() - started
     spent = (
@@ -141,9 +154,12 @@ def measure(what, work, drafts=(), pass_s=0, timing=None, routers=1):
 def main():
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
-    measure("A router's microseconds a second for a session", running_cost, pass_s=SLOW_PASS_S)
+    timing = {"retention_s": RETENTION_S}
+    # With the default wait, a front end would ask for each stream's output eight times a token.
+    slow = {"pass_s": SLOW_PASS_S, "timing": timing | {"output_wait_s": 2 * SLOW_PASS_S}}
+    measure("A router's microseconds a second for a session", running_cost, **slow)
     for routers in (1, 4):
-        what, timing = "Each router's milliseconds for a short answer", {"retention_s": 5}
+        what = "Each router's milliseconds for a short answer"
         measure(what, lifetime_cost, ["lookup"], timing=timing, routers=routers)
     measure("Streams", most_streams)
 

@@ -34,6 +34,14 @@ groups:
           summary: No router knows of a living verifier, so no answer moves.
           runbook: docs/operations.md#sdcpnoverifier
 
+      - alert: SdcpModelUnavailable
+        expr: min by (cluster, model) (sdcp_model_available) == 0
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: A front end cannot serve the model {{ $labels.model }}.
+          runbook: docs/operations.md#sdcpmodelunavailable
+
       - alert: SdcpEtcdFull
         expr: max by (cluster) (sdcp_etcd_full) == 1
         labels: {severity: critical}

@@ -45,6 +45,17 @@ tests:
         eval_time: 40m
       - {expr: *SdcpNoVerifier, eval_time: 44m, exp_samples: [{labels: '{}', value: 1}]}
 
+  - name: "SdcpModelUnavailable: one name at one front end is enough"
+    interval: 1m
+    input_series:
+      - {series: 'sdcp_model_available{model="a", instance="1"}', values: 1x80}
+      - {series: 'sdcp_model_available{model="b", instance="1"}', values: 1x80}
+      - {series: 'sdcp_model_available{model="b", instance="2"}', values: 1x40 0x40}
+    promql_expr_test:
+      - expr: &SdcpModelUnavailable sum without (alertname, alertstate, severity) (ALERTS{alertname="SdcpModelUnavailable", alertstate="firing"})
+        eval_time: 44m
+      - {expr: *SdcpModelUnavailable, eval_time: 47m, exp_samples: [{labels: '{model="b"}', value: 1}]}
+
   - name: "SdcpEtcdFull: one router that has met it is enough"
     interval: 1m
     input_series:

@@ -20,6 +20,7 @@ from sdcp.frontend.service import AnswerService
 from sdcp.frontend.tokenizer_routes import TokenizerRoutes
 from sdcp.protocol.problems import Problem
 from sdcp.roles.node import Node
+from sdcp.tenants import Tenant
 
 
 class Api:
@@ -66,6 +67,10 @@ class Api:
 
     def set_gauges(self) -> None:
         metrics.requests_in_progress.set(self._in_flight)
+        metrics.model_available.clear()
+        for name in self._models.names_for(Tenant()):
+            model = self._models.by_name.get(name)
+            metrics.model_available.labels(name).set(bool(model and model.target.is_available))
 
     async def _close(self, _: web.Application) -> None:
         self._service.closing = True
@@ -117,7 +122,7 @@ class Api:
     async def _health(self, _: web.Request) -> web.Response:
         """One model that is down must not take the front end from the clients of the others."""
         targets = [model.target for model in self._models.by_name.values()]
-        if not any(target.ready and target.has_verifier for target in targets):
+        if not any(target.is_available for target in targets):
             for target in targets:
                 target.require()
             raise ApiError(503, "No verifier of any model is up.")

@@ -49,7 +49,7 @@ def _describe(model: ServedModel, is_fresh: bool) -> Json:
         "owned_by": "sdcp",
     }
     tracker = model.target
-    if is_fresh and tracker.ready and tracker.has_verifier:
+    if is_fresh and tracker.is_available:
         target, drafters = tracker.require(), tracker.draft_models
         names = {name: digest for name, digest in tracker.draft_names.items() if digest in drafters}
         facts["max_model_len"] = max(target.contexts)

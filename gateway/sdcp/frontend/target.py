@@ -59,6 +59,10 @@ class TargetTracker:
     def ready(self) -> bool:
         return isinstance(self._state, Target)
 
+    @property
+    def is_available(self) -> bool:
+        return self.ready and self.has_verifier
+
     def require(self) -> Target:
         if isinstance(state := self._state, str):
             raise ApiError(503, state)

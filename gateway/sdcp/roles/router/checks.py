@@ -8,7 +8,6 @@ Every router acts at once on an instance that has gone, so a failover never wait
 change hands.
 """
 
-from collections import defaultdict
 from contextlib import suppress
 
 from sdcp.protocol.features import SUMMARY
@@ -56,15 +55,22 @@ class Checks:
         alive = self._registry.alive()
         others = self._shares.of_others(s.instance for s in alive if s.role == StatusRole.VERIFIER)
         skipped = others if self._count % OTHER_SHARES_EVERY else set()
-        by_verifier: defaultdict[str, list[Tracked]] = defaultdict(list)
-        for tracked in self._placements.running.values():
-            placement = tracked.placement
-            # These are repairs that this router has begun, and that no summary would show.
-            if tracked.needs_drafter or tracked.wants_standby or placement.cancelled:
+        by_verifier = {
+            uri: list(sessions.values())
+            for uri, sessions in self._placements.at_verifier.items()
+            if uri not in skipped
+        }
+        worked_on = self._reconciler.worked_on
+        for session, tracked in list(worked_on.items()):
+            if self._placements.running.get(session) is not tracked:
+                del worked_on[session]
+            elif tracked.is_being_repaired:
                 self._reconcile_if_due(tracked)
+            elif not (tracked.drafter_failures or tracked.lock.locked()):
+                del worked_on[session]
             # Only a check that sees progress clears the count of failures.
-            elif placement.verifier not in skipped or tracked.drafter_failures:
-                by_verifier[placement.verifier].append(tracked)
+            elif tracked.drafter_failures and tracked.placement.verifier in skipped:
+                by_verifier.setdefault(tracked.placement.verifier, []).append(tracked)
         for uri, sessions in by_verifier.items():
             if uri not in self._asking:
                 self._asking.add(uri)
@@ -100,6 +106,7 @@ def _is_well(tracked: Tracked, progress: Progress) -> bool:
     placement = tracked.placement
     return (
         progress.epoch == placement.epoch
+        and not tracked.is_being_repaired
         and progress.has_drafter == (placement.drafter is not None)
         and (progress.busy or progress.round > tracked.round)
     )

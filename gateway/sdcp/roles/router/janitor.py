@@ -1,10 +1,11 @@
 """Keeps the store from growing: retention of ended sessions, and compaction of history."""
 
 import logging
+from itertools import takewhile
 
 from sdcp.ports import STORE_FULL, Holds, NoAnswer
 from sdcp.roles.node import Node, now
-from sdcp.roles.router.placements import Placements
+from sdcp.roles.router.placements import Placements, Tracked
 from sdcp.roles.router.shares import Shares
 
 log = logging.getLogger(__name__)
@@ -23,17 +24,18 @@ class Janitor:
         """For each log without a placement: its last revision, and when that was first seen."""
 
     async def delete_ended(self) -> None:
-        ended_before = now() - self._timing.retention_s
-        groups = [(t.placement.group or t.session, t) for t in self._placements.all.values()]
-        retained = {
-            group
-            for group, tracked in groups
-            if tracked.placement.finish is None or tracked.changed_at >= ended_before
-        }
-        own, routers = self._shares.position()
-        for group, tracked in groups:
-            if group not in retained and group[-1] % routers == own:
-                await self._placements.delete(tracked)
+        ended_before, (own, routers) = now() - self._timing.retention_s, self._shares.position()
+        placements = self._placements
+
+        def has_expired(tracked: Tracked) -> bool:
+            return tracked.placement.finish is not None and tracked.changed_at < ended_before
+
+        expired = takewhile(has_expired, placements.ended.values())
+        due = [t for t in expired if _group(t)[-1] % routers == own]
+        if due:
+            retained = {_group(t) for t in placements.all.values() if not has_expired(t)}
+            due = [tracked for tracked in due if _group(tracked) not in retained]
+        await placements.delete(*due)
 
     async def delete_orphans(self) -> None:
         """Delete the logs that a router other than ours has opened, once they stop growing."""
@@ -76,3 +78,7 @@ class Janitor:
         elif self._was_full and not is_full:
             log.info("etcd takes writes again")
         self._was_full = is_full
+
+
+def _group(tracked: Tracked) -> bytes:
+    return tracked.placement.group or tracked.session

@@ -19,6 +19,8 @@ from sdcp.protocol.records import Fence, Opening, Stored
 from sdcp.roles.commit_log import CommitLogs
 from sdcp.roles.node import now
 
+_DELETED_AT_ONCE = 16  # sessions of four operations each, where etcd allows 128
+
 
 class Placement(Stored):
     epoch: Uint
@@ -79,6 +81,11 @@ class Tracked:
     """How many drafters have failed the session since its last round."""
     stalls: int = 0
 
+    @property
+    def is_being_repaired(self) -> bool:
+        """A router has begun something that no verifier's summary would show."""
+        return self.needs_drafter or self.wants_standby or self.placement.cancelled
+
     def note_progress(self, round: int, busy: bool | None) -> None:
         if round > self.round and not self.needs_drafter:
             self.drafter_failures = 0
@@ -101,6 +108,10 @@ class Placements:
         self.prefix = f"{logs.routing}sessions/"
         self.all: dict[bytes, Tracked] = {}
         self.running: dict[bytes, Tracked] = {}
+        self.at_verifier: dict[str, dict[bytes, Tracked]] = {}
+        """The running ones again, by their verifier's URI."""
+        self.ended: dict[bytes, Tracked] = {}
+        """In the order of their `changed_at`."""
         self.instances: Counter[tuple[str, bytes | None]] = Counter()
         """How many running sessions each process has, by its URI and its boot id."""
         self.logs = logs
@@ -134,11 +145,15 @@ class Placements:
         tracked = self.all[session] = tracked or Tracked(session, placement, entry)
         tracked.placement, tracked.entry = placement, entry
         tracked.changed_at = tracked.progress_at = now()
+        self.ended.pop(session, None)
         if placement.finish is None:
             self.running[session] = tracked
-            self.instances.update(placement.instances)
+            self.at_verifier.setdefault(placement.verifier, {})[session] = tracked
+            for process in placement.instances:
+                self.instances[process] += 1
         else:
             self.running.pop(session, None)
+            self.ended[session] = tracked
             tracked.opening = None
 
     def forget_missing(self, snapshot: Sequence[Entry], revision: int) -> None:
@@ -148,12 +163,18 @@ class Placements:
 
     def _forget(self, session: bytes) -> None:
         self._stop_counting(session)
-        self.all.pop(session, None)
-        self.running.pop(session, None)
+        for sessions in (self.all, self.running, self.ended):
+            sessions.pop(session, None)
 
     def _stop_counting(self, session: bytes) -> None:
         if tracked := self.running.get(session):
-            self.instances -= Counter(tracked.placement.instances)
+            del (own := self.at_verifier[tracked.placement.verifier])[session]
+            if not own:
+                del self.at_verifier[tracked.placement.verifier]
+            for process in tracked.placement.instances:
+                self.instances[process] -= 1
+                if not self.instances[process]:
+                    del self.instances[process]
 
     # Reading
 
@@ -221,9 +242,12 @@ class Placements:
         self.observe(Entry(put.key, put.value, outcome.revision))
         return new
 
-    async def delete(self, tracked: Tracked) -> None:
-        key = tracked.entry.key
-        outcome = await self._store.transact(
-            [], [Delete(key), *self.logs.deletion(tracked.session)]
-        )
-        self.observe(Entry(key, None, outcome.revision))
+    async def delete(self, *sessions: Tracked) -> None:
+        """Several share a transaction, which other routers then hear of in one message."""
+        for first in range(0, len(sessions), _DELETED_AT_ONCE):
+            batch = sessions[first : first + _DELETED_AT_ONCE]
+            deletions = [Delete(tracked.entry.key) for tracked in batch]
+            deletions += [own for tracked in batch for own in self.logs.deletion(tracked.session)]
+            outcome = await self._store.transact([], deletions)
+            for tracked in batch:
+                self.observe(Entry(tracked.entry.key, None, outcome.revision))

@@ -43,6 +43,8 @@ class Reconciler:
         self._placements = placements
         self._failover = failover
         self._assigner = assigner
+        self.worked_on: dict[bytes, Tracked] = {}
+        """The checks follow these up, whoever's share they are in, and then take them out."""
 
     def reconcile_soon(self, tracked: Tracked) -> None:
         """Reconcile in the background. Requests that come during one run share the next."""
@@ -52,6 +54,7 @@ class Reconciler:
 
     async def reconcile(self, tracked: Tracked, new: bool = False) -> SessionState:
         async with tracked.lock:
+            self.worked_on[tracked.session] = tracked
             for attempt in range(_ATTEMPTS):
                 tracked.checked_at = now()
                 try:
