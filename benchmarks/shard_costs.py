@@ -9,7 +9,7 @@ from random import Random
 
 from sdcp.frontend.shards import Shards
 from sdcp.frontend.target import TargetTracker
-from sdcp.ports import Holds, Put
+from sdcp.ports import Holds, Put, Response
 from sdcp.protocol import codec
 from sdcp.protocol.extensions import Instances
 from sdcp.roles.node import Node
@@ -46,7 +46,7 @@ async def following_ms(console):
     class Enlarging:
         async def send(self, uri, request, timeout_s):
             response = await console.transport.send(uri, request, timeout_s)
-            return type(response)(response.status, body)
+            return Response(response.status, body)
 
     node = Node("https://frontend.invalid", Enlarging(), Random(0), routers)
     shards = Shards(node, dict.fromkeys(map(str, range(1, SHARDS)), routers))

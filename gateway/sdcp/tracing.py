@@ -6,6 +6,7 @@ inherits the span that it was started in, so a session's later rounds stay in it
 holds text or tokens, which is also why none records an exception's message.
 """
 
+import logging
 import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -18,6 +19,8 @@ from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapProp
 if TYPE_CHECKING:
     from opentelemetry.sdk.trace import TracerProvider
 
+log = logging.getLogger(__name__)
+
 _ENDPOINTS = ("OTEL_EXPORTER_OTLP_ENDPOINT", "OTEL_EXPORTER_OTLP_TRACES_ENDPOINT")
 _PROTOCOLS = ("OTEL_EXPORTER_OTLP_TRACES_PROTOCOL", "OTEL_EXPORTER_OTLP_PROTOCOL")
 _FLUSH_MS = 2000
@@ -27,19 +30,20 @@ _provider: "TracerProvider | None" = None
 _tracer: trace.Tracer | None = None
 
 
-def is_wanted() -> bool:
-    """Raises ValueError for a protocol that we do not speak."""
+def _is_wanted() -> bool:
     if not any(map(os.environ.get, _ENDPOINTS)) or os.environ.get("OTEL_TRACES_EXPORTER") == "none":
         return False
     chosen = next(filter(os.environ.get, _PROTOCOLS), None)
     if chosen and os.environ[chosen] != "http/protobuf":
-        raise ValueError(f"{chosen} must be http/protobuf, or unset.")
+        # This is no error, because a platform may set these variables for every program.
+        log.warning("no traces are sent: %s must be http/protobuf, or unset", chosen)
+        return False
     return True
 
 
 def start(role: str, instance: str) -> None:
     global _provider, _tracer
-    if not is_wanted():
+    if not _is_wanted():
         return
     from opentelemetry.exporter.otlp.proto.http.trace_exporter import OTLPSpanExporter
     from opentelemetry.sdk.resources import OTELResourceDetector, Resource

@@ -67,7 +67,7 @@ def load():
 async def service(node, vocabulary, defaults, conventions, load):
     shards = Shards(node, {})
     tiny = ServedModel("tiny", vocabulary, TargetTracker(TOKENIZER, None), defaults)
-    models = ServedModels(node, shards, [tiny], load or pytest.fail)
+    models = ServedModels(node, shards, [tiny], load or pytest.fail, "tiny")
     await models.refresh()
     return AnswerService(node, models, shards, conventions)
 

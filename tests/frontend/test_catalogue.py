@@ -7,9 +7,12 @@ from collections import Counter
 import pytest
 from aiohttp.test_utils import TestClient, TestServer
 
+from sdcp.cli.model_loading import model_of_settings
+from sdcp.cluster.config import ApiModel
 from sdcp.errors import UserError
 from sdcp.frontend.access import Keys
 from sdcp.frontend.api import Api
+from sdcp.frontend.api_errors import ApiError
 from sdcp.frontend.served_models import ServedModel, ServedModels
 from sdcp.frontend.shards import Shards
 from sdcp.frontend.target import TargetTracker
@@ -18,6 +21,7 @@ from sdcp.protocol.catalogue import MAX_NAMES, Catalogue, Version
 from sdcp.protocol.messages import StatusRole
 from sdcp.protocol.problems import TooLarge, Unavailable
 from sdcp.tenants import Tenant, parse_keys
+from tests import tiny_models
 from tests.frontend.stand_ins import (
     OTHER_WEIGHTS,
     TOKENIZER,
@@ -112,10 +116,15 @@ async def test_a_name_is_served_from_its_old_version_until_the_new_one_has_loade
 ):
     may_load.clear()
     await publish("tiny", SECOND, wait=False)
-    assert (await weights_for(http, backend, "tiny"), service.models.revision) == (WEIGHTS, 0)
+    assert await weights_for(http, backend, "tiny") == WEIGHTS
+    assert (await (await http.get("/health")).json())["catalogue"] == {"revision": 1, "behind": [0]}
     may_load.set()
     await asyncio.gather(*service.models._loading.values())
-    assert (await weights_for(http, backend, "tiny"), service.models.revision) == (OTHER_WEIGHTS, 1)
+    assert await weights_for(http, backend, "tiny") == OTHER_WEIGHTS
+    backend.verifiers = []
+    await service.models.refresh()
+    health = await http.get("/health")
+    assert (health.status, (await health.json())["catalogue"]["behind"]) == (503, [])
 
 
 async def test_a_version_that_cannot_be_loaded_takes_nothing_away(http, backend, publish, caplog):
@@ -133,11 +142,32 @@ async def test_a_front_end_that_starts_late_never_serves_the_weights_of_its_sett
     await publish("tiny", FINE_TUNE)
     may_load.clear()
     own = ServedModel("tiny", vocabulary, TargetTracker(TOKENIZER, WEIGHTS))
-    await (late := ServedModels(node, Shards(node, {}), [own], load)).refresh()
+    await (late := ServedModels(node, Shards(node, {}), [own], load, "tiny")).refresh()
     assert (late.by_name, own.target.ready) == ({}, False)
     may_load.set()
     await asyncio.gather(*late._loading.values())
     assert late.named("tiny", Tenant()).target.require().digest == OTHER_WEIGHTS
+
+
+async def test_among_several_models_none_takes_whichever_weights_are_up(
+    node, backend, vocabulary, publish, load
+):
+    await publish("alias", FIRST)
+    backend.verifiers = [verifier(OTHER_WEIGHTS)]
+    own = ServedModel("tiny", vocabulary, TargetTracker(TOKENIZER, None))
+    await ServedModels(node, Shards(node, {}), [own], load, "tiny").prepare()
+    with pytest.raises(ApiError, match="model_digest"):
+        own.target.require()
+
+
+def test_each_of_several_models_in_the_settings_must_show_its_weights(tmp_path):
+    folder = tiny_models.build(tmp_path)
+    settings = ApiModel(model=str(folder), name="named")
+    assert model_of_settings(settings, is_alone=True).target.digest is None
+    assert model_of_settings(settings, is_alone=False).target.digest
+    (folder / "model.safetensors").unlink()
+    with pytest.raises(UserError, match="model_digest"):
+        model_of_settings(settings, is_alone=False)
 
 
 async def test_an_earlier_answer_is_rendered_in_its_own_vocabulary(http, backend, publish):
@@ -208,10 +238,13 @@ async def test_shards_are_chosen_by_model_by_prefix_and_by_load(node):
     node.transport, node.routers = (cluster := Sharded("a", "b", "c")), ["a"]
     shards, prefix = Shards(node, {"b": ["b"], "c": ["c"]}), list(range(128))
 
-    async def spread(model, prompt):
+    async def spread(model, prompt, tokens=200):
         await asyncio.gather(*(shard.refresh() for shard in shards._all))
         shards.survey()
-        sessions = [shards.new_session(model, b"", [*prompt, turn]) for turn in range(300)]
+        sessions = [
+            shards.new_session((model, TOKENIZER), tokens, b"", [*prompt, turn])
+            for turn in range(300)
+        ]
         assert len(set(sessions)) == 300
         return Counter(shards.of(session).name for session in sessions)
 
@@ -222,3 +255,7 @@ async def test_shards_are_chosen_by_model_by_prefix_and_by_load(node):
     (home,) = await spread(WEIGHTS, prefix)
     cluster.backends[home or "a"].verifiers = [verifier().model_copy(update={"load": 60})]
     assert set(await spread(WEIGHTS, prefix)) == {None, "b"} - {home}
+    cluster.backends["a"].verifiers = [verifier(context=512)]
+    assert await spread(WEIGHTS, [1], tokens=513) == {"b": 300}
+    cluster.backends["c"].verifiers = []  # A request can wait out its restart.
+    assert await spread(OTHER_WEIGHTS, [1]) == {"c": 300}

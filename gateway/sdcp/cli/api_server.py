@@ -13,6 +13,7 @@ from sdcp.cli.wiring import build_node, start_logging, start_monitor
 from sdcp.cluster.config import Config
 from sdcp.cluster.exposure import follow_keys, read_keys, server_context
 from sdcp.cluster.preflight import listen_on
+from sdcp.errors import UserError
 from sdcp.frontend.access import Keys
 from sdcp.frontend.api import Api
 from sdcp.frontend.planning import Conventions
@@ -20,22 +21,21 @@ from sdcp.frontend.served_models import ServedModels
 from sdcp.frontend.service import AnswerService
 from sdcp.frontend.shards import Shards
 from sdcp.protocol.identity import Role
+from sdcp.roles.node import Node
 
 
 async def serve_api(settings: Config, host: str, port: int) -> None:
     signal.signal(signal.SIGHUP, signal.SIG_IGN)  # until there are keys to reload
     start_logging()
     tracing.start(Role.FRONTEND, f"{socket.gethostname()}:{port}")
-    node, models = build_node(settings), list(map(model_of_settings, settings.api.all_models()))
+    node = build_node(settings)
     shards = Shards(node, settings.shards)
     conventions = Conventions(
         share_across_keys=settings.api.cache_scope == "cluster",
         separate_reasoning=settings.api.separate_reasoning,
         counts_prediction=settings.api.prediction_tokens == "openai",
     )
-    served = ServedModels(node, shards, models, model_of_catalogue)
-    await served.prepare()
-    service = AnswerService(node, served, shards, conventions)
+    service = AnswerService(node, await _served_models(settings, node, shards), shards, conventions)
     keys, keys_file = Keys(read_keys(settings.api)), settings.api.keys_file
     followed = follow_keys(keys_file, keys.replace) if keys_file else None
     api = Api(node, service, keys, settings.api.cors_origins, settings.api.access_log)
@@ -63,3 +63,19 @@ async def serve_api(settings: Config, host: str, port: int) -> None:
     await stop.wait()
     await runner.cleanup()
     tracing.flush()
+
+
+async def _served_models(settings: Config, node: Node, shards: Shards) -> ServedModels:
+    """A model of the settings need not load any more once the catalogue has moved its name."""
+    models, faults = [], {}
+    names = {model.name or model.model: model for model in settings.api.all_models()}
+    for name, model in names.items():
+        try:
+            models.append(model_of_settings(model, is_alone=len(names) == 1))
+        except UserError as error:
+            faults[name] = str(error)
+    served = ServedModels(node, shards, models, model_of_catalogue, default=next(iter(names)))
+    await served.prepare()
+    if left := [fault for name, fault in faults.items() if not served.is_in_catalogue(name)]:
+        raise UserError("\n".join(left))
+    return served

@@ -12,6 +12,7 @@ from tokenizers.decoders import DecodeStream
 from sdcp.cli.common import AsJson, ConfigFile, out, print_table
 from sdcp.cli.running_cluster import with_console
 from sdcp.cli.sessions import IDS_MAY_START_WITH_A_DASH, SessionId, read_history, session_id
+from sdcp.cluster.catalogue import check_tokenizer
 from sdcp.cluster.console import Console
 from sdcp.cluster.models import fetch
 from sdcp.errors import UserError
@@ -58,7 +59,9 @@ async def _vocabulary_of(history: History, console: Console) -> Checkpoint:
         for named in (await console.routers.catalogue()).models:
             for version in named.versions:
                 if version.tokenizer == tokenizer:
-                    return fetch(version.source, weights=False)
+                    with suppress(UserError):  # Its folder may have been changed or deleted.
+                        check_tokenizer(checkpoint := fetch(version.source, False), version)
+                        return checkpoint
     models = [model.model for model in console.config.api.all_models()]
     for model in models:
         if (checkpoint := fetch(model, weights=False)).tokenizer_digest() == tokenizer.hex():

@@ -27,7 +27,7 @@ from sdcp.cli.common import (
 )
 from sdcp.cli.running_cluster import with_console
 from sdcp.cluster import preflight
-from sdcp.cluster.catalogue import change_catalogue, version_at
+from sdcp.cluster.catalogue import change_catalogue, check_tokenizer, version_at
 from sdcp.cluster.config import ApiModel, LocalModel, from_flags
 from sdcp.cluster.console import Console
 from sdcp.cluster.home import Home
@@ -119,11 +119,11 @@ def _start(model: LocalModel) -> None:
 
 
 async def _publish(name: str, model: ApiModel, console: Console) -> None:
-    from sdcp.cli.model_loading import check_tokenizer, read_texts
+    from sdcp.cli.model_loading import read_texts
 
     checkpoint = fetch(model.model, weights=False)
     read_texts(checkpoint, model)
-    if not (digest := named_digest(model.model_copy(update={"name": None}), checkpoint)):
+    if not (digest := named_digest(model, checkpoint, is_alone=False)):
         raise UserError(f"{model.model} has no weights here. Name them with --digest.")
     verifiers = [s for s in await console.instances() if s.role == StatusRole.VERIFIER]
     if not (own := [status for status in verifiers if status.model == digest]):

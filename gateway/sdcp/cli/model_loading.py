@@ -2,6 +2,7 @@
 
 import logging
 
+from sdcp.cluster.catalogue import check_tokenizer
 from sdcp.cluster.chat_template import read_chat_template
 from sdcp.cluster.config import ApiModel, ModelOptions
 from sdcp.cluster.models import fetch, using
@@ -17,10 +18,15 @@ from sdcp_models.interface.checkpoint import GENERATION_CONFIG, Checkpoint
 log = logging.getLogger(__name__)
 
 
-def model_of_settings(settings: ApiModel) -> ServedModel:
+def model_of_settings(settings: ApiModel, is_alone: bool) -> ServedModel:
     checkpoint = fetch(settings.model, weights=False)
     vocabulary, defaults = read_texts(checkpoint, settings)
-    target = _tracker(checkpoint, named_digest(settings, checkpoint), settings.max_model_len)
+    if not (digest := named_digest(settings, checkpoint, is_alone)) and not is_alone:
+        raise UserError(
+            f"{settings.model} does not show which weights it stands for, and there are several "
+            "models. Give it a model_digest."
+        )
+    target = _tracker(checkpoint, digest, settings.max_model_len)
     return ServedModel(settings.name or checkpoint.name, vocabulary, target, defaults)
 
 
@@ -39,13 +45,6 @@ def read_texts(checkpoint: Checkpoint, options: ModelOptions) -> tuple[Vocabular
         defaults = _defaults(checkpoint, options.generation_config == "auto")
         template = read_chat_template(options)
         return _vocabulary(checkpoint, template, str(options.chat_template)), defaults
-
-
-def check_tokenizer(checkpoint: Checkpoint, version: Version) -> None:
-    with using(checkpoint.name):
-        is_same_file = checkpoint.tokenizer_digest() == version.tokenizer.hex()
-        if not is_same_file and bytes.fromhex(checkpoint.vocabulary_digest()) != version.vocabulary:
-            raise UserError(f"{checkpoint.name} has another tokenizer than those weights.")
 
 
 def _tracker(checkpoint: Checkpoint, digest: bytes | None, limit: int | None) -> TargetTracker:

@@ -7,7 +7,6 @@ from urllib.parse import urlsplit
 
 import typer
 
-from sdcp import tracing
 from sdcp.adapters.envoy import envoy_config, exec_envoy
 from sdcp.cli.common import (
     AllowUnauthenticated,
@@ -93,10 +92,6 @@ def serve(
 
 def check_settings(role: Role, config: Config) -> None:
     config.check_needs(role)
-    try:
-        tracing.is_wanted()
-    except ValueError as error:
-        raise UserError(str(error)) from error
     for files in config.mutual_tls().values():
         client_context(files)
     if role == Role.CACHE and config.store.ca:

@@ -6,6 +6,7 @@ from contextlib import suppress
 
 from sdcp.cluster.chat_template import read_chat_template
 from sdcp.cluster.config import ModelOptions
+from sdcp.cluster.models import using
 from sdcp.errors import UserError
 from sdcp.protocol import codec
 from sdcp.protocol.catalogue import Catalogue, Version
@@ -13,6 +14,7 @@ from sdcp.protocol.limits import MAX_MESSAGE_BYTES
 from sdcp.protocol.messages import Status
 from sdcp.protocol.problems import Conflict, NotFound
 from sdcp.roles.rpc.peers import Routers
+from sdcp_models.interface.checkpoint import Checkpoint
 
 _ATTEMPTS = 5
 
@@ -31,6 +33,13 @@ def version_at(verifier: Status, source: str, options: ModelOptions) -> Version:
         chat_template=read_chat_template(options),
         generation_config=options.generation_config == "auto",
     )
+
+
+def check_tokenizer(checkpoint: Checkpoint, version: Version) -> None:
+    with using(checkpoint.name):
+        is_same_file = checkpoint.tokenizer_digest() == version.tokenizer.hex()
+        if not is_same_file and bytes.fromhex(checkpoint.vocabulary_digest()) != version.vocabulary:
+            raise UserError(f"{checkpoint.name} has another tokenizer than those weights.")
 
 
 async def read_catalogue(routers: Routers) -> Catalogue:

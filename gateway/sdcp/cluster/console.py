@@ -128,10 +128,12 @@ class Console:
 
     async def frontend_usage(self, member: Member | Instance) -> Usage:
         config = member.config if isinstance(member, Instance) else self.config
-        requests = (await self.frontend_health(member))["requests"]
+        requests = (await self.frontend_health(member, must_be_well=True))["requests"]
         return Usage(load=min(100, 100 * requests // config.limits.requests), sessions=requests)
 
-    async def frontend_health(self, member: Member | Instance) -> dict[str, Any]:
+    async def frontend_health(
+        self, member: Member | Instance, must_be_well: bool
+    ) -> dict[str, Any]:
         config = member.config if isinstance(member, Instance) else self.config
         # The certificate of one on another machine is not here to be compared.
         trust = (
@@ -142,7 +144,8 @@ class Console:
             aiohttp.ClientSession(timeout=timeout) as http,
             http.get(f"{member.uri}/health", ssl=trust) as response,
         ):
-            response.raise_for_status()
+            if must_be_well:
+                response.raise_for_status()
             return dict(await response.json())
 
 

@@ -4,10 +4,13 @@ Instances are numbered across all models, and a new one takes the lowest number 
 drafter belongs to every model that asked for it and that it suits, and stays as long as one does.
 """
 
+import filecmp
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from itertools import count
 from pathlib import Path
+from typing import Any
 
 from sdcp.cluster.config import LOOKUP, LocalModel
 from sdcp.cluster.home import triton_name
@@ -15,8 +18,10 @@ from sdcp.cluster.models import Models, ModelServer, model_servers
 from sdcp.errors import UserError
 from sdcp.protocol.catalogue import Version
 from sdcp.protocol.identity import Role
-from sdcp_models.interface.checkpoint import Checkpoint
+from sdcp.protocol.messages import Status
+from sdcp_models.interface.checkpoint import Checkpoint, CheckpointError
 
+_ABOUT_THE_FILE = ("_name_or_path", "transformers_version")
 _KIND = {Role.VERIFIER: "target", Role.DRAFTER: "draft"}
 
 
@@ -38,12 +43,17 @@ class LocalInstance:
         return self.name, triton_name(self.name)
 
     def drafts_like(self, other: "LocalInstance") -> bool:
-        folders = {one.server and one.server.checkpoint.folder for one in (self, other)}
-        if len(folders) > 1 or not self.role == other.role == Role.DRAFTER:
+        kinds = {
+            server and (server.checkpoint.folder, server.device, server.chosen_kv_mb)
+            for server in (self.server, other.server)
+        }
+        if len(kinds) > 1 or not self.role == other.role == Role.DRAFTER:
             return False
-        ours, theirs = self.target, other.target
-        is_same_file = ours.tokenizer_digest() == theirs.tokenizer_digest()
-        return is_same_file or ours.vocabulary_digest() == theirs.vocabulary_digest()
+        with suppress(OSError, CheckpointError):  # The other's first target may have been deleted.
+            ours, theirs = self.target, other.target
+            is_same_file = ours.tokenizer_digest() == theirs.tokenizer_digest()
+            return is_same_file or ours.vocabulary_digest() == theirs.vocabulary_digest()
+        return False
 
 
 @dataclass(slots=True, eq=False)
@@ -53,8 +63,38 @@ class Deployed:
     models: Models[LocalModel]
     instances: list[LocalInstance] = field(default_factory=list)
     version: Version | None = None
-    """Known once a verifier has loaded it."""
+    status: Status | None = None
+    """These two are known once a verifier has loaded it."""
     is_retiring: bool = False
+    config: dict[str, Any] = field(init=False)
+    stamps: list[tuple[int, int]] = field(init=False)
+
+    def __post_init__(self) -> None:
+        # They are kept, because a new version may be saved over this one's files.
+        self.config = {k: v for k, v in self.target.config().items() if k not in _ABOUT_THE_FILE}
+        self.stamps = _stamps(self.target)
+
+    @property
+    def target(self) -> Checkpoint:
+        return self.models.checkpoints[self.models.local.target]
+
+    def can_hand_over_to(self, other: "Deployed") -> bool:
+        """Whether the other's verifiers can take every session of this one's."""
+        if not ((ours := self.status) and (theirs := other.status)):
+            return False
+        return (
+            (ours.model, ours.tokenizer) == (theirs.model, theirs.tokenizer)
+            and (ours.context or 0) <= (theirs.context or 0)
+            and set(ours.features or ()) <= set(theirs.features or ())
+        )
+
+    def has_digest_of(self, other: "Deployed") -> bool:
+        """This compares the files, which for different weights ends after a few blocks."""
+        settings = {(d.models.local.precision, d.models.local.engine_args) for d in (self, other)}
+        if len(settings) > 1 or not self.stamps or _stamps(self.target) != self.stamps:
+            return False
+        pairs = zip(self.target.weight_files(), other.target.weight_files(), strict=False)
+        return all(a.samefile(b) or filecmp.cmp(a, b, shallow=False) for a, b in pairs)
 
     @property
     def name(self) -> str:
@@ -86,6 +126,15 @@ class Deployments:
 
     def servers(self) -> list[ModelServer]:
         return servers_of(self.instances())
+
+    def check_distinct(self, new: Deployed) -> None:
+        """Routers tell models apart by the digest of their weights, which leaves the rest out."""
+        for other in self.all:
+            if other.config != new.config and new.stamps and other.has_digest_of(new):
+                raise UserError(
+                    f"{new.name} has the weights of {other.name} with another config.json, and "
+                    "their answers would be mixed up. They cannot run at the same time."
+                )
 
     def add(self, deployed: Deployed) -> list[LocalInstance]:
         """Return the instances that it needs and that do not run yet."""
@@ -136,3 +185,10 @@ class Deployments:
 
 def servers_of(instances: Sequence[LocalInstance]) -> list[ModelServer]:
     return [instance.server for instance in instances if instance.server]
+
+
+def _stamps(checkpoint: Checkpoint) -> list[tuple[int, int]]:
+    """The size and time of each file of weights, or none if those are not here."""
+    with suppress(OSError, CheckpointError):
+        return [(s.st_size, s.st_mtime_ns) for s in map(Path.stat, checkpoint.weight_files())]
+    return []

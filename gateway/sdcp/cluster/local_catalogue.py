@@ -6,7 +6,7 @@ model from its settings. From the second model on, every model is in the catalog
 
 import asyncio
 import time
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Collection, Mapping, Sequence
 from contextlib import suppress
 from functools import reduce
 from typing import TypeVar
@@ -19,6 +19,7 @@ from sdcp.cluster.deployments import Deployed
 from sdcp.cluster.home import Member
 from sdcp.errors import UserError
 from sdcp.protocol.catalogue import Catalogue, Version
+from sdcp.protocol.messages import Status
 from sdcp.protocol.problems import Problem
 
 T = TypeVar("T")
@@ -32,20 +33,19 @@ class LocalCatalogue:
         self._console = console
         self._front_end = front_end
 
-    async def learn_version(self, deployed: Deployed, verifiers: Sequence[str]) -> Version:
-        local = deployed.models.local
-        folder = str(deployed.models.checkpoints[local.target].folder)
-
-        async def version() -> Version | None:
+    async def learn_version(self, deployed: Deployed, verifiers: Sequence[str]) -> None:
+        async def status() -> Status | None:
             statuses = await self._console.routers.instances()
-            return next(
-                (version_at(s, folder, local) for s in statuses if s.instance in verifiers), None
-            )
+            return next((own for own in statuses if own.instance in verifiers), None)
 
-        return await _persist(version, f"No verifier of {deployed.name} stays up")
+        deployed.status = await _persist(status, f"No verifier of {deployed.name} stays up")
+        source = str(deployed.target.folder)
+        deployed.version = version_at(deployed.status, source, deployed.models.local)
 
-    async def publish(self, versions: Mapping[str, Version | None], afresh: bool = False) -> int:
-        """Return the new revision. With `afresh`, what an earlier run left is dropped."""
+    async def publish(
+        self, versions: Mapping[str, Version | None], afresh: bool = False
+    ) -> Catalogue:
+        """With `afresh`, what an earlier run left is dropped."""
 
         def change(old: Catalogue) -> Catalogue:
             first = Catalogue(revision=old.revision) if afresh else old
@@ -54,13 +54,17 @@ class LocalCatalogue:
         async def write() -> Catalogue:
             return await change_catalogue(self._console.routers, change)
 
-        return (await _persist(write, "The catalogue cannot be changed")).revision
+        return await _persist(write, "The catalogue cannot be changed")
 
-    async def await_front_end(self, revision: int) -> None:
+    async def await_front_end(self, catalogue: Catalogue, names: Collection[str] = ()) -> None:
+        """Until it has read the catalogue, and serves these names as that says."""
+        places = {place for place, named in enumerate(catalogue.models) if named.name in names}
+
         async def is_served() -> bool:
             with suppress(aiohttp.ClientError, TimeoutError):
-                health = await self._console.frontend_health(self._front_end)
-                return bool(health.get("catalogue", 0) >= revision)
+                health = await self._console.frontend_health(self._front_end, must_be_well=False)
+                own = health.get("catalogue", {"revision": 0, "behind": []})
+                return own["revision"] >= catalogue.revision and places.isdisjoint(own["behind"])
             return False
 
         await _persist(is_served, f"{self._front_end.name} does not take up the catalogue")

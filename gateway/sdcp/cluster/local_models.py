@@ -47,11 +47,11 @@ class LocalModels:
         for deployed in everyone:
             await self._learn_version(deployed)
         versions = self._versions() if has_several else {}
-        revision = await children.while_turning(self._catalogue.publish(versions, afresh=True))
+        catalogue = await children.while_turning(self._catalogue.publish(versions, afresh=True))
         if has_several:
             children.start(front_end)
         await children.await_ready(front_end, report)
-        await children.while_turning(self._catalogue.await_front_end(revision))
+        await children.while_turning(self._catalogue.await_front_end(catalogue, versions))
         return [note for deployed in everyone for note in await self._notes(deployed)]
 
     async def scale(self, name: str | None, role: Role, count: int) -> None:
@@ -67,12 +67,12 @@ class LocalModels:
             old := self._deployments.serving.get(name)
         ) and "verifiers" not in model.model_fields_set:
             model = model.model_copy(update={"verifiers": len(old.of_role(Role.VERIFIER))})
-        new = Deployed(await self._children.while_turning(asyncio.to_thread(check_models, model)))
+        new = await self._children.while_turning(asyncio.to_thread(self._check, model))
         await self._publish(self._versions())  # Front ends must know these before others appear.
         await self._start(new, self._deployments.add(new))
         try:
             await self._learn_version(new)
-            await self._publish({name: new.version})
+            await self._publish({name: new.version}, awaited=[name])
         except UserError:
             self._retire(new)
             as_before = {name: old.version if old else None}
@@ -82,13 +82,17 @@ class LocalModels:
             self._retire(old)
         return await self._notes(new)
 
+    def _check(self, model: LocalModel) -> Deployed:
+        self._deployments.check_distinct(new := Deployed(check_models(model)))
+        return new
+
     async def remove(self, name: str) -> None:
         deployed = self._deployments.named(name)
         if len(self._deployments.serving) == 1:
             raise UserError("A cluster needs a model. `sdcp down` stops it.")
-        revision = await self._children.while_turning(self._catalogue.publish({name: None}))
+        catalogue = await self._children.while_turning(self._catalogue.publish({name: None}))
         self._retire(deployed)
-        await self._children.while_turning(self._catalogue.await_front_end(revision))
+        await self._children.while_turning(self._catalogue.await_front_end(catalogue))
 
     async def stop_retired(self) -> None:
         timing = self._console.config.timing
@@ -98,10 +102,9 @@ class LocalModels:
         with suppress(Problem):
             locations = await self._children.while_turning(self._console.routers.sessions())
             busy = {location.verifier for location in locations if location.finish is None}
-        served = {version.model for version in self._versions().values() if version}
         for deployed, busy_at in list(self._busy_at.items()):
             # Verifiers with the same weights would keep getting sessions, and can hand them on.
-            has_successor = deployed.version and deployed.version.model in served
+            has_successor = any(map(deployed.can_hand_over_to, self._deployments.serving.values()))
             if not has_successor and (busy is None or busy.intersection(self._verifiers(deployed))):
                 self._busy_at[deployed] = time.monotonic()
             # A request that was planned just before the name moved has this long to open a session.
@@ -121,11 +124,13 @@ class LocalModels:
 
     async def _learn_version(self, deployed: Deployed) -> None:
         learning = self._catalogue.learn_version(deployed, self._verifiers(deployed))
-        deployed.version = await self._children.while_turning(learning)
+        await self._children.while_turning(learning)
 
-    async def _publish(self, versions: Mapping[str, Version | None]) -> None:
-        revision = await self._children.while_turning(self._catalogue.publish(versions))
-        await self._children.while_turning(self._catalogue.await_front_end(revision))
+    async def _publish(
+        self, versions: Mapping[str, Version | None], awaited: Sequence[str] = ()
+    ) -> None:
+        catalogue = await self._children.while_turning(self._catalogue.publish(versions))
+        await self._children.while_turning(self._catalogue.await_front_end(catalogue, awaited))
 
     async def _notes(self, deployed: Deployed) -> list[str]:
         notes = await start_notes(self._console, deployed, self._children.members)
@@ -136,7 +141,7 @@ class LocalModels:
         try:
             self._children.start(launches := self._plan.launches_for(instances))
             await self._children.await_ready(launches)
-        except (UserError, OSError):
+        except Exception:
             failed = instances if deployed.version else deployed.instances
             self._children.remove(_process_names(self._deployments.release(deployed, failed)))
             raise

@@ -26,7 +26,7 @@ async def list_models(console: Console) -> list[dict[str, Any]]:
     claimed = {digest for digest, _ in named.values()}.union(earlier)
     free = [digest for digest in running if digest not in claimed]
     of_settings = {
-        name: (_digest_of(model, free), model.model)
+        name: (_digest_of(model, free, is_alone=not console.config.api.models), model.model)
         for model in console.config.api.all_models()
         if not catalogue.find(name := model.name or model.model)
     }
@@ -42,12 +42,12 @@ async def list_models(console: Console) -> list[dict[str, Any]]:
     ]
 
 
-def _digest_of(model: ApiModel, free: Sequence[bytes]) -> bytes | None:
+def _digest_of(model: ApiModel, free: Sequence[bytes], is_alone: bool) -> bytes | None:
     """As a front end finds it. The model's files may not be on the operator's machine."""
     if model.model_digest:
         return bytes.fromhex(model.model_digest)
     with suppress(UserError):
-        if digest := named_digest(model, fetch(model.model, weights=False)):
+        if digest := named_digest(model, fetch(model.model, weights=False), is_alone):
             return digest
     return free[0] if len(free) == 1 else None
 

@@ -7,14 +7,17 @@ from sdcp.cluster.repository import MANIFEST, TOKENIZER, Manifest
 from sdcp_models.interface.checkpoint import Checkpoint, CheckpointError
 
 
-def named_digest(api: ApiModel, checkpoint: Checkpoint) -> bytes | None:
-    """The model digest, or None if `api.model` gives a tokenizer and says nothing of weights."""
+def named_digest(api: ApiModel, checkpoint: Checkpoint, is_alone: bool = True) -> bytes | None:
+    """The model digest, or None if `api.model` gives a tokenizer and says nothing of weights.
+
+    A model that is not alone cannot learn its weights from the verifiers, so its folder's count.
+    """
     if api.model_digest:
         return bytes.fromhex(api.model_digest)
     folder = checkpoint.folder
     if folder.match(TOKENIZER) and (folder.parents[2] / MANIFEST).is_file():
         return bytes.fromhex(Manifest.read(folder.parents[2]).models["target"].model)
-    if api.name:
+    if api.name and is_alone:
         # Clients never see `api.model` then, so it may be a base model that lends its tokenizer.
         return None
     with suppress(CheckpointError):  # A damaged index names no weights.

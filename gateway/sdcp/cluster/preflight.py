@@ -70,7 +70,8 @@ def check_vllm(local: Deployment) -> None:
 def check_room(local: Local, wanted: Sequence[Models[LocalModel]]) -> None:
     deployments = Deployments()
     for models in wanted:
-        deployments.add(Deployed(models))
+        deployments.check_distinct(deployed := Deployed(models))
+        deployments.add(deployed)
     servers = deployments.servers()
     check_memory(servers, gateways=len(servers) + local.routers + local.caches + 2)
 

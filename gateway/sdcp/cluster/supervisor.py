@@ -66,7 +66,7 @@ async def _run(home: Home, plan: Plan, console: Console, on_progress: Progress) 
                 await children.turn()
                 await models.stop_retired()
                 if order := open_order(home):
-                    await _carry_out(home, order, models)
+                    await _carry_out(home, order, models, children)
             except OSError as error:
                 log.warning("%s", error)
     finally:
@@ -77,8 +77,8 @@ async def _run(home: Home, plan: Plan, console: Console, on_progress: Progress) 
         home.clear_state()
 
 
-async def _carry_out(home: Home, order: Order, models: LocalModels) -> None:
-    notes = []
+async def _carry_out(home: Home, order: Order, models: LocalModels, children: Children) -> None:
+    failure, notes = "", []
     try:
         match order:
             case Scale():
@@ -88,9 +88,15 @@ async def _carry_out(home: Home, order: Order, models: LocalModels) -> None:
             case RemoveModel():
                 await models.remove(order.remove)
     except (UserError, OSError) as error:
-        close_order(home, order, failure=str(error))
-    else:
-        close_order(home, order, notes=notes)
+        failure = str(error)
+    except Exception as error:  # No order may take the running models down.
+        log.exception("an order failed")
+        failure = f"The supervisor failed with {error!r}. See `sdcp logs supervisor`."
+    while True:  # On a full disk, the order would stay open and be carried out again.
+        with suppress(OSError):
+            close_order(home, order, failure, notes)
+            return
+        await children.turn()
 
 
 def stop_cluster(home: Home) -> bool:

@@ -57,8 +57,7 @@ class Api:
         application.on_response_prepare.append(_note_response)
         application.on_response_prepare.append(self._cors.add_headers)
         application.on_shutdown.append(self._close)
-        self._service.shards.start()
-        self._node.every(self._node.timing.check_s, self._models.refresh)
+        self._models.start()
         return application
 
     def fit(self) -> bool:
@@ -120,14 +119,20 @@ class Api:
             self._in_flight -= 1
 
     async def _health(self, _: web.Request) -> web.Response:
+        catalogue = {"catalogue": progress} if (progress := self._models.progress()) else {}
+        try:
+            self._require_a_model()
+        except ApiError as error:
+            return web.json_response(error.body() | catalogue, status=503, headers=error.headers())
+        return web.json_response({"status": "ok", "requests": self._in_flight} | catalogue)
+
+    def _require_a_model(self) -> None:
         """One model that is down must not take the front end from the clients of the others."""
         targets = [model.target for model in self._models.by_name.values()]
         if not any(target.is_available for target in targets):
             for target in targets:
                 target.require()
             raise ApiError(503, "No verifier of any model is up.")
-        catalogue = {"catalogue": revision} if (revision := self._models.revision) else {}
-        return web.json_response({"status": "ok", "requests": self._in_flight} | catalogue)
 
 
 async def _note_response(http: web.Request, response: web.StreamResponse) -> None:

@@ -80,21 +80,24 @@ class Planner:
         options = self._options(request, grammar, max(target.contexts))
         sharer = ANYONE if self._conventions.share_across_keys else caller
         own_scope = scope(sharer, request.cache_salt)
-        first_session = self._shards.new_session(target.digest, own_scope, prompts[0])
+        default_limit = request.default_token_limit or self._model.defaults.token_limit
+        limits = [
+            max_new_tokens(target.contexts, len(prompt), request.token_limit(), default_limit)
+            for prompt in prompts
+        ]
+        context = max(len(prompt) + limit for prompt, limit in zip(prompts, limits, strict=True))
+        digests = target.digest, self._target.tokenizer
+        first_session = self._shards.new_session(digests, context, own_scope, prompts[0])
         metadata = self._metadata(request, caller, first_session, len(prompts)).with_members(
             response=response, reply=None if reply == ReplyFormat() else reply
         )
         stop_tokens = self._stop_tokens(request)
-        default_limit = request.default_token_limit or self._model.defaults.token_limit
         sessions = []
         for index, session in enumerate(metadata.sessions()):
             prompt = prompts[index // request.n]
             contract = default_contract(
-                target.digest,
-                self._target.tokenizer,
-                max_new=max_new_tokens(
-                    target.contexts, len(prompt), request.token_limit(), default_limit
-                ),
+                *digests,
+                max_new=limits[index // request.n],
                 stop=stop_tokens,
                 sampling=request.sampling(index % request.n),
                 speculate=request.sdcp.speculate,

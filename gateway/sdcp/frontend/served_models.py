@@ -13,6 +13,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import lru_cache
+from typing import Any
 
 from sdcp.errors import UserError
 from sdcp.frontend.api_errors import ApiError
@@ -50,8 +51,14 @@ Load = Callable[[str, Version], ServedModel]
 
 class ServedModels:
     def __init__(
-        self, node: Node, shards: Shards, of_settings: Sequence[ServedModel], load: Load
+        self,
+        node: Node,
+        shards: Shards,
+        of_settings: Sequence[ServedModel],
+        load: Load,
+        default: str,
     ) -> None:
+        self._default = default
         self.by_name = {model.name: model for model in of_settings}
         """This is replaced and never changed, because threads read it."""
         self._node = node
@@ -76,7 +83,7 @@ class ServedModels:
         served, allowed = self.names_for(Tenant()), self.names_for(tenant)
         listing = ", ".join(allowed) or "none for this key"
         if name is None:
-            first = self._of_settings[0].name
+            first = self._default
             if first not in allowed and len(allowed) != 1:
                 raise ApiError(400, f"Name a model. The models are: {listing}.", "model")
             name = first if first in allowed else allowed[0]
@@ -112,10 +119,16 @@ class ServedModels:
             return True
         return any(status.model == version.model for version in self._versions_of(name))
 
-    @property
-    def revision(self) -> int:
-        """That of the catalogue once every name in it is served as it says, and until then 0."""
-        return self._catalogue.revision if self._catalogue and not self._behind() else 0
+    def progress(self) -> dict[str, Any] | None:
+        """The catalogue's revision, and the places in it of the names not yet served as it says."""
+        if not (self._catalogue and self._catalogue.revision):
+            return None
+        behind = self._behind()
+        places = [place for place, named in enumerate(self._entries()) if named.name in behind]
+        return {"revision": self._catalogue.revision, "behind": places}
+
+    def is_in_catalogue(self, name: str) -> bool:
+        return any(named.name == name for named in self._entries())
 
     # Following the cluster
 
@@ -139,9 +152,18 @@ class ServedModels:
                 elif self._catalogue is None or revision != self._catalogue.revision:
                     self._adopt(await first.routers.catalogue())
         finally:
-            if self._catalogue:
-                self._start_loading()
-                self._observe(self.by_name.values())
+            await self._catch_up()
+
+    def start(self) -> None:
+        self._shards.start()
+        self._node.every(self._node.timing.check_s, self.refresh)
+        if self._shards.are_several:  # The first one may hang, and hold up `refresh`.
+            self._node.every(self._node.timing.check_s, self._catch_up)
+
+    async def _catch_up(self) -> None:
+        if self._catalogue:
+            self._start_loading()
+            self._observe(self.by_name.values())
 
     def _adopt(self, catalogue: Catalogue) -> None:
         wanted = {named.name: named.current for named in catalogue.models}
@@ -153,7 +175,11 @@ class ServedModels:
 
     def _serve(self, models: Mapping[str, ServedModel]) -> None:
         """Clients take the first that is listed for the default, so the order must not vary."""
-        order = [*(own.name for own in self._of_settings), *(own.name for own in self._entries())]
+        order = [
+            self._default,
+            *(own.name for own in self._of_settings),
+            *(own.name for own in self._entries()),
+        ]
         self.by_name = {name: models[name] for name in order if name in models}
 
     def _behind(self) -> dict[str, Version]:
@@ -188,21 +214,18 @@ class ServedModels:
             log.info("serving %r from the weights %s", name, version.model.hex())
 
     def _observe(self, models: Iterable[ServedModel]) -> None:
-        """Each is shown only the verifiers that may be its own, though others share a tokenizer."""
+        """Only a cluster's one model may take its weights from whichever verifiers are up."""
         statuses = self._shards.survey()
-        claimed = {version.model for named in self._entries() for version in named.versions}
-        claimed |= {model.target.digest for model in self._of_settings if model.target.digest}
+        is_alone = len(self._of_settings) == 1 and not self._entries()
         for model in models:
-            own, has_entry = model.target.digest, model.version is not None
-            model.target.observe(
-                [
-                    status
-                    for status in statuses
-                    if status.role == StatusRole.DRAFTER
-                    or status.model == own
-                    or not (has_entry or status.model in claimed)
-                ]
-            )
+            own = model.target.digest
+            if is_alone:
+                model.target.observe(statuses)
+            elif own is None:
+                model.target.refuse("Set api.model_digest: the cluster has several models.")
+            else:
+                drafter = StatusRole.DRAFTER
+                model.target.observe([s for s in statuses if s.role == drafter or s.model == own])
 
     def _entries(self) -> Sequence[Named]:
         return self._catalogue.models if self._catalogue else ()

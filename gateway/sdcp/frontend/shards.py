@@ -15,6 +15,7 @@ from dataclasses import dataclass
 from hashlib import sha256
 from itertools import starmap
 from statistics import fmean
+from typing import NamedTuple, Self
 
 from sdcp.protocol.digests import pack_tokens
 from sdcp.protocol.extensions import Instances
@@ -22,6 +23,8 @@ from sdcp.protocol.identity import SESSION_ID_BYTES
 from sdcp.protocol.messages import Status, StatusRole
 from sdcp.roles.node import Node, now
 from sdcp.roles.rpc.peers import Routers
+
+_Digests = tuple[bytes | None, bytes | None]  # of the weights and of the tokenizer
 
 _TAG_BYTES = 4
 _MOST_OVER_MEAN_LOAD = 25  # points of load that a shard may have for a prefix that it holds
@@ -41,6 +44,18 @@ class Shard:
         return listing
 
 
+class _Offer(NamedTuple):
+    """What one shard's verifiers of a model have to give."""
+
+    load: float
+    context: int
+
+    @classmethod
+    def of(cls, verifiers: Sequence[Status]) -> Self:
+        context = max(status.context or 0 for status in verifiers)
+        return cls(fmean(status.load for status in verifiers), context)
+
+
 class Shards:
     def __init__(self, node: Node, others: Mapping[str, Sequence[str]]) -> None:
         def shard(name: str | None, uris: Sequence[str]) -> Shard:
@@ -53,8 +68,9 @@ class Shards:
         self._others = {own.tag: own for own in starmap(shard, others.items())}
         self._all = [self.first, *self._others.values()]
         self._node = node
-        self._loads: dict[bytes | None, dict[Shard, float]] = {}
-        """For each model's digest, the load of its verifiers in each shard that has one."""
+        self.are_several = bool(others)
+        self._offers: dict[_Digests, dict[Shard, _Offer]] = {}
+        """For each model, the shards that have a verifier of it or that were the last to."""
 
     def start(self) -> None:
         """Each shard is asked on its own, so that one which hangs delays no news of the others."""
@@ -71,27 +87,35 @@ class Shards:
         """The instances of the shards that answer or, if none does, of all as they last were."""
         recently = now() - self._node.timing.status_ttl_s
         shards = [shard for shard in self._all if shard.heard_at > recently] or self._all
-        loads: dict[bytes | None, dict[Shard, list[int]]] = {}
+        verifiers: dict[_Digests, dict[Shard, list[Status]]] = {}
         for shard in shards:
             for status in shard.statuses:
                 if status.role == StatusRole.VERIFIER:
-                    loads.setdefault(status.model, {}).setdefault(shard, []).append(status.load)
-        self._loads = {
-            model: {shard: fmean(own) for shard, own in by_shard.items()}
-            for model, by_shard in loads.items()
+                    by_shard = verifiers.setdefault((status.model, status.tokenizer), {})
+                    by_shard.setdefault(shard, []).append(status)
+        self._offers = self._offers | {
+            digests: {shard: _Offer.of(own) for shard, own in by_shard.items()}
+            for digests, by_shard in verifiers.items()
         }
         return [status for shard in shards for status in shard.statuses]
 
     def of(self, first_session: bytes) -> Shard:
         return self._others.get(first_session[:_TAG_BYTES], self.first)
 
-    def new_session(self, model: bytes, scope: bytes, prompt: Sequence[int]) -> bytes:
-        """The id for an answer's first session. Any thread may call this."""
+    def new_session(
+        self, digests: _Digests, tokens: int, scope: bytes, prompt: Sequence[int]
+    ) -> bytes:
+        """The id for the first session of an answer that needs a context of `tokens`.
+
+        Any thread may call this.
+        """
+        offers = self._offers.get(digests, {})
+        loads = {shard: offer.load for shard, offer in offers.items() if offer.context >= tokens}
         chunk, random = self._node.limits.cpu_chunk, self._node.rng.randbytes(SESSION_ID_BYTES)
         key = (
             sha256(scope + pack_tokens(prompt[:chunk])).digest() if prompt[chunk - 1 :] else random
         )
-        shard = self._choose(self._loads.get(model) or {self.first: 0}, key)
+        shard = self._choose(loads or {self.first: 0}, key)
         session = shard.tag + random[len(shard.tag) :]
         preferred = session[:-1] + key[-1:]
         return session if shard.routers.is_crowded(preferred) else preferred

@@ -94,11 +94,16 @@ class TargetTracker:
         self.has_verifier = bool(contexts)
         if not contexts:
             return None  # The last target stands, so that a request can wait out a restart.
-        state = self._choose(contexts)
-        if isinstance(state, str) and state != self._state:
-            log.warning("%s", state)
+        if isinstance(state := self._choose(contexts), str):
+            self.refuse(state)
+            return None
         self._state = state
-        return state if isinstance(state, Target) else None
+        return state
+
+    def refuse(self, reason: str) -> None:
+        if reason != self._state:
+            log.warning("%s", reason)
+        self._state = reason
 
     def _adopt_tokenizer(self, statuses: Sequence[Status]) -> None:
         alike = {

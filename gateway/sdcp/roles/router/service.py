@@ -1,5 +1,6 @@
 """The router's resources. A router keeps nothing that the store lacks, so any one will do."""
 
+import logging
 from contextlib import suppress
 
 from sdcp import metrics
@@ -43,6 +44,8 @@ from sdcp.roles.router.selection import Selection, load
 from sdcp.roles.router.shares import Shares
 from sdcp.roles.rpc.resources import Call, Resource, Resources
 
+log = logging.getLogger(__name__)
+
 _SCANS_PER_CHECK = 5
 _RENEWALS_PER_TTL = 3
 _POLICY_ATTEMPTS = 10
@@ -64,6 +67,7 @@ class Router:
             node, self._registry, self._shares, self._placements, self._reconciler
         )
         self._catalogue = StoredCatalogue(logs.store, f"{logs.routing}catalogue")
+        self._obstacle_to_packing: str | None = None
         self._following = False
         self._janitor = Janitor(node, self._placements, self._shares)
         instances, clients = [Role.DRAFTER, Role.VERIFIER], [Role.FRONTEND, Role.OPERATOR]
@@ -227,8 +231,17 @@ class Router:
 
     def _may_pack(self) -> bool:
         """Release 0.2.0 cannot read packed records, so none is written until it has gone."""
-        is_upgraded = self._shares.knows_all_routers() and self._selection.all_read_packed_logs()
-        return self._node.limits.pack_logs and is_upgraded
+        if not self._node.limits.pack_logs or self._registry.expects_a_verifier():
+            return False
+        obstacle = None
+        if not self._selection.all_read_packed_logs():
+            obstacle = "a verifier cannot read them"
+        elif not self._shares.knows_all_routers():
+            obstacle = "a listed router has not been seen to run this release"
+        if obstacle != self._obstacle_to_packing:
+            log.info("commit logs are %s", f"not packed: {obstacle}" if obstacle else "packed")
+        self._obstacle_to_packing = obstacle
+        return obstacle is None
 
     async def _locate(self, call: Call) -> Location:
         """Callers ask when they have lost the verifier, so make sure that one has the session."""
