@@ -237,7 +237,8 @@ class Cluster:
         killed = {name: self.signal(name, SIGKILL) for name in names}
 
         async def replaced():
-            return all(self.member(name).process.pid != pid for name, pid in killed.items())
+            processes = {pid: self.member(name).process for name, pid in killed.items()}
+            return all(process and process.pid != pid for pid, process in processes.items())
 
         async def tritons_listen():
             """Until then, a gateway may not have noticed that its model is gone."""

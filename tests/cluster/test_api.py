@@ -188,7 +188,7 @@ def test_a_bad_prompt_is_a_400(client, cluster, prompt, words):
 
 
 def test_an_unknown_model_is_a_404(client):
-    with pytest.raises(openai.NotFoundError, match="has one model"):
+    with pytest.raises(openai.NotFoundError, match=r"The models are: .*target"):
         client.chat.completions.create(model="gpt-4", messages=HELLO)
 
 

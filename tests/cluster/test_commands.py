@@ -75,9 +75,7 @@ def test_bench_compares_drafters_on_conversations(cluster, tmp_path):
     turns = [{"role": role, "content": "Hi"} for role in ("system", "user", "assistant", "user")]
     (file := tmp_path / "prompts.jsonl").write_text(json.dumps({"messages": turns}))
     rows = cluster.sdcp_json("bench", "--drafters", "--prompts", file, "--max-tokens", 20)
-    instances = cluster.sdcp_json("status")["instances"]
-    digests = {instance["model"] for instance in instances if instance["role"] == "drafter"}
-    assert [row["system"] for row in rows[1:]] == [f"drafter {d[:12]}" for d in sorted(digests)]
+    assert [row["system"] for row in rows[1:]] == ["drafter draft"]
     assert all(row["tokens"] == 20 and row["acceptance"] > 0 for row in rows)
 
 

@@ -143,7 +143,7 @@ async def test_an_operator_cancels_a_session(cluster):
 
 async def test_a_quick_share_of_the_chaos_run(tmp_path, llama):
     report = await chaos.run(tmp_path, *llama, faults=6, seed=1, network_faults=False)
-    assert report["answers"] > 6
+    assert min(report["answers of target"], report["answers of other"]) > 3
 
 
 async def test_a_quick_share_of_the_soak_run(tmp_path, llama):

@@ -50,12 +50,13 @@ async def test_the_metrics_add_up_to_what_the_clients_got(cluster):
         "spec_decode_num_accepted_tokens_total": accepted,
         "spec_decode_num_accepted_tokens_per_pos_total": accepted,
         "spec_decode_draft_length_sum": accepted + rejected,
-        "commit_append_seconds_count": drafted.usage["sdcp"]["rounds"] + 7,
         "time_to_first_token_seconds_count": 2,
         "request_success_total": 2,
         ("request_success_total", "length"): 2,
     }
     assert {name: change[name] for name in expected} == expected
+    # The seven self-decoded tokens take at least two appends, since the first waits for no other.
+    assert 2 <= change["commit_append_seconds_count"] - drafted.usage["sdcp"]["rounds"] <= 7
     assert change["self_decode_periods_total", "not_requested"] >= 1
     for stage in ("draft", "propose", "fetch_q", "score", "commit"):
         assert change["round_stage_seconds_sum", stage] > 0

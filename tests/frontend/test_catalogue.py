@@ -53,7 +53,7 @@ def load(vocabulary, tmp_path, may_load):
     }
 
     def load(name, version):
-        may_load.wait()
+        may_load.wait(30)
         if version.source not in vocabularies:
             raise UserError("no such folder")
         target = TargetTracker(version.tokenizer, version.model)

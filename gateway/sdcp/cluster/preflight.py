@@ -49,15 +49,19 @@ def prepare(config: Config) -> list[Models[LocalModel]]:
 def check_model(model: LocalModel) -> Models[LocalModel]:
     """It downloads no weights."""
     found: list[Models[LocalModel]] = []
+
+    def check_files() -> None:
+        found.append(models := check_models(model))
+        limit, longest = model.max_model_len, models.checkpoints[model.target].context()
+        # An engine's own flags may lengthen the context.
+        if limit and longest and limit > longest and not model.engine_args:
+            raise UserError(
+                f"--max-model-len is {limit}, and the model's context is {longest} tokens."
+            )
+
     UserError.raise_together(
-        partial(read_chat_template, model),
-        partial(check_vllm, model),
-        lambda: found.append(check_models(model)),
+        partial(read_chat_template, model), partial(check_vllm, model), check_files
     )
-    limit, longest = model.max_model_len, found[0].checkpoints[model.target].context()
-    # An engine's own flags may lengthen the context.
-    if limit and longest and limit > longest and not model.engine_args:
-        raise UserError(f"--max-model-len is {limit}, and the model's context is {longest} tokens.")
     return found[0]
 
 
