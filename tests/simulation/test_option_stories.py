@@ -20,9 +20,9 @@ from sdcp_models.interface.messages import (
     PrepareRequest,
     VerifyRequest,
 )
+from tests.simulation.faults import drop_feature
 from tests.simulation.models import PLAIN_SAMPLING, VOCAB, ToyServer, distribution
 from tests.simulation.scenario import (
-    drop_feature,
     greedy_answer,
     read_prompt_logprobs,
     session_request,

@@ -13,8 +13,9 @@ from sdcp.protocol.audit import find_faults
 from sdcp.protocol.identity import to_base64url
 from sdcp.protocol.packing import Packed
 from sdcp.protocol.problems import Malformed, Unavailable
+from tests.simulation.faults import drop_feature
 from tests.simulation.models import OTHER_TARGET
-from tests.simulation.scenario import drop_feature, greedy_answer, session_request, with_options
+from tests.simulation.scenario import greedy_answer, session_request, with_options
 from tests.simulation.stories import GOOD, ask, holder, logs_of, story
 from tests.simulation.world import LIMITS, TIMING
 

@@ -6,7 +6,8 @@ from collections import Counter
 import pytest
 
 from sdcp.roles.router.checks import OTHER_SHARES_EVERY
-from tests.simulation.scenario import drop_feature, greedy_answer, reading, session_request
+from tests.simulation.faults import drop_feature
+from tests.simulation.scenario import greedy_answer, reading, session_request
 from tests.simulation.stories import GOOD, holder, story
 from tests.simulation.world import LIMITS, TIMING
 

@@ -9,8 +9,9 @@ from sdcp.protocol.identity import Role
 from sdcp.protocol.messages import Action, Options, SessionOpen
 from sdcp.protocol.problems import BadContract, Unavailable
 from sdcp.roles.rpc.peers import VerifierClient
+from tests.simulation.faults import drop_feature, lose_one_call
 from tests.simulation.models import ToyServer
-from tests.simulation.scenario import drop_feature, lose_one_call, session_request
+from tests.simulation.scenario import session_request
 from tests.simulation.stories import GOOD, ask, holder, logs_of, rounds_of, story
 from tests.simulation.world import TIMING
 

@@ -12,7 +12,7 @@ from sdcp.protocol.records import PolicyChange
 from sdcp.protocol.session import Session
 from sdcp.roles.commit_log import LogWriter
 from sdcp.roles.verifier.live_session import LiveSession
-from tests.simulation import scenario
+from tests.simulation import faults
 from tests.simulation.referee import Violation
 from tests.simulation.scenario import simulate
 from tests.simulation.store import Database
@@ -36,9 +36,9 @@ def test_a_seed_replays_exactly_in_another_process():
         assert replay.stdout.splitlines()[-1] == f"trace {simulate(seed):08x}"
 
 
-def only_faults(monkeypatch, *faults):
+def only_faults(monkeypatch, *kinds):
     """Among all the others, a rare bug takes a hundred seeds or more to show."""
-    monkeypatch.setattr(scenario, "_FAULTS", faults)
+    monkeypatch.setattr(faults, "_FAULTS", kinds)
 
 
 def release_before_append(monkeypatch):
@@ -81,7 +81,7 @@ def replay_draws_again(monkeypatch):
         return replay.model_copy(update={"emitted": [*replay.emitted[:-1], token]})
 
     monkeypatch.setattr(LiveSession, "verify", redraw)
-    only_faults(monkeypatch, scenario._lose_verdicts)
+    only_faults(monkeypatch, faults._lose_verdicts)
 
 
 def policy_forgotten_in_failover(monkeypatch):
@@ -108,7 +108,7 @@ def unknown_append_taken_for_success(monkeypatch):
 
 def pages_taken_on_trust(monkeypatch):
     monkeypatch.setattr(Seal, "_mac", lambda *_: b"")
-    only_faults(monkeypatch, scenario._damage_the_cache, scenario._crash_triton)
+    only_faults(monkeypatch, faults._damage_the_cache, faults._crash_triton)
 
 
 @pytest.mark.parametrize(

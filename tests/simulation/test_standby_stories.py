@@ -11,7 +11,8 @@ from sdcp.protocol.identity import Role
 from sdcp.protocol.messages import Action
 from sdcp.protocol.problems import NotAssigned
 from sdcp.roles.rpc.peers import Routers, VerifierClient
-from tests.simulation.scenario import drop_feature, session_request
+from tests.simulation.faults import drop_feature
+from tests.simulation.scenario import session_request
 from tests.simulation.stories import (
     BACKING_OFF,
     GOOD,
