@@ -7,7 +7,8 @@ from hypothesis import strategies as st
 from sdcp.protocol import codec, problems
 from sdcp.protocol.audit import find_faults
 from sdcp.protocol.messages import Action, Branch, Policy, Sampling
-from sdcp.protocol.records import Fence, Opening, decode_record
+from sdcp.protocol.packing import decode_value
+from sdcp.protocol.records import Fence, Opening
 from sdcp.protocol.session import MAX_OUTPUT_TOKENS, Score, Session
 from tests.protocol.samples import (
     DRAFTER,
@@ -191,7 +192,7 @@ def test_a_successor_rebuilds_the_session_from_its_records(steps):
             session.apply(records[-1])
         elif not session.closed:
             records.append(play(session, [5], int(accepted), load=load))
-    stored = [decode_record(codec.encode(record)) for record in records]
+    stored = [decode_value(codec.encode(record)) for record in records]
     successor = Session(SESSION, 1, session.opening, stored)
     assert successor.output_from(1) == session.output_from(1)
     assert (successor.counters, successor.m_cap) == (session.counters, session.m_cap)

@@ -8,8 +8,9 @@ import pytest
 
 from sdcp.protocol import codec
 from sdcp.protocol.audit import find_faults
+from sdcp.protocol.packing import decode_value
 from sdcp.protocol.problems import Malformed
-from sdcp.protocol.records import Fence, Opening, decode_record
+from sdcp.protocol.records import Fence, Opening
 from sdcp.protocol.session import Session
 from sdcp.roles.router.placements import Placement
 from sdcp.roles.router.registry import StoredStatus
@@ -24,7 +25,7 @@ def read(kind, name):
 
 def test_a_version_1_log_replays():
     fence, opening = read(Fence, "fence"), read(Opening, "opening")
-    records = [decode_record(bytes.fromhex(record)) for record in STORED["records"]]
+    records = [decode_value(bytes.fromhex(record)) for record in STORED["records"]]
     assert not list(find_faults(SESSION, fence, opening, records))
     session = Session(SESSION, fence.epoch, opening, records)
     assert (session.output, session.failure_reason) == ([5, 9, 7], "cancelled")
@@ -43,4 +44,4 @@ def test_a_fence_encodes_to_the_bytes_that_guards_compare():
 def test_a_later_version_is_refused_rather_than_misread():
     record = cbor2.loads(bytes.fromhex(STORED["records"][0]))
     with pytest.raises(Malformed, match="v: "):
-        decode_record(cbor2.dumps(record | {"v": 2}))
+        decode_value(cbor2.dumps(record | {"v": 2}))

@@ -68,7 +68,7 @@ async def serve_api(settings: Config, host: str, port: int) -> None:
 async def _served_models(settings: Config, node: Node, shards: Shards) -> ServedModels:
     """A model of the settings need not load any more once the catalogue has moved its name."""
     models, faults = [], {}
-    names = {model.name or model.model: model for model in settings.api.all_models()}
+    names = {model.served_name: model for model in settings.api.all_models()}
     for name, model in names.items():
         try:
             models.append(model_of_settings(model, is_alone=len(names) == 1))

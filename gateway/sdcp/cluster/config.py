@@ -140,6 +140,10 @@ class ApiModel(ModelOptions):
     model: str
     model_digest: Annotated[str, Field(pattern=r"^[0-9a-fA-F]{64}$")] | None = None
 
+    @property
+    def served_name(self) -> str:
+        return self.name or self.model
+
 
 class Api(ApiModel):
     host: str = "127.0.0.1"
@@ -157,7 +161,7 @@ class Api(ApiModel):
 
     def all_models(self) -> list[ApiModel]:
         models = [self, *self.models]
-        check_names([model.name or model.model for model in models], "api.models")
+        check_names([model.served_name for model in models], "api.models")
         return models
 
     @property

@@ -179,8 +179,7 @@ class Deployments:
             taken = {instance.number for instance in self.instances() if instance.role == role}
             number = next(number for number in count(1) if number not in taken)
             server = replace(by_place[place], number=number) if place in by_place else None
-            target = models.checkpoints[local.target]
-            yield LocalInstance(role, number, target, server, local.vllm_python)
+            yield LocalInstance(role, number, deployed.target, server, local.vllm_python)
 
 
 def servers_of(instances: Sequence[LocalInstance]) -> list[ModelServer]:

@@ -28,7 +28,7 @@ async def list_models(console: Console) -> list[dict[str, Any]]:
     of_settings = {
         name: (_digest_of(model, free, is_alone=not console.config.api.models), model.model)
         for model in console.config.api.all_models()
-        if not catalogue.find(name := model.name or model.model)
+        if not catalogue.find(name := model.served_name)
     }
     rows = [
         {"name": name, "earlier_name": None, "source": source} | _served(digest, statuses)

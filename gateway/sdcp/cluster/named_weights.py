@@ -10,7 +10,8 @@ from sdcp_models.interface.checkpoint import Checkpoint, CheckpointError
 def named_digest(api: ApiModel, checkpoint: Checkpoint, is_alone: bool = True) -> bytes | None:
     """The model digest, or None if `api.model` gives a tokenizer and says nothing of weights.
 
-    A model that is not alone cannot learn its weights from the verifiers, so its folder's count.
+    Beside other models, one cannot learn its weights from the verifiers. The weights in its folder
+    are then taken to be its own, even if it has a name.
     """
     if api.model_digest:
         return bytes.fromhex(api.model_digest)

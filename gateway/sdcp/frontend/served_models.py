@@ -128,7 +128,7 @@ class ServedModels:
         return {"revision": self._catalogue.revision, "behind": places}
 
     def is_in_catalogue(self, name: str) -> bool:
-        return any(named.name == name for named in self._entries())
+        return bool(self._catalogue and self._catalogue.find(name))
 
     # Following the cluster
 

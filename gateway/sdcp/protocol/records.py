@@ -92,10 +92,6 @@ Record = Round | PolicyChange | Failure
 _KINDS: dict[Any, type[Record]] = {"round": Round, "policy": PolicyChange, "failure": Failure}
 
 
-def decode_record(data: bytes) -> Record:
-    return validate_record(codec.parse(data))
-
-
 def validate_record(item: Any) -> Record:
     if not isinstance(item, dict) or item.get("kind") not in _KINDS:
         raise Malformed("not a commit log record")

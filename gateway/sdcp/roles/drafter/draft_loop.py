@@ -66,9 +66,10 @@ from sdcp.roles.node import about, backoff, now
 from sdcp.roles.rpc.peers import VerifierClient
 
 log = logging.getLogger(__name__)
-
-_LEFT_OUT_OF_PROPOSALS = dict.fromkeys(["features", "vocabulary", "name"])
 T = TypeVar("T")
+
+# Only routers and front ends use these, so the verifier is spared decoding them each round.
+_LEFT_OUT_OF_PROPOSALS = dict.fromkeys(["features", "vocabulary", "name"])
 
 _REPUBLISH_TRIES = 3
 _UNREACHABLE = 2.0  # as a probability
@@ -314,7 +315,6 @@ class DraftLoop:
                 branches=list(draft.branches) or None,
                 q_rows=q_rows,
                 draft_kv=self.progress.kv.reference(),
-                # Only routers use `features`, so the verifier is spared decoding them each round.
                 status=self._drafter.status().model_copy(update=_LEFT_OUT_OF_PROPOSALS),
             )
             verdict = await self._until_answered(partial(self._verifier.propose, proposal))
