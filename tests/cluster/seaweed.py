@@ -40,18 +40,21 @@ async def s3_server(folder):
     }
     endpoint = f"http://127.0.0.1:{ports['s3.port']}"
 
-    async def takes_a_write():
+    async def takes_writes():
+        """One write proves nothing. A new server takes its first at once, and then stalls or
+        fails the others for 15 to 20 s while it waits for more volume servers to join.
+        """
         assert server.poll() is None, (folder / "log").read_text()
         put = ["curl", "-fsS", "-m", "5", "-X", "PUT", "--aws-sigv4", "aws:amz:us-east-1:s3"]
         put += ["-u", f"{key}:{secret}", "-H", "x-amz-content-sha256: UNSIGNED-PAYLOAD"]
         _run([*put, f"{endpoint}/{BUCKET}"])
-        return _run([*put, "-d", "not a page", f"{endpoint}/{BUCKET}/other"])
+        return all(_run([*put, "-d", "not a page", f"{endpoint}/{BUCKET}/other"]) for _ in range(3))
 
     with _start(
         [weed, "server", *(f"-{name}={value}" for name, value in flags.items())], folder
     ) as server:
         try:
-            await eventually(takes_a_write, within_s=120)
+            await eventually(takes_writes, within_s=120)
             yield endpoint, server
         finally:
             server.kill()
