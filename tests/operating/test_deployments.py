@@ -43,6 +43,16 @@ def test_a_model_can_be_added_after_an_earlier_ones_folder_is_deleted(folders):
     assert names(cluster.add(new)) == ["verifier-2", "drafter-2"]
 
 
+def test_a_model_that_cannot_be_added_takes_no_instance(folders):
+    (cluster := Deployments()).add(deployed(folders[0]))
+    broken = deployed(folders[1], folders[1])
+    (folders[1] / "config.json").unlink()
+    with pytest.raises(FileNotFoundError):
+        cluster.add(broken)
+    assert names(cluster.instances()) == ["verifier-1", "drafter-1"]
+    assert broken not in cluster.all
+
+
 def test_the_same_weights_cannot_run_under_two_configurations(folders, tmp_path):
     (cluster := Deployments()).add(deployed(folders[0]))
     cluster.check_distinct(deployed(copy := shutil.copytree(folders[0], tmp_path / "copy")))

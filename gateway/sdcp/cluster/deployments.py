@@ -65,7 +65,8 @@ class Deployed:
     version: Version | None = None
     status: Status | None = None
     """These two are known once a verifier has loaded it."""
-    is_retiring: bool = False
+    last_needed_at: float | None = None
+    """Only a version that has lost its name has this. It is stopped once no answer needs it."""
     config: dict[str, Any] = field(init=False)
     stamps: list[tuple[int, int]] = field(init=False)
 
@@ -110,7 +111,12 @@ class Deployments:
 
     @property
     def serving(self) -> dict[str, Deployed]:
-        return {one.name: one for one in self.all if one.version and not one.is_retiring}
+        retiring = self.retiring
+        return {one.name: one for one in self.all if one.version and one not in retiring}
+
+    @property
+    def retiring(self) -> list[Deployed]:
+        return [one for one in self.all if one.last_needed_at is not None]
 
     def named(self, name: str | None) -> Deployed:
         serving = self.serving
@@ -139,7 +145,6 @@ class Deployments:
     def add(self, deployed: Deployed) -> list[LocalInstance]:
         """Return the instances that it needs and that do not run yet."""
         others, local, new = self.instances(), deployed.models.local, []
-        self.all.append(deployed)
         sizes = {Role.VERIFIER: local.verifiers, Role.DRAFTER: len(local.drafter_models())}
         for role, size in sizes.items():
             for wanted in self._further(deployed, role, size):
@@ -148,6 +153,7 @@ class Deployments:
                 else:
                     new.append(wanted)
                 deployed.instances.append(shared or wanted)
+        self.all.append(deployed)  # This comes last, so that an error above changes nothing.
         return new
 
     def grow(self, deployed: Deployed, role: Role, size: int) -> list[LocalInstance]:
@@ -176,7 +182,8 @@ class Deployments:
         servers = model_servers(local, models.checkpoints)
         by_place = {server.number: server for server in servers if server.kind == _KIND[role]}
         for place in range(len(deployed.of_role(role)) + 1, size + 1):
-            taken = {instance.number for instance in self.instances() if instance.role == role}
+            present = *self.instances(), *deployed.instances
+            taken = {instance.number for instance in present if instance.role == role}
             number = next(number for number in count(1) if number not in taken)
             server = replace(by_place[place], number=number) if place in by_place else None
             yield LocalInstance(role, number, deployed.target, server, local.vllm_python)

@@ -32,8 +32,6 @@ class LocalModels:
         self._console = console
         (self._front_end,) = (one for one in plan.launches if one.member.role == Role.FRONTEND)
         self._catalogue = LocalCatalogue(console, self._front_end.member)
-        self._busy_at: dict[Deployed, float] = {}
-        """For each version that is retiring, when it was last known to be needed."""
         self._looked_at = 0.0
 
     async def start_cluster(self, report: Progress) -> list[str]:
@@ -96,24 +94,24 @@ class LocalModels:
 
     async def stop_retired(self) -> None:
         timing = self._console.config.timing
-        if not self._busy_at or time.monotonic() - self._looked_at < timing.check_s:
+        if not self._deployments.retiring or time.monotonic() - self._looked_at < timing.check_s:
             return
         self._looked_at, busy = time.monotonic(), None
         with suppress(Problem):
             locations = await self._children.while_turning(self._console.routers.sessions())
             busy = {location.verifier for location in locations if location.finish is None}
-        for deployed, busy_at in list(self._busy_at.items()):
+        for deployed in self._deployments.retiring:
+            assert deployed.last_needed_at is not None
             # Verifiers with the same weights would keep getting sessions, and can hand them on.
             has_successor = any(map(deployed.can_hand_over_to, self._deployments.serving.values()))
             if not has_successor and (busy is None or busy.intersection(self._verifiers(deployed))):
-                self._busy_at[deployed] = time.monotonic()
+                deployed.last_needed_at = time.monotonic()
             # A request that was planned just before the name moved has this long to open a session.
-            elif time.monotonic() - busy_at > timing.stall_s:
-                del self._busy_at[deployed]
+            elif time.monotonic() - deployed.last_needed_at > timing.stall_s:
                 await self._stop(deployed, deployed.instances)
 
     def _retire(self, deployed: Deployed) -> None:
-        deployed.is_retiring, self._busy_at[deployed] = True, time.monotonic()
+        deployed.last_needed_at = time.monotonic()
 
     def _versions(self) -> dict[str, Version | None]:
         return {name: deployed.version for name, deployed in self._deployments.serving.items()}

@@ -5,17 +5,24 @@ from contextlib import suppress
 from typing import Any
 
 from sdcp.cluster.catalogue import read_catalogue
-from sdcp.cluster.config import ApiModel
+from sdcp.cluster.config import Api, ApiModel
 from sdcp.cluster.console import Console
 from sdcp.cluster.models import fetch
 from sdcp.cluster.named_weights import named_digest
 from sdcp.errors import UserError
+from sdcp.protocol.catalogue import Catalogue
 from sdcp.protocol.features import suits
 from sdcp.protocol.messages import Status, StatusRole
 
 
 async def list_models(console: Console) -> list[dict[str, Any]]:
     catalogue, statuses = await read_catalogue(console.routers), await console.instances()
+    return describe_models(console.config.api, catalogue, statuses)
+
+
+def describe_models(
+    api: Api, catalogue: Catalogue, statuses: Sequence[Status]
+) -> list[dict[str, Any]]:
     named: dict[str, tuple[bytes | None, str]] = {
         entry.name: (entry.current.model, entry.current.source)
         for entry in catalogue.models
@@ -26,8 +33,8 @@ async def list_models(console: Console) -> list[dict[str, Any]]:
     claimed = {digest for digest, _ in named.values()}.union(earlier)
     free = [digest for digest in running if digest not in claimed]
     of_settings = {
-        name: (_digest_of(model, free, is_alone=not console.config.api.models), model.model)
-        for model in console.config.api.all_models()
+        name: (_digest_of(model, free, is_alone=not api.models), model.model)
+        for model in api.all_models()
         if not catalogue.find(name := model.served_name)
     }
     rows = [

@@ -20,6 +20,7 @@ from sdcp.protocol.messages import (
 
 MAX_ATTACHMENT_BYTES = 768 << 10
 UNKNOWN_MODEL = "no verifier has this target model and tokenizer"
+"""Front ends know this refusal by its text, since the spec has no problem type for it."""
 
 Memo = Annotated[bytes, Field(max_length=64 << 10)]
 

@@ -10,7 +10,7 @@ from sdcp.cluster.checks.triton import SAME_TOKENIZER, check_model
 from sdcp.cluster.config import Config
 from sdcp.cluster.console import Console
 from sdcp.cluster.fleet import Instance, is_readable
-from sdcp.cluster.model_listing import list_models
+from sdcp.cluster.model_listing import describe_models
 from sdcp.cluster.models import fetch
 from sdcp.errors import UserError
 from sdcp.protocol.features import suits
@@ -74,12 +74,13 @@ class _Survey:
         """Whether the cluster has a catalogue or several models, which are then checked."""
         console, report = self._console, self._report
         try:
-            if not (console.config.api.models or (await read_catalogue(console.routers)).models):
+            catalogue = await read_catalogue(console.routers)
+            if not (console.config.api.models or catalogue.models):
                 return False
-            rows, statuses = await list_models(console), await console.instances()
+            statuses = await console.instances()
         except (Problem, UserError):
             return False
-        for row in rows:
+        for row in describe_models(console.config.api, catalogue, statuses):
             weights = f"{row['verifiers']} verifiers have the weights {(row['digest'] or '?')[:12]}"
             if row["name"] and row["verifiers"]:
                 report.add("ok", "models", f"{row['name']}: {weights}")
