@@ -6,6 +6,7 @@ import shutil
 import threading
 from collections import Counter, defaultdict
 from contextlib import asynccontextmanager
+from functools import partial
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from signal import SIGCONT, SIGSTOP
 
@@ -271,18 +272,16 @@ async def test_answers_spread_over_the_etcd_clusters_that_have_their_model(fleet
 
     async with fleet.another_front_end() as (url, _), fleet.another_front_end() as (other, _):
 
-        async def ask(name, **options):
-            return await fleet.stream([1, 2], 10, url=url, model=name, **options)
+        async def ask(name, api=url, **options):
+            return await fleet.stream([1, 2], 10, url=api, model=name, **options)
 
-        async def all_are_known():
-            for api in (url, other):
-                async with aiohttp.request("GET", f"{api}/v1/models") as response:
-                    known = {m["id"] for m in (await response.json())["data"] if "sdcp" in m}
-                if not {"base", "far"} <= known:
-                    return False
-            return True
+        async def knows_all(api):
+            async with aiohttp.request("GET", f"{api}/v1/models") as response:
+                known = {m["id"] for m in (await response.json())["data"] if "sdcp" in m}
+            return {"base", "far"} <= known
 
-        await eventually(all_are_known)
+        for api in (url, other):
+            await eventually(partial(knows_all, api))
         both = [await ask("base") for _ in range(24)]
         far = [await ask("far"), await ask("far", n=2)]
         assert (set(await places(both)), await places(far)) == ({0, 1}, {1: 2})
@@ -290,6 +289,14 @@ async def test_answers_spread_over_the_etcd_clusters_that_have_their_model(fleet
         assert await fetch(other, far[1]) == far[0].text
         tiny_models.assert_greedy(llama[0], [1, 2], both[0].tokens)
         tiny_models.assert_greedy(tuned["source"], [1, 2], far[0].tokens)
+
+        fleet.environment["SDCP_DRAINING_SHARDS"] = '["second"]'
+        async with fleet.another_front_end() as (draining, _):
+            await eventually(partial(knows_all, draining))
+            later = [await ask("base", draining) for _ in range(16)]
+            assert await places(later) == {0: 16}
+            assert {await fetch(draining, answer) for answer in both} == {both[0].text}
+        del fleet.environment["SDCP_DRAINING_SHARDS"]
 
         second.sdcp("down")
         await asyncio.sleep(4)

@@ -44,6 +44,7 @@ VALUES = {
         }
     },
     "shards": SHARDS,
+    "drainingShards": ["b"],
     "operator": {"enabled": True},
 }
 FURTHER = ("verifier-coder", "drafter-coder", "verifier-next-1", "verifier-small")
@@ -108,6 +109,7 @@ def test_front_ends_and_the_operator_know_the_named_models_and_can_read_all(
         operator = load_config(mounts["/config"] / "sdcp.toml")
     check_settings(Role.OPERATOR, operator)
     assert operator.routers == frontend.routers
+    assert frontend.draining_shards == ["b"]
     named = {"first": "first", 'a "coder"': "coder", "small": "small"}
     for settings in (frontend, operator):
         assert settings.shards == SHARDS
@@ -157,6 +159,7 @@ def test_each_workload_has_its_own_selector_and_policy(release):
         ({"models": {"extra": {"a": {"drafter": {}}}}, "operator": {"enabled": True}}, []),
         ({"models": {"extra": {"a": {"name": "a"}}}}, ["frontend"]),
         ({"shards": SHARDS}, ["frontend"]),
+        ({"shards": SHARDS, "drainingShards": ["b"]}, ["frontend"]),
         # As after `helm upgrade --reuse-values` from a chart that had none of these.
         ({"models": {"extra": None}, "shards": None, "operator": None}, []),
     ],

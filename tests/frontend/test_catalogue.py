@@ -236,7 +236,8 @@ class Sharded:
 
 async def test_shards_are_chosen_by_model_by_prefix_and_by_load(node):
     node.transport, node.routers = (cluster := Sharded("a", "b", "c")), ["a"]
-    shards, prefix = Shards(node, {"b": ["b"], "c": ["c"]}), list(range(128))
+    others, prefix = {"b": ["b"], "c": ["c"]}, list(range(128))
+    shards = Shards(node, others)
 
     async def spread(model, prompt, tokens=200):
         await asyncio.gather(*(shard.refresh() for shard in shards._all))
@@ -259,3 +260,8 @@ async def test_shards_are_chosen_by_model_by_prefix_and_by_load(node):
     assert await spread(WEIGHTS, [1], tokens=513) == {"b": 300}
     cluster.backends["c"].verifiers = []  # A request can wait out its restart.
     assert await spread(OTHER_WEIGHTS, [1]) == {"c": 300}
+
+    shards = Shards(node, others, draining=["b"])
+    cluster.backends["b"].verifiers = [verifier()]
+    assert await spread(WEIGHTS, [1]) == {None: 300}
+    assert await spread(WEIGHTS, [1], tokens=513) == {"b": 300}, "no other has the context"

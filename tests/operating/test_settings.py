@@ -33,6 +33,14 @@ def test_the_guides_file_gives_each_instance_what_its_role_needs(file):
     assert instances["cache-1"].config.store.location == "s3://sdcp/pages/cache-1"
 
 
+def test_a_draining_shard_must_be_a_listed_one(file):
+    flags = {"shards": {"b": ["https://b:1"]}, "draining_shards": ["b"]}
+    load_config(file, flags, Role.FRONTEND).check_needs(Role.FRONTEND)
+    misspelt = load_config(file, flags | {"draining_shards": ["B"]}, Role.FRONTEND)
+    with pytest.raises(UserError, match="draining_shards names 'B'"):
+        misspelt.check_needs(Role.FRONTEND)
+
+
 def test_flags_beat_variables_which_beat_a_table_which_beats_the_shared_settings(file, monkeypatch):
     shared = "[limits]\nsessions = 1\nrequests = 1\nchoices = 1\ncache_mb = 1\n"
     own = "[instances.router-2.limits]\nrequests = 2\nchoices = 2\ncache_mb = 2\n"

@@ -24,6 +24,8 @@ models:
 # The routers of other clusters that the front ends also use, by a name that must never change:
 # {b: ["https://b-router-0.b.NAMESPACE.svc.cluster.local:9443"]}
 shards: {}
+# The names of those that are being retired. They get no answer that another shard can give.
+drainingShards: []
 
 etcd:
   endpoints: []  # required: every member, as HOST:PORT

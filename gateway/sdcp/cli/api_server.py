@@ -29,7 +29,7 @@ async def serve_api(settings: Config, host: str, port: int) -> None:
     start_logging()
     tracing.start(Role.FRONTEND, f"{socket.gethostname()}:{port}")
     node = build_node(settings)
-    shards = Shards(node, settings.shards)
+    shards = Shards(node, settings.shards, settings.draining_shards)
     conventions = Conventions(
         share_across_keys=settings.api.cache_scope == "cluster",
         separate_reasoning=settings.api.separate_reasoning,

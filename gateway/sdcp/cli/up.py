@@ -95,9 +95,9 @@ def up(
     api_flags |= api_model(served_model_name, max_model_len, chat_template, generation_config)
     api_flags |= {"host": host, "port": port}
     settings = load_config(config, {"local": local, "api": api_flags})
-    if settings.api.models or settings.shards:
+    if settings.api.models or settings.shards or settings.draining_shards:
         raise UserError(
-            "api.models and shards are for `sdcp serve frontend`. "
+            "api.models, shards and draining_shards are for `sdcp serve frontend`. "
             "A local cluster takes further models in [[local.models]]."
         )
     for model in settings.local_models():

@@ -244,6 +244,7 @@ class Config(Section):
     store: Store = Store()
     lookup_tokenizer: str | None = None
     shards: dict[str, Annotated[list[BaseUri], Field(min_length=1)]] = Field(default={})
+    draining_shards: list[str] = Field(default=[])
     api: Api = Api()
     timing: Timing = Timing()
     limits: Limits = Limits()
@@ -268,6 +269,8 @@ class Config(Section):
             required(getattr(self, setting), setting)
         if role == Role.DRAFTER:
             required(self.triton or self.lookup_tokenizer, "triton or lookup_tokenizer")
+        if role == Role.FRONTEND and (unknown := {*self.draining_shards} - {*self.shards}):
+            raise UserError(f"draining_shards names {min(unknown)!r}, which is not in shards.")
 
     def save(self, path: Path) -> Path:
         settings = self.model_dump(mode="json", exclude_defaults=True, exclude_none=True)

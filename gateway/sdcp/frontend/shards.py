@@ -10,7 +10,7 @@ requests which share a prefix go where it is cached, unless that place is much b
 """
 
 import asyncio
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from hashlib import sha256
 from itertools import starmap
@@ -57,7 +57,9 @@ class _Offer(NamedTuple):
 
 
 class Shards:
-    def __init__(self, node: Node, others: Mapping[str, Sequence[str]]) -> None:
+    def __init__(
+        self, node: Node, others: Mapping[str, Sequence[str]], draining: Collection[str] = ()
+    ) -> None:
         def shard(name: str | None, uris: Sequence[str]) -> Shard:
             tag = b"" if name is None else sha256(name.encode()).digest()[:_TAG_BYTES]
             return Shard(name, tag, Routers(node.transport, uris, node.timing.call_timeout_s))
@@ -68,6 +70,7 @@ class Shards:
         self._others = {own.tag: own for own in starmap(shard, others.items())}
         self._all = [self.first, *self._others.values()]
         self._node = node
+        self._draining = draining
         self.are_several = bool(others)
         self._offers: dict[_Digests, dict[Shard, _Offer]] = {}
         """For each model, the shards that have a verifier of it or that were the last to."""
@@ -121,6 +124,8 @@ class Shards:
         return session if shard.routers.is_crowded(preferred) else preferred
 
     def _choose(self, loads: Mapping[Shard, float], key: bytes) -> Shard:
+        staying = {shard: load for shard, load in loads.items() if shard.name not in self._draining}
+        loads = staying or loads  # A model that only a draining shard has must still answer.
         most = fmean(loads.values()) + _MOST_OVER_MEAN_LOAD
         roomy = [shard for shard, load in loads.items() if load <= most and load < 100]
         return max(roomy or loads, key=lambda shard: sha256(key + shard.tag).digest())

@@ -45,6 +45,7 @@ those restarts nothing. What differs between pods is in their variables. */}}
 {{- end }}
 
 {{- if eq .role "frontend" }}
+  {{- with .Values.drainingShards }}{{ $_ := set $file "draining_shards" . }}{{ end }}
   {{- $api := $file.api }}
   {{- if .Values.api.allowUnauthenticated }}
     {{- $_ := set $api "allow_unauthenticated" true }}
