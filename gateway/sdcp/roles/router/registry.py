@@ -58,7 +58,9 @@ class Registry:
     def report(self, status: Status) -> None:
         """Take a status from the instance itself."""
         expires_at = _expiry(status)
-        self._learn(_Known(status, expires_at, first_hand_until=expires_at))
+        # A withdrawal must outlast the store's copy of the last report, which may arrive later.
+        first_hand_until = expires_at if status.ttl_ms else now() + self._node.timing.status_ttl_s
+        self._learn(_Known(status, expires_at, first_hand_until))
         if status.ttl_ms and status.instance not in self._writing:
             self._writing.add(status.instance)
             self._node.spawn(self._write(status))
