@@ -266,8 +266,8 @@ async def run(folder, target, draft, faults, seed, network_faults):
                 if number % 6 == 0:
                     await cluster.healthy()
             for router in cluster.members("router"):
-                await cluster.healthy()
-                await injector.lose_router(router, clients.prompts[0])
+                await cluster.healthy()  # The router may have been restarted by then.
+                await injector.lose_router(cluster.member(router.name), clients.prompts[0])
             await cluster.healthy()
             clients.stopping = True
         logs = await audit(cluster, clients.expected)

@@ -10,7 +10,7 @@ import ssl
 import subprocess
 import sys
 import time
-from contextlib import asynccontextmanager, contextmanager, suppress
+from contextlib import ExitStack, asynccontextmanager, contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from signal import SIGKILL
@@ -39,9 +39,15 @@ def build_pair(folder):
     )
 
 
+def free_ports(count):
+    """They are held together, or the kernel could give one twice."""
+    with ExitStack() as held:
+        servers = [held.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)]
+        return [server.getsockname()[1] for server in servers]
+
+
 def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        return server.getsockname()[1]
+    return free_ports(1)[0]
 
 
 @contextmanager
@@ -119,6 +125,7 @@ class Streamed:
     finish_reason: str | None = None
     usage: dict | None = None
     error: dict | None = None
+    asked_at: float = field(default_factory=time.monotonic)
     arrivals: list = field(default_factory=list)
 
     @property

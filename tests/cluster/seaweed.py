@@ -8,7 +8,7 @@ import sys
 from contextlib import asynccontextmanager
 from pathlib import Path
 
-from tests.cluster.harness import eventually, free_port
+from tests.cluster.harness import eventually, free_ports
 
 CREDENTIALS = {"AWS_ACCESS_KEY_ID": "test", "AWS_SECRET_ACCESS_KEY": "test-secret"}
 BUCKET = "sdcp"
@@ -26,7 +26,8 @@ async def s3_server(folder):
     identity = {"name": "test", "credentials": [{"accessKey": key, "secretKey": secret}]}
     (folder / "s3.json").write_text(json.dumps({"identities": [identity | {"actions": ["Admin"]}]}))
     parts = ("master", "volume", "filer", "s3")
-    ports = {f"{part}.port{kind}": free_port() for part in parts for kind in ("", ".grpc")}
+    names = [f"{part}.port{kind}" for part in parts for kind in ("", ".grpc")]
+    ports = dict(zip(names, free_ports(len(names)), strict=True))
     flags = ports | {
         "dir": folder,
         "ip": "127.0.0.1",

@@ -42,7 +42,13 @@ async def defragment_and_disarm(etcd):
     credentials = follow(etcd.tls)().for_grpc()
     async with grpc.aio.secure_channel(etcd.endpoints[0], credentials) as channel:
         maintenance, alarm = rpc_pb2_grpc.MaintenanceStub(channel), rpc_pb2.AlarmRequest
-        await maintenance.Defragment(rpc_pb2.DefragmentRequest())
+
+        async def has_shrunk():
+            """etcd drops compacted revisions in the background, so one try may be too early."""
+            await maintenance.Defragment(rpc_pb2.DefragmentRequest())
+            return (await maintenance.Status(rpc_pb2.StatusRequest())).dbSize < QUOTA // 2
+
+        await eventually(has_shrunk)
         for raised in (await maintenance.Alarm(alarm(action=alarm.GET))).alarms:
             off = alarm(action=alarm.DEACTIVATE, memberID=raised.memberID, alarm=raised.alarm)
             await maintenance.Alarm(off)
@@ -61,14 +67,15 @@ async def test_answers_pause_new_ones_are_refused_and_all_goes_on_with_space(sma
             await fill(store)
             assert store.is_full
             await eventually(router_says_full)
-            paused_at = len(answer.tokens)
+            lengths = []
             for _ in range(2):  # By the second, the verifier has withdrawn its status.
                 with pytest.raises(Refused, match="etcd is full") as refusal:
                     await small.stream("Another", 5)
                 assert refusal.value.status == 503
+                lengths.append(len(answer.tokens))  # Tokens committed earlier have arrived by now.
             doctor = await asyncio.to_thread(small.sdcp, "doctor", succeeds=False)
             assert "is full" in " ".join(doctor.stdout.split())
-            assert len(answer.tokens) == paused_at < TOKENS
+            assert len(answer.tokens) == lengths[0] < TOKENS
 
             before = (await store.transact([], [Delete("/test/", prefix=True)])).revision
 
@@ -79,7 +86,6 @@ async def test_answers_pause_new_ones_are_refused_and_all_goes_on_with_space(sma
                 return True
 
             await eventually(routers_have_compacted)
-            await asyncio.sleep(0.5)  # etcd removes the old revisions in the background.
             await defragment_and_disarm(console.config.etcd)
 
     paused = await small.stream("Hello", TOKENS, run_out_of_space)

@@ -4,6 +4,7 @@ import asyncio
 import json
 import shutil
 import threading
+import time
 from collections import Counter, defaultdict
 from contextlib import asynccontextmanager
 from functools import partial
@@ -94,6 +95,10 @@ async def load(cluster, name):
         stopping = True
 
 
+def asked_after(moment, answers):
+    return [answer for answer in answers if answer.asked_at > moment]
+
+
 def assert_all_from(model, answers):
     (tokens,) = {tuple(answer.tokens) for answer in answers}
     tiny_models.assert_greedy(model, PROMPT, tokens)
@@ -157,9 +162,9 @@ async def test_models_are_added_replaced_and_removed_under_load(fleet, llama, ot
     async def replace_meanwhile(answer):
         async with load(fleet, "main") as moving:
             await sdcp(fleet, *add, successor, "--name=main", "--draft=lookup")
-            moved_at = len(moving) + 2  # Two may be under way.
+            moved_at = time.monotonic()
             assert (await fleet.locate(answer.session)).finish is None
-            await eventually(lambda: asyncio.sleep(0, len(moving) > moved_at + 4))
+            await eventually(lambda: asyncio.sleep(0, len(asked_after(moved_at, moving)) > 4))
         await asyncio.sleep(7)  # An idle version would have been stopped by now.
         assert "(earlier main)" in (await sdcp(fleet, "model", "list")).stdout
         held_up.set_result((moving, moved_at))
@@ -171,7 +176,7 @@ async def test_models_are_added_replaced_and_removed_under_load(fleet, llama, ot
     assert_all_from(tuned, beside)
     assert_all_from(first, [long])
     assert_all_from(successor, new := [a for a in moving if a.tokens != before[0].tokens])
-    assert all(answer in new for answer in moving[moved_at:])
+    assert all(answer in new for answer in asked_after(moved_at, moving))
     assert len(long.tokens) == 1800
 
     def has_only(*names):
@@ -275,10 +280,12 @@ async def test_answers_spread_over_the_etcd_clusters_that_have_their_model(fleet
         async def ask(name, api=url, **options):
             return await fleet.stream([1, 2], 10, url=api, model=name, **options)
 
-        async def knows_all(api):
+        async def available(api):
             async with aiohttp.request("GET", f"{api}/v1/models") as response:
-                known = {m["id"] for m in (await response.json())["data"] if "sdcp" in m}
-            return {"base", "far"} <= known
+                return {m["id"] for m in (await response.json())["data"] if "sdcp" in m}
+
+        async def knows_all(api):
+            return {"base", "far"} <= await available(api)
 
         for api in (url, other):
             await eventually(partial(knows_all, api))
@@ -299,7 +306,11 @@ async def test_answers_spread_over_the_etcd_clusters_that_have_their_model(fleet
         del fleet.environment["SDCP_DRAINING_SHARDS"]
 
         second.sdcp("down")
-        await asyncio.sleep(4)
+
+        async def is_given_up():
+            return await available(url) & {"base", "far"} == {"base"}
+
+        await eventually(is_given_up)
         for _ in range(10):
             assert await fleet.history((await ask("base")).session)
     await sdcp(fleet, "model", "remove", "far", *with_file)
