@@ -32,7 +32,7 @@ class MemberStatus(NamedTuple):
     version: str
     file_bytes: int
     used_bytes: int
-    """What the file would shrink to if the member were defragmented."""
+    """The most that defragmenting would leave. It lags a compaction while nothing is written."""
     alarms: list[str]
 
 
