@@ -122,7 +122,7 @@ async def lifetime_cost(cluster):
     return [round(ms / SHORT_ANSWERS, 2) for ms in spent]
 
 
-async def most_streams(cluster, tokens=128):
+async def most_streams(cluster, tokens=256):
     started = time.monotonic()
     answers = await asyncio.gather(*await open_streams(cluster, MOST_STREAMS, tokens, a_second=500))
     changes = [(a.arrivals[0], 1) for a in answers] + [(a.arrivals[-1], -1) for a in answers]
