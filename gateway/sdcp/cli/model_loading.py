@@ -27,7 +27,7 @@ def model_of_settings(settings: ApiModel, is_alone: bool) -> ServedModel:
             "models. Give it a model_digest."
         )
     target = _tracker(checkpoint, digest, settings.max_model_len)
-    return ServedModel(settings.name or checkpoint.name, vocabulary, target, defaults)
+    return ServedModel(settings.served_name, vocabulary, target, defaults)
 
 
 def model_of_catalogue(name: str, version: Version) -> ServedModel:

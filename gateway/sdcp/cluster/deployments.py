@@ -111,8 +111,7 @@ class Deployments:
 
     @property
     def serving(self) -> dict[str, Deployed]:
-        retiring = self.retiring
-        return {one.name: one for one in self.all if one.version and one not in retiring}
+        return {one.name: one for one in self.all if one.version and one.last_needed_at is None}
 
     @property
     def retiring(self) -> list[Deployed]:
