@@ -1,7 +1,7 @@
 # The least that the chart needs. sdcp/values.yaml has the rest.
 images:
-  gateway: registry.example/sdcp-gateway:0.2.0
-  triton: registry.example/sdcp-triton:0.2.0
+  gateway: registry.example/sdcp-gateway:0.3.0
+  triton: registry.example/sdcp-triton:0.3.0
 models:
   volume: {persistentVolumeClaim: {claimName: sdcp-models}}
 etcd:

@@ -4,7 +4,7 @@
 #     --engine-args "--tensor-parallel-size 4 --gpu-memory-utilization 0.9"
 verifier:
   triton:
-    image: registry.example/sdcp-vllm:0.2.0
+    image: registry.example/sdcp-vllm:0.3.0
     resources:
       requests: {cpu: "12", memory: 96Gi}
       limits: {nvidia.com/gpu: 4}  # the tensor parallel size times the pipeline parallel size

@@ -1,6 +1,6 @@
 # Our Triton image, with vLLM beside it for targets built with `--engine vllm`. Build it with
 # `make vllm-image`, which first builds that base.
-ARG BASE=sdcp-triton:0.2.0
+ARG BASE=sdcp-triton:0.3.0
 
 FROM ${BASE}
 USER 0

@@ -1,8 +1,8 @@
 # docs/containers.md says how to make the Secrets and the volume that these values name.
 
 images:
-  gateway: sdcp-gateway:0.2.0
-  triton: sdcp-triton:0.2.0
+  gateway: sdcp-gateway:0.3.0
+  triton: sdcp-triton:0.3.0
   pullPolicy: IfNotPresent
   pullSecrets: []  # such as [{name: registry}]
 
