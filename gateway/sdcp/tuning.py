@@ -47,11 +47,9 @@ class Limits(Section):
         """The prefill chunk on a CPU, and the unit in which routers measure a prompt."""
         return self.prefill_chunk or 128
 
-    def suffix_capacity(self, shares_across_keys: bool) -> int:
-        """Whoever shares a scope can read its texts out of the index, by counting accepted drafts.
-
-        So it is off by default where scopes are wider than a key, or where nothing is to be shared.
-        """
+    @property
+    def suffix_capacity(self) -> int:
+        """The suffix index is off by default where the operator wants nothing to be cached."""
         if self.suffix_tokens is not None:
             return self.suffix_tokens
-        return 0 if shares_across_keys or self.kv_cache == "off" else 500_000
+        return 0 if self.kv_cache == "off" else 500_000

@@ -19,7 +19,7 @@ def test_values_that_change_nothing_are_taken():
         "presence_penalty": 0,
         "tools": [],
         "n": 1,
-        "user": "ada",
+        "service_tier": "auto",
         "audio": None,
         "stop": "",
     }

@@ -54,8 +54,7 @@ def test_the_oldest_texts_go_and_every_match_is_true(capacity):
     assert found >= 0.75 * 20 * -(-capacity // 100)
 
 
-def test_it_is_off_by_default_where_keys_share_a_scope_or_nothing_is_shared():
-    assert Limits().suffix_capacity(shares_across_keys=False) > 0
-    assert Limits().suffix_capacity(shares_across_keys=True) == 0
-    assert Limits(kv_cache="off").suffix_capacity(shares_across_keys=False) == 0
-    assert Limits(suffix_tokens=99).suffix_capacity(shares_across_keys=True) == 99
+def test_it_is_off_by_default_where_nothing_is_cached():
+    assert Limits().suffix_capacity > 0
+    assert Limits(kv_cache="off").suffix_capacity == 0
+    assert Limits(kv_cache="off", suffix_tokens=99).suffix_capacity == 99

@@ -63,7 +63,7 @@ def build_gateway(role: Role, config: Config) -> Gateway:
             return Verifier(node, _model(config, "target"), _logs(config))
         case Role.DRAFTER:
             model = _model(config, "draft") if config.triton else _lookup(config)
-            return Drafter(node, model, config.verifiers, config.api.cache_scope == "cluster")
+            return Drafter(node, model, config.verifiers)
         case _:
             return Cache(node, _bucket(config))
 

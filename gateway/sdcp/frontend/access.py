@@ -1,8 +1,10 @@
 """API keys: who is calling, which answers they own, and whose cached prefixes they share."""
 
 import hmac
+import json
 from collections.abc import Mapping
 from hashlib import sha256
+from typing import Any
 
 from aiohttp import web
 
@@ -47,6 +49,11 @@ def ownership(caller: bytes, session: bytes) -> bytes:
 def scope(caller: bytes, salt: str) -> bytes:
     """Cached prefixes are shared only within a scope, so timing reveals no other key's prompts."""
     return hmac.digest(caller, b"scope\0" + salt.encode(), "sha256")[:16]
+
+
+def author(caller: bytes, labels: list[Any]) -> bytes:
+    """Names one end user of a key to the drafters, which keep each author's texts apart."""
+    return hmac.digest(caller, b"author\0" + json.dumps(labels).encode(), "sha256")[:16]
 
 
 def key_digest(key: str) -> bytes:

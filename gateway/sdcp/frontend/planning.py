@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Self
 
-from sdcp.frontend.access import ANYONE, ownership, scope
+from sdcp.frontend.access import ANYONE, author, ownership, scope
 from sdcp.frontend.api_errors import ApiError
 from sdcp.frontend.chat.parser import END_THINK, THINK, ReplyFormat
 from sdcp.frontend.chat.tools import AllowedCalls
@@ -77,7 +77,7 @@ class Planner:
         grammar = vocabulary.grammars.build(request, calls, reply)
         if grammar and request.ignore_eos:
             raise grammar.refusal("with ignore_eos, the answer could not end.")
-        options = self._options(request, grammar, max(target.contexts))
+        options = self._options(request, caller, grammar, max(target.contexts))
         sharer = ANYONE if self._conventions.share_across_keys else caller
         own_scope = scope(sharer, request.cache_salt)
         default_limit = request.default_token_limit or self._model.defaults.token_limit
@@ -175,19 +175,24 @@ class Planner:
         names = None if form.opener else [function.name for function in calls.functions]
         return ReplyFormat(reasoning=reasoning, calls=form.name, names=names)
 
-    def _options(self, request: Request, grammar: Grammar | None, context: int) -> Options:
+    def _options(
+        self, request: Request, caller: bytes, grammar: Grammar | None, context: int
+    ) -> Options:
         expected = request.prediction.content if request.prediction else ""
         prediction = None
         if expected:
             prediction = text_tokens(expected, self._vocabulary, context, "prediction", False)
         alternatives = request.alternatives()
         is_echoed = isinstance(request, CompletionRequest) and request.echo
+        labels = None if request.store is False else request.user_labels()
         return Options(
             logprobs=alternatives,
             background=request.sdcp.background,
             processors=request.processors(grammar.text if grammar else None),
             prediction=prediction,
             prompt_logprobs=(is_echoed and alternatives is not None) or None,
+            author=author(caller, labels) if labels else None,
+            in_memory=request.stays_in_memory() or None,
         )
 
     def _metadata(

@@ -77,10 +77,9 @@ class Decoding(SamplingFields, StructuredFields):
     """The fields that every kind of request shares."""
 
     ignored: ClassVar[Collection[str]] = (
-        *LABELS,
-        "store",
+        "metadata",
+        "service_tier",
         "cache_prompt",
-        "prompt_cache_retention",
         "prompt_cache_options",
         "guided_decoding_backend",
     )
@@ -104,6 +103,11 @@ class Decoding(SamplingFields, StructuredFields):
     skip_special_tokens: bool = True
     prediction: PredictedOutput | None = None
     cache_salt: str = ""
+    user: Any = None
+    safety_identifier: Any = None
+    prompt_cache_key: Any = None
+    store: bool | None = None
+    prompt_cache_retention: Literal["in_memory", "in-memory", "24h"] = "24h"
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
     sdcp: SdcpOptions = SdcpOptions()
@@ -113,6 +117,14 @@ class Decoding(SamplingFields, StructuredFields):
     def _one_or_many_strings(cls, stop: Any) -> Any:
         stop = [stop] if isinstance(stop, str) else stop
         return [text for text in stop if text != ""] if isinstance(stop, list) else stop
+
+    def user_labels(self) -> list[Any] | None:
+        """The fields that say whose request this is, or None if it has none of them."""
+        labels = [self.cache_salt, self.user, self.safety_identifier, self.prompt_cache_key]
+        return labels if any(labels) else None
+
+    def stays_in_memory(self) -> bool:
+        return self.store is False or self.prompt_cache_retention != "24h"
 
     def sampling(self, sample: int) -> ContractSampling:
         """Each of a prompt's n samples has a seed of its own."""

@@ -32,7 +32,7 @@ PROPOSES_TREES = "proposes-trees"
 """The drafter can add branches to its proposals."""
 
 OPENING_V2 = "opening-v2"
-"""The verifier reads commit logs whose first record is at version 2."""
+"""The verifier reads commit logs whose first record is past version 1."""
 
 PACKED_LOGS = "packed-logs"
 """The verifier reads packed records, and writes them if a router allows it. It also opens an ended
@@ -60,7 +60,7 @@ def missing_for(
         LOGPROBS: opening.options.logprobs is not None,
         BACKGROUND: opening.options.background,
         SELF_DECODE: not speculate,
-        OPENING_V2: opening.v == 2,
+        OPENING_V2: opening.v > 1,
         PACKED_LOGS: packed,
         PROCESSORS: processors is not None,
         GRAMMAR: processors is not None and processors.grammar is not None,

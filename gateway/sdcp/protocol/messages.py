@@ -156,12 +156,14 @@ class Options(Message):
     processors: Processors | None = None
     prediction: Tokens | None = None  # the output that the caller expects
     prompt_logprobs: bool | None = None
+    author: Bytes16 | None = None  # sessions with the same one may be drafted from each other
+    in_memory: bool | None = None  # its KV pages must not reach a disk or a bucket
 
     @property
-    def version(self) -> Literal[1, 2]:
-        """Release 0.2.0 would drop the members after `background` in silence. So a session that
-        has any is stored and created in ways that it refuses.
-        """
+    def version(self) -> Literal[1, 2, 3]:
+        """The earliest version of the opening record that has all of these members."""
+        if self.author or self.in_memory:
+            return 3
         added = (self.processors, self.prediction, self.prompt_logprobs)
         return 1 if added == (None, None, None) else 2
 

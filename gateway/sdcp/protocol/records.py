@@ -39,7 +39,7 @@ class Secret(Stored):
 class Opening(Message):
     """Record 0."""
 
-    v: Literal[1, 2] = 1
+    v: Literal[1, 2, 3] = 1
     kind: Literal["opening"] = "opening"
     contract: Contract
     prompt: Tokens

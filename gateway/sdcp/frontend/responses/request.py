@@ -79,7 +79,7 @@ class ReasoningOptions(Body):
 
 class ResponseRequest(Decoding, ToolFields, TemplateFields):
     # `max_tool_calls` limits only hosted tools.
-    ignored = tuple({*Decoding.ignored, "max_tool_calls"} - {"metadata", "store"})
+    ignored = tuple({*Decoding.ignored, "max_tool_calls"} - {"metadata"})
     no_op_values = {
         "truncation": ("disabled",),
         "top_logprobs": (0,),

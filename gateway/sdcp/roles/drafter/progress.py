@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 
 from sdcp.protocol.digests import extend_digest, prompt_digest
-from sdcp.protocol.messages import M_LIMIT, Assignment
+from sdcp.protocol.messages import M_LIMIT, Assignment, Options
 from sdcp.roles.drafter.draft_sequence import DraftSequence
 from sdcp.roles.drafter.lookup import LookupIndex
 from sdcp.roles.drafter.measurements import Measurements
@@ -32,10 +32,10 @@ class Progress:
         prompt: list[int],
     ) -> None:
         self.kv = DraftSequence(drafter, assignment, prompt)
-        self._suffixes, self._scope = suffixes, assignment.contract.scope
+        options = assignment.options or Options()
+        self._suffixes, self._author = suffixes, options.author
         self.lookup = LookupIndex(prompt)
-        expected = assignment.options.prediction if assignment.options else None
-        self.prediction = Prediction(expected) if expected else None
+        self.prediction = Prediction(options.prediction) if options.prediction else None
         self.committed = 0
         self.digest = prompt_digest(assignment.contract, prompt)
         self.acceptance = measurements.initial_acceptance()
@@ -56,11 +56,11 @@ class Progress:
         """The request's prediction while it is followed, or else an earlier session's text."""
         if self.prediction and self.prediction.is_followed:
             return FreeDraft(self.prediction.ahead(M_LIMIT), self.prediction.alpha)
-        if self._scope and (match := self._suffixes.match(self._scope, self.kv.tokens)):
+        if self._author and (match := self._suffixes.match(self._author, self.kv.tokens)):
             return FreeDraft(match.following, match.alpha)
         return None
 
     def remember(self) -> None:
-        """Let later sessions of the same scope be drafted from this one's text."""
-        if self._scope:
-            self._suffixes.add(self._scope, self.kv.tokens)
+        """Let later sessions of the same author be drafted from this one's text."""
+        if self._author:
+            self._suffixes.add(self._author, self.kv.tokens)

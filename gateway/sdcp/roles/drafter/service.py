@@ -39,20 +39,14 @@ class _Running:
 class Drafter(Instance):
     role = StatusRole.DRAFTER
 
-    def __init__(
-        self,
-        node: Node,
-        model: Model,
-        verifiers: Sequence[str] = (),
-        shares_across_keys: bool = False,
-    ) -> None:
+    def __init__(self, node: Node, model: Model, verifiers: Sequence[str] = ()) -> None:
         super().__init__(node, model)
         # A drafter seals its KV pages with no secret: a forged page can spoil only its drafts.
         self.stored.secret = b""
         self._configured_verifiers = verifiers
         self._registered_verifiers: list[str] = []
         self._measurements = Measurements()
-        self.suffixes = SuffixIndex(node.limits.suffix_capacity(shares_across_keys))
+        self.suffixes = SuffixIndex(node.limits.suffix_capacity)
         self._assigned: dict[bytes, _Running] = {}
         self.resources = Resources(
             [

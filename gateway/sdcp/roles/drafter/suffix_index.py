@@ -5,8 +5,9 @@ index keeps the newest texts, prompts and answers alike, up to a number of token
 each run of 16 or of 64 tokens to the latest place where it ended. A new entry overwrites whatever
 was in its slot, so the table never grows, and what it points to is compared before it is believed.
 
-A match is always from a text of the same cache scope. Otherwise the speed of an answer, and its
-count of accepted tokens, would tell one tenant what another had written.
+A match is always from a text of the same author, which stands for one end user of one API key.
+Otherwise the speed of an answer, and its count of accepted tokens, would tell one user what another
+had written. A session that names no author is neither kept here nor drafted from here.
 """
 
 from collections import OrderedDict
@@ -44,12 +45,12 @@ class SuffixIndex:
         self.tokens_held = 0
         self._capacity = capacity_tokens
         self._texts: OrderedDict[int, tuple[bytes, NDArray[np.uint32]]] = OrderedDict()
-        """Scopes and tokens, by number, the oldest first."""
+        """Authors and tokens, by number, the oldest first."""
         self._last_number = 0
         self._slots = np.zeros((_SLOTS_PER_TOKEN * capacity_tokens, 2), np.uint32)
         """Each has a text's number, and the index of the token after the run."""
 
-    def add(self, scope: bytes, tokens: Sequence[int]) -> None:
+    def add(self, author: bytes, tokens: Sequence[int]) -> None:
         text = np.array(tokens[max(0, len(tokens) - self._capacity) :], np.uint32)
         if len(text) <= SHORTEST_MATCH:
             return
@@ -57,20 +58,20 @@ class SuffixIndex:
         while self.tokens_held > self._capacity:
             self.tokens_held -= len(self._texts.popitem(last=False)[1][1])
         self._last_number = (self._last_number + 1) % 2**32
-        self._texts[self._last_number] = scope, text
-        for run, slots in self._slots_of_runs(scope, text[:-1]):
+        self._texts[self._last_number] = author, text
+        for run, slots in self._slots_of_runs(author, text[:-1]):
             self._slots[slots, 0] = self._last_number
             self._slots[slots, 1] = np.arange(run, len(text))
 
-    def match(self, scope: bytes, tokens: Sequence[int]) -> Match | None:
+    def match(self, author: bytes, tokens: Sequence[int]) -> Match | None:
         if not self._texts:
             return None
         end = np.array(tokens[-LONGEST_MATCH:], np.uint32)
         best = None
-        for _, slots in self._slots_of_runs(scope, end[-_LONGER_RUN:]):
+        for _, slots in self._slots_of_runs(author, end[-_LONGER_RUN:]):
             number, after = self._slots[slots[-1]].tolist()
-            own_scope, text = self._texts.get(number, (None, end))
-            if own_scope != scope:
+            own_author, text = self._texts.get(number, (None, end))
+            if own_author != author:
                 continue
             count = min(after, len(end))
             agrees = text[after - count : after] == end[len(end) - count :]
@@ -80,10 +81,10 @@ class SuffixIndex:
         return best
 
     def _slots_of_runs(
-        self, scope: bytes, text: NDArray[np.uint32]
+        self, author: bytes, text: NDArray[np.uint32]
     ) -> Iterator[tuple[int, NDArray[np.uint64]]]:
         """For each indexed length that fits in the text, the slot of every run of that length."""
-        hashes, run = text.astype(np.uint64) + np.frombuffer(scope, np.uint64, 1), 1
+        hashes, run = text.astype(np.uint64) + np.frombuffer(author, np.uint64, 1), 1
         while run < _LONGER_RUN and run < len(hashes):
             # Two neighbouring runs make one of twice the length.
             mixed = (hashes[:-run] ^ hashes[:-run] >> np.uint64(29)) * _MULTIPLIER
