@@ -1,9 +1,11 @@
 """Named keys, their limits, and the access log."""
 
 import asyncio
+import hmac
 import logging
 import re
 from contextlib import AsyncExitStack
+from hashlib import sha256
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -15,6 +17,8 @@ from sdcp import metrics
 from sdcp.frontend import allowance
 from sdcp.frontend.access import Keys
 from sdcp.frontend.api import Api
+from sdcp.frontend.metadata import AnswerMetadata
+from sdcp.protocol import codec
 from sdcp.protocol.problems import Overloaded
 from sdcp.tenants import Tenant, parse_keys
 
@@ -172,6 +176,47 @@ async def test_a_change_of_keys_keeps_what_was_used(serve):
     assert await api.statuses(*"abb") == [401, 200, 429]
     api.keys.replace({})
     assert await api.statuses("b", "") == [401, 401]
+
+
+async def owners(api, answer_id, keys):
+    """The keys that can both fetch a response and continue it."""
+    found = ""
+    for key in keys:
+        headers = {"Authorization": f"Bearer {key}"}
+        fetched = await api.http.get(f"/v1/responses/{answer_id}", headers=headers)
+        body = {"input": "x", "max_output_tokens": 5, "previous_response_id": answer_id}
+        continued = await api.ask(key, "/v1/responses", **body)
+        assert (fetched.status, continued.status) in ((200, 200), (404, 400))
+        found += key * fetched.ok
+    return found
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "expected"),
+    [
+        ("a name=x", "b name=x\nc name=y\nd\nx", "b"),
+        ("a name=x", "a name=y\nb name=z", "a"),
+        ("a name=x", "a\nb", "a"),
+        ("a", "a name=x\nb name=x\nc", "ab"),
+        ("a", "b name=a\nc", ""),
+    ],
+)
+async def test_an_answer_survives_a_change_of_its_key_or_its_name(serve, before, after, expected):
+    api = await serve(before)
+    made = await (await api.ask("a", "/v1/responses", input="x", max_output_tokens=5)).json()
+    api.keys.replace(keys := parse_keys(after))
+    assert await owners(api, made["id"], keys) == expected
+
+
+async def test_an_answer_that_only_a_key_owns_is_open_to_the_keys_of_its_name(serve, backend):
+    """Release 0.2.0 stored such owners."""
+    api = await serve("a name=x\nb name=x\nc name=y\nd")
+    made = await (await api.ask("a", "/v1/responses", input="x", max_output_tokens=5)).json()
+    first = backend.last
+    owner = hmac.digest(sha256(b"a").digest(), b"owner\0" + first.session, "sha256")
+    memo = codec.decode(AnswerMetadata, first.memo).model_copy(update={"owner": owner})
+    backend.sessions[first.session] = first.model_copy(update={"memo": codec.encode(memo)})
+    assert await owners(api, made["id"], "abcd") == "ab"
 
 
 async def test_a_lower_rate_locks_nobody_out_for_what_the_old_one_allowed(serve, clock):

@@ -6,7 +6,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime
 
-from sdcp.frontend.access import key_digest, ownership
+from sdcp.frontend.access import callers_of, owns
 from sdcp.protocol import codec
 from sdcp.protocol.messages import Bytes16, Hash32, Message, Uint
 from sdcp.protocol.problems import Malformed
@@ -41,7 +41,7 @@ async def read_facts(
     for entry in (await logs.store.scan(stored.prefix))[0]:
         stored.observe(entry)
     placements = {session: tracked.placement for session, tracked in stored.all.items()}
-    names = {key_digest(key): tenant.name for key, tenant in keys.items() if tenant.name}
+    named = [caller for caller in callers_of(keys) if caller.tenant.name]
 
     async def read(session: bytes) -> Facts:
         async with turns:
@@ -53,8 +53,8 @@ async def read_facts(
             facts.started = datetime.fromtimestamp(memo.created, UTC).isoformat()
             facts.model = memo.model
             # No key's name is stored, so the owner can be found only by trying each key.
-            owners = (key for key in names if ownership(key, memo.first_session) == memo.owner)
-            facts.key = names.get(next(owners, b""))
+            owners = (caller for caller in named if owns(caller, memo.first_session, memo.owner))
+            facts.key = next((caller.tenant.name for caller in owners), None)
         return facts
 
     return dict(zip(sessions, await asyncio.gather(*map(read, sessions)), strict=True))

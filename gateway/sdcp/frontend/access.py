@@ -3,6 +3,7 @@
 import hmac
 import json
 from collections.abc import Mapping
+from dataclasses import dataclass
 from hashlib import sha256
 from typing import Any
 
@@ -12,8 +13,26 @@ from sdcp.frontend.allowance import Allowance
 from sdcp.frontend.api_errors import ApiError
 from sdcp.tenants import Tenant
 
-ANYONE = b""
-CALLER = web.RequestKey("caller", bytes)
+_HALF = 16  # of an answer's stored owner, in bytes
+
+
+@dataclass(frozen=True, slots=True)
+class Caller:
+    key: bytes
+    """The key's digest, which is empty where the API has no keys."""
+    tenant: Tenant
+    tenant_keys: tuple[bytes, ...]
+    """The digests of this key and of the others that have its name."""
+
+    @property
+    def tenant_id(self) -> bytes:
+        """Keys of one name share this id. A name's is longer than any key's, so none collide."""
+        name = self.tenant.name
+        return b"name\0" + sha256(name.encode()).digest() if name else self.key
+
+
+ANYONE = Caller(b"", Tenant(), (b"",))
+CALLER = web.RequestKey("caller", Caller)
 
 
 class Keys:
@@ -21,40 +40,68 @@ class Keys:
 
     def __init__(self, tenants: Mapping[str, Tenant]) -> None:
         self.required = bool(tenants)
-        self._allowances: dict[str | bytes, Allowance] = {}
+        self._allowances: dict[bytes, Allowance] = {}
         self.replace(tenants)
 
     def replace(self, tenants: Mapping[str, Tenant]) -> None:
         """Any thread may call this. Keys stay required even if none is left."""
-        self._tenants = {key_digest(key): tenant for key, tenant in tenants.items()}
+        self._callers = {caller.key: caller for caller in callers_of(tenants)}
 
-    def caller(self, authorization: str) -> tuple[bytes, Allowance]:
+    def caller(self, authorization: str) -> tuple[Caller, Allowance]:
         if not self.required:
             return ANYONE, Allowance(Tenant())
         scheme, _, key = authorization.partition(" ")
-        tenant = self._tenants.get(digest := key_digest(key.strip()))
-        if scheme.lower() != "bearer" or tenant is None:
+        caller = self._callers.get(_digest(key.strip()))
+        if scheme.lower() != "bearer" or caller is None:
             message = "Send a valid API key in the header `Authorization: Bearer KEY`."
             raise ApiError(401, message, code="invalid_api_key")
-        allowance = self._allowances.setdefault(tenant.name or digest, Allowance(tenant))
-        allowance.tenant = tenant
-        return digest, allowance
+        allowance = self._allowances.setdefault(caller.tenant_id, Allowance(caller.tenant))
+        allowance.tenant = caller.tenant
+        return caller, allowance
 
 
-def ownership(caller: bytes, session: bytes) -> bytes:
-    """An answer's stored owner. It differs for each answer, so it neither shows nor links keys."""
-    return hmac.digest(caller, b"owner\0" + session, "sha256")
+def callers_of(tenants: Mapping[str, Tenant]) -> list[Caller]:
+    by_name: dict[str | bytes, dict[bytes, Tenant]] = {}
+    for key, tenant in tenants.items():
+        digest = _digest(key)
+        by_name.setdefault(tenant.name or digest, {})[digest] = tenant
+    return [
+        Caller(digest, tenant, tuple(group))
+        for group in by_name.values()
+        for digest, tenant in group.items()
+    ]
 
 
-def scope(caller: bytes, salt: str) -> bytes:
+def ownership(caller: Caller, session: bytes) -> bytes:
+    """An answer's stored owner, which differs for each answer and shows no key.
+
+    One half stands for the name and the other for the key, so the answer survives a change of
+    either. Release 0.2.0 stored the key's mark in both halves.
+    """
+    return _mark(caller.tenant_id, session)[:_HALF] + _mark(caller.key, session)[_HALF:]
+
+
+def owns(caller: Caller, session: bytes, owner: bytes) -> bool:
+    """Whether the answer with this first session and this stored owner is the caller's."""
+    return hmac.compare_digest(owner[:_HALF], _mark(caller.tenant_id, session)[:_HALF]) or any(
+        hmac.compare_digest(owner[_HALF:], _mark(key, session)[_HALF:])
+        for key in caller.tenant_keys
+    )
+
+
+def scope(caller: Caller, salt: str) -> bytes:
     """Cached prefixes are shared only within a scope, so timing reveals no other key's prompts."""
-    return hmac.digest(caller, b"scope\0" + salt.encode(), "sha256")[:16]
+    return hmac.digest(caller.key, b"scope\0" + salt.encode(), "sha256")[:16]
 
 
-def author(caller: bytes, labels: list[Any]) -> bytes:
+def author(caller: Caller, labels: list[Any]) -> bytes:
     """Names one end user of a key to the drafters, which keep each author's texts apart."""
-    return hmac.digest(caller, b"author\0" + json.dumps(labels).encode(), "sha256")[:16]
+    return hmac.digest(caller.key, b"author\0" + json.dumps(labels).encode(), "sha256")[:16]
 
 
-def key_digest(key: str) -> bytes:
+def _mark(holder: bytes, session: bytes) -> bytes:
+    return hmac.digest(holder, b"owner\0" + session, "sha256")
+
+
+def _digest(key: str) -> bytes:
     return sha256(key.encode(errors="surrogateescape")).digest()

@@ -4,6 +4,7 @@ from collections import OrderedDict
 from contextlib import suppress
 from typing import Any
 
+from sdcp.frontend.access import Caller
 from sdcp.frontend.api_errors import ApiError
 from sdcp.frontend.metadata import kind_of
 from sdcp.frontend.service import AnswerService, no_such_answer
@@ -21,9 +22,9 @@ class Timelines:
         self._node = node
         self._service = service
         # Locations are remembered, so that no router is asked while a session advances.
-        self._followed: OrderedDict[tuple[bytes, str, int], tuple[Location, int]] = OrderedDict()
+        self._followed: OrderedDict[tuple[Caller, str, int], tuple[Location, int]] = OrderedDict()
 
-    async def read(self, caller: bytes, name: str, choice: int, start: int) -> dict[str, Any]:
+    async def read(self, caller: Caller, name: str, choice: int, start: int) -> dict[str, Any]:
         """The rounds from `start` on. During a failover, `state` is "unreachable"."""
         key = (caller, name, choice)
         followed = self._followed.pop(key, None)
@@ -49,7 +50,7 @@ class Timelines:
             return found.model_dump(exclude_none=True) | facts
         return {"state": "unreachable", "rounds": []}
 
-    async def _locate(self, caller: bytes, name: str, choice: int) -> tuple[Location, int]:
+    async def _locate(self, caller: Caller, name: str, choice: int) -> tuple[Location, int]:
         answer_id = self._service.recent.answer_id(name, caller)
         metadata, _ = await self._service.owned(answer_id, kind_of(answer_id), caller)
         if choice >= len(sessions := metadata.sessions()):
