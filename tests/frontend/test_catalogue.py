@@ -197,10 +197,14 @@ async def test_a_key_sees_and_uses_only_its_models(node, service, backend, publi
     headers = {"Authorization": "Bearer key"}
     async with TestClient(TestServer(api.application()), headers=headers) as http:
         assert await weights_for(http, backend, "tuned") == OTHER_WEIGHTS
-        assert (await ask(http, "tiny"))[0] == 403
+        status, unknown = await ask(http, "nope")
+        assert (status, unknown["error"]["message"][-11:]) == (404, "are: tuned.")
+        assert await ask(http, "tiny") == (404, unknown)
         for route, body in {"/tokenize": {"prompt": "a"}, "/v1/responses": {"input": "a"}}.items():
-            assert (await http.post(route, json=body | {"model": "tiny"})).status == 403
-        assert (await ask(http, "nope"))[1]["error"]["message"].endswith("are: tuned.")
+            reply = await http.post(route, json=body | {"model": "tiny"})
+            assert (reply.status, await reply.json()) == (404, unknown)
+        reply = await http.get("/v1/models/tiny")
+        assert (reply.status, await reply.json()) == (404, unknown)
         page = await (await http.get("/dashboard/data/cluster?model=tiny")).json()
         assert (page["model"], page["models"]) == ("tuned", ["tuned"])
 

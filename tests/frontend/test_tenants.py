@@ -241,7 +241,7 @@ async def test_a_key_uses_and_sees_only_its_models(serve, backend):
     assert (await api.statuses("a"), backend.sessions) == ([403], {})
     assert (await api.ask("a", "/tokenize", prompt="x")).status == 403
     assert await api.statuses("b") == [200]
-    for key, names, status in (("a", [], 403), ("b", ["tiny"], 200)):
+    for key, names, status in (("a", [], 404), ("b", ["tiny"], 200)):
         headers = {"Authorization": f"Bearer {key}"}
         listing = await (await api.http.get("/v1/models", headers=headers)).json()
         assert [model["id"] for model in listing["data"]] == names

@@ -80,18 +80,16 @@ class ServedModels:
 
     def named(self, name: str | None, tenant: Tenant) -> ServedModel:
         """A request that names no model gets the first of the settings, or the only one."""
-        served, allowed = self.names_for(Tenant()), self.names_for(tenant)
+        allowed = self.names_for(tenant)
         listing = ", ".join(allowed) or "none for this key"
         if name is None:
             first = self._default
             if first not in allowed and len(allowed) != 1:
                 raise ApiError(400, f"Name a model. The models are: {listing}.", "model")
             name = first if first in allowed else allowed[0]
-        if name not in served:
+        if name not in allowed:  # A key must not learn which other models exist.
             message = f"There is no such model. The models are: {listing}."
             raise ApiError(404, message, "model", "model_not_found")
-        if name not in allowed:
-            raise not_allowed()
         if (model := self.by_name.get(name)) is None:
             raise ApiError(503, "This front end has not loaded the model's vocabulary yet.")
         return model
