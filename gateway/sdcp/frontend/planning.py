@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Self
 
-from sdcp.frontend.access import ANYONE, author, ownership, scope
+from sdcp.frontend.access import ANYONE, Caller, author, ownership, scope
 from sdcp.frontend.api_errors import ApiError
 from sdcp.frontend.chat.parser import END_THINK, THINK, ReplyFormat
 from sdcp.frontend.chat.tools import AllowedCalls
@@ -66,7 +66,7 @@ class Planner:
         self._shards = shards
         self._conventions = conventions
 
-    def plan(self, request: Request, caller: bytes, response: bool = False) -> Plan:
+    def plan(self, request: Request, caller: Caller, response: bool = False) -> Plan:
         """`response` says that the request stands for one to the Responses API."""
         request = self._model.defaults.fill(request)
         self._check_fields(request)
@@ -176,7 +176,7 @@ class Planner:
         return ReplyFormat(reasoning=reasoning, calls=form.name, names=names)
 
     def _options(
-        self, request: Request, caller: bytes, grammar: Grammar | None, context: int
+        self, request: Request, caller: Caller, grammar: Grammar | None, context: int
     ) -> Options:
         expected = request.prediction.content if request.prediction else ""
         prediction = None
@@ -196,7 +196,7 @@ class Planner:
         )
 
     def _metadata(
-        self, request: Request, caller: bytes, first_session: bytes, prompts: int
+        self, request: Request, caller: Caller, first_session: bytes, prompts: int
     ) -> AnswerMetadata:
         metadata = AnswerMetadata(
             first_session=first_session,

@@ -5,14 +5,13 @@ needed to render it is stored with that session, so any front end can serve any 
 """
 
 import asyncio
-import hmac
 from contextlib import suppress
 from functools import partial
 from typing import Any
 
 from aiohttp import web
 
-from sdcp.frontend.access import CALLER, ownership
+from sdcp.frontend.access import CALLER, Caller, owns
 from sdcp.frontend.answer import Answer
 from sdcp.frontend.api_errors import ApiError
 from sdcp.frontend.choice import Rendering, Status
@@ -84,7 +83,7 @@ class AnswerService:
             self._unattended[name] = self._node.spawn(answer.so_far(until_ended=True))
             self._unattended[name].add_done_callback(lambda _: self._unattended.pop(name))
 
-    async def find(self, answer_id: str, kind: Kind, caller: bytes) -> Answer:
+    async def find(self, answer_id: str, kind: Kind, caller: Caller) -> Answer:
         with suppress(NotFound):
             metadata, first = await self.owned(answer_id, kind, caller)
             vocabulary = await self.models.vocabulary_of(metadata.model, first.contract.tokenizer)
@@ -105,7 +104,7 @@ class AnswerService:
             raise no_such_answer(self._node) from None
 
     async def owned(
-        self, answer_id: str, kind: Kind, caller: bytes
+        self, answer_id: str, kind: Kind, caller: Caller
     ) -> tuple[AnswerMetadata, SessionRequest]:
         """An answer's metadata and first session. Raises NotFound unless it is the caller's."""
         session = _first_session(answer_id, kind)
@@ -113,7 +112,7 @@ class AnswerService:
         metadata = codec.decode(AnswerMetadata, first.memo) if first.memo else None
         if not (metadata and metadata.id == answer_id):
             raise NotFound("the session is not an answer's first")
-        if not hmac.compare_digest(metadata.owner, ownership(caller, first.session)):
+        if not owns(caller, first.session, metadata.owner):
             raise NotFound("the answer has another owner")
         return metadata, first
 

@@ -4,7 +4,7 @@ import re
 
 from aiohttp import web
 
-from sdcp.frontend.access import CALLER
+from sdcp.frontend.access import CALLER, Caller
 from sdcp.frontend.answer import Answer
 from sdcp.frontend.api_errors import ApiError
 from sdcp.frontend.body import Json
@@ -77,7 +77,7 @@ class ResponseRoutes:
 
         return await workers.run(plan_for, body, len(attachment))
 
-    async def _previous(self, name: str, caller: bytes) -> tuple[bytes, list[Json]]:
+    async def _previous(self, name: str, caller: Caller) -> tuple[bytes, list[Json]]:
         """The stored request of a response that has ended, and its output."""
         field = "previous_response_id"
         try:
