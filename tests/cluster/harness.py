@@ -130,8 +130,8 @@ class Streamed:
 
     @property
     def drafts(self):
-        details = self.usage["completion_tokens_details"]
-        return details["accepted_prediction_tokens"], details["rejected_prediction_tokens"]
+        own = self.usage["sdcp"]
+        return own["accepted_draft_tokens"], own["rejected_draft_tokens"]
 
 
 class Refused(Exception):

@@ -117,7 +117,7 @@ async def test_a_real_model_in_chat(tmp_path):
         prompt = tokenizer.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
         tokens = choice["token_ids"]
         assert usage["prompt_tokens"] == len(prompt)
-        assert usage["completion_tokens_details"]["accepted_prediction_tokens"] > 0
+        assert usage["sdcp"]["accepted_draft_tokens"] > 0
         tiny_models.assert_greedy(REAL_TARGET, prompt, tokens)
         text = tokenizer.decode(tokens, skip_special_tokens=True)
         assert choice["message"]["content"] == text.removesuffix("\N{REPLACEMENT CHARACTER}")

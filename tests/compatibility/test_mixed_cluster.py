@@ -94,7 +94,7 @@ async def test_gateways_call_the_other_releases_models(cluster, undisturbed, pai
         for kind, options in KINDS.items():
             answer = await api.create(request(SHORT, **options))
             assert len(tokens_of(answer)) == SHORT
-            assert answer["usage"]["completion_tokens_details"]["accepted_prediction_tokens"]
+            assert answer["usage"]["sdcp"]["rounds"] < SHORT
             assert_sampled_from(pair[0], answer)
             if kind in undisturbed:
                 assert tokens_of(answer) == tokens_of(undisturbed[kind])[:SHORT]

@@ -13,7 +13,6 @@ from sdcp.frontend import grammar_check
 from sdcp.frontend.access import Keys
 from sdcp.frontend.api import Api
 from sdcp.frontend.metadata import AnswerMetadata
-from sdcp.frontend.planning import Conventions
 from sdcp.protocol import codec
 from sdcp.protocol.messages import Processors
 from sdcp.tenants import parse_keys
@@ -336,12 +335,13 @@ async def test_a_request_may_choose_among_the_listed_draft_models(http, backend)
 
 
 @pytest.mark.parametrize(
-    ("conventions", "expected"),
-    [(Conventions(), (5, 2, 11)), (Conventions(counts_prediction=True), (9, 3, 14))],
+    ("predicted", "expected"), [("", (0, 0, 11)), ("123450006789", (9, 3, 14))]
 )
-async def test_prediction_tokens_have_either_meaning(client, backend, say, expected):
+async def test_prediction_counts_are_of_the_requests_own_prediction(
+    client, backend, say, predicted, expected
+):
     say("12345x6789")
-    prediction = {"type": "content", "content": "123450006789"}
+    prediction = {"type": "content", "content": predicted} if predicted else None
     answer = await client.chat.completions.create(
         model="tiny", messages=said("a"), prediction=prediction
     )
@@ -354,7 +354,7 @@ async def test_prediction_tokens_have_either_meaning(client, backend, say, expec
         "accepted_draft_tokens": 5,
         "rejected_draft_tokens": 2,
     }
-    assert len(backend.last.options.prediction) == 12
+    assert len(backend.last.options.prediction or ()) == len(predicted)
 
 
 async def test_max_tokens_may_be_zero_only_with_echo(client):

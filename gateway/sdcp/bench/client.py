@@ -152,12 +152,9 @@ def _message(body: Any) -> object:
 
 
 def _reply(content: str, arrivals: list[tuple[float, str]], total_s: float, usage: Any) -> Reply:
-    details, own = usage.get("completion_tokens_details") or {}, usage.get("sdcp") or {}
+    own = usage.get("sdcp") or {}
     tokens = own.get("generated_tokens", usage["completion_tokens"])
-    accepted, rejected = (
-        own.get(f"{which}_draft_tokens", details.get(f"{which}_prediction_tokens") or 0)
-        for which in ("accepted", "rejected")
-    )
+    accepted, rejected = own.get("accepted_draft_tokens", 0), own.get("rejected_draft_tokens", 0)
     text = "".join(piece for _, piece in arrivals)
     first_s, first_piece = arrivals[0] if arrivals else (total_s, "")
     # A speculating server can send several tokens in its first chunk. They took no decoding

@@ -33,7 +33,6 @@ async def serve_api(settings: Config, host: str, port: int) -> None:
     conventions = Conventions(
         share_across_keys=settings.api.cache_scope == "cluster",
         separate_reasoning=settings.api.separate_reasoning,
-        counts_prediction=settings.api.prediction_tokens == "openai",
     )
     service = AnswerService(node, await _served_models(settings, node, shards), shards, conventions)
     keys, keys_file = Keys(read_keys(settings.api)), settings.api.keys_file

@@ -145,6 +145,15 @@ class ApiModel(ModelOptions):
         return self.name or self.model
 
 
+def _meaning_of_prediction_counts(text: str) -> str:
+    if text != "openai":
+        raise ValueError(
+            "delete this setting, and read drafts from usage.sdcp.accepted_draft_tokens and "
+            "rejected_draft_tokens. The prediction counts now have only the meaning 'openai'"
+        )
+    return text
+
+
 class Api(ApiModel):
     host: str = "127.0.0.1"
     port: Annotated[int, Field(ge=1, le=65535)] = 8080
@@ -156,7 +165,7 @@ class Api(ApiModel):
     access_log: bool = True
     cache_scope: Literal["key", "cluster"] = "key"
     cors_origins: list[Annotated[str, AfterValidator(web_origin)]] = Field(default=[])
-    prediction_tokens: Literal["drafts", "openai"] = "drafts"
+    prediction_tokens: Annotated[str, AfterValidator(_meaning_of_prediction_counts)] = "openai"
     separate_reasoning: bool = True
 
     def all_models(self) -> list[ApiModel]:

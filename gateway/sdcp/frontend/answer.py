@@ -28,7 +28,6 @@ class Answer:
         self.vocabulary = vocabulary
         self.routers = readers[0].routers
         self.options = readers[0].request.options
-        self.counts_prediction = rendering.counts_prediction
         self._turns = Turns()
         self.choices = [
             Choice(index, reader, rendering, self._turns) for index, reader in enumerate(readers)

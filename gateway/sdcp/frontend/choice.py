@@ -41,7 +41,6 @@ class Rendering:
     reply: ReplyFormat | None = None
     echo: Callable[[SessionReader], AsyncGenerator[list[Step]]] | None = None
     shows_output: bool = True
-    counts_prediction: bool = False
 
 
 class Choice:
@@ -129,7 +128,7 @@ class Choice:
         self._text = Detokenizer(rendering.token_bytes, rendering.stop, min_tokens or 0)
         self._text_offset = 0
         self._parser = ReplyParser(rendering.reply, request.session) if rendering.reply else None
-        if rendering.counts_prediction and request.options.prediction:
+        if request.options.prediction:
             self.prediction = Prediction(request.options.prediction)
         self._logprobs: list[Logprobs] = []
         self._ending: str | None = None

@@ -36,7 +36,6 @@ class Conventions:
 
     share_across_keys: bool = False
     separate_reasoning: bool = True
-    counts_prediction: bool = False
 
 
 @dataclass(frozen=True, slots=True)

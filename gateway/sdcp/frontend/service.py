@@ -135,7 +135,6 @@ class AnswerService:
             metadata.reply,
             echo=partial(prompt_steps, vocabulary) if metadata.echo else None,
             shows_output=metadata.echo != "alone",
-            counts_prediction=self._conventions.counts_prediction,
         )
         return Answer(metadata, readers, rendering, vocabulary)
 

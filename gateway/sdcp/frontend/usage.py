@@ -16,12 +16,11 @@ def usage_of(answer: Answer) -> Json:
         "accepted_draft_tokens": accepted,
         "rejected_draft_tokens": rejected,
     }
-    if answer.counts_prediction:
-        # OpenAI counts the request's own prediction, and bills its unused tokens as output.
-        accepted = sum(choice.prediction.appeared for choice in choices if choice.prediction)
-        rejected = sum(map(_unused_prediction, choices))
-        completion_tokens += rejected
-    details = {"accepted_prediction_tokens": accepted, "rejected_prediction_tokens": rejected}
+    # OpenAI counts the request's own prediction, and bills its unused tokens as output.
+    appeared = sum(choice.prediction.appeared for choice in choices if choice.prediction)
+    unused = sum(map(_unused_prediction, choices))
+    completion_tokens += unused
+    details = {"accepted_prediction_tokens": appeared, "rejected_prediction_tokens": unused}
     if answer.metadata.reply and answer.metadata.reply.reasoning:
         details["reasoning_tokens"] = sum(choice.reasoning_tokens for choice in choices)
     return {
