@@ -82,6 +82,9 @@ _router = _Group()
 instances = _router.gauge("instances", "Living instances, as this router sees them", "kind")
 sessions = _router.gauge("sessions", "Unfinished sessions in the whole cluster")
 etcd_full = _router.gauge("etcd_full", "1 while etcd has no space for this router's writes")
+unstored_sessions = _router.gauge(
+    "unstored_sessions", "Ended sessions that this router has failed to move to the object store"
+)
 failovers = _router.counter("failovers", "Sessions that this router moved to a new epoch")
 drafter_setbacks = _router.counter(
     "drafter_setbacks", "Times that a session's drafter stalled, refused it or handed it back"
@@ -148,7 +151,7 @@ cache_budget = _cache.gauge("cache_budget_bytes", "What it may hold", "level")
 cache_lookups = _cache.counter(
     "cache_lookups", "Pages that readers looked for, by where they were", found=[2, 3, "nowhere"]
 )
-store_faults = _cache.counter("store_faults", "Failed calls to the store of level 3")
+store_faults = _cache.counter("store_faults", "Failed calls to the object store")
 
 _cache_user = _Group()
 cache_faults = _cache_user.counter("cache_faults", "Silent caches, and lost or damaged pages")

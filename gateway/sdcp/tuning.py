@@ -24,6 +24,8 @@ class Timing(Section):
     lease_s: PositiveFloat = 120
     abandon_s: PositiveFloat = 300
     retention_s: PositiveFloat = 600
+    stored_s: PositiveFloat = 30 * 24 * 3600
+    page_s: PositiveFloat = 24 * 3600
     compact_s: PositiveFloat = 60
 
 

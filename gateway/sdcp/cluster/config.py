@@ -104,9 +104,11 @@ def _http_url(text: str) -> str:
 
 
 class Store(Section):
-    """Level 3 of the cache."""
+    """The object store, which holds level 3 of the cache and the stored answers."""
 
     location: Annotated[str, AfterValidator(_folder_or_bucket)] | None = None
+    answers: Annotated[str, AfterValidator(_folder_or_bucket)] | None = None
+    """Caches may share this one, so that any of them can serve any answer."""
     endpoint: Annotated[str, AfterValidator(_http_url)] | None = None
     ca: AbsolutePath | None = None
 

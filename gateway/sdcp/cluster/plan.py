@@ -82,7 +82,8 @@ class Plan:
             self._add_gateway(f"router-{number}", Role.ROUTER, uri, etcd=etcd)
         for number, uri in enumerate(caches, start=1):
             location = f"{config.store.location or home.cache}/cache-{number}"
-            store = config.store.model_copy(update={"location": location})
+            answers = config.store.answers or config.store.location or str(home.root)
+            store = config.store.model_copy(update={"location": location, "answers": answers})
             self._add_gateway(f"cache-{number}", Role.CACHE, uri, store=store)
         for instance in instances:
             self._add_instance(instance)

@@ -58,7 +58,8 @@ class SettingsFile:
         if location := inherited.get("store", {}).get("location"):
             # A cache deletes what it finds at its location to keep its budget.
             own_place = {"location": f"{location.rstrip('/')}/{name}"}
-            inherited["store"] = inherited["store"] | own_place
+            shared = {} if "location" in own.get("store", {}) else {"answers": location}
+            inherited["store"] = shared | inherited["store"] | own_place
         derived = {
             f"{kind}s": [self._tables[other]["uri"] for other in self._named(kind)]
             for kind in (Role.ROUTER, Role.CACHE)

@@ -27,7 +27,7 @@ class Cors:
         # A wildcard would not cover Authorization, so the headers that were asked for are repeated.
         asked = request.headers.get("Access-Control-Request-Headers", "")
         headers = {
-            "Access-Control-Allow-Methods": "GET, POST",
+            "Access-Control-Allow-Methods": "GET, POST, DELETE",
             "Access-Control-Allow-Headers": asked if asked.isascii() else "",
             "Access-Control-Max-Age": "600",
         }

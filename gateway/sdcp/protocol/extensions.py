@@ -37,6 +37,10 @@ class SessionRequest(Message):
     group: Bytes16 | None = None  # its sessions are all retained for as long as any is
     attachment: Annotated[bytes, Field(max_length=MAX_ATTACHMENT_BYTES)] | None = None
     """Like the memo, but routers keep it out of memory and read it only when asked."""
+    stored: bool | None = None
+    """Whether the session moves to the object store when it has ended. If this is absent, it does
+    if it has an attachment or runs in the background.
+    """
 
 
 class Attachment(Message):

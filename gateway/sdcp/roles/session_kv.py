@@ -9,7 +9,7 @@ from typing import Any
 from sdcp.ports import NoAnswer
 from sdcp.protocol import codec
 from sdcp.protocol.digests import pack_tokens
-from sdcp.protocol.messages import Contract, Processors, Sampling
+from sdcp.protocol.messages import Contract, Options, Processors, Sampling
 from sdcp.protocol.pages import scope_of
 from sdcp.roles.instance import Instance
 from sdcp.roles.node import backoff
@@ -55,6 +55,8 @@ class SessionKv:
         contract: Contract,
         prompt: Sequence[int],
         processors: Processors | None = None,
+        *,
+        options: Options | None,
     ) -> None:
         self._instance = instance
         self._scheduler = instance.scheduler
@@ -62,6 +64,7 @@ class SessionKv:
         scope = scope_of(contract, session) if shares else None
         name = instance.scheduler.health.new_name()
         self._sequence = TokenSequence(name, session, scope, list(prompt))
+        self._sequence.in_memory = bool(options and options.in_memory)
         self._prompt_length = len(prompt)
         self._prepare = prepare_request(processors, contract) if processors else None
         self._is_prepared = processors is None

@@ -35,7 +35,8 @@ class DraftSequence(SessionKv):
         needed = GRAMMAR if processors and processors.grammar else PROCESSORS
         # Drafts that ignore the processors are rejected more often, and do no other harm.
         processors = processors if needed in drafter.scheduler.info.features else None
-        super().__init__(drafter, assignment.session, assignment.contract, prompt, processors)
+        session, contract, options = assignment.session, assignment.contract, assignment.options
+        super().__init__(drafter, session, contract, prompt, processors, options=options)
         self.follows_grammar = bool(processors and processors.grammar)
         self._contract = assignment.contract
 

@@ -61,6 +61,8 @@ class TokenSequence:
     # The prefix cache's state.
     known_cached: bool = False
     """A peer has said that the cache holds pages of this sequence."""
+    in_memory: bool = False
+    """Its pages stay in the model's own pool, since a cache would write them to its store."""
     pages_offered: int = 0
     pages_published: int = 0
 

@@ -21,7 +21,8 @@ from sdcp_models.interface.messages import ACCEPT_ALL, VerifyReply, VerifyReques
 
 class PromptScorer(SessionKv):
     def __init__(self, verifier: Instance, session: Session) -> None:
-        super().__init__(verifier, session.id, session.contract, session.opening.prompt[:1])
+        first, options = session.opening.prompt[:1], session.opening.options
+        super().__init__(verifier, session.id, session.contract, first, options=options)
         self._session = session
         self._scored = session.opening.prompt[1:]  # Nothing predicts the first token.
         self._logprobs: list[Logprobs] = []

@@ -17,8 +17,11 @@ from sdcp_models.interface.messages import AcceptanceRule, SparseRows, VerifyRep
 
 class TargetSequence(SessionKv):
     def __init__(self, verifier: Instance, session: Session, known_cached: bool) -> None:
-        prompt, processors = session.opening.prompt, session.opening.options.processors
-        super().__init__(verifier, session.id, session.contract, prompt, processors)
+        prompt, options = session.opening.prompt, session.opening.options
+        processors = options.processors
+        super().__init__(
+            verifier, session.id, session.contract, prompt, processors, options=options
+        )
         self.extend(session.output)
         self._sequence.known_cached = known_cached
         self._session = session
