@@ -3,14 +3,14 @@
 A template does not say what it supports, and most ignore what they do not. So at start-up it
 renders a probe conversation, which shows whether it lists tools, keeps past calls and their
 results, and in which format its model writes a call. Whatever it would drop, we write into the
-messages' text ourselves.
+messages' text ourselves. arranging.py then sees to it that no message is left out.
 """
 
 import inspect
 import json
-from collections import deque
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
+from functools import partial
 from hashlib import sha256
 from itertools import groupby
 from typing import Any
@@ -19,6 +19,7 @@ from transformers import PreTrainedTokenizerFast
 
 from sdcp.frontend.api_errors import ApiError, excerpt
 from sdcp.frontend.body import Json
+from sdcp.frontend.chat.arranging import arranged, one_call_a_turn
 from sdcp.frontend.chat.call_formats import (
     FORMATS,
     HERMES,
@@ -122,7 +123,8 @@ class ChatTemplate:
         )
         if tools and not self._lists_tools:
             turns, tools = _with_tools_prompt(turns, tools), []
-        text = self._apply(turns, tools, escape(variables) | ends)
+        apply = partial(self._apply, tools=tools, variables=escape(variables) | ends)
+        text = apply(arranged(turns, apply, ends["continue_final_message"]))
         if any(escape(function.name) not in text for function in functions):
             raise ApiError(400, "The chat template left the tools out of this prompt.", "tools")
         return text
@@ -132,7 +134,7 @@ class ChatTemplate:
         turns: list[Json] = []
         names = {c["id"]: c["function"]["name"] for m in messages for c in m.get("tool_calls", ())}
         if self.call_format and self.call_format.between is None:
-            messages = list(_one_call_a_turn(messages))
+            messages = list(one_call_a_turn(messages))
         for are_results, run in groupby(messages, lambda message: message["role"] == "tool"):
             if are_results and not self._keeps_results:
                 turns.append(_results_as_a_turn(run, names))
@@ -170,24 +172,6 @@ def _with_tools_prompt(messages: list[Json], tools: list[Json]) -> list[Json]:
     if messages[0]["role"] == "system":
         prompt, messages = f"{messages[0]['content']}\n\n{prompt}", messages[1:]
     return [{"role": "system", "content": prompt}, *messages]
-
-
-def _one_call_a_turn(messages: list[Json]) -> Iterator[Json]:
-    """Llama's template refuses a turn with several calls, so each goes just before its result."""
-    waiting: deque[Json] = deque()
-    for message in messages:
-        if message["role"] != "tool":
-            yield from waiting
-            waiting.clear()
-        if calls := message.get("tool_calls"):
-            first, *others = calls
-            waiting += ({"role": "assistant", "content": "", "tool_calls": [c]} for c in others)
-            yield message | {"tool_calls": [first]}
-            continue
-        yield message
-        if waiting:
-            yield waiting.popleft()
-    yield from waiting
 
 
 def _results_as_a_turn(results: Iterable[Json], names: dict[str, str]) -> Json:
