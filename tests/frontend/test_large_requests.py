@@ -1,6 +1,7 @@
 """No request holds up another. These tests count work, and never measure time."""
 
 import asyncio
+import gc
 import io
 import json
 import threading
@@ -129,6 +130,51 @@ async def test_an_error_quotes_at_most_a_line(http, body):
     assert (status, set(reply["error"])) == (400, {"message", "type", "param", "code"})
     assert len(json.dumps(reply)) < 400
     assert "\n" not in reply["error"]["message"]
+
+
+@pytest.mark.parametrize(
+    ("route", "body"),
+    [
+        (CHAT, {"messages": [[]] * 250_000}),
+        (CHAT, {"messages": [EMPTY] * MAX_MESSAGES}),
+        ("/v1/responses", {"input": [[]] * 250_000}),
+        (COMPLETIONS, {"prompt": [[]] * 250_000}),
+    ],
+    ids=["bad messages", "too long a chat", "bad items", "too many prompts"],
+)
+async def test_the_garbage_collector_never_walks_a_large_body(http, route, body):
+    """It holds the GIL for a whole walk, whether the body is in use or was left in a cycle."""
+    body, walked = compact(body), []
+
+    def note(phase, facts):
+        if phase == "start":
+            walked.append(sum(len(gc.get_objects(age)) for age in range(facts["generation"] + 1)))
+
+    gc.collect()
+    gc.freeze()
+    gc.callbacks.append(note)
+    try:
+        assert (await post(http, route, body))[0] == 400
+        gc.collect()
+    finally:
+        gc.callbacks.remove(note)
+        gc.unfreeze()
+    assert max(walked) < 10_000
+    assert gc.isenabled()
+
+
+def test_only_the_first_bad_tool_has_its_faults_listed():
+    """pydantic builds all the faults in one call, which holds the GIL."""
+    tool = {"function": {"name": "f"} | {f"key{i}": 1 for i in range(1000)}}
+    with pytest.raises(ApiError, match="There are 984 more faults"):
+        ChatRequest.parse(compact(HELLO | {"tools": [tool] * 128}))
+
+
+async def test_more_calls_than_the_context_holds_are_not_rendered(http, monkeypatch):
+    rendered = spy(monkeypatch, ChatMessage, "for_template", id)
+    message = {"role": "assistant", "tool_calls": [{"function": {"name": "f"}}] * CONTEXT}
+    _, reply = await post(http, CHAT, {"messages": [message]})
+    assert (reply["error"]["code"], rendered) == ("context_length_exceeded", [])
 
 
 # Prompts

@@ -188,6 +188,30 @@ def random_walk(matcher, vocabulary, rng):
     return tokens
 
 
+@pytest.mark.parametrize("family", ["hermes"])
+@pytest.mark.parametrize(
+    ("parameters", "takes_arguments"),
+    [
+        ({"type": "object", "additionalProperties": {}}, True),
+        ({"type": "object", "properties": {}, "required": [], "additionalProperties": {}}, True),
+        ({"additionalProperties": {}}, True),
+        ({"type": "object", "additionalProperties": True}, True),
+        ({"type": "object", "properties": {"city": {}}}, True),
+        ({"type": "object"}, True),
+        ({"type": "object", "properties": {}, "required": []}, False),
+        ({}, False),
+    ],
+    ids=str,
+)
+async def test_an_empty_schema_allows_any_value(
+    client, vocabulary, matcher, parameters, takes_arguments
+):
+    await ask(client, tools=[tool(parameters=parameters)], tool_choice="required", max_tokens=1)
+    call = f"<tool_call>\n{ONE}\n</tool_call>"
+    assert allows(matcher(), vocabulary.encode(call)) == takes_arguments
+    assert allows(matcher(), vocabulary.encode(call.replace(OSLO, "{}")))
+
+
 def allowed_tools(mode, *names):
     tools = [{"type": "function", "function": {"name": name}} for name in names]
     return {"type": "allowed_tools", "allowed_tools": {"mode": mode, "tools": tools}}

@@ -6,19 +6,27 @@ C or Rust, such as `json.loads` or a pydantic validation, may keep it until it r
 
 - A request is parsed, validated and tokenized on a thread of `Workers`, in calls that are short
   (see json_body.py) or that release the GIL (see vocabulary.py).
+- The garbage collector keeps the GIL while it walks objects, of which a body can make hundreds of
+  thousands. It is paused while a large body is in use, and no cycle keeps one alive afterwards.
 - What must run on the loop is cut into slices of a millisecond or so. The choices of one answer
   take `Turns`, and a reply is serialized as it is sent (see sending.py).
 """
 
 import asyncio
+import gc
+import traceback
 from collections import defaultdict
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from typing import TypeVar
+
+from sdcp.frontend.api_errors import ApiError
 
 T = TypeVar("T")
 
 _SMALL_BODY_BYTES = 16 << 10
+_LARGE_BODY_BYTES = 256 << 10
 
 
 class Workers:
@@ -33,9 +41,26 @@ class Workers:
 
     async def run(self, work: Callable[[bytes], T], body: bytes, more_bytes: int = 0) -> T:
         """`more_bytes` is the size of whatever else the work reads."""
-        size_class = (((len(body) + more_bytes) // _SMALL_BODY_BYTES).bit_length() + 1) // 2
-        loop = asyncio.get_running_loop()
-        return await loop.run_in_executor(self._threads[size_class], work, body)
+        size = len(body) + more_bytes
+        thread = self._threads[((size // _SMALL_BODY_BYTES).bit_length() + 1) // 2]
+        task = partial(work, body)
+        if size >= _LARGE_BODY_BYTES:
+            task = partial(_unseen_by_the_collector, task)
+        return await asyncio.get_running_loop().run_in_executor(thread, task)
+
+
+def _unseen_by_the_collector(work: Callable[[], T]) -> T:
+    """Whichever thread ends first restarts the collector, so a flood cannot keep it off."""
+    gc.disable()
+    try:
+        return work()
+    except ApiError as refusal:
+        # The error's frames and cause hold the parsed body, and it ends up in a cycle.
+        traceback.clear_frames(refusal.__traceback__)
+        refusal.__cause__ = refusal.__context__ = None
+        raise
+    finally:
+        gc.enable()
 
 
 class Turns:

@@ -44,8 +44,9 @@ def tokenize(
 def chat_tokens(chat: Conversation, vocabulary: Vocabulary, context: int) -> list[int]:
     if (template := vocabulary.chat_template) is None:
         raise ApiError(400, "This model has no chat template: use /v1/completions.", "model")
-    if len(chat.messages) >= context:  # Even an empty message takes a token.
-        raise TooLong(f"at least {len(chat.messages)}", context, "messages")
+    # Each call takes a token, and so does even an empty message.
+    if (least := sum(len(message.tool_calls) or 1 for message in chat.messages)) >= context:
+        raise TooLong(f"at least {least}", context, "messages")
     variables = _effort_variables(chat.reasoning_effort, template) | chat.chat_template_kwargs
     text = template.render(chat.turns(), chat.shown_tools(), variables, **chat.prompt_ending())
     # A chat template has already written whatever start token the model wants.

@@ -3,7 +3,7 @@
 from collections.abc import Collection
 from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import BeforeValidator, Field, field_validator
+from pydantic import BeforeValidator, Field, field_validator, model_validator
 
 from sdcp.frontend.api_errors import ApiError
 from sdcp.frontend.body import Body, Json, Text, at_most, whole_as_int
@@ -25,7 +25,7 @@ MAX_STOP_STRINGS = 16
 MAX_STOP_LENGTH = 256
 MAX_STOP_TOKENS = 256
 
-LABELS = ("user", "metadata", "safety_identifier", "prompt_cache_key", "service_tier")
+LABELS = ("user", "safety_identifier", "prompt_cache_key", "service_tier")
 
 Alternatives = Annotated[int, Field(ge=0, le=MAX_ALTERNATIVES)]
 Positive = Annotated[int, Field(ge=1)]
@@ -33,6 +33,11 @@ RepetitionPenalty = Annotated[float, Field(ge=0.001, le=1000)]
 Messages = Annotated[list[ChatMessage], Field(min_length=1, fail_fast=True), at_most(MAX_MESSAGES)]
 TokenId = Annotated[int, BeforeValidator(whole_as_int)]
 Prompt = str | list[int]
+# These are OpenAI's limits.
+Metadata = Annotated[
+    dict[Annotated[str, Field(max_length=64)], Annotated[str, Field(max_length=512)]],
+    Field(max_length=16),
+]
 
 
 class StreamOptions(Body):
@@ -61,6 +66,7 @@ class SamplingFields(Body):
     temperature: Annotated[float, Field(ge=0, le=2)] | None = None
     top_p: Annotated[float, Field(ge=0, le=1)] | None = None
     top_k: Annotated[int, Field(ge=-1, lt=2**31)] | None = None
+    metadata: Metadata = Field(default={})
 
     def applied_to(self, sampling: Sampling) -> Sampling:
         """A copy of `sampling` in which the fields that the client set replace its own."""
@@ -77,7 +83,6 @@ class Decoding(SamplingFields, StructuredFields):
     """The fields that every kind of request shares."""
 
     ignored: ClassVar[Collection[str]] = (
-        "metadata",
         "service_tier",
         "cache_prompt",
         "prompt_cache_options",
@@ -117,6 +122,12 @@ class Decoding(SamplingFields, StructuredFields):
     def _one_or_many_strings(cls, stop: Any) -> Any:
         stop = [stop] if isinstance(stop, str) else stop
         return [text for text in stop if text != ""] if isinstance(stop, list) else stop
+
+    @field_validator("seed")
+    @classmethod
+    def _minus_one_is_no_seed(cls, seed: int) -> int | None:
+        """vLLM and llama.cpp read it so, and many clients send it by default."""
+        return None if seed == -1 else seed
 
     def user_labels(self) -> list[Any] | None:
         """The fields that say whose request this is, or None if it has none of them."""
@@ -175,7 +186,7 @@ class Conversation(ToolFields, TemplateFields):
     messages: Messages
 
     def turns(self) -> list[Json]:
-        continued = self.messages[-1] if self.continue_final_message else None
+        continued = self.messages[-1] if self.continue_final_message and self.messages else None
         kept = [
             message for message in self.messages if message is continued or not message.is_empty
         ]
@@ -201,6 +212,15 @@ class ChatRequest(Generation, Conversation):
     max_completion_tokens: Positive | None = None
     logprobs: bool = False
     top_logprobs: Alternatives = 0
+
+    @model_validator(mode="before")
+    @classmethod
+    def _function_call_forbids_no_tool(cls, data: Any) -> Any:
+        match data:
+            case {"function_call": "none", "tools": [_, *_]} if data.get("tool_choice") != "none":
+                message = 'function_call is not supported with tools. Set tool_choice to "none".'
+                raise ApiError(400, message, "function_call", "unsupported_parameter")
+        return data
 
     def choices(self) -> int:
         return self.n

@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal, Self
 from llguidance import grammar_from
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
+from sdcp.frontend.api_errors import ApiError
 from sdcp.frontend.body import Body, Json
 from sdcp.frontend.json_body import parse_object
 
@@ -99,7 +100,7 @@ class StructuredOutputs(Body):
     """vLLM's field."""
 
     no_op_values = {"json_object": (False,), "disable_additional_properties": (False,)}
-    ignored = ("disable_fallback", "disable_any_whitespace")
+    ignored = ("disable_fallback",)
 
     json_schema: SchemaOrItsText | None = Field(None, alias="json")
     json_object: bool = False
@@ -107,11 +108,14 @@ class StructuredOutputs(Body):
     choice: Choices | None = None
     grammar: Source | None = None
     whitespace_pattern: Source | None = None
+    disable_any_whitespace: bool = False  # Without a pattern, JSON has no free whitespace anyway.
 
     @model_validator(mode="after")
     def _asks_for_one_thing(self) -> Self:
-        if len(self.model_fields_set - {"whitespace_pattern"}) != 1:
+        if len(self.model_fields_set - {"whitespace_pattern", "disable_any_whitespace"}) != 1:
             raise ValueError("give one of json, json_object, regex, choice and grammar")
+        if self.disable_any_whitespace and self.whitespace_pattern is not None:
+            raise ValueError("give only one of disable_any_whitespace and whitespace_pattern")
         return self
 
     def as_grammar(self) -> Json:
@@ -175,6 +179,12 @@ class StructuredFields(Body):
         if self.structured_outputs:
             given = self.structured_outputs.model_dump(by_alias=True, exclude_unset=True)
             asked["structured_outputs"] = given
+            if (
+                self.structured_outputs.disable_any_whitespace
+                and self.guided_whitespace_pattern is not None
+            ):
+                message = "Give only one of disable_any_whitespace and guided_whitespace_pattern."
+                raise ApiError(400, message, "guided_whitespace_pattern")
         whitespace = {"whitespace_pattern": self.guided_whitespace_pattern}
         return {
             field: StructuredOutputs.model_validate(whitespace | members)

@@ -51,6 +51,8 @@ class TokenizerRoutes:
         model = self._service.model_for(request.model, http)
         if (request.prompt is None) != bool(request.messages):
             raise ApiError(400, "Give either prompt or messages.", "prompt")
+        if request.tools and not request.messages:
+            raise ApiError(400, "tools need messages, and not a prompt.", "tools")
         vocabulary, context = model.vocabulary, max(model.target.require().contexts)
         limit = max(context, _TOKENS_ALWAYS_ALLOWED)
         try:

@@ -41,6 +41,8 @@ class PastCall(HistoryBody):
 
 
 class ChatMessage(HistoryBody):
+    no_op_values = {"prefix": (False,), "partial": (False,), "images": ([],), "tools": ([],)}
+
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: Text | None = None
     name: str | None = None
@@ -51,11 +53,21 @@ class ChatMessage(HistoryBody):
     refusal: str | None = None
     audio: None = None
     function_call: None = None
+    # Other servers read these, and answer differently for them.
+    prefix: None = None
+    partial: None = None
+    images: None = None
+    tools: None = None
 
-    @field_validator("audio", "function_call", mode="plain")
+    @field_validator("audio", "function_call", "images", "tools", mode="plain")
     @classmethod
     def _refuse(cls, _: Any) -> None:
         raise ValueError("is not supported")
+
+    @field_validator("prefix", "partial", mode="plain")
+    @classmethod
+    def _refuse_to_continue(cls, _: Any) -> None:
+        raise ValueError("is not supported. Set continue_final_message in the request")
 
     @model_validator(mode="after")
     def _suits_its_role(self) -> Self:
@@ -80,5 +92,5 @@ class ChatMessage(HistoryBody):
         }
         return {
             "role": self.role.replace("developer", "system"),
-            "content": self.content or self.refusal or "",
+            "content": "\n".join(filter(None, (self.content, self.refusal))),
         } | {key: value for key, value in optional.items() if value}

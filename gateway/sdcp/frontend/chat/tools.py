@@ -12,6 +12,15 @@ from sdcp.frontend.structured import Schema
 
 MAX_TOOLS = 128
 
+# These list no parameter. Under other keywords, `{}` is the schema that allows any value.
+_NO_NAMES = (
+    ("properties", {}),
+    ("properties", []),
+    ("required", []),
+    ("$defs", {}),
+    ("definitions", {}),
+)
+
 
 class Function(Body):
     no_op_values = {"defer_loading": (False,)}
@@ -27,7 +36,7 @@ class Function(Body):
     def arguments_schema(self) -> Json:
         """Arguments are an object, and a function that declares no parameter takes none."""
         schema = {"type": "object"} | self.parameters
-        declared = {key for key, value in self.parameters.items() if value not in ({}, [])}
+        declared = {key for key, value in self.parameters.items() if (key, value) not in _NO_NAMES}
         if declared <= {"type"} and self.parameters != {"type": "object"}:
             return {"type": "object", "additionalProperties": False}
         return schema
@@ -87,9 +96,11 @@ class AllowedCalls:
 
 
 class ToolFields(Body):
-    tools: Annotated[list[Annotated[Tool, BeforeValidator(only_functions)]], at_most(MAX_TOOLS)] = (
-        Field(default=[])
-    )
+    tools: Annotated[
+        list[Annotated[Tool, BeforeValidator(only_functions)]],
+        Field(fail_fast=True),
+        at_most(MAX_TOOLS),
+    ] = Field(default=[])
     tool_choice: Annotated[ToolChoice, BeforeValidator(_as_tool_choice)] = ToolChoice(mode="auto")
     parallel_tool_calls: bool = True
 

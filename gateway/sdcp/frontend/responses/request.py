@@ -79,7 +79,7 @@ class ReasoningOptions(Body):
 
 class ResponseRequest(Decoding, ToolFields, TemplateFields):
     # `max_tool_calls` limits only hosted tools.
-    ignored = tuple({*Decoding.ignored, "max_tool_calls"} - {"metadata"})
+    ignored = (*Decoding.ignored, "max_tool_calls")
     no_op_values = {
         "truncation": ("disabled",),
         "top_logprobs": (0,),
@@ -95,7 +95,6 @@ class ResponseRequest(Decoding, ToolFields, TemplateFields):
     reasoning: ReasoningOptions = ReasoningOptions()
     background: bool = False
     store: bool = True
-    metadata: dict[str, str] = Field(default={})
 
     @field_validator("input", mode="before")
     @classmethod
