@@ -152,7 +152,16 @@ async def test_a_cut_or_failed_response_says_so(client, backend, say):
         ({"reasoning": {"effort": "low"}, "reasoning_effort": "high"}, "only one of reasoning"),
         ({"metadata": {"a": 1}}, "valid string"),
         ({"store": False, "background": True}, "must be stored"),
-        ({"store": True, "metadata": {"a": "a" * 800_000}}, "Set store to false"),
+        (
+            {
+                "store": True,
+                "input": [
+                    {"type": "reasoning", "content": "a" * 800_000},
+                    {"role": "user", "content": "a"},
+                ],
+            },
+            "Set store to false",
+        ),
     ],
 )
 async def test_a_refusal_names_the_field(client, fields, words):

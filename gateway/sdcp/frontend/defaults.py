@@ -1,45 +1,106 @@
-"""A model's own values for the fields that a request leaves out, from `generation_config.json`."""
+"""What a model's `generation_config.json` adds to each request: defaults, and banned tokens."""
 
 import json
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Self, TypeVar
 
+from pydantic import Field, field_validator
+
 from sdcp.frontend.api_errors import ApiError
-from sdcp.frontend.requests import Decoding, Positive
+from sdcp.frontend.body import Body
+from sdcp.frontend.requests import Decoding, Positive, StopStrings
+from sdcp.protocol.messages import MAX_BIASES
+from sdcp_models.interface.messages import BAN
 
 _Request = TypeVar("_Request", bound=Decoding)
 
-_NAMES = (
-    *("temperature", "top_p", "top_k", "min_p", "max_new_tokens"),
+_SAMPLING = {
+    *("temperature", "top_p", "top_k", "min_p"),
     *("repetition_penalty", "presence_penalty", "frequency_penalty"),
-)
-"""The keys that vLLM reads. Like vLLM, we do not follow `do_sample`."""
+}
+"""The keys that vLLM reads. Like vLLM, we do not follow `do_sample` or `max_length`."""
 
 
-class _Stored(Decoding):
+class _Stored(Body):
+    # These change what transformers or llama.cpp generates, and we do not implement them.
+    no_op_values = {
+        **dict.fromkeys(("begin_suppress_tokens", "force_words_ids", "constraints"), ([],)),
+        **dict.fromkeys(("no_repeat_ngram_size", "encoder_no_repeat_ngram_size"), (0,)),
+        **dict.fromkeys(("epsilon_cutoff", "eta_cutoff", "penalty_alpha", "min_new_tokens"), (0,)),
+        **dict.fromkeys(("num_beams", "typical_p", "guidance_scale"), (1,)),
+        **dict.fromkeys(("forced_bos_token_id", "forced_eos_token_id", "top_h", "dola_layers"), ()),
+        **dict.fromkeys(("exponential_decay_length_penalty", "watermarking_config"), ()),
+        "encoder_repetition_penalty": (1,),
+        "min_length": (0, 1),  # It counts the prompt too.
+        "sequence_bias": ([], {}),
+        "token_healing": (False,),
+        "general.sampling.mirostat": (0,),
+        "general.sampling.xtc_probability": (0,),
+        "general.sampling.penalty_last_n": (-1,),
+        "general.sampling.sequence": (),
+    }
+
     max_new_tokens: Positive | None = None
+    stop_strings: StopStrings = Field(default=[])
+    suppress_tokens: list[int] = Field(default=[])
+    bad_words_ids: list[list[int]] = Field(default=[])
+
+    @field_validator("bad_words_ids")
+    @classmethod
+    def _are_single_tokens(cls, words: list[list[int]]) -> list[list[int]]:
+        if any(len(word) != 1 for word in words):
+            raise ValueError("only words of one token are supported")
+        return words
 
 
 @dataclass(frozen=True, slots=True)
 class Defaults:
     sampling: Mapping[str, Any] = field(default_factory=dict)
     token_limit: int | None = None
+    suppressed: frozenset[int] = frozenset()
 
     @classmethod
-    def of(cls, generation_config: Mapping[str, Any]) -> Self:
-        """Raises ValueError for a value that a request could not have."""
-        given = {name: generation_config.get(name) for name in _NAMES}
+    def of(cls, generation_config: Mapping[str, Any], vocab: int | None = None) -> Self:
+        """Raises ValueError for a value that a request could not have, or that we cannot apply."""
+
+        def only(*names: str) -> bytes:
+            return json.dumps({name: generation_config.get(name) for name in names}).encode()
+
         try:
-            stored = _Stored.parse(json.dumps(given).encode())
+            sampling = Decoding.parse(only(*sorted(_SAMPLING))).model_dump(exclude_unset=True)
+            stored = _Stored.parse(only(*_Stored.model_fields, *_Stored.no_op_values))
         except ApiError as error:
             raise ValueError(str(error)) from error
-        sampling = stored.model_dump(exclude_unset=True, exclude={"max_new_tokens"})
-        return cls(sampling, stored.max_new_tokens)
+        if stored.stop_strings:
+            sampling["stop"] = stored.stop_strings
+        # As in transformers, a stop token is no bad word, and an id with no logit bans nothing.
+        bad_words = {token for (token,) in stored.bad_words_ids} - eos_tokens(generation_config)
+        banned = bad_words.union(stored.suppress_tokens)
+        suppressed = frozenset(t for t in banned if t >= 0 and (vocab is None or t < vocab))
+        if len(suppressed) > MAX_BIASES:
+            raise ValueError(f"suppress_tokens and bad_words_ids ban over {MAX_BIASES} tokens.")
+        return cls(sampling, stored.max_new_tokens, suppressed)
 
     def fill(self, request: _Request) -> _Request:
         given = request.model_fields_set
         if "repeat_penalty" in given:
             given = given | {"repetition_penalty"}
         missing = {name: value for name, value in self.sampling.items() if name not in given}
-        return request.model_copy(update=missing)
+        return request.model_copy(update=missing | {"logit_bias": self._with_bans(request)})
+
+    def _with_bans(self, request: Decoding) -> dict[str, float]:
+        biases = {int(token): bias for token, bias in request.logit_bias.items()}
+        biases |= dict.fromkeys(sorted(self.suppressed), BAN)
+        if len(biases) > MAX_BIASES:
+            message = (
+                f"logit_bias may have {MAX_BIASES} entries, less the {len(self.suppressed)} tokens "
+                "that this model suppresses."
+            )
+            raise ApiError(400, message, "logit_bias")
+        return {str(token): bias for token, bias in biases.items()}
+
+
+def eos_tokens(generation_config: Mapping[str, Any]) -> set[int]:
+    eos = generation_config.get("eos_token_id")
+    return {token for token in (eos if isinstance(eos, list) else [eos]) if type(token) is int}

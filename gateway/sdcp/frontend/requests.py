@@ -40,6 +40,18 @@ Metadata = Annotated[
 ]
 
 
+def _one_or_many_strings(stop: Any) -> Any:
+    stop = [stop] if isinstance(stop, str) else stop
+    return [text for text in stop if text != ""] if isinstance(stop, list) else stop
+
+
+StopStrings = Annotated[
+    list[Annotated[str, Field(min_length=1, max_length=MAX_STOP_LENGTH)]],
+    Field(max_length=MAX_STOP_STRINGS, fail_fast=True),
+    BeforeValidator(_one_or_many_strings),
+]
+
+
 class StreamOptions(Body):
     ignored = ("include_obfuscation",)
 
@@ -100,9 +112,7 @@ class Decoding(SamplingFields, StructuredFields):
         default={}, max_length=MAX_BIASES
     )
     min_tokens: Annotated[int, Field(ge=0, lt=2**31)] = 0
-    stop: list[Annotated[str, Field(min_length=1, max_length=MAX_STOP_LENGTH)]] = Field(
-        default=[], max_length=MAX_STOP_STRINGS, fail_fast=True
-    )
+    stop: StopStrings = Field(default=[])
     stop_token_ids: list[TokenId] = Field(default=[], max_length=MAX_STOP_TOKENS, fail_fast=True)
     ignore_eos: bool = False
     skip_special_tokens: bool = True
@@ -116,12 +126,6 @@ class Decoding(SamplingFields, StructuredFields):
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
     sdcp: SdcpOptions = SdcpOptions()
-
-    @field_validator("stop", mode="before")
-    @classmethod
-    def _one_or_many_strings(cls, stop: Any) -> Any:
-        stop = [stop] if isinstance(stop, str) else stop
-        return [text for text in stop if text != ""] if isinstance(stop, list) else stop
 
     @field_validator("seed")
     @classmethod

@@ -1,6 +1,5 @@
 """The target model's tokenizer, chat template and stop tokens."""
 
-import json
 from collections.abc import Collection
 from pathlib import Path
 
@@ -8,8 +7,10 @@ from tokenizers import Tokenizer
 from transformers import PreTrainedTokenizerFast  # unlike AutoTokenizer, this imports no torch
 
 from sdcp.frontend.chat.template import ChatTemplate
+from sdcp.frontend.defaults import eos_tokens
 from sdcp.frontend.detokenizer import TokenBytes
 from sdcp.frontend.grammar import Grammars
+from sdcp_models.interface.checkpoint import Checkpoint, read_json
 from sdcp_models.interface.token_bytes import TokenSpelling
 
 _CHUNK_CHARACTERS = 4096
@@ -25,6 +26,9 @@ class Vocabulary:
         self._tokenizer = PreTrainedTokenizerFast.from_pretrained(folder)
         if chat_template is not None:
             self._tokenizer.chat_template = chat_template
+        elif not self._tokenizer.chat_template and (file := folder / "chat_template.json").exists():
+            # A multimodal model may keep it there, where only transformers' processors look.
+            self._tokenizer.chat_template = read_json(file).get("chat_template")
         self.backend: Tokenizer = self._tokenizer.backend_tokenizer
         self.backend.no_truncation()  # some checkpoints were saved with it on
         self.backend.no_padding()
@@ -46,11 +50,9 @@ class Vocabulary:
         self._longest_token = max(map(len, self.backend.get_vocab()))
         decoder = self.backend.decoder
         self._drops_first_space = bool(decoder and decoder.decode(["\u2581a"]) == "a")
-        declared = [self._tokenizer.eos_token_id]
-        if (generation := folder / "generation_config.json").exists():
-            eos = json.loads(generation.read_bytes()).get("eos_token_id")
-            declared += eos if isinstance(eos, list) else [eos]
-        self.stop_tokens = sorted({token for token in declared if token is not None})
+        declared = eos_tokens(Checkpoint(str(folder), folder).generation_config())
+        declared |= eos_tokens({"eos_token_id": self._tokenizer.eos_token_id})
+        self.stop_tokens = sorted(token for token in declared if 0 <= token < self.size)
 
     def token_bytes(self, shown: Collection[str] = (), starts_a_text: bool = False) -> TokenBytes:
         """What each token adds to a text. A special token adds nothing, unless it is `shown`.

@@ -8,7 +8,7 @@ from pathlib import Path
 from sdcp_models.interface.checkpoint import CheckpointError, gguf_part_names
 from sdcp_models.interface.derived import derived_path, make_once, run_module
 
-_VERSION = 1
+_VERSION = 2
 
 
 def folder_for(file: Path) -> Path:

@@ -1,4 +1,4 @@
-"""Writes a GGUF file's tokenizer, chat template and stop tokens as transformers saves them.
+"""Writes a GGUF file's tokenizer, chat template and generation settings as transformers would.
 
 Run as `python -m sdcp_models.llamacpp.describe FILE FOLDER`. If it fails, it prints why.
 
@@ -6,9 +6,11 @@ A GGUF file has the vocabulary, but only a name for the way in which text is spl
 knows fewer of those names than llama.cpp, and guesses at the rest. So the two are compared here.
 """
 
+import ctypes
 import json
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +24,14 @@ _CONFIG_KEYS = {
     "max_position_embeddings": "context_length",
     "num_hidden_layers": "block_count",
     "hidden_size": "embedding_length",
+}
+_SAMPLING = "general.sampling."
+_SAMPLING_KEYS = {
+    "temperature": "temp",
+    "top_k": "top_k",
+    "top_p": "top_p",
+    "min_p": "min_p",
+    "repetition_penalty": "penalty_repeat",
 }
 _SAMPLE = (
     "It's 12345.67 degrees, and THEY'RE gone!\n\ndef f(x):\n    return  10 * x  # 20%\n"
@@ -42,12 +52,39 @@ def describe(file: Path, folder: Path) -> None:
         size -= 1
     _save_tokenizer(file, folder, vocab, size)
     stop = [token for token in range(size) if llama.llama_vocab_is_eog(vocab, token)]
-    (folder / GENERATION_CONFIG).write_text(json.dumps({"eos_token_id": stop}))
+    generation = {"eos_token_id": stop, "suppress_tokens": _suppressed_tokens(vocab)}
+    generation |= sampling_config(partial(metadata, model))
+    (folder / GENERATION_CONFIG).write_text(json.dumps(generation))
     config: dict[str, Any] = {"model_type": metadata(model, "general.architecture")}
     for name, key in _CONFIG_KEYS.items():
         config[name] = int(metadata(model, f"{config['model_type']}.{key}") or 0)
     config["vocab_size"] = size
     (folder / CONFIG).write_text(json.dumps(config))
+
+
+def sampling_config(header: Callable[[str], str]) -> dict[str, Any]:
+    """A setting that transformers lacks keeps its GGUF name, by which a front end refuses it."""
+    # To llama.cpp, a negative temperature or top-k is the same as 0.
+    config: dict[str, Any] = {
+        name: max(0, float(text))
+        for name, key in _SAMPLING_KEYS.items()
+        if (text := header(_SAMPLING + key))
+    }
+    if header(_SAMPLING + "penalty_last_n") == "0":
+        config.pop("repetition_penalty", None)
+    others = ["mirostat", "xtc_probability"]
+    if config.get("repetition_penalty", 1) != 1:
+        others.append("penalty_last_n")
+    config |= {_SAMPLING + key: float(text) for key in others if (text := header(_SAMPLING + key))}
+    if sequence := header(_SAMPLING + "sequence"):
+        config[_SAMPLING + "sequence"] = sequence
+    return config
+
+
+def _suppressed_tokens(vocab: Any) -> list[int]:
+    count = ctypes.c_int32()
+    tokens = library().llama_vocab_get_suppress_tokens(vocab, ctypes.byref(count))
+    return [tokens[index] for index in range(count.value)]
 
 
 def _save_tokenizer(file: Path, folder: Path, vocab: Any, size: int) -> None:

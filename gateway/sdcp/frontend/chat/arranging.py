@@ -98,7 +98,8 @@ def _one_system_message(messages: list[Json]) -> Iterator[Json]:
 def _neighbours_merged(messages: list[Json]) -> Iterator[Json]:
     """Calls and results keep their own turns, since they refer to each other."""
     for role, run in groupby(messages, lambda m: "tool" if "tool_calls" in m else m["role"]):
-        yield from [_merged(list(run))] if role in ("user", "assistant") else run
+        turns = list(run)
+        yield from [_merged(turns)] if role in ("user", "assistant") else turns
 
 
 def _text_before_calls(messages: list[Json]) -> Iterator[Json]:

@@ -13,7 +13,7 @@ from sdcp.frontend.structured import Schema
 MAX_TOOLS = 128
 
 # These list no parameter. Under other keywords, `{}` is the schema that allows any value.
-_NO_NAMES = (
+_NO_NAMES: tuple[tuple[str, object], ...] = (
     ("properties", {}),
     ("properties", []),
     ("required", []),

@@ -1,0 +1,42 @@
+"""A GGUF file's `general.sampling.*`, as llama.cpp gives them: as text."""
+
+import pytest
+
+from sdcp.frontend.defaults import Defaults
+from sdcp_models.llamacpp.describe import sampling_config
+
+
+def defaults_of(**header):
+    return Defaults.of(sampling_config(lambda key: header.get(key.rpartition(".")[2], "")))
+
+
+@pytest.mark.parametrize(
+    ("header", "expected"),
+    [
+        ({}, {}),
+        (
+            {"temp": "0.600000", "top_k": "20", "top_p": "0.950000", "min_p": "0.050000"},
+            {"temperature": 0.6, "top_k": 20, "top_p": 0.95, "min_p": 0.05},
+        ),
+        ({"temp": "-1.000000", "top_k": "-5"}, {"temperature": 0, "top_k": 0}),
+        ({"penalty_repeat": "1.100000", "penalty_last_n": "-1"}, {"repetition_penalty": 1.1}),
+        ({"penalty_repeat": "1.100000", "penalty_last_n": "0"}, {}),
+        ({"penalty_last_n": "64", "mirostat": "0", "mirostat_tau": "5.000000"}, {}),
+    ],
+)
+def test_they_become_the_models_defaults(header, expected):
+    assert defaults_of(**header).sampling == expected
+
+
+@pytest.mark.parametrize(
+    "header",
+    [
+        {"mirostat": "2"},
+        {"xtc_probability": "0.500000"},
+        {"sequence": "top_k;temperature"},
+        {"penalty_last_n": "64", "penalty_repeat": "1.100000"},
+    ],
+)
+def test_one_that_we_cannot_apply_is_named(header):
+    with pytest.raises(ValueError, match=f"general.sampling.{next(iter(header))}"):
+        defaults_of(**header)
