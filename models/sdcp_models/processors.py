@@ -27,7 +27,14 @@ from torch import Tensor
 
 from sdcp_models.errors import BadRequest
 from sdcp_models.interface.grammar import GrammarCompiler, one_line
-from sdcp_models.interface.messages import BAN, NO_TOKEN_LEFT, ProcessorParams, SamplingParams
+from sdcp_models.interface.messages import (
+    BAN,
+    GRAMMAR_TOO_COMPLEX,
+    NO_TOKEN_LEFT,
+    ProcessorParams,
+    Refusal,
+    SamplingParams,
+)
 from sdcp_models.transfers import upload
 
 _COMPILE_WAIT_S = 0.005
@@ -175,11 +182,12 @@ class Processor:
             return [token for token in self._grammar.forced() if token < self._vocab]
         return []
 
-    def why_no_token(self) -> str:
+    def why_no_token(self) -> Refusal:
         if self._grammar and self._grammar.error:
-            return f"{NO_TOKEN_LEFT}: the grammar is too complex to follow ({self._grammar.error})."
+            message = f"The grammar is too complex to follow: {self._grammar.error}."
+            return Refusal(message, GRAMMAR_TOO_COMPLEX)
         causes = "the grammar, logit_bias, min_tokens and the stop tokens"
-        return f"{NO_TOKEN_LEFT}: {causes} together forbid them all."
+        return Refusal(f"No token can come next: {causes} together forbid them all.", NO_TOKEN_LEFT)
 
     def apply(
         self, logits: Tensor, drafted: list[int], guesses: list[int], params: SamplingParams | None

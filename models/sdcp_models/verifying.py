@@ -124,5 +124,5 @@ def replies(
     ]
     for index in np.flatnonzero(empty[ends]).tolist():
         processor = processors[index]
-        outcomes[index] = Refusal(processor.why_no_token() if processor else BAD_LOGITS)
+        outcomes[index] = processor.why_no_token() if processor else Refusal(BAD_LOGITS)
     return outcomes

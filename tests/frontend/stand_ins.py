@@ -49,7 +49,7 @@ class Backend:
         self.sessions = {}
         self.script = None
         self.round_tokens = 10**6
-        self.failure = None
+        self.failure = self.failure_code = None
         self._scripts = {}
 
     @property
@@ -105,6 +105,7 @@ class Backend:
             tokens=tokens,
             final=start + len(tokens) > len(whole),
             reason=self.failure,
+            code=self.failure_code,
             committed=len(whole),
             digest=extend_digest(prompt_digest(request.contract, request.prompt), whole),
             logprobs=logprobs,

@@ -206,7 +206,7 @@ async def test_a_stop_string_that_was_held_back_within_min_tokens_is_text(http, 
 
 async def test_a_request_that_leaves_no_token_gets_a_400(http, backend, say):
     say("1", ends=False)
-    backend.failure = f"{NO_TOKEN_LEFT}: none."
+    backend.failure, backend.failure_code = "In any words.", NO_TOKEN_LEFT
     assert (await refusal(http, {"max_tokens": 5}))["code"] == "no_token_left"
 
 

@@ -32,6 +32,19 @@ def test_a_version_1_log_replays():
     assert (session.sampling(1).seed, session.sampling(2).top_k) == (7, 1)
 
 
+@pytest.mark.parametrize(
+    ("reason", "code"),
+    [
+        ("No token can come next: the grammar is too complex to follow (...).", "no_token_left"),
+        ("the target model failed: The model's logits are NaN or infinite.", None),
+    ],
+)
+def test_a_failure_that_was_stored_without_a_code_still_says_whose_fault_it_was(reason, code):
+    stored = cbor2.dumps({"v": 1, "kind": "failure", "epoch": 1, "reason": reason})
+    session = Session(SESSION, 1, read(Opening, "opening"), [decode_value(stored)])
+    assert session.output_from(1).code == code
+
+
 def test_version_1_routing_records_open():
     assert read(Placement, "placement").fence == read(Fence, "fence")
     assert read(StoredStatus, "status").status.capacity == 64

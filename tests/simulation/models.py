@@ -200,7 +200,7 @@ class ToyServer:
             return self._extend(request)
         except NoTokenLeft:
             self._kv.pop(request.session)
-            return Refusal(f"{NO_TOKEN_LEFT}.")
+            return Refusal("The toy has nothing to say.", NO_TOKEN_LEFT)
 
     def _is_prepared(self, name):
         return name in self._prepared and self._prepared[name][1] <= self._loop.time()

@@ -86,7 +86,7 @@ async def test_a_session_with_no_token_left_ends_alone_and_says_why(world):
     bad = processed(world, grammar="5", logit_bias={5: -100.0})
     (_, failed), (tokens, _) = await asyncio.gather(ask(world, bad), ask(world, processed(world)))
     assert (failed.finish, len(tokens)) == (Action.FAIL, 40)
-    assert failed.reason.startswith(NO_TOKEN_LEFT)
+    assert (failed.code, failed.reason) == (NO_TOKEN_LEFT, "The toy has nothing to say.")
 
 
 @story(drafters=[GOOD])

@@ -13,7 +13,6 @@ from sdcp.frontend.requests import SamplingFields
 from sdcp.frontend.steps import Delta
 from sdcp.frontend.vocabulary import Vocabulary
 from sdcp.protocol.problems import SessionClosed
-from sdcp_models.interface.messages import NO_TOKEN_LEFT
 
 
 class Answer:
@@ -134,7 +133,7 @@ def _check_completed(choice: Choice) -> None:
             'A hang-up cancels it too, unless the request has "sdcp": {"background": true}.'
         )
         raise ApiError(410, message, code="answer_cancelled")
-    if choice.failure.startswith(NO_TOKEN_LEFT):
-        raise ApiError(400, choice.failure, code="no_token_left")
+    if choice.client_error:
+        raise ApiError(400, choice.failure, code=choice.client_error)
     if choice.status != Status.COMPLETED:
         raise ApiError(500, f"The answer was not finished: {choice.failure}")

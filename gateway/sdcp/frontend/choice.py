@@ -53,6 +53,8 @@ class Choice:
         self.reader = reader
         self.status = Status.IN_PROGRESS
         self.failure = ""
+        self.client_error: str | None = None
+        """The error's code, if the failure is the client's fault."""
         self.length = 0
         self.reasoning_tokens = 0
         self.prediction: Prediction | None = None
@@ -150,6 +152,7 @@ class Choice:
         if output.final:
             self.status = Status.CANCELLED if output.reason == CANCELLED else Status.FAILED
             self.failure = output.reason or "the verifier gave no reason"
+            self.client_error = output.code
         return steps
 
     def _step(self, token: int, origin: Origin) -> Step:

@@ -316,6 +316,7 @@ class Output(Message):
     digest: Hash32 | None = None
     tally: Tally | None = None
     reason: str | None = None
+    code: str | None = None  # with `reason`, if the failure is the client's fault
     origins: bytes | None = None
     logprobs: list[Logprobs] | None = None
     busy: bool | None = None  # with no tokens: some are on their way, and no router need be asked

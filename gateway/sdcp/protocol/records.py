@@ -83,6 +83,13 @@ class Failure(Stored):
     kind: Literal["failure"] = "failure"
     epoch: Uint
     reason: str
+    code: str | None = None
+    """The API's error code, if the model refused the session for a fault of its client."""
+
+    def client_error(self) -> str | None:
+        """Release 0.2.0 stored no code, and marked its one such fault by how the reason starts."""
+        is_unmarked = self.code is None and self.reason.startswith("No token can come next")
+        return "no_token_left" if is_unmarked else self.code
 
 
 CANCELLED = "cancelled"

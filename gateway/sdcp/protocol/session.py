@@ -106,6 +106,7 @@ class Session:
         self.standby = False
         """Whether `drafter` stays assigned through self-decoding, and takes over after it."""
         self.failure_reason: str | None = None
+        self.client_error: str | None = None
         self._stop = frozenset(self.contract.stop)
         self._origins = bytearray()
         self._logprobs: list[Logprobs] = []
@@ -196,6 +197,7 @@ class Session:
             digest=self.digest,
             tally=self.tally(),
             reason=self.failure_reason if final else None,
+            code=self.client_error if final else None,
             origins=bytes(self._origins[start - 1 : end]),
             logprobs=self._logprobs[start - 1 : end] or None,
         )
@@ -339,8 +341,8 @@ class Session:
             epoch=self.epoch, from_round=policy.from_round, sampling=policy.sampling
         )
 
-    def fail(self, reason: str) -> Failure | None:
-        return None if self.closed else Failure(epoch=self.epoch, reason=reason)
+    def fail(self, reason: str, code: str | None = None) -> Failure | None:
+        return None if self.closed else Failure(epoch=self.epoch, reason=reason, code=code)
 
     def _truncate(self, tokens: list[int]) -> tuple[list[int], bool]:
         tokens = tokens[: self.remaining]
@@ -385,6 +387,7 @@ class Session:
                 self._policies.append(record)
             case Failure():
                 self.phase, self.failure_reason = Action.FAIL, record.reason
+                self.client_error = record.client_error()
             case Round():
                 self._apply_round(record)
 

@@ -123,7 +123,7 @@ class SessionKv:
                 continue
             failures = 0
             if isinstance(reply, Refusal):
-                raise ModelRefused(reply.error)
+                raise ModelRefused(reply.error, reply.code)
             self._is_prepared = not isinstance(reply, Unprepared)
             if not self._is_prepared:
                 await asyncio.sleep(next(pauses))

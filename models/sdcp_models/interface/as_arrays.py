@@ -153,7 +153,7 @@ def _pairs(items: list[int]) -> list[tuple[int, int]]:
 _COLUMNS: dict[str, _Integers | _Lists | _Sparse] = {
     **dict.fromkeys(["keep", "rule", "m", "accepted", "token", "reused"], _Integers()),
     **dict.fromkeys(
-        ["session", "prefix", "scope", "error", "processors"],
+        ["session", "prefix", "scope", "error", "code", "processors"],
         _Bytes("u1", str.encode, bytes.decode),
     ),
     **dict.fromkeys(

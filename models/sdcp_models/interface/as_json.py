@@ -92,6 +92,8 @@ def _reply_members(reply: Reply) -> _Object:
             members["miss"] = True
         case Unprepared():
             members["unprepared"] = True
+        case Refusal(code=None):
+            del members["code"]
         case DraftReply():
             members = {k: v for k, v in members.items() if v or k not in _OPTIONAL_LISTS}
         case InfoReply():
@@ -125,7 +127,7 @@ def _encode(items: list[_Object]) -> Tensors:
 
 def _reply(item: _Object, request: Request, reader: "_Reader") -> Reply:
     if "error" in item:
-        return Refusal(item["error"])
+        return Refusal(item["error"], item.get("code"))
     if item.get("miss"):
         return Miss()
     if item.get("unprepared"):

@@ -32,8 +32,10 @@ BAN: Final = -100
 MAX_BRANCHES: Final = 64
 RUNNERS_UP: Final = 3
 """How many tokens a draft model names after its first choice."""
-NO_TOKEN_LEFT: Final = "No token can come next"
-"""How a refusal starts when the request's own processors are at fault."""
+
+# The codes of a `Refusal`.
+NO_TOKEN_LEFT: Final = "no_token_left"
+GRAMMAR_TOO_COMPLEX: Final = "grammar_too_complex"
 
 Count = Annotated[int, Field(ge=0, strict=True)]
 Draw = Annotated[float, Field(ge=0, lt=1)]
@@ -255,6 +257,8 @@ class Refusal:
     """The request is bad, and would be refused again. The rest of its batch is unharmed."""
 
     error: str
+    code: str | None = None
+    """Set only if the fault lies in what the end user asked for. The API passes it on in a 400."""
 
 
 @dataclass(slots=True)

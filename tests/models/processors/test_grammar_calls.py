@@ -44,14 +44,15 @@ def test_a_forbidden_draft_is_rejected_and_the_answer_goes_on(client):
 def test_a_bias_and_a_grammar_that_leave_no_token_fail_their_call_alone(tiny, client, rule):
     fields = client.prepare(PROMPT, grammar=DIGITS, bias=[(t, -100) for t in ids("0123456789")])
     bad, good = client.send(verify("bad", [], PROMPT, **fields | rule), verify("good", [], PROMPT))
-    assert re.match(f"{NO_TOKEN_LEFT}: the grammar, logit_bias", bad["error"])
+    assert bad["code"] == NO_TOKEN_LEFT
+    assert "the grammar, logit_bias" in bad["error"]
     tiny_models.assert_greedy(tiny(), PROMPT, [good["token"]])
 
 
 def test_the_tokens_before_a_row_with_none_left_go_out_as_in_plain_decoding(client):
     fields = client.prepare(PROMPT, grammar='start: "abc"', bias=[(ids("c")[0], -100)])
     assert accept(client, ids("abc"), **fields) == {"accepted": 1, "token": ids("b")[0]}
-    assert NO_TOKEN_LEFT in accept(client, [], ids("ab"), **fields)["error"]
+    assert accept(client, [], ids("ab"), **fields)["code"] == NO_TOKEN_LEFT
 
 
 @pytest.mark.parametrize("sampling", [None, {}])

@@ -79,6 +79,11 @@ _arrival = attrgetter("arrival")
 class ModelRefused(Problem):
     """The model cannot run this session's request, and trying again will not help."""
 
+    def __init__(self, message: str, code: str | None = None) -> None:
+        super().__init__(message)
+        self.code = code
+        """The code of the model's `Refusal`, which only a fault of the client has."""
+
 
 class PrefixCache(Protocol):
     """KV pages kept outside the model, by the cache gateways. It is like vLLM's KV connector."""
@@ -368,7 +373,7 @@ class Scheduler:
                 sequence.lose_kv()
                 continue
             if isinstance(reply, Refusal):
-                self._end_step(sequence, ModelRefused(reply.error))
+                self._end_step(sequence, ModelRefused(reply.error, reply.code))
                 continue
             if isinstance(reply, Unprepared):
                 self._end_step(sequence, reply)

@@ -67,7 +67,6 @@ from sdcp.roles.verifier.counting import count_round
 from sdcp.roles.verifier.journal import Journal
 from sdcp.roles.verifier.prompt_scorer import PromptScorer
 from sdcp.roles.verifier.target_sequence import TargetSequence
-from sdcp_models.interface.messages import NO_TOKEN_LEFT
 
 log = logging.getLogger(__name__)
 R = TypeVar("R", bound=Record)
@@ -221,8 +220,9 @@ class LiveSession:
         change = self._commit(lambda: self.session.change_policy(policy))
         await asyncio.shield(self._node.spawn(change))
 
-    async def fail(self, reason: str) -> None:
-        await asyncio.shield(self._node.spawn(self._commit(lambda: self.session.fail(reason))))
+    async def fail(self, reason: str, code: str | None = None) -> None:
+        failing = self._commit(lambda: self.session.fail(reason, code))
+        await asyncio.shield(self._node.spawn(failing))
 
     def begin_self_decoding(self, tokens: int | None, reason: Alone, standby: bool) -> None:
         """Start a period, unless one is running. With `standby`, the drafter stays assigned."""
@@ -314,8 +314,8 @@ class LiveSession:
         try:
             return await self._kv.score(round_, sampling, draft, q, branches)
         except ModelRefused as refusal:
-            is_own_fault = str(refusal).startswith(NO_TOKEN_LEFT)
-            await self.fail(str(refusal) if is_own_fault else f"the target model failed: {refusal}")
+            reason = str(refusal) if refusal.code else f"the target model failed: {refusal}"
+            await self.fail(reason, refusal.code)
             raise SessionClosed(str(refusal)) from refusal
         except SessionClosed:
             self.check_not_fenced()
