@@ -55,6 +55,9 @@ responses = _all.counter(
 _frontend = _Group()
 requests_in_progress = _frontend.gauge("http_requests_in_progress", "API requests in progress")
 model_available = _frontend.gauge("model_available", "1 while a name has a verifier", "model")
+api_keys_fault = _frontend.gauge(
+    "api_keys_fault", "1 for each bad line of the file of keys, or for all of it", "line"
+)
 prompt_tokens = _frontend.counter("prompt_tokens", "Prompt tokens of accepted requests")
 first_token = _frontend.histogram(
     "time_to_first_token_seconds", "From a request to its first token", _REQUEST_S

@@ -221,7 +221,7 @@ async def _client(world, number):
         # Only the first verifier is sure to suit every request, and it may have been down.
         length = len(request.prompt) + request.contract.max_new
         demanding = length > SMALL_CONTEXT or engine_features_for(request.options)
-        unheard_of = has_two_models and str(problem) == UNKNOWN_MODEL
+        unheard_of = has_two_models and problem.code == UNKNOWN_MODEL
         unsuited = isinstance(problem, BadContract) and (demanding or unheard_of)
         require(not accepted and (problem.transient or unsuited), f"an answer failed: {problem!r}")
         return

@@ -126,6 +126,13 @@ def web_origin(text: str) -> str:
     return re.sub(r"^(http://.*):80$|^(https://.*):443$", r"\1\2", origin)
 
 
+def web_host(text: str) -> str:
+    host = text.strip().lower().removesuffix(".")
+    if not re.fullmatch(r"\*|[a-z0-9_.-]+", host):
+        raise ValueError('a host is "*", or has the form llm.example.com, with no scheme or port')
+    return host
+
+
 class ModelOptions(Section):
     """How the API presents a model."""
 
@@ -166,6 +173,7 @@ class Api(ApiModel):
     allow_unauthenticated: bool = False
     access_log: bool = True
     cache_scope: Literal["key", "cluster"] = "key"
+    allowed_hosts: list[Annotated[str, AfterValidator(web_host)]] = Field(default=[])
     cors_origins: list[Annotated[str, AfterValidator(web_origin)]] = Field(default=[])
     prediction_tokens: Annotated[str, AfterValidator(_meaning_of_prediction_counts)] = "openai"
     separate_reasoning: bool = True

@@ -1,11 +1,20 @@
 """Errors in the shape that OpenAI's clients expect."""
 
+import logging
+import re
 from collections.abc import Callable
 from typing import Any, Self
 
 from sdcp.protocol.extensions import UNKNOWN_MODEL
 from sdcp.protocol.problems import BadContract, Problem, TooLarge
 
+log = logging.getLogger(__name__)
+
+# This matches a URL, a host with a port, and an IPv4 or IPv6 address.
+_ADDRESS = re.compile(
+    r"://|\bunix:|([a-z][\w.-]{0,253}|\]):\d{2,5}\b|\b\d{1,3}(\.\d{1,3}){3}\b|::[\da-f]+\b",
+    re.IGNORECASE,
+)
 _TYPES = {
     401: "authentication_error",
     429: "rate_limit_error",
@@ -20,11 +29,22 @@ def excerpt(text: str, characters: int = 80) -> str:
     return text if line == text else f"{line}..."
 
 
+def without_addresses(cause: str) -> str:
+    """A failure's cause as a client may read it. One that names an address goes only to the log.
+
+    All of such a text is withheld, since a library's own words may repeat the host in any form.
+    """
+    if not _ADDRESS.search(cause):
+        return cause
+    log.warning("a request failed", extra={"cause": cause})
+    return "A part of the cluster failed or did not answer. The front end's log says which."
+
+
 class ApiError(Exception):
     def __init__(
         self, status: int, message: str, param: str | None = None, code: str | None = None
     ) -> None:
-        super().__init__(message)
+        super().__init__(without_addresses(message) if status >= 500 else message)
         self.status = status
         self.param = param
         self.code = code
@@ -34,12 +54,13 @@ class ApiError(Exception):
         """What a client is told of a failure, which may be another gateway's."""
         if not isinstance(problem, Problem):
             return problem
-        if str(problem) == UNKNOWN_MODEL:
+        if problem.code == UNKNOWN_MODEL:
             # We ask only for weights that have been up. The router may have started since then.
             return cls(503, "No verifier of this model is up.")
+        cause = without_addresses(str(problem))
         if isinstance(problem, BadContract | TooLarge):
-            return cls(400, str(problem))
-        return cls(problem.status if problem.status in (429, 503) else 500, str(problem))
+            return cls(400, cause)
+        return cls(problem.status if problem.status in (429, 503) else 500, cause)
 
     @classmethod
     def raise_together(cls, *checks: Callable[[], object]) -> None:

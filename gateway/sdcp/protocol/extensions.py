@@ -19,8 +19,8 @@ from sdcp.protocol.messages import (
 )
 
 MAX_ATTACHMENT_BYTES = 768 << 10
-UNKNOWN_MODEL = "no verifier has this target model and tokenizer"
-"""Front ends know this refusal by its text, since the spec has no problem type for it."""
+UNKNOWN_MODEL = "unknown_model"
+"""The code of the refusal of a contract whose target and tokenizer no verifier has."""
 
 Memo = Annotated[bytes, Field(max_length=64 << 10)]
 

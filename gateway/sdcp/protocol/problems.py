@@ -16,6 +16,11 @@ class Problem(Exception):
     status: int = 500
     suffix: ClassVar[str | None] = None
 
+    def __init__(self, detail: str = "", code: str | None = None) -> None:
+        """`code` is an extension member, for causes that the spec gives no type of their own."""
+        super().__init__(detail)
+        self.code = code
+
     @property
     def transient(self) -> bool:
         """Whether the same request may succeed later."""
@@ -27,7 +32,7 @@ class Problem(Exception):
             "title": self.suffix or HTTPStatus(self.status).phrase,
             "status": self.status,
             "detail": str(self),
-        }
+        } | ({"code": self.code} if self.code else {})
 
     def to_json(self) -> bytes:
         return json.dumps(self.members()).encode()
@@ -127,6 +132,7 @@ def parse_problem(status: int, body: bytes) -> Problem:
     try:
         members = json.loads(body[:_MOST_BYTES_READ])
         detail = str(members.get("detail", ""))
+        code = str(members.get("code") or "") or None
         type_uri = str(members.get("type", ""))
         kind = next((k for k in _KINDS if k.suffix and type_uri.endswith(k.suffix)), None)
         if kind is StaleBase and (state := members.get("session_state")):
@@ -134,6 +140,8 @@ def parse_problem(status: int, body: bytes) -> Problem:
                 state[name] = from_base64url(state[name])
             return StaleBase(detail, SessionState.model_validate(state))
     except (ValueError, AttributeError, KeyError, TypeError, RecursionError):
-        kind, detail = None, f"HTTP status {status}"
+        kind, detail, code = None, f"HTTP status {status}", None
     by_class = Malformed if 400 <= status < 500 else Unavailable
-    return (kind or _BY_STATUS.get(status, by_class))(detail)
+    problem = (kind or _BY_STATUS.get(status, by_class))(detail)
+    problem.code = code
+    return problem

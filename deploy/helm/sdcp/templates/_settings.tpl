@@ -49,6 +49,7 @@ those restarts nothing. What differs between pods is in their variables. */}}
   {{- $api := $file.api }}
   {{- if .Values.api.allowUnauthenticated }}
     {{- $_ := set $api "allow_unauthenticated" true }}
+    {{- $_ := set $api "allowed_hosts" (list (printf "%s-api.%s" .Release.Name .Release.Namespace)) }}
   {{- else }}
     {{- $_ := set $api "keys_file" "/api-keys/keys.txt" }}
   {{- end }}

@@ -8,7 +8,7 @@ from collections.abc import AsyncGenerator, Iterable, Iterator
 from contextlib import aclosing
 
 from sdcp.frontend.answer import Answer
-from sdcp.frontend.api_errors import ApiError
+from sdcp.frontend.api_errors import ApiError, without_addresses
 from sdcp.frontend.body import Json
 from sdcp.frontend.chat.parser import ToolCall
 from sdcp.frontend.choice import Status
@@ -40,7 +40,7 @@ class ResponseBuilder:
     def response(self) -> Json:
         answer, metadata = self._answer, self._answer.metadata
         is_cut = self._finish_reason == "length"
-        error = {"code": "server_error", "message": answer.choices[0].failure}
+        error = {"code": "server_error", "message": without_addresses(answer.choices[0].failure)}
         return self._settings | {
             "id": metadata.id,
             "object": "response",

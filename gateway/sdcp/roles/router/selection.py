@@ -52,7 +52,7 @@ class Selection:
         if named := " or ".join(filter(None, reasons)):
             return BadContract(f"every verifier of this model {named}")
         if self._registry.is_foreign(opening.contract):
-            return BadContract(UNKNOWN_MODEL)
+            return BadContract("no verifier has this target model and tokenizer", UNKNOWN_MODEL)
         return Unavailable("no verifier of this model is up")
 
     def drafters(self, opening: Opening, committed: int, placed: Counter[str]) -> list[Status]:
