@@ -33,6 +33,21 @@ def test_the_guides_file_gives_each_instance_what_its_role_needs(file):
     assert instances["cache-1"].config.store.location == "s3://sdcp/pages/cache-1"
 
 
+@pytest.mark.parametrize("role", [Role.VERIFIER, Role.DRAFTER])
+def test_a_triton_on_another_machine_needs_tls_or_the_operators_word(file, role):
+    file.write_text(re.sub(r"(?m)^(triton\.)?tls = .*(target|draft)/ca\.pem.*$", "", EXAMPLE))
+
+    def check(**triton):
+        load_config(file, {"triton": triton}, role, f"{role}-1").check_needs(role)
+
+    for remote in ("10.0.0.1:8001", "triton:8001", "127.0.0.1.example:8001"):
+        with pytest.raises(UserError, match=r"triton\.tls.*triton\.allow_plaintext"):
+            check(address=remote)
+        check(address=remote, allow_plaintext=True)
+    for own in ("127.0.0.1:8001", "[::1]:8001", "localhost:8001"):
+        check(address=own)
+
+
 def test_a_draining_shard_must_be_a_listed_one(file):
     flags = {"shards": {"b": ["https://b:1"]}, "draining_shards": ["b"]}
     load_config(file, flags, Role.FRONTEND).check_needs(Role.FRONTEND)

@@ -6,6 +6,7 @@ import re
 from collections.abc import Mapping
 from difflib import get_close_matches
 from functools import cache, partial
+from ipaddress import ip_address
 from pathlib import Path
 from typing import Annotated, Any, Literal, TypeVar
 from urllib.parse import urlsplit
@@ -76,6 +77,7 @@ def host_and_port(text: str) -> str:
 
 BaseUri = Annotated[str, AfterValidator(base_uri)]
 HostPort = Annotated[str, AfterValidator(host_and_port)]
+HexDigest = Annotated[str, Field(pattern=r"^[0-9a-fA-F]{64}$")]
 # For files that commands read later, from any folder.
 AbsolutePath = Annotated[Path, AfterValidator(lambda path: path.expanduser().absolute())]
 
@@ -89,6 +91,23 @@ class Triton(Section):
     address: HostPort
     model: str | None = None  # "draft" for a drafter and "target" for a verifier
     tls: TlsFiles | None = None
+    allow_plaintext: bool = False
+
+    def check_is_private(self) -> None:
+        if not (self.tls or self.allow_plaintext or _is_loopback(self.address)):
+            raise UserError(
+                f"Prompts and answers would cross the network to {self.address} unencrypted. "
+                "Set triton.tls, or triton.allow_plaintext if the network itself protects them."
+            )
+
+
+def _is_loopback(address: str) -> bool:
+    """Names are not resolved, because gRPC may get another answer when it connects."""
+    host = urlsplit(f"//{address}").hostname or ""
+    try:
+        return ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"
 
 
 def _folder_or_bucket(text: str) -> str:
@@ -147,7 +166,8 @@ class ModelOptions(Section):
 
 class ApiModel(ModelOptions):
     model: str
-    model_digest: Annotated[str, Field(pattern=r"^[0-9a-fA-F]{64}$")] | None = None
+    model_digest: HexDigest | None = None
+    draft_digests: list[HexDigest] = Field(default=[])  # beside the one in its repository
 
     @property
     def served_name(self) -> str:
@@ -288,6 +308,8 @@ class Config(Section):
             required(getattr(self, setting), setting)
         if role == Role.DRAFTER:
             required(self.triton or self.lookup_tokenizer, "triton or lookup_tokenizer")
+        if role in (Role.VERIFIER, Role.DRAFTER) and self.triton:
+            self.triton.check_is_private()
         if role == Role.FRONTEND and (unknown := {*self.draining_shards} - {*self.shards}):
             raise UserError(f"draining_shards names {min(unknown)!r}, which is not in shards.")
 
@@ -331,7 +353,7 @@ def load_config(
 def from_flags(kind: type[S], flags: Mapping[str, Any]) -> S:
     """For the flags of `sdcp model add`, which are one model's settings."""
     names = {"drafts": "draft", "devices": "device", "draft_devices": "draft-device"}
-    names["model_digest"] = "digest"
+    names |= {"model_digest": "digest", "draft_digests": "draft-digest"}
 
     def spell(place: Place) -> str:
         return "--" + names.get(key := str(place[0]), key.replace("_", "-"))

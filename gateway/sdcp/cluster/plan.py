@@ -66,7 +66,7 @@ class Plan:
         self._home = home
         self._taken = [config.api.port]
         shutil.rmtree(home.run, ignore_errors=True)
-        home.run.mkdir()
+        home.run.mkdir(mode=0o700)
         triton_server.write_backends(home.run / "backends")
         self.local = local = config.local
         self.deployments = Deployments()
