@@ -72,6 +72,11 @@ def test_a_cache_that_holds_only_the_tokenizer_is_completed(hub):
     assert sorted(hub.downloads) == sorted(hub.files)
 
 
+def test_a_template_in_chat_template_json_is_fetched_and_goes_with_the_text_files(hub):
+    hub.files["chat_template.json"] = b"{}"
+    assert "chat_template.json" in [file.name for file in fetch(NAME, weights=False).text_files()]
+
+
 def test_shards_are_found_through_their_index(hub):
     shards = {"model-1.safetensors": b"one", "model-2.safetensors": b"two"}
     del hub.files["model.safetensors"]

@@ -13,7 +13,7 @@ from sdcp.frontend.served_models import ServedModel
 from sdcp.frontend.target import TargetTracker
 from sdcp.frontend.vocabulary import Vocabulary
 from sdcp.protocol.catalogue import Version
-from sdcp_models.interface.checkpoint import GENERATION_CONFIG, Checkpoint
+from sdcp_models.interface.checkpoint import Checkpoint
 
 log = logging.getLogger(__name__)
 
@@ -55,12 +55,12 @@ def _tracker(checkpoint: Checkpoint, digest: bytes | None, limit: int | None) ->
 def _defaults(checkpoint: Checkpoint, is_used: bool) -> Defaults:
     stored = checkpoint.generation_config()  # A damaged one would also lose the stop tokens.
     try:
-        defaults = Defaults.of(stored if is_used else {})
+        defaults = Defaults.of(stored if is_used else {}, checkpoint.vocab())
     except ValueError as error:
         advice = "Mend it, or pass --generation-config off."
-        raise UserError(f"In {checkpoint.folder / GENERATION_CONFIG}, {error} {advice}") from error
+        raise UserError(f"In {checkpoint.generation_file()}, {error} {advice}") from error
     if defaults != Defaults():
-        log.info("from %s: %s", GENERATION_CONFIG, defaults)
+        log.info("from %s: %s", checkpoint.generation_file().name, defaults)
     return defaults
 
 

@@ -47,7 +47,7 @@ def folder_for(adapter: Checkpoint, weights: bool) -> Path:
     def copy_text(folder: Path) -> None:
         # Training may have changed the tokenizer or the template, and then saves them again.
         has_tokenizer = (adapter.folder / TOKENIZER).is_file()
-        model_files = (CONFIG, GENERATION_CONFIG)
+        model_files = (CONFIG, GENERATION_CONFIG, "chat_template.json")
         inherited = [f for f in base.text_files() if f.name in model_files or not has_tokenizer]
         base.copy([file for file in inherited if file.name != INDEX], folder)
         own = [file for file in adapter.text_files() if file.name not in (ADAPTER_CONFIG, CONFIG)]

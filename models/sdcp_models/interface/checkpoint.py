@@ -142,9 +142,19 @@ class Checkpoint:
     def config(self) -> dict[str, Any]:
         return read_json(self.folder / CONFIG)
 
-    def generation_config(self) -> dict[str, Any]:
+    def generation_file(self) -> Path:
+        """As in transformers, config.json stands in for a missing generation_config.json."""
         file = self.folder / GENERATION_CONFIG
-        return read_json(file) if file.exists() else {}
+        return file if file.exists() else self.folder / CONFIG
+
+    def generation_config(self) -> dict[str, Any]:
+        config = self.config() if (self.folder / CONFIG).exists() else {}
+        # For these settings, transformers puts the outer table before `text_config`.
+        config = text_config(config) | {k: v for k, v in config.items() if v is not None}
+        if (file := self.generation_file()).name == CONFIG:
+            return config
+        own = {key: value for key, value in read_json(file).items() if value is not None}
+        return {"eos_token_id": config.get("eos_token_id")} | own
 
     def context(self) -> int | None:
         """The longest text, if config.json gives it under one of the usual names."""

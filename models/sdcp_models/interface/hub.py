@@ -43,6 +43,7 @@ _OPTIONAL_FILES = (
     "added_tokens.json",
     "additional_chat_templates/tool_use.jinja",
     "chat_template.jinja",
+    "chat_template.json",
     "generation_config.json",
     "hf_quant_config.json",
     "preprocessor_config.json",
