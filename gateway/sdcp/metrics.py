@@ -54,6 +54,7 @@ responses = _all.counter(
 
 _frontend = _Group()
 requests_in_progress = _frontend.gauge("http_requests_in_progress", "API requests in progress")
+queued = _frontend.gauge("sessions_queued", "Sessions that wait for room at a verifier")
 model_available = _frontend.gauge("model_available", "1 while a name has a verifier", "model")
 api_keys_fault = _frontend.gauge(
     "api_keys_fault", "1 for each bad line of the file of keys, or for all of it", "line"
@@ -83,7 +84,8 @@ key_tokens = _frontend.counter(
 
 _router = _Group()
 instances = _router.gauge("instances", "Living instances, as this router sees them", "kind")
-sessions = _router.gauge("sessions", "Unfinished sessions in the whole cluster")
+sessions = _router.gauge("sessions", "Running sessions in the whole cluster")
+suspended = _router.gauge("sessions_suspended", "Sessions that wait for a reader to come back")
 etcd_full = _router.gauge("etcd_full", "1 while etcd has no space for this router's writes")
 unstored_sessions = _router.gauge(
     "unstored_sessions", "Ended sessions that this router has failed to move to the object store"

@@ -20,9 +20,11 @@ class Timing(Section):
     check_s: PositiveFloat = 1
     stall_s: PositiveFloat = 5
     drain_s: PositiveFloat = 20
+    finish_s: PositiveFloat = 600
     linger_s: PositiveFloat = 30
     lease_s: PositiveFloat = 120
     abandon_s: PositiveFloat = 300
+    outage_s: PositiveFloat = 3600
     retention_s: PositiveFloat = 600
     stored_s: PositiveFloat = 30 * 24 * 3600
     page_s: PositiveFloat = 24 * 3600
@@ -31,7 +33,7 @@ class Timing(Section):
 
 class Limits(Section):
     sessions: PositiveInt = 64
-    requests: PositiveInt = 256
+    requests: PositiveInt = 4096
     choices: PositiveInt = 32
     prefill_chunk: PositiveInt | None = None
     batch_tokens: PositiveInt | None = None

@@ -52,6 +52,7 @@ def deltas(rounds, stop=(), skip=0):
         contract=contract(max_new=total, stop=[STOP_TOKEN]), options=Options()
     )
     reader = SimpleNamespace(request=request, outputs=outputs, abandon=lambda: None)
+    reader.count_through = lambda length: None
     choice = Choice(0, reader, Rendering(token_bytes, stop), Turns())
     return asyncio.run(read())
 

@@ -19,7 +19,7 @@ from sdcp.frontend.access import Keys
 from sdcp.frontend.api import Api
 from sdcp.frontend.metadata import AnswerMetadata
 from sdcp.protocol import codec
-from sdcp.protocol.problems import Overloaded
+from sdcp.protocol.problems import BadContract
 from sdcp.tenants import Tenant, parse_keys
 
 PROMPT = [40] * 10
@@ -136,10 +136,10 @@ async def test_a_prompt_that_can_never_fit_is_not_retried(serve, logged, backend
 
 
 async def test_a_request_that_the_cluster_refuses_keeps_no_tokens_and_no_place(serve, backend):
-    api = await serve("a tokens_per_minute=100 concurrent_requests=1 requests_per_minute=2")
+    api = await serve("a tokens_per_minute=100 concurrent_requests=1 requests_per_minute=3")
 
     async def refuse(*_):
-        raise Overloaded("full")
+        raise BadContract("too long")
 
     backend.send = refuse
     assert (await api.ask("a")).headers["x-ratelimit-remaining-tokens"] == "100"

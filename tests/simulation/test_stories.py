@@ -13,7 +13,7 @@ from sdcp.protocol.problems import BadContract, NotFound, Overloaded, QUnavailab
 from sdcp.protocol.records import Fence, Opening
 from sdcp.tuning import Limits
 from tests.simulation.models import greedy
-from tests.simulation.scenario import is_idle, session_request
+from tests.simulation.scenario import is_idle, session_request, with_options
 from tests.simulation.stories import (
     GOOD,
     USELESS,
@@ -236,7 +236,7 @@ async def test_a_session_that_cannot_go_on_and_has_no_reader_is_removed(world):
     world.kill(world.drafters[0])
     request = session_request(world.rng, 100, self_load=None)
     await world.front_end()[1].create(request)
-    await asyncio.sleep(world.timing.abandon_s + 2)
+    await asyncio.sleep(3 * world.timing.stall_s + world.timing.retention_s + 2)
     assert world.referee.logs[request.session].ending == Action.FAIL
     await asyncio.sleep(world.timing.retention_s + 2)
     assert is_idle(world)
@@ -248,7 +248,7 @@ async def test_a_session_that_no_verifier_takes_is_removed(world):
     await world.front_end()[1].create(request)
     assert any("/attachments/" in key for key in world.database.entries)
     world.kill(world.verifiers[0])
-    await asyncio.sleep(2 * world.timing.abandon_s + world.timing.retention_s + 5)
+    await asyncio.sleep(2 * world.timing.outage_s + world.timing.retention_s + 5)
     assert all(re.search("/(instances|routers|secrets)/", key) for key in world.database.entries)
 
 
@@ -264,7 +264,7 @@ async def test_the_log_of_an_outside_router_is_removed_once_silent(world):
     assert await logs.read(request.session) is None
 
 
-@story(routers=2, timing=TIMING.model_copy(update={"abandon_s": 3}))
+@story(routers=2, timing=TIMING.model_copy(update={"outage_s": 3}))
 async def test_a_router_that_is_cut_off_ends_no_healthy_session(world):
     async def cut():
         world.network.cut.append((world.routers[1].uri, world.verifiers[0].uri))
@@ -332,7 +332,7 @@ async def test_a_frozen_router_holds_up_no_stream(world):
 async def test_a_drafter_that_keeps_failing_is_retried_slowly(world):
     world.kill(world.cache)
     request = session_request(world.rng, 20, temperature_milli=1000, self_load=None)
-    await world.front_end()[1].create(request)
+    await world.front_end()[1].create(with_options(request, background=True))
     await asyncio.sleep(5)
     assert 3 < world.routers[0].gateway._placements.all[request.session].placement.assign_seq < 12
     world.boot(world.cache)

@@ -30,6 +30,7 @@ TIMING = Timing(
     linger_s=2,
     lease_s=2,
     abandon_s=40,
+    outage_s=40,
     retention_s=15,
     compact_s=2,
 )

@@ -2,6 +2,7 @@
 
 import asyncio
 import gc
+import resource
 import signal
 import socket
 
@@ -23,9 +24,14 @@ from sdcp.frontend.shards import Shards
 from sdcp.protocol.identity import Role
 from sdcp.roles.node import Node
 
+_LAST_WRITES_S = 1  # `Api` has waited for the requests in progress before this time starts.
+
 
 async def serve_api(settings: Config, host: str, port: int) -> None:
     signal.signal(signal.SIGHUP, signal.SIG_IGN)  # until there are keys to reload
+    # Each request in the queue holds a connection, and the usual soft limit is only 1,024 files.
+    _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
     start_logging()
     tracing.start(Role.FRONTEND, f"{socket.gethostname()}:{port}")
     node = build_node(settings)
@@ -40,14 +46,20 @@ async def serve_api(settings: Config, host: str, port: int) -> None:
     api = Api(node, service, keys, settings.api.cors_origins, settings.api.access_log)
     runner = web.AppRunner(
         api.application(),
-        handler_cancellation=True,  # a client that hangs up cancels its session
+        handler_cancellation=True,  # a client that hangs up stops its answer at once
         access_log=None,
-        shutdown_timeout=settings.timing.drain_s,
+        shutdown_timeout=_LAST_WRITES_S,
         keepalive_timeout=settings.timing.idle_s,  # which also ends headers that never finish
     )
     stop = asyncio.Event()
+
+    def on_signal() -> None:
+        if stop.is_set():  # A second signal says not to wait for the answers to finish.
+            service.open.interrupt()
+        stop.set()
+
     for number in (signal.SIGINT, signal.SIGTERM):
-        asyncio.get_running_loop().add_signal_handler(number, stop.set)
+        asyncio.get_running_loop().add_signal_handler(number, on_signal)
     reload = followed.catch_up if followed else lambda: None
     asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, reload)
     gc.freeze()  # Each full collection would pause every stream to walk the imported modules.
@@ -57,7 +69,7 @@ async def serve_api(settings: Config, host: str, port: int) -> None:
     # The kernel then drops a client that takes none of its response.
     unread_ms = min(round(1000 * settings.timing.abandon_s), 2**31 - 1)
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, unread_ms)
-    await web.SockSite(runner, listener, ssl_context=tls, backlog=1024).start()
+    await web.SockSite(runner, listener, ssl_context=tls, backlog=socket.SOMAXCONN).start()
     await start_monitor(Role.FRONTEND, settings, api)
     await stop.wait()
     await runner.cleanup()

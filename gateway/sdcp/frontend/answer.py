@@ -32,7 +32,7 @@ class Answer:
             Choice(index, reader, rendering, self._turns) for index, reader in enumerate(readers)
         ]
         self._readers = readers
-        self._abandoned = False
+        self._creation: asyncio.Task[None] | None = None
 
     @property
     def status(self) -> Status:
@@ -48,27 +48,49 @@ class Answer:
         cached, n = [choice.tally.cached for choice in self.choices], self.metadata.n
         return sum(min(cached[first : first + n]) for first in range(0, len(cached), n))
 
-    async def create(self) -> None:
-        """Create every choice's session. If one is refused, the others are cancelled."""
+    @property
+    def is_created(self) -> bool:
+        task = self._creation
+        return task is None or (task.done() and not task.cancelled() and not task.exception())
 
+    def start_creating(self) -> asyncio.Task[None]:
+        """Create every choice's session. If one is refused, the task fails with that error."""
+        self._creation = asyncio.create_task(self._create())
+        return self._creation
+
+    async def wait_until_created(self) -> None:
+        if self._creation:
+            await self._creation
+
+    async def _create(self) -> None:
         async def create_in_turn(reader: SessionReader) -> None:
             await self._turns.wait()  # Encoding a long prompt takes milliseconds for each choice.
-            if not self._abandoned:
-                await reader.create()
+            await reader.create()
 
+        tasks = [asyncio.create_task(create_in_turn(reader)) for reader in self._readers]
         try:
-            await asyncio.gather(*map(create_in_turn, self._readers))
-        except BaseException:
-            self.abandon()
-            raise
+            await asyncio.gather(*tasks)
+        finally:
+            for task in tasks:
+                task.cancel()
 
     def abandon(self) -> None:
-        self._abandoned = True
+        if self._creation:
+            self._creation.cancel()
         for choice in self.choices:
             choice.abandon()
 
+    async def suspend(self) -> None:
+        unfinished = (choice for choice in self.choices if choice.status == Status.IN_PROGRESS)
+        await asyncio.gather(*(choice.suspend() for choice in unfinished))
+
+    def interrupt(self, error: ApiError) -> None:
+        for reader in self._readers:
+            reader.interrupt(error)
+
     async def deltas(self, skip: Sequence[int]) -> AsyncGenerator[Delta]:
         """Every choice's deltas as they arrive, leaving out choice i's first `skip[i]` steps."""
+        await self.wait_until_created()
         streams = [choice.deltas(skip[choice.index]) for choice in self.choices]
 
         async def next_of(index: int) -> Delta | None:
@@ -109,6 +131,9 @@ class Answer:
     async def change_sampling(self, fields: SamplingFields) -> None:
         """Override the request's sampling with these fields, in each choice that still runs."""
         changed = False
+        if any(reader.is_suspended for reader in self._readers):
+            message = "This answer is suspended. Resume its stream before you change it."
+            raise ApiError(400, message, code="answer_suspended")
         for request in (reader.request for reader in self._readers):
             if request.contract.sampling is None:
                 message = (
@@ -128,10 +153,7 @@ class Answer:
 def _check_completed(choice: Choice) -> None:
     if choice.status == Status.CANCELLED:
         # Not 409 or 5xx, which OpenAI's clients would answer by asking again.
-        message = (
-            "The answer was cancelled. "
-            'A hang-up cancels it too, unless the request has "sdcp": {"background": true}.'
-        )
+        message = "The answer was cancelled, or was suspended and not resumed in time."
         raise ApiError(410, message, code="answer_cancelled")
     if choice.client_error:
         raise ApiError(400, choice.failure, code=choice.client_error)

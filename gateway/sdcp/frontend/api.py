@@ -13,6 +13,7 @@ from sdcp.frontend.cors import Cors
 from sdcp.frontend.dashboard.routes import OVERVIEW, Dashboard
 from sdcp.frontend.json_body import MAX_BODY_BYTES
 from sdcp.frontend.model_routes import ModelRoutes
+from sdcp.frontend.request_limit import RequestLimit
 from sdcp.frontend.request_record import RECORD, RequestRecord, route_of
 from sdcp.frontend.responses.routes import ResponseRoutes
 from sdcp.frontend.served_models import not_allowed
@@ -37,7 +38,7 @@ class Api:
         self._models = service.models
         self._keys = keys
         self._dashboard = Dashboard(node, service, keys.required)
-        self._in_flight = 0
+        self._limit = RequestLimit(node.limits.requests)
         self._cors = Cors(cors_origins)
         self._access_log = access_log
 
@@ -65,14 +66,21 @@ class Api:
         return is_ready and not self._service.closing
 
     def set_gauges(self) -> None:
-        metrics.requests_in_progress.set(self._in_flight)
+        metrics.requests_in_progress.set(self._limit.in_progress)
+        metrics.queued.set(self._service.queued())
         metrics.model_available.clear()
         for name in self._models.names_for(Tenant()):
             model = self._models.by_name.get(name)
             metrics.model_available.labels(name).set(bool(model and model.target.is_available))
 
     async def _close(self, _: web.Application) -> None:
-        self._service.closing = True
+        """Let the requests in progress finish, and then hand on the answers that have not."""
+        service, timing = self._service, self._node.timing
+        service.closing = True
+        await self._limit.wait_for_none(timing.finish_s)
+        service.open.interrupt()
+        await self._limit.wait_for_none(timing.output_wait_s + timing.call_timeout_s)
+        await service.open.wait_for_routers()
 
     @web.middleware
     async def _record(self, request: web.Request, handler: Handler) -> web.StreamResponse:
@@ -110,13 +118,13 @@ class Api:
         has_no_model = tenant.models is not None and not self._models.names_for(tenant)
         if request.method == "POST" and has_no_model and not cancels:
             raise not_allowed()
-        if self._in_flight >= self._node.limits.requests and not cancels:
-            raise ApiError(429, f"{self._in_flight} requests are in progress, which is the limit.")
-        self._in_flight += 1
-        try:
-            return await handler(request)
-        finally:
-            self._in_flight -= 1
+        if not cancels:
+            self._limit.require_room(request[CALLER].tenant_id)
+        with self._limit.counting(request[CALLER].tenant_id, request):
+            try:
+                return await handler(request)
+            finally:
+                self._service.open.end(request[RECORD])
 
     async def _health(self, _: web.Request) -> web.Response:
         catalogue = {"catalogue": progress} if (progress := self._models.progress()) else {}
@@ -124,7 +132,7 @@ class Api:
             self._require_a_model()
         except ApiError as error:
             return web.json_response(error.body() | catalogue, status=503, headers=error.headers())
-        return web.json_response({"status": "ok", "requests": self._in_flight} | catalogue)
+        return web.json_response({"status": "ok", "requests": self._limit.in_progress} | catalogue)
 
     def _require_a_model(self) -> None:
         """One model that is down must not take the front end from the clients of the others."""
@@ -138,6 +146,7 @@ class Api:
 async def _note_response(http: web.Request, response: web.StreamResponse) -> None:
     if record := http.get(RECORD):  # aiohttp refuses some requests before any middleware runs.
         record.status = response.status
+        record.has_sent_id = "X-Request-Id" in response.headers
         response.headers.update(record.allowance.headers())
     if http.path.startswith("/v1/"):
         metrics.responses.labels(response.status).inc()

@@ -75,7 +75,7 @@ class Choice:
         async with aclosing(self._runs_of_steps(follow)) as runs:
             async for steps in runs:
                 start, end = end, end + len(steps)
-                self._time()
+                self._record_progress()
                 if self.status != Status.IN_PROGRESS and skip > end + 1:
                     raise ApiError(400, "Last-Event-ID lies beyond the answer.", "Last-Event-ID")
                 if unsent := steps[max(0, skip - start) :]:
@@ -99,6 +99,11 @@ class Choice:
         if self.stopwatch:
             self.stopwatch.stop("abort")
 
+    async def suspend(self) -> None:
+        if self.stopwatch:
+            self.stopwatch.stop("abort")
+        await self.reader.suspend()
+
     async def _runs_of_steps(self, follow: bool) -> AsyncGenerator[list[Step]]:
         """Each run is short enough to render without a break."""
         if self._rendering.echo:
@@ -116,7 +121,8 @@ class Choice:
                     await self._turns.wait()
                 yield self._take(output)
 
-    def _time(self) -> None:
+    def _record_progress(self) -> None:
+        self.reader.count_through(self.length)
         if self.stopwatch:
             self.stopwatch.reach(self.length)
             if self.status != Status.IN_PROGRESS:

@@ -36,15 +36,12 @@ class CompletionRoutes:
         body = await self._service.read_body(http)
         if event_id := http.headers.get("Last-Event-ID"):
             answer, stream = await self._find(http, Position.parse(event_id).answer), True
+            self._service.open.add(http[RECORD], answer)
         else:
             answer, stream = await self._start(http, body)
-        position = Position.within(answer, event_id)
-        try:
-            if stream:
-                return await self._stream(http, answer, position)
-            return await self._reply(http, answer, await answer.whole())
-        finally:
-            self._service.leave(answer, http)
+        if stream:
+            return await self._stream(http, answer, Position.within(answer, event_id))
+        return await self._reply(http, answer, await answer.whole())
 
     async def _start(self, http: web.Request, body: bytes) -> tuple[Answer, bool]:
         service, asked_at = self._service, now()
@@ -62,6 +59,7 @@ class CompletionRoutes:
     async def _fetch(self, http: web.Request) -> web.StreamResponse:
         stream = wants_a_stream(http)
         answer = await self._find(http, http.match_info["id"])
+        self._service.open.add(http[RECORD], answer)
         if (event_id := http.headers.get("Last-Event-ID")) or stream:
             return await self._stream(http, answer, Position.within(answer, event_id))
         return await self._reply(http, answer, await answer.so_far())

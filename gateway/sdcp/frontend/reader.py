@@ -8,6 +8,9 @@ When a poll fails, or brings nothing from a verifier that is not at work on the 
 asks a router where the session is now. That also makes the router repair the session if it needs
 it. Each failover raises the session's epoch, so a reply with an older epoch is from a verifier that
 has been replaced, and is ignored.
+
+A reader that stops before the end suspends the session, and one that follows a suspended session
+resumes it. Both creating and resuming need room at a verifier, and so wait their turn.
 """
 
 import asyncio
@@ -25,45 +28,92 @@ from sdcp.roles.rpc.peers import Routers, VerifierClient
 
 T = TypeVar("T")
 _Read = Callable[[VerifierClient, bytes, int, float], Awaitable[Output]]
+_Ask = Callable[[], Awaitable[Location]]
+InTurn = Callable[[_Ask], Awaitable[Location]]
+"""Makes a call that needs room at a verifier, and decides what to do if there is none."""
 
 
 class SessionReader:
     """Call `create` or `find` first."""
 
-    def __init__(self, node: Node, routers: Routers, request: SessionRequest) -> None:
+    def __init__(
+        self,
+        node: Node,
+        routers: Routers,
+        request: SessionRequest,
+        in_turn: InTurn = lambda ask: ask(),
+    ) -> None:
         self.request = request
-        self._node = node
         self.routers = routers
+        self.counted: int | None = None
+        """How many output tokens have been charged for, if it is this reader's job to count on."""
+        self.charge: Callable[[int], None] | None = None
+        """Whoever sets this is willing to take that job over."""
+        self._node = node
+        self._interruption: Exception | None = None
+        self._in_turn = in_turn
         self._ended = False
+        self._is_found = self._is_followed = False
         self._epoch_seen = 0
         self._creating: asyncio.Task[Location] | None = None
         self._locating: asyncio.Task[None] | None = None
         self._moved = Signal()
 
     async def create(self) -> None:
-        self._creating = self._node.spawn(self._ask(lambda: self.routers.create(self.request)))
+        async def ask() -> Location:
+            self._check_interruption()
+            create = partial(self.routers.create, self.request)
+            self._creating = self._node.spawn(self._ask(create))
+            return await asyncio.shield(self._creating)
+
         try:
-            self._location = await asyncio.shield(self._creating)
+            self._location = await self._in_turn(ask)
         except BaseException:
             self.abandon()
             raise
+        self.counted, self._is_followed = 0, True
 
     async def find(self) -> None:
         self._location = await self._ask(lambda: self.routers.locate(self.request.session))
+        self._is_found = True
 
     async def cancel(self) -> None:
         await self._ask(lambda: self.routers.cancel(self.request.session))
 
     def abandon(self) -> None:
         """Cancel the session in the background, unless it has already ended."""
-        if not self._ended:
+        if not self._ended and (self._creating or self._is_found):
             self._ended = True
             self._node.spawn(self._cancel_after_creation())
+
+    @property
+    def is_suspended(self) -> bool:
+        return bool(self._location.at_rest) and self._location.finish is None
+
+    async def suspend(self) -> None:
+        """Stop the session until it has a reader again, and leave the counting to that one."""
+        counted, self.counted = self.counted, None
+        if self._is_followed or counted is not None:
+            self._is_followed = False
+            await self._ask(lambda: self.routers.suspend(self.request.session, counted))
+
+    def count_through(self, length: int) -> None:
+        """Charge for those of the first `length` output tokens that nobody has charged for."""
+        if self.charge and self.counted is not None and length > self.counted:
+            self.charge(length - self.counted)
+            self.counted = length
+
+    def interrupt(self, error: Exception) -> None:
+        """Make the reading raise this error, once the call that is under way has returned."""
+        self._interruption = error
 
     async def outputs(self, follow: bool = True) -> AsyncGenerator[Output]:
         """Each token once and in order. Without `follow`, this stops at those committed so far."""
         digest = prompt_digest(self.request.contract, self.request.prompt)
         received = 0
+        self._is_followed |= follow
+        if self._location.counted is not None and self.charge and not self.is_suspended:
+            await self._resume()
         while True:
             output = await self._poll(VerifierClient.output, received + 1, follow)
             received += len(output.tokens)
@@ -77,21 +127,37 @@ class SessionReader:
 
     async def prompt_logprobs(self, start: int) -> Output:
         """The logprobs of one or more of the prompt's tokens, from the one at index `start`."""
+        self._is_followed = True
         return await self._poll(VerifierClient.prompt_logprobs, start, follow=True)
 
     async def _ask(self, call: Callable[[], Awaitable[T]]) -> T:
         return await retry(call, self._node.timing.stall_s)
 
+    def _check_interruption(self) -> None:
+        if self._interruption:
+            raise self._interruption
+
     async def _poll(self, read: _Read, start: int, follow: bool) -> Output:
-        node, timing = self._node, self._node.timing
+        node, timing, session = self._node, self._node.timing, self.request.session
         pauses = backoff(0.05, 0.25)
         heard_at = now()
-        timeout_s = timing.abandon_s if follow else timing.stall_s
+        timeout_s = timing.outage_s if follow else timing.stall_s
         while now() - heard_at < timeout_s:
+            self._check_interruption()
             tried, output = self._location, None
+            if tried.at_rest and (read != VerifierClient.output or (follow and self.is_suspended)):
+                with suppress(Unavailable):
+                    await self._resume()
+                    heard_at = now()
+                if self._location.at_rest:
+                    await asyncio.sleep(next(pauses))
+                continue
             verifier = VerifierClient(node.transport, tried.verifier, timing.call_timeout_s)
             with suppress(Problem):
-                output = await read(verifier, self.request.session, start, timing.output_wait_s)
+                if tried.at_rest:
+                    output = await self.routers.output(session, start)
+                else:
+                    output = await read(verifier, session, start, timing.output_wait_s)
             if output and output.epoch >= self._epoch_seen:
                 self._epoch_seen, heard_at = output.epoch, now()
                 if output.tokens or output.final or not follow:
@@ -110,7 +176,16 @@ class SessionReader:
         raise Unavailable(f"no verifier answered for {timeout_s:g} seconds")
 
     def _has_left(self, location: Location) -> bool:
-        return self._location.epoch != location.epoch
+        return (self._location.epoch, self._location.at_rest) != (location.epoch, location.at_rest)
+
+    async def _resume(self) -> None:
+        async def ask() -> Location:
+            self._check_interruption()
+            return await self._ask(lambda: self.routers.resume(self.request.session))
+
+        location = await (self._in_turn(ask) if self.is_suspended else ask())
+        self.counted = location.counted if self.counted is None else self.counted
+        self._location = location.model_copy(update={"counted": None})
 
     async def _relocate(self) -> None:
         try:
@@ -134,7 +209,7 @@ class SessionReader:
 
 
 async def retry(call: Callable[[], Awaitable[T]], timeout_s: float) -> T:
-    """Repeat a call while it fails transiently. Overload is passed on, for the client to retry."""
+    """Repeat a call while it fails transiently. Overload is passed on, for the queue to handle."""
     deadline, pauses = now() + timeout_s, backoff()
     while True:
         try:

@@ -31,6 +31,9 @@ class RequestRecord:
         self.status = _HUNG_UP
         self.answer: Answer | None = None
         """The one that this request started."""
+        self.has_sent_id = False
+        """Whether the client has been told the answer's id, by which it can come back for it."""
+        self._read: Answer | None = None
         self.shard: str | None = None
         self.background: asyncio.Task[Any] | None = None
         self.model = model
@@ -50,18 +53,27 @@ class RequestRecord:
         self.allowance.start_request()
         self._is_admitted = True
 
-    async def start(self, answer: Answer, asked_at: float) -> None:
+    def start(self, answer: Answer, asked_at: float) -> asyncio.Task[None]:
+        """Charge for the prompt, and return the task that creates the answer's sessions."""
+
+        def note_creation(_: object) -> None:
+            if not answer.is_created:
+                self.allowance.charge(-answer.prompt_tokens)
+                return
+            self.answer = answer
+            metrics.prompt_tokens.inc(answer.prompt_tokens)
+            metrics.key_tokens.labels(self._key, self.model, "prompt").inc(answer.prompt_tokens)
+            for choice in answer.choices:
+                choice.stopwatch = Stopwatch(asked_at)
+
         self.allowance.charge_prompt(answer.prompt_tokens)
-        try:
-            await answer.create()
-        except Exception:
-            self.allowance.charge(-answer.prompt_tokens)
-            raise
-        self.answer = answer
-        metrics.prompt_tokens.inc(answer.prompt_tokens)
-        metrics.key_tokens.labels(self._key, self.model, "prompt").inc(answer.prompt_tokens)
+        (creation := answer.start_creating()).add_done_callback(note_creation)
+        return creation
+
+    def count_output_of(self, answer: Answer) -> None:
+        self._read, self.model = answer, answer.metadata.model
         for choice in answer.choices:
-            choice.stopwatch = Stopwatch(asked_at, self._count_output)
+            choice.reader.charge = self._count_output
 
     def _count_output(self, tokens: int) -> None:
         self._first_token_at = self._first_token_at or now()
@@ -120,6 +132,12 @@ class RequestRecord:
                 "cached_tokens": answer.cached_tokens,
                 "completion_tokens": self._output_tokens,
                 "first_token_s": first_at and round(first_at - self._arrived_at, 4),
+            }
+        elif self._read and self._output_tokens:  # It resumed an answer that another one started.
+            facts |= {
+                "id": self._read.metadata.id,
+                "model": self.model,
+                "completion_tokens": self._output_tokens,
             }
         return facts
 

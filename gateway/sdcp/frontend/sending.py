@@ -17,7 +17,12 @@ from aiohttp import web
 from sdcp.frontend.api_errors import ApiError
 from sdcp.frontend.steps import MAX_DELTA_TOKENS
 
+KEEP_ALIVE_S = 10  # the longest silence in a stream; proxies commonly hang up after 30 s or more
+
 _WRITE_BYTES = 32 << 10
+# This comment becomes the first line of the next event. If a blank line ended it, the openai
+# package would take it for an event with empty data, and fail.
+_KEEP_ALIVE = b": keep-alive\n"
 
 
 @dataclass(frozen=True, slots=True)
@@ -101,11 +106,28 @@ async def send_events(
             "X-Request-Id": answer_id,
         }
     )
+    was_silent = False
+
+    async def keep_alive() -> None:
+        nonlocal was_silent
+        with suppress(ConnectionError):
+            while True:
+                was_silent = True
+                await asyncio.sleep(KEEP_ALIVE_S / 2)
+                if was_silent:
+                    await response.write(_KEEP_ALIVE)
+
     with suppress(ConnectionError):  # the client hung up
         await response.prepare(http)
-        async with aclosing(events):
-            async for event in events:
-                await response.write(event)
+        keeping_alive = asyncio.create_task(keep_alive())
+        try:
+            async with aclosing(events):
+                async for event in events:
+                    if event:
+                        was_silent = False
+                        await response.write(event)
+        finally:
+            keeping_alive.cancel()
     return response
 
 

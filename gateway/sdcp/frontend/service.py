@@ -5,24 +5,26 @@ needed to render it is stored with that session, so any front end can serve any 
 """
 
 import asyncio
+from collections import defaultdict
 from contextlib import suppress
 from functools import partial
-from typing import Any
 
 from aiohttp import web
 
 from sdcp.frontend.access import CALLER, Caller, owns
 from sdcp.frontend.answer import Answer
 from sdcp.frontend.api_errors import ApiError
-from sdcp.frontend.choice import Rendering, Status
+from sdcp.frontend.choice import Rendering
 from sdcp.frontend.echo import prompt_steps
+from sdcp.frontend.fair_queue import FairQueue
 from sdcp.frontend.metadata import AnswerMetadata, Kind
+from sdcp.frontend.open_answers import OpenAnswers
 from sdcp.frontend.pacing import Workers
 from sdcp.frontend.planning import Conventions, Plan, Planner
 from sdcp.frontend.reader import SessionReader, retry
 from sdcp.frontend.recent import RecentAnswers
 from sdcp.frontend.request_record import RECORD
-from sdcp.frontend.sending import read_body
+from sdcp.frontend.sending import KEEP_ALIVE_S, read_body
 from sdcp.frontend.served_models import ServedModel, ServedModels
 from sdcp.frontend.shards import Shards
 from sdcp.frontend.vocabulary import Vocabulary
@@ -31,6 +33,7 @@ from sdcp.protocol.extensions import SessionRequest
 from sdcp.protocol.identity import parse_session_id
 from sdcp.protocol.problems import NotFound
 from sdcp.roles.node import Node
+from sdcp.roles.rpc.peers import Routers
 
 
 class AnswerService:
@@ -41,10 +44,12 @@ class AnswerService:
         self.shards = shards
         self.workers = Workers()
         self.recent = RecentAnswers(node.timing.retention_s)
+        self.open = OpenAnswers(node)
         self.closing = False
         self._node = node
         self._conventions = conventions
-        self._unattended: dict[str, asyncio.Task[Any]] = {}
+        self._queues: dict[tuple[Routers, bytes], FairQueue] = defaultdict(FairQueue)
+        """Each shard has one for each model, so that a full model holds up no other."""
 
     def model_for(self, name: str | None, http: web.Request) -> ServedModel:
         """Any thread may call this."""
@@ -62,26 +67,21 @@ class AnswerService:
     async def start(self, plan: Plan, http: web.Request, asked_at: float) -> Answer:
         if plan.grammar:
             await plan.model.vocabulary.grammars.check(plan.grammar)
-        answer = self._answer(plan.metadata, plan.sessions, plan.model.vocabulary)
-        http[RECORD].shard = self.shards.of(plan.metadata.first_session).name
-        await http[RECORD].start(answer, asked_at)
-        self.recent.note(plan.metadata, http[CALLER])
+        record, caller = http[RECORD], http[CALLER]
+        answer = self._answer(plan.metadata, plan.sessions, plan.model.vocabulary, caller)
+        record.shard = self.shards.of(plan.metadata.first_session).name
+        creation = record.start(answer, asked_at)
+        self.open.add(record, answer)
+        # A stream that waits long in the queue must begin, or a proxy would hang up on it. If it
+        # is refused after that, the error comes as an event.
+        await asyncio.wait([creation], timeout=KEEP_ALIVE_S / 2 if plan.stream else None)
+        if creation.done():
+            creation.result()
+        self.recent.note(plan.metadata, caller)
         return answer
 
-    def leave(self, answer: Answer, http: web.Request) -> None:
-        """Decide what becomes of an answer when the request that started it ends."""
-        if self.closing:
-            return  # We are shutting down, and the client may resume at another front end.
-        name, running = answer.metadata.id, answer.status == Status.IN_PROGRESS
-        if not answer.options.background:
-            answer.abandon()
-        elif running and answer is http[RECORD].answer:
-            # We read on to count its tokens, or a key could pass its limits by never waiting.
-            http[RECORD].background = self._node.spawn(answer.so_far(until_ended=True))
-        elif running and answer.metadata.stop and name not in self._unattended:
-            # Verifiers know no stop strings, so we must read on to end the session at one.
-            self._unattended[name] = self._node.spawn(answer.so_far(until_ended=True))
-            self._unattended[name].add_done_callback(lambda _: self._unattended.pop(name))
+    def queued(self) -> int:
+        return sum(map(len, self._queues.values()))
 
     async def find(self, answer_id: str, kind: Kind, caller: Caller) -> Answer:
         with suppress(NotFound):
@@ -91,7 +91,7 @@ class AnswerService:
                 raise NotFound("the answer is of a model that this front end does not know")
             recall = partial(self._recall, first.session)
             others = await asyncio.gather(*map(recall, metadata.sessions()[1:]))
-            answer = self._answer(metadata, [first, *others], vocabulary)
+            answer = self._answer(metadata, [first, *others], vocabulary, caller)
             await asyncio.gather(*(choice.reader.find() for choice in answer.choices))
             return answer
         raise no_such_answer(self._node)
@@ -121,10 +121,16 @@ class AnswerService:
         return await retry(recall, self._node.timing.stall_s)
 
     def _answer(
-        self, metadata: AnswerMetadata, sessions: list[SessionRequest], vocabulary: Vocabulary
+        self,
+        metadata: AnswerMetadata,
+        sessions: list[SessionRequest],
+        vocabulary: Vocabulary,
+        caller: Caller,
     ) -> Answer:
         routers = self.shards.of(metadata.first_session).routers
-        readers = [SessionReader(self._node, routers, session) for session in sessions]
+        queue = self._queues[routers, sessions[0].contract.target]
+        in_turn = partial(queue.run, caller.tenant_id)
+        readers = [SessionReader(self._node, routers, session, in_turn) for session in sessions]
         markers = metadata.reply.markers if metadata.reply else []
         rendering = Rendering(
             vocabulary.token_bytes(

@@ -1,14 +1,11 @@
 """The latencies of one choice, as the front end that took its request sees them."""
 
-from collections.abc import Callable
-
 from sdcp import metrics
 from sdcp.roles.node import now
 
 
 class Stopwatch:
-    def __init__(self, asked_at: float, on_new_tokens: Callable[[int], None]) -> None:
-        self._on_new_tokens = on_new_tokens
+    def __init__(self, asked_at: float) -> None:
         self._asked_at = self._first_at = self._last_at = asked_at
         self._first_length = self._length = 0
         self._stopped = False
@@ -22,7 +19,6 @@ class Stopwatch:
         else:
             metrics.first_token.observe(now() - self._asked_at)
             self._first_at, self._first_length = now(), length
-        self._on_new_tokens(length - self._length)
         self._last_at, self._length = now(), length
 
     def stop(self, reason: str) -> None:

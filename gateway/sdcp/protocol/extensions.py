@@ -53,6 +53,8 @@ class Location(Message):
     verifier: Uri
     drafter: Uri | None = None
     finish: ActionCode | None = None
+    at_rest: bool | None = None  # no verifier holds it, and routers give its output
+    counted: Uint | None = None  # the tokens charged for, if no front end is counting the rest
 
 
 class Locations(Message):

@@ -206,6 +206,7 @@ class SessionState(Message):
     cost: Cost | None = None
     standby: bool | None = None
     alpha_milli: Permille | None = None
+    unread: bool | None = None  # nobody has asked for its output lately
 
 
 class Assignment(Message):

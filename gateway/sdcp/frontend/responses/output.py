@@ -12,6 +12,7 @@ from sdcp.frontend.api_errors import ApiError, without_addresses
 from sdcp.frontend.body import Json
 from sdcp.frontend.chat.parser import ToolCall
 from sdcp.frontend.choice import Status
+from sdcp.frontend.events import Position
 from sdcp.frontend.sending import to_json
 from sdcp.frontend.steps import Delta
 from sdcp.frontend.usage import usage_of
@@ -137,21 +138,23 @@ class ResponseBuilder:
 async def events(answer: Answer, settings: Json, starting_after: int) -> AsyncGenerator[bytes]:
     builder, number = ResponseBuilder(answer, settings), -1
 
-    def numbered(some: Iterable[Json]) -> bytes:
+    def numbered(some: Iterable[Json], has_id: bool = True) -> bytes:
         nonlocal number
         lines = []
         for event in some:
             if (number := number + 1) > starting_after:
                 data = to_json(event | {"sequence_number": number})
-                lines.append(f"event: {event['type']}\ndata: {data}\n\n")
+                id_line = f"id: {Position(answer.metadata.id, [number])}\n" if has_id else ""
+                lines.append(f"event: {event['type']}\ndata: {data}\n{id_line}\n")
         return "".join(lines).encode()
 
-    yield numbered(
-        {"type": f"response.{stage}", "response": builder.response()}
-        for stage in ("created", "in_progress")
-    )
     failure: Json = {}
     try:
+        await answer.wait_until_created()
+        yield numbered(
+            {"type": f"response.{stage}", "response": builder.response()}
+            for stage in ("created", "in_progress")
+        )
         async with aclosing(answer.deltas([0])) as deltas:
             async for delta in deltas:
                 yield numbered(builder.take(delta))
@@ -163,4 +166,6 @@ async def events(answer: Answer, settings: Json, starting_after: int) -> AsyncGe
     response = builder.response() | failure
     starting_after = min(starting_after, number) if failure else starting_after
     stage = "failed" if failure else response["status"]
-    yield numbered([{"type": f"response.{stage}", "response": response}])
+    # A stream that was only interrupted goes on with another event of this number, so this one
+    # has no id, and the client resumes from the one before.
+    yield numbered([{"type": f"response.{stage}", "response": response}], has_id=not failure)

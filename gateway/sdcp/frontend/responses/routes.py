@@ -9,6 +9,7 @@ from sdcp.frontend.answer import Answer
 from sdcp.frontend.api_errors import ApiError
 from sdcp.frontend.body import Json
 from sdcp.frontend.choice import Status
+from sdcp.frontend.events import Position
 from sdcp.frontend.metadata import Kind
 from sdcp.frontend.planning import Plan
 from sdcp.frontend.request_record import RECORD
@@ -40,6 +41,8 @@ class ResponseRoutes:
     async def _create(self, http: web.Request) -> web.StreamResponse:
         service = self._service
         body, asked_at = await service.read_body(http), now()
+        if event_id := http.headers.get("Last-Event-ID"):
+            return await self._resume(http, body, event_id)
         http[RECORD].admit()
         try:
             plan, settings = await self._plan(body, http)
@@ -47,16 +50,27 @@ class ResponseRoutes:
         except ApiError as error:
             error.param = _NAMES_OF_CHAT_FIELDS.get(error.param or "", error.param)
             raise
-        try:
-            if plan.stream:
-                return await send_events(http, events(answer, settings, -1), answer.metadata.id)
-            builder = ResponseBuilder(answer, settings)
-            if not settings["background"]:
-                await builder.read(follow=True)
-                answer.check_completed()
-            return await send_json(http, builder.response(), answer.metadata.id)
-        finally:
-            service.leave(answer, http)
+        if plan.stream:
+            return await send_events(http, events(answer, settings, -1), answer.metadata.id)
+        builder = ResponseBuilder(answer, settings)
+        if not settings["background"]:
+            await builder.read(follow=True)
+            answer.check_completed()
+        return await send_json(http, builder.response(), answer.metadata.id)
+
+    async def _resume(self, http: web.Request, body: bytes, event_id: str) -> web.StreamResponse:
+        """The settings come from the repeated body, because the response may not be stored."""
+        service = self._service
+
+        def settings_in(body: bytes) -> Json:
+            request = ResponseRequest.parse(body)
+            return service.model_for(request.model, http).defaults.fill(request).settings()
+
+        answer = await service.find(Position.parse(event_id).answer, Kind.RESPONSE, http[CALLER])
+        (after,) = Position.within(answer, event_id).steps
+        settings = await service.workers.run(settings_in, body)
+        service.open.add(http[RECORD], answer)
+        return await send_events(http, events(answer, settings, after), answer.metadata.id)
 
     async def _plan(self, body: bytes, http: web.Request) -> tuple[Plan, Json]:
         # The body is parsed twice, so that it is not held in its expanded form between the two.
@@ -96,6 +110,9 @@ class ResponseRoutes:
         if not re.fullmatch(r"-1|[0-9]{1,9}", after):
             raise ApiError(400, "starting_after must be a sequence number.", "starting_after")
         answer, settings = await self._find(http)
+        self._service.open.add(http[RECORD], answer)
+        if event_id := http.headers.get("Last-Event-ID"):
+            stream, after = True, str(Position.within(answer, event_id).steps[0])
         if stream:
             return await send_events(http, events(answer, settings, int(after)), answer.metadata.id)
         return await self._reply(http, answer, settings, follow=False)

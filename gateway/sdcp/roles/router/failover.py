@@ -20,6 +20,7 @@ hold the session, and sends the open.
 import logging
 from contextlib import suppress
 from functools import partial
+from typing import Any
 
 from sdcp import metrics
 from sdcp.protocol.messages import Resume, SessionOpen, SessionState
@@ -101,7 +102,7 @@ class Failover:
         for status in suitable:
             if status.instance == but_not:
                 continue
-            changes = {
+            changes: dict[str, Any] = {
                 "epoch": old.epoch + 1,
                 "verifier": status.instance,
                 "verifier_boot": status.boot_id,

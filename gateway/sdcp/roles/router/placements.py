@@ -5,7 +5,7 @@ Every change is a compare-and-swap, so of two routers that act at once, one wins
 
 import asyncio
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -34,6 +34,10 @@ class Placement(Stored):
     """The log may have packed records, so only a verifier that reads them can take it."""
     memo: Memo | None = None
     group: Bytes16 | None = None
+    suspended: bool | None = None
+    """Nobody reads the session, so no instance holds it."""
+    counted: Uint | None = None
+    """The output tokens that a front end had charged for when it stopped reading."""
     cancelled: bool = False
     finish: ActionCode | None = None
 
@@ -100,6 +104,8 @@ class Tracked:
             verifier=placement.verifier,
             drafter=placement.drafter,
             finish=placement.finish,
+            at_rest=placement.suspended,
+            counted=placement.counted,
         )
 
 
@@ -110,8 +116,9 @@ class Placements:
         self.running: dict[bytes, Tracked] = {}
         self.at_verifier: dict[str, dict[bytes, Tracked]] = {}
         """The running ones again, by their verifier's URI."""
+        # These two are in the order of their sessions' `changed_at`.
+        self.suspended: dict[bytes, Tracked] = {}
         self.ended: dict[bytes, Tracked] = {}
-        """In the order of their `changed_at`."""
         self.instances: Counter[tuple[str, bytes | None]] = Counter()
         """How many running sessions each process has, by its URI and its boot id."""
         self.logs = logs
@@ -122,7 +129,7 @@ class Placements:
         return self.prefix + to_base64url(session)
 
     def counts(self, without: Tracked | None = None) -> Counter[str]:
-        """Count the unfinished sessions at each instance, with those that are being created."""
+        """Count the running sessions at each instance, with those that are being created."""
         counts = Counter(p.verifier for key, p in self._creating.items() if key not in self.all)
         for (uri, _), sessions in self.instances.items():
             counts[uri] += sessions
@@ -142,18 +149,21 @@ class Placements:
             return
         placement = codec.decode(Placement, entry.value)
         self._stop_counting(session)
+        if tracked and tracked.placement.suspended:
+            tracked.reached_at = now()  # No verifier had to answer for it meanwhile.
         tracked = self.all[session] = tracked or Tracked(session, placement, entry)
         tracked.placement, tracked.entry = placement, entry
         tracked.changed_at = tracked.progress_at = now()
         self.ended.pop(session, None)
-        if placement.finish is None:
+        self.suspended.pop(session, None)
+        if placement.finish is None and not placement.suspended:
             self.running[session] = tracked
             self.at_verifier.setdefault(placement.verifier, {})[session] = tracked
             for process in placement.instances:
                 self.instances[process] += 1
         else:
             self.running.pop(session, None)
-            self.ended[session] = tracked
+            (self.suspended if placement.finish is None else self.ended)[session] = tracked
             tracked.opening = None
 
     def forget_missing(self, snapshot: Sequence[Entry], revision: int) -> None:
@@ -163,7 +173,7 @@ class Placements:
 
     def _forget(self, session: bytes) -> None:
         self._stop_counting(session)
-        for sessions in (self.all, self.running, self.ended):
+        for sessions in (self.all, self.running, self.suspended, self.ended):
             sessions.pop(session, None)
 
     def _stop_counting(self, session: bytes) -> None:
@@ -195,7 +205,7 @@ class Placements:
         opening = tracked.opening or await self.logs.opening(tracked.session)
         if opening is None:
             raise NotFound("the session's commit log is gone")
-        if tracked.placement.finish is None:
+        if tracked.session in self.running:
             tracked.opening = opening
         return opening
 
@@ -225,13 +235,34 @@ class Placements:
             self.all[session].opening = opening
         return outcome.succeeded
 
-    async def update(self, tracked: Tracked, seen: Placement, **changes: Any) -> Placement:
+    async def change(
+        self, tracked: Tracked, changes_to: Callable[[Placement], dict[str, Any]]
+    ) -> Placement:
+        """Update the placement, again if another router comes first. Return it as it was before."""
+        while True:
+            seen = tracked.placement
+            if seen.model_copy(update=(changes := changes_to(seen))) == seen:
+                return seen
+            try:
+                await self.update(tracked, seen, **changes)
+                return seen
+            except Outdated:
+                tracked = await self.find(tracked.session)
+
+    async def update(
+        self,
+        tracked: Tracked,
+        seen: Placement,
+        more_guards: Sequence[Holds] = (),
+        more_writes: Sequence[Put] = (),
+        **changes: Any,
+    ) -> Placement:
         """Replace `seen`, or raise Outdated. A new epoch's fence is in the same transaction."""
         session, new = tracked.session, seen.model_copy(update=changes)
         if seen != tracked.placement:
             raise Outdated("another router changed the session")
         put = Put(tracked.entry.key, codec.encode(new))
-        guards, writes = [Holds(put.key, tracked.entry.value)], [put]
+        guards, writes = [Holds(put.key, tracked.entry.value), *more_guards], [put, *more_writes]
         if new.epoch != seen.epoch:
             guards.append(self.logs.held_by(session, seen.fence))
             writes.append(self.logs.fencing(session, new.fence))

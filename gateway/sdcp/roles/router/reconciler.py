@@ -9,12 +9,15 @@ and not from the message that prompted the question. A new session, an event, an
 front end that lost its stream and a periodic check all run the same procedure, so a lost message
 only delays a repair until the next check.
 
+A suspended session needs neither, and `reconcile` only makes sure that its instances let go of it.
+
 Any router can do this for any session, with no leader. A router changes a placement only by
 compare-and-swap. One that loses the race reads the placement again and starts over, and then
 usually finds nothing left to do.
 """
 
 import logging
+from contextlib import suppress
 
 from sdcp import metrics
 from sdcp.protocol.messages import CLOSED, Action, SessionState
@@ -52,7 +55,8 @@ class Reconciler:
         if tracked.worker is None:
             tracked.worker = self._node.spawn(self._work(tracked))
 
-    async def reconcile(self, tracked: Tracked, new: bool = False) -> SessionState:
+    async def reconcile(self, tracked: Tracked, new: bool = False) -> SessionState | None:
+        """Return the session's state at its verifier, or None if it is suspended."""
         async with tracked.lock:
             self.worked_on[tracked.session] = tracked
             for attempt in range(_ATTEMPTS):
@@ -63,7 +67,10 @@ class Reconciler:
                     await self._placements.refresh(tracked.session)
             raise Unavailable("the session is being moved")
 
-    async def _try(self, tracked: Tracked, new: bool) -> SessionState:
+    async def _try(self, tracked: Tracked, new: bool) -> SessionState | None:
+        if tracked.placement.suspended:
+            await self._let_go(tracked)
+            return None
         epoch_before = tracked.placement.epoch
         placement, state = await self._failover.ensure_open(tracked, new)
         verifier = self._failover.verifier(placement.verifier)
@@ -76,6 +83,10 @@ class Reconciler:
                 if state.state == Action.FAIL:
                     self._assigner.withdraw(tracked, placement)
             return state
+        if state.unread:
+            await self._placements.update(tracked, placement, suspended=True)
+            await self._let_go(tracked)
+            return None
         self._watch_progress(tracked, state)
         moved = placement.epoch != epoch_before
         await self._assigner.ensure_progress(tracked, placement, verifier, state, moved)
@@ -84,6 +95,13 @@ class Reconciler:
             # to read the first token, which must not wait for a drafter. That run clears the flag.
             self.reconcile_soon(tracked)
         return state
+
+    async def _let_go(self, tracked: Tracked) -> None:
+        """If the verifier does not hear this, it will report the session as unread."""
+        placement = tracked.placement
+        self._assigner.withdraw(tracked, placement)
+        with suppress(Problem):
+            await self._failover.verifier(placement.verifier).suspend(tracked.session)
 
     def _watch_progress(self, tracked: Tracked, state: SessionState) -> None:
         """Count it as the drafter's failure if the verifier waits too long for a proposal."""
@@ -103,7 +121,7 @@ class Reconciler:
         except Problem as problem:
             if self._placements.logs.store.is_full:
                 tracked.reached_at = now()  # The session waits for space, and not for a verifier.
-            elif now() - tracked.reached_at > self._node.timing.abandon_s:
+            elif now() - tracked.reached_at > self._node.timing.outage_s:
                 await self._give_up_if_silent(tracked, problem)
         finally:
             tracked.worker = None

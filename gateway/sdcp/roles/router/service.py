@@ -23,6 +23,7 @@ from sdcp.protocol.problems import (
     NotFound,
     Overloaded,
     Problem,
+    SessionClosed,
     StaleBase,
     StaleEpoch,
     Unavailable,
@@ -33,6 +34,7 @@ from sdcp.roles.caching.objects import Objects
 from sdcp.roles.commit_log import CommitLogs
 from sdcp.roles.node import Node
 from sdcp.roles.router.assigner import Assigner, note_drafter_failure
+from sdcp.roles.router.at_rest import AtRest
 from sdcp.roles.router.catalogue import StoredCatalogue
 from sdcp.roles.router.checks import Checks
 from sdcp.roles.router.failover import Failover
@@ -42,6 +44,7 @@ from sdcp.roles.router.reconciler import Reconciler
 from sdcp.roles.router.registry import Registry
 from sdcp.roles.router.selection import Selection, load
 from sdcp.roles.router.shares import Shares
+from sdcp.roles.router.suspension import Suspension
 from sdcp.roles.rpc.resources import Call, Resource, Resources
 
 log = logging.getLogger(__name__)
@@ -70,6 +73,10 @@ class Router:
         self._obstacle_to_packing: str | None = None
         self._following = False
         self._janitor = Janitor(node, self._placements, self._shares)
+        self._suspension = Suspension(
+            node, self._placements, self._selection, self._reconciler, self._shares
+        )
+        self._at_rest = AtRest(logs)
         instances, clients = [Role.DRAFTER, Role.VERIFIER], [Role.FRONTEND, Role.OPERATOR]
         self.resources = Resources(
             [
@@ -84,6 +91,9 @@ class Router:
                 Resource("GET", "sessions/{id}", clients, self._locate),
                 Resource("GET", "sessions/{id}/request", clients, self._recall),
                 Resource("GET", "sessions/{id}/attachment", clients, self._attachment),
+                Resource("GET", "sessions/{id}/output", clients, self._at_rest.output),
+                Resource("POST", "sessions/{id}/suspend", clients, self._suspension.suspend),
+                Resource("POST", "sessions/{id}/resume", clients, self._suspension.resume),
                 Resource("DELETE", "sessions/{id}", clients, self._cancel),
                 Resource("POST", "sessions/{id}/policy", clients, self._change_policy),
                 Resource("GET", "usage", [Role.OPERATOR], self.usage),
@@ -97,6 +107,7 @@ class Router:
         node.every(timing.check_s, self._checks.check_sessions)
         node.every(timing.status_ttl_s / _RENEWALS_PER_TTL, self._shares.renew)
         node.every(timing.check_s, self._registry.forget_expired)
+        node.every(timing.check_s, self._suspension.cancel_expired)
         node.every(timing.check_s, self._janitor.delete_ended)
         node.every(timing.check_s, self._janitor.report_space)
         node.every(timing.compact_s, self._janitor.delete_orphans)
@@ -113,6 +124,7 @@ class Router:
 
     def set_gauges(self) -> None:
         metrics.sessions.set(len(self._placements.running))
+        metrics.suspended.set(len(self._placements.suspended))
         metrics.etcd_full.set(self._logs.store.is_full)
         alive = [status.role for status in self._registry.alive()]
         for role in StatusRole:
@@ -246,7 +258,8 @@ class Router:
     async def _locate(self, call: Call) -> Location:
         """Callers ask when they have lost the verifier, so make sure that one has the session."""
         tracked = await self._placements.find(call.session)
-        await self._reconciler.reconcile(tracked)
+        if not tracked.placement.suspended:
+            await self._reconciler.reconcile(tracked)
         return tracked.location()
 
     async def _recall(self, call: Call) -> SessionRequest:
@@ -270,7 +283,10 @@ class Router:
         tracked = await self._placements.find(call.session)
         while tracked.placement.finish is None and not tracked.placement.cancelled:
             try:
-                await self._placements.update(tracked, tracked.placement, cancelled=True)
+                if tracked.placement.suspended:
+                    await self._suspension.cancel(tracked)
+                else:
+                    await self._placements.update(tracked, tracked.placement, cancelled=True)
             except Outdated:
                 tracked = await self._placements.find(call.session)
         self._reconciler.reconcile_soon(tracked)
@@ -278,7 +294,10 @@ class Router:
     async def _change_policy(self, call: Call) -> SessionState:
         sampling = call.body(Sampling)
         tracked = await self._placements.find(call.session)
-        state = await self._reconciler.reconcile(tracked)
+        if (state := await self._reconciler.reconcile(tracked)) is None:
+            if tracked.placement.finish is not None:
+                raise SessionClosed("the session has ended")
+            raise Conflict("the session is suspended")
         verifier = self._failover.verifier(tracked.placement.verifier)
         for attempt in range(_POLICY_ATTEMPTS):
             # Rounds go on meanwhile, so each try aims further ahead.

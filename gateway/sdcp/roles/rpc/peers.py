@@ -96,6 +96,9 @@ class VerifierClient(Client):
     async def cancel(self, session: bytes) -> SessionState:
         return await self._state("DELETE", _session_path(session))
 
+    async def suspend(self, session: bytes) -> None:
+        await self._send(_request("POST", _session_path(session, "/suspend")))
+
     async def propose(self, proposal: Proposal, wait_s: float) -> Verdict:
         request = _request("POST", "proposals", proposal)
         return codec.decode(Verdict, await self._send(request, wait_s))
@@ -221,6 +224,17 @@ class Routers:
 
     async def attachment(self, session: bytes) -> bytes:
         return codec.decode(Attachment, await self._about(session, "GET", "/attachment")).attachment
+
+    async def output(self, session: bytes, start: int) -> Output:
+        request = _request("GET", _session_path(session, "/output"), query={"from": str(start)})
+        return codec.decode(Output, await self._send(request, session))
+
+    async def suspend(self, session: bytes, counted: int | None = None) -> None:
+        query = {} if counted is None else {"counted": str(counted)}
+        await self._send(_request("POST", _session_path(session, "/suspend"), query=query), session)
+
+    async def resume(self, session: bytes) -> Location:
+        return codec.decode(Location, await self._about(session, "POST", "/resume"))
 
     async def cancel(self, session: bytes) -> None:
         await self._about(session, "DELETE")

@@ -118,12 +118,19 @@ class LiveSession:
         return not (self.fenced or self.session.closed)
 
     def state(self) -> SessionState:
-        return self.session.state(self.is_busy(), self._verifier.cost(), self._kv.reference())
+        state = self.session.state(self.is_busy(), self._verifier.cost(), self._kv.reference())
+        return state.model_copy(update={"unread": True}) if self.is_unread() else state
+
+    def is_unread(self) -> bool:
+        """Whether the front end that read the session seems to have gone without a word."""
+        timing, options = self._node.timing, self.session.opening.options
+        allowed_s = timing.output_wait_s + 2 * timing.stall_s
+        return now() - self.read_at > allowed_s and not options.background
 
     def progress(self) -> Progress | None:
         """None if the session waits for a router."""
         session = self.session
-        if session.phase not in (ACTIVE, SELF_DECODING):
+        if session.phase not in (ACTIVE, SELF_DECODING) or self.is_unread():
             return None
         has_drafter, has_kv = session.phase == ACTIVE or session.standby, bool(self._kv.reference())
         position = session.id, session.epoch, session.round
@@ -156,6 +163,11 @@ class LiveSession:
         if self.running:
             log.info("fenced", extra=about(self.session.id, epoch=self.session.epoch))
             metrics.sessions_fenced.inc()
+        self.let_go()
+
+    def let_go(self) -> None:
+        """Stop serving the session. An append that is under way may land, but is not released."""
+        if self.running:
             self._end()
         self.fenced, self.changed_at = True, now()
         self.stop_scoring()

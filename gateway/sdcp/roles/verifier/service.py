@@ -75,6 +75,7 @@ class Verifier(Instance):
                 Resource("GET", "sessions/{id}/turn", [Role.DRAFTER], self._turn),
                 Resource("GET", "sessions/{id}", [Role.ROUTER, Role.OPERATOR], self._state),
                 Resource("DELETE", "sessions/{id}", router, self._cancel),
+                Resource("POST", "sessions/{id}/suspend", router, self._suspend),
                 Resource("GET", "sessions/{id}/prompt-logprobs", watchers, self._prompt_logprobs),
                 Resource("GET", "sessions/{id}/rounds", watchers, self._rounds),
                 Resource("GET", "summary", router, self._summary),
@@ -196,6 +197,10 @@ class Verifier(Instance):
     async def _cancel(self, call: Call) -> SessionState:
         await self._live(call.session).fail(CANCELLED)
         return await self._state(call)
+
+    async def _suspend(self, call: Call) -> None:
+        if (live := self._live(call.session)).running:
+            live.let_go()
 
     async def _state(self, call: Call) -> SessionState:
         return self._live(call.session).state()
@@ -326,8 +331,8 @@ class Verifier(Instance):
         for key, live in self._running.items():
             if key in self._housekeeping:
                 continue
-            unread = now() - live.read_at > timing.abandon_s
-            if unread and not live.session.opening.options.background:
+            # Our routers have suspended it long before this, but another's may know no suspension.
+            if live.is_unread() and now() - live.read_at > timing.abandon_s:
                 self._housekeeping[key] = self.node.spawn(
                     live.fail("abandoned: nobody read the output")
                 )
@@ -336,6 +341,8 @@ class Verifier(Instance):
                 timing.stall_s if live.is_busy() else timing.check_s
             ):
                 self._housekeeping[key] = self.node.spawn(self._notice_fence(live))
+            elif live.is_unread():
+                self.announce(live.session.event())
 
     async def _fold(self, live: LiveSession) -> None:
         await live.writer.fold(len(live.session.output), live.session.digest)

@@ -1,0 +1,81 @@
+"""Makes sessions wait their turn while every verifier is full, with turns shared between keys.
+
+Only routers know whether there is room, so the session at the head of the queue asks one, and keeps
+its place if it is refused. After a refusal the queue pauses briefly, and then lets one session ask
+at a time. Each success lets one more ask at once.
+
+The order is that of start-time fair queueing. A session is numbered one after its key's previous
+session, or one after the session that went last if that is later. So a key that has a thousand
+sessions waiting delays another key's first session by one.
+"""
+
+import asyncio
+import heapq
+from collections.abc import Awaitable, Callable
+from itertools import count
+from typing import TypeVar
+
+from sdcp.protocol.problems import Overloaded
+from sdcp.roles.node import backoff
+
+T = TypeVar("T")
+
+_MOST_AT_ONCE = 16  # More calls than this would only wait for each other at the router.
+_PAUSES_S = 0.02, 0.2  # the first after a refusal, and the longest
+
+
+class FairQueue:
+    def __init__(self) -> None:
+        self._waiting: list[tuple[int, int, asyncio.Future[None]]] = []
+        """A heap of each session's number, its order of arrival, and the future that wakes it."""
+        self._arrivals = count()
+        self._last_number_of: dict[bytes, int] = {}
+        self._number_served = 0
+        self._asking = 0
+        self._most_asking = _MOST_AT_ONCE
+        self._pauses = backoff(*_PAUSES_S)
+        self._is_paused = False
+
+    def __len__(self) -> int:
+        return sum(not turn.done() for *_, turn in self._waiting)
+
+    async def run(self, key: bytes, ask: Callable[[], Awaitable[T]]) -> T:
+        """Call `ask` in the key's turn, and again for as long as it raises Overloaded."""
+        number = max(self._last_number_of.get(key, 0), self._number_served) + 1
+        self._last_number_of[key], arrival = number, next(self._arrivals)
+        while True:
+            turn: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+            heapq.heappush(self._waiting, (number, arrival, turn))
+            try:
+                self._give_turns()
+                await turn
+                result = await ask()
+            except Overloaded:
+                self._pause()
+            else:
+                self._number_served = max(self._number_served, number)
+                self._most_asking = min(self._most_asking + 1, _MOST_AT_ONCE)
+                self._pauses = backoff(*_PAUSES_S)
+                return result
+            finally:
+                self._asking -= not turn.cancelled()
+                self._give_turns()
+
+    def _give_turns(self) -> None:
+        while self._waiting and self._asking < self._most_asking and not self._is_paused:
+            *_, turn = heapq.heappop(self._waiting)
+            if not turn.cancelled():
+                self._asking += 1
+                turn.set_result(None)
+        if not (self._waiting or self._asking or self._is_paused):
+            self._last_number_of.clear()
+
+    def _pause(self) -> None:
+        def go_on() -> None:
+            self._is_paused = False
+            self._give_turns()
+
+        self._most_asking = 1
+        if not self._is_paused:
+            self._is_paused = True
+            asyncio.get_running_loop().call_later(next(self._pauses), go_on)

@@ -1,0 +1,100 @@
+"""Decides what becomes of an answer when the request that was reading it ends.
+
+An unfinished answer is suspended if its client knows its id, and so could come back for the rest.
+Otherwise it is cancelled. A background answer runs on, and the front end reads on with it.
+"""
+
+import asyncio
+from contextlib import suppress
+from typing import Any
+
+from sdcp.frontend.answer import Answer
+from sdcp.frontend.api_errors import ApiError
+from sdcp.frontend.choice import Status
+from sdcp.frontend.request_record import RequestRecord
+from sdcp.protocol.problems import Problem
+from sdcp.roles.node import Node
+
+
+class Stopping(ApiError):
+    def __init__(self, answer_id: str | None) -> None:
+        """An answer that was still in the queue has no session, and so no id to resume by."""
+        advice = "Send the request again."
+        if answer_id:
+            advice = f"The answer {answer_id} is kept, and a stream of it resumes at any other."
+        super().__init__(503, f"This front end is stopping. {advice}", code="front_end_stopping")
+        self._answer_id = answer_id
+
+    def headers(self) -> dict[str, str]:
+        return super().headers() | ({"X-Request-Id": self._answer_id} if self._answer_id else {})
+
+
+class OpenAnswers:
+    def __init__(self, node: Node) -> None:
+        self.is_interrupted = False
+        self._node = node
+        self._of_requests: dict[RequestRecord, Answer] = {}
+        self._read_on: dict[Answer, asyncio.Task[Any]] = {}
+        self._leaving: set[asyncio.Task[None]] = set()
+
+    def add(self, record: RequestRecord, answer: Answer) -> None:
+        self._of_requests[record] = answer
+        record.count_output_of(answer)
+        if self.is_interrupted:
+            _interrupt(answer)
+
+    def end(self, record: RequestRecord) -> None:
+        if (answer := self._of_requests.pop(record, None)) is None:
+            return
+        statuses = {choice.status for choice in answer.choices}
+        # The error of an interrupted request has the id too.
+        knows_id = answer is not record.answer or record.has_sent_id or self.is_interrupted
+        if not answer.is_created:
+            answer.abandon()
+        elif Status.IN_PROGRESS not in statuses:
+            return
+        elif answer.options.background and not self.is_interrupted:
+            self._keep_reading(record, answer)
+        elif knows_id and Status.FAILED not in statuses:
+            self._suspend(answer)
+        else:
+            answer.abandon()
+
+    def interrupt(self) -> None:
+        """End every request that reads an answer with an error, and stop reading on."""
+        self.is_interrupted = True
+        for answer in self._of_requests.values():
+            _interrupt(answer)
+        for answer, reading in self._read_on.items():
+            reading.cancel()
+            self._suspend(answer)
+
+    async def wait_for_routers(self) -> None:
+        """Wait until they have heard of the suspensions, which say where counting is to go on."""
+        if self._leaving:
+            await asyncio.wait(self._leaving, timeout=self._node.timing.stall_s)
+
+    def _keep_reading(self, record: RequestRecord, answer: Answer) -> None:
+        # Its tokens must be counted, or a key could pass its limits by never waiting. And
+        # verifiers know no stop strings, so a front end must end the session at one.
+        counts = any(choice.reader.counted is not None for choice in answer.choices)
+        if counts or (answer.metadata.stop and not self._is_read_on(answer)):
+            reading = self._read_on[answer] = self._node.spawn(answer.so_far(until_ended=True))
+            reading.add_done_callback(lambda _: self._read_on.pop(answer))
+            record.background = reading if counts else None
+
+    def _is_read_on(self, answer: Answer) -> bool:
+        session = answer.metadata.first_session
+        return any(other.metadata.first_session == session for other in self._read_on)
+
+    def _suspend(self, answer: Answer) -> None:
+        async def suspend() -> None:
+            with suppress(Problem):  # The verifier will notice by itself that nobody reads.
+                await answer.suspend()
+
+        self._leaving.add(task := self._node.spawn(suspend()))
+        task.add_done_callback(self._leaving.discard)
+
+
+def _interrupt(answer: Answer) -> None:
+    answer.interrupt(Stopping(answer.metadata.id if answer.is_created else None))
