@@ -19,7 +19,7 @@ from sdcp.frontend.target import TargetTracker
 from sdcp.frontend.vocabulary import Vocabulary
 from sdcp.protocol.catalogue import MAX_NAMES, Catalogue, Version
 from sdcp.protocol.messages import StatusRole
-from sdcp.protocol.problems import TooLarge, Unavailable
+from sdcp.protocol.problems import Unavailable
 from sdcp.tenants import Tenant, parse_keys
 from tests import tiny_models
 from tests.frontend.stand_ins import (
@@ -218,14 +218,16 @@ async def test_a_drafter_is_chosen_by_its_name(http, backend, service):
     assert (await ask(http, "tiny", sdcp={"drafter": "large"}))[0] == 400
 
 
-def test_a_full_catalogue_drops_a_removed_name_or_refuses():
-    full = Catalogue()
-    for number in range(MAX_NAMES):
-        full = full.with_version(str(number), FIRST)
-    with pytest.raises(TooLarge):
-        full.with_version("more", FIRST)
-    roomy = full.with_version("7", None).with_version("more", FIRST)
-    assert (roomy.find("7"), roomy.find("more").current) == (None, FIRST)
+async def test_a_removed_model_of_the_settings_never_comes_back(http, backend, service, publish):
+    await publish("tiny", None)
+    for number in range(MAX_NAMES + 1):
+        name = str(number)
+        backend.catalogue = backend.catalogue.with_version(name, FIRST).with_version(name, None)
+    await publish("other", FIRST)
+    assert (await ask(http, "tiny"))[0] == 404
+    assert service.models.is_in_catalogue("tiny")
+    await publish("tiny", FINE_TUNE)
+    assert await weights_for(http, backend, "tiny") == OTHER_WEIGHTS
 
 
 class Sharded:

@@ -165,7 +165,7 @@ class ServedModels:
 
     def _adopt(self, catalogue: Catalogue) -> None:
         wanted = {named.name: named.current for named in catalogue.models}
-        kept = {model.name: model for model in self._of_settings if model.name not in wanted}
+        kept = {model.name: model for model in self._of_settings if not catalogue.find(model.name)}
         if self._catalogue:
             kept |= {name: model for name, model in self.by_name.items() if wanted.get(name)}
         self._catalogue = catalogue

@@ -4,7 +4,7 @@ The whole catalogue is one value in the store. Whoever changes it raises its rev
 router refuses any other revision, so of two changes that are made at once, one has to start over.
 """
 
-from typing import Annotated, Final, Self
+from typing import Annotated, Final, Literal, Self
 
 from pydantic import Field
 
@@ -36,31 +36,56 @@ class Named(Message):
     """None once the name is removed, which also hides a model of that name in the settings."""
     earlier: Annotated[list[Version], Field(max_length=EARLIER_VERSIONS)] = Field(default=[])
     """The newest first. Their answers may still be running, or be fetched."""
+    drafters: list[Hash32] | None = None
+    """The digests of the draft models that it names, unless it says nothing of them."""
 
     @property
     def versions(self) -> list[Version]:
         return [self.current, *self.earlier] if self.current else self.earlier
 
+    def moved_to(self, version: Version | None, drafters: list[bytes] | None) -> Self:
+        """A removed name keeps its drafters, so that they do not become everyone's."""
+        members: dict[str, object] = {"drafters": drafters} if version else {}
+        if version != self.current:
+            earlier = [own.model_copy(update={"chat_template": None}) for own in self.versions]
+            members |= {"current": version, "earlier": earlier[:EARLIER_VERSIONS]}
+        return self.model_copy(update=members)
+
 
 class Catalogue(Stored):
+    v: Literal[1, 2] = 2  # type: ignore[assignment]
+    """Version 2 adds `removed` and each name's `drafters`."""
     revision: Uint = 0
     models: Annotated[list[Named], Field(max_length=MAX_NAMES)] = Field(default=[])
+    removed: list[str] | None = None
+    """These removed names have given up their places in `models`, and stay removed."""
 
     def find(self, name: str) -> Named | None:
-        return next((named for named in self.models if named.name == name), None)
+        absent = Named(name=name) if name in (self.removed or ()) else None
+        return next((named for named in self.models if named.name == name), absent)
 
-    def with_version(self, name: str, version: Version | None) -> Self:
+    def with_version(
+        self, name: str, version: Version | None, drafters: list[bytes] | None = None
+    ) -> Self:
         """Add or move a name or, with None, remove it. The revision stays."""
-        before = self.find(name) or Named(name=name)
-        if before.current == version and before in self.models:
+        before = self.find(name)
+        named = (before or Named(name=name)).moved_to(version, drafters)
+        if named == before:
             return self
-        earlier = [own.model_copy(update={"chat_template": None}) for own in before.versions]
-        named = Named(name=name, current=version, earlier=earlier[:EARLIER_VERSIONS])
         models = [named if other is before else other for other in self.models]
         if before not in self.models:
             models.append(named)
+        removed = [other for other in self.removed or () if other != name]
         if len(models) > MAX_NAMES:
-            if not (removed := [other for other in models[:-1] if other.current is None]):
+            if not (oldest := next((own for own in models if own.current is None), None)):
                 raise TooLarge(f"the catalogue holds at most {MAX_NAMES} names")
-            models.remove(removed[0])
-        return self.model_copy(update={"models": models})
+            models.remove(oldest)
+            removed.append(oldest.name)
+        return self.model_copy(update={"v": 2, "models": models, "removed": removed or None})
+
+    def drafters_for(self, target: bytes) -> list[bytes] | None:
+        """Return the draft models that the names of these weights have, or None if any may do."""
+        lists = [own.drafters for own in self.models if target in (v.model for v in own.versions)]
+        if not lists or None in lists:
+            return None
+        return [digest for digests in lists for digest in digests or ()]

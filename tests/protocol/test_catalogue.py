@@ -1,0 +1,35 @@
+"""The catalogue's limits, and what earlier releases stored. Never regenerate catalogue_v1."""
+
+from pathlib import Path
+
+import pytest
+
+from sdcp.protocol import codec
+from sdcp.protocol.catalogue import MAX_NAMES, Catalogue, Version
+from sdcp.protocol.problems import TooLarge
+
+VERSION = Version(model=bytes(32), tokenizer=bytes(32), source="folder", created=1)
+
+
+def test_a_version_1_catalogue_opens_whole_and_is_changed_into_version_2():
+    stored = Path(__file__).with_name("catalogue_v1").read_bytes()
+    old = codec.decode(Catalogue, stored)
+    assert codec.encode(old) == stored
+    moved, gone = old.models
+    assert [version.source for version in moved.versions] == ["b", "a"]
+    assert (moved.current.chat_template, moved.drafters, gone.current) == ("t", None, None)
+    new = codec.decode(Catalogue, codec.encode(old.with_version("new", VERSION)))
+    assert (new.v, new.models[:2]) == (2, old.models)
+
+
+def test_a_full_catalogue_refuses_another_model_and_remembers_every_removal():
+    full = Catalogue()
+    for number in range(MAX_NAMES):
+        full = full.with_version(str(number), VERSION)
+    with pytest.raises(TooLarge):
+        full.with_version("more", VERSION)
+    changed = full.with_version("own", None).with_version("7", None).with_version("more", VERSION)
+    changed = codec.decode(Catalogue, codec.encode(changed))
+    assert [changed.find(name).current for name in ("own", "7", "more")] == [None, None, VERSION]
+    assert changed.with_version("7", None) == changed
+    assert changed.find("never") is None
