@@ -6,12 +6,13 @@ import os
 import signal
 import subprocess
 import time
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 
 import psutil
 
 from sdcp.cluster import triton_server
 from sdcp.cluster.home import Home, ProcessId
+from sdcp.cluster.logs import open_log, paused, rotate_if_full
 from sdcp.cluster.plan import Launch, child_environment, triton_repository
 from sdcp.errors import UserError
 
@@ -34,7 +35,7 @@ class Child:
 
     def start(self) -> None:
         label = self._home.process_label(self.member.name)
-        with self._log.open("ab") as output:
+        with open_log(self._log) as output:
             self._log_start = output.tell()
             # It gets a process group of its own, so that Ctrl-C reaches only the supervisor, and
             # so that one signal ends a Triton server together with its stub.
@@ -70,6 +71,10 @@ class Child:
     def send_heartbeats(self) -> None:
         for stub in self._stubs:
             triton_server.send_heartbeat_for(stub)
+
+    def rotate_log(self) -> None:
+        is_running = self._process.poll() is None
+        rotate_if_full(self._log, paused(self._process.pid) if is_running else nullcontext())
 
     def restart_if_failed(self) -> None:
         """One that fails soon after each start is restarted after a growing delay."""

@@ -9,11 +9,13 @@ import logging
 import os
 import time
 from collections.abc import Awaitable, Callable, Collection, Sequence
+from contextlib import nullcontext, suppress
 from typing import TypeVar
 
 from sdcp.cluster.child import Child
 from sdcp.cluster.console import Console
 from sdcp.cluster.home import Home, Member, ProcessId, RunState
+from sdcp.cluster.logs import rotate_if_full
 from sdcp.cluster.plan import Launch
 from sdcp.errors import UserError
 
@@ -36,8 +38,6 @@ class Children:
         self._children: list[Child] = []
         self._changing: list[Child] = []
         """The children that are starting or draining. They are not restarted."""
-        self._logged: set[str] = set()
-        """The names that have a log in this run. One that is removed and added back keeps it."""
         self._process = ProcessId.of(os.getpid())
         self._write_failed = False
 
@@ -57,6 +57,10 @@ class Children:
         for child in self._children:
             if child not in self._changing:
                 child.restart_if_failed()
+                with suppress(OSError):  # The disk may be full, or the log deleted.
+                    child.rotate_log()
+        with suppress(OSError):
+            rotate_if_full(self._home.log("supervisor"), nullcontext())
         self._try_to_write_state()
 
     async def while_turning(self, work: Awaitable[T]) -> T:
@@ -70,9 +74,6 @@ class Children:
             task.cancel()
 
     def start(self, launches: Sequence[Launch]) -> None:
-        for name in {launch.member.name for launch in launches} - self._logged:
-            self._home.log(name).write_bytes(b"")
-            self._logged.add(name)
         new = [Child(self._home, launch) for launch in launches]
         self._children += new
         self._changing += new

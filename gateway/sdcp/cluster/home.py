@@ -27,10 +27,22 @@ NO_SUPERVISOR = (
 )
 
 
-def replace_file(path: Path, text: str) -> None:
-    """Write atomically: a reader sees the old content or the new."""
+def private_opener(path: str, flags: int) -> int:
+    """With this opener, a file that `open` makes can be read only by its owner."""
+    return os.open(path, flags, 0o600)
+
+
+def replace_file(path: Path, text: str, durable: bool = False) -> None:
+    """Write atomically: a reader sees the old content or the new.
+
+    With `durable`, that also holds after a power cut.
+    """
     temporary = path.with_suffix(".new")
-    temporary.write_text(text, encoding="utf-8")
+    with open(temporary, "w", encoding="utf-8", opener=private_opener) as file:
+        file.write(text)
+        if durable:
+            file.flush()
+            os.fsync(file.fileno())
     temporary.replace(path)
 
 
@@ -115,20 +127,28 @@ class Home:
     def start_cache(self) -> Path:
         return self.root / "start-cache"
 
+    @property
+    def saved_models(self) -> Path:
+        return self.root / "models.json"
+
     def log(self, name: str) -> Path:
         return self.logs / f"{name}.log"
 
     def create(self) -> None:
+        """An existing root keeps its mode, since it may be a folder with other uses."""
+        lasting = self.root / "etcd", self.root / "certs", self.cache, self.start_cache, self.logs
         try:
             self.root.mkdir(parents=True, exist_ok=True, mode=0o700)
-            self.logs.mkdir(exist_ok=True)
+            for folder in lasting:
+                folder.mkdir(exist_ok=True, mode=0o700)
+                folder.chmod(0o700)  # An earlier release may have made it.
         except OSError as error:
             raise UserError(f"Cannot use {self.root}: {error.strerror}. Set SDCP_HOME.") from error
 
     @contextmanager
     def exclusive(self) -> Iterator[None]:
         self.create()
-        with (self.root / "lock").open("w") as lock:
+        with open(self.root / "lock", "w", encoding="utf-8", opener=private_opener) as lock:
             try:
                 fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
             except BlockingIOError:

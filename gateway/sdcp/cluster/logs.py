@@ -1,0 +1,44 @@
+"""The logs of a local cluster, which last from run to run within a bounded size.
+
+Each process writes straight to its file, so that it can go on while the supervisor is dead. A full
+log therefore cannot be renamed. Its text is moved to NAME.log.1, in place of the text before it.
+"""
+
+import os
+import shutil
+import signal
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
+from pathlib import Path
+from typing import BinaryIO
+
+from sdcp.cluster.home import private_opener
+
+MAX_LOG_BYTES = 64 << 20
+
+
+def open_log(log: Path) -> BinaryIO:
+    return open(log, "ab", opener=private_opener)
+
+
+def rotate_if_full(log: Path, pause_of_writers: AbstractContextManager[None]) -> None:
+    """The writers are paused only for the last lines, which would otherwise be lost."""
+    if log.stat().st_size < MAX_LOG_BYTES:
+        return
+    with log.open("r+b") as full, open(f"{log}.1", "wb", opener=private_opener) as earlier:
+        shutil.copyfileobj(full, earlier)
+        with pause_of_writers:
+            shutil.copyfileobj(full, earlier)
+            earlier.flush()
+            full.truncate(0)
+
+
+@contextmanager
+def paused(leader: int) -> Iterator[None]:
+    """Stop a child of this process, together with its process group."""
+    os.killpg(leader, signal.SIGSTOP)
+    try:
+        os.waitid(os.P_PID, leader, os.WSTOPPED | os.WEXITED | os.WNOWAIT)
+        yield
+    finally:
+        os.killpg(leader, signal.SIGCONT)
