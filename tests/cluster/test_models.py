@@ -16,11 +16,12 @@ import pytest
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 from playwright.async_api import expect
 
+from sdcp.cli.sessions import session_id
 from sdcp.cluster.config import load_config
 from sdcp.protocol.identity import to_base64url
 from sdcp_models.interface.checkpoint import Checkpoint
 from tests import own_models, tiny_models
-from tests.cluster.harness import CONTEXT, Cluster, Refused, eventually
+from tests.cluster.harness import CONTEXT, Cluster, Refused, eventually, one_start_at_a_time
 from tests.cluster.test_dashboard import dashboard, send
 
 # It fills several pages, which must never pass from one model's cache to another's.
@@ -315,3 +316,55 @@ async def test_answers_spread_over_the_etcd_clusters_that_have_their_model(fleet
             assert await fleet.history((await ask("base")).session)
     await sdcp(fleet, "model", "remove", "far", *with_file)
     assert "far" not in fleet.sdcp("model", "list").stdout
+
+
+async def test_changes_and_their_unfinished_answers_outlast_a_restart(tmp_path, llama, others):
+    (first, draft), tuned = llama, others[0]
+    cluster = Cluster(tmp_path, first, [draft], api={"name": "main"})
+    cluster.home.root.mkdir()
+    cluster.home.root.chmod(0o755)
+    url = f"{cluster.api}/v1/completions"
+
+    async def begin():
+        body = {"prompt": PROMPT, "max_tokens": 1800, "temperature": 0, "ignore_eos": True}
+        body |= {"stream": True, "sdcp": {"background": True, "speculate": False}}
+        async with cluster.post("/v1/completions", body) as response:
+            await response.content.readuntil(b"data: ")
+            return json.loads(await response.content.readline())["id"]
+
+    async def completed(name):
+        async with aiohttp.request("GET", f"{url}/{name}") as response:
+            status = (await response.json())["status"]
+        assert status in ("completed", "in_progress")
+        return status == "completed"
+
+    async def listed():
+        async with aiohttp.request("GET", f"{cluster.api}/v1/models") as response:
+            models = (await response.json())["data"]
+        return {model["id"]: list(model["sdcp"]["drafter_names"]) for model in models}
+
+    async def only_the_new_version_runs():
+        return instances(cluster) == ["drafter-1", "verifier-1"]
+
+    with cluster:
+        async with slowed(cluster, "triton-target-1"):
+            unfinished = await begin()
+            await sdcp(cluster, "model", "add", "--target", tuned, "--name=main", "--draft=lookup")
+            assert await listed() == {"main": ["lookup"]}, "the old drafter has its vocabulary"
+            cluster.signal("verifier-1", SIGSTOP)
+        cluster.sdcp("down")
+        cluster.up()
+        assert_all_from(tuned, [await cluster.stream(PROMPT, LENGTH)])
+        await eventually(partial(completed, unfinished))
+        rounds = (await cluster.history(session_id(unfinished))).records
+        assert rounds[0].verdict.epoch < rounds[-1].verdict.epoch
+        tokens = [token for own in rounds for token in own.verdict.emitted]
+        tiny_models.assert_greedy(first, PROMPT, tokens)
+        await eventually(only_the_new_version_runs)
+        assert not [own for own in cluster.home.root.iterdir() if own.stat().st_mode & 0o077]
+
+        cluster.sdcp("down")
+        with one_start_at_a_time():
+            flags = "--config", cluster.config_file, "--served-model-name=other", "--detach"
+            assert "drops the model main" in cluster.sdcp("up", *flags).stderr
+        assert await listed() == {"other": ["draft"]}

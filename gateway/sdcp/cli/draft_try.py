@@ -19,6 +19,7 @@ from sdcp.cluster.console import Console
 from sdcp.cluster.home import Home
 from sdcp.cluster.models import fetch, using
 from sdcp.cluster.plan import HOST, Plan
+from sdcp.cluster.saved_models import SavedModels
 from sdcp.cluster.supervisor import supervise
 from sdcp.errors import UserError
 from sdcp_models.interface.precision import Precision
@@ -65,7 +66,7 @@ def try_drafters(
     with TemporaryDirectory(prefix="sdcp-") as folder:
         (home := Home(Path(folder))).create()
         plan = Plan(home, settings, [models])
-        rows = asyncio.run(_on_cluster(home, plan, models.local.drafts, workload))
+        rows = asyncio.run(_on_cluster(home, plan, settings, models.local.drafts, workload))
     rows.sort(key=lambda row: -row["speed_up"])
     if as_json:
         print(json.dumps(rows, indent=2))
@@ -96,10 +97,11 @@ def _in_private(settings: Config) -> Config:
 
 
 async def _on_cluster(
-    home: Home, plan: Plan, drafts: list[str], workload: Workload
+    home: Home, plan: Plan, settings: Config, drafts: list[str], workload: Workload
 ) -> list[dict[str, Any]]:
-    ready = asyncio.Event()
-    cluster = asyncio.create_task(supervise(home, plan, lambda left: None if left else ready.set()))
+    ready, saved = asyncio.Event(), SavedModels.unchanged(settings)
+    supervising = supervise(home, plan, saved, lambda left: None if left else ready.set())
+    cluster = asyncio.create_task(supervising)
     measuring = asyncio.create_task(_compare(home, plan, ready, drafts, workload))
     await asyncio.wait([cluster, measuring], return_when=asyncio.FIRST_COMPLETED)
     if not measuring.done():

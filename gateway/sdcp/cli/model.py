@@ -2,7 +2,6 @@
 
 import json
 from functools import partial
-from pathlib import Path
 from typing import Annotated, Any
 
 import typer
@@ -33,8 +32,10 @@ from sdcp.cluster.console import Console
 from sdcp.cluster.home import Home
 from sdcp.cluster.model_listing import list_models
 from sdcp.cluster.models import fetch
+from sdcp.cluster.named_drafters import named_drafters
 from sdcp.cluster.named_weights import named_digest
 from sdcp.cluster.orders import AddModel, RemoveModel, check_takes_models, place_order
+from sdcp.cluster.saved_models import absolute_source
 from sdcp.errors import UserError
 from sdcp.protocol.catalogue import MAX_NAME_CHARACTERS, Catalogue
 from sdcp.protocol.messages import StatusRole
@@ -69,6 +70,10 @@ def add(
     digest: Annotated[
         str | None, typer.Option(help="With --config: the weights, if --target does not show them.")
     ] = None,
+    draft_digest: Annotated[
+        list[str] | None,
+        typer.Option(help="With --config: a draft model beside its repository's. May repeat."),
+    ] = None,
 ) -> None:
     """Serve another model or, under a name that is in use, a new version of one.
 
@@ -94,10 +99,12 @@ def add(
                 "With --config this starts nothing, so it takes no flags for drafters, verifiers, "
                 "devices or engines. Start those with `sdcp serve` first."
             )
-        model = from_flags(ApiModel, options | {"model": target, "model_digest": digest})
+        digests = {"model_digest": digest, "draft_digests": draft_digest or None}
+        model = from_flags(ApiModel, options | digests | {"model": target})
         with_console(config, partial(_publish, name, model))
-    elif digest:
-        raise UserError("--digest needs --config. The local cluster learns it from the weights.")
+    elif digest or draft_digest:
+        flag = "--digest" if digest else "--draft-digest"
+        raise UserError(f"{flag} needs --config. The local cluster learns it from the weights.")
     else:
         _start(from_flags(LocalModel, options | local | {"target": target}))
     out.print(f"The cluster serves {name}.")
@@ -131,15 +138,10 @@ async def _publish(name: str, model: ApiModel, console: Console) -> None:
             f"No verifier has the weights {digest.hex()}. Start one first. If it has a lower "
             "precision or engine flags, pass its digest from `sdcp model list --json` in --digest."
         )
-    version = version_at(own[0], _source(model.model), model)
+    version = version_at(own[0], absolute_source(model.model), model)
     check_tokenizer(checkpoint, version)
-    await change_catalogue(console.routers, lambda old: old.with_version(name, version))
-
-
-def _source(target: str) -> str:
-    """Front ends run in other folders. Links stay, since they may lead elsewhere there."""
-    path = Path(target).expanduser()
-    return str(path.absolute()) if path.exists() else target
+    drafters = named_drafters(model.model, model.draft_digests)
+    await change_catalogue(console.routers, lambda old: old.with_version(name, version, drafters))
 
 
 @app.command()

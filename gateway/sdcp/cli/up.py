@@ -7,6 +7,7 @@ import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -35,11 +36,13 @@ from sdcp.cli.common import (
     out,
 )
 from sdcp.cluster import preflight
-from sdcp.cluster.config import Config, load_config
-from sdcp.cluster.home import Home
-from sdcp.cluster.models import model_servers
+from sdcp.cluster.config import Config, LocalModel, load_config
+from sdcp.cluster.home import Home, replace_file
+from sdcp.cluster.logs import open_log
+from sdcp.cluster.models import Models, model_servers
 from sdcp.cluster.plan import Plan, child_environment
 from sdcp.cluster.precision_advice import advice, cpu_flags
+from sdcp.cluster.saved_models import SavedModels, recall, settings_for, with_models
 from sdcp.cluster.settings_file import SettingsFile
 from sdcp.cluster.supervisor import remove_orphans, supervise
 from sdcp.errors import UserError
@@ -73,6 +76,8 @@ def up(
     allow_unauthenticated: AllowUnauthenticated = False,
     config: ConfigFile = None,
     detach: Annotated[bool, typer.Option("--detach", help="Return once it answers.")] = False,
+    # With this, `--detach` hands its supervisor the saved models that it has already applied.
+    recalled: Annotated[Path | None, typer.Option(hidden=True)] = None,
 ) -> None:
     """Start a cluster on this machine and supervise it."""
     if config and SettingsFile(config).has_instances:
@@ -106,7 +111,10 @@ def up(
     home = Home.from_environment()
     with home.exclusive():
         remove_orphans(home)
-        wanted = preflight.prepare(settings)
+        if recalled and (saved := SavedModels.read(recalled)):
+            wanted = preflight.prepare(settings)
+        else:
+            saved, settings, wanted = _prepare(home, settings)
         targets = [model_servers(models.local, models.checkpoints)[0] for models in wanted]
         notes = [note for models in wanted for note in models.notes]
         for note in filter(
@@ -115,21 +123,45 @@ def up(
             err.print(note)
         if not detach:
             logging.basicConfig(format="%(asctime)s %(message)s")
-            with _progress(home, settings, "Ctrl-C stops it.") as show:
-                asyncio.run(supervise(home, Plan(home, settings, wanted), show))
+            with (
+                _progress(home, settings, "Ctrl-C stops it.") as show,
+                _saying_how_to_forget(home, saved),
+            ):
+                asyncio.run(supervise(home, Plan(home, settings, wanted), saved, show))
             return
-    first, *others = (models.pinned() for models in wanted)
-    pinned = {"target": first.target, "drafts": first.drafts, "models": others}
-    api = settings.api.model_copy(update={"name": first.name})
-    local_settings = settings.local.model_copy(update=pinned)
-    _detach(home, settings.model_copy(update={"local": local_settings, "api": api}))
+    _detach(home, with_models(settings, [models.pinned() for models in wanted]), saved)
 
 
-def _detach(home: Home, settings: Config) -> None:
-    file, log = settings.save(home.root / "detached.toml"), home.log("supervisor")
-    with log.open("wb") as output:
+def _prepare(home: Home, settings: Config) -> tuple[SavedModels, Config, list[Models[LocalModel]]]:
+    saved, note = recall(home.saved_models, settings)
+    if note:
+        err.print(note)
+    settings = settings_for(saved, settings)
+    with _saying_how_to_forget(home, saved):
+        return saved, settings, preflight.prepare(settings)
+
+
+@contextmanager
+def _saying_how_to_forget(home: Home, saved: SavedModels) -> Iterator[None]:
+    """`sdcp model remove` cannot help with a saved model that keeps the cluster from starting."""
+    try:
+        yield
+    except UserError as error:
+        if not saved.changes:
+            raise
+        advice = f"To start without the changes of `sdcp model`, delete {home.saved_models}."
+        raise UserError(f"{error}\n{advice}") from error
+
+
+def _detach(home: Home, settings: Config, saved: SavedModels) -> None:
+    file, recalled = home.root / "detached.toml", home.root / "detached-models.json"
+    replace_file(file, "")  # It is private before the settings are in it.
+    saved.write(recalled)
+    flags = ["--config", str(settings.save(file)), "--recalled", str(recalled)]
+    with open_log(log := home.log("supervisor")) as output:
+        log_start = output.tell()
         supervisor = subprocess.Popen(
-            [sys.executable, "-P", "-m", "sdcp", "up", "--config", str(file)],
+            [sys.executable, "-P", "-m", "sdcp", "up", *flags],
             env=child_environment() | {"SDCP_HOME": str(home.root)},
             stdin=subprocess.DEVNULL,
             stdout=output,
@@ -148,7 +180,7 @@ def _detach(home: Home, settings: Config) -> None:
         supervisor.terminate()
         supervisor.wait()
         raise
-    report = log.read_text(encoding="utf-8", errors="replace").strip()
+    report = log.read_bytes()[log_start:].decode(errors="replace").strip()
     raise UserError(report.rpartition("sdcp: ")[2] or "The cluster was stopped while starting.")
 
 

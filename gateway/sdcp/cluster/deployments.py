@@ -65,6 +65,8 @@ class Deployed:
     version: Version | None = None
     status: Status | None = None
     """These two are known once a verifier has loaded it."""
+    drafters: list[bytes] = field(default_factory=list)
+    """The digests of the draft models that have run for it."""
     last_needed_at: float | None = None
     """Only a version that has lost its name has this. It is stopped once no answer needs it."""
     config: dict[str, Any] = field(init=False)

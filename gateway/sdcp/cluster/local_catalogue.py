@@ -1,14 +1,14 @@
 """Keeps the catalogue of a local cluster in step with the models that its supervisor runs.
 
-A cluster that has only ever had one model leaves the catalogue empty, and its front end serves that
-model from its settings. From the second model on, every model is in the catalogue.
+A cluster with one model, which `sdcp model` has not changed, leaves the catalogue empty, and its
+front end serves that model from its settings. Otherwise every model is in the catalogue.
 """
 
 import asyncio
 import time
 from collections.abc import Awaitable, Callable, Collection, Mapping, Sequence
 from contextlib import suppress
-from functools import reduce
+from functools import partial
 from typing import TypeVar
 
 import aiohttp
@@ -18,7 +18,7 @@ from sdcp.cluster.console import Console
 from sdcp.cluster.deployments import Deployed
 from sdcp.cluster.home import Member
 from sdcp.errors import UserError
-from sdcp.protocol.catalogue import Catalogue, Version
+from sdcp.protocol.catalogue import Catalogue
 from sdcp.protocol.messages import Status
 from sdcp.protocol.problems import Problem
 
@@ -42,15 +42,29 @@ class LocalCatalogue:
         source = str(deployed.target.folder)
         deployed.version = version_at(deployed.status, source, deployed.models.local)
 
-    async def publish(
-        self, versions: Mapping[str, Version | None], afresh: bool = False
-    ) -> Catalogue:
-        """With `afresh`, what an earlier run left is dropped."""
+    async def learn_drafters(self, deployed: Deployed, drafters: Collection[str]) -> None:
+        async def have_reported() -> bool:
+            statuses = await self._console.routers.instances()
+            found = {s.instance: s.model for s in statuses if s.instance in drafters and s.model}
+            deployed.drafters = sorted({*deployed.drafters, *found.values()})
+            return len(found) == len(drafters)
+
+        await _persist(have_reported, f"A drafter of {deployed.name} does not stay up")
+
+    async def publish(self, models: Mapping[str, Deployed | None]) -> Catalogue:
+        return await self._change(partial(_with_models, models))
+
+    async def publish_only(self, models: Mapping[str, Deployed]) -> Catalogue:
+        """Remove the other names of an earlier run. With no models, empty the catalogue."""
 
         def change(old: Catalogue) -> Catalogue:
-            first = Catalogue(revision=old.revision) if afresh else old
-            return reduce(lambda own, pair: own.with_version(*pair), versions.items(), first)
+            if not models:
+                return Catalogue(revision=old.revision)
+            return _with_models({**dict.fromkeys(own.name for own in old.models), **models}, old)
 
+        return await self._change(change)
+
+    async def _change(self, change: Callable[[Catalogue], Catalogue]) -> Catalogue:
         async def write() -> Catalogue:
             return await change_catalogue(self._console.routers, change)
 
@@ -68,6 +82,17 @@ class LocalCatalogue:
             return False
 
         await _persist(is_served, f"{self._front_end.name} does not take up the catalogue")
+
+
+def _with_models(models: Mapping[str, Deployed | None], catalogue: Catalogue) -> Catalogue:
+    for name, deployed in models.items():
+        version, named = deployed.version if deployed else None, catalogue.find(name)
+        if version and named and (current := named.current):
+            # A restart makes no new version, which would push out one that answers still need.
+            is_same = version.model_copy(update={"created": current.created}) == current
+            version = current if is_same else version
+        catalogue = catalogue.with_version(name, version, deployed.drafters if deployed else None)
+    return catalogue
 
 
 async def _persist(attempt: Callable[[], Awaitable[T | None]], failure: str) -> T:

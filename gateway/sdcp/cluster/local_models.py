@@ -3,94 +3,140 @@
 A name moves in three steps. The new version's instances start, beside the old. The catalogue then
 gives the name to the new weights, and the front end takes that up. The old instances are stopped
 only once they have had no session for a while, so running answers end on the weights they began on.
+Those versions and the changes are saved, and the next run of the cluster goes on from them.
 """
 
 import asyncio
 import time
-from collections.abc import Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 
 from sdcp.cluster.children import Children, Progress
 from sdcp.cluster.config import LocalModel
 from sdcp.cluster.console import Console
 from sdcp.cluster.deployments import Deployed, LocalInstance
+from sdcp.cluster.home import Home
 from sdcp.cluster.local_catalogue import LocalCatalogue
 from sdcp.cluster.models import check_models
 from sdcp.cluster.plan import Plan
+from sdcp.cluster.saved_models import SavedModels
 from sdcp.cluster.start_notes import start_notes
 from sdcp.errors import UserError
-from sdcp.protocol.catalogue import Version
 from sdcp.protocol.identity import Role
 from sdcp.protocol.problems import Problem
 
 
 class LocalModels:
-    def __init__(self, plan: Plan, children: Children, console: Console) -> None:
+    def __init__(
+        self, home: Home, plan: Plan, saved: SavedModels, children: Children, console: Console
+    ) -> None:
+        self._home = home
         self._plan = plan
+        self._saved = saved
         self._deployments = plan.deployments
         self._children = children
         self._console = console
         (self._front_end,) = (one for one in plan.launches if one.member.role == Role.FRONTEND)
         self._catalogue = LocalCatalogue(console, self._front_end.member)
+        self._uses_catalogue = len(self._deployments.all) > 1 or saved.is_changed
         self._looked_at = 0.0
+        self._targets: dict[bytes, bytes] = {}
+        """The digest of the weights of each session that an earlier run left unfinished."""
 
     async def start_cluster(self, report: Progress) -> list[str]:
         """Return what the user should know of the models."""
-        children, everyone, front_end = self._children, self._deployments.all, [self._front_end]
+        children, everyone, front_end = self._children, [*self._deployments.all], [self._front_end]
         rest = [launch for launch in self._plan.launches if launch is not self._front_end]
         # Without the catalogue, the front end could not tell several models' weights apart.
-        has_several = len(everyone) > 1
-        children.start(rest if has_several else rest + front_end)
+        children.start(rest if self._uses_catalogue else rest + front_end)
         await children.await_ready(rest, report)
         for deployed in everyone:
-            await self._learn_version(deployed)
-        versions = self._versions() if has_several else {}
-        catalogue = await children.while_turning(self._catalogue.publish(versions, afresh=True))
-        if has_several:
+            await self._learn_digests(deployed)
+        listed = self._deployments.serving if self._uses_catalogue else {}
+        catalogue = await children.while_turning(self._catalogue.publish_only(listed))
+        if self._uses_catalogue:
             children.start(front_end)
         await children.await_ready(front_end, report)
-        await children.while_turning(self._catalogue.await_front_end(catalogue, versions))
-        return [note for deployed in everyone for note in await self._notes(deployed)]
+        await children.while_turning(self._catalogue.await_front_end(catalogue, listed))
+        notes = [note for deployed in everyone for note in await self._notes(deployed)]
+        for model in self._saved.retiring:
+            notes += await self._start_retiring(model)
+        self._save(self._saved)  # Only a start that succeeds drops the changes of an earlier run.
+        return notes
+
+    async def _start_retiring(self, model: LocalModel) -> list[str]:
+        """Start one verifier of a version that had lost its name, for its unfinished answers."""
+        try:
+            old = await self._check(model.model_copy(update={"verifiers": 1, "drafters": 0}))
+            await self._start(old, self._deployments.add(old))
+            self._retire(old)
+            await self._learn_digests(old)
+        except UserError as error:
+            return [f"The unfinished answers of an earlier {model.name} cannot resume. {error}"]
+        return []
 
     async def scale(self, name: str | None, role: Role, count: int) -> None:
         deployed = self._deployments.named(name)
-        if count > len(present := deployed.of_role(role)):
-            await self._start(deployed, self._deployments.grow(deployed, role, count))
-        else:
+        if count <= len(present := deployed.of_role(role)):
             await self._stop(deployed, present[count:])
+            return
+        await self._start(deployed, self._deployments.grow(deployed, role, count))
+        if role == Role.DRAFTER:
+            await self._learn_drafters(deployed)
+            if self._uses_catalogue:
+                await self._publish({deployed.name: deployed})
 
     async def add(self, model: LocalModel) -> list[str]:
-        model, name = self._plan.local.completed(model), model.served_name
-        if (
-            old := self._deployments.serving.get(name)
-        ) and "verifiers" not in model.model_fields_set:
+        old = self._deployments.serving.get(name := model.served_name)
+        if old and "verifiers" not in model.model_fields_set:
             model = model.model_copy(update={"verifiers": len(old.of_role(Role.VERIFIER))})
-        new = await self._children.while_turning(asyncio.to_thread(self._check, model))
-        await self._publish(self._versions())  # Front ends must know these before others appear.
+        new = await self._check(self._plan.local.completed(model))
+        self._uses_catalogue = True
+        # Front ends and routers must know these before other weights and drafters appear.
+        await self._publish(self._deployments.serving)
         await self._start(new, self._deployments.add(new))
         try:
-            await self._learn_version(new)
-            await self._publish({name: new.version}, awaited=[name])
-        except UserError:
+            await self._learn_digests(new)
+            with self._saving(name, model, old):
+                await self._publish({name: new}, awaited=[name])
+        except (UserError, OSError):
             self._retire(new)
-            as_before = {name: old.version if old else None}
-            await self._children.while_turning(self._catalogue.publish(as_before))
+            await self._children.while_turning(self._catalogue.publish({name: old}))
             raise
         if old:
             self._retire(old)
         return await self._notes(new)
 
-    def _check(self, model: LocalModel) -> Deployed:
-        self._deployments.check_distinct(new := Deployed(check_models(model)))
-        return new
+    async def _check(self, model: LocalModel) -> Deployed:
+        def check() -> Deployed:
+            self._deployments.check_distinct(new := Deployed(check_models(model)))
+            return new
+
+        return await self._children.while_turning(asyncio.to_thread(check))
 
     async def remove(self, name: str) -> None:
         deployed = self._deployments.named(name)
         if len(self._deployments.serving) == 1:
             raise UserError("A cluster needs a model. `sdcp down` stops it.")
-        catalogue = await self._children.while_turning(self._catalogue.publish({name: None}))
+        with self._saving(name, None, deployed):
+            catalogue = await self._children.while_turning(self._catalogue.publish({name: None}))
         self._retire(deployed)
         await self._children.while_turning(self._catalogue.await_front_end(catalogue))
+
+    @contextmanager
+    def _saving(self, name: str, model: LocalModel | None, old: Deployed | None) -> Iterator[None]:
+        """A change is saved before it is made, so that no crash undoes one that clients saw."""
+        self._save(changed := self._saved.with_change(name, model), old)
+        try:
+            yield
+        except UserError:
+            self._save(self._saved)
+            raise
+        self._saved = changed
+
+    def _save(self, saved: SavedModels, replaced: Deployed | None = None) -> None:
+        retiring = [one.models.pinned() for one in (*self._deployments.retiring, replaced) if one]
+        saved.model_copy(update={"retiring": retiring}).write(self._home.saved_models)
 
     async def stop_retired(self) -> None:
         timing = self._console.config.timing
@@ -98,36 +144,59 @@ class LocalModels:
             return
         self._looked_at, busy = time.monotonic(), None
         with suppress(Problem):
-            locations = await self._children.while_turning(self._console.routers.sessions())
-            busy = {location.verifier for location in locations if location.finish is None}
+            busy = await self._children.while_turning(self._needed_weights())
         for deployed in self._deployments.retiring:
             assert deployed.last_needed_at is not None
             # Verifiers with the same weights would keep getting sessions, and can hand them on.
             has_successor = any(map(deployed.can_hand_over_to, self._deployments.serving.values()))
-            if not has_successor and (busy is None or busy.intersection(self._verifiers(deployed))):
+            is_needed = busy is None or (deployed.version and deployed.version.model in busy)
+            if is_needed and not has_successor:
                 deployed.last_needed_at = time.monotonic()
             # A request that was planned just before the name moved has this long to open a session.
             elif time.monotonic() - deployed.last_needed_at > timing.stall_s:
                 await self._stop(deployed, deployed.instances)
+                self._save(self._saved)
+
+    async def _needed_weights(self) -> set[bytes]:
+        """Return the digests of the weights that have unfinished answers."""
+        running = {
+            uri: deployed.version.model
+            for deployed in self._deployments.all
+            if deployed.version
+            for uri in self._uris(deployed, Role.VERIFIER)
+        }
+        return {
+            running.get(location.verifier) or await self._target_of(location.session)
+            for location in await self._console.routers.sessions()
+            if location.finish is None
+        }
+
+    async def _target_of(self, session: bytes) -> bytes:
+        if session not in self._targets:
+            opening = await self._console.logs.opening(session)
+            self._targets[session] = opening.contract.target if opening else b""
+        return self._targets[session]
 
     def _retire(self, deployed: Deployed) -> None:
         deployed.last_needed_at = time.monotonic()
 
-    def _versions(self) -> dict[str, Version | None]:
-        return {name: deployed.version for name, deployed in self._deployments.serving.items()}
-
-    def _verifiers(self, deployed: Deployed) -> list[str]:
-        names = {instance.name for instance in deployed.of_role(Role.VERIFIER)}
+    def _uris(self, deployed: Deployed, role: Role) -> list[str]:
+        names = {instance.name for instance in deployed.of_role(role)}
         return [member.uri for member in self._children.members if member.name in names]
 
-    async def _learn_version(self, deployed: Deployed) -> None:
-        learning = self._catalogue.learn_version(deployed, self._verifiers(deployed))
+    async def _learn_digests(self, deployed: Deployed) -> None:
+        learning = self._catalogue.learn_version(deployed, self._uris(deployed, Role.VERIFIER))
+        await self._children.while_turning(learning)
+        await self._learn_drafters(deployed)
+
+    async def _learn_drafters(self, deployed: Deployed) -> None:
+        learning = self._catalogue.learn_drafters(deployed, self._uris(deployed, Role.DRAFTER))
         await self._children.while_turning(learning)
 
     async def _publish(
-        self, versions: Mapping[str, Version | None], awaited: Sequence[str] = ()
+        self, models: Mapping[str, Deployed | None], awaited: Sequence[str] = ()
     ) -> None:
-        catalogue = await self._children.while_turning(self._catalogue.publish(versions))
+        catalogue = await self._children.while_turning(self._catalogue.publish(models))
         await self._children.while_turning(self._catalogue.await_front_end(catalogue, awaited))
 
     async def _notes(self, deployed: Deployed) -> list[str]:

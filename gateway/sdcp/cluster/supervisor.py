@@ -22,6 +22,7 @@ from sdcp.cluster.home import Home, ProcessId
 from sdcp.cluster.local_models import LocalModels
 from sdcp.cluster.orders import AddModel, Order, RemoveModel, Scale, close_order, open_order
 from sdcp.cluster.plan import Plan, triton_repository
+from sdcp.cluster.saved_models import SavedModels
 from sdcp.errors import UserError
 
 log = logging.getLogger(__name__)
@@ -29,14 +30,14 @@ log = logging.getLogger(__name__)
 _PR_SET_CHILD_SUBREAPER = 36
 
 
-async def supervise(home: Home, plan: Plan, on_progress: Progress) -> None:
+async def supervise(home: Home, plan: Plan, saved: SavedModels, on_progress: Progress) -> None:
     """Run until SIGINT or SIGTERM, or until its terminal closes, which sends SIGHUP.
 
     `on_progress` is told who is not ready yet.
     """
     ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1)  # so that we can wait for Triton's stubs
     async with Console(plan.operator) as console:
-        work = asyncio.create_task(_run(home, plan, console, on_progress))
+        work = asyncio.create_task(_run(home, plan, saved, console, on_progress))
         loop = asyncio.get_running_loop()
         for number in (signal.SIGINT, signal.SIGTERM):
             loop.add_signal_handler(number, work.cancel)
@@ -48,9 +49,11 @@ async def supervise(home: Home, plan: Plan, on_progress: Progress) -> None:
             await work
 
 
-async def _run(home: Home, plan: Plan, console: Console, on_progress: Progress) -> None:
+async def _run(
+    home: Home, plan: Plan, saved: SavedModels, console: Console, on_progress: Progress
+) -> None:
     children = Children(home, console, [launch.member.name for launch in plan.launches])
-    models = LocalModels(plan, children, console)
+    models = LocalModels(home, plan, saved, children, console)
 
     def report(waiting_for: Sequence[str]) -> None:
         children.waiting_for = list(waiting_for)
