@@ -41,6 +41,19 @@ def test_another_version_is_refused(tiny, tmp_path, monkeypatch):
         load(str(tiny()), kv_mb=8, **models.VLLM)
 
 
+def test_the_pinned_release_starts_and_gives_the_targets_text(tiny):
+    """The other tests run an earlier release, which has a build for CPUs."""
+    folder, prompt = tiny(), list(range(30, 58))  # The answer crosses into a second block.
+    pinned = models.VLLM | {"vllm_python": f"{models.VLLM_PYTHON}-pinned"}
+    model = load(str(folder), kv_mb=8, **pinned)
+    with closing(model.runner.process):
+        output, accepted = speculate(Client(model), Client(load(str(folder), kv_mb=8)), prompt, 12)
+        model.check()
+    tiny_models.assert_greedy(folder, prompt, output)
+    assert max(accepted) == 4
+    assert model.runner.process.facts["pool_tokens"] == 8192
+
+
 def test_plain_steps_go_on_when_open_requests_hold_every_block(tiny):
     with closing(load(str(tiny()), kv_mb=1, **models.VLLM).runner.process) as process:
         block = process.facts["block_tokens"]

@@ -131,7 +131,9 @@ class Worker:
         config = self._engine.vllm_config
         # vLLM's own count of tokens assumes texts so long that sliding windows save most blocks.
         pool = self._engine.engine_core.engine_core.scheduler.kv_cache_config
-        blocks_a_token = sum(1 / group.kv_cache_spec.block_size for group in pool.kv_cache_groups)
+        # Release 0.32 has a group's block size in its `kv_cache_spec`.
+        groups = [getattr(group, "kv_cache_spec", group) for group in pool.kv_cache_groups]
+        blocks_a_token = sum(1 / group.block_size for group in groups)
         return {
             "device": config.device_config.device_type,
             "context": config.model_config.max_model_len,
