@@ -87,7 +87,7 @@ async def test_a_front_end_ends_and_the_client_resumes_at_another(cluster, numbe
     request = REQUEST | {"n": 2, "logprobs": True, "top_logprobs": 1}
     undisturbed, listener = await Listener().listen(cluster.api + CHAT, request), Listener()
     async with (
-        cluster.another_front_end(SDCP_TIMING__DRAIN_S="0.01") as (url, process),
+        cluster.another_front_end(SDCP_TIMING__FINISH_S="0.01") as (url, process),
         listener.connect(url + CHAT, request),
     ):
         await listener.read(events=10)
@@ -108,13 +108,40 @@ async def test_a_background_answer_is_read_over_many_connections(cluster):
     assert (listener.error, listener.received()) == (None, undisturbed.received())
 
 
-async def test_a_hang_up_cancels_and_the_next_reader_is_told_why(cluster):
+async def test_a_hang_up_suspends_the_answer_and_the_next_reader_gets_exactly_the_rest(cluster):
+    request = REQUEST | {"max_tokens": 1000, "n": 2}
+    undisturbed = await Listener().listen(cluster.api + CHAT, request)
+    listener = await Listener().listen(cluster.api + CHAT, request, events=5)
+    await cluster.idle()
+    _, so_far = await call("GET", f"{cluster.api}{CHAT}/{listener.answer}")
+    assert (so_far["status"], so_far["usage"]["completion_tokens"] < 2000) == ("in_progress", True)
+    assert (await cluster.locate(session_id(listener.answer))).at_rest
+    await listener.listen(cluster.api + CHAT, request)
+    assert (listener.error, listener.received()) == (None, undisturbed.received())
+
+
+async def test_a_suspended_answer_can_be_cancelled(cluster):
     request = REQUEST | {"max_tokens": 2000}
     listener = await Listener().listen(cluster.api + CHAT, request, events=2)
     await cluster.idle()
+    _, cancelled = await call("POST", f"{cluster.api}{CHAT}/{listener.answer}/cancel")
     await listener.listen(cluster.api + CHAT, request)
-    assert listener.error["code"] == "answer_cancelled"
-    assert "background" in listener.error["message"]
+    assert (cancelled["status"], listener.error["code"]) == ("cancelled", "answer_cancelled")
+
+
+async def test_a_front_end_that_is_told_to_stop_finishes_its_answers(cluster):
+    request, listener = REQUEST | {"max_tokens": 600}, Listener()
+    async with (
+        cluster.another_front_end(SDCP_TIMING__DRAIN_S="0.01") as (url, process),
+        listener.connect(url + CHAT, request),
+    ):
+        whole = asyncio.create_task(call("POST", url + CHAT, request | {"stream": False}))
+        await listener.read(events=10)
+        process.send_signal(SIGTERM)
+        await listener.read()
+        _, answer = await whole
+        assert await process.wait() == 0
+    assert (listener.error, listener.text()) == (None, answer["choices"][0]["message"]["content"])
 
 
 async def test_a_background_answer_ends_at_its_stop_string_with_nobody_reading(cluster):

@@ -145,7 +145,8 @@ def test_containers_are_restricted_and_published_on_loopback(services, settings)
             assert (ROOT / build["dockerfile"]).is_file()
     for name in GATEWAYS:
         grace_s = int(services[name]["stop_grace_period"].removesuffix("s"))
-        assert grace_s > settings[name].timing.drain_s
+        timing = settings[name].timing
+        assert grace_s > (timing.finish_s if name == "frontend" else timing.drain_s)
 
 
 def test_prometheus_and_grafana_get_their_files(services, settings, tmp_path):

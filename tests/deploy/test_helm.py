@@ -170,7 +170,8 @@ def test_pods_are_restricted_probed_and_given_time_to_drain(values, role):
     for probe, path in {"startup": "/live", "liveness": "/live", "readiness": "/ready"}.items():
         get = gateway[f"{probe}Probe"]["httpGet"]
         assert (get["path"], f"0.0.0.0:{ports[get['port']]}") == (path, settings["metrics"])
-    assert pod["terminationGracePeriodSeconds"] >= settings["timing"]["drain_s"] + 10
+    stop_s = settings["timing"]["finish_s" if role == "frontend" else "drain_s"]
+    assert pod["terminationGracePeriodSeconds"] >= stop_s + 10
     budget = release.find(["PodDisruptionBudget"], role)["spec"]
     assert release.roles_of(budget["selector"]["matchLabels"]) == [role]
 

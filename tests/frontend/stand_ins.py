@@ -1,5 +1,7 @@
 """A small tokenizer, and a router and verifier that finish every session at once."""
 
+import asyncio
+
 from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers, trainers
 from transformers import PreTrainedTokenizerFast
 
@@ -50,6 +52,11 @@ class Backend:
         self.script = None
         self.round_tokens = 10**6
         self.failure = self.failure_code = None
+        self.committed = None
+        """While this is set, no session has more tokens than that."""
+        self.refusal = None
+        self.has_waiting_reader = False
+        self.suspended, self.cancelled = {}, set()
         self._scripts = {}
 
     @property
@@ -65,10 +72,23 @@ class Backend:
             case "GET", ["catalogue"]:
                 reply = self.catalogue
             case "POST", ["sessions" | "sessions-v2"]:
+                if self.refusal:
+                    return Response.of_problem(self.refusal)
                 reply = self.create(codec.decode(SessionRequest, request.body))
             case "GET", ["sessions", name, *part]:
                 reply = self.read(parse_session_id(name), part, int(request.query.get("from", 1)))
-            case "DELETE", _:
+                if isinstance(reply, Output) and not (reply.tokens or reply.final):
+                    self.has_waiting_reader = True
+                    await asyncio.sleep(0.005)
+            case "POST", ["sessions", name, "suspend"]:
+                if counted := request.query.get("counted"):
+                    self.suspended[parse_session_id(name)] = int(counted)
+                return Response(204)
+            case "POST", ["sessions", name, "resume"]:
+                counted = self.suspended.pop(session := parse_session_id(name), None)
+                reply = Location(session=session, epoch=1, verifier=URI, counted=counted)
+            case "DELETE", ["sessions", name]:
+                self.cancelled.add(parse_session_id(name))
                 return Response(204)
             case _:
                 reply = None
@@ -89,11 +109,13 @@ class Backend:
                 return request
             case ["attachment"]:
                 return request.attachment and Attachment(attachment=request.attachment)
-        return Location(session=session, epoch=1, verifier=URI)
+        at_rest, counted = session in self.suspended, self.suspended.get(session)
+        return Location(session=session, epoch=1, verifier=URI, at_rest=at_rest, counted=counted)
 
     def output(self, request, start):
         limit, logprobs = request.contract.max_new, None
         whole = (self._scripts[request.session] or [40 + i % 50 for i in range(limit)])[:limit]
+        is_held, whole = self.committed is not None, whole[: self.committed]
         tokens = whole[start - 1 :][: self.round_tokens]
         if (count := request.options.logprobs) is not None:
             values = [-1.0] * (1 + count)
@@ -103,7 +125,8 @@ class Backend:
             epoch=1,
             start=start,
             tokens=tokens,
-            final=start + len(tokens) > len(whole),
+            final=start + len(tokens) > len(whole) and not is_held,
+            busy=is_held,
             reason=self.failure,
             code=self.failure_code,
             committed=len(whole),

@@ -3,10 +3,12 @@
 import asyncio
 import re
 from contextlib import asynccontextmanager, suppress
+from functools import partial
 from random import Random
 
 from sdcp.frontend.contracts import default_contract
-from sdcp.frontend.reader import SessionReader
+from sdcp.frontend.fair_queue import FairQueue
+from sdcp.frontend.reader import SessionReader, retry
 from sdcp.protocol.extensions import UNKNOWN_MODEL, SessionRequest
 from sdcp.protocol.messages import M_LIMIT, Action, ContractSampling, Options, Processors, Sampling
 from sdcp.protocol.problems import BadContract, Problem
@@ -195,7 +197,8 @@ async def _client(world, number):
     request = request.model_copy(update={"options": options, "prompt": prompt})
     request = _with_extensions(rng, request)
     scored_first = rng.random() < 0.5
-    hang_up_after = rng.randint(1, 20) if rng.random() < 0.15 else None
+    hang_up_after = rng.randint(1, 20) if rng.random() < 0.45 else None
+    comes_back = rng.random() < 0.7
     await asyncio.sleep(rng.uniform(0.5, FAULTS_END_S - 2))
     if request.contract.rule != 1 and rng.random() < 0.6:
         node.spawn(_change_policy(world, routers, request.session))
@@ -214,7 +217,10 @@ async def _client(world, number):
             async for output in answer.outputs():
                 received += output.tokens
                 if hang_up_after and len(received) >= hang_up_after:
-                    return
+                    if not comes_back:
+                        return
+                    output = await _come_back(world, number, answer, received)
+                    break
             if scored and not scored_first:
                 await check_prompt_logprobs()
     except Problem as problem:
@@ -231,6 +237,23 @@ async def _client(world, number):
         require("made it fail" in output.reason, f"a poisoned answer ended so: {output.reason}")
     else:
         require(output.finish == Action.FINISH, f"an answer failed: {output.reason}")
+
+
+async def _come_back(world, number, reader, received):
+    """Stop reading, and later read the rest at another front end. Returns the final message."""
+    rng = world.rng
+    if rng.random() < 0.7:  # Otherwise the front end has died, and tells nobody.
+        with suppress(Problem):
+            await reader.suspend()
+    await asyncio.sleep(rng.choice([0, 0.1, 1, 5]))
+    node, routers = world.front_end(number)
+    reader = SessionReader(node, routers, reader.request, partial(FairQueue().run, b""))
+    await retry(reader.find, FAULTS_END_S + FINISH_WITHIN_S)
+    outputs = [output async for output in reader.outputs()]
+    again = [token for output in outputs for token in output.tokens]
+    require(again[: len(received)] == received, "a resumed answer began otherwise")
+    received[:] = again
+    return outputs[-1]
 
 
 def _with_extensions(rng, request):

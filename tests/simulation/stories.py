@@ -18,7 +18,7 @@ def story(**cluster):
     def decorate(tell):
         async def main(world):
             await asyncio.sleep(1)
-            async with asyncio.timeout(600):  # or a story that is stuck would run for ever
+            async with asyncio.timeout(900):  # or a story that is stuck would run for ever
                 await tell(world)
 
         @wraps(tell, assigned=["__name__", "__doc__"])

@@ -8,12 +8,14 @@ from sdcp.ports import NoAnswer
 from sdcp.protocol.identity import Role
 from sdcp.protocol.messages import Action, Options, SessionOpen
 from sdcp.protocol.problems import BadContract, Unavailable
+from sdcp.roles.router import failover
 from sdcp.roles.rpc.peers import VerifierClient
+from sdcp.tuning import Timing
 from tests.simulation.faults import drop_feature, lose_one_call
 from tests.simulation.models import ToyServer
-from tests.simulation.scenario import session_request
+from tests.simulation.scenario import greedy_answer, session_request
 from tests.simulation.stories import GOOD, ask, holder, logs_of, rounds_of, story
-from tests.simulation.world import TIMING
+from tests.simulation.world import TIMING, World
 
 
 def request_with(world, max_new, **options):
@@ -41,6 +43,81 @@ async def test_one_lost_check_moves_no_session(world):
         await asyncio.sleep(0.5)
         await lose_one_call(world.routers[0], world.verifiers[0], "GET", reset).wait()
     assert [final.epoch for _, final in await answers] == [1] * 4
+
+
+def delay_calls(caller, is_slow, seconds):
+    node = getattr(caller.gateway, "node", None) or caller.gateway._node
+    send, until = node.transport.send, asyncio.get_running_loop().time() + seconds
+
+    async def slow(base_uri, request, timeout_s):
+        if asyncio.get_running_loop().time() < until and is_slow(request):
+            await asyncio.sleep(timeout_s)
+            raise NoAnswer("the call timed out")
+        return await send(base_uri, request, timeout_s)
+
+    node.transport.send = slow
+
+
+@story(verifiers=2)
+async def test_opens_and_checks_that_time_out_at_a_verifier_that_reports_move_no_session(world):
+    delay_calls(world.routers[0], lambda request: request.path.startswith("sessions"), 2.5)
+    answers = asyncio.gather(*(ask(world, session_request(world.rng, 50)) for _ in range(6)))
+    assert [final.epoch for _, final in await answers] == [1] * 6
+
+
+@story(verifiers=2)
+async def test_a_verifier_whose_reports_are_late_keeps_its_sessions_if_it_answers(world):
+    answers = asyncio.gather(*(ask(world, session_request(world.rng, 240)) for _ in range(4)))
+    await asyncio.sleep(0.5)
+    delay_calls(world.verifiers[0], lambda request: request.path.endswith("/status"), 6)
+    assert [final.epoch for _, final in await answers] == [1] * 4
+
+
+@story(verifiers=2)
+async def test_a_session_leaves_a_verifier_that_reports_but_never_takes_it(world):
+    send = (transport := world.routers[0].gateway._node.transport).send
+
+    async def refused_by_the_first(base_uri, request, timeout_s):
+        if request.path == "sessions" and not refusing:
+            refusing.append(base_uri)
+        if [base_uri] == refusing and request.path == "sessions":
+            raise NoAnswer("the call was lost")
+        return await send(base_uri, request, timeout_s)
+
+    refusing, transport.send = [], refused_by_the_first
+    assert (await ask(world, session_request(world.rng, 20)))[1].epoch == 2
+
+
+@pytest.mark.parametrize(
+    ("fault", "reason"), [(World.kill, "does not answer"), (World.drain, "has withdrawn")]
+)
+def test_a_failovers_log_line_gives_its_reason(fault, reason, monkeypatch):
+    lines = []
+    monkeypatch.setattr(failover.log, "warning", lambda _, extra: lines.append(extra["reason"]))
+
+    @story(verifiers=2)
+    async def check(world):
+        request = session_request(world.rng, 100)
+
+        async def strike():
+            fault(world, await holder(world, request, "verifier"))
+
+        await ask(world, request, strike)
+
+    check()
+    assert lines == [f"its verifier {reason}"]
+
+
+@story(timing=Timing())
+async def test_an_accepted_answer_waits_for_the_only_verifier_to_load_for_twelve_minutes(world):
+    request, (verifier,) = session_request(world.rng, 100), world.verifiers
+
+    async def load_slowly():
+        world.kill(verifier)
+        world.loop.call_later(12 * 60, world.boot, verifier)
+
+    tokens, final = await ask(world, request, load_slowly)
+    assert (tokens, final.finish) == (greedy_answer(request), Action.FINISH)
 
 
 @story(drafters=[GOOD, GOOD])

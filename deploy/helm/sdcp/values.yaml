@@ -54,9 +54,10 @@ certificates:
 
 clusterDomain: cluster.local
 
-# For every gateway: see docs/configuration.md. A pod's grace period follows drain_s.
+# For every gateway: see docs/configuration.md. A pod's grace period follows drain_s, and a
+# front end's follows finish_s.
 settings:
-  timing: {drain_s: 20}
+  timing: {drain_s: 20, finish_s: 600}
   limits: {}
 
 # Each role also takes nodeSelector, tolerations, affinity, topologySpreadConstraints,

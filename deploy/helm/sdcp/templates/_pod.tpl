@@ -1,5 +1,6 @@
 {{- define "sdcp.pod" -}}
 {{- $own := .own -}}
+{{- $stop_s := get .Values.settings.timing (eq .role "frontend" | ternary "finish_s" "drain_s") -}}
 metadata:
   labels: {{- include "sdcp.selector" . | nindent 4 }}
   annotations:
@@ -9,7 +10,7 @@ spec:
   # A Service named sdcp would otherwise put SDCP_* variables among the settings.
   enableServiceLinks: false
   automountServiceAccountToken: false
-  terminationGracePeriodSeconds: {{ eq .role "operator" | ternary 1 (add (ceil .Values.settings.timing.drain_s) 15) }}
+  terminationGracePeriodSeconds: {{ eq .role "operator" | ternary 1 (add (ceil $stop_s) 15) }}
   securityContext: {{ toJson .Values.podSecurityContext }}
   {{- with .Values.images.pullSecrets }}
   imagePullSecrets: {{ toJson . }}

@@ -9,25 +9,37 @@ placement. Then it opens the session there, and the new verifier replays the log
 was ever released is in the log, so the answer goes on where it stopped. The reconciler then finds
 the session without a drafter, and assigns one.
 
-The router fails a session over when its verifier's status has expired or shows a restart, when the
-verifier twice leaves a check unanswered, or when it cannot take the session for now. A wrong
-suspicion costs a prefill and nothing else. The old verifier may still be running, but after the
-fence its appends fail, and it releases no token that it has not appended. If the router dies
+The router fails a session over when its verifier has restarted, has withdrawn its status or is
+full, or when the verifier's status has expired and it does not answer a request for a new one. A
+call that merely times out moves nothing, because on a busy host that happens to sound verifiers,
+and each move adds a prefill to the load. Only if the session's calls keep failing for twice
+`timing.stall_s` does it move although its verifier is up.
+
+A wrong suspicion costs a prefill and nothing else. The old verifier may still be running, but after
+the fence its appends fail, and it releases no token that it has not appended. If the router dies
 between the steps, the next check by any router finds that the verifier in the placement does not
 hold the session, and sends the open.
 """
 
+import asyncio
 import logging
 from contextlib import suppress
 from functools import partial
 from typing import Any
 
 from sdcp import metrics
-from sdcp.protocol.messages import Resume, SessionOpen, SessionState
-from sdcp.protocol.problems import BadContract, NotFound, Problem, StaleEpoch, Unavailable
+from sdcp.protocol.messages import Resume, SessionOpen, SessionState, Status, StatusRole
+from sdcp.protocol.problems import (
+    BadContract,
+    NotFound,
+    Overloaded,
+    Problem,
+    StaleEpoch,
+    Unavailable,
+)
 from sdcp.protocol.session import Session
 from sdcp.roles.caching.objects import Objects
-from sdcp.roles.node import Node, about
+from sdcp.roles.node import Node, about, now
 from sdcp.roles.router.placements import Outdated, Placement, Placements, Tracked
 from sdcp.roles.router.registry import Registry
 from sdcp.roles.router.selection import Selection
@@ -51,6 +63,7 @@ class Failover:
         self._placements = placements
         self._logs = placements.logs
         self._objects = objects
+        self._asking: dict[str, asyncio.Task[Status | None]] = {}
 
     def verifier(self, uri: str) -> VerifierClient:
         return VerifierClient(self._node.transport, uri, self._node.timing.call_timeout_s)
@@ -58,26 +71,56 @@ class Failover:
     async def ensure_open(self, tracked: Tracked, new: bool) -> tuple[Placement, SessionState]:
         """Return where the session is open, and its state there. A `new` one is not open yet."""
         placement, failed = tracked.placement, None
-        if self._registry.may_be_alive(placement.verifier, placement.verifier_boot):
+        if not (reason := await self._why_lost(placement)):
             try:
                 state = None if new else await self._check(tracked, placement)
                 return placement, state or await self._open(tracked, placement)
             except Problem as problem:
                 if not problem.transient or isinstance(problem, Outdated):
                     raise
+                if not (reason := await self._why_lost(placement)):
+                    is_overdue = now() - tracked.reached_at > 2 * self._node.timing.stall_s
+                    if not (is_overdue or isinstance(problem, Overloaded)):
+                        raise
+                    reason = f"its verifier did not take it: {problem}"
                 failed = placement.verifier
-        if moved := await self._fence(tracked, placement, but_not=failed):
+        if moved := await self._fence(tracked, placement, reason, but_not=failed):
             return moved, await self._open(tracked, moved)
         # A verifier that is shutting down has withdrawn its status, but still works. With no
         # successor, it may as well finish its own sessions.
         if failed is None and (state := await self._check(tracked, placement)):
             return placement, state
         opening = await self._placements.opening(tracked)
-        reason = self._selection.why_no_verifier(
+        obstacle = self._selection.why_no_verifier(
             opening, placement.speculate, bool(placement.packed)
         )
-        detail = f": {reason}" if isinstance(reason, BadContract) else ""
+        detail = f": {obstacle}" if isinstance(obstacle, BadContract) else ""
         raise Unavailable(f"no verifier can take the session{detail}")
+
+    async def _why_lost(self, placement: Placement) -> str | None:
+        """None if the session's verifier is up. All the sessions of one share a single question."""
+        uri, boot_id = placement.verifier, placement.verifier_boot
+        if self._registry.may_be_alive(uri, boot_id):
+            return None
+        if uri not in self._asking:
+            self._asking[uri] = self._node.spawn(self._ask_for_status(uri))
+        status = await asyncio.shield(self._asking[uri])
+        if self._registry.may_be_alive(uri, boot_id):
+            return None
+        if status is None:
+            return "its verifier does not answer"
+        return f"its verifier has {'withdrawn' if status.boot_id == boot_id else 'restarted'}"
+
+    async def _ask_for_status(self, uri: str) -> Status | None:
+        try:
+            status = await self.verifier(uri).status()
+        except Problem:
+            return None
+        finally:
+            del self._asking[uri]
+        if status.instance == uri and status.role == StatusRole.VERIFIER:
+            self._registry.report(status)
+        return status
 
     async def _check(self, tracked: Tracked, placement: Placement) -> SessionState | None:
         """Return None if the verifier answers, but does not hold the session in this epoch."""
@@ -89,7 +132,7 @@ class Failover:
         return None
 
     async def _fence(
-        self, tracked: Tracked, old: Placement, but_not: str | None
+        self, tracked: Tracked, old: Placement, reason: str, but_not: str | None
     ) -> Placement | None:
         """Give the next epoch to the best verifier that answers. Return None if there is none."""
         opening = await self._placements.opening(tracked)
@@ -116,7 +159,7 @@ class Failover:
             placement = await self._placements.update(tracked, old, **changes)
             self._selection.affinity.note(opening, status)
             facts = about(tracked.session, epoch=placement.epoch, verifier=placement.verifier)
-            log.warning("failed over", extra=facts)
+            log.warning("failed over", extra=facts | {"reason": reason})
             metrics.failovers.inc()
             return placement
         return None
@@ -126,18 +169,18 @@ class Failover:
         resume = await self._resume(tracked) if placement.epoch > 1 else None
 
         async def send(prompt: list[int] | str) -> SessionState:
-            return await self.verifier(placement.verifier).open(
-                SessionOpen(
-                    session=tracked.session,
-                    epoch=placement.epoch,
-                    contract=opening.contract,
-                    prompt=prompt,
-                    options=opening.options,
-                    commit_log=self._logs.reference(tracked.session),
-                    resume=resume,
-                    packed=placement.packed,
-                )
+            message = SessionOpen(
+                session=tracked.session,
+                epoch=placement.epoch,
+                contract=opening.contract,
+                prompt=prompt,
+                options=opening.options,
+                commit_log=self._logs.reference(tracked.session),
+                resume=resume,
+                packed=placement.packed,
             )
+            verifier = self.verifier(placement.verifier)
+            return await self._registry.call(verifier.uri, partial(verifier.open, message))
 
         return await self._objects.send_prompt(opening.prompt, send)
 

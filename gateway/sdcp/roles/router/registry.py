@@ -91,7 +91,9 @@ class Registry:
         One lost message must not move an instance's sessions. The second try costs little when
         the instance really is gone: a dead process refuses it at once, and a hung one has
         usually let its status expire during the first, in which case there is no second.
+        An instance whose status has arrived meanwhile is only slow, and stays alive.
         """
+        known = self._known.get(uri)
         try:
             try:
                 return await send()
@@ -100,7 +102,7 @@ class Registry:
                     raise
             return await send()
         except NoAnswer:
-            if self.may_be_alive(uri) and (known := self._known.get(uri)):
+            if known and known is self._known.get(uri) and self.may_be_alive(uri):
                 log.warning("%r does not answer", uri)
                 known.expires_at = known.expected_until = 0
             raise

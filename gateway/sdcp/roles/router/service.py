@@ -1,5 +1,6 @@
 """The router's resources. A router keeps nothing that the store lacks, so any one will do."""
 
+import asyncio
 import logging
 from contextlib import suppress
 
@@ -39,7 +40,7 @@ from sdcp.roles.router.catalogue import StoredCatalogue
 from sdcp.roles.router.checks import Checks
 from sdcp.roles.router.failover import Failover
 from sdcp.roles.router.janitor import Janitor
-from sdcp.roles.router.placements import Outdated, Placement, Placements
+from sdcp.roles.router.placements import Outdated, Placement, Placements, Tracked
 from sdcp.roles.router.reconciler import Reconciler
 from sdcp.roles.router.registry import Registry
 from sdcp.roles.router.selection import Selection, load
@@ -203,15 +204,21 @@ class Router:
         tracked = await self._placements.find(request.session)
         if not new and opening != await self._placements.opening(tracked):
             raise Conflict("the session exists with another contract or prompt")
+        # The session is stored, and so accepted. The caller need not wait for a slow verifier.
+        start = self._node.spawn(self._start(tracked, new))
+        await asyncio.wait([start], timeout=self._node.timing.call_timeout_s)
+        if start.done():
+            start.result()
+        return tracked.location()
+
+    async def _start(self, tracked: Tracked, new: bool) -> None:
         try:
             await self._reconciler.reconcile(tracked, new)
         except Problem as problem:
             if isinstance(problem, BadContract):
                 await self._placements.delete(tracked)
-            # Otherwise the session is stored, and so accepted: a later check will start it.
-            if not problem.transient:
+            if not problem.transient:  # After any other, a later check will start the session.
                 raise
-        return tracked.location()
 
     async def _place(self, request: SessionRequest, opening: Opening) -> bool:
         contract, placed = request.contract, self._placements.counts()

@@ -116,6 +116,9 @@ class VerifierClient(Client):
         request = _request("GET", _session_path(session, "/rounds"), query={"from": str(start)})
         return codec.decode(Rounds, await self._send(request))
 
+    async def status(self) -> Status:
+        return codec.decode_small(Status, await self._send(_request("GET", "status")))
+
     async def summary(self) -> Summary:
         return codec.decode(Summary, await self._send(_request("GET", "summary")))
 

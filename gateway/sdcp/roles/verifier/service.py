@@ -18,6 +18,7 @@ from sdcp.protocol.messages import (
     Proposal,
     SessionOpen,
     SessionState,
+    Status,
     StatusRole,
     Verdict,
 )
@@ -78,6 +79,7 @@ class Verifier(Instance):
                 Resource("POST", "sessions/{id}/suspend", router, self._suspend),
                 Resource("GET", "sessions/{id}/prompt-logprobs", watchers, self._prompt_logprobs),
                 Resource("GET", "sessions/{id}/rounds", watchers, self._rounds),
+                Resource("GET", "status", router, self._status),
                 Resource("GET", "summary", router, self._summary),
                 Resource("GET", "activity", watchers, self._activity),
                 Resource("GET", "usage", [Role.OPERATOR], self.usage),
@@ -207,6 +209,9 @@ class Verifier(Instance):
 
     async def _rounds(self, call: Call) -> Rounds:
         return self._live(call.session).rounds_from(call.number("from") or 1)
+
+    async def _status(self, _: Call) -> Status:
+        return self.status()
 
     async def _summary(self, _: Call) -> Summary:
         return Summary.of(filter(None, (live.progress() for live in self._running.values())))

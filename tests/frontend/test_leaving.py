@@ -1,0 +1,205 @@
+"""Streams that fall silent, clients that go away, and a front end that is full or stopping."""
+
+import asyncio
+import json
+import logging
+from contextlib import asynccontextmanager
+
+import openai
+import pytest
+from aiohttp.test_utils import TestClient, TestServer
+
+from sdcp.frontend import sending, service
+from sdcp.frontend.access import Keys
+from sdcp.frontend.api import Api
+from sdcp.frontend.fair_queue import FairQueue
+from sdcp.protocol.problems import BadContract, Overloaded
+from sdcp.tenants import parse_keys
+from sdcp.tuning import Limits, Timing
+
+CHAT = {"model": "tiny", "messages": [{"role": "user", "content": "a"}], "max_tokens": 20}
+BODIES = {
+    "/v1/chat/completions": CHAT,
+    "/v1/completions": {"prompt": "a", "max_tokens": 20},
+    "/v1/responses": {"input": "a", "max_output_tokens": 20},
+}
+every_route = pytest.mark.parametrize("route", BODIES)
+
+
+@pytest.fixture(autouse=True)
+def short_waits(monkeypatch, node):
+    node.timing = Timing(finish_s=0.05)
+    for module in (sending, service):
+        monkeypatch.setattr(module, "KEEP_ALIVE_S", 0.02)
+
+
+@pytest.fixture
+def serving(node, service):
+    @asynccontextmanager
+    async def serving(keys=""):
+        application = Api(node, service, Keys(parse_keys(keys))).application()
+        async with TestClient(TestServer(application, handler_cancellation=True)) as http:
+            yield http
+
+    return serving
+
+
+async def until(condition):
+    async with asyncio.timeout(5):
+        while not condition():  # noqa: ASYNC110
+            await asyncio.sleep(0.002)
+
+
+def events_in(text):
+    fields = [dict(line.split(": ", 1) for line in e.splitlines()) for e in text.split("\n\n") if e]
+    return [(own.get("id"), json.loads(own["data"])) for own in fields if own["data"] != "[DONE]"]
+
+
+def text_of(events):
+    choices = [choice for _, data in events for choice in data.get("choices", [])]
+    pieces = [choice.get("text") or choice.get("delta", {}).get("content") for choice in choices]
+    return "".join(filter(None, pieces + [data.get("delta") for _, data in events]))
+
+
+def counted_tokens(caplog):
+    return [getattr(line, "completion_tokens", 0) for line in caplog.records]
+
+
+@every_route
+@pytest.mark.parametrize("waits_in", ["the queue", "prefill"])
+async def test_a_stream_that_waits_gets_bytes(http, backend, route, waits_in):
+    backend.committed, backend.refusal = 0, Overloaded("full") if waits_in == "the queue" else None
+    reply = await http.post(route, json=BODIES[route] | {"stream": True})
+    for _ in range(2):
+        await asyncio.wait_for(reply.content.readuntil(b": keep-alive\n"), 5)
+    backend.committed = backend.refusal = None
+    assert len(text_of(events_in((await reply.content.read()).decode()))) == 20
+
+
+async def test_the_openai_package_reads_past_those_bytes(client, backend):
+    backend.committed = 5
+    asyncio.get_running_loop().call_later(0.1, setattr, backend, "committed", None)
+    chunks = await client.chat.completions.create(**CHAT, stream=True)
+    assert len("".join([chunk.choices[0].delta.content async for chunk in chunks])) == 20
+
+
+async def test_a_refusal_after_a_long_wait_in_the_queue_comes_as_an_event(client, backend):
+    backend.refusal = Overloaded("full")
+    chunks = await client.chat.completions.create(**CHAT, stream=True)
+    backend.refusal = BadContract("too long")
+    with pytest.raises(openai.APIError, match="too long"):
+        await anext(chunks)
+
+
+@every_route
+async def test_a_dropped_stream_is_resumed_and_counted_once(serving, backend, route, caplog):
+    caplog.set_level(logging.INFO, "sdcp.access")
+    body, backend.committed = BODIES[route] | {"stream": True}, 8
+    async with serving() as http:
+        reply, received = await http.post(route, json=body), []
+        while len(text_of(received)) < 8:
+            received += events_in((await reply.content.readuntil(b"\n\n")).decode())
+        reply.close()
+        await until(lambda: backend.suspended)
+        assert not backend.cancelled
+        backend.committed = None
+        for _ in range(2):
+            rest = await http.post(route, json=body, headers={"Last-Event-ID": received[-1][0]})
+            whole = text_of(received + events_in(await rest.text()))
+            assert whole == text_of(events_in(await (await http.post(route, json=body)).text()))
+    assert len(whole) == 20
+    assert counted_tokens(caplog) == [8, 12, 20, 0, 20]
+
+
+async def test_a_client_that_hangs_up_before_it_has_an_id_cancels_its_answer(serving, backend):
+    backend.committed = 3
+    async with serving() as http:
+        asking = asyncio.ensure_future(http.post("/v1/chat/completions", json=CHAT))
+        await until(lambda: backend.sessions)
+        asking.cancel()
+        await until(lambda: backend.cancelled)
+    assert not backend.suspended
+
+
+@every_route
+@pytest.mark.parametrize("stream", [True, False])
+async def test_past_the_bound_a_stopping_front_end_hands_its_answers_on(
+    serving, backend, route, stream
+):
+    backend.committed = 8
+    async with serving() as http:
+        asking = asyncio.ensure_future(http.post(route, json=BODIES[route] | {"stream": stream}))
+        await until(lambda: backend.has_waiting_reader)
+        await http.app.shutdown()
+        reply = await asking
+        text = await reply.text()
+    assert f"The answer {reply.headers['X-Request-Id']} is kept" in text
+    assert (reply.status, list(backend.suspended.values())) == (200 if stream else 503, [8])
+    assert not backend.cancelled
+
+
+async def test_a_stopping_front_end_hands_on_the_count_of_a_background_answer(serving, backend):
+    backend.committed = 8
+    async with serving() as http:
+        await http.post("/v1/responses", json=BODIES["/v1/responses"] | {"background": True})
+        await until(lambda: backend.has_waiting_reader)
+    assert list(backend.suspended.values()) == [8]
+
+
+async def test_a_full_queue_refuses_the_key_that_filled_it_and_no_other(serving, node, backend):
+    node.limits, backend.refusal = Limits(requests=64), Overloaded("full")
+    async with serving("a\nb") as http:
+
+        async def status(key):
+            headers = {"Authorization": f"Bearer {key}"}
+            return (await http.post("/v1/chat/completions", json=CHAT, headers=headers)).status
+
+        burst = [asyncio.create_task(status("a")) for _ in range(65)]
+        await until(lambda: any(task.done() for task in burst))
+        other = asyncio.create_task(status("b"))
+        await asyncio.sleep(0.05)
+        backend.refusal = None
+        assert (sorted(await asyncio.gather(*burst)), await other) == ([200] * 64 + [429], 200)
+
+
+async def test_keys_take_turns_and_a_session_that_leaves_gives_up_its_turn():
+    queue, places, order = FairQueue(), 0, []
+
+    async def ask(key):
+        nonlocal places
+        if not places:
+            raise Overloaded("full")
+        places -= 1
+        order.append(key)
+
+    keys = [b"a"] * 6 + [b"b"] * 3 + [b"c"]
+    tasks = [asyncio.create_task(queue.run(key, lambda key=key: ask(key))) for key in keys]
+    await until(lambda: len(queue) == len(keys))
+    tasks.pop(6).cancel()
+    for served in range(1, len(tasks) + 1):
+        places = 1
+        await until(lambda served=served: len(order) == served)
+    assert b"".join(order) == b"acababaaa"
+
+
+@pytest.mark.parametrize("field", ["cache_salt", "user", "safety_identifier", "prompt_cache_key"])
+@every_route
+async def test_only_requests_of_one_named_user_share_an_author(serving, backend, route, field):
+    async with serving("a\nb") as http:
+
+        async def author(key="a", **fields):
+            headers = {"Authorization": f"Bearer {key}"}
+            assert (await http.post(route, json=BODIES[route] | fields, headers=headers)).ok
+            return backend.last.options.author
+
+        ada, other = await author(**{field: "ada"}), "cache_salt" if field == "user" else "user"
+        assert ada is not None
+        assert await author(**{field: "ada"}) == ada
+        assert await author() is await author(**{field: "ada"}, store=False) is None
+        others = [
+            await author(**{field: "bob"}),
+            await author("b", **{field: "ada"}),
+            await author(**{field: "ada", other: "x"}),
+            await author(**{other: "ada"}),
+        ]
+        assert len({ada, *others}) == 5
