@@ -1,5 +1,7 @@
 """Seeded models small enough to build in a test, and the reference that outputs must match."""
 
+import json
+import shutil
 from collections.abc import Sequence
 from functools import cache
 from pathlib import Path
@@ -129,3 +131,13 @@ def _tokenizer() -> PreTrainedTokenizerFast:
     return PreTrainedTokenizerFast(
         tokenizer_object=tokenizer, eos_token=SPECIAL_TOKENS[-1], chat_template=CHAT_TEMPLATE
     )
+
+
+def reconfigured(model, folder, rope_theta=None, **settings):
+    """A copy with the same weights and other settings in its config.json."""
+    file = shutil.copytree(model, folder) / "config.json"
+    config = json.loads(file.read_text()) | settings
+    if rope_theta:
+        config["rope_parameters"]["rope_theta"] = rope_theta
+    file.write_text(json.dumps(config))
+    return folder

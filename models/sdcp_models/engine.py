@@ -371,6 +371,8 @@ class Engine:
             model=bytes.fromhex(model.weights_digest),
             tokenizer=bytes.fromhex(model.tokenizer_digest),
             vocabulary=model.vocabulary_digest,
+            configuration=model.configuration_digest,
+            arithmetic=" ".join(model.arithmetic),
             vocab=model.vocab,
             context=model.context,
             page_tokens=PAGE_TOKENS,

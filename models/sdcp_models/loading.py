@@ -1,7 +1,5 @@
 """From a model's name to a runner that has been checked and warmed up."""
 
-import gc
-import logging
 import re
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -16,6 +14,7 @@ from sdcp_models.architecture import check_configuration
 from sdcp_models.engine import Engine, Executor
 from sdcp_models.errors import ModelError, NeedsVllm, first_line
 from sdcp_models.interface.checkpoint import Checkpoint, file_digest
+from sdcp_models.interface.configuration import configuration_digest
 from sdcp_models.interface.engines import (
     EngineName,
     advise_vllm,
@@ -26,14 +25,12 @@ from sdcp_models.interface.engines import (
 )
 from sdcp_models.interface.grammar import GrammarCompiler
 from sdcp_models.interface.precision import Precision
+from sdcp_models.interface.start_cache import StartCache
 from sdcp_models.llamacpp import loading as llamacpp
 from sdcp_models.load_options import LoadOptions
 from sdcp_models.pairing import drafter_for
 from sdcp_models.runner import LoadedModel
-from sdcp_models.start_cache import StartCache
 from sdcp_models.vllm import loading as vllm
-
-_log = logging.getLogger(__name__)
 
 INTERPRETER = "interpreter"
 """In place of a device: the GPU's kernels on the CPU, for tests. Needs TRITON_INTERPRET=1."""
@@ -74,18 +71,21 @@ def _load_anywhere(checkpoint: Checkpoint, wanted: LoadOptions) -> LoadedModel:
                 f"the device must be auto, cpu, cuda or cuda:N, and not {wanted.device!r}"
             )
     place = _PLACE[engine]
-    if wanted.device != "auto" or engine != EngineName.NATIVE:
+    if wanted.device != "auto":
         return _load(place, checkpoint, wanted)
-    if wanted.precision == Precision.EXACT and torch.cuda.is_available():
-        try:
-            return _load(place, checkpoint, replace(wanted, device="cuda"))
-        except ModelError as error:
-            _log.warning("Trying the CPU in place of the GPU. %s", str(error))
-        gc.collect()
-        torch.cuda.empty_cache()
-    elif wanted.precision == Precision.EXACT and has_nvidia_driver():
-        _log.warning("Using the CPU, because torch %s cannot use this GPU.", torch.__version__)
-    return _load(place, checkpoint, replace(wanted, device="cpu"))
+    has_gpu = has_nvidia_driver() or torch.cuda.is_available()
+    if not has_gpu or wanted.precision != Precision.EXACT:
+        # The other engines may have been built for another maker's GPU, which they find themselves.
+        device = "cpu" if engine == EngineName.NATIVE else "auto"
+        return _load(place, checkpoint, replace(wanted, device=device))
+    try:
+        return _load(place, checkpoint, replace(wanted, device="cuda"))
+    except ModelError as error:
+        # The CPU would be far slower and would give other logits, so only the user may choose it.
+        raise ModelError(
+            f"{error} It was loading on this machine's GPU. To use the CPU, pass --device cpu, or "
+            "set the parameter device to cpu in its config.pbtxt."
+        ) from error
 
 
 @contextmanager
@@ -110,6 +110,7 @@ def _load(place: _Place, checkpoint: Checkpoint, options: LoadOptions) -> Loaded
         return replace(
             placed,
             weights_digest=model_digest(rounded, options.engine_args),
+            configuration_digest=configuration_digest(checkpoint),
             tokenizer_digest=checkpoint.tokenizer_digest(),
             vocabulary_digest=checkpoint.vocabulary_digest(),
             kv_format=f"{placed.kv_format}/{checkpoint.config_digest()}",

@@ -75,7 +75,10 @@ class LoadedModel:
     """0 if pages cannot leave the pool."""
     kv_format: str
     """Two models can exchange pages if these are equal."""
+    arithmetic: tuple[str, ...] = ()
+    """Words for the engine, the device and the number types. They are part of its identity."""
     weights_digest: str = ""
+    configuration_digest: str = ""
     tokenizer_digest: str = ""
     vocabulary_digest: str = ""
     grammars: GrammarCompiler | None = None

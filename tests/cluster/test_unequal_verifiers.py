@@ -1,7 +1,7 @@
-"""Verifiers that differ: first in how many tokens they hold, and then in their weights."""
+"""Verifiers that differ: in how many tokens they hold, in their weights, and in their settings."""
 
+import asyncio
 import json
-import shutil
 from contextlib import AsyncExitStack
 from signal import SIGKILL
 
@@ -11,17 +11,11 @@ from sdcp.cli.sessions import session_id
 from sdcp.cluster.plan import triton_repository
 from sdcp_models.interface.checkpoint import Checkpoint
 from tests import tiny_models
-from tests.cluster.harness import Cluster, Refused, eventually
+from tests.cluster.harness import Cluster
 
 # Long enough that an answer is still under way when its verifier is killed.
 LARGER, SMALLER = 640, 600
 PROMPT = [3, 1, 4]
-
-
-def with_context(model, folder, context):
-    file = shutil.copytree(model, folder) / "config.json"
-    file.write_text(json.dumps(json.loads(file.read_text()) | {"max_position_embeddings": context}))
-    return folder
 
 
 async def swap_second_verifiers_model(cluster, old, new):
@@ -49,34 +43,37 @@ async def check_a_chat_without_a_limit_fails_over_to_the_smaller(cluster):
     assert (await cluster.locate(session)).epoch > 1
 
 
-async def check_each_front_end_answers_from_its_own_weights(cluster, fine_tune):
+async def check_each_front_end_answers_from_its_own_model(cluster, other):
     async def check_answers_from(model, url):
+        # Requests that come together would be spread over both verifiers.
+        await asyncio.gather(*(check_answer(model, url) for _ in range(4)))
+
+    async def check_answer(model, url):
         body = {"prompt": PROMPT, "max_tokens": 40, "temperature": 0, "sdcp": {"token_ids": True}}
         async with cluster.post("/v1/completions", body, url) as response:
             (choice,) = (await response.json())["choices"]
         tiny_models.assert_greedy(model, PROMPT, choice["token_ids"])
 
-    async def unnamed_refuses():
-        try:
-            await check_answers_from(cluster.target, cluster.api)
-        except Refused as refusal:
-            return refusal.status == 503 and "Set api.model_digest" in str(refusal)
-
-    await eventually(unnamed_refuses)
+    await check_answers_from(cluster.target, cluster.api)
     digest = Checkpoint.locate(cluster.target).weights_digest()
     for model, settings in (
         (cluster.target, {"SDCP_API__MODEL_DIGEST": digest}),
-        (fine_tune, {"SDCP_API__MODEL": str(fine_tune), "SDCP_API__NAME": ""}),
+        (other, {"SDCP_API__MODEL": str(other), "SDCP_API__NAME": ""}),
     ):
         async with cluster.another_front_end(**settings) as (url, _):
             await check_answers_from(model, url)
 
 
 async def test_verifiers_that_differ(tmp_path, llama):
-    larger = with_context(llama[0], tmp_path / "larger", LARGER)
-    smaller = with_context(llama[0], tmp_path / "smaller", SMALLER)
+    larger = tiny_models.reconfigured(llama[0], tmp_path / "larger", max_position_embeddings=LARGER)
+    smaller = tiny_models.reconfigured(
+        llama[0], tmp_path / "smaller", max_position_embeddings=SMALLER
+    )
     with Cluster(tmp_path, larger, ["lookup"], verifiers=2, drafters=0) as cluster:
         await swap_second_verifiers_model(cluster, larger, smaller)
         await check_a_chat_without_a_limit_fails_over_to_the_smaller(cluster)
         await swap_second_verifiers_model(cluster, smaller, llama[1])
-        await check_each_front_end_answers_from_its_own_weights(cluster, llama[1])
+        await check_each_front_end_answers_from_its_own_model(cluster, llama[1])
+        rotated = tiny_models.reconfigured(larger, tmp_path / "rotated", rope_theta=2)
+        await swap_second_verifiers_model(cluster, llama[1], rotated)
+        await check_each_front_end_answers_from_its_own_model(cluster, rotated)

@@ -17,9 +17,10 @@ from sdcp.frontend.service import AnswerService
 from sdcp.frontend.shards import Shards
 from sdcp.frontend.target import TargetTracker
 from sdcp.frontend.vocabulary import Vocabulary
+from sdcp.protocol.wanted import Wanted
 from sdcp.roles.node import Node
 from tests.frontend.families import FAMILIES
-from tests.frontend.stand_ins import TOKENIZER, URI, Backend, save_tokenizer
+from tests.frontend.stand_ins import TOKENIZER, URI, WEIGHTS, Backend, save_tokenizer
 
 
 @pytest.fixture(scope="session")
@@ -66,7 +67,7 @@ def load():
 @pytest.fixture
 async def service(node, vocabulary, defaults, conventions, load):
     shards = Shards(node, {})
-    tiny = ServedModel("tiny", vocabulary, TargetTracker(TOKENIZER, None), defaults)
+    tiny = ServedModel("tiny", vocabulary, TargetTracker(TOKENIZER, Wanted(WEIGHTS)), defaults)
     models = ServedModels(node, shards, [tiny], load or pytest.fail, "tiny")
     await models.refresh()
     return AnswerService(node, models, shards, conventions)

@@ -1,6 +1,7 @@
 """A small tokenizer, and a router and verifier that finish every session at once."""
 
 import asyncio
+from hashlib import sha256
 
 from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers, trainers
 from transformers import PreTrainedTokenizerFast
@@ -40,6 +41,13 @@ def save_tokenizer(folder, template=TEMPLATE, special=(), added=()):
 def verifier(model=WEIGHTS, context=CONTEXT, tokenizer=TOKENIZER, **facts):
     facts |= {"model": model, "tokenizer": tokenizer, "context": context}
     return Status(instance=URI, role=StatusRole.VERIFIER, load=0, queue=0, ttl_ms=1000, **facts)
+
+
+def running(arithmetic, configuration=bytes(32), **facts):
+    """A verifier that reports its identity."""
+    identity = sha256(configuration + arithmetic.encode()).digest()
+    facts |= {"identity": identity, "configuration": configuration}
+    return verifier(arithmetic=arithmetic.split(), **facts)
 
 
 class Backend:

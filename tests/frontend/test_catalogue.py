@@ -7,12 +7,9 @@ from collections import Counter
 import pytest
 from aiohttp.test_utils import TestClient, TestServer
 
-from sdcp.cli.model_loading import model_of_settings
-from sdcp.cluster.config import ApiModel
 from sdcp.errors import UserError
 from sdcp.frontend.access import Keys
 from sdcp.frontend.api import Api
-from sdcp.frontend.api_errors import ApiError
 from sdcp.frontend.served_models import ServedModel, ServedModels
 from sdcp.frontend.shards import Shards
 from sdcp.frontend.target import TargetTracker
@@ -20,13 +17,14 @@ from sdcp.frontend.vocabulary import Vocabulary
 from sdcp.protocol.catalogue import MAX_NAMES, Catalogue, Version
 from sdcp.protocol.messages import StatusRole
 from sdcp.protocol.problems import Unavailable
+from sdcp.protocol.wanted import Wanted
 from sdcp.tenants import Tenant, parse_keys
-from tests import tiny_models
 from tests.frontend.stand_ins import (
     OTHER_WEIGHTS,
     TOKENIZER,
     WEIGHTS,
     Backend,
+    running,
     save_tokenizer,
     verifier,
 )
@@ -56,7 +54,7 @@ def load(vocabulary, tmp_path, may_load):
         may_load.wait(30)
         if version.source not in vocabularies:
             raise UserError("no such folder")
-        target = TargetTracker(version.tokenizer, version.model)
+        target = TargetTracker(version.tokenizer, Wanted(version.identity or version.model))
         return ServedModel(name, vocabularies[version.source], target, version=version)
 
     return load
@@ -141,7 +139,7 @@ async def test_a_front_end_that_starts_late_never_serves_the_weights_of_its_sett
 ):
     await publish("tiny", FINE_TUNE)
     may_load.clear()
-    own = ServedModel("tiny", vocabulary, TargetTracker(TOKENIZER, WEIGHTS))
+    own = ServedModel("tiny", vocabulary, TargetTracker(TOKENIZER, Wanted(WEIGHTS)))
     await (late := ServedModels(node, Shards(node, {}), [own], load, "tiny")).refresh()
     assert (late.by_name, own.target.ready) == ({}, False)
     may_load.set()
@@ -149,25 +147,13 @@ async def test_a_front_end_that_starts_late_never_serves_the_weights_of_its_sett
     assert late.named("tiny", Tenant()).target.require().digest == OTHER_WEIGHTS
 
 
-async def test_among_several_models_none_takes_whichever_weights_are_up(
-    node, backend, vocabulary, publish, load
-):
-    await publish("alias", FIRST)
-    backend.verifiers = [verifier(OTHER_WEIGHTS)]
-    own = ServedModel("tiny", vocabulary, TargetTracker(TOKENIZER, None))
-    await ServedModels(node, Shards(node, {}), [own], load, "tiny").prepare()
-    with pytest.raises(ApiError, match="model_digest"):
-        own.target.require()
-
-
-def test_each_of_several_models_in_the_settings_must_show_its_weights(tmp_path):
-    folder = tiny_models.build(tmp_path)
-    settings = ApiModel(model=str(folder), name="named")
-    assert model_of_settings(settings, is_alone=True).target.digest is None
-    assert model_of_settings(settings, is_alone=False).target.digest
-    (folder / "model.safetensors").unlink()
-    with pytest.raises(UserError, match="model_digest"):
-        model_of_settings(settings, is_alone=False)
+async def test_two_names_for_the_same_weights_keep_their_identities(http, backend, publish):
+    backend.verifiers = [running("cpu"), running("gpu")]
+    for name, status in zip("ab", backend.verifiers[:], strict=True):
+        await publish(name, FIRST.model_copy(update={"identity": status.identity}))
+    for name, status in zip("ab", backend.verifiers, strict=False):
+        assert await weights_for(http, backend, name) == WEIGHTS
+        assert backend.last.identity == status.identity
 
 
 async def test_an_earlier_answer_is_rendered_in_its_own_vocabulary(http, backend, publish):

@@ -3,9 +3,10 @@
 import pytest
 
 from sdcp.frontend.api_errors import ApiError
-from sdcp.frontend.target import TargetTracker, max_new_tokens
+from sdcp.frontend.target import Target, TargetTracker, max_new_tokens
 from sdcp.protocol.problems import Unavailable
-from tests.frontend.stand_ins import OTHER_WEIGHTS, TOKENIZER, WEIGHTS, verifier
+from sdcp.protocol.wanted import Wanted
+from tests.frontend.stand_ins import OTHER_WEIGHTS, TOKENIZER, WEIGHTS, running, verifier
 
 OURS, THEIRS = verifier(WEIGHTS, 256), verifier(OTHER_WEIGHTS, 512)
 
@@ -20,39 +21,60 @@ def served(tracker, *statuses):
 
 
 def test_a_front_end_answers_only_from_the_weights_that_it_names():
-    tracker = TargetTracker(TOKENIZER, WEIGHTS)
+    tracker = TargetTracker(TOKENIZER, Wanted(WEIGHTS))
     assert served(tracker).startswith("503")
-    assert served(tracker, THEIRS).startswith("503 No verifier has this front end's weights, 0101")
+    assert served(tracker, THEIRS).startswith("503 No verifier runs")
     assert served(tracker, THEIRS, OURS) == WEIGHTS
     assert tracker.require().contexts == [256]
     assert served(tracker) == WEIGHTS, "a request may wait for a verifier that is restarting"
-    assert served(tracker, THEIRS).startswith("503 No verifier has")
+    assert served(tracker, THEIRS).startswith("503 No verifier runs")
     assert not tracker.ready
 
 
-def test_one_that_names_none_adopts_the_only_weights_and_never_guesses():
-    tracker = TargetTracker(TOKENIZER, None)
-    ambiguous = "503 Set api.model_digest: the verifiers have different weights (0101"
-    assert served(tracker, OURS, THEIRS).startswith(ambiguous)
-    assert served(tracker, OURS, verifier(OTHER_WEIGHTS, tokenizer=b"t" * 32)) == WEIGHTS
-    assert served(tracker, OURS, THEIRS).startswith(ambiguous)
-    assert served(tracker, THEIRS).startswith("503 No verifier has")
-    assert served(tracker, OURS) == WEIGHTS
+def test_a_name_keeps_the_only_identity_that_fits_it_and_never_guesses():
+    cpu, gpu = running("native cpu", context=256), running("native gpu", context=512)
+    tracker = TargetTracker(TOKENIZER, Wanted(WEIGHTS))
+    refusal = served(tracker, cpu, gpu)
+    assert refusal.startswith("503 The verifiers of this model's weights give different logits")
+    assert "api.model_digest" in refusal
+    assert f"{gpu.identity.hex()} (native gpu)" in refusal
+    for statuses in ([cpu], [gpu, cpu]):
+        assert served(tracker, *statuses) == WEIGHTS
+        assert tracker.require() == Target(WEIGHTS, cpu.identity, [256])
+    assert served(tracker, gpu).startswith("503 No verifier runs")
+
+
+@pytest.mark.parametrize(
+    "wanted",
+    [
+        Wanted(running("vllm gpu").identity, configurations=[OTHER_WEIGHTS]),
+        Wanted(WEIGHTS, configurations=[bytes(32)], arithmetic=["vllm"]),
+    ],
+)
+def test_a_name_never_takes_another_configuration_or_arithmetic(wanted):
+    own, others = running("vllm gpu"), [running("native gpu"), running("vllm gpu", OTHER_WEIGHTS)]
+    tracker = TargetTracker(TOKENIZER, wanted)
+    for other in others:
+        assert served(tracker, other).startswith("503")
+    assert served(tracker, *others, own) == WEIGHTS
+    assert tracker.require().identity == own.identity
 
 
 def test_a_tokenizer_that_was_saved_again_serves_the_named_weights():
     saved_again, vocabulary = b"t" * 32, b"v" * 32
     alike = verifier(tokenizer=saved_again, vocabulary=vocabulary)
     unlike = verifier(tokenizer=b"u" * 32, vocabulary=b"w" * 32)
-    tracker = TargetTracker(TOKENIZER, WEIGHTS, vocabulary)
+    tracker = TargetTracker(TOKENIZER, Wanted(WEIGHTS), vocabulary)
     assert served(tracker, unlike).startswith("503")
     assert served(tracker, unlike, alike) == WEIGHTS
     assert (tracker.tokenizer, tracker.known_tokenizers) == (saved_again, {TOKENIZER, saved_again})
-    assert served(TargetTracker(TOKENIZER, None, vocabulary), alike).startswith("503")
+    assert served(TargetTracker(TOKENIZER, Wanted(OTHER_WEIGHTS), vocabulary), alike).startswith(
+        "503"
+    )
 
 
 def test_max_model_len_caps_every_verifiers_context():
-    tracker = TargetTracker(TOKENIZER, None, max_context=250)
+    tracker = TargetTracker(TOKENIZER, Wanted(WEIGHTS), max_context=250)
     tracker.observe([verifier(context=256), verifier(context=240)])
     assert sorted(tracker.require().contexts) == [240, 250]
 

@@ -201,15 +201,12 @@ def test_info_fails_once_the_device_does(tiny, monkeypatch):
         client.info()
 
 
-def test_auto_says_when_torch_cannot_use_the_machines_gpu(tiny, monkeypatch, caplog):
-    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
-    monkeypatch.setattr("sdcp_models.loading.has_nvidia_driver", lambda: True)
-    load(tiny(), kv_mb=1, device="auto")
-    assert "cannot use this GPU" in caplog.text
-
-
-def test_auto_takes_the_cpu_when_the_gpu_will_not_do(tiny, monkeypatch, caplog):
-    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+@pytest.mark.parametrize("torch_sees_it", [False, True])
+def test_auto_fails_with_the_cause_when_the_gpu_will_not_do(tiny, monkeypatch, torch_sees_it):
+    monkeypatch.setattr("sdcp_models.loading.has_nvidia_driver", lambda: not torch_sees_it)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: torch_sees_it)
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 0)
-    assert load(tiny(), kv_mb=1, device="auto").kv_format.startswith("cpu")
-    assert "Trying the CPU in place of the GPU" in caplog.text
+    cause = "(needs a CUDA build of torch|there is no cuda)"
+    with pytest.raises(ModelError, match=f"{cause}.* pass --device cpu"):
+        load(tiny(), kv_mb=1, device="auto")
+    assert load(tiny(), kv_mb=1, device="cpu").kv_format.startswith("cpu")

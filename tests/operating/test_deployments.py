@@ -1,6 +1,5 @@
 """Which instances the models of a local cluster get, and which models may run together."""
 
-import json
 import shutil
 
 import pytest
@@ -39,8 +38,7 @@ def test_a_drafter_is_shared_if_it_is_the_one_asked_for_and_stays_while_it_is_ne
 def test_a_model_can_be_added_after_an_earlier_ones_folder_is_deleted(folders):
     (cluster := Deployments()).add(deployed(folders[0]))
     shutil.rmtree(folders[0])
-    cluster.check_distinct(new := deployed(folders[1]))
-    assert names(cluster.add(new)) == ["verifier-2", "drafter-2"]
+    assert names(cluster.add(deployed(folders[1]))) == ["verifier-2", "drafter-2"]
 
 
 def test_a_model_that_cannot_be_added_takes_no_instance(folders):
@@ -53,23 +51,13 @@ def test_a_model_that_cannot_be_added_takes_no_instance(folders):
     assert broken not in cluster.all
 
 
-def test_the_same_weights_cannot_run_under_two_configurations(folders, tmp_path):
-    (cluster := Deployments()).add(deployed(folders[0]))
-    cluster.check_distinct(deployed(copy := shutil.copytree(folders[0], tmp_path / "copy")))
-    for folder in (copy, folders[1]):
-        config = json.loads((folder / "config.json").read_text())
-        (folder / "config.json").write_text(json.dumps(config | {"rms_norm_eps": 0.1}))
-    cluster.check_distinct(deployed(folders[1]))
-    with pytest.raises(UserError, match=r"another config\.json"):
-        cluster.check_distinct(deployed(copy))
-
-
 @pytest.mark.parametrize(
     ("other", "can"),
     [
         (verifier(context=512), True),
         (verifier(context=128), False),
         (verifier(OTHER_WEIGHTS), False),
+        (verifier(identity=OTHER_WEIGHTS), False),
         (verifier(tokenizer=OTHER_WEIGHTS), False),
     ],
 )

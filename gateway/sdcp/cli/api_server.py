@@ -82,7 +82,7 @@ async def _served_models(settings: Config, node: Node, shards: Shards) -> Served
     names = {model.served_name: model for model in settings.api.all_models()}
     for name, model in names.items():
         try:
-            models.append(model_of_settings(model, is_alone=len(names) == 1))
+            models.append(model_of_settings(model))
         except UserError as error:
             faults[name] = str(error)
     served = ServedModels(node, shards, models, model_of_catalogue, default=next(iter(names)))

@@ -33,12 +33,13 @@ from sdcp.cluster.home import Home
 from sdcp.cluster.model_listing import list_models
 from sdcp.cluster.models import fetch
 from sdcp.cluster.named_drafters import named_drafters
-from sdcp.cluster.named_weights import named_digest
+from sdcp.cluster.named_weights import named_model
 from sdcp.cluster.orders import AddModel, RemoveModel, check_takes_models, place_order
 from sdcp.cluster.saved_models import absolute_source
 from sdcp.errors import UserError
 from sdcp.protocol.catalogue import MAX_NAME_CHARACTERS, Catalogue
 from sdcp.protocol.messages import StatusRole
+from sdcp.protocol.wanted import describe_model
 
 app = typer.Typer(
     help="Add, list and remove the models of a running cluster.", no_args_is_help=True
@@ -68,7 +69,8 @@ def add(
     generation_config: GenerationConfig = None,
     config: ConfigFile = None,
     digest: Annotated[
-        str | None, typer.Option(help="With --config: the weights, if --target does not show them.")
+        str | None,
+        typer.Option(help="With --config: the weights or the identity to serve."),
     ] = None,
     draft_digest: Annotated[
         list[str] | None,
@@ -130,13 +132,15 @@ async def _publish(name: str, model: ApiModel, console: Console) -> None:
 
     checkpoint = fetch(model.model, weights=False)
     read_texts(checkpoint, model)
-    if not (digest := named_digest(model, checkpoint, is_alone=False)):
-        raise UserError(f"{model.model} has no weights here. Name them with --digest.")
+    wanted = named_model(model, checkpoint, "--digest")
     verifiers = [s for s in await console.instances() if s.role == StatusRole.VERIFIER]
-    if not (own := [status for status in verifiers if status.model == digest]):
+    own = list(filter(wanted.admits, verifiers))
+    if len({status.identity for status in own}) != 1:
+        fault = "Verifiers with different logits have" if own else "No verifier has"
+        choices = ", ".join(sorted(set(map(describe_model, own or verifiers)))) or "none"
         raise UserError(
-            f"No verifier has the weights {digest.hex()}. Start one first. If it has a lower "
-            "precision or engine flags, pass its digest from `sdcp model list --json` in --digest."
+            f"{fault} the weights {wanted.digest.hex()} as {model.model} configures them. Start "
+            f"the right ones, or choose among those that are up with --digest: {choices}."
         )
     version = version_at(own[0], absolute_source(model.model), model)
     check_tokenizer(checkpoint, version)

@@ -6,27 +6,23 @@ from sdcp.cluster.catalogue import check_tokenizer
 from sdcp.cluster.chat_template import read_chat_template
 from sdcp.cluster.config import ApiModel, ModelOptions
 from sdcp.cluster.models import fetch, using
-from sdcp.cluster.named_weights import named_digest
+from sdcp.cluster.named_weights import named_model, with_configuration
 from sdcp.errors import UserError
 from sdcp.frontend.defaults import Defaults
 from sdcp.frontend.served_models import ServedModel
 from sdcp.frontend.target import TargetTracker
 from sdcp.frontend.vocabulary import Vocabulary
 from sdcp.protocol.catalogue import Version
+from sdcp.protocol.wanted import Wanted
 from sdcp_models.interface.checkpoint import Checkpoint
 
 log = logging.getLogger(__name__)
 
 
-def model_of_settings(settings: ApiModel, is_alone: bool) -> ServedModel:
+def model_of_settings(settings: ApiModel) -> ServedModel:
     checkpoint = fetch(settings.model, weights=False)
     vocabulary, defaults = read_texts(checkpoint, settings)
-    if not (digest := named_digest(settings, checkpoint, is_alone)) and not is_alone:
-        raise UserError(
-            f"{settings.model} does not show which weights it stands for, and there are several "
-            "models. Give it a model_digest."
-        )
-    target = _tracker(checkpoint, digest, settings.max_model_len)
+    target = _tracker(checkpoint, named_model(settings, checkpoint), settings.max_model_len)
     return ServedModel(settings.served_name, vocabulary, target, defaults)
 
 
@@ -36,7 +32,8 @@ def model_of_catalogue(name: str, version: Version) -> ServedModel:
     with using(checkpoint.name):
         defaults = _defaults(checkpoint, version.generation_config)
         vocabulary = _vocabulary(checkpoint, version.chat_template, "the catalogue's text")
-    target = _tracker(checkpoint, version.model, version.max_model_len)
+    wanted = with_configuration(version.identity or version.model, checkpoint)
+    target = _tracker(checkpoint, wanted, version.max_model_len)
     return ServedModel(name, vocabulary, target, defaults, version, version.created)
 
 
@@ -47,9 +44,9 @@ def read_texts(checkpoint: Checkpoint, options: ModelOptions) -> tuple[Vocabular
         return _vocabulary(checkpoint, template, str(options.chat_template)), defaults
 
 
-def _tracker(checkpoint: Checkpoint, digest: bytes | None, limit: int | None) -> TargetTracker:
+def _tracker(checkpoint: Checkpoint, wanted: Wanted, limit: int | None) -> TargetTracker:
     tokenizer, vocabulary = checkpoint.tokenizer_digest(), checkpoint.vocabulary_digest()
-    return TargetTracker(bytes.fromhex(tokenizer), digest, bytes.fromhex(vocabulary), limit)
+    return TargetTracker(bytes.fromhex(tokenizer), wanted, bytes.fromhex(vocabulary), limit)
 
 
 def _defaults(checkpoint: Checkpoint, is_used: bool) -> Defaults:

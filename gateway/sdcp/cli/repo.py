@@ -56,7 +56,7 @@ def build(
         out.print("It has no draft model. Drafters need lookup_tokenizer in place of triton.")
     out.print(f"Triton's Python needs the packages in {folder / repository.REQUIREMENTS}")
     out.print(f"Front ends need a copy of {folder / repository.TOKENIZER}, as api.model")
-    out.print(f"With a copy, also set api.model_digest to {manifest.models['target'].model}")
+    out.print(f"That folder names the weights, whose digest is {manifest.models['target'].model}")
 
 
 @app.command()

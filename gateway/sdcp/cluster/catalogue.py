@@ -25,6 +25,7 @@ def version_at(verifier: Status, source: str, options: ModelOptions) -> Version:
         raise UserError(f"{verifier.instance} does not tell which weights it has.")
     return Version(
         model=verifier.model,
+        identity=verifier.identity,
         tokenizer=verifier.tokenizer,
         vocabulary=verifier.vocabulary,
         source=source,

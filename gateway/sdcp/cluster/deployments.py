@@ -4,13 +4,11 @@ Instances are numbered across all models, and a new one takes the lowest number 
 drafter belongs to every model that asked for it and that it suits, and stays as long as one does.
 """
 
-import filecmp
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from itertools import count
 from pathlib import Path
-from typing import Any
 
 from sdcp.cluster.config import LOOKUP, LocalModel
 from sdcp.cluster.home import triton_name
@@ -21,7 +19,6 @@ from sdcp.protocol.identity import Role
 from sdcp.protocol.messages import Status
 from sdcp_models.interface.checkpoint import Checkpoint, CheckpointError
 
-_ABOUT_THE_FILE = ("_name_or_path", "transformers_version")
 _KIND = {Role.VERIFIER: "target", Role.DRAFTER: "draft"}
 
 
@@ -69,13 +66,6 @@ class Deployed:
     """The digests of the draft models that have run for it."""
     last_needed_at: float | None = None
     """Only a version that has lost its name has this. It is stopped once no answer needs it."""
-    config: dict[str, Any] = field(init=False)
-    stamps: list[tuple[int, int]] = field(init=False)
-
-    def __post_init__(self) -> None:
-        # They are kept, because a new version may be saved over this one's files.
-        self.config = {k: v for k, v in self.target.config().items() if k not in _ABOUT_THE_FILE}
-        self.stamps = _stamps(self.target)
 
     @property
     def target(self) -> Checkpoint:
@@ -87,17 +77,10 @@ class Deployed:
             return False
         return (
             (ours.model, ours.tokenizer) == (theirs.model, theirs.tokenizer)
+            and ours.identity == theirs.identity
             and (ours.context or 0) <= (theirs.context or 0)
             and set(ours.features or ()) <= set(theirs.features or ())
         )
-
-    def has_digest_of(self, other: "Deployed") -> bool:
-        """This compares the files, which for different weights ends after a few blocks."""
-        settings = {(d.models.local.precision, d.models.local.engine_args) for d in (self, other)}
-        if len(settings) > 1 or not self.stamps or _stamps(self.target) != self.stamps:
-            return False
-        pairs = zip(self.target.weight_files(), other.target.weight_files(), strict=False)
-        return all(a.samefile(b) or filecmp.cmp(a, b, shallow=False) for a, b in pairs)
 
     @property
     def name(self) -> str:
@@ -133,15 +116,6 @@ class Deployments:
 
     def servers(self) -> list[ModelServer]:
         return servers_of(self.instances())
-
-    def check_distinct(self, new: Deployed) -> None:
-        """Routers tell models apart by the digest of their weights, which leaves the rest out."""
-        for other in self.all:
-            if other.config != new.config and new.stamps and other.has_digest_of(new):
-                raise UserError(
-                    f"{new.name} has the weights of {other.name} with another config.json, and "
-                    "their answers would be mixed up. They cannot run at the same time."
-                )
 
     def add(self, deployed: Deployed) -> list[LocalInstance]:
         """Return the instances that it needs and that do not run yet."""
@@ -192,10 +166,3 @@ class Deployments:
 
 def servers_of(instances: Sequence[LocalInstance]) -> list[ModelServer]:
     return [instance.server for instance in instances if instance.server]
-
-
-def _stamps(checkpoint: Checkpoint) -> list[tuple[int, int]]:
-    """The size and time of each file of weights, or none if those are not here."""
-    with suppress(OSError, CheckpointError):
-        return [(s.st_size, s.st_mtime_ns) for s in map(Path.stat, checkpoint.weight_files())]
-    return []

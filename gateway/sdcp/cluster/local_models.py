@@ -108,11 +108,7 @@ class LocalModels:
         return await self._notes(new)
 
     async def _check(self, model: LocalModel) -> Deployed:
-        def check() -> Deployed:
-            self._deployments.check_distinct(new := Deployed(check_models(model)))
-            return new
-
-        return await self._children.while_turning(asyncio.to_thread(check))
+        return Deployed(await self._children.while_turning(asyncio.to_thread(check_models, model)))
 
     async def remove(self, name: str) -> None:
         deployed = self._deployments.named(name)

@@ -8,11 +8,12 @@ from sdcp.cluster.catalogue import read_catalogue
 from sdcp.cluster.config import Api, ApiModel
 from sdcp.cluster.console import Console
 from sdcp.cluster.models import fetch
-from sdcp.cluster.named_weights import named_digest
+from sdcp.cluster.named_weights import named_model, with_configuration
 from sdcp.errors import UserError
-from sdcp.protocol.catalogue import Catalogue
+from sdcp.protocol.catalogue import Catalogue, Version
 from sdcp.protocol.features import suits
 from sdcp.protocol.messages import Status, StatusRole
+from sdcp.protocol.wanted import Wanted
 
 
 async def list_models(console: Console) -> list[dict[str, Any]]:
@@ -23,44 +24,62 @@ async def list_models(console: Console) -> list[dict[str, Any]]:
 def describe_models(
     api: Api, catalogue: Catalogue, statuses: Sequence[Status]
 ) -> list[dict[str, Any]]:
-    named: dict[str, tuple[bytes | None, str]] = {
-        entry.name: (entry.current.model, entry.current.source)
+    named: dict[str, tuple[Wanted | None, str]] = {
+        model.served_name: (_wanted_by(model), model.model)
+        for model in api.all_models()
+        if not catalogue.find(model.served_name)
+    }
+    named |= {
+        entry.name: (_wanted_in(entry.current), entry.current.source)
         for entry in catalogue.models
         if entry.current
     }
-    earlier = {version.model: entry.name for entry in catalogue.models for version in entry.earlier}
-    running = dict.fromkeys(s.model for s in statuses if s.role == StatusRole.VERIFIER and s.model)
-    claimed = {digest for digest, _ in named.values()}.union(earlier)
-    free = [digest for digest in running if digest not in claimed]
-    of_settings = {
-        name: (_digest_of(model, free, is_alone=not api.models), model.model)
-        for model in api.all_models()
-        if not catalogue.find(name := model.served_name)
+    running: dict[bytes, list[Status]] = {}
+    for status in statuses:
+        if status.role == StatusRole.VERIFIER and status.model:
+            running.setdefault(status.identity or status.model, []).append(status)
+    rows, unnamed = [], dict(running)
+    for name, (wanted, source) in named.items():
+        fitting = [key for key, own in running.items() if wanted and wanted.admits(own[0])]
+        # A name that several identities fit stands for none of them, so each gets its own row.
+        verifiers = running[fitting[0]] if len(fitting) == 1 else []
+        if verifiers:
+            unnamed.pop(fitting[0], None)
+        served = _served(wanted and wanted.digest, verifiers, statuses)
+        rows.append({"name": name, "earlier_name": None, "source": source} | served)
+    earlier = {
+        version.identity or version.model: entry.name
+        for entry in catalogue.models
+        for version in entry.earlier
     }
-    rows = [
-        {"name": name, "earlier_name": None, "source": source} | _served(digest, statuses)
-        for name, (digest, source) in (of_settings | named).items()
-    ]
     return rows + [
-        {"name": None, "earlier_name": earlier.get(digest), "source": None}
-        | _served(digest, statuses)
-        for digest in running
-        if all(row["digest"] != digest.hex() for row in rows)
+        {"name": None, "earlier_name": earlier.get(key) or earlier.get(own[0].model or key)}
+        | {"source": None}
+        | _served(key, own, statuses)
+        for key, own in unnamed.items()
     ]
 
 
-def _digest_of(model: ApiModel, free: Sequence[bytes], is_alone: bool) -> bytes | None:
+def _wanted_by(model: ApiModel) -> Wanted | None:
     """As a front end finds it. The model's files may not be on the operator's machine."""
-    if model.model_digest:
-        return bytes.fromhex(model.model_digest)
     with suppress(UserError):
-        if digest := named_digest(model, fetch(model.model, weights=False), is_alone):
-            return digest
-    return free[0] if len(free) == 1 else None
+        return named_model(model, fetch(model.model, weights=False))
+    return Wanted(bytes.fromhex(model.model_digest)) if model.model_digest else None
 
 
-def _served(digest: bytes | None, statuses: Sequence[Status]) -> dict[str, Any]:
-    verifiers = [s for s in statuses if s.role == StatusRole.VERIFIER and s.model == digest]
+def _wanted_in(version: Version) -> Wanted:
+    if not version.identity:
+        with suppress(UserError):
+            return with_configuration(version.model, fetch(version.source, weights=False))
+    return Wanted(version.identity or version.model)
+
+
+def _served(
+    digest: bytes | None, verifiers: Sequence[Status], statuses: Sequence[Status]
+) -> dict[str, Any]:
+    digest, identity, arithmetic = next(
+        ((own.model, own.identity, own.arithmetic) for own in verifiers), (digest, None, None)
+    )
     drafters = {
         status.name or (status.model or b"").hex()[:12]
         for status in statuses
@@ -68,6 +87,8 @@ def _served(digest: bytes | None, statuses: Sequence[Status]) -> dict[str, Any]:
     }
     return {
         "digest": digest and digest.hex(),
+        "identity": identity and identity.hex(),
+        "arithmetic": arithmetic,
         "verifiers": len(verifiers),
         "drafters": sorted(drafters),
     }

@@ -236,6 +236,11 @@ def model_servers(local: Deployment, checkpoints: Mapping[str, Checkpoint]) -> l
     drafts = [(n, name) for n, name in enumerate(local.drafter_models(), 1) if name != LOOKUP]
     settings = local.target_kv_mb, local.precision, engine, local.engine_args
     servers = [ModelServer("target", n, target, device, *settings) for n, device in targets]
+    if len({server.in_host_memory for server in servers}) > 1:
+        raise UserError(
+            "A CPU and a GPU give different logits, so one model's verifiers cannot use both. "
+            "Pass --device for one kind, and serve the other under a name of its own."
+        )
     for (number, name), device in zip(drafts, cycle(local.draft_devices or local.devices)):
         with using(f"{name} as a drafter"):
             draft_engine = engine_for(checkpoints[name], None)

@@ -16,15 +16,17 @@ from pydantic import BaseModel
 from sdcp.adapters.tls import TlsFiles
 from sdcp.cluster import triton_server
 from sdcp.cluster.certs import Authority
-from sdcp.cluster.config import Config, Etcd, Local, LocalModel, Triton
+from sdcp.cluster.config import Api, Config, Etcd, Local, LocalModel, Triton
 from sdcp.cluster.deployments import Deployed, Deployments, LocalInstance, servers_of
 from sdcp.cluster.home import Home, Member
 from sdcp.cluster.models import Models, ModelServer, check_gpus_have_room
 from sdcp.cluster.preflight import check_memory, check_port, find_etcd
+from sdcp.cluster.repository import describe, write_tokenizer
 from sdcp.cluster.watchdog import Watchdog
 from sdcp.errors import UserError
 from sdcp.protocol.identity import Role
 from sdcp_models.interface.engines import DEFAULT_VLLM_PYTHON, EngineName
+from sdcp_models.interface.start_cache import StartCache
 
 HOST = "127.0.0.1"
 # Below the ephemeral range, so that no outgoing connection takes the port of a restarting child.
@@ -87,10 +89,7 @@ class Plan:
             self._add_gateway(f"cache-{number}", Role.CACHE, uri, store=store)
         for instance in instances:
             self._add_instance(instance)
-        target = wanted[0].checkpoints[local.target]
-        api_model = {"model": str(target.folder), "name": config.api.name or target.name}
-        api = config.api.model_copy(update=api_model)
-        self._add_gateway("frontend-1", Role.FRONTEND, api.url, api=api)
+        api = self._add_front_end(config.api, self._first_servers[0])
 
         tls = self._issue("gateways", "operator", Role.OPERATOR, OPERATOR_URI)
         self.operator = self._shared.model_copy(update={"tls": tls, "etcd": etcd, "api": api})
@@ -104,6 +103,17 @@ class Plan:
         for instance in instances:
             self._add_instance(instance)
         return self.launches
+
+    def _add_front_end(self, api: Api, server: ModelServer) -> Api:
+        """Return the API's settings for an operator, who is shown the model's own folder."""
+        target, folder = server.checkpoint, self._home.run / "tokenizer"
+        # The verifiers then find the files' digests in the start cache, and need not hash them.
+        digest = target.weights_digest(StartCache(self._home.start_cache).file_digest)
+        write_tokenizer(folder, target, model := describe(server, digest))
+        api = api.model_copy(update={"model": str(folder), "name": api.name or target.name})
+        self._add_gateway("frontend-1", Role.FRONTEND, api.url, api=api)
+        shown = {"model": str(target.folder), "model_digest": api.model_digest or model.model}
+        return api.model_copy(update=shown)
 
     def _add_instance(self, instance: LocalInstance) -> None:
         (name, server_name), metrics = instance.process_names, self._new_address()

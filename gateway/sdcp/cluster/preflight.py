@@ -74,8 +74,7 @@ def check_vllm(local: Deployment) -> None:
 def check_room(local: Local, wanted: Sequence[Models[LocalModel]]) -> None:
     deployments = Deployments()
     for models in wanted:
-        deployments.check_distinct(deployed := Deployed(models))
-        deployments.add(deployed)
+        deployments.add(Deployed(models))
     servers = deployments.servers()
     check_memory(servers, gateways=len(servers) + local.routers + local.caches + 2)
 

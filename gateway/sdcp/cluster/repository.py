@@ -8,7 +8,7 @@ import shutil
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Literal, Self
+from typing import Literal, Self, TypeVar
 
 from pydantic import BaseModel, ValidationError
 
@@ -16,13 +16,16 @@ from sdcp.cluster.config import Local
 from sdcp.cluster.models import ModelServer, check_models, model_servers
 from sdcp.cluster.triton_server import write_repository
 from sdcp.errors import UserError, first_fault
-from sdcp_models.interface.checkpoint import combine_digests, file_digest
-from sdcp_models.interface.engines import EngineName, model_digest
+from sdcp_models.interface.checkpoint import Checkpoint, combine_digests, file_digest
+from sdcp_models.interface.engines import EngineName, model_digest, planned_arithmetic
+
+M = TypeVar("M", bound=BaseModel)
 
 MANIFEST = "manifest.json"
 REQUIREMENTS = "requirements.txt"
 # Inside a version, because Triton takes any folder higher up for a model or a version.
 TOKENIZER = "target/1/tokenizer"
+_DESCRIPTION = "sdcp-model.json"
 _ENTRIES = ("target", "draft", REQUIREMENTS, MANIFEST)
 _PACKAGE = "sdcp_models"
 _NOT_FOR_TRITON = shutil.ignore_patterns("__pycache__", "training")
@@ -44,6 +47,14 @@ class BuiltModel(BaseModel):
     source: str
     model: str
     tokenizer: str
+    arithmetic: list[str] = []
+    """The words of its arithmetic that the build settled. Release 0.2.0 wrote none."""
+
+
+class _Description(BuiltModel):
+    """It lies beside the tokenizer, so that a copy of that folder still names its model."""
+
+    version: Literal[1] = 1
 
 
 class Manifest(BaseModel):
@@ -54,14 +65,7 @@ class Manifest(BaseModel):
 
     @classmethod
     def read(cls, folder: Path) -> Self:
-        file = folder / MANIFEST
-        try:
-            return cls.model_validate_json(file.read_text(encoding="utf-8-sig"))
-        except ValidationError as error:
-            reason = " ".join(first_fault(error)).strip()
-            raise UserError(f"{file} is damaged, or from a later release: {reason}.") from error
-        except (OSError, ValueError) as error:
-            raise UserError(f"{folder} is not from `sdcp repo build`: {error}") from error
+        return _read(cls, folder / MANIFEST)
 
     def changed_files(self, folder: Path) -> list[str]:
         return [
@@ -113,27 +117,58 @@ def _write(folder: Path, servers: list[ModelServer], vllm_python: Path | None) -
         checkpoint.copy(checkpoint.text_files() + checkpoint.weight_files(), version / "checkpoint")
         if server.target:
             server.target.copy(server.target.text_files(), version / "target")
-    servers[0].checkpoint.copy(servers[0].checkpoint.text_files(), folder / TOKENIZER)
     (folder / REQUIREMENTS).write_text(_requirements(servers), encoding="utf-8")
     # Without config.pbtxt, which is the operator's to tune.
     versioned = sorted(file for file in folder.glob("*/1/**/*") if file.is_file())
     files = {str(file.relative_to(folder)): file_digest(file) for file in versioned}
-    manifest = Manifest(
-        sdcp=importlib.metadata.version("sdcp"),
-        models={server.kind: _describe(server, files) for server in servers},
-        files=files,
-    )
+    models = {server.kind: describe(server, _weights_digest(server, files)) for server in servers}
+    write_tokenizer(folder / TOKENIZER, servers[0].checkpoint, models["target"])
+    copies = sorted(file for file in (folder / TOKENIZER).rglob("*") if file.is_file())
+    files |= {str(file.relative_to(folder)): file_digest(file) for file in copies}
+    manifest = Manifest(sdcp=importlib.metadata.version("sdcp"), models=models, files=files)
     (folder / MANIFEST).write_text(manifest.model_dump_json(indent=1) + "\n", encoding="utf-8")
     return manifest
 
 
-def _describe(server: ModelServer, files: Mapping[str, str]) -> BuiltModel:
-    """With the digests that the model's `info` call will report."""
-    source = server.checkpoint
-    parts = [files[f"{server.kind}/1/checkpoint/{file.name}"] for file in source.weight_files()]
-    whole = model_digest(server.precision.model_digest(combine_digests(parts)), server.engine_args)
-    tokenizer = (server.target or source).tokenizer_digest()
-    return BuiltModel(source=source.name, model=whole, tokenizer=tokenizer)
+def _weights_digest(server: ModelServer, files: Mapping[str, str]) -> str:
+    names = [f"{server.kind}/1/checkpoint/{file.name}" for file in server.checkpoint.weight_files()]
+    return combine_digests([files[name] for name in names])
+
+
+def describe(server: ModelServer, weights_digest: str) -> BuiltModel:
+    """Work out what the model's `info` call will report, as far as its parameters settle that."""
+    source, flags = server.checkpoint, server.engine_args
+    return BuiltModel(
+        source=source.name,
+        model=model_digest(server.precision.model_digest(weights_digest), flags),
+        tokenizer=(server.target or source).tokenizer_digest(),
+        arithmetic=planned_arithmetic(server.engine, server.device, source.config(), flags),
+    )
+
+
+def write_tokenizer(folder: Path, target: Checkpoint, model: BuiltModel) -> None:
+    """Write the folder that a front end takes as `api.model`."""
+    target.copy(target.text_files(), folder)
+    (folder / _DESCRIPTION).write_text(_Description(**dict(model)).model_dump_json(), "utf-8")
+
+
+def model_of_tokenizer(folder: Path) -> BuiltModel | None:
+    """Release 0.2.0 described the model only in the manifest."""
+    if (folder / _DESCRIPTION).is_file():
+        return _read(_Description, folder / _DESCRIPTION)
+    if folder.match(TOKENIZER) and (folder.parents[2] / MANIFEST).is_file():
+        return Manifest.read(folder.parents[2]).models["target"]
+    return None
+
+
+def _read(kind: type[M], file: Path) -> M:
+    try:
+        return kind.model_validate_json(file.read_text(encoding="utf-8-sig"))
+    except ValidationError as error:
+        reason = " ".join(first_fault(error)).strip()
+        raise UserError(f"{file} is damaged, or from a later release: {reason}.") from error
+    except (OSError, ValueError) as error:
+        raise UserError(f"{file.parent} is not from `sdcp repo build`: {error}") from error
 
 
 def _requirements(servers: list[ModelServer]) -> str:

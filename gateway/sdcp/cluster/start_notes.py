@@ -5,12 +5,10 @@ from contextlib import suppress
 
 from sdcp.cluster.console import Console
 from sdcp.cluster.deployments import Deployed, servers_of
-from sdcp.cluster.home import Member, triton_name
+from sdcp.cluster.home import Member
 from sdcp.cluster.models import ModelServer
 from sdcp.protocol.messages import Status, StatusRole
 from sdcp.protocol.problems import Problem
-from sdcp_models.interface.engines import has_nvidia_driver
-from sdcp_models.interface.precision import Precision
 
 
 async def start_notes(console: Console, deployed: Deployed, members: Sequence[Member]) -> list[str]:
@@ -21,10 +19,6 @@ async def start_notes(console: Console, deployed: Deployed, members: Sequence[Me
         statuses = [s for s in await console.routers.instances() if s.instance in uris]
         notes += context_note(servers[0], deployed.models.local.max_model_len, statuses)
         notes += drafter_context_note(deployed.models.local.max_model_len, statuses)
-    for server in servers:
-        (member,) = (member for member in members if member.name == server.gateway)
-        if usage := await console.usage(member):
-            notes += device_note(server, usage.device)
     return notes
 
 
@@ -54,13 +48,3 @@ def drafter_context_note(limit: int | None, statuses: Sequence[Status]) -> list[
 
 def _longest_context(role: StatusRole, statuses: Sequence[Status]) -> int:
     return max((status.context or 0 for status in statuses if status.role == role), default=0)
-
-
-def device_note(server: ModelServer, device: str | None) -> list[str]:
-    wanted_gpu = server.device == "auto" and server.precision == Precision.EXACT
-    if not (wanted_gpu and device == "cpu" and has_nvidia_driver()):
-        return []
-    return [
-        f"{server.checkpoint.name} runs on the CPU, though this machine has a GPU. See "
-        f"`sdcp logs {triton_name(server.gateway)}`, or pass --device cuda to get the error."
-    ]

@@ -55,6 +55,7 @@ def _describe(model: ServedModel, is_fresh: bool) -> Json:
         facts["max_model_len"] = max(target.contexts)
         facts["sdcp"] = {
             "digest": target.digest.hex(),
+            "identity": target.identity and target.identity.hex(),
             "drafters": drafters,
             "drafter_names": names,
         }

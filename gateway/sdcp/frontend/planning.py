@@ -86,7 +86,8 @@ class Planner:
         ]
         context = max(len(prompt) + limit for prompt, limit in zip(prompts, limits, strict=True))
         digests = target.digest, self._target.tokenizer
-        first_session = self._shards.new_session(digests, context, own_scope, prompts[0])
+        model = target.identity or target.digest, digests[1]
+        first_session = self._shards.new_session(model, context, own_scope, prompts[0])
         metadata = self._metadata(request, caller, first_session, len(prompts)).with_members(
             response=response, reply=None if reply == ReplyFormat() else reply
         )
@@ -111,6 +112,7 @@ class Planner:
                 SessionRequest(
                     session=session,
                     contract=contract,
+                    identity=target.identity,
                     prompt=prompt,
                     speculate=request.sdcp.speculate,
                     options=options,

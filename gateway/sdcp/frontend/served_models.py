@@ -22,8 +22,9 @@ from sdcp.frontend.shards import Shards
 from sdcp.frontend.target import TargetTracker
 from sdcp.frontend.vocabulary import Vocabulary
 from sdcp.protocol.catalogue import Catalogue, Named, Version
-from sdcp.protocol.messages import Status, StatusRole
+from sdcp.protocol.messages import Status
 from sdcp.protocol.problems import Problem
+from sdcp.protocol.wanted import Wanted
 from sdcp.roles.node import Node, now
 from sdcp.tenants import Tenant
 
@@ -115,7 +116,8 @@ class ServedModels:
         """Whether an instance serves the name, or finishes answers of an earlier version."""
         if (model := self.by_name.get(name)) and model.target.is_served_by(status):
             return True
-        return any(status.model == version.model for version in self._versions_of(name))
+        wanted = (Wanted(version.identity or version.model) for version in self._versions_of(name))
+        return any(own.admits(status) for own in wanted)
 
     def progress(self) -> dict[str, Any] | None:
         """The catalogue's revision, and the places in it of the names not yet served as it says."""
@@ -212,18 +214,10 @@ class ServedModels:
             log.info("serving %r from the weights %s", name, version.model.hex())
 
     def _observe(self, models: Iterable[ServedModel]) -> None:
-        """Only a cluster's one model may take its weights from whichever verifiers are up."""
         statuses = self._shards.survey()
         is_alone = len(self._of_settings) == 1 and not self._entries()
         for model in models:
-            own = model.target.digest
-            if is_alone:
-                model.target.observe(statuses)
-            elif own is None:
-                model.target.refuse("Set api.model_digest: the cluster has several models.")
-            else:
-                drafter = StatusRole.DRAFTER
-                model.target.observe([s for s in statuses if s.role == drafter or s.model == own])
+            model.target.observe(statuses, is_alone)
 
     def _entries(self) -> Sequence[Named]:
         return self._catalogue.models if self._catalogue else ()

@@ -24,7 +24,7 @@ from sdcp.protocol.messages import Status, StatusRole
 from sdcp.roles.node import Node, now
 from sdcp.roles.rpc.peers import Routers
 
-_Digests = tuple[bytes | None, bytes | None]  # of the weights and of the tokenizer
+_Digests = tuple[bytes | None, bytes | None]  # of the model's identity and of the tokenizer
 
 _TAG_BYTES = 4
 _MOST_OVER_MEAN_LOAD = 25  # points of load that a shard may have for a prefix that it holds
@@ -94,7 +94,8 @@ class Shards:
         for shard in shards:
             for status in shard.statuses:
                 if status.role == StatusRole.VERIFIER:
-                    by_shard = verifiers.setdefault((status.model, status.tokenizer), {})
+                    digests = status.identity or status.model, status.tokenizer
+                    by_shard = verifiers.setdefault(digests, {})
                     by_shard.setdefault(shard, []).append(status)
         self._offers = self._offers | {
             digests: {shard: _Offer.of(own) for shard, own in by_shard.items()}

@@ -1,14 +1,15 @@
-"""Which weights a name is answered from, and how long an answer their verifiers can hold.
+"""Which model a name is answered from, and how long an answer its verifiers can hold.
 
-A session's contract names the target by the digest of its weights, and routers give the session
-only to a verifier with that digest. The tokenizer cannot stand in for the digest, because all the
+A name stands for one identity: weights, a configuration and arithmetic. The front end asks routers
+for that identity with each session. The tokenizer cannot stand in for the weights, because all the
 fine-tunes of one base model share it.
 
-A front end whose settings name no digest adopts the one that the verifiers with its tokenizer
-report, and keeps it until it is restarted. It takes no new request while they report several.
+Settings and files often leave the arithmetic open. The front end then takes the identity of the
+verifiers that fit the rest, as soon as they all have the same one, and keeps it until it is
+restarted. Verifiers of another identity get none of the name's sessions.
 
-One whose settings do name the weights also takes their verifiers' tokenizer digest, if their file
-was saved differently and has the same vocabulary.
+It also takes its verifiers' tokenizer digest, if their file was saved differently and has the same
+vocabulary.
 """
 
 import logging
@@ -17,6 +18,7 @@ from dataclasses import dataclass
 
 from sdcp.frontend.api_errors import ApiError
 from sdcp.protocol.messages import Status, StatusRole
+from sdcp.protocol.wanted import Wanted, describe_model
 
 log = logging.getLogger(__name__)
 
@@ -24,6 +26,9 @@ log = logging.getLogger(__name__)
 @dataclass(frozen=True, slots=True)
 class Target:
     digest: bytes
+    """That of the weights, for the contract."""
+    identity: bytes | None
+    """None if the verifiers report none."""
     contexts: Sequence[int]
     """For each verifier, the most tokens that one session can hold, the prompt included."""
 
@@ -32,7 +37,7 @@ class TargetTracker:
     def __init__(
         self,
         tokenizer: bytes,
-        digest: bytes | None,
+        wanted: Wanted,
         vocabulary: bytes = b"",
         max_context: int | None = None,
     ) -> None:
@@ -43,17 +48,17 @@ class TargetTracker:
         self._vocabulary = vocabulary
         self._max_context = max_context
         self.has_verifier = False
-        """Whether the last list of instances had a verifier with our tokenizer."""
+        """Whether the last list of instances had a verifier of the model."""
         self.draft_models: Sequence[str] = ()
         """The digests, in hexadecimal, of the draft models in that list that suit it."""
         self.known_draft_models: set[str] = set()
         """Those, and the ones of earlier lists."""
         self.draft_names: Mapping[str, str] = {}
         """The digest of each that has told its name."""
-        self.digest = digest
-        self._is_named = digest is not None
+        self._wanted = wanted
+        self._identity: bytes | None = None
         # The target, or the reason why there is none. It is one attribute because threads read it.
-        self._state: Target | str = "No verifier with this model's tokenizer has come up yet."
+        self._state: Target | str = "No verifier of this model has come up yet."
 
     @property
     def ready(self) -> bool:
@@ -71,63 +76,68 @@ class TargetTracker:
     def is_served_by(self, status: Status) -> bool:
         if status.role == StatusRole.DRAFTER:
             return status.tokenizer == self.tokenizer or status.vocabulary == self._vocabulary
-        return status.tokenizer == self.tokenizer and self.digest in (None, status.model)
+        return status.tokenizer == self.tokenizer and self._is_ours(status)
 
-    def observe(self, statuses: Sequence[Status]) -> Target | None:
-        """Take in a router's list of live instances, and return the target if it is among them."""
+    def observe(self, statuses: Sequence[Status], is_alone: bool = True) -> None:
+        """Take in a router's list of live instances. `is_alone` says that no other name exists."""
         self._adopt_tokenizer(statuses)
-        contexts: dict[bytes, list[int]] = {}
-        draft_models, names = set(), dict[str, str]()
-        for status in statuses:
-            if not status.model:
-                continue
-            if status.role == StatusRole.DRAFTER:
-                if self.is_served_by(status):
-                    draft_models.add(status.model.hex())
-                    names |= {status.name: status.model.hex()} if status.name else {}
-            elif status.context and status.tokenizer == self.tokenizer:
-                context = min(status.context, self._max_context or status.context)
-                contexts.setdefault(status.model, []).append(context)
-        self.draft_models = sorted(draft_models)
-        self.known_draft_models |= draft_models
-        self.draft_names = {**self.draft_names, **names}
-        self.has_verifier = bool(contexts)
-        if not contexts:
-            return None  # The last target stands, so that a request can wait out a restart.
-        if isinstance(state := self._choose(contexts), str):
-            self.refuse(state)
-            return None
-        self._state = state
-        return state
+        self._note_drafters(statuses)
+        verifiers = [
+            status
+            for status in statuses
+            if status.role == StatusRole.VERIFIER and status.model and status.context
+            if status.tokenizer == self.tokenizer
+        ]
+        own = list(filter(self._is_ours, verifiers))
+        self.has_verifier = bool(own)
+        if len(identities := {status.identity for status in own} - {None}) > 1:
+            self._refuse("The verifiers of this model's weights give different logits.", own)
+        elif own:
+            self._identity = self._identity or next(iter(identities), None)
+            contexts = [status.context or 0 for status in own]
+            capped = [min(context, self._max_context or context) for context in contexts]
+            self._state = Target(own[0].model or b"", self._identity, capped)
+        # Otherwise the last target stands, so that a request can wait out a restart. That is no
+        # use if the cluster's only model has been replaced.
+        elif verifiers and is_alone:
+            self._refuse("No verifier runs the model that this name stands for.", verifiers)
+        elif not self.ready and (alike := [s for s in verifiers if s.model == self._wanted.digest]):
+            self._refuse("This model's weights run in another configuration or arithmetic.", alike)
 
-    def refuse(self, reason: str) -> None:
+    def _is_ours(self, status: Status) -> bool:
+        is_same = self._identity is None or status.identity in (None, self._identity)
+        return is_same and self._wanted.admits(status)
+
+    def _refuse(self, fault: str, verifiers: Sequence[Status]) -> None:
+        reason = (
+            f"{fault} To choose one of those that are up, restart the front end with its digest as "
+            "api.model_digest, or pass that to `sdcp model add --digest`: "
+            f"{', '.join(sorted(set(map(describe_model, verifiers))))}."
+        )
         if reason != self._state:
             log.warning("%s", reason)
         self._state = reason
 
+    def _note_drafters(self, statuses: Sequence[Status]) -> None:
+        drafters = [
+            (status.name, status.model.hex())
+            for status in statuses
+            if status.role == StatusRole.DRAFTER and status.model and self.is_served_by(status)
+        ]
+        self.draft_models = sorted({digest for _, digest in drafters})
+        self.known_draft_models |= set(self.draft_models)
+        self.draft_names = {**self.draft_names, **{name: own for name, own in drafters if name}}
+
     def _adopt_tokenizer(self, statuses: Sequence[Status]) -> None:
         alike = {
             status.tokenizer
-            for status in statuses
-            if self._is_named and status.role == StatusRole.VERIFIER and status.model == self.digest
+            for status in filter(self._is_ours, statuses)
             if status.tokenizer
             if status.tokenizer in self.known_tokenizers or status.vocabulary == self._vocabulary
         }
         self.known_tokenizers |= alike
         if alike and self.tokenizer not in alike:
             self.tokenizer = min(alike)
-
-    def _choose(self, contexts: dict[bytes, list[int]]) -> Target | str:
-        found = ", ".join(sorted(digest.hex()[:12] for digest in contexts))
-        if len(contexts) > 1 and not self._is_named:
-            return f"Set api.model_digest: the verifiers have different weights ({found})."
-        self.digest = self.digest or next(iter(contexts))
-        if self.digest not in contexts:
-            return (
-                f"No verifier has this front end's weights, {self.digest.hex()[:12]}. To serve "
-                f"those that are up ({found}), restart it with their api.model_digest."
-            )
-        return Target(self.digest, contexts[self.digest])
 
 
 def max_new_tokens(

@@ -19,6 +19,8 @@ EARLIER_VERSIONS: Final = 2
 
 class Version(Message):
     model: Hash32
+    identity: Hash32 | None = None
+    """Entries that release 0.2.0 wrote have none, and stand for the configuration at `source`."""
     tokenizer: Hash32
     vocabulary: Hash32 | None = None
     source: str

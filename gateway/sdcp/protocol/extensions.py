@@ -41,6 +41,8 @@ class SessionRequest(Message):
     """Whether the session moves to the object store when it has ended. If this is absent, it does
     if it has an attachment or runs in the background.
     """
+    identity: Hash32 | None = None
+    """Only verifiers that report it get the session. Without it, the first verifier's is taken."""
 
 
 class Attachment(Message):

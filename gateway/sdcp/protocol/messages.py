@@ -249,6 +249,9 @@ class Status(Message):
     boot_id: Bytes16 | None = None
     capacity: Positive | None = None
     features: Features | None = None
+    identity: Hash32 | None = None  # a verifier's digest of `model` and the next two members
+    configuration: Hash32 | None = None  # a digest of the settings that change its logits
+    arithmetic: Features | None = None  # words for its engine, device and number types
 
 
 class Branch(Message):

@@ -28,6 +28,8 @@ class Fence(Stored):
 
     epoch: Uint
     owner: Uri
+    identity: Hash32 | None = None
+    """That of the model which began the answer. A verifier with another must not continue it."""
 
 
 class Secret(Stored):

@@ -17,10 +17,10 @@ from sdcp_models.cpu.fused import FusedRunner
 from sdcp_models.cpu.llama_weights import LlamaWeights
 from sdcp_models.cpu.placement import Placement
 from sdcp_models.interface.checkpoint import Checkpoint
+from sdcp_models.interface.start_cache import StartCache, identity
 from sdcp_models.load_options import LoadOptions
 from sdcp_models.pages import PAGE_TOKENS, pages_for
 from sdcp_models.runner import LoadedModel, Span
-from sdcp_models.start_cache import StartCache, identity
 
 _log = logging.getLogger(__name__)
 

@@ -20,6 +20,7 @@ from sdcp_models.cpu.modules import pack_matrix, pack_model
 from sdcp_models.cpu.pool import LAYOUT, Pool, page_bytes
 from sdcp_models.cpu.team import Team
 from sdcp_models.errors import ModelError
+from sdcp_models.interface.engines import EngineName
 from sdcp_models.interface.precision import Precision
 from sdcp_models.load_options import LoadOptions
 from sdcp_models.pages import PAGE_TOKENS, pages_for, pages_in
@@ -59,6 +60,12 @@ class Placement:
         return Pool(layers, self._pages, self._kv_type)
 
     def loaded(self, runner: Runner, pool: Pool, vocab: int, weight_bytes: int) -> LoadedModel:
+        arithmetic: tuple[str, ...] = (EngineName.NATIVE.value, "cpu", self.precision.value)
+        kv_format = f"{LAYOUT}/{self._kv_type.name.lower()}/{self.precision}"
+        if self.precision == Precision.BF16:
+            # Without the CPU's bf16 dot product, the inputs of a product are not rounded.
+            inputs = "bfloat16-inputs" if HAS_BF16 else "float32-inputs"
+            arithmetic, kv_format = (*arithmetic, inputs), f"{kv_format}/{inputs}"
         return LoadedModel(
             runner=runner,
             pool=pool,
@@ -70,7 +77,8 @@ class Placement:
             pages_total=self._pages,
             weight_bytes=weight_bytes,
             page_bytes=pool.content_bytes,
-            kv_format=f"{LAYOUT}/{self._kv_type.name.lower()}/{self.precision}",
+            kv_format=kv_format,
+            arithmetic=arithmetic,
         )
 
 

@@ -14,6 +14,7 @@ from sdcp_models.gpu.general import GeneralRunner
 from sdcp_models.gpu.graphs import on_device
 from sdcp_models.gpu.memory import Memory, working_bytes
 from sdcp_models.gpu.pool import LAYOUT, Pool, page_bytes
+from sdcp_models.interface.engines import EngineName
 from sdcp_models.load_options import LoadOptions
 from sdcp_models.pages import PAGE_TOKENS, pages_in
 from sdcp_models.runner import LoadedModel
@@ -46,6 +47,7 @@ def place(model: Any, vocab: int, device: torch.device, options: LoadOptions) ->
         runner = trial.choose(GeneralRunner(model, pool), fuse, context)
         if device.type == "cuda":
             sampling.compile_now(device)
+    number_type = str(dtype).removeprefix("torch.")
     return LoadedModel(
         runner=runner,
         pool=pool,
@@ -56,7 +58,8 @@ def place(model: Any, vocab: int, device: torch.device, options: LoadOptions) ->
         pages_total=pages,
         weight_bytes=weights,
         page_bytes=size,
-        kv_format=f"{LAYOUT}/{str(dtype).removeprefix('torch.')}",
+        kv_format=f"{LAYOUT}/{number_type}",
+        arithmetic=(EngineName.NATIVE.value, "gpu", number_type),
         check=partial(check_device, device),
     )
 

@@ -1,6 +1,8 @@
 """The engines that can run a model, and which checkpoints suit each. See docs/engines.md."""
 
 import math
+import os
+import re
 import shlex
 import sys
 from enum import StrEnum
@@ -36,11 +38,41 @@ _CHANGE_THE_MODEL = (
     ("--cache-type-k", "-ctk"),
     ("--cache-type-v", "-ctv"),
 )
+_SUFFIXES = {"": 1, "k": 10**3, "K": 2**10, "m": 10**6, "M": 2**20}  # of vLLM's numbers
 _SPLIT_THE_MODEL = ("--tensor-parallel-size", "-tp", "--pipeline-parallel-size", "-pp")
 
 
 def has_nvidia_driver() -> bool:
-    return Path("/dev/nvidiactl").exists()
+    """Whether the machine has a GPU that the user has not hidden from this process."""
+    return Path("/dev/nvidiactl").exists() and os.getenv("CUDA_VISIBLE_DEVICES") not in ("", "-1")
+
+
+def planned_arithmetic(
+    engine: EngineName, device: str, config: dict[str, Any], engine_args: str
+) -> list[str]:
+    """The words of a model's arithmetic that its parameters settle. Loading it adds the rest."""
+    words = [engine.value]
+    if device != "auto":
+        words.append("cpu" if device == "cpu" else "gpu")
+    if engine == EngineName.VLLM and (factors := _longrope_factors(config, engine_args)):
+        words.append(factors)
+    return words
+
+
+def _longrope_factors(config: dict[str, Any], engine_args: str) -> str | None:
+    """vLLM rotates every position by the long factors, unless its context is short enough."""
+    config = text_config(config)
+    rope = config.get("rope_parameters") or config.get("rope_scaling") or {}
+    kinds = {rope.get("rope_type"), rope.get("type")}
+    if not (kinds & {"longrope", "su"} or "longrope" in engine_args):
+        return None
+    limit = re.fullmatch(r"([\d.]+)([kKmM]?)", _flags(engine_args).get("--max-model-len", ""))
+    if not limit:
+        return "long-rope"
+    tokens, key = float(limit[1]) * _SUFFIXES[limit[2]], "original_max_position_embeddings"
+    if "longrope" in engine_args or not (short := rope.get(key) or config.get(key)):
+        return f"rope-for-{tokens:.0f}"
+    return "long-rope" if tokens > short else "short-rope"
 
 
 def model_digest(weights_digest: str, engine_args: str) -> str:

@@ -76,6 +76,22 @@ def download(name: str, weights: bool) -> Path:
         raise CheckpointError(f"its download failed: {reason}") from error
 
 
+def published_digest(file: Path) -> str:
+    """The SHA-256 of a file that a snapshot in the hub's cache lacks, without downloading it."""
+    place = re.search(r"/models--([^/]+)/snapshots/([^/]+)/(.+)", str(file))
+    if not place:
+        raise CheckpointError(f"it has no {file.name}")
+    url = hf_hub_url(place[1].replace("--", "/"), place[3], revision=place[2])
+    try:
+        etag = get_hf_file_metadata(url, timeout=constants.HF_HUB_ETAG_TIMEOUT).etag
+    except Exception as error:  # The hub's client lets the errors of each of its transports out.
+        raise CheckpointError(f"the hub does not answer ({first_line(error)})") from error
+    # The ETag of a large file is its SHA-256, and that of a small one is git's SHA-1.
+    if not (etag and re.fullmatch(r"[0-9a-f]{64}", etag)):
+        raise CheckpointError(f"the hub gives no SHA-256 of its {file.name}")
+    return etag
+
+
 def _hub_answers(name: str, file: str = CONFIG) -> bool:
     """Ask once. Without a network, a download would retry each optional file for half a minute."""
     with suppress(Exception):

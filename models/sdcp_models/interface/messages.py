@@ -304,6 +304,10 @@ class InfoReply:
     """In hexadecimal, a digest of what each id means, however the tokenizer's file was saved."""
     name: str = field(default="", compare=False)
     """What users call a draft model."""
+    configuration: str = ""
+    """In hexadecimal, a digest of the checkpoint's settings that change its logits."""
+    arithmetic: str = ""
+    """Words for the engine, the device and the number types that the model really runs on."""
 
 
 @dataclass(slots=True)

@@ -24,6 +24,9 @@ _CONFIG_KEYS = {
     "max_position_embeddings": "context_length",
     "num_hidden_layers": "block_count",
     "hidden_size": "embedding_length",
+    "num_attention_heads": "attention.head_count",
+    "num_key_value_heads": "attention.head_count_kv",
+    "head_dim": "attention.key_length",
 }
 _SAMPLING = "general.sampling."
 _SAMPLING_KEYS = {

@@ -8,6 +8,7 @@ import torch
 
 from sdcp_models.errors import ModelError
 from sdcp_models.interface.checkpoint import Checkpoint
+from sdcp_models.interface.engines import EngineName
 from sdcp_models.llamacpp import repacking
 from sdcp_models.llamacpp.context import Context
 from sdcp_models.llamacpp.library import VERSION, library, load_model, metadata
@@ -39,6 +40,16 @@ def place(checkpoint: Checkpoint, tokenizer_size: int, options: LoadOptions) -> 
     runner.forward([Span([0], 0, [0], 1)])
     runner.discard(0)
     kv_types = f"{flags.cache_type_k}/{flags.cache_type_v}"
+    # Its CPU and GPU kernels round differently, and so do those for repacked weights.
+    arithmetic = [
+        EngineName.LLAMACPP.value,
+        "gpu" if on_gpu else "cpu",
+        f"flash-{flags.flash_attn}",
+    ]
+    if on_gpu and 0 < placement.n_gpu_layers <= llama.llama_model_n_layer(model):
+        arithmetic.append(f"gpu-layers-{placement.n_gpu_layers}")
+    if placement.use_extra_bufts:
+        arithmetic.append("repacked")
     return LoadedModel(
         runner=runner,
         pool=runner,
@@ -50,7 +61,8 @@ def place(checkpoint: Checkpoint, tokenizer_size: int, options: LoadOptions) -> 
         pages_total=pages_total,
         weight_bytes=llama.llama_model_size(model),
         page_bytes=page_bytes,
-        kv_format=f"llamacpp-{VERSION}/{kv_types}/flash-{flags.flash_attn}",
+        kv_format=f"llamacpp-{VERSION}/{kv_types}/{'/'.join(arithmetic)}",
+        arithmetic=tuple(arithmetic),
         on_discard=runner.discard,
     )
 

@@ -10,7 +10,13 @@ import torch
 
 from sdcp_models.errors import ModelError
 from sdcp_models.interface.checkpoint import Checkpoint
-from sdcp_models.interface.engines import DEFAULT_VLLM_PYTHON, gpus_used, suits_batch_invariant_vllm
+from sdcp_models.interface.engines import (
+    DEFAULT_VLLM_PYTHON,
+    EngineName,
+    gpus_used,
+    planned_arithmetic,
+    suits_batch_invariant_vllm,
+)
 from sdcp_models.interface.messages import GREEDY, VerifyRequest
 from sdcp_models.load_options import LoadOptions
 from sdcp_models.pages import PAGE_TOKENS
@@ -48,6 +54,9 @@ def place(checkpoint: Checkpoint, tokenizer_size: int, options: LoadOptions) -> 
     except ModelError:
         process.close()
         raise
+    words = planned_arithmetic(
+        EngineName.VLLM, facts["device"], checkpoint.config(), options.engine_args
+    )
     return LoadedModel(
         runner=runner,
         pool=runner,
@@ -60,6 +69,7 @@ def place(checkpoint: Checkpoint, tokenizer_size: int, options: LoadOptions) -> 
         weight_bytes=checkpoint.weight_bytes(),
         page_bytes=0,
         kv_format="vllm",
+        arithmetic=(*words, facts["dtype"], facts["quantization"] or "unquantised"),
         plain_step_s=plain_step_s,
         recompute_s=max(0, round_s - plain_step_s),
         check=runner.check,

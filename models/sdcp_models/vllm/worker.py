@@ -136,6 +136,8 @@ class Worker:
         blocks_a_token = sum(1 / group.block_size for group in groups)
         return {
             "device": config.device_config.device_type,
+            "dtype": str(config.model_config.dtype).removeprefix("torch."),
+            "quantization": config.model_config.quantization,
             "context": config.model_config.max_model_len,
             "vocab": config.model_config.get_vocab_size(),
             "block_tokens": config.cache_config.block_size,

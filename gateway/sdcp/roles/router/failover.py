@@ -92,7 +92,7 @@ class Failover:
             return placement, state
         opening = await self._placements.opening(tracked)
         obstacle = self._selection.why_no_verifier(
-            opening, placement.speculate, bool(placement.packed)
+            opening, placement.identity, placement.speculate, bool(placement.packed)
         )
         detail = f": {obstacle}" if isinstance(obstacle, BadContract) else ""
         raise Unavailable(f"no verifier can take the session{detail}")
@@ -137,7 +137,9 @@ class Failover:
         """Give the next epoch to the best verifier that answers. Return None if there is none."""
         opening = await self._placements.opening(tracked)
         placed = self._placements.counts(without=tracked)
-        suitable = self._selection.verifiers(opening, old.speculate, placed, bool(old.packed))
+        suitable = self._selection.successors(
+            opening, old.identity, old.speculate, placed, bool(old.packed)
+        )
         # An answer can still be fetched after its model has been replaced or removed.
         needs_model = opening.options.prompt_logprobs
         if not (suitable or needs_model) and await self._logs.has_ended(tracked.session):
@@ -149,6 +151,7 @@ class Failover:
                 "epoch": old.epoch + 1,
                 "verifier": status.instance,
                 "verifier_boot": status.boot_id,
+                "identity": old.identity or status.identity,
             }
             try:
                 # A router that can reach no verifier must not take sessions from those that work.

@@ -13,7 +13,7 @@ from sdcp.ports import Delete, Entry, Holds, Put
 from sdcp.protocol import codec
 from sdcp.protocol.extensions import Location, Memo
 from sdcp.protocol.identity import parse_session_id, to_base64url
-from sdcp.protocol.messages import ActionCode, Bytes16, Uint, Uri
+from sdcp.protocol.messages import ActionCode, Bytes16, Hash32, Uint, Uri
 from sdcp.protocol.problems import NotFound, Unavailable
 from sdcp.protocol.records import Fence, Opening, Stored
 from sdcp.roles.commit_log import CommitLogs
@@ -29,6 +29,8 @@ class Placement(Stored):
     drafter: Uri | None = None
     drafter_boot: Bytes16 | None = None
     assign_seq: Uint = 0
+    identity: Hash32 | None = None
+    """The session moves only between verifiers that report this identity of its model."""
     speculate: bool
     packed: bool | None = None
     """The log may have packed records, so only a verifier that reads them can take it."""
@@ -43,7 +45,7 @@ class Placement(Stored):
 
     @property
     def fence(self) -> Fence:
-        return Fence(epoch=self.epoch, owner=self.verifier)
+        return Fence(epoch=self.epoch, owner=self.verifier, identity=self.identity)
 
     @property
     def instances(self) -> list[tuple[str, bytes | None]]:

@@ -26,16 +26,40 @@ class Selection:
         self._registry = registry
 
     def verifiers(
-        self, opening: Opening, speculate: bool, placed: Counter[str], packed: bool = False
+        self,
+        opening: Opening,
+        identity: bytes | None,
+        speculate: bool,
+        placed: Counter[str],
+        packed: bool = False,
     ) -> list[Status]:
         """The verifiers that can serve the whole session, the least loaded first."""
         suitable = [
             status
-            for status in self._verifiers_of(opening.contract)
+            for status in self._verifiers_of(opening.contract, identity)
             if _shortcoming(status, opening, speculate, packed) is None
         ]
         net_load = self._net_load(opening, placed)
         return sorted(suitable, key=lambda status: (net_load(status), status.load))
+
+    def successors(
+        self,
+        opening: Opening,
+        identity: bytes | None,
+        speculate: bool,
+        placed: Counter[str],
+        packed: bool,
+    ) -> list[Status]:
+        """The verifiers that can continue a session.
+
+        A session that release 0.2.0 stored has no identity. While its weights run under several,
+        nothing shows which of them began the answer, so it waits.
+        """
+        if identity is None:
+            running = {status.identity for status in self._verifiers_of(opening.contract)}
+            if len(running - {None}) > 1:
+                return []
+        return self.verifiers(opening, identity, speculate, placed, packed)
 
     def readers(self, placed: Counter[str]) -> list[Status]:
         """The verifiers that give an ended session's output whatever its model."""
@@ -45,9 +69,11 @@ class Selection:
     def all_read_packed_logs(self) -> bool:
         return all(map(_reads_packed_logs, self._alive(StatusRole.VERIFIER)))
 
-    def why_no_verifier(self, opening: Opening, speculate: bool, packed: bool = False) -> Problem:
+    def why_no_verifier(
+        self, opening: Opening, identity: bytes | None, speculate: bool, packed: bool = False
+    ) -> Problem:
         """The error for a session for which `verifiers` found none."""
-        verifiers = self._verifiers_of(opening.contract)
+        verifiers = self._verifiers_of(opening.contract, identity)
         reasons = dict.fromkeys(_shortcoming(own, opening, speculate, packed) for own in verifiers)
         if named := " or ".join(filter(None, reasons)):
             return BadContract(f"every verifier of this model {named}")
@@ -88,12 +114,14 @@ class Selection:
 
         return net_load
 
-    def _verifiers_of(self, contract: Contract) -> list[Status]:
+    def _verifiers_of(self, contract: Contract, identity: bytes | None = None) -> list[Status]:
+        """A verifier that knows only the spec reports no digests, and judges a contract itself."""
         return [
             status
             for status in self._alive(StatusRole.VERIFIER)
             if status.model in (None, contract.target)
             and status.tokenizer in (None, contract.tokenizer)
+            and (identity is None or status.identity in (None, identity))
         ]
 
     def _alive(self, role: StatusRole) -> list[Status]:

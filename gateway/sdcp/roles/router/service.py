@@ -224,7 +224,7 @@ class Router:
         contract, placed = request.contract, self._placements.counts()
         if not request.speculate and contract.self_load is None:
             raise BadContract("a session without speculation needs self_load")
-        verifiers = self._selection.verifiers(opening, request.speculate, placed)
+        verifiers = self._selection.verifiers(opening, request.identity, request.speculate, placed)
         if not verifiers or load(verifiers[0], placed) >= 100:
             if self._logs.store.is_full:  # Verifiers that cannot commit withdraw their status.
                 raise Unavailable(STORE_FULL)
@@ -233,12 +233,13 @@ class Router:
                 raise Unavailable("no verifier that this router has heard from yet can take it")
             if verifiers:
                 raise Overloaded("every verifier is full")
-            raise self._selection.why_no_verifier(opening, request.speculate)
+            raise self._selection.why_no_verifier(opening, request.identity, request.speculate)
         self._selection.affinity.note(opening, verifiers[0])
         placement = Placement(
             epoch=1,
             verifier=verifiers[0].instance,
             verifier_boot=verifiers[0].boot_id,
+            identity=request.identity or verifiers[0].identity,
             speculate=request.speculate,
             packed=self._may_pack() or None,
             memo=request.memo,
@@ -280,6 +281,7 @@ class Router:
             options=opening.options,
             memo=tracked.placement.memo,
             group=tracked.placement.group,
+            identity=tracked.placement.identity,
         )
 
     async def _attachment(self, call: Call) -> Attachment:

@@ -97,6 +97,8 @@ class Suspension:
     async def _require_room(self, tracked: Tracked) -> None:
         opening, placement = await self._placements.opening(tracked), tracked.placement
         placed = self._placements.counts()
-        verifiers = self._selection.verifiers(opening, placement.speculate, placed)
+        verifiers = self._selection.verifiers(
+            opening, placement.identity, placement.speculate, placed
+        )
         if verifiers and load(verifiers[0], placed) >= 100:
             raise Overloaded("every verifier is full")

@@ -41,6 +41,7 @@ from sdcp.roles.instance import Instance
 from sdcp.roles.node import Node, now
 from sdcp.roles.rpc.resources import Call, Resource, Resources
 from sdcp.roles.verifier.counting import report_proposals
+from sdcp.roles.verifier.identity import with_identity
 from sdcp.roles.verifier.journal import Counts, Journal
 from sdcp.roles.verifier.live_session import LiveSession
 
@@ -105,6 +106,9 @@ class Verifier(Instance):
             features.SUMMARY,
             features.PACKED_LOGS,
         ]
+
+    def status(self) -> Status:
+        return with_identity(super().status(), self.scheduler.info)
 
     def fit(self) -> bool:
         # A verifier that is cut off from the store can commit nothing, yet still answers a
@@ -284,8 +288,14 @@ class Verifier(Instance):
     async def _claim_log(self, message: SessionOpen, opening: Opening) -> History:
         """Return the log, which must name this verifier. It outranks the message's `resume`."""
         logs, session = self._logs, message.session
-        mine = Fence(epoch=message.epoch, owner=self.node.uri)
-        history = await logs.read(session)
+        history, own = await logs.read(session), self.status().identity
+        identity = (history and history.fence.identity) or own
+        # An ended session is only read, but its prompt's logprobs would be computed again.
+        if own not in (None, identity) and (
+            opening.options.prompt_logprobs or not await logs.has_ended(session)
+        ):
+            raise Unavailable("the session began under another configuration or arithmetic")
+        mine = Fence(epoch=message.epoch, owner=self.node.uri, identity=identity)
         if history is None and message.epoch == 1:
             await logs.store.transact([logs.absent(session)], logs.creation(session, mine, opening))
             history = await logs.read(session)
@@ -296,7 +306,10 @@ class Verifier(Instance):
             guard = logs.held_by(session, history.fence)
             await logs.store.transact([guard], [logs.fencing(session, mine)])
             history = await logs.read(session)
-        if history is None or history.fence != mine:
+        if history is None or (history.fence.epoch, history.fence.owner) != (
+            mine.epoch,
+            mine.owner,
+        ):
             raise StaleEpoch(f"the commit log does not give epoch {message.epoch} to this verifier")
         return history
 
