@@ -12,6 +12,7 @@ from sdcp.frontend.target import TargetTracker
 from sdcp.ports import Holds, Put, Response
 from sdcp.protocol import codec
 from sdcp.protocol.extensions import Instances
+from sdcp.protocol.wanted import Wanted
 from sdcp.roles.node import Node
 from tests.cluster.harness import Cluster, build_pair
 
@@ -50,7 +51,10 @@ async def following_ms(console):
 
     node = Node("https://frontend.invalid", Enlarging(), Random(0), routers)
     shards = Shards(node, dict.fromkeys(map(str, range(1, SHARDS)), routers))
-    tracker, started = TargetTracker(statuses[0].tokenizer, None), time.process_time()
+    tracker, started = (
+        TargetTracker(statuses[0].tokenizer, Wanted(statuses[0].model)),
+        time.process_time(),
+    )
     for _ in range(POLLS):
         await asyncio.gather(shards.first.refresh(), shards.refresh_others())
         tracker.observe(seen := shards.survey())

@@ -14,7 +14,7 @@ from cryptography.x509.oid import NameOID
 from sdcp.cli import serve
 from sdcp.cli.main import build_app
 from sdcp.cluster.models import fetch
-from sdcp.cluster.named_weights import named_digest
+from sdcp.cluster.named_weights import named_model
 from sdcp.cluster.repository import Manifest
 
 ROOT = Path(__file__).parents[2]
@@ -70,7 +70,9 @@ def weights_in(repository):
 
 def weights_by_name(api):
     """The digest that a front end would ask the routers for, under each name."""
-    return {m.name: named_digest(m, fetch(m.model, weights=False)).hex() for m in api.all_models()}
+    return {
+        m.name: named_model(m, fetch(m.model, weights=False)).digest.hex() for m in api.all_models()
+    }
 
 
 def certificate(file):

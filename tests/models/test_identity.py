@@ -47,7 +47,9 @@ def test_each_configuration_and_arithmetic_has_its_own_identity_and_pages(
 
 def test_the_pool_the_threads_and_a_files_form_leave_the_identity_alone(tiny, tmp_path):
     copy = tiny_models.reconfigured(tiny(), tmp_path / "copy", transformers_version="1")
-    assert identity_of(info_of(copy, kv_mb=0.1, threads=1)) == identity_of(info_of(tiny())) != None  # noqa: E711
+    identity = identity_of(info_of(tiny()))
+    assert identity
+    assert identity_of(info_of(copy, kv_mb=0.1, threads=1)) == identity
 
 
 @pytest.mark.parametrize(

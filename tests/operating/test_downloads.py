@@ -1,6 +1,7 @@
 """Models by name, from a mock hub that serves files but no listing."""
 
 import json
+import re
 import threading
 from hashlib import sha256
 from http.server import BaseHTTPRequestHandler, HTTPServer
@@ -8,7 +9,9 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 import pytest
 from huggingface_hub import constants, hf_hub_download
 
+from sdcp.cluster.config import Api
 from sdcp.cluster.models import fetch
+from sdcp.cluster.named_weights import named_model
 from sdcp.errors import UserError
 from sdcp_models.interface.hub import download
 
@@ -18,7 +21,7 @@ TEXT = ["config.json", "generation_config.json", "tokenizer.json", "tokenizer_co
 
 class Files(BaseHTTPRequestHandler):
     def do_HEAD(self):
-        hub, name = self.server, self.path.removeprefix(f"/{NAME}/resolve/main/")
+        hub, name = self.server, re.sub(f"^/{NAME}/resolve/(main|c{{40}})/", "", self.path)
         status = hub.failures.get(name, 200 if name in hub.files else 404)
         body = hub.files[name] if status == 200 else b""
         self.send_response(status)
@@ -75,6 +78,16 @@ def test_a_cache_that_holds_only_the_tokenizer_is_completed(hub):
 def test_a_template_in_chat_template_json_is_fetched_and_goes_with_the_text_files(hub):
     hub.files["chat_template.json"] = b"{}"
     assert "chat_template.json" in [file.name for file in fetch(NAME, weights=False).text_files()]
+
+
+def test_a_front_end_learns_a_hub_names_weights_without_downloading_them(hub):
+    hub.files["config.json"] = b"{}"
+    checkpoint = fetch(NAME, weights=False)
+    assert named_model(Api(model=NAME), checkpoint).digest == sha256(b"model.safetensors").digest()
+    assert "model.safetensors" not in hub.downloads
+    hub.failures["model.safetensors"] = 403
+    with pytest.raises(UserError, match=r"hub does not answer.*Set api\.model_digest"):
+        named_model(Api(model=NAME), checkpoint)
 
 
 def test_shards_are_found_through_their_index(hub):

@@ -49,6 +49,7 @@ from tests.simulation.network import RESET
 VOCAB = 16
 TARGET = sha256(b"target").digest()
 OTHER_TARGET = sha256(b"other target").digest()
+TWIN = sha256(b"twin").digest()  # the weights of TARGET, in arithmetic that gives other logits
 TOKENIZER = sha256(b"tokenizer").digest()
 IDLE_S = 8
 PAGE_TOKENS = 4
@@ -88,7 +89,7 @@ class NoTokenLeft(Exception):
 
 def distribution(tokens, sampling=None, error=0.0, processor=None, model=TARGET):
     """It depends on every token, so a wrong KV shows. A drafter is wrong at a share of places."""
-    noise = sha256(bytes(tokens) + model * (model == OTHER_TARGET)).digest()
+    noise = sha256(bytes(tokens) + model * (model in (OTHER_TARGET, TWIN))).digest()
     weights = [(1 + byte) ** 4 for byte in (noise[16:] if noise[-1] < 256 * error else noise[:16])]
     if processor and not any(weights := list(processor.apply(tokens, weights))):
         raise NoTokenLeft
@@ -164,13 +165,15 @@ class ToyServer:
         match request:
             case InfoRequest():
                 return InfoReply(
-                    self._digest,
+                    TARGET if self._digest == TWIN else self._digest,
                     TOKENIZER,
                     VOCAB,
                     self._context,
                     page_tokens=PAGE_TOKENS,
                     page_bytes=PAGE_TOKENS,
-                    kv_format="toy",
+                    kv_format="twin" if self._digest == TWIN else "toy",
+                    configuration="00" * 32,
+                    arithmetic="twin" if self._digest == TWIN else "toy",
                     pool_tokens=self.pool_tokens,
                     pages_used=len(self._kv),
                     pages_spare=0,

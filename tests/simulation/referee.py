@@ -14,6 +14,7 @@ from sdcp.protocol.packing import Packed, decode_value, unpack
 from sdcp.protocol.records import Failure, Fence, Opening, Round, epoch_of
 from tests.simulation.models import (
     PLAIN_SAMPLING,
+    TWIN,
     ToyProcessor,
     distribution,
     greedy,
@@ -52,6 +53,7 @@ def engine_features_for(options):
 class Log:
     session: bytes
     epoch: int
+    began_on_twin: bool = False
     opening: Opening | None = None
     digest: bytes = b""
     values: list = field(default_factory=list)
@@ -64,7 +66,7 @@ class Log:
 
     @property
     def model(self):
-        return self.opening.contract.target
+        return TWIN if self.began_on_twin else self.opening.contract.target
 
     def must_be_greedy(self, round_):
         begun = [policy.sampling for policy in self.policies if policy.from_round <= round_]
@@ -77,6 +79,7 @@ class Log:
 class Referee:
     def __init__(self):
         self.logs = {}
+        self.twins = set()  # the URIs of the verifiers that run TWIN
         self.opens = []
         self.assignments = []
 
@@ -135,7 +138,9 @@ class Referee:
             require(given == expected, "wrong logprobs for the prompt")
 
     def _on_fence(self, session, fence):
-        log = self.logs.setdefault(session, Log(session, epoch=0))
+        is_twin = fence.owner in self.twins
+        log = self.logs.setdefault(session, Log(session, epoch=0, began_on_twin=is_twin))
+        require(log.ending or is_twin == log.began_on_twin, "an answer crossed to another identity")
         require(fence.epoch == log.epoch + 1, "a fence did not raise the epoch by one")
         log.epoch = fence.epoch
 

@@ -10,15 +10,27 @@ from sdcp.frontend.contracts import default_contract
 from sdcp.frontend.fair_queue import FairQueue
 from sdcp.frontend.reader import SessionReader, retry
 from sdcp.protocol.extensions import UNKNOWN_MODEL, SessionRequest
-from sdcp.protocol.messages import M_LIMIT, Action, ContractSampling, Options, Processors, Sampling
+from sdcp.protocol.messages import (
+    M_LIMIT,
+    Action,
+    ContractSampling,
+    Options,
+    Processors,
+    Sampling,
+    Status,
+    StatusRole,
+)
 from sdcp.protocol.problems import BadContract, Problem
 from sdcp.roles.rpc.peers import VerifierClient
+from sdcp.roles.verifier.identity import with_identity
+from sdcp_models.interface.messages import InfoRequest
 from tests.simulation.faults import FAULTS_END_S, POISON, heal, inject_fault, is_poisoned
 from tests.simulation.models import (
     ADDED_FEATURES,
     OTHER_TARGET,
     TARGET,
     TOKENIZER,
+    TWIN,
     VOCAB,
     ToyServer,
     greedy,
@@ -64,6 +76,11 @@ def with_prediction(request, prediction):
     return with_options(request, prediction=prediction).model_copy(update={"contract": contract})
 
 
+def identity_of(verifier):
+    status = Status(instance=verifier.uri, role=StatusRole.VERIFIER, load=0, queue=0, ttl_ms=0)
+    return with_identity(status, verifier.server._execute(InfoRequest())).identity
+
+
 def greedy_answer(request):
     text = list(request.prompt)
     for _ in range(request.contract.max_new):
@@ -103,6 +120,7 @@ def simulate(seed, verbose=False):
         drafters,
         limits=limits,
         caches=rng.randint(1, 2),
+        twin_verifiers=rng.choice([0, 0, 1, 2]),
         other_verifiers=rng.choice([0, 0, 1, 2]),
         timing=TIMING.model_copy(update={"batch_s": rng.choice([0, 0.1, 0.3])}),
     )
@@ -196,6 +214,10 @@ async def _client(world, number):
         prompt = POISON + prompt[len(POISON) :]
     request = request.model_copy(update={"options": options, "prompt": prompt})
     request = _with_extensions(rng, request)
+    # A front end names an identity. Another client may name only the weights, as the spec does.
+    if terms["target"] == TARGET and rng.random() < 0.7:
+        asked = rng.choice([m for m in world.verifiers if m.server._digest in (TARGET, TWIN)])
+        request = request.model_copy(update={"identity": identity_of(asked)})
     scored_first = rng.random() < 0.5
     hang_up_after = rng.randint(1, 20) if rng.random() < 0.45 else None
     comes_back = rng.random() < 0.7
@@ -212,6 +234,9 @@ async def _client(world, number):
     try:
         async with reading(node, routers, request) as answer:
             accepted = True
+            if request.identity:
+                began_on_twin = world.referee.logs[request.session].began_on_twin
+                require(began_on_twin == (asked.uri in world.referee.twins), "the wrong identity")
             if scored and scored_first:
                 await check_prompt_logprobs()
             async for output in answer.outputs():

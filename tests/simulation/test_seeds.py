@@ -11,6 +11,7 @@ from sdcp.protocol.pages import Seal
 from sdcp.protocol.records import PolicyChange
 from sdcp.protocol.session import Session
 from sdcp.roles.commit_log import LogWriter
+from sdcp.roles.router.selection import Selection
 from sdcp.roles.verifier.live_session import LiveSession
 from tests.simulation import faults
 from tests.simulation.referee import Violation
@@ -111,11 +112,19 @@ def pages_taken_on_trust(monkeypatch):
     only_faults(monkeypatch, faults._damage_the_cache, faults._crash_triton)
 
 
+def failover_by_weights_alone(monkeypatch):
+    def successors(self, opening, _identity, *needs):
+        return self.verifiers(opening, None, *needs)
+
+    monkeypatch.setattr(Selection, "successors", successors)
+
+
 @pytest.mark.parametrize(
     ("plant", "complaint"),
     [
         (release_before_append, "released before its append"),
         (no_epoch_guard, "a fenced verifier appended|a record was overwritten"),
+        (failover_by_weights_alone, "crossed to another identity"),
         (replay_draws_again, "differs from the one in the log"),
         (policy_forgotten_in_failover, "the policy was not applied"),
         (pages_taken_on_trust, "not the t|wrong logprobs|policy was not applied"),

@@ -14,7 +14,7 @@ from sdcp.roles.verifier.service import Verifier
 from sdcp.tuning import Limits, Timing
 from tests.simulation.bucket import SimulatedBucket
 from tests.simulation.loop import CURRENT, Process, VirtualLoop
-from tests.simulation.models import OTHER_TARGET, SimulatedModel, ToyServer
+from tests.simulation.models import OTHER_TARGET, TWIN, SimulatedModel, ToyServer
 from tests.simulation.network import RESET, Network
 from tests.simulation.referee import Referee, Violation
 from tests.simulation.store import Database, SimulatedStore
@@ -62,10 +62,13 @@ class World:
         self.database = Database(self.referee.on_put)
         self.routers = [Machine(Role.ROUTER, n) for n in range(routers)]
         self.verifiers = [Machine(Role.VERIFIER, n, ToyServer(loop)) for n in range(verifiers)]
+        others = [TWIN] * settings.get("twin_verifiers", 0)
+        others += [OTHER_TARGET] * settings.get("other_verifiers", 0)
         self.verifiers += [
-            Machine(Role.VERIFIER, verifiers + n, ToyServer(loop, model=OTHER_TARGET))
-            for n in range(settings.get("other_verifiers", 0))
+            Machine(Role.VERIFIER, n, ToyServer(loop, model=model))
+            for n, model in enumerate(others, verifiers)
         ]
+        self.referee.twins = {m.uri for m in self.verifiers if m.server._digest == TWIN}
         self.drafters = [
             Machine(Role.DRAFTER, n, ToyServer(loop, **toy)) for n, toy in enumerate(drafters)
         ]

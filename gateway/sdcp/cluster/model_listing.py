@@ -45,7 +45,7 @@ def describe_models(
         verifiers = running[fitting[0]] if len(fitting) == 1 else []
         if verifiers:
             unnamed.pop(fitting[0], None)
-        served = _served(wanted and wanted.digest, verifiers, statuses)
+        served = _served(wanted.digest if wanted else None, verifiers, statuses)
         rows.append({"name": name, "earlier_name": None, "source": source} | served)
     earlier = {
         version.identity or version.model: entry.name
