@@ -140,32 +140,29 @@ class LocalModels:
             return
         self._looked_at, busy = time.monotonic(), None
         with suppress(Problem):
-            busy = await self._children.while_turning(self._needed_weights())
+            busy = await self._children.while_turning(self._with_unfinished_answers())
         for deployed in self._deployments.retiring:
             assert deployed.last_needed_at is not None
             # Verifiers with the same weights would keep getting sessions, and can hand them on.
             has_successor = any(map(deployed.can_hand_over_to, self._deployments.serving.values()))
-            is_needed = busy is None or (deployed.version and deployed.version.model in busy)
-            if is_needed and not has_successor:
+            if not has_successor and (busy is None or deployed in busy):
                 deployed.last_needed_at = time.monotonic()
             # A request that was planned just before the name moved has this long to open a session.
             elif time.monotonic() - deployed.last_needed_at > timing.stall_s:
                 await self._stop(deployed, deployed.instances)
                 self._save(self._saved)
 
-    async def _needed_weights(self) -> set[bytes]:
-        """Return the digests of the weights that have unfinished answers."""
-        running = {
-            uri: deployed.version.model
-            for deployed in self._deployments.all
-            if deployed.version
-            for uri in self._uris(deployed, Role.VERIFIER)
-        }
-        return {
-            running.get(location.verifier) or await self._target_of(location.session)
-            for location in await self._console.routers.sessions()
-            if location.finish is None
-        }
+    async def _with_unfinished_answers(self) -> list[Deployed]:
+        """An answer whose verifier is gone, as after a restart, is known by its weights."""
+        unfinished = [own for own in await self._console.routers.sessions() if own.finish is None]
+        uris, busy = {m.uri for m in self._children.members}, {own.verifier for own in unfinished}
+        weights = {await self._target_of(s.session) for s in unfinished if s.verifier not in uris}
+        return [
+            deployed
+            for deployed in self._deployments.retiring
+            if busy.intersection(self._uris(deployed, Role.VERIFIER))
+            or (deployed.version and deployed.version.model in weights)
+        ]
 
     async def _target_of(self, session: bytes) -> bytes:
         if session not in self._targets:
