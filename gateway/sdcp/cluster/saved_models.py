@@ -56,10 +56,7 @@ class SavedModels(BaseModel):
         return [model for model in models.values() if model]
 
     def with_change(self, name: str, model: LocalModel | None) -> Self:
-        changes = self.changes | {name: model}
-        if model is None and all(own.served_name != name for own in self.given):
-            del changes[name]
-        return self.model_copy(update={"changes": changes})
+        return self.model_copy(update={"changes": self.changes | {name: model}})
 
     def with_given(self, given: Sequence[LocalModel]) -> Self:
         """Take the same models with other settings, such as a new `--verifiers`.
