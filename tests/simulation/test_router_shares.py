@@ -7,7 +7,7 @@ import pytest
 
 from sdcp.roles.router.checks import OTHER_SHARES_EVERY
 from tests.simulation.faults import drop_feature
-from tests.simulation.scenario import greedy_answer, reading, session_request
+from tests.simulation.scenario import greedy_answer, reading, session_request, with_options
 from tests.simulation.stories import GOOD, holder, story
 from tests.simulation.world import LIMITS, TIMING
 
@@ -17,7 +17,7 @@ CHECKS = 6
 async def start_sessions(world, count):
     for _ in range(count):
         request = session_request(world.rng, 250, speculate=False)
-        await world.front_end()[1].create(request)
+        await world.front_end()[1].create(with_options(request, background=True))
     await asyncio.sleep(2 * TIMING.check_s)
 
 
@@ -65,7 +65,7 @@ def stall(drafter):
 async def seconds_with_a_stalled_drafter(world, meanwhile):
     """Nobody reads the answer, because a waiting front end would itself prompt a router."""
     request, started = session_request(world.rng, 60), world.loop.time()
-    await world.front_end()[1].create(request)
+    await world.front_end()[1].create(with_options(request, background=True))
     await asyncio.sleep(0.3)
     stall(await holder(world, request, "drafter"))
     meanwhile()
