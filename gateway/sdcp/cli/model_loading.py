@@ -6,6 +6,7 @@ from sdcp.cluster.catalogue import check_tokenizer
 from sdcp.cluster.chat_template import read_chat_template
 from sdcp.cluster.config import ApiModel, ModelOptions
 from sdcp.cluster.models import fetch, using
+from sdcp.cluster.named_drafters import named_drafters
 from sdcp.cluster.named_weights import named_model, with_configuration
 from sdcp.errors import UserError
 from sdcp.frontend.defaults import Defaults
@@ -23,7 +24,8 @@ def model_of_settings(settings: ApiModel) -> ServedModel:
     checkpoint = fetch(settings.model, weights=False)
     vocabulary, defaults = read_texts(checkpoint, settings)
     target = _tracker(checkpoint, named_model(settings, checkpoint), settings.max_model_len)
-    return ServedModel(settings.served_name, vocabulary, target, defaults)
+    drafters = named_drafters(settings.model, settings.draft_digests)
+    return ServedModel(settings.served_name, vocabulary, target, defaults, drafters=drafters)
 
 
 def model_of_catalogue(name: str, version: Version) -> ServedModel:
@@ -34,7 +36,8 @@ def model_of_catalogue(name: str, version: Version) -> ServedModel:
         vocabulary = _vocabulary(checkpoint, version.chat_template, "the catalogue's text")
     wanted = with_configuration(version.identity or version.model, checkpoint)
     target = _tracker(checkpoint, wanted, version.max_model_len)
-    return ServedModel(name, vocabulary, target, defaults, version, version.created)
+    drafters = named_drafters(version.source)
+    return ServedModel(name, vocabulary, target, defaults, version, version.created, drafters)
 
 
 def read_texts(checkpoint: Checkpoint, options: ModelOptions) -> tuple[Vocabulary, Defaults]:

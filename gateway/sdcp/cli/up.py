@@ -105,6 +105,8 @@ def up(
             "api.models, shards and draining_shards are for `sdcp serve frontend`. "
             "A local cluster takes further models in [[local.models]]."
         )
+    if settings.api.draft_digests:
+        raise UserError("api.draft_digests is for `sdcp serve frontend`. Use --draft here.")
     for model in settings.local_models():
         if 0 < len(model.drafter_models()) < len(model.drafts):
             raise UserError("--drafters is less than the number of draft models. Leave it out.")

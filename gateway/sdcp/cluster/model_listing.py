@@ -1,6 +1,6 @@
 """What `sdcp model list` shows: the catalogue, the models of the settings, and who serves each."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -8,12 +8,14 @@ from sdcp.cluster.catalogue import read_catalogue
 from sdcp.cluster.config import Api, ApiModel
 from sdcp.cluster.console import Console
 from sdcp.cluster.models import fetch
+from sdcp.cluster.named_drafters import named_drafters
 from sdcp.cluster.named_weights import named_model, with_configuration
 from sdcp.errors import UserError
 from sdcp.protocol.catalogue import Catalogue, Version
-from sdcp.protocol.features import suits
+from sdcp.protocol.features import is_named_in, suits
 from sdcp.protocol.messages import Status, StatusRole
 from sdcp.protocol.wanted import Wanted
+from sdcp.roles.drafter.allowed import allowed_drafters
 
 
 async def list_models(console: Console) -> list[dict[str, Any]]:
@@ -39,13 +41,14 @@ def describe_models(
         if status.role == StatusRole.VERIFIER and status.model:
             running.setdefault(status.identity or status.model, []).append(status)
     rows, unnamed = [], dict(running)
+    allowed = _allowed_drafters(api, catalogue, statuses)
     for name, (wanted, source) in named.items():
         fitting = [key for key, own in running.items() if wanted and wanted.admits(own[0])]
         # A name that several identities fit stands for none of them, so each gets its own row.
         verifiers = running[fitting[0]] if len(fitting) == 1 else []
         if verifiers:
             unnamed.pop(fitting[0], None)
-        served = _served(wanted.digest if wanted else None, verifiers, statuses)
+        served = _served(wanted.digest if wanted else None, verifiers, statuses, allowed.get(name))
         rows.append({"name": name, "earlier_name": None, "source": source} | served)
     earlier = {
         version.identity or version.model: entry.name
@@ -55,7 +58,7 @@ def describe_models(
     return rows + [
         {"name": None, "earlier_name": earlier.get(key) or earlier.get(own[0].model or key)}
         | {"source": None}
-        | _served(key, own, statuses)
+        | _served(key, own, statuses, catalogue.drafters_for(own[0].model or key))
         for key, own in unnamed.items()
     ]
 
@@ -74,8 +77,20 @@ def _wanted_in(version: Version) -> Wanted:
     return Wanted(version.identity or version.model)
 
 
+def _allowed_drafters(
+    api: Api, catalogue: Catalogue, statuses: Sequence[Status]
+) -> dict[str, frozenset[bytes]]:
+    sources = {model.served_name: (model.model, model.draft_digests) for model in api.all_models()}
+    sources |= {own.name: (own.current.source, []) for own in catalogue.models if own.current}
+    named = {name: named_drafters(source, digests) for name, (source, digests) in sources.items()}
+    return allowed_drafters(named, catalogue, (status.model for status in statuses if status.model))
+
+
 def _served(
-    digest: bytes | None, verifiers: Sequence[Status], statuses: Sequence[Status]
+    digest: bytes | None,
+    verifiers: Sequence[Status],
+    statuses: Sequence[Status],
+    allowed: Collection[bytes] | None,
 ) -> dict[str, Any]:
     digest, identity, arithmetic = next(
         ((own.model, own.identity, own.arithmetic) for own in verifiers), (digest, None, None)
@@ -84,6 +99,7 @@ def _served(
         status.name or (status.model or b"").hex()[:12]
         for status in statuses
         if status.role == StatusRole.DRAFTER and suits(status, verifiers)
+        if is_named_in(status, allowed)
     }
     return {
         "digest": digest and digest.hex(),

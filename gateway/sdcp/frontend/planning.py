@@ -194,6 +194,7 @@ class Planner:
             prompt_logprobs=(is_echoed and alternatives is not None) or None,
             author=author(caller, labels) if labels else None,
             in_memory=request.stays_in_memory() or None,
+            drafters=self._target.allowed_drafters,
         )
 
     def _metadata(

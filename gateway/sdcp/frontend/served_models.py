@@ -9,7 +9,7 @@ A request holds on to the version that it started with, and its contract names t
 import asyncio
 import logging
 import time
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import lru_cache
@@ -22,9 +22,10 @@ from sdcp.frontend.shards import Shards
 from sdcp.frontend.target import TargetTracker
 from sdcp.frontend.vocabulary import Vocabulary
 from sdcp.protocol.catalogue import Catalogue, Named, Version
-from sdcp.protocol.messages import Status
+from sdcp.protocol.messages import Status, StatusRole
 from sdcp.protocol.problems import Problem
 from sdcp.protocol.wanted import Wanted
+from sdcp.roles.drafter.allowed import allowed_drafters
 from sdcp.roles.node import Node, now
 from sdcp.tenants import Tenant
 
@@ -44,6 +45,8 @@ class ServedModel:
     version: Version | None = None
     """None for a model of the settings."""
     created: int = field(default_factory=lambda: int(time.time()))
+    drafters: list[bytes] | None = None
+    """The digests of the draft models that its settings or its repository name."""
 
 
 Load = Callable[[str, Version], ServedModel]
@@ -68,6 +71,7 @@ class ServedModels:
         self._load = load
         self._load_earlier = lru_cache(_EARLIER_KEPT_LOADED)(load)
         self._catalogue: Catalogue | None = None
+        self._drafters_seen: set[bytes] = set()
         self._loading: dict[str, asyncio.Task[None]] = {}
         self._failed: dict[str, tuple[Version, float]] = {}
         self._refreshing = asyncio.Lock()
@@ -213,10 +217,15 @@ class ServedModels:
             self._serve(self.by_name | {name: model})
             log.info("serving %r from the weights %s", name, version.model.hex())
 
-    def _observe(self, models: Iterable[ServedModel]) -> None:
-        statuses = self._shards.survey()
+    def _observe(self, models: Collection[ServedModel]) -> None:
+        statuses, drafter = self._shards.survey(), StatusRole.DRAFTER
         is_alone = len(self._of_settings) == 1 and not self._entries()
+        self._drafters_seen |= {s.model for s in statuses if s.role == drafter and s.model}
+        named = {own.name: own.drafters for own in (*self._of_settings, *self.by_name.values())}
+        named |= {own.name: own.drafters for own in models}
+        allowed = allowed_drafters(named, self._catalogue or Catalogue(), self._drafters_seen)
         for model in models:
+            model.target.allow_drafters(allowed.get(model.name))
             model.target.observe(statuses, is_alone)
 
     def _entries(self) -> Sequence[Named]:

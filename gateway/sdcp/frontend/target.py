@@ -13,10 +13,11 @@ vocabulary.
 """
 
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
 from sdcp.frontend.api_errors import ApiError
+from sdcp.protocol.features import is_named_in
 from sdcp.protocol.messages import Status, StatusRole
 from sdcp.protocol.wanted import Wanted, describe_model
 
@@ -55,6 +56,8 @@ class TargetTracker:
         """Those, and the ones of earlier lists."""
         self.draft_names: Mapping[str, str] = {}
         """The digest of each that has told its name."""
+        self.allowed_drafters: list[bytes] | None = None
+        """The only draft models that may see this model's prompts, unless all may."""
         self._wanted = wanted
         self._identity: bytes | None = None
         # The target, or the reason why there is none. It is one attribute because threads read it.
@@ -73,8 +76,15 @@ class TargetTracker:
             raise ApiError(503, state)
         return state
 
+    def allow_drafters(self, digests: Collection[bytes] | None) -> None:
+        self.allowed_drafters = None if digests is None else sorted(digests)
+        if digests is not None:
+            self.known_draft_models = self.known_draft_models & {own.hex() for own in digests}
+
     def is_served_by(self, status: Status) -> bool:
         if status.role == StatusRole.DRAFTER:
+            if not is_named_in(status, self.allowed_drafters):
+                return False
             return status.tokenizer == self.tokenizer or status.vocabulary == self._vocabulary
         return status.tokenizer == self.tokenizer and self._is_ours(status)
 

@@ -69,6 +69,11 @@ def missing_for(
     return [name for name, is_needed in needed.items() if is_needed and name not in offered]
 
 
+def is_named_in(drafter: Status, digests: Iterable[bytes] | None) -> bool:
+    """A drafter that knows only the spec tells no digest, so it is taken to be every model's."""
+    return digests is None or drafter.model is None or drafter.model in digests
+
+
 def suits(drafter: Status, verifiers: Iterable[Status]) -> bool:
     """Fine-tunes often save their base's tokenizer again, which changes only its file's digest."""
     own = {drafter.tokenizer, drafter.vocabulary} - {None}

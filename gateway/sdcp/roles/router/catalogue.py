@@ -1,4 +1,4 @@
-"""Keeps the catalogue in the store for operators and front ends. Routing never consults it."""
+"""Keeps the catalogue in the store for operators and front ends."""
 
 from sdcp.ports import Entry, Holds, Put, Store
 from sdcp.protocol import codec
@@ -14,10 +14,15 @@ class StoredCatalogue:
         self.key = key
         self.revision = _UNKNOWN
         """As the watch last showed it. It tells a front end when to read the catalogue again."""
+        self._watched = Catalogue()
         self._store = store
 
     def observe(self, entry: Entry | None) -> None:
-        self.revision = _decode(entry).revision
+        self._watched = _decode(entry)
+        self.revision = self._watched.revision
+
+    def drafters_for(self, target: bytes) -> list[bytes] | None:
+        return self._watched.drafters_for(target)
 
     async def read(self, _: Call) -> Catalogue:
         return _decode(await self._store.get(self.key))

@@ -10,6 +10,7 @@ from sdcp.protocol.messages import Contract, Status, StatusRole
 from sdcp.protocol.problems import BadContract, Problem, Unavailable
 from sdcp.protocol.records import Opening
 from sdcp.roles.router.affinity import Affinity
+from sdcp.roles.router.catalogue import StoredCatalogue
 from sdcp.roles.router.registry import Registry
 from sdcp_models.interface.features import rule_feature
 
@@ -21,9 +22,10 @@ _MOST_AFFINITY = 25
 class Selection:
     """In every method, `placed` is the number of unfinished sessions at each instance."""
 
-    def __init__(self, registry: Registry, chunk_tokens: int) -> None:
+    def __init__(self, registry: Registry, catalogue: StoredCatalogue, chunk_tokens: int) -> None:
         self.affinity = Affinity(chunk_tokens)
         self._registry = registry
+        self._catalogue = catalogue
 
     def verifiers(
         self,
@@ -85,11 +87,15 @@ class Selection:
         """The drafters that suit the session and have room, ranked by acceptance and by load."""
         contract, net_load = opening.contract, self._net_load(opening, placed)
         verifiers = self._verifiers_of(contract)
+        if (named := opening.options.drafters) is None:
+            # The session may have begun while its model was the cluster's only one.
+            named = self._catalogue.drafters_for(contract.target)
         suitable = [
             status
             for status in self._alive(StatusRole.DRAFTER)
             if status.tokenizer in (None, contract.tokenizer) or features.suits(status, verifiers)
             if (not contract.drafters or status.model in contract.drafters)
+            and features.is_named_in(status, named)
             and rule_feature(contract.rule) in features.offered_by(status)
             and _holds(status, len(opening.prompt) + committed)
             and load(status, placed) < 100

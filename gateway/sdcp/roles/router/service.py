@@ -61,7 +61,8 @@ class Router:
         self._logs = logs
         self._registry = Registry(node, logs.store, f"{logs.routing}instances/")
         self._placements = Placements(logs)
-        self._selection = Selection(self._registry, node.limits.cpu_chunk)
+        self._catalogue = StoredCatalogue(logs.store, f"{logs.routing}catalogue")
+        self._selection = Selection(self._registry, self._catalogue, node.limits.cpu_chunk)
         objects = Objects(node, Caches(node))
         self._failover = Failover(node, self._registry, self._selection, self._placements, objects)
         assigner = Assigner(node, self._registry, self._selection, self._placements, objects)
@@ -70,7 +71,6 @@ class Router:
         self._checks = Checks(
             node, self._registry, self._shares, self._placements, self._reconciler
         )
-        self._catalogue = StoredCatalogue(logs.store, f"{logs.routing}catalogue")
         self._obstacle_to_packing: str | None = None
         self._following = False
         self._janitor = Janitor(node, self._placements, self._shares)

@@ -1,0 +1,25 @@
+"""Which draft models may draft for each of a cluster's models.
+
+A drafter reads the prompts that it drafts for, and its drafts show what it was trained on. So among
+several models, each uses only the draft models that it names. One that says nothing of drafters
+uses those that no other names. A cluster's only model uses them all.
+"""
+
+from collections.abc import Iterable, Mapping
+
+from sdcp.protocol.catalogue import Catalogue
+from sdcp.roles.drafter.lookup import LOOKUP_DIGEST
+
+
+def allowed_drafters(
+    of_settings: Mapping[str, list[bytes] | None], catalogue: Catalogue, seen: Iterable[bytes]
+) -> dict[str, frozenset[bytes]]:
+    """Return the digests for each name, or nothing at all for a cluster's only model."""
+    if len(of_settings) <= 1 and not catalogue.models:
+        return {}
+    named = {own.name: own.drafters for own in catalogue.models if own.drafters is not None}
+    lists = {**dict.fromkeys(own.name for own in catalogue.models), **of_settings, **named}
+    # Prompt lookup has no weights that could be one model's own.
+    taken = {digest for digests in lists.values() for digest in digests or ()} - {LOOKUP_DIGEST}
+    free = {*seen} - taken
+    return {name: frozenset(free if own is None else own) for name, own in lists.items()}

@@ -1,0 +1,78 @@
+"""Which drafters each of several models may use, and whose keys see them."""
+
+import asyncio
+
+import pytest
+
+from sdcp.cli.model_loading import model_of_settings
+from sdcp.cluster import repository
+from sdcp.cluster.config import Api, ApiModel, Local
+from sdcp.cluster.model_listing import describe_models
+from sdcp.frontend.served_models import ServedModel
+from sdcp.frontend.target import TargetTracker
+from sdcp.protocol.catalogue import Catalogue, Version
+from sdcp.protocol.messages import StatusRole
+from sdcp.protocol.wanted import Wanted
+from sdcp.roles.drafter.lookup import LOOKUP_DIGEST
+from tests import tiny_models
+from tests.frontend.stand_ins import OTHER_WEIGHTS, TOKENIZER, WEIGHTS, verifier
+from tests.frontend.test_catalogue import ask
+
+PUBLIC, PRIVATE = b"\x0a" * 32, b"\x0b" * 32
+
+
+def drafter(digest, name):
+    return verifier(digest, name=name).model_copy(update={"role": StatusRole.DRAFTER})
+
+
+@pytest.fixture
+def load(vocabulary):
+    def load(name, version):
+        target = TargetTracker(version.tokenizer, Wanted(version.model))
+        return ServedModel(name, vocabulary, target, version=version)
+
+    return load
+
+
+@pytest.mark.parametrize("weights", [OTHER_WEIGHTS, WEIGHTS])
+@pytest.mark.parametrize("other_names", [[PUBLIC], None])
+async def test_a_drafter_is_only_for_the_models_that_name_it(
+    http, backend, service, tmp_path, weights, other_names
+):
+    private = drafter(PRIVATE, "private")
+    backend.verifiers += [drafter(PUBLIC, "public"), private]
+    await service.models.refresh()
+    assert (await ask(http, "tiny", sdcp={"drafter": "private"}))[0] == 200
+    assert backend.last.options.drafters is None, "a cluster's only model uses every drafter"
+
+    backend.verifiers.append(verifier(weights))
+    theirs = Version(model=weights, tokenizer=TOKENIZER, source="theirs", created=1)
+    backend.catalogue = Catalogue(revision=1).with_version("theirs", theirs, [PRIVATE])
+    if other_names:
+        ours = theirs.model_copy(update={"model": WEIGHTS})
+        backend.catalogue = backend.catalogue.with_version("tiny", ours, other_names)
+    await service.models.refresh()
+    await asyncio.gather(*service.models._loading.values())
+
+    listed = (await (await http.get("/v1/models")).json())["data"]
+    names = {model["id"]: list(model["sdcp"]["drafter_names"]) for model in listed}
+    assert names == {"tiny": ["public"], "theirs": ["private"]}
+    api = Api(model=str(tmp_path), name="tiny", model_digest=WEIGHTS.hex())
+    rows = describe_models(api, backend.catalogue, backend.verifiers)
+    assert {row["name"]: row["drafters"] for row in rows} == names
+    for name, digests in {"tiny": [PUBLIC], "theirs": [PRIVATE]}.items():
+        assert (await ask(http, name))[0] == 200
+        assert backend.last.options.drafters == digests
+    unknown = await ask(http, "tiny", sdcp={"drafter": "nobody"})
+    for asked in ("private", PRIVATE.hex()):
+        assert await ask(http, "tiny", sdcp={"drafter": asked}) == unknown
+        assert (await ask(http, "theirs", sdcp={"drafter": asked}))[0] == 200
+    assert [service.models.works_for(name, private) for name in names] == [False, True]
+
+
+def test_a_repository_names_its_drafter_and_the_settings_can_name_more(tmp_path):
+    target, draft = (tiny_models.build(tmp_path / str(seed), seed=seed) for seed in range(2))
+    built = repository.build(tmp_path / "models", Local(target=str(target), drafts=[str(draft)]))
+    source = str(tmp_path / "models" / repository.TOKENIZER)
+    model = model_of_settings(ApiModel(model=source, draft_digests=[PUBLIC.hex()]))
+    assert {*model.drafters} == {bytes.fromhex(built.models["draft"].model), PUBLIC, LOOKUP_DIGEST}
