@@ -141,7 +141,7 @@ class ToyServer:
         self._prepared = {}  # each name's settings, and when they are ready
         self.fails_on = lambda tokens: False  # whether a pass over this text raises
         self.batches = []
-        self.busy_until = 0
+        self.busy_until = self.busy_s = 0
         self.pages = {}  # a page holds its own tokens, so a wrong one shows
 
     def lose_kv(self):
@@ -337,6 +337,7 @@ class SimulatedModel:
             self._server.busy_until = start + (rows and self._pass_s * max(1, rows / FREE_ROWS))
             if any(getattr(request, "draft", ()) for request in passes):
                 self._server.busy_until += self._server.recompute_s
+            self._server.busy_s += self._server.busy_until - start
             self._network.loop.call_at(self._server.busy_until, reply, self._server.run(requests))
 
         triton = f"triton of {self._client}"

@@ -26,6 +26,7 @@ from sdcp.roles.drafter.suffix_index import SuffixIndex
 from sdcp.roles.instance import Instance
 from sdcp.roles.node import Node
 from sdcp.roles.rpc.resources import Call, Resource, Resources
+from sdcp.roles.scheduling.prefill_share import DRAFTER_SHARE
 from sdcp_models.interface.features import rule_feature
 
 
@@ -43,6 +44,7 @@ class Drafter(Instance):
         super().__init__(node, model)
         # A drafter seals its KV pages with no secret: a forged page can spoil only its drafts.
         self.stored.secret = b""
+        self.scheduler.prefill_share.share = DRAFTER_SHARE
         self._configured_verifiers = verifiers
         self._registered_verifiers: list[str] = []
         self._measurements = Measurements()

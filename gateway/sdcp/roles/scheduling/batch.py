@@ -33,7 +33,7 @@ class Batch:
 
     def add(self, sequence: TokenSequence, room: int, chunk: int, most_members: float) -> bool:
         """Add the sequence's step if it fits in `room` tokens, or else a chunk of its prefill."""
-        step, pending, is_prefill = sequence.step, sequence.num_pending, sequence.is_prefilling
+        step, pending = sequence.step, sequence.num_pending
         assert step is not None
         most_members = min(most_members, self.most_members)
         too_large = self.q_bytes + step.q_bytes > MAX_TRANSFER_BYTES
@@ -57,5 +57,5 @@ class Batch:
         self.members.append(Scheduled(sequence, step, request))
         self.most_members = most_members
         self.tokens += rows
-        self.prefill_tokens += len(request.tokens) if is_prefill else 0
+        self.prefill_tokens += rows if sequence.is_in_prompt else 0
         return True

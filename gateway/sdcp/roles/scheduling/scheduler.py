@@ -6,13 +6,12 @@ simulation. The engine only executes the batches that it is sent.
 A session asks for a step: one verify or draft request, after whatever prefill that needs. The
 loop in `_run` then does what vLLM's does: schedule a batch, run it, and post-process the replies.
 
-Admission. A sequence is `waiting` until the KV pool has room for it, and then `running`. When the
-running ones have outgrown the pool, an idle one or else the newest is preempted: its KV is freed,
-and computed again when it is readmitted. Otherwise sessions would evict each other at every step.
+Admission. A sequence is `waiting` until the KV pool has room for it, and then `running`.
+`admission` has the rules, and says which sequence is preempted when the pool is outgrown.
 
-Batching. A batch holds at most `limits.batch_tokens` tokens. Decoding sequences go first. A prompt
-goes in chunks of `limits.prefill_chunk`, and a batch takes about one chunk while anything decodes,
-so that a new request pauses the other streams only briefly.
+Batching. A batch holds at most `limits.batch_tokens` tokens. Decoding sequences go first. Prompts
+go in chunks of `limits.prefill_chunk`, and API keys take turns. While any session decodes, a batch
+takes about one chunk, and prompts get only the share of the time that `prefill_share` gives them.
 
 Timing. Unlike in vLLM, a sequence is not always ready: between two steps its session is away,
 committing tokens and getting the next draft. A small pass costs as much as a larger one, so a
@@ -28,7 +27,7 @@ import asyncio
 import logging
 import math
 from bisect import insort
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from itertools import count
 from operator import attrgetter
 from typing import Any, Protocol
@@ -38,12 +37,15 @@ from sdcp.ports import Model, NoAnswer
 from sdcp.protocol.messages import M_LIMIT
 from sdcp.protocol.problems import Problem, SessionClosed
 from sdcp.roles.node import Node, Signal, now
+from sdcp.roles.scheduling import admission
 from sdcp.roles.scheduling.batch import Batch
 from sdcp.roles.scheduling.failures import MAX_TRIES, Failures
 from sdcp.roles.scheduling.health import ModelHealth, expect
 from sdcp.roles.scheduling.pass_times import PassTimes
+from sdcp.roles.scheduling.prefill_share import PrefillShare
 from sdcp.roles.scheduling.sequence import DECODE_TOKENS, Step, TokenSequence
 from sdcp.roles.scheduling.transfers import Transfers
+from sdcp.roles.scheduling.turns import Turns
 from sdcp_models.interface.messages import (
     Done,
     DraftReply,
@@ -66,12 +68,8 @@ log = logging.getLogger(__name__)
 _MAX_IN_FLIGHT = 2
 # A batch waits this share of a small pass for sessions that are on their way back.
 _WAIT_SHARE = 0.7
-# A running sequence is counted this much longer than it is, for its draft and its last page.
-_SLACK_TOKENS = 32
-# A sequence is admitted only with this much room to grow, or it would soon be preempted.
-_GROWTH_TOKENS = 64
 # Decoding leaves this share of a batch to a prompt that is waiting, so that no prompt starves.
-_PREFILL_SHARE = 0.25
+_PREFILL_ROOM = 0.25
 
 _arrival = attrgetter("arrival")
 
@@ -106,6 +104,8 @@ class Scheduler:
         self.waiting: list[TokenSequence] = []  # oldest first
         self._changed = Signal()
         self.transfers = Transfers(self.health, self._changed.notify)
+        self.prefill_share = PrefillShare(self._changed.notify)
+        self._admission_turns, self._prefill_turns = Turns(), Turns()
         self._node = node
         self._failures = Failures()
         self._arrivals = count(1)
@@ -114,6 +114,7 @@ class Scheduler:
         self._to_release: list[TokenSequence] = []
         self._in_flight = 0  # batches
         self._prefill_in_flight = 0
+        self._last_batch_ended_at = 0.0
         self._pool_changed = False  # whether a waiting sequence may now fit
 
     def __len__(self) -> int:
@@ -198,19 +199,27 @@ class Scheduler:
         if self._in_flight:
             return self._can_send_ahead()
         can_release = self._to_release and self.health.healthy
-        return bool(self._ready or self.transfers or can_release or self._pool_changed)
+        return bool(self.transfers or can_release or self._pool_changed or self._runnable())
+
+    def _runnable(self) -> list[TokenSequence]:
+        prompts_pause = self.prefill_share.is_used_up and self._anyone_decodes()
+        return [s for s in self._ready if not (prompts_pause and s.is_in_prompt)]
+
+    def _anyone_decodes(self) -> bool:
+        """A session counts between its steps too, when it is away at its drafter or verifier."""
+        return not all(sequence.is_in_prompt for sequence in self.running)
 
     def _should_go(self) -> bool:
         """False while it pays to wait for sessions that were in the last batch."""
-        if self.transfers or not (self._expected_back and self._ready):
+        if self.transfers or not (self._expected_back and (runnable := self._runnable())):
             return True
-        return self._fills_a_pass(list(self._ready))
+        return self._fills_a_pass(runnable)
 
     def _can_send_ahead(self) -> bool:
         """Page transfers, admission and preemption all need the model to be between batches."""
         if self._in_flight >= _MAX_IN_FLIGHT or self.transfers or self._pool_changed:
             return False
-        decoding = [sequence for sequence in self._ready if not sequence.is_prefilling]
+        decoding = [s for s in self._ready if not (s.is_prefilling or s.scores_prompt)]
         return self._fills_a_pass(decoding) and not self._outgrew_pool()
 
     def _fills_a_pass(self, sequences: list[TokenSequence]) -> bool:
@@ -225,29 +234,28 @@ class Scheduler:
     def _fit_pool(self) -> None:
         """Preempt until the running sequences fit in the KV pool, and admit those that then do."""
         while self._outgrew_pool():
-            self._preempt(self._idle_sequence() or max(self.running, key=_arrival))
-        while self.waiting:
-            sequence = self.waiting[0]
-            if not self.running or self._fit([*self.running, sequence], _GROWTH_TOKENS):
-                self.running[self.waiting.pop(0)] = None
+            self._preempt(self._idle_sequence() or admission.to_preempt(self.running))
+        overtaking = admission.Overtaking()
+        for sequence in filter(overtaking.allows, self._admission_turns.order(self.waiting)):
+            if self._make_room(sequence):
+                overtaking.on_admitted(sequence)
+                self._admission_turns.take(sequence)
+                self.waiting.remove(sequence)
+                self.running[sequence] = None
                 self._make_ready(sequence)
-            elif idle := self._idle_sequence():
-                self._preempt(idle)
             else:
-                break
+                overtaking.on_no_room(sequence)
         self._pool_changed = False
 
-    def _outgrew_pool(self) -> bool:
-        return len(self.running) > 1 and not self._fit(self.running)
+    def _make_room(self, sequence: TokenSequence) -> bool:
+        while not admission.has_room(self.running, sequence, self.info):
+            if not (idle := self._idle_sequence()):
+                return False
+            self._preempt(idle)
+        return True
 
-    def _fit(self, sequences: Collection[TokenSequence], extra_tokens: int = 0) -> bool:
-        info = self.info
-        tokens = extra_tokens + sum(len(s.tokens) + _SLACK_TOKENS for s in sequences)
-        if tokens <= info.pool_tokens:
-            return True
-        # Only a pool that looks full is worth the time that it takes to count shared pages once.
-        hashes = [digest for sequence in sequences for digest in sequence.page_hashes]
-        return tokens - info.page_tokens * (len(hashes) - len(set(hashes))) <= info.pool_tokens
+    def _outgrew_pool(self) -> bool:
+        return bool(self.running) and admission.have_outgrown(self.running, self.info)
 
     def _idle_sequence(self) -> TokenSequence | None:
         before = now() - self._node.timing.stall_s
@@ -304,19 +312,24 @@ class Scheduler:
         # Two batches in flight may arrive in either order, so no sequence is ever in both.
         batch = Batch([sequence for sequence in self._to_release if not sequence.in_flight])
         self._to_release = [sequence for sequence in self._to_release if sequence.in_flight]
-        budget, chunk = self._batch_tokens(), self.chunk_tokens
-        for sequence in list(filter(self._must_go_first, self._ready)):
+        self._fill(batch, self._runnable())
+        return batch if batch.members or batch.releases else None
+
+    def _fill(self, batch: Batch, runnable: list[TokenSequence]) -> None:
+        budget = self._batch_tokens()
+        prompts = self._prefill_turns.order(s for s in runnable if s.is_in_prompt)
+        # A step that scores a prompt cannot be cut to the room that decoding leaves.
+        scoring = [sequence for sequence in prompts[:1] if sequence.scores_prompt]
+        for sequence in [*filter(self._must_go_first, runnable), *scoring]:
             self._add(batch, sequence, budget - batch.tokens)
-        prefills = [sequence for sequence in self._ready if sequence.is_prefilling]
-        decode_budget = budget - int(_PREFILL_SHARE * budget) if prefills else budget
-        for sequence in [sequence for sequence in self._ready if not sequence.is_prefilling]:
+        decode_budget = budget - int(_PREFILL_ROOM * budget) if prompts else budget
+        for sequence in [sequence for sequence in runnable if not sequence.is_in_prompt]:
             self._add(batch, sequence, decode_budget - batch.tokens)
-        others_decode = prefills and not all(sequence.is_prefilling for sequence in self.running)
-        for sequence in prefills:
-            if others_decode and batch.prefill_tokens + self._prefill_in_flight >= chunk:
+        most = self.chunk_tokens if prompts and self._anyone_decodes() else budget
+        for sequence in prompts:
+            if batch.prefill_tokens + self._prefill_in_flight >= most:
                 break
             self._add(batch, sequence, budget - batch.tokens)
-        return batch if batch.members or batch.releases else None
 
     def _must_go_first(self, sequence: TokenSequence) -> bool:
         """A suspect of a failure, or a whole prompt, may fit only in a batch that is empty."""
@@ -328,6 +341,8 @@ class Scheduler:
         return self._failures.batch_limit(sequence.session, reach)
 
     def _add(self, batch: Batch, sequence: TokenSequence, room: int) -> None:
+        if sequence not in self._ready:
+            return
         try:
             added = batch.add(sequence, room, self.chunk_tokens, self._batch_limit(sequence))
         except Exception as error:  # a bug in one session's request must not stop the loop
@@ -336,6 +351,8 @@ class Scheduler:
             if added:
                 sequence.in_flight = True
                 del self._ready[sequence]
+                if sequence.is_in_prompt:
+                    self._prefill_turns.take(sequence)
 
     # Running a batch
 
@@ -345,6 +362,9 @@ class Scheduler:
         started, runs_alone = now(), self._in_flight == 1
         try:
             replies = await self.health.run(requests, self.times.expected_s(batch.tokens))
+            if batch.prefill_tokens and self._anyone_decodes():
+                seconds = now() - max(started, self._last_batch_ended_at)
+                self.prefill_share.charge(seconds * batch.prefill_tokens / batch.tokens)
             self._postprocess(batch, replies[len(batch.releases) :])
             # The time of a batch that waited behind another is not the time of its pass.
             if runs_alone:
@@ -352,6 +372,7 @@ class Scheduler:
         except Exception as error:
             await self._handle_failure(batch, error)
         finally:
+            self._last_batch_ended_at = now()
             self._in_flight -= 1
             self._prefill_in_flight -= batch.prefill_tokens
             for member in batch.members:

@@ -39,12 +39,18 @@ class TokenSequence:
     scope: str | None
     tokens: list[int]
     """The prompt and the committed output. Tokens are only ever added."""
+    owner: bytes = b""
+    """Sequences with different owners take turns. An owner stands for an API key."""
+    scores_prompt: bool = False
+    """Its steps compute the logprobs of a prompt, and so count as prefill."""
     num_computed: int = 0
     """How many leading tokens have their KV in the model."""
     num_cached: int = 0
     """How many of those came from a cache, and so needed no pass."""
     draft_in_kv: Sequence[int] | None = None
     """After a step: the drafted tokens whose KV follows that of all of `tokens`."""
+    is_past_prompt: bool = False
+    """The model has held all its tokens once. A drafter may still fall behind, and catch up."""
     page_hashes: list[bytes] = field(default_factory=list)
     prefix_hash: PrefixHash = field(default_factory=PrefixHash)
 
@@ -52,6 +58,8 @@ class TokenSequence:
     step: Step | None = None
     arrival: int = 0
     last_used_at: float = 0
+    overtaken_by: int = 0
+    """The tokens of the sequences that were admitted while it was first in turn and did not fit."""
     returns_quickly: bool = False
     in_flight: bool = False
     fetch: asyncio.Task[None] | None = None
@@ -73,6 +81,10 @@ class TokenSequence:
     @property
     def is_prefilling(self) -> bool:
         return len(self.tokens) - self.num_computed > DECODE_TOKENS
+
+    @property
+    def is_in_prompt(self) -> bool:
+        return self.scores_prompt or (self.is_prefilling and not self.is_past_prompt)
 
     @property
     def goes_whole(self) -> bool:
@@ -103,12 +115,14 @@ class TokenSequence:
     def mark_computed(self, count: int) -> None:
         # The last token always stays pending, because the pass over it yields the next logits.
         self.num_computed = min(count, len(self.tokens) - 1)
+        self.is_past_prompt |= not self.is_prefilling
 
     def lose_kv(self) -> None:
         if self.fetch:
             self.fetch.cancel()
         self.num_computed = self.num_cached = 0
         self.draft_in_kv = self.fetch = None
+        self.is_past_prompt = False
 
     def hash_pages(self, page_tokens: int) -> list[bytes]:
         """The prefix hash of each whole page. A sequence without a scope shares none."""

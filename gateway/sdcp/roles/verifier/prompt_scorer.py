@@ -23,6 +23,7 @@ class PromptScorer(SessionKv):
     def __init__(self, verifier: Instance, session: Session) -> None:
         first, options = session.opening.prompt[:1], session.opening.options
         super().__init__(verifier, session.id, session.contract, first, options=options)
+        self._sequence.scores_prompt = True
         self._session = session
         self._scored = session.opening.prompt[1:]  # Nothing predicts the first token.
         self._logprobs: list[Logprobs] = []
