@@ -6,9 +6,13 @@ A pass may carry guesses at a draft's next tokens. Wherever the model picks the 
 for the next place are already there. That saves a pass, and never changes the draft. The request's
 hint is the guess for the first pass. Tokens that a grammar forces are guesses that are always
 right, so they cost no pass of their own, and do not count towards the confidence floors.
+
+The masks for a draft's first pass are ready before it starts. Later ones depend on the tokens just
+drafted, and no pass waits for a slow grammar, so such a draft ends where its masks do.
 """
 
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -16,7 +20,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from sdcp_models.decisions import ROW, Indices, Method, Results, RowTable, row_for
-from sdcp_models.errors import BAD_LOGITS
+from sdcp_models.errors import BAD_LOGITS, BadRequest
 from sdcp_models.interface.messages import DraftReply, DraftRequest, Refusal, SparseRows
 from sdcp_models.processors import Processor
 from sdcp_models.runner import LoadedModel
@@ -96,12 +100,24 @@ class Drafts:
         length = self.lengths[line]
         return list(self._results["token"][line, :length].tolist()) if length else []
 
+    def _await_masks(self) -> None:
+        """Get the masks for the next pass, and end each draft whose masks would be late."""
+        lines = np.flatnonzero(~self._finished).tolist()
+        going = {line: processor for line in lines if (processor := self._processors[line])}
+        quick = {line: processor for line, processor in going.items() if not processor.is_slow}
+        for line, processor in quick.items():
+            processor.ask(self._drafted(line), [], int(self.limits[line] - self.lengths[line]) - 1)
+        for line, processor in going.items():
+            self._finished[line] = True
+            with suppress(BadRequest):  # The draft so far is sound.
+                if line in quick and processor.is_ready():
+                    self._finished[line] = False
+                    self._guess_forced(line)
+
     def _guess_forced(self, line: int) -> None:
         if not (processor := self._processors[line]):
             return
-        start = self.lengths[line]
-        # The draft's last token is never fed back, so it is not guessed.
-        forced = processor.forced(self._drafted(line))[: self.limits[line] - start - 1]
+        start, forced = self.lengths[line], processor.forced
         if self.guesses(line)[: len(forced)] != forced:
             self._guesses[line, start:] = -1
             _fill(self._guesses[line, start:], forced)
@@ -137,10 +153,9 @@ class Drafts:
         going = ~self._finished
         self.lengths[going] = np.where(ended, ends.argmax(1) + 1, known)[going]
         self._finished |= ended
-        unfinished = np.flatnonzero(~self._finished)
-        for line in unfinished.tolist() if self.has_processors else ():
-            self._guess_forced(line)
-        return unfinished
+        if self.has_processors:
+            self._await_masks()
+        return np.flatnonzero(~self._finished)
 
     def replies(self) -> list[DraftReply | Refusal]:
         return [self._reply(line, length) for line, length in enumerate(self.lengths.tolist())]

@@ -3,6 +3,7 @@
 It decides nothing about who runs when. For each request it checks the position against the
 session's block table and rolls back the rest. Then one ragged forward pass covers all the requests,
 whether they prefill, verify or draft, and further passes of one row a session finish the drafts.
+A request whose grammar is slow to give its masks is left out, and its caller sends it again.
 
 A batch from our scheduler always runs whole. One from another caller may name a session twice, or
 not fit in the KV pool, and is then run in parts, in order.
@@ -54,6 +55,7 @@ from sdcp_models.interface.messages import (
     VerifyRequest,
 )
 from sdcp_models.kv_cache import BlockTable, KvCache
+from sdcp_models.masks.threads import MaskThreads
 from sdcp_models.pages import PAGE_TOKENS, PageAllocator, pages_for
 from sdcp_models.processors import Preparations, Prepared, Processor
 from sdcp_models.runner import LoadedModel, Span, forward_all
@@ -85,6 +87,13 @@ class _Entry:
         return self.request.keep + len(self.request.tokens)
 
 
+def _why_not_now(entry: _Entry) -> Unprepared | Refusal | None:
+    try:
+        return Unprepared() if entry.processor and not entry.processor.is_ready() else None
+    except BadRequest as error:
+        return Refusal(str(error))
+
+
 class Executor(Protocol):
     def execute(self, requests: Sequence[Request | Refusal]) -> list[Reply]: ...
 
@@ -94,6 +103,7 @@ class Engine:
         self._model = model
         self._clock = clock
         self._kv = KvCache(PageAllocator(model.pages_total, model.on_discard))
+        self._mask_threads = MaskThreads()
         self._preparations = Preparations(model.grammars)
 
     def execute(self, requests: Sequence[Request | Refusal]) -> list[Reply]:
@@ -180,14 +190,33 @@ class Engine:
 
     def _run(self, entries: list[_Entry]) -> dict[int, Reply]:
         """Answer requests of different sessions that fit in the pool together."""
+        now_s = self._clock()
+        tables = {
+            e.index: self._kv.open(e.request.session, e.request.scope, now_s) for e in entries
+        }
+        self._mask_threads.begin_batch(len(self._kv))
+        for entry in entries:
+            entry.processor = self._processor(entry, tables[entry.index])
+            self._ask_for_masks(entry)
+        replies = {entry.index: reply for entry in entries if (reply := _why_not_now(entry))}
+        ready = [entry for entry in entries if entry.index not in replies]
+        return replies | (self._run_passes(ready, tables) if ready else {})
+
+    def _ask_for_masks(self, entry: _Entry) -> None:
+        request, processor = entry.request, entry.processor
+        if processor and isinstance(request, VerifyRequest):
+            branches = [[*request.draft[:place], token] for place, token in request.branches]
+            processor.ask([], [request.draft, *branches])
+        elif processor and isinstance(request, DraftRequest):
+            # The draft's last token is never fed back, so it is not guessed.
+            processor.ask([], [entry.guesses], draft_limit(request, self._model) - 1)
+
+    def _run_passes(self, entries: list[_Entry], opened: dict[int, BlockTable]) -> dict[int, Reply]:
         verifies = [entry for entry in entries if isinstance(entry.request, VerifyRequest)]
         drafting = [entry for entry in entries if isinstance(entry.request, DraftRequest)]
         extends = [entry for entry in entries if isinstance(entry.request, ExtendRequest)]
         entries = verifies + drafting + extends
-        now_s = self._clock()
-        tables = [self._kv.open(e.request.session, e.request.scope, now_s) for e in entries]
-        for entry, table in zip(entries, tables, strict=True):
-            entry.processor = self._processor(entry, table)
+        tables = [opened[entry.index] for entry in entries]
         drafts = None
         if requests := [e.request for e in drafting if isinstance(e.request, DraftRequest)]:
             drafts = Drafts(requests, [entry.processor for entry in drafting], self._model)
@@ -223,7 +252,9 @@ class Engine:
         tokens = table.tokens[: request.keep] + request.tokens
         prompt = tokens[: request.prompt_tokens]
         if not (processor and processor.prepared is entry.prepared and processor.prompt == prompt):
-            processor = Processor(entry.prepared, prompt, model.vocab, model.grammars)
+            processor = Processor(
+                entry.prepared, prompt, model.vocab, model.grammars, self._mask_threads
+            )
         processor.follow(tokens[len(prompt) :])
         table.processor = processor
         return processor

@@ -6,27 +6,30 @@ settings and on the tokens before that row, drafted ones included. That keeps sp
 lets an engine that has never seen a session work out the same rows from its tokens.
 
 A `Processor` holds what one session has counted and matched so far. It is only a cache: each
-request brings it in line with the committed tokens, and drafts never stay in it.
+request brings it in line with the committed tokens, and drafts never stay in it. A
+grammar's masks are computed outside the pass: the engine asks for them, and runs the request only
+once they are ready.
 
 The order is vLLM's: the grammar, `min_tokens` and the bias, then the repetition, frequency and
 presence penalties, and then min-p. Top-k and top-p come later, in `sampling`.
 """
 
 import math
+import time
 from collections import deque
 from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import partial
 from weakref import WeakValueDictionary
 
 import numpy as np
 import torch
 from llguidance import LLMatcher
-from numpy.typing import NDArray
 from torch import Tensor
 
 from sdcp_models.errors import BadRequest
-from sdcp_models.interface.grammar import GrammarCompiler, one_line
+from sdcp_models.interface.grammar import GrammarCompiler
 from sdcp_models.interface.messages import (
     BAN,
     GRAMMAR_TOO_COMPLEX,
@@ -35,6 +38,9 @@ from sdcp_models.interface.messages import (
     Refusal,
     SamplingParams,
 )
+from sdcp_models.masks.parser import Parser, Walk
+from sdcp_models.masks.session import SessionMasks
+from sdcp_models.masks.threads import CREDIT_S, MaskThreads
 from sdcp_models.transfers import upload
 
 _COMPILE_WAIT_S = 0.005
@@ -45,7 +51,16 @@ _KEPT_UNUSED = 64
 @dataclass(eq=False)
 class Prepared:
     params: ProcessorParams
-    matcher: Future[LLMatcher] | None = None
+    compile_s: Future[float] | None = None
+    """With a grammar: the CPU time of its first compilation, which shows that it is sound."""
+    unused: list[LLMatcher] = field(default_factory=list)
+    """The matcher from that compilation, until a session takes it."""
+
+    def new_matcher(self, compiler: GrammarCompiler) -> LLMatcher:
+        try:
+            return self.unused.pop()
+        except IndexError:
+            return compiler.compile(self.params.grammar or "")
 
 
 class Preparations:
@@ -67,89 +82,40 @@ class Preparations:
             elif self._compiler is None:
                 raise BadRequest("This model's tokenizer cannot be used with a grammar.")
             else:
-                prepared.matcher = self._threads.submit(self._compile, self._compiler, prepared)
-                wait([prepared.matcher], _COMPILE_WAIT_S)
+                prepared.compile_s = self._threads.submit(self._compile, self._compiler, prepared)
+                wait([prepared.compile_s], _COMPILE_WAIT_S)
             self._by_name[name] = prepared
         return self.find(name) is not None
 
-    def _compile(self, compiler: GrammarCompiler, prepared: Prepared) -> LLMatcher:
+    def _compile(self, compiler: GrammarCompiler, prepared: Prepared) -> float:
         """The entry joins the newest only now. Otherwise a burst of grammars could push each other
         out before any had compiled, and be compiled again for ever.
         """
+        started = time.thread_time()
         try:
-            return compiler.compile(prepared.params.grammar or "")
+            prepared.unused.append(prepared.new_matcher(compiler))
+            return time.thread_time() - started
         finally:
             self._newest.append(prepared)
 
     def find(self, name: str) -> Prepared | None:
         prepared = self._by_name.get(name)
-        if prepared and prepared.matcher:
-            if not prepared.matcher.done():
+        if prepared and prepared.compile_s:
+            if not prepared.compile_s.done():
                 return None
-            if error := prepared.matcher.exception():
+            if error := prepared.compile_s.exception():
                 raise BadRequest(f"The grammar cannot be compiled: {error}.")
         return prepared
 
 
-class _Grammar:
-    """A matcher that can be moved to the end of any run of tokens."""
-
-    def __init__(self, start: LLMatcher, compiler: GrammarCompiler, stop: list[int]) -> None:
-        self._start = start
-        self._end_token = compiler.end_token
-        self._stop = stop
-        self._stop_as_text = [token for token in stop if not compiler.is_special(token)]
-        self._matcher = start.deep_copy()
-        self._consumed: list[int] = []
-
-    @property
-    def error(self) -> str:
-        """Empty unless the last rows passed one of llguidance's limits on work."""
-        return one_line(self._matcher.get_error())
-
-    def move_to(self, tokens: list[int]) -> bool:
-        """Return False if the grammar forbids these tokens."""
-        if self._matcher.is_error():  # A matcher never leaves that state.
-            self._matcher, self._consumed = self._start.deep_copy(), []
-        common = min(len(tokens), len(self._consumed))
-        while tokens[:common] != self._consumed[:common]:
-            common = max(0, common - 16)
-        self._matcher.rollback(len(self._consumed) - common)
-        taken = self._matcher.try_consume_tokens(tokens[common:])
-        self._consumed = tokens[: common + taken]
-        return len(self._consumed) == len(tokens)
-
-    def forced(self) -> list[int]:
-        return self._matcher.compute_ff_tokens()
-
-    def allowed(self, guesses: Sequence[int], vocab: int) -> NDArray[np.bool_]:
-        """The tokens that may come next, and after each guess. The rows that follow a forbidden
-        guess are never used, and allow nothing.
-        """
-        matcher, rows = self._matcher, np.zeros((len(guesses) + 1, vocab), bool)
-        for place, (row, guess) in enumerate(zip(rows, [*guesses, None], strict=True)):
-            bits = np.unpackbits(np.frombuffer(matcher.compute_bitmask(), "u1"), bitorder="little")
-            if matcher.is_error():
-                break
-            row[:] = bits[:vocab]
-            # A stop token in the middle of a match would end the answer with the match unfinished.
-            row[self._stop_as_text] = False
-            row[self._stop] |= bool(bits[self._end_token])
-            if guess is None or not row[guess]:
-                break
-            if guess in self._stop:
-                # No later token is committed, but an empty row would count the guess as rejected.
-                rows[place + 1 :, guess] = True
-                break
-            if not matcher.consume_token(guess):
-                break
-            self._consumed.append(guess)
-        return rows
-
-
 class Processor:
     def __init__(
-        self, prepared: Prepared, prompt: list[int], vocab: int, compiler: GrammarCompiler | None
+        self,
+        prepared: Prepared,
+        prompt: list[int],
+        vocab: int,
+        compiler: GrammarCompiler | None,
+        threads: MaskThreads,
     ) -> None:
         self.prepared = prepared
         self.prompt = prompt
@@ -165,8 +131,10 @@ class Processor:
         self._bias_ids = list(bias)
         self._bias = [-math.inf if value <= BAN else value for value in bias.values()]
         self._grammar = None
-        if prepared.matcher and compiler:
-            self._grammar = _Grammar(prepared.matcher.result(), compiler, self._stop)
+        if prepared.compile_s and compiler:
+            parser = Parser(partial(prepared.new_matcher, compiler), compiler, self._stop, vocab)
+            compiles_slowly = prepared.compile_s.result() > CREDIT_S
+            self._grammar = SessionMasks(parser, threads, compiles_slowly, self._stop, vocab)
 
     def follow(self, output: list[int]) -> None:
         """Take these as the committed tokens after the prompt."""
@@ -176,15 +144,30 @@ class Processor:
         np.add.at(self._counts, output[known:], 1)
         self._output = output
 
-    def forced(self, drafted: list[int]) -> list[int]:
-        """The tokens that the grammar leaves no choice about, after these drafted ones."""
-        if self._grammar and self._grammar.move_to(self._output + drafted):
-            return [token for token in self._grammar.forced() if token < self._vocab]
-        return []
+    def ask(self, drafted: list[int], lines: Sequence[list[int]], most_forced: int = 0) -> None:
+        """Start on the masks for a pass that follows `drafted` with any of these runs of guesses,
+        or with up to `most_forced` forced tokens.
+        """
+        if self._grammar:
+            walk = Walk(self._output, tuple(drafted), list(map(tuple, lines)), most_forced)
+            self._grammar.ask(walk)
+
+    def is_ready(self) -> bool:
+        """Whether the masks that were asked for are there. This waits only for a quick grammar."""
+        return self._grammar is None or self._grammar.are_ready()
+
+    @property
+    def is_slow(self) -> bool:
+        return self._grammar is not None and self._grammar.is_slow
+
+    @property
+    def forced(self) -> list[int]:
+        """The tokens that the grammar leaves no choice about, from where it was last asked."""
+        return self._grammar.forced if self._grammar else []
 
     def why_no_token(self) -> Refusal:
         if self._grammar and self._grammar.error:
-            message = f"The grammar is too complex to follow: {self._grammar.error}."
+            message = f"The grammar is too complex to follow: it passed {self._grammar.error}."
             return Refusal(message, GRAMMAR_TOO_COMPLEX)
         causes = "the grammar, logit_bias, min_tokens and the stop tokens"
         return Refusal(f"No token can come next: {causes} together forbid them all.", NO_TOKEN_LEFT)
@@ -194,13 +177,11 @@ class Processor:
     ) -> list[bool]:
         """Change the rows in place, and return for each whether the grammar left it no choice.
 
-        Row i follows the output, `drafted` and `guesses[:i]`.
+        Row i follows the output, `drafted` and `guesses[:i]`. Its mask must be ready.
         """
         own, device, forced = self._params, logits.device, [False] * len(logits)
         if self._grammar:
-            allowed = np.zeros(logits.shape, bool)
-            if self._grammar.move_to(self._output + drafted):
-                allowed = self._grammar.allowed(guesses, self._vocab)
+            allowed = self._grammar.rows(drafted, guesses)
             logits.masked_fill_(upload(~allowed, torch.bool, device), -math.inf)
             forced = [np.count_nonzero(row) == 1 for row in allowed]
         if (too_short := own.min_tokens - len(self._output) - len(drafted)) > 0:

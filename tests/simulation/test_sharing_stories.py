@@ -90,7 +90,7 @@ async def test_a_session_that_catches_up_does_not_wait_for_the_prompts_share(wor
 
 @pytest.mark.parametrize("pool_tokens", [10_000, 250])
 def test_a_request_waits_for_only_a_few_of_another_keys(pool_tokens):
-    @story(drafters=[], limits=limits(sessions=80, prefill_chunk=32, batch_tokens=48))
+    @story(drafters=[], limits=limits(sessions=80, prefill_chunk=32, batch_tokens=32))
     async def check(world):
         world.verifiers[0].server.pool_tokens = pool_tokens
         await asyncio.sleep(1)

@@ -37,7 +37,7 @@ def sampling_params(sampling: Sampling) -> SamplingParams:
 
 
 def prepare_request(processors: Processors, contract: Contract) -> PrepareRequest:
-    """The name is a digest, so that sessions with the same settings share one compiled grammar."""
+    """The name is a digest, so that a grammar is tried once for all the sessions that have it."""
     members = processors.model_dump(exclude_none=True, exclude={"logit_bias"})
     bias = sorted((processors.logit_bias or {}).items())
     stop = [token for token in contract.stop if token < 2**32]
@@ -90,9 +90,12 @@ class SessionKv:
         draft_tokens: int = 0,
         q_bytes: int = 0,
     ) -> Any:
-        """Run a step, with the session's processors. A model that has lost them gets them again."""
+        """Run a step, with the session's processors. A model that has lost them gets them again,
+        and one that is still computing a slow grammar's masks is asked until it has them.
+        """
         if prepare := self._prepare:
             request = partial(request, processors=prepare.name, prompt_tokens=self._prompt_length)
+        pauses = backoff(0.002, 0.1)
         while True:
             if not self._is_prepared:
                 await self._prepare_processors()
@@ -101,6 +104,7 @@ class SessionKv:
             if not isinstance(reply, Unprepared):
                 return reply
             self._is_prepared = False
+            await asyncio.sleep(next(pauses))
 
     async def _prepare_processors(self) -> None:
         """Ask until the model has compiled the grammar. It goes on serving other sessions.

@@ -11,6 +11,13 @@ from tokenizers import Tokenizer
 # A verbose error quotes the grammar and the text so far, and errors reach logs.
 _LIMITS = LLParserLimits(verbose_errors=False)
 _END = "<|sdcp_end_of_grammar|>"
+# llguidance reports a limit in words that do not name it.
+_LIMIT_OF_ERROR = {
+    "too many expressions": "step_lexer_fuel",
+    "too many states": "max_lexer_states",
+    "Too many items": "step_max_items",
+    "Current row has": "max_items_in_row",
+}
 
 
 class GrammarError(Exception):
@@ -56,6 +63,14 @@ class GrammarCompiler:
         if matcher.is_error():
             raise GrammarError(one_line(matcher.get_error()))
         return matcher
+
+
+def limit_passed(error: str) -> str:
+    """Name the limit that put a matcher in its error state, for the request's error message."""
+    for words, name in _LIMIT_OF_ERROR.items():
+        if words in error:
+            return f"llguidance's limit {name} of {getattr(_LIMITS, name):,}"
+    return f"one of llguidance's limits ({one_line(error)})"
 
 
 def one_line(error: str) -> str:

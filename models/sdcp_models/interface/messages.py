@@ -249,7 +249,9 @@ class Miss:
 
 @dataclass(slots=True)
 class Unprepared:
-    """The processors are unknown, or their grammar is still compiling. Prepare them again."""
+    """The processors are unknown, or their grammar is still compiling or computing the request's
+    masks. Prepare them again, and then repeat the request.
+    """
 
 
 @dataclass(slots=True)

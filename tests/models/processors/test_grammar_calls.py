@@ -9,6 +9,7 @@ from llguidance import LLParserLimits
 
 from sdcp_models.interface import grammar
 from sdcp_models.interface.messages import (
+    GRAMMAR_TOO_COMPLEX,
     NO_TOKEN_LEFT,
 )
 from tests import tiny_models
@@ -86,7 +87,9 @@ def test_a_grammar_that_is_too_complex_to_follow_says_so(client, monkeypatch):
         grammar, "_LIMITS", LLParserLimits(max_items_in_row=20, verbose_errors=False)
     )
     fields = client.prepare(PROMPT, grammar="start: s\ns: s s | /[ab]/")
-    assert "too complex" in accept(client, [], ids("a" * 40), **fields)["error"]
+    refusal = accept(client, [], ids("a" * 40), **fields)
+    assert refusal["code"] == GRAMMAR_TOO_COMPLEX
+    assert "max_items_in_row of 20" in refusal["error"]
     assert accept(client, ids("a"), **fields)["accepted"] == 1
 
 

@@ -20,12 +20,14 @@ from sdcp_models.interface.messages import (
     SamplingParams,
 )
 from sdcp_models.loading import load
+from sdcp_models.masks.threads import MaskThreads
 from sdcp_models.processors import Preparations, Processor
 from tests import tiny_models
 from tests.models.client import Client, positional, speculate, verify
 from tests.models.processors.calls import DIGITS, PROMPT, accept, decode, ids, text_of
 from tests.tiny_models import EOS, VOCAB
 
+THREADS = MaskThreads()
 SCHEMA = {
     "type": "object",
     "properties": {
@@ -43,7 +45,13 @@ def processor_for(prompt, vocab, compiler=None, **params):
     preparations = Preparations(compiler)
     while not preparations.prepare("name", ProcessorParams(**params)):
         pass
-    return Processor(preparations.find("name"), prompt, vocab, compiler)
+    return Processor(preparations.find("name"), prompt, vocab, compiler, THREADS)
+
+
+def ask(processor, drafted, guesses, most_forced=0):
+    processor.ask(drafted, [guesses], most_forced)
+    while not processor.is_ready():
+        THREADS.begin_batch(1)
 
 
 # Each processor against its definition
@@ -165,8 +173,12 @@ def test_rollback_and_replay_give_the_rows_of_a_fresh_start(merged, source, is_v
     used = processor_for(prompt, vocab, compiler, **params)
 
     def fresh_row(output):
-        row, fresh = torch.ones(1, vocab), Processor(used.prepared, prompt, vocab, compiler)
+        row, fresh = (
+            torch.ones(1, vocab),
+            Processor(used.prepared, prompt, vocab, compiler, THREADS),
+        )
         fresh.follow(output)
+        ask(fresh, [], [])
         fresh.apply(row, [], [], None)
         return row[0]
 
@@ -186,7 +198,8 @@ def test_rollback_and_replay_give_the_rows_of_a_fresh_start(merged, source, is_v
             guesses = [*draft[split:], *rng.choices(range(vocab), k=rng.randint(0, 2))]
             for _ in range(rng.randint(1, 2)):
                 used.follow(output)
-                used.forced(draft[: rng.randint(0, len(draft))])
+                ask(used, draft[: rng.randint(0, len(draft))], [], 8)
+                ask(used, draft[:split], guesses)
                 rows = torch.ones(len(guesses) + 1, vocab)
                 used.apply(rows, draft[:split], guesses, None)
                 assert rows[: len(expected) - split].equal(torch.stack(expected[split:])), seed

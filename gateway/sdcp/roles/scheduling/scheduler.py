@@ -330,6 +330,9 @@ class Scheduler:
             if batch.prefill_tokens + self._prefill_in_flight >= most:
                 break
             self._add(batch, sequence, budget - batch.tokens)
+        # The other prompts got only what the first left over, and so keep their place.
+        if prompts and prompts[0].in_flight:
+            self._prefill_turns.take(prompts[0])
 
     def _must_go_first(self, sequence: TokenSequence) -> bool:
         """A suspect of a failure, or a whole prompt, may fit only in a batch that is empty."""
@@ -351,8 +354,6 @@ class Scheduler:
             if added:
                 sequence.in_flight = True
                 del self._ready[sequence]
-                if sequence.is_in_prompt:
-                    self._prefill_turns.take(sequence)
 
     # Running a batch
 

@@ -1,0 +1,1 @@
+"""Grammar masks, computed on threads beside the forward passes."""

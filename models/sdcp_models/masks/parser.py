@@ -1,0 +1,138 @@
+"""One session's llguidance matcher, and the masks that it gives along a draft.
+
+Each session compiles a matcher of its own. Copies of a matcher would share their lexer, and with
+it its caches, its lock and its errors, so that one session could fail or stall another.
+
+The work is written as generators that yield after each call into llguidance. Those are the points
+at which `threads` can make it rest, or drop it.
+"""
+
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from llguidance import LLMatcher
+
+from sdcp_models.interface.grammar import GrammarCompiler, limit_passed
+
+MAX_MASK_S = 0.5
+"""The CPU time that one mask may take. A JSON schema's take well under a millisecond."""
+
+Path = tuple[int, ...]
+"""Tokens that follow the committed output."""
+
+
+class Mask(NamedTuple):
+    allowed: int = 0
+    """A bit for each token that may come next."""
+    error: str = ""
+    """The limit that the grammar passed here, if that is why no token is allowed."""
+
+    def allows(self, token: int) -> bool:
+        return bool(self.allowed >> token & 1)
+
+    @property
+    def only_token(self) -> int | None:
+        return self.allowed.bit_length() - 1 if self.allowed.bit_count() == 1 else None
+
+
+@dataclass(slots=True)
+class Walk:
+    """The masks that one forward pass needs."""
+
+    output: list[int]
+    start: Path
+    lines: list[Path]
+    """Each is a run of guesses after `start`, and needs a mask before and after every guess."""
+    most_forced: int
+    """How far to follow the tokens after `start` that the grammar leaves no choice about."""
+    masks: dict[Path, Mask] = field(default_factory=dict, compare=False)
+    """A path that goes through a forbidden token or a stop token gets none."""
+    forced: list[int] = field(default_factory=list, compare=False)
+
+
+class Parser:
+    def __init__(
+        self,
+        new_matcher: Callable[[], LLMatcher],
+        compiler: GrammarCompiler,
+        stop: list[int],
+        vocab: int,
+    ) -> None:
+        self._new_matcher = new_matcher
+        self._end_token = compiler.end_token
+        self._stop = frozenset(stop)
+        self._stop_bits = sum(1 << token for token in self._stop)
+        # A stop token in the middle of a match would end the answer with the match unfinished.
+        stop_as_text = sum(1 << token for token in self._stop if not compiler.is_special(token))
+        self._usable_bits = ((1 << vocab) - 1) ^ stop_as_text
+        self._matcher: LLMatcher | None = None
+        self._consumed: list[int] = []
+        # A limit that a draft ran into holds when its tokens are committed, as in plain decoding.
+        self._failures: list[tuple[list[int], Mask]] = []
+
+    @property
+    def must_compile(self) -> bool:
+        return self._matcher is None
+
+    def steps(self, walk: Walk) -> Iterator[None]:
+        """Fill in the walk's masks and forced tokens."""
+        path = walk.start
+        yield from self._visit(walk, path)
+        while len(walk.forced) < walk.most_forced:
+            if (token := walk.masks[path].only_token) is None or token in self._stop:
+                break
+            walk.forced.append(token)
+            yield from self._visit(walk, path := (*path, token))
+        for line in walk.lines:
+            path = walk.start
+            for token in line:
+                if token in self._stop or not walk.masks[path].allows(token):
+                    break
+                yield from self._visit(walk, path := (*path, token))
+
+    def _visit(self, walk: Walk, path: Path) -> Iterator[None]:
+        if path in walk.masks:
+            return
+        tokens = [*walk.output, *path]
+        if failure := next((mask for failed, mask in self._failures if failed == tokens), None):
+            walk.masks[path] = failure
+            return
+        if (matcher := self._matcher) is None:
+            matcher, self._consumed = self._new_matcher(), []
+            self._matcher = matcher
+            yield
+        yield from self._move(matcher, tokens)
+        mask = self._mask(matcher) if len(self._consumed) == len(tokens) else Mask()
+        if matcher.is_error():  # A matcher never leaves that state.
+            mask, self._matcher = Mask(error=limit_passed(matcher.get_error())), None
+        if mask.error:
+            ahead = [known for known in self._failures if len(known[0]) >= len(walk.output)]
+            self._failures = [*ahead, (tokens, mask)]
+        walk.masks[path] = mask
+        yield
+
+    def _move(self, matcher: LLMatcher, tokens: list[int]) -> Iterator[None]:
+        """Consume as many of the tokens as the grammar allows, after the rest is rolled back."""
+        common = min(len(tokens), len(self._consumed))
+        while tokens[:common] != self._consumed[:common]:
+            common = max(0, common - 16)
+        matcher.rollback(len(self._consumed) - common)
+        del self._consumed[common:]
+        # Consuming holds the GIL, so the tokens go one at a time.
+        for token in tokens[common:]:
+            if not matcher.try_consume_tokens([token]):
+                return
+            self._consumed.append(token)
+            if matcher.is_error():
+                return
+            yield
+
+    def _mask(self, matcher: LLMatcher) -> Mask:
+        started = time.thread_time()
+        bits = int.from_bytes(matcher.compute_bitmask(), "little")
+        if time.thread_time() - started > MAX_MASK_S:
+            return Mask(error=f"the limit of {MAX_MASK_S:g} seconds of CPU time for one token")
+        is_whole_match = bits >> self._end_token & 1
+        return Mask(bits & self._usable_bits | (self._stop_bits if is_whole_match else 0))
