@@ -140,6 +140,7 @@ class ToyServer:
         self.compile_s = 0.3
         self._prepared = {}  # each name's settings, and when they are ready
         self.fails_on = lambda tokens: False  # whether a pass over this text raises
+        self.only_drafts = False  # as a drafter that works through text does
         self.batches = []
         self.busy_until = self.busy_s = 0
         self.pages = {}  # a page holds its own tokens, so a wrong one shows
@@ -154,6 +155,8 @@ class ToyServer:
 
     def run(self, requests):
         self.batches.append(requests)
+        if self.only_drafts and any(isinstance(request, VerifyRequest) for request in requests):
+            return [Refusal("It only drafts.")] * len(requests)
         for request in requests:
             if isinstance(request, PassRequest):
                 kept = self._believed.get(request.session, [])[: request.keep]

@@ -241,6 +241,17 @@ async def test_a_model_that_fails_every_pass_is_unhealthy_and_blames_no_session(
     assert broken[0].gateway.fit()
 
 
+@story(drafters=[GOOD])
+async def test_a_model_that_only_drafts_is_unhealthy_while_it_fails_every_pass(world):
+    machine = world.drafters[0]
+    machine.server.only_drafts, machine.server.fails_on = True, lambda _: True
+    tokens, _ = await ask(world, session_request(world.rng, 60))
+    assert (len(tokens), machine.gateway.fit()) == (60, False)
+    machine.server.fails_on = lambda _: False
+    await asyncio.sleep(1)
+    assert machine.gateway.fit()
+
+
 @story(verifiers=2, drafters=[])
 async def test_one_lost_call_to_the_model_moves_no_session(world):
     request = session_request(world.rng, 100)

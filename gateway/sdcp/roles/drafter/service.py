@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 
 from sdcp.ports import Model
 from sdcp.protocol.features import PROPOSES_TREES, STANDBY
@@ -28,6 +29,7 @@ from sdcp.roles.node import Node
 from sdcp.roles.rpc.resources import Call, Resource, Resources
 from sdcp.roles.scheduling.prefill_share import DRAFTER_SHARE
 from sdcp_models.interface.features import rule_feature
+from sdcp_models.interface.messages import DraftRequest
 
 
 @dataclass(frozen=True, slots=True)
@@ -44,6 +46,7 @@ class Drafter(Instance):
         super().__init__(node, model)
         # A drafter seals its KV pages with no secret: a forged page can spoil only its drafts.
         self.stored.secret = b""
+        self.scheduler.health.trial = partial(DraftRequest, m=1)
         self.scheduler.prefill_share.share = DRAFTER_SHARE
         self._configured_verifiers = verifiers
         self._registered_verifiers: list[str] = []

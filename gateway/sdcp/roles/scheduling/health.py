@@ -7,7 +7,8 @@ one that stays silent for far longer than its work should take is unhealthy too,
 """
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import TypeVar
 
 from sdcp.ports import Model, NoAnswer
@@ -17,6 +18,8 @@ from sdcp_models.interface.messages import (
     GREEDY,
     InfoReply,
     InfoRequest,
+    PassRequest,
+    Refusal,
     ReleaseAllRequest,
     ReleaseRequest,
     Reply,
@@ -41,6 +44,8 @@ class ModelHealth:
     def __init__(self, node: Node, model: Model) -> None:
         self.latest: InfoReply | None = None
         """The model's last `info`. A gateway serves only the model that it saw first."""
+        self.trial: Callable[..., PassRequest] = partial(VerifyRequest, draft=[], rule=GREEDY)
+        """Builds the kind of request that the model serves, since it may refuse any other."""
         self._node = node
         self._model = model
         self._name_prefix = f"{node.uri} "
@@ -121,7 +126,8 @@ class ModelHealth:
         if self._needs_trial:
             # An engine whose device has failed still answers `info`, so it must run one token.
             name = self.new_name()
-            trial = VerifyRequest(name, 0, "", [0], draft=[], rule=GREEDY)
-            await self.run([trial, ReleaseRequest(name)])
+            reply, _ = await self.run([self.trial(name, 0, "", [0]), ReleaseRequest(name)])
+            if isinstance(reply, Refusal):
+                raise NoAnswer(f"it refused a trial: {reply.error}")
             self._needs_trial = False
         self.healthy = True
