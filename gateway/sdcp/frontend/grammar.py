@@ -6,6 +6,7 @@ sub-grammar for the answer and for each tool's arguments.
 """
 
 import json
+import logging
 import re
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,10 +16,12 @@ from sdcp.frontend.body import Json
 from sdcp.frontend.chat.call_formats import PYTHON_TAG, SMOLLM2, CallFormat
 from sdcp.frontend.chat.parser import END_THINK, THINK, ReplyFormat
 from sdcp.frontend.chat.tools import AllowedCalls
-from sdcp.frontend.grammar_check import GrammarChecker
+from sdcp.frontend.grammar_check import CheckerFailed, GrammarChecker
 from sdcp.frontend.structured import StructuredFields, json_grammar
 from sdcp.protocol.messages import MAX_GRAMMAR_CHARACTERS
 from sdcp_models.interface.grammar import GrammarCompiler
+
+log = logging.getLogger(__name__)
 
 _ANY = "(?s:.*)"
 _JSON_LEXEMES = re.compile(r'"[^"]*"|[:,] |.')
@@ -71,8 +74,18 @@ class Grammars:
     async def check(self, grammar: Grammar) -> None:
         if self._checker is None:
             raise grammar.refusal("llguidance cannot read this model's tokenizer.")
-        if fault := await self._checker.fault_in(grammar.text):
+        try:
+            fault = await self._checker.fault_in(grammar.text)
+        except CheckerFailed as error:
+            log.error("the grammar checker failed: %s", error)
+            message = "The grammar could not be checked. The server's log says why."
+            raise ApiError(500, message, code="grammar_checker_failed") from error
+        if fault:
             raise grammar.refusal(fault)
+
+    def stop_checker(self) -> None:
+        if self._checker:
+            self._checker.stop()
 
 
 def _arguments_grammars(calls: AllowedCalls) -> list[Json]:

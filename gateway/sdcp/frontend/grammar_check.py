@@ -2,9 +2,12 @@
 
 A few kilobytes of rules that refer to one another can overflow llguidance's stack, and some regexes
 take it minutes. Neither can be caught or stopped inside a process. Here they cost one child, and
-the request gets a refusal. A child reads a grammar from each line of its input and writes a line
-with the fault, so it also ends when the front end does.
+the request gets a refusal. A child writes an empty line once it has loaded the tokenizer. It then
+reads a grammar from each line of its input and writes a line with the fault, so it also ends when
+the front end does.
 """
+
+from __future__ import annotations
 
 import asyncio
 import json
@@ -12,21 +15,30 @@ import signal
 import subprocess
 import sys
 import threading
+import weakref
 from collections import deque
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
 
 from sdcp_models.interface.grammar import GrammarCompiler, GrammarError
 
 MAX_COMPILE_S = 5.0  # of CPU time
 _STACK_BYTES = 1 << 20  # An engine's threads have more, so what passes here is safe there.
+# These end a process that has overflowed its stack or failed to allocate memory.
+_CRASHES = (-signal.SIGSEGV, -signal.SIGBUS, -signal.SIGABRT)
+
+
+class CheckerFailed(Exception):
+    """A child ended for a reason that says nothing about the grammar."""
 
 
 class GrammarChecker:
     def __init__(self, tokenizer_file: Path, tokenizer_size: int) -> None:
         self._arguments = [str(tokenizer_file), str(tokenizer_size), str(MAX_COMPILE_S)]
         self._threads = ThreadPoolExecutor(2)
-        self._own = threading.local()  # Each thread has a child.
+        self._idle: list[subprocess.Popen[str]] = []
+        weakref.finalize(self, _end_all, self._idle)
         self._sound: deque[str] = deque(maxlen=64)  # An agent sends its tools with every request.
 
     async def fault_in(self, grammar: str) -> str | None:
@@ -38,24 +50,58 @@ class GrammarChecker:
             self._sound.append(grammar)
         return fault
 
+    def stop(self) -> None:
+        """End the idle children. A request that still holds the model may start another."""
+        self._threads.submit(_end_all, self._idle)
+
     def _ask(self, grammar: str) -> str | None:
-        child = getattr(self._own, "child", None)
+        child = _take(self._idle)
         if child is None or child.poll() is not None:
-            command = [sys.executable, "-P", "-m", __name__, *self._arguments]
-            pipe = subprocess.PIPE
-            child = self._own.child = subprocess.Popen(command, stdin=pipe, stdout=pipe, text=True)
+            child = self._start_child()
         assert child.stdin
         assert child.stdout
-        print(grammar, file=child.stdin, flush=True)
+        with suppress(BrokenPipeError):  # The exit status says why.
+            print(grammar, file=child.stdin, flush=True)
         if line := child.stdout.readline():
+            self._idle.append(child)
             return str(json.loads(line)) or None
-        if child.wait() == -signal.SIGPROF:
+        if (status := _end(child)) == -signal.SIGPROF:
             return f"it takes over {MAX_COMPILE_S:g} seconds to compile."
-        return "its rules or references are nested too deeply, or it needs too much memory."
+        if status in _CRASHES:
+            return "its rules or references are nested too deeply, or it needs too much memory."
+        raise CheckerFailed(f"it ended with the status {status}")
+
+    def _start_child(self) -> subprocess.Popen[str]:
+        command = [sys.executable, "-P", "-m", __name__, *self._arguments]
+        child = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
+        assert child.stdout
+        if not child.stdout.readline():
+            _end(child)
+            raise CheckerFailed(f"it could not load {self._arguments[0]}")
+        return child
+
+
+def _take(children: list[subprocess.Popen[str]]) -> subprocess.Popen[str] | None:
+    try:
+        return children.pop()
+    except IndexError:
+        return None
+
+
+def _end(child: subprocess.Popen[str]) -> int:
+    child.kill()  # A child that has already exited keeps its own status.
+    child.communicate()
+    return child.returncode
+
+
+def _end_all(children: list[subprocess.Popen[str]]) -> None:
+    while child := _take(children):
+        _end(child)
 
 
 def _serve(tokenizer_file: str, tokenizer_size: str, limit_s: str) -> None:
     compiler = GrammarCompiler(Path(tokenizer_file), int(tokenizer_size))
+    print(flush=True)
     for grammar in sys.stdin:
         signal.setitimer(signal.ITIMER_PROF, float(limit_s))  # The signal ends the process.
         try:

@@ -1,0 +1,68 @@
+"""The child processes that try out grammars: whose fault their death is, and when they end."""
+
+import os
+import shutil
+import signal
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from sdcp.frontend.api_errors import ApiError
+from sdcp.frontend.grammar import Grammar, Grammars
+from sdcp.frontend.grammar_check import GrammarChecker
+from tests import tiny_models
+
+
+def grammar(word):
+    return Grammar(f'start: "{word}"', ["guided_grammar"])
+
+
+@pytest.fixture(scope="module")
+def original(tmp_path_factory):
+    return tiny_models.build(tmp_path_factory.mktemp("tiny")) / "tokenizer.json"
+
+
+@pytest.fixture
+def tokenizer_file(original, tmp_path):
+    return Path(shutil.copy(original, tmp_path))
+
+
+@pytest.fixture
+def children(monkeypatch):
+    started = []
+
+    class Recorded(subprocess.Popen):
+        def __init__(self, *arguments, **options):
+            super().__init__(*arguments, **options)
+            started.append(self)
+
+    monkeypatch.setattr(subprocess, "Popen", Recorded)
+    return started
+
+
+async def test_a_checker_that_dies_of_a_missing_file_is_the_servers_fault(tokenizer_file, original):
+    grammars = Grammars(tokenizer_file, tiny_models.VOCAB, {})
+    tokenizer_file.unlink()
+    with pytest.raises(ApiError) as failure:
+        await grammars.check(grammar("a"))
+    assert (failure.value.status, failure.value.code) == (500, "grammar_checker_failed")
+    assert str(tokenizer_file) not in str(failure.value)
+    shutil.copy(original, tokenizer_file)
+    await grammars.check(grammar("a"))
+
+
+async def test_a_checker_that_died_while_idle_is_replaced(tokenizer_file, children):
+    grammars = Grammars(tokenizer_file, tiny_models.VOCAB, {})
+    await grammars.check(grammar("a"))
+    os.kill(children[0].pid, signal.SIGKILL)
+    children[0].wait()
+    await grammars.check(grammar("b"))
+    assert len(children) == 2
+
+
+async def test_no_child_outlives_its_checker(tokenizer_file, children):
+    checker = GrammarChecker(tokenizer_file, tiny_models.VOCAB)
+    assert await checker.fault_in(grammar("a").text) is None
+    del checker
+    assert children[0].wait(30) == -signal.SIGKILL
