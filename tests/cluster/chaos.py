@@ -29,7 +29,7 @@ from sdcp.protocol.identity import to_base64url
 from sdcp.protocol.records import Round
 from sdcp_models.interface.checkpoint import Checkpoint
 from tests import tiny_models
-from tests.cluster.harness import CONTEXT, Cluster, Refused, build_pair, eventually
+from tests.cluster.harness import CONTEXT, Cluster, Refused, Streamed, build_pair, eventually
 
 CLIENTS = 4
 LENGTH = 120
@@ -64,12 +64,24 @@ class Clients:
     async def keep_asking(self):
         while not self.stopping:
             prompt, mode = self._rng.choice(self.prompts), self._rng.choice(MODES)
-            model = self._rng.choice(self._models)
+            model, answer = self._rng.choice(self._models), Streamed()
+            await self._read_whole(answer, prompt, model=model, **mode)
+            assert answer.tokens == self.expected[digest_of(model), tuple(prompt)], "it changed"
+            self.counts[f"answers of {Path(model).name}"] += 1
+            self.counts["cached tokens"] += answer.usage["prompt_tokens_details"]["cached_tokens"]
+
+    async def _read_whole(self, answer, prompt, **options):
+        """Over as many connections as it takes. Now and then the client hangs up on purpose."""
+        while not answer.usage:
             front_end = self._cluster.member("frontend-1").process
+            hang_up_at = len(answer.tokens) + self._rng.randint(1, 4 * LENGTH)
+            self.counts["resumed"] += answer.event_id is not None
             try:
-                answer = await self._cluster.stream(prompt, LENGTH, model=model, **mode)
+                await self._cluster.stream(
+                    prompt, LENGTH, so_far=answer, hang_up_at=hang_up_at, **options
+                )
             except Refused as refusal:
-                assert refusal.status in (429, 503), refusal  # noqa: PT017
+                assert refusal.status == 503, refusal  # noqa: PT017
                 self.counts["refused before starting"] += 1
                 await asyncio.sleep(0.5)
             except aiohttp.ClientConnectorError:
@@ -80,19 +92,12 @@ class Clients:
                 if isinstance(error, _NO_RESPONSE) and front_end in self._terminated:
                     self.counts["closed before starting"] += 1
                     continue
-                # Only the front end's own death may break a connection. `audit` checks that
-                # the session ran to its end regardless.
+                # Only the front end's own death may break a connection.
                 await asyncio.sleep(1)
                 assert not (front_end and front_end.find()), "a living front end dropped an answer"
                 self.counts["cut off with the front end"] += 1
             else:
                 assert answer.error is None, answer.error
-                expected = self.expected[digest_of(model), tuple(prompt)]
-                assert answer.tokens == expected, "an answer changed"
-                self.counts[f"answers of {Path(model).name}"] += 1
-                self.counts["cached tokens"] += answer.usage["prompt_tokens_details"][
-                    "cached_tokens"
-                ]
 
 
 class Faults:
@@ -211,7 +216,8 @@ async def audit(cluster, expected):
     async with cluster.console() as console:
 
         async def all_ended():
-            return all(location.finish for location in await console.routers.sessions())
+            """A session stays suspended if its front end died before the client had its id."""
+            return all(own.finish or own.at_rest for own in await console.routers.sessions())
 
         await eventually(all_ended, within_s=120)
         for session in await console.logs.sessions():
@@ -220,8 +226,9 @@ async def audit(cluster, expected):
             tokens = [t for r in log.records if isinstance(r, Round) for t in r.verdict.emitted]
             whole = expected[log.opening.contract.target.hex(), tuple(log.opening.prompt)]
             # The front end cancels a session whose creation it could not confirm.
-            cancelled = getattr(log.records[-1], "reason", None) == "cancelled"
-            assert tokens == (whole[: len(tokens)] if cancelled else whole)
+            cancelled = any(getattr(r, "reason", None) == "cancelled" for r in log.records[-1:])
+            is_cut = cancelled or (await console.routers.locate(session)).at_rest
+            assert tokens == (whole[: len(tokens)] if is_cut else whole)
             counts.update({"logs": 1, "cancelled": cancelled, "failovers": log.fence.epoch - 1})
     return counts
 

@@ -26,7 +26,7 @@ from sdcp.protocol.codec import MEDIA_TYPE
 from sdcp.protocol.identity import to_base64url
 from sdcp.protocol.q_rows import DENSE_MEDIA_TYPE, SPARSE_MEDIA_TYPE, QRows
 from tests import tiny_models
-from tests.cluster.harness import Cluster, Refused, build_pair, eventually, peak_bytes, reset_peak
+from tests.cluster.harness import Cluster, build_pair, eventually, peak_bytes, reset_peak
 from tests.cluster.mutations import JSON_PIECES, TEXTS, mutated_bytes, mutated_cbor, mutated_json
 
 DEADLINE_S = 30
@@ -323,13 +323,9 @@ class Bystander(FuzzedSession):
         expected = (await cluster.stream(PROMPT, 60)).tokens
         tiny_models.assert_greedy(cluster.target, PROMPT, expected)
         while not (answers and stopping.is_set()):
-            try:
-                answer = await cluster.stream(PROMPT, 60, note)
-            except Refused as refusal:  # a mutated `n` can fill the verifier for a moment
-                assert refusal.status == 429, refusal  # noqa: PT017
-            else:
-                assert (answer.error, answer.tokens) == (None, expected)
-                answers += 1
+            answer = await cluster.stream(PROMPT, 60, note)
+            assert (answer.error, answer.tokens) == (None, expected)
+            answers += 1
             assert await self.snapshot() == before
             await self.parties.read("frontend", "verifier", "GET", f"{self.path}/output")
             await asyncio.sleep(0.5)

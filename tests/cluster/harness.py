@@ -3,6 +3,7 @@
 import asyncio
 import fcntl
 import json
+import math
 import os
 import re
 import socket
@@ -125,6 +126,7 @@ class Streamed:
     finish_reason: str | None = None
     usage: dict | None = None
     error: dict | None = None
+    event_id: str | None = None
     asked_at: float = field(default_factory=time.monotonic)
     arrivals: list = field(default_factory=list)
 
@@ -294,9 +296,9 @@ class Cluster:
     # Asking
 
     @asynccontextmanager
-    async def post(self, route, body, url=None, key="unused"):
+    async def post(self, route, body, url=None, key="unused", after=None):
         timeout = aiohttp.ClientTimeout(sock_read=180)
-        headers = {"Authorization": f"Bearer {key}"}
+        headers = {"Authorization": f"Bearer {key}"} | ({"Last-Event-ID": after} if after else {})
         async with aiohttp.request(
             "POST", (url or self.api) + route, json=body, timeout=timeout, headers=headers
         ) as response:
@@ -304,16 +306,34 @@ class Cluster:
                 raise Refused(response, await response.json())
             yield response
 
-    async def stream(self, prompt, max_tokens, meanwhile=None, speculate=True, url=None, **options):
-        """Greedy by default. `meanwhile(answer)` starts once the answer is under way."""
+    async def stream(
+        self,
+        prompt,
+        max_tokens,
+        meanwhile=None,
+        speculate=True,
+        url=None,
+        so_far=None,
+        hang_up_at=math.inf,
+        **options,
+    ):
+        """Greedy by default. `meanwhile(answer)` starts once the answer is under way.
+
+        What arrives is added to `so_far`, whose stream is resumed if it has begun.
+        """
         body = {"prompt": prompt, "max_tokens": max_tokens, "temperature": 0, "ignore_eos": True}
         body |= {"stream": True, "stream_options": {"include_usage": True}}
         body |= {"sdcp": {"speculate": speculate, "token_ids": True}, **options}
-        answer, side_task = Streamed(), None
-        async with self.post("/v1/completions", body, url) as response:
+        answer, side_task, event_id = so_far or Streamed(), None, None
+        async with self.post("/v1/completions", body, url, after=answer.event_id) as response:
             async for line in response.content:
-                if line.startswith(b"data: {"):
+                if line.startswith(b"id: "):
+                    event_id = line.removeprefix(b"id: ").strip().decode()
+                elif line.startswith(b"data: {"):
                     _absorb(answer, json.loads(line.removeprefix(b"data:")))
+                    answer.event_id = event_id or answer.event_id
+                    if len(answer.tokens) >= hang_up_at:
+                        break
                 if meanwhile and not side_task and len(answer.tokens) >= 5:
                     side_task = asyncio.create_task(meanwhile(answer))
         if side_task:

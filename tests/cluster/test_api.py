@@ -8,7 +8,7 @@ import pytest
 
 from sdcp.protocol.records import Failure
 from tests import tiny_models
-from tests.cluster.harness import CONTEXT, Refused, eventually
+from tests.cluster.harness import CONTEXT, eventually
 
 HELLO = [{"role": "user", "content": "Hello"}]
 
@@ -203,19 +203,18 @@ async def test_a_hang_up_frees_the_session_and_its_pages(cluster, stream):
 
     async def running():
         async with cluster.console() as console:
-            return [s.session for s in await console.routers.sessions() if s.finish is None]
+            return [
+                s.session for s in await console.routers.sessions() if not (s.finish or s.at_rest)
+            ]
 
     request = asyncio.create_task(ask())
     (session,) = await eventually(running)
     request.cancel()
     await cluster.idle()
-    assert (await cluster.history(session)).records[-1] == Failure(epoch=1, reason="cancelled")
+    if not stream:  # Its client never had an id to resume by.
+        assert (await cluster.history(session)).records[-1] == Failure(epoch=1, reason="cancelled")
 
 
-async def test_overload_is_refused_with_retry_after_and_the_rest_finish(cluster):
-    answers = (cluster.stream([n], 100) for n in range(40))
-    results = await asyncio.gather(*answers, return_exceptions=True)
-    refused = [result for result in results if isinstance(result, Refused)]
-    assert {(refusal.status, refusal.retry_after) for refusal in refused} == {(429, "1")}
-    assert len(results) - len(refused) >= 16
-    assert all(len(result.tokens) == 100 for result in results if result not in refused)
+async def test_a_burst_past_every_verifiers_limit_is_served_whole(cluster):
+    answers = await asyncio.gather(*(cluster.stream([n], 20) for n in range(100)))
+    assert {(answer.error, len(answer.tokens)) for answer in answers} == {(None, 20)}
