@@ -18,6 +18,14 @@ groups:
           summary: No front end is ready, so clients cannot reach the cluster.
           runbook: docs/operations.md#sdcpnofrontend
 
+      - alert: SdcpApiKeysFault
+        expr: max by (cluster, line) (sdcp_api_keys_fault) > 0
+        for: 1m
+        labels: {severity: warning}
+        annotations:
+          summary: "The file of API keys has a fault (line: {{ $labels.line }}), so the keys there get 401."
+          runbook: docs/operations.md#sdcpapikeysfault
+
       - alert: SdcpNoRouter
         expr: group by (cluster) (sdcp_ready) unless group by (cluster) (sdcp_ready{role="router"} == 1)
         for: 2m

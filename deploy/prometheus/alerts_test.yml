@@ -240,3 +240,13 @@ tests:
       - expr: &SdcpDraftersUnavailable sum without (alertname, alertstate, severity) (ALERTS{alertname="SdcpDraftersUnavailable", alertstate="firing"})
         eval_time: 40m
       - {expr: *SdcpDraftersUnavailable, eval_time: 58m, exp_samples: [{labels: '{reason="no_drafter"}', value: 1}]}
+
+  - name: "SdcpApiKeysFault: it names the line"
+    interval: 1m
+    input_series:
+      - {series: 'sdcp_api_keys_fault{line="all"}', values: 0+0x20}
+      - {series: 'sdcp_api_keys_fault{line="3"}', values: _x10 1+0x10}
+    promql_expr_test:
+      - expr: &SdcpApiKeysFault sum without (alertname, alertstate, severity) (ALERTS{alertname="SdcpApiKeysFault", alertstate="firing"})
+        eval_time: 9m
+      - {expr: *SdcpApiKeysFault, eval_time: 13m, exp_samples: [{labels: '{line="3"}', value: 1}]}

@@ -6,8 +6,9 @@ from typing import Any
 
 _BEARER_TOKEN = re.compile(r"[A-Za-z0-9._~+/-]+=*")  # RFC 6750
 _NAME = re.compile(r"[A-Za-z0-9._@-]{1,64}")
+_NOT_UTF_8 = re.compile("[\0\udc80-\udcff]")
 _LIMITS = ("requests_per_minute", "tokens_per_minute", "concurrent_requests")
-_FIELDS = ("name", "models", *_LIMITS)
+_FIELDS = ("name", "models", *_LIMITS, "operator")
 
 
 @dataclass(frozen=True, slots=True)
@@ -19,32 +20,63 @@ class Tenant:
     requests_per_minute: int | None = None
     tokens_per_minute: int | None = None
     concurrent_requests: int | None = None
+    operator: bool | None = None
+
+    @property
+    def has_limits(self) -> bool:
+        return bool(self.requests_per_minute or self.tokens_per_minute or self.concurrent_requests)
+
+    @property
+    def is_operator(self) -> bool:
+        """An operator sees the whole cluster on the live page. A name marks a mere tenant."""
+        return self.name is None if self.operator is None else self.operator
 
     def may_use(self, model: str) -> bool:
         return self.models is None or model in self.models
 
 
-def parse_keys(text: str) -> dict[str, Tenant]:
-    """Raises ValueError with the number of a wrong line, and with nothing that could be a key."""
+@dataclass(frozen=True, slots=True)
+class KeyList:
+    tenants: dict[str, Tenant]
+    faults: dict[int, str]
+    """What is wrong with each bad line, by its number. No fault quotes what could be a key."""
+    is_blank: bool
+    """A file with only a comment is not blank, and is the way to revoke every key."""
+
+
+def parse_key_list(text: str) -> KeyList:
+    """A bad line's key gets nothing, even if another line has it too."""
     tenants: dict[str, Tenant] = {}
+    faults: dict[int, str] = {}
+    refused: list[str] = []
     first_seen: dict[tuple[str, str], tuple[int, Tenant]] = {}
     for number, line in enumerate(re.split(r"\r\n?|\n", text), start=1):
         if not (words := re.sub(r"(^|\s)#.*", "", line).split()):
             continue
         try:
             key, tenant = _parse_line(*words)
+            for what, value in (("key", key), ("name", tenant.name)):
+                earlier, theirs = first_seen.setdefault((what, value or ""), (number, tenant))
+                if value and theirs != tenant:
+                    raise ValueError(f"it has line {earlier}'s {what}, but other fields")
+            tenants[key] = tenant
         except ValueError as error:
-            raise ValueError(f"line {number}: {error}") from None
-        for what, value in (("key", key), ("name", tenant.name)):
-            earlier, theirs = first_seen.setdefault((what, value or ""), (number, tenant))
-            if value and theirs != tenant:
-                raise ValueError(f"line {number}: it has line {earlier}'s {what}, but other fields")
-        tenants[key] = tenant
-    return tenants
+            faults[number] = str(error)
+            refused.append(words[0])
+    for key in refused:
+        tenants.pop(key, None)
+    return KeyList(tenants, faults, not text.strip())
+
+
+def parse_keys(text: str) -> dict[str, Tenant]:
+    return parse_key_list(text).tenants
 
 
 def _parse_line(key: str, *fields: str) -> tuple[str, Tenant]:
-    if not _BEARER_TOKEN.fullmatch(key):
+    if _NOT_UTF_8.search("".join([key, *fields])):
+        raise ValueError("the file must be UTF-8")
+    # A field that has lost its value and its key has the form of a key, which anyone could guess.
+    if not _BEARER_TOKEN.fullmatch(key) or key in (f"{field}=" for field in _FIELDS):
         raise ValueError("expected first a key of letters, digits and -._~+/ with no quotes")
     values: dict[str, Any] = {}
     for place, (field, _, value) in enumerate((own.partition("=") for own in fields), start=2):
@@ -63,6 +95,10 @@ def _parse_value(field: str, value: str) -> str | int | frozenset[str]:
         if not re.fullmatch(r"0*[1-9][0-9]{0,14}", value):
             raise ValueError(f"{field} must be a whole number above 0, in digits alone")
         return int(value)
+    if field == "operator":
+        if value not in ("true", "false"):
+            raise ValueError("operator must be true or false")
+        return value == "true"
     if field == "models":
         if not all(re.fullmatch(r"[^\"']+", model) for model in value.split(",")):
             raise ValueError("models must be names between commas, with no spaces or quotes")

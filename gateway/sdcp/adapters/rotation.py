@@ -7,7 +7,7 @@ import time
 import weakref
 from collections.abc import Awaitable, Callable, Sequence
 from pathlib import Path
-from typing import Generic, TypeVar
+from typing import Generic, Protocol, TypeVar
 
 from sdcp.adapters import pem
 from sdcp.adapters.tls import Credentials, TlsFiles
@@ -38,7 +38,7 @@ class Followed:
         self.contents: Contents = tuple(map(pem.read, files))
         self._seen: Contents | str = self.contents
         self._reported: Contents | str | None = None
-        threading.Thread(target=_poll, args=[weakref.ref(self)], daemon=True).start()
+        keep_looking(self)
 
     def look(self) -> None:
         """Acts on what two looks in a row have found, since a writer may be between two files."""
@@ -75,7 +75,16 @@ class Followed:
         return None
 
 
-def _poll(reference: "weakref.ref[Followed]") -> None:
+class _Looker(Protocol):
+    def look(self) -> None: ...
+
+
+def keep_looking(looker: _Looker) -> None:
+    """Call `look` from a thread, for as long as anything else refers to the object."""
+    threading.Thread(target=_poll, args=[weakref.ref(looker)], daemon=True).start()
+
+
+def _poll(reference: "weakref.ref[_Looker]") -> None:
     while followed := reference():
         followed.look()
         del followed

@@ -2,20 +2,20 @@
 
 import socket
 import ssl
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from ipaddress import ip_address
-from pathlib import Path
 
 from sdcp.adapters import pem
 from sdcp.adapters.rotation import Contents, Followed
 from sdcp.cluster.config import Api, ApiTls
+from sdcp.cluster.key_file import MOST_FAULTS_NAMED, read_key_list
 from sdcp.errors import UserError
-from sdcp.tenants import Tenant, parse_keys
+from sdcp.tenants import Tenant
 
 
-def check_exposure(api: Api, host: str) -> None:
-    """Everything about the API's guards that would stop a front end on `host`."""
+def check_exposure(api: Api, host: str, skip_bad_lines: bool = False) -> None:
+    """Everything that is wrong with the API's guards for a front end on `host`."""
     if api.tls:
         with _explained(api.tls):
             _context(pem.read(api.tls.cert), pem.read(api.tls.key))
@@ -23,7 +23,7 @@ def check_exposure(api: Api, host: str) -> None:
         found = socket.getaddrinfo(host or None, 0, flags=socket.AI_PASSIVE)
     except (OSError, UnicodeError) as error:
         raise UserError(f"Cannot listen on {host!r}: {error}") from error
-    if read_keys(api) or api.allow_unauthenticated:
+    if read_keys(api, skip_bad_lines) or api.allow_unauthenticated:
         return
     if not all(ip_address(address[0]).is_loopback for *_, address in found):
         raise UserError(
@@ -32,40 +32,19 @@ def check_exposure(api: Api, host: str) -> None:
         )
 
 
-def read_keys(api: Api) -> dict[str, Tenant]:
+def read_keys(api: Api, skip_bad_lines: bool = True) -> dict[str, Tenant]:
     if (file := api.keys_file) is None:
         return {}
     try:
-        tenants = _keys_in(pem.read(file))
+        found = read_key_list(file)
     except OSError as error:
         raise UserError(f"Cannot read the API keys in {file}: {error}") from error
-    except ValueError as error:
-        raise UserError(f"{file}, {error}.") from error
-    if not tenants:
+    if found.faults and not (skip_bad_lines and found.tenants):
+        faults = list(found.faults.items())[:MOST_FAULTS_NAMED]
+        raise UserError("\n".join(f"{file}, line {line}: {fault}." for line, fault in faults))
+    if not found.tenants:
         raise UserError(f"{file} holds no API key.")
-    return tenants
-
-
-def follow_keys(file: Path, use: Callable[[dict[str, Tenant]], None]) -> Followed:
-    """Call `use` with the keys in the file now, and then from a thread at each good change."""
-
-    def accept(_: Contents, found: Contents) -> None:
-        # A file that is being written is blank at first. One with only a comment is meant.
-        if not found[0].strip():
-            raise ValueError("it is blank. To revoke every key, leave a comment in it")
-        use(_keys_in(found[0]))
-
-    followed = Followed([file], accept)
-    accept((), followed.contents)
-    return followed
-
-
-def _keys_in(content: bytes) -> dict[str, Tenant]:
-    try:
-        return parse_keys(content.decode())
-    except UnicodeDecodeError as error:
-        line = content.count(b"\n", 0, error.start) + 1
-        raise ValueError(f"line {line}: the file must be UTF-8") from None
+    return found.tenants
 
 
 def server_context(api: Api) -> ssl.SSLContext | None:

@@ -1,0 +1,80 @@
+"""Reads the file of API keys, and follows it as it changes."""
+
+import logging
+import threading
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+from sdcp import metrics
+from sdcp.adapters import pem
+from sdcp.adapters.rotation import keep_looking
+from sdcp.tenants import KeyList, Tenant, parse_key_list
+
+log = logging.getLogger(__name__)
+
+REWRITE_S = 5
+"""A file that is being written anew may be blank or missing for this long."""
+MOST_FAULTS_NAMED = 20
+
+
+def read_key_list(file: Path) -> KeyList:
+    """Raises OSError. Bytes that are not UTF-8 spoil only the line that they are in."""
+    return parse_key_list(pem.read(file).decode(errors="surrogateescape"))
+
+
+class FollowedKeys:
+    """Gives `use` the keys of the file's good lines, now and then from a thread at each change.
+
+    No earlier key is kept for want of a good file, since that would undo a revocation.
+    """
+
+    def __init__(self, file: Path, use: Callable[[dict[str, Tenant]], None]) -> None:
+        self._file = file
+        self._use = use
+        self._lock = threading.Lock()
+        self._in_use: KeyList | str | None = None
+        self._seen: KeyList | str = ""
+        self._had_text_at = 0.0
+        self.catch_up()
+        keep_looking(self)
+
+    def look(self) -> None:
+        """Acts on what two looks in a row have found, since half a line may lack its limits."""
+        with self._lock:
+            previous, self._seen = self._seen, self._read()
+            if not isinstance(self._seen, str):
+                self._had_text_at = time.monotonic()
+            elif time.monotonic() - self._had_text_at < REWRITE_S:
+                return
+            if self._seen == previous:
+                self._adopt(self._seen)
+
+    def catch_up(self) -> None:
+        with self._lock:
+            self._seen, self._had_text_at = self._read(), time.monotonic()
+            self._adopt(self._seen)
+
+    def _read(self) -> KeyList | str:
+        """Returns the file's keys, or why there is nothing to read."""
+        try:
+            found = read_key_list(self._file)
+        except OSError as error:
+            return error.strerror or repr(error)
+        return "it is blank" if found.is_blank else found
+
+    def _adopt(self, found: KeyList | str) -> None:
+        if found == self._in_use:
+            return
+        self._in_use = found
+        metrics.api_keys_fault.clear()
+        metrics.api_keys_fault.labels("all").set(isinstance(found, str))
+        if isinstance(found, str):
+            log.warning("no API key works until %s is mended: %s", self._file, found)
+            self._use({})
+            return
+        for line, fault in list(found.faults.items())[:MOST_FAULTS_NAMED]:
+            metrics.api_keys_fault.labels(line).set(1)
+            log.warning("not using line %d of %s: %s", line, self._file, fault)
+        self._use(found.tenants)
+        log.info("using %d API keys of %s", len(found.tenants), self._file)
