@@ -202,6 +202,15 @@ async def test_stopping_an_answer_is_no_failure(cluster):
     assert (await cluster.history(session)).records[-1].reason == CANCELLED
 
 
+async def test_leaving_the_page_cancels_its_answer(cluster):
+    async with dashboard(cluster.api) as (page, _):
+        session = session_id(await send(page, "Hello", 1900))
+        await first_draft(page)
+        await page.reload()
+        await expect(page.locator("#summary b[data-tone=idle]")).to_have_text("Stopped")
+    assert (await cluster.history(session)).records[-1].reason == CANCELLED
+
+
 async def test_the_page_works_on_a_phone(cluster):
     phone = {"viewport": {"width": 360, "height": 740}, "has_touch": True, "is_mobile": True}
     async with dashboard(cluster.api, **phone) as (page, _):
@@ -246,7 +255,7 @@ async def test_html_stays_text(cluster):
 
 
 async def test_a_key_is_required_and_shows_only_its_own_answers(cluster, tmp_path):
-    (keys := tmp_path / "keys").write_text("key-a\nkey-b\n")
+    (keys := tmp_path / "keys").write_text("key-a name=a\nkey-b\n")
     async with (
         cluster.another_front_end("--api-keys", keys) as (url, _),
         dashboard(url, complaints=["status of 401", "status of 404"]) as (page, requests),
@@ -266,6 +275,9 @@ async def test_a_key_is_required_and_shows_only_its_own_answers(cluster, tmp_pat
         await page.reload()
         await expect(page.locator("#recent")).to_have_value(answer)
         await expect(page.locator("#summary")).to_contain_text("20 tokens")
+        await expect(page.locator("#own-only")).to_be_visible()
+        await expect(page.locator("#instances")).to_be_hidden()
+        assert "127.0.0.1" not in await page.locator("main").text_content()
 
         # Straight after its owner's, when the front end remembers where the session is.
         rounds = f"/dashboard/data/answers/{answer}/rounds"
@@ -276,6 +288,8 @@ async def test_a_key_is_required_and_shows_only_its_own_answers(cluster, tmp_pat
 
         await page.get_by_role("button", name="Forget key").click()
         await sign_in("key-b")
+        await expect(page.locator("#instances")).to_contain_text("verifier")
+        await expect(page.locator("#own-only")).to_be_hidden()
         await expect(page.locator("#recent")).to_have_text("No recent answers")
         await page.get_by_label("An answer's id").fill(answer)
         await page.keyboard.press("Enter")

@@ -10,9 +10,10 @@ from sdcp.protocol.problems import BadContract, Problem, TooLarge
 
 log = logging.getLogger(__name__)
 
-# This matches a URL, a host with a port, and an IPv4 or IPv6 address.
+# This matches a URL, a host with a port, an IP address, and a file's path.
 _ADDRESS = re.compile(
-    r"://|\bunix:|([a-z][\w.-]{0,253}|\]):\d{2,5}\b|\b\d{1,3}(\.\d{1,3}){3}\b|::[\da-f]+\b",
+    r"://|\bunix:|([a-z][\w.-]{0,253}|\]):\d{2,5}\b|\b\d{1,3}(\.\d{1,3}){3}\b|::[\da-f]+\b"
+    r"|(^|\s)/(?!v1/)[\w.-]+/",
     re.IGNORECASE,
 )
 _TYPES = {

@@ -80,19 +80,27 @@ class Dashboard:
         service, tenant = self._service, http[RECORD].allowance.tenant
         served = service.models.by_name
         if not (names := list(filter(tenant.may_use, served))):
-            raise ApiError(403, "No model that this key may use is served here.")
+            raise ApiError(404, "There is no model for this key.", code="model_not_found")
         name = asked if (asked := http.query.get("model", "")) in names else names[0]
-        self._overviews = {own: view for own, view in self._overviews.items() if own in served}
-        if name not in self._overviews:
-            is_shown = partial(service.models.works_for, name)
-            self._overviews[name] = Overview(self._node, service.shards.router_uris, is_shown)
-        body = await self._overviews[name].current() | {
+        body = {
             "model": name,
             "models": names,
             "chat": served[name].vocabulary.chat_template is not None,
             "answers": service.recent.listing(http[CALLER]),
+            "available": served[name].target.is_available,
+            "operator": tenant.is_operator,
         }
+        if tenant.is_operator:  # The totals show others' traffic, and the instances have addresses.
+            body |= await self._overview(name).current()
         return web.json_response(body, headers=_HEADERS)
+
+    def _overview(self, name: str) -> Overview:
+        service, served = self._service, self._service.models.by_name
+        self._overviews = {own: view for own, view in self._overviews.items() if own in served}
+        if name not in self._overviews:
+            is_shown = partial(service.models.works_for, name)
+            self._overviews[name] = Overview(self._node, service.shards.router_uris, is_shown)
+        return self._overviews[name]
 
     async def _rounds(self, http: web.Request) -> web.Response:
         choice, start = _number(http, "choice"), _number(http, "from")

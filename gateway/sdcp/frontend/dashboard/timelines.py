@@ -5,7 +5,7 @@ from contextlib import suppress
 from typing import Any
 
 from sdcp.frontend.access import Caller
-from sdcp.frontend.api_errors import ApiError
+from sdcp.frontend.api_errors import ApiError, without_addresses
 from sdcp.frontend.metadata import kind_of
 from sdcp.frontend.service import AnswerService, no_such_answer
 from sdcp.protocol.extensions import Location
@@ -47,7 +47,8 @@ class Timelines:
                     self._followed.popitem(last=False)
             facts = {"verifier": location.verifier, "choices": choices}
             facts["state"] = Action(found.state).name.lower()
-            return found.model_dump(exclude_none=True) | facts
+            body = found.model_dump(exclude_none=True) | facts
+            return body if caller.tenant.is_operator else _for_a_tenant(body)
         return {"state": "unreachable", "rounds": []}
 
     async def _locate(self, caller: Caller, name: str, choice: int) -> tuple[Location, int]:
@@ -57,3 +58,14 @@ class Timelines:
             raise ApiError(400, f"The choices run from 0 to {len(sessions) - 1}.", "choice")
         routers = self._service.shards.of(metadata.first_session).routers
         return await routers.locate(sessions[choice]), len(sessions)
+
+
+def _for_a_tenant(body: dict[str, Any]) -> dict[str, Any]:
+    """Only an operator learns which instances worked on an answer."""
+    del body["verifier"]
+    for summary in body["rounds"]:
+        if "drafter" in summary:
+            summary["drafter"] = "a drafter"
+    if "reason" in body:
+        body["reason"] = without_addresses(body["reason"])
+    return body

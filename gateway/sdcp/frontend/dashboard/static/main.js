@@ -2,7 +2,7 @@ import { showCharts } from "./charts.js";
 import { data, hasKey, pause, setKey } from "./client.js";
 import { showInstances, showPayoff } from "./cluster.js";
 import { $, html, say } from "./dom.js";
-import { useModel } from "./prompt.js";
+import { stop, useModel } from "./prompt.js";
 import { showRecent } from "./session.js";
 
 const PERIOD_MS = 1000;
@@ -17,7 +17,8 @@ function askForKey(complaint = "") {
   $("#key").focus();
 }
 
-function health({ routers, instances }) {
+function health({ operator, available, routers, instances }) {
+  if (!operator) return available ? ["Live", "good"] : ["No verifier is up", "bad"];
   const isUp = ({ state }) => state === "up";
   if (!routers.some(isUp)) return ["No router answers", "bad"];
   if (!instances.filter(isUp).some(({ role }) => role === "verifier")) return ["No verifier is up", "bad"];
@@ -52,10 +53,12 @@ function show(cluster) {
   showModels(cluster);
   say($("#link"), ...health(cluster));
   useModel(cluster.model, cluster.chat);
+  showRecent(cluster.answers);
+  $("main").classList.toggle("tenant", !cluster.operator);
+  if (!cluster.operator) return;
   showPayoff(cluster);
   showCharts(cluster.history, cluster.history_s);
   showInstances(cluster);
-  showRecent(cluster.answers);
 }
 
 let watching = false;
@@ -70,7 +73,7 @@ async function watch() {
     if (model !== chosen) continue;
     if (cluster instanceof Error) {
       $("main").classList.add("stale");
-      say($("#link"), cluster.status === 403 ? cluster.message : "The front end does not answer. Trying again", "bad");
+      say($("#link"), [403, 404].includes(cluster.status) ? cluster.message : "The front end does not answer. Trying again", "bad");
     } else show(cluster);
   }
   watching = false;
@@ -80,6 +83,7 @@ async function watch() {
 }
 
 function signOut() {
+  stop(); // The cancellation needs the key.
   setKey(null);
   location.reload();
 }

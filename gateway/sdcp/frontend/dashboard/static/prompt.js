@@ -65,8 +65,8 @@ async function stream(signal) {
   const id = response.headers.get("X-Request-Id");
   const path = `${route}/${encodeURIComponent(id)}`;
   follow(id);
-  // Hanging up on a resumed answer cancels nothing. If this call fails, the cluster abandons it.
-  signal.addEventListener("abort", () => call(`${path}/cancel`, { method: "POST" }).catch(() => {}));
+  // A hang-up only suspends an answer. With keepalive, this call outlives a page that is closing.
+  signal.addEventListener("abort", () => call(`${path}/cancel`, { method: "POST", keepalive: true }).catch(() => {}));
   let [tokens, first, last, reachedLimit] = [0, null, null, false];
   for await (const chunk of resumed(response, path, signal)) {
     if (chunk.error) throw new Refusal(response.status, chunk.error.message);
@@ -105,7 +105,10 @@ $("#ask").addEventListener("submit", async (event) => {
   [$("#send").disabled, $("#stop").disabled] = [false, true];
 });
 
-$("#stop").addEventListener("click", () => running?.abort());
+export const stop = () => running?.abort();
+
+$("#stop").addEventListener("click", stop);
+addEventListener("pagehide", stop);
 
 $("#prompt").addEventListener("keydown", (event) => {
   if (event.key !== "Enter" || event.shiftKey || event.isComposing) return;

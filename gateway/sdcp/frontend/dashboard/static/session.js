@@ -45,8 +45,8 @@ export async function follow(name, choice = 0) {
     if (followed !== session) return;
     if (news.refusal) return say($("#summary"), news.refusal, "bad");
     session.rounds.push(...news.rounds);
-    if (news.verifier) {
-      session.verifiers.set(news.epoch, news.verifier);
+    if (news.verifier) session.verifiers.set(news.epoch, news.verifier);
+    if (news.choices) {
       $("#choice-label").hidden = news.choices === 1;
       $("#choice").max = news.choices - 1;
     }

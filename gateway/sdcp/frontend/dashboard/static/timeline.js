@@ -50,6 +50,9 @@ function verifierOf(epoch) {
   return uri ? `${address(uri)}, epoch ${epoch}` : `epoch ${epoch}`;
 }
 
+/** Only an operator gets a drafter's address. Others get the words "a drafter". */
+const titled = (drafter) => (address(drafter) === drafter ? drafter : `drafter ${address(drafter)}`);
+
 function events() {
   const found = [];
   let [epoch, drafter, isLost] = [1, null, false];
@@ -61,10 +64,10 @@ function events() {
       const text = `drafter switch from ${address(drafter)} to ${address(round.drafter)}`;
       found.push({ index, kind: "switch", text });
     } else if (isLost && round.drafter) {
-      found.push({ index, kind: "switch", text: `drafter ${address(drafter)} is back` });
+      found.push({ index, kind: "switch", text: `${titled(drafter)} is back` });
     }
     if (drafter && !isLost && LOSSES.includes(round.alone)) {
-      found.push({ index, kind: "lost", text: `drafter ${address(drafter)} lost, and the target goes on alone` });
+      found.push({ index, kind: "lost", text: `${titled(drafter)} lost, and the target goes on alone` });
       isLost = true;
     }
     [epoch, drafter, isLost] = [round.epoch, round.drafter ?? drafter, isLost && !round.drafter];
