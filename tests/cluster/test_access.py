@@ -79,13 +79,25 @@ async def test_keys_change_while_the_front_end_runs(cluster, keys):
 
         keys.write_text("key-b\nkey-c name=new\n")
         await becomes(["key-b", "key-c"])
-        for broken in ("key-a\nkey-b name=\n", ""):
-            keys.write_text(broken)
-            process.send_signal(signal.SIGHUP)
-            await asyncio.sleep(0.3)
-            assert await admitted() == ["key-b", "key-c"]
-        keys.write_text("# Nobody, for now.\n")
+        keys.write_text("key-a\nkey-b name=\n")
+        process.send_signal(signal.SIGHUP)
+        await becomes(["key-a"])
+        keys.unlink()
         await becomes([])
+
+
+async def test_a_limit_holds_across_front_ends_that_start_beside_a_bad_line(cluster, keys):
+    keys.write_text("key-a requests_per_minute=2\nkey-b name=\n")
+    body = {"prompt": [1, 2], "max_tokens": 2}
+    async with (
+        cluster.another_front_end("--api-keys", keys) as (first, _),
+        cluster.another_front_end("--api-keys", keys) as (second, _),
+        aiohttp.ClientSession(headers=bearer("key-a")) as http,
+    ):
+        replies = [
+            await http.post(f"{url}/v1/completions", json=body) for url in 2 * [first, second]
+        ]
+        assert [reply.status for reply in replies] == [200, 200, 429, 429]
 
 
 async def test_sighup_stops_no_part_of_a_detached_cluster(cluster):
@@ -162,12 +174,12 @@ def test_a_keys_file_as_editors_save_it(keys):
         (b"secret models=a, b", "models must be"),
         (b"secret\n\nsecret name=x", "line 3: it has line 1's key, but other fields"),
         (b"a name=x\nsecret name=x concurrent_requests=1", "line 1's name"),
-        (b"secret\n# caf\xe9", "line 2: the file must be UTF-8"),
+        (b"secret\nsecret2 models=caf\xe9", "line 2: the file must be UTF-8"),
         ("secret".encode("utf-16"), "UTF-8"),
     ],
 )
 def test_a_bad_keys_file_is_refused_without_showing_a_key(keys, content, words):
     keys.write_bytes(content)
     with pytest.raises(UserError, match=words) as refusal:
-        read_keys(Api(keys_file=keys))
+        check_exposure(Api(keys_file=keys), "127.0.0.1")
     assert "secret" not in str(refusal.value)

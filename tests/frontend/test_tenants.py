@@ -20,6 +20,7 @@ from sdcp.frontend.api import Api
 from sdcp.frontend.metadata import AnswerMetadata
 from sdcp.protocol import codec
 from sdcp.protocol.problems import BadContract
+from sdcp.roles import meter
 from sdcp.tenants import Tenant, parse_keys
 
 PROMPT = [40] * 10
@@ -28,7 +29,7 @@ PROMPT = [40] * 10
 @pytest.fixture
 def clock(monkeypatch):
     clock = SimpleNamespace(s=1000.0)
-    monkeypatch.setattr(allowance, "now", lambda: clock.s)
+    monkeypatch.setattr(meter, "now", lambda: clock.s)
     return clock
 
 
@@ -54,20 +55,6 @@ async def serve(node, service, clock):
             return SimpleNamespace(keys=keys, http=http, ask=ask, statuses=statuses)
 
         yield serve
-
-
-@pytest.fixture
-def held(backend, monkeypatch):
-    """No output comes until this event is set."""
-    released, send = asyncio.Event(), backend.send
-
-    async def send_later(uri, request, timeout_s):
-        if request.path.endswith("/output"):
-            await released.wait()
-        return await send(uri, request, timeout_s)
-
-    monkeypatch.setattr(backend, "send", send_later)
-    return released
 
 
 @pytest.fixture
@@ -238,8 +225,11 @@ async def test_output_that_is_lost_is_not_blamed_on_the_client(serve, backend, l
 
 async def test_a_key_uses_and_sees_only_its_models(serve, backend):
     api = await serve("a models=other\nb models=other,tiny")
-    assert (await api.statuses("a"), backend.sessions) == ([403], {})
-    assert (await api.ask("a", "/tokenize", prompt="x")).status == 403
+    assert ((await api.ask("a", model="tiny")).status, backend.sessions) == (404, {})
+    assert (await api.ask("a", "/tokenize", model="tiny", prompt="x")).status == 404
+    assert await api.statuses("a") == [400]
+    page = await api.http.get("/dashboard/data/cluster", headers={"Authorization": "Bearer a"})
+    assert page.status == 404
     assert await api.statuses("b") == [200]
     for key, names, status in (("a", [], 404), ("b", ["tiny"], 200)):
         headers = {"Authorization": f"Bearer {key}"}

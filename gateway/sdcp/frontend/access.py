@@ -9,7 +9,6 @@ from typing import Any
 
 from aiohttp import web
 
-from sdcp.frontend.allowance import Allowance
 from sdcp.frontend.api_errors import ApiError
 from sdcp.tenants import Tenant
 
@@ -40,24 +39,21 @@ class Keys:
 
     def __init__(self, tenants: Mapping[str, Tenant]) -> None:
         self.required = bool(tenants)
-        self._allowances: dict[bytes, Allowance] = {}
         self.replace(tenants)
 
     def replace(self, tenants: Mapping[str, Tenant]) -> None:
         """Any thread may call this. Keys stay required even if none is left."""
         self._callers = {caller.key: caller for caller in callers_of(tenants)}
 
-    def caller(self, authorization: str) -> tuple[Caller, Allowance]:
+    def caller(self, authorization: str) -> Caller:
         if not self.required:
-            return ANYONE, Allowance(Tenant())
+            return ANYONE
         scheme, _, key = authorization.partition(" ")
         caller = self._callers.get(_digest(key.strip()))
         if scheme.lower() != "bearer" or caller is None:
             message = "Send a valid API key in the header `Authorization: Bearer KEY`."
             raise ApiError(401, message, code="invalid_api_key")
-        allowance = self._allowances.setdefault(caller.tenant_id, Allowance(caller.tenant))
-        allowance.tenant = caller.tenant
-        return caller, allowance
+        return caller
 
 
 def callers_of(tenants: Mapping[str, Tenant]) -> list[Caller]:

@@ -6,7 +6,8 @@ from aiohttp import web
 from aiohttp.typedefs import Handler
 
 from sdcp import metrics, tracing
-from sdcp.frontend.access import CALLER, Keys
+from sdcp.frontend.access import ANYONE, CALLER, Keys
+from sdcp.frontend.allowance import Allowances
 from sdcp.frontend.api_errors import ApiError, excerpt
 from sdcp.frontend.completion_routes import CompletionRoutes
 from sdcp.frontend.cors import Cors
@@ -16,7 +17,6 @@ from sdcp.frontend.model_routes import ModelRoutes
 from sdcp.frontend.request_limit import RequestLimit
 from sdcp.frontend.request_record import RECORD, RequestRecord, route_of
 from sdcp.frontend.responses.routes import ResponseRoutes
-from sdcp.frontend.served_models import not_allowed
 from sdcp.frontend.service import AnswerService
 from sdcp.frontend.tokenizer_routes import TokenizerRoutes
 from sdcp.protocol.problems import Problem
@@ -32,18 +32,20 @@ class Api:
         keys: Keys,
         cors_origins: Collection[str] = (),
         access_log: bool = True,
+        allowed_hosts: Collection[str] = (),
     ) -> None:
         self._node = node
         self._service = service
         self._models = service.models
         self._keys = keys
+        self._allowances = Allowances(node)
         self._dashboard = Dashboard(node, service, keys.required)
         self._limit = RequestLimit(node.limits.requests)
-        self._cors = Cors(cors_origins)
+        self._cors = Cors(cors_origins, allowed_hosts, keys.required)
         self._access_log = access_log
 
     def application(self) -> web.Application:
-        middlewares = [self._record, _errors, self._cors.preflight, self._admit]
+        middlewares = [self._record, _errors, self._cors.guard, self._admit]
         application = web.Application(middlewares=middlewares, client_max_size=MAX_BODY_BYTES)
         application.add_routes(
             [
@@ -85,7 +87,8 @@ class Api:
     @web.middleware
     async def _record(self, request: web.Request, handler: Handler) -> web.StreamResponse:
         names = list(self._models.by_name)
-        record = request[RECORD] = RequestRecord(names[0] if len(names) == 1 else "")
+        model = names[0] if len(names) == 1 else ""
+        record = request[RECORD] = RequestRecord(model, self._allowances.of(ANYONE))
         # Probes and the live page ask every second, and would drown the rest.
         if request.path == "/health" or request.path.startswith("/dashboard"):
             return await handler(request)
@@ -106,19 +109,15 @@ class Api:
         if request.path == "/health" or request.path in self._dashboard.open_paths:
             return await handler(request)
         authorization = request.headers.get("Authorization", "")
-        request[CALLER], request[RECORD].allowance = self._keys.caller(authorization)
+        caller = request[CALLER] = self._keys.caller(authorization)
+        request[RECORD].allowance = self._allowances.of(caller)
         # The live page's overview is cheap, and matters most when the front end is full.
         if request.path == OVERVIEW:
             return await handler(request)
         if (request.content_length or 0) > MAX_BODY_BYTES:
             raise web.HTTPRequestEntityTooLarge(MAX_BODY_BYTES, request.content_length or 0)
-        # A cancellation makes room, so no limit applies to it.
-        cancels = request.path.endswith("/cancel")
-        tenant = request[RECORD].allowance.tenant
-        has_no_model = tenant.models is not None and not self._models.names_for(tenant)
-        if request.method == "POST" and has_no_model and not cancels:
-            raise not_allowed()
-        if not cancels:
+        # A cancellation or a deletion makes room, so no limit applies to it.
+        if not (request.path.endswith("/cancel") or request.method == "DELETE"):
             self._limit.require_room(request[CALLER].tenant_id)
         with self._limit.counting(request[CALLER].tenant_id, request):
             try:

@@ -17,7 +17,6 @@ from sdcp.frontend.api_errors import excerpt
 from sdcp.frontend.choice import Status
 from sdcp.frontend.stopwatch import Stopwatch
 from sdcp.roles.node import now
-from sdcp.tenants import Tenant
 
 access_log = logging.getLogger("sdcp.access")
 
@@ -25,8 +24,8 @@ _HUNG_UP = 499  # the status that nginx logs for a client that left before any r
 
 
 class RequestRecord:
-    def __init__(self, model: str) -> None:
-        self.allowance = Allowance(Tenant())
+    def __init__(self, model: str, allowance: Allowance) -> None:
+        self.allowance = allowance
         """The caller's takes its place once the key is known."""
         self.status = _HUNG_UP
         self.answer: Answer | None = None
@@ -48,12 +47,12 @@ class RequestRecord:
     def _key(self) -> str:
         return self.allowance.tenant.name or ""
 
-    def admit(self) -> None:
+    async def admit(self) -> None:
         """Count the request against its key's limits, before any work is spent on its body."""
-        self.allowance.start_request()
+        await self.allowance.start_request()
         self._is_admitted = True
 
-    def start(self, answer: Answer, asked_at: float) -> asyncio.Task[None]:
+    async def start(self, answer: Answer, asked_at: float) -> asyncio.Task[None]:
         """Charge for the prompt, and return the task that creates the answer's sessions."""
 
         def note_creation(_: object) -> None:
@@ -66,7 +65,7 @@ class RequestRecord:
             for choice in answer.choices:
                 choice.stopwatch = Stopwatch(asked_at)
 
-        self.allowance.charge_prompt(answer.prompt_tokens)
+        await self.allowance.charge_prompt(answer.prompt_tokens)
         (creation := answer.start_creating()).add_done_callback(note_creation)
         return creation
 

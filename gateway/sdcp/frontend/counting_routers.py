@@ -1,0 +1,75 @@
+"""Sends a front end's reports on a tenant to the router that counts for that tenant."""
+
+import asyncio
+import logging
+from contextlib import suppress
+from hashlib import sha256
+
+from sdcp.ports import Request
+from sdcp.protocol import codec
+from sdcp.protocol.allowances import REPORT_S, AllowanceReply, AllowanceReport, Amounts, Levels
+from sdcp.protocol.problems import Problem
+from sdcp.roles.node import Node
+from sdcp.roles.rpc.peers import exchange
+
+log = logging.getLogger(__name__)
+
+_SHARE_OF_TIMEOUT = 1 / 3  # A router answers from memory, and a client is waiting.
+
+
+class CountingRouters:
+    """A router that has failed is passed over until it answers a trial in the background."""
+
+    def __init__(self, node: Node) -> None:
+        self.node = node
+        self._boot_id = node.rng.randbytes(16)
+        self._seq = 0
+        self._failed: set[str] = set()
+
+    async def report(
+        self, tenant: bytes, limits: Amounts, totals: Amounts, levels: Levels, wanted: Amounts
+    ) -> AllowanceReply | None:
+        """Returns None if no router answers."""
+        # The order does not depend on how a front end lists the routers.
+        for uri in sorted(self.node.routers, key=lambda u: sha256(tenant + u.encode()).digest()):
+            if uri in self._failed:
+                continue
+            try:
+                return await self._send(uri, tenant, limits, totals, levels, wanted)
+            except Problem as problem:
+                if uri not in self._failed:
+                    log.warning("%s does not count keys' limits: %s", uri, problem)
+                    self._failed.add(uri)
+                    self.node.spawn(self._await_return(uri))
+        return None
+
+    async def _await_return(self, uri: str) -> None:
+        while uri in self._failed:
+            await asyncio.sleep(REPORT_S)
+            with suppress(Problem):
+                await self._send(uri, bytes(16), Amounts(), Amounts(), Levels(), Amounts())
+                self._failed.remove(uri)
+
+    async def _send(
+        self,
+        uri: str,
+        tenant: bytes,
+        limits: Amounts,
+        totals: Amounts,
+        levels: Levels,
+        wanted: Amounts,
+    ) -> AllowanceReply:
+        self._seq += 1
+        report = AllowanceReport(
+            tenant=tenant,
+            front_end=self._boot_id,
+            seq=self._seq,
+            limits=limits,
+            totals=totals,
+            levels=levels,
+            wanted=wanted,
+        )
+        request = Request("POST", "allowances", {}, codec.encode(report), codec.MEDIA_TYPE)
+        timeout_s = self.node.timing.call_timeout_s * _SHARE_OF_TIMEOUT
+        response = await exchange(self.node.transport, uri, request, timeout_s)
+        return codec.decode_small(AllowanceReply, response.body)
