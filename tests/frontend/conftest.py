@@ -89,6 +89,20 @@ async def client(http):
 
 
 @pytest.fixture
+def held(backend, monkeypatch):
+    """No output comes until this event is set."""
+    released, send = asyncio.Event(), backend.send
+
+    async def send_later(uri, request, timeout_s):
+        if request.path.endswith("/output"):
+            await released.wait()
+        return await send(uri, request, timeout_s)
+
+    monkeypatch.setattr(backend, "send", send_later)
+    return released
+
+
+@pytest.fixture
 def say(backend, vocabulary):
     """A function that sets what the model replies."""
 

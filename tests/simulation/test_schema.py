@@ -10,7 +10,9 @@ import cbor2
 import pycddl
 import pytest
 
+from sdcp.frontend.counting_routers import CountingRouters
 from sdcp.protocol import codec
+from sdcp.protocol.allowances import Amounts, Levels
 from sdcp.protocol.catalogue import Catalogue, Version
 from sdcp.protocol.identity import Role
 from sdcp.protocol.messages import Contract, Processors
@@ -44,6 +46,9 @@ async def look_around(world):
     await ask(world, request)
     await read_prompt_logprobs(*world.front_end(), request.session)
     await world.front_end()[1].attachment(request.session)
+    limits, wanted = Amounts(requests=1), Amounts(requests=2)
+    counting = CountingRouters(world.front_end()[0])
+    await counting.report(bytes(16), limits, Amounts(), Levels(), wanted)
     transport = world.node("https://operator", Role.OPERATOR).transport
     await (routers := Routers(transport, [world.routers[0].uri], 1)).sessions()
     version = Version(model=TARGET, tokenizer=TOKENIZER, source="toy", created=0, max_model_len=9)

@@ -5,6 +5,7 @@ import gc
 import resource
 import signal
 import socket
+from urllib.parse import urlsplit
 
 from aiohttp import web
 
@@ -12,7 +13,8 @@ from sdcp import tracing
 from sdcp.cli.model_loading import model_of_catalogue, model_of_settings
 from sdcp.cli.wiring import build_node, start_logging, start_monitor
 from sdcp.cluster.config import Config
-from sdcp.cluster.exposure import follow_keys, read_keys, server_context
+from sdcp.cluster.exposure import read_keys, server_context
+from sdcp.cluster.key_file import FollowedKeys
 from sdcp.cluster.preflight import listen_on
 from sdcp.errors import UserError
 from sdcp.frontend.access import Keys
@@ -42,8 +44,10 @@ async def serve_api(settings: Config, host: str, port: int) -> None:
     )
     service = AnswerService(node, await _served_models(settings, node, shards), shards, conventions)
     keys, keys_file = Keys(read_keys(settings.api)), settings.api.keys_file
-    followed = follow_keys(keys_file, keys.replace) if keys_file else None
-    api = Api(node, service, keys, settings.api.cors_origins, settings.api.access_log)
+    followed = FollowedKeys(keys_file, keys.replace) if keys_file else None
+    own_names = [host, settings.api.host, urlsplit(settings.uri or "").hostname or ""]
+    hosts = [*settings.api.allowed_hosts, *own_names]
+    api = Api(node, service, keys, settings.api.cors_origins, settings.api.access_log, hosts)
     runner = web.AppRunner(
         api.application(),
         handler_cancellation=True,  # a client that hangs up stops its answer at once

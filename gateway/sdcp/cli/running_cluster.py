@@ -15,7 +15,6 @@ from sdcp.cluster.console import Console
 from sdcp.cluster.exposure import read_keys
 from sdcp.cluster.home import Home
 from sdcp.errors import UserError
-from sdcp.tenants import Tenant
 
 T = TypeVar("T")
 
@@ -29,7 +28,7 @@ def endpoint(url: str | None) -> Endpoint:
         return Endpoint(url, key)
     api = operator_config().api
     own = {} if key else read_keys(api)
-    unlimited = [name for name, tenant in own.items() if tenant == Tenant(tenant.name)]
+    unlimited = [k for k, tenant in own.items() if not (tenant.has_limits or tenant.models)]
     return Endpoint(api.url, key or next(iter(unlimited or own), None), own_trust(api))
 
 

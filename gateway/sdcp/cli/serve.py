@@ -73,7 +73,8 @@ def serve(
     address = urlsplit(f"//{settings.listen}" if settings.listen else default)
     host, port = address.hostname or "", address.port or 443
     if role == Served.FRONTEND:
-        check_exposure(settings.api, host)
+        # A front end that restarts must not stay down for one bad line, which it logs.
+        check_exposure(settings.api, host, skip_bad_lines=True)
     ip = check_port(host, port, "pass another address with --listen")
     if settings.metrics:
         monitor = urlsplit(f"//{settings.metrics}")

@@ -45,7 +45,7 @@ class CompletionRoutes:
 
     async def _start(self, http: web.Request, body: bytes) -> tuple[Answer, bool]:
         service, asked_at = self._service, now()
-        http[RECORD].admit()
+        await http[RECORD].admit()
 
         def plan_for(body: bytes) -> Plan:
             kind = ChatRequest if http.match_info["chat"] else CompletionRequest

@@ -233,7 +233,3 @@ class ServedModels:
 
     def _versions_of(self, name: str) -> list[Version]:
         return [v for named in self._entries() if named.name == name for v in named.versions]
-
-
-def not_allowed() -> ApiError:
-    return ApiError(403, "This key may not use that model.", "model", "model_not_allowed")

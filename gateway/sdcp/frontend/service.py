@@ -70,7 +70,7 @@ class AnswerService:
         record, caller = http[RECORD], http[CALLER]
         answer = self._answer(plan.metadata, plan.sessions, plan.model.vocabulary, caller)
         record.shard = self.shards.of(plan.metadata.first_session).name
-        creation = record.start(answer, asked_at)
+        creation = await record.start(answer, asked_at)
         self.open.add(record, answer)
         # A stream that waits long in the queue must begin, or a proxy would hang up on it. If it
         # is refused after that, the error comes as an event.

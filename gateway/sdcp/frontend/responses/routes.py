@@ -43,7 +43,7 @@ class ResponseRoutes:
         body, asked_at = await service.read_body(http), now()
         if event_id := http.headers.get("Last-Event-ID"):
             return await self._resume(http, body, event_id)
-        http[RECORD].admit()
+        await http[RECORD].admit()
         try:
             plan, settings = await self._plan(body, http)
             answer = await service.start(plan, http, asked_at)

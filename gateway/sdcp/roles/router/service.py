@@ -34,6 +34,7 @@ from sdcp.roles.caching.caches import Caches
 from sdcp.roles.caching.objects import Objects
 from sdcp.roles.commit_log import CommitLogs
 from sdcp.roles.node import Node
+from sdcp.roles.router.allowances import Accounts
 from sdcp.roles.router.assigner import Assigner, note_drafter_failure
 from sdcp.roles.router.at_rest import AtRest
 from sdcp.roles.router.catalogue import StoredCatalogue
@@ -73,6 +74,7 @@ class Router:
         )
         self._obstacle_to_packing: str | None = None
         self._following = False
+        self._accounts = Accounts()
         self._janitor = Janitor(node, self._placements, self._shares)
         self._suspension = Suspension(
             node, self._placements, self._selection, self._reconciler, self._shares
@@ -84,6 +86,7 @@ class Router:
                 Resource("PUT", "instances/{id}/status", instances, self._report),
                 Resource("POST", "events", instances, self._event),
                 Resource("GET", "instances", [*clients, Role.DRAFTER], self._instances),
+                Resource("POST", "allowances", [Role.FRONTEND], self._accounts.report),
                 Resource("GET", "catalogue", clients, self._catalogue.read),
                 Resource("PUT", "catalogue", [Role.OPERATOR], self._catalogue.replace),
                 Resource("POST", "sessions", clients, self._create),
@@ -109,6 +112,7 @@ class Router:
         node.every(timing.status_ttl_s / _RENEWALS_PER_TTL, self._shares.renew)
         node.every(timing.check_s, self._registry.forget_expired)
         node.every(timing.check_s, self._suspension.cancel_expired)
+        node.every(timing.compact_s, self._accounts.forget_idle)
         node.every(timing.check_s, self._janitor.delete_ended)
         node.every(timing.check_s, self._janitor.report_space)
         node.every(timing.compact_s, self._janitor.delete_orphans)
