@@ -6,6 +6,7 @@ from dataclasses import dataclass
 @dataclass(frozen=True, slots=True)
 class LoadOptions:
     kv_mb: float
+    """With 0, the pool is sized from the model and the memory that is free."""
     device: str = "cpu"
     threads: int = 0
     kv_share: float = 0

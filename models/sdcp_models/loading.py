@@ -24,6 +24,7 @@ from sdcp_models.interface.engines import (
     model_digest,
 )
 from sdcp_models.interface.grammar import GrammarCompiler
+from sdcp_models.interface.memory import POOLS_SHARE, free_bytes, usual_pool_mb, wanted_pool_mb
 from sdcp_models.interface.precision import Precision
 from sdcp_models.interface.start_cache import StartCache
 from sdcp_models.llamacpp import loading as llamacpp
@@ -70,16 +71,15 @@ def _load_anywhere(checkpoint: Checkpoint, wanted: LoadOptions) -> LoadedModel:
             raise ModelError(
                 f"the device must be auto, cpu, cuda or cuda:N, and not {wanted.device!r}"
             )
-    place = _PLACE[engine]
     if wanted.device != "auto":
-        return _load(place, checkpoint, wanted)
+        return _load(engine, checkpoint, wanted)
     has_gpu = has_nvidia_driver() or torch.cuda.is_available()
     if not has_gpu or wanted.precision != Precision.EXACT:
         # The other engines may have been built for another maker's GPU, which they find themselves.
         device = "cpu" if engine == EngineName.NATIVE else "auto"
-        return _load(place, checkpoint, replace(wanted, device=device))
+        return _load(engine, checkpoint, replace(wanted, device=device))
     try:
-        return _load(place, checkpoint, replace(wanted, device="cuda"))
+        return _load(engine, checkpoint, replace(wanted, device="cuda"))
     except ModelError as error:
         # The CPU would be far slower and would give other logits, so only the user may choose it.
         raise ModelError(
@@ -99,13 +99,14 @@ def _explained(name: str) -> Iterator[None]:
         raise ModelError(f"Cannot serve {name}: {first_line(error)}.") from error
 
 
-def _load(place: _Place, checkpoint: Checkpoint, options: LoadOptions) -> LoadedModel:
+def _load(engine: EngineName, checkpoint: Checkpoint, options: LoadOptions) -> LoadedModel:
     cache = _start_cache(options)
     with _explained(checkpoint.name), ThreadPoolExecutor(1) as background:
         digest_of = cache.file_digest if cache else file_digest
         weights_digest = background.submit(checkpoint.weights_digest, digest_of)
         tokenizer_size = checkpoint.tokenizer_size()
-        placed = place(checkpoint, tokenizer_size, options)
+        kv_mb = options.kv_mb or _pool_mb(engine, checkpoint, options)
+        placed = _PLACE[engine](checkpoint, tokenizer_size, replace(options, kv_mb=kv_mb))
         rounded = Precision(options.precision).model_digest(weights_digest.result())
         return replace(
             placed,
@@ -116,6 +117,21 @@ def _load(place: _Place, checkpoint: Checkpoint, options: LoadOptions) -> Loaded
             kv_format=f"{placed.kv_format}/{checkpoint.config_digest()}",
             grammars=GrammarCompiler.of(checkpoint.tokenizer_file(), tokenizer_size),
         )
+
+
+def _pool_mb(engine: EngineName, checkpoint: Checkpoint, options: LoadOptions) -> int:
+    """Size the pool of a server that knows of no others. `sdcp up` sizes its pools together."""
+    is_draft = options.quantize
+    if options.device.startswith("cuda"):
+        return usual_pool_mb(is_draft)
+    config, precision = checkpoint.config(), Precision(options.precision)
+    wanted = wanted_pool_mb(config, checkpoint.context(), engine, precision, is_draft)
+    # A drafter may be loading beside its target, which needs most of the memory.
+    share = 1 - POOLS_SHARE if is_draft else POOLS_SHARE
+    room_mb = share * (free_bytes() - checkpoint.weight_bytes()) / 2**20
+    # A gateway insists on the context that it first saw, so a restart should give the same size.
+    step_mb = usual_pool_mb(is_draft) // 4
+    return min(wanted, step_mb * max(1, int(room_mb // step_mb)))
 
 
 def _start_cache(options: LoadOptions) -> StartCache | None:

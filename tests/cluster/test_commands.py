@@ -11,7 +11,6 @@ import subprocess
 import sys
 import tomllib
 from datetime import UTC, datetime
-from types import SimpleNamespace
 
 import aiohttp
 import cbor2
@@ -186,7 +185,7 @@ def test_a_repeated_flag_is_not_passed_over(stopped):
 
 
 def test_too_little_memory(llama, monkeypatch):
-    monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(available=10**8))
+    monkeypatch.setattr("sdcp.cluster.memory.free_bytes", lambda: 10**8)
     config = Config(api={"port": free_port()}, local={"target": str(llama[0]), "drafts": []})
     with pytest.raises(UserError, match=r"0\.1 GB is free"):
         preflight.prepare(config)

@@ -21,12 +21,12 @@ from sdcp_models.interface.engines import (
     gpus_used,
     has_nvidia_driver,
 )
+from sdcp_models.interface.memory import usual_pool_mb, wanted_pool_mb
 from sdcp_models.interface.precision import Precision
 
 Kind = Literal["target", "draft"]
 D = TypeVar("D", bound=Deployment)
 
-_CPU_KV_MB = {"target": 2048, "draft": 256}
 # A GPU's spare memory goes to its models' pools in these proportions, but for a tenth.
 _KV_PARTS = {"target": 4, "draft": 1}
 _KV_SHARE = 0.9
@@ -151,6 +151,7 @@ class ModelServer:
     engine_args: str = ""
     target: Checkpoint | None = None
     """For a drafter: the model whose vocabulary it must speak."""
+    max_model_len: int | None = None
 
     @property
     def gateway(self) -> str:
@@ -166,7 +167,16 @@ class ModelServer:
 
     @property
     def kv_mb(self) -> int:
-        return self.chosen_kv_mb or _CPU_KV_MB[self.kind]
+        """The size of its pool, unless the host's memory is short or a GPU's is divided."""
+        is_draft = self.kind == "draft"
+        if self.chosen_kv_mb or not self.in_host_memory:
+            return self.chosen_kv_mb or usual_pool_mb(is_draft)
+        limits = [self.checkpoint.context(), self.max_model_len]
+        limits += [self.target.context()] if self.target else []
+        context = min(filter(None, limits), default=None)
+        return wanted_pool_mb(
+            self.checkpoint.config(), context, self.engine, self.precision, is_draft
+        )
 
     @property
     def gpus(self) -> set[int]:
@@ -185,7 +195,7 @@ class ModelServer:
         return self.device == "cpu" or (self.device == "auto" and not has_nvidia_driver())
 
     def parameters(self, everyone: Sequence["ModelServer"], threads: int) -> dict[str, object]:
-        """The parameters of its config.pbtxt. `everyone` is all of the cluster's model servers."""
+        """Its config.pbtxt's parameters but `kv_mb`. `everyone` is all the cluster's servers."""
         together = [
             server for server in everyone if server.gpus == self.gpus or server.gpus & self.gpus
         ]
@@ -201,7 +211,6 @@ class ModelServer:
             **({"drafts_for": self.target.folder} if self.target else {}),
             **self.settings,
             "threads": threads,
-            "kv_mb": self.kv_mb,
             "kv_share": round(share, 4),
             "others_mb": others_mb,
         }
@@ -246,4 +255,5 @@ def model_servers(local: Deployment, checkpoints: Mapping[str, Checkpoint]) -> l
             draft_engine = engine_for(checkpoints[name], None)
         server = ModelServer("draft", number, checkpoints[name], device, local.draft_kv_mb)
         servers.append(replace(server, engine=draft_engine, target=target))
-    return servers
+    limit = local.max_model_len if isinstance(local, LocalModel) else None
+    return [replace(server, max_model_len=limit) for server in servers]

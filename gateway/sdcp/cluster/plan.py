@@ -19,8 +19,9 @@ from sdcp.cluster.certs import Authority
 from sdcp.cluster.config import Api, Config, Etcd, Local, LocalModel, Triton
 from sdcp.cluster.deployments import Deployed, Deployments, LocalInstance, servers_of
 from sdcp.cluster.home import Home, Member
+from sdcp.cluster.memory import HostMemory
 from sdcp.cluster.models import Models, ModelServer, check_gpus_have_room
-from sdcp.cluster.preflight import check_memory, check_port, find_etcd
+from sdcp.cluster.preflight import check_port, find_etcd
 from sdcp.cluster.repository import describe, write_tokenizer
 from sdcp.cluster.watchdog import Watchdog
 from sdcp.errors import UserError
@@ -74,6 +75,10 @@ class Plan:
         self.deployments = Deployments()
         instances = [new for models in wanted for new in self.deployments.add(Deployed(models))]
         self._first_servers = self.deployments.servers()
+        self._memory = HostMemory()
+        self._memory.size_pools(
+            self._first_servers, len(instances) + local.routers + local.caches + 2
+        )
         self._etcd = etcd = self._add_etcd(local.etcd_nodes)
         routers = [self._new_uri() for _ in range(local.routers)]
         caches = [self._new_uri() for _ in range(local.caches)]
@@ -98,7 +103,7 @@ class Plan:
     def launches_for(self, instances: Sequence[LocalInstance]) -> list[Launch]:
         """The processes of instances that have been added to `deployments` since the start."""
         check_gpus_have_room(self._first_servers, servers_of(instances))
-        check_memory(servers_of(instances), gateways=len(instances))
+        self._memory.size_pools(servers_of(instances), len(instances), self.deployments.servers())
         self.launches = []
         for instance in instances:
             self._add_instance(instance)
@@ -120,6 +125,7 @@ class Plan:
         settings: dict[str, Any] = {"etcd": self._etcd} if instance.role == Role.VERIFIER else {}
         if server := instance.server:
             parameters = server.parameters(self.deployments.servers(), self.local.threads)
+            parameters["kv_mb"] = self._memory.pool_mb(server)
             parameters["start_cache"] = self._home.start_cache
             if server.engine == EngineName.VLLM:
                 parameters["vllm_python"] = instance.vllm_python or DEFAULT_VLLM_PYTHON

@@ -6,25 +6,21 @@ import shutil
 import socket
 import sys
 from collections.abc import Sequence
-from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
-import psutil
 from find_libpython import find_libpython
 
 from sdcp.cluster.chat_template import read_chat_template
 from sdcp.cluster.config import Config, Deployment, Local, LocalModel
 from sdcp.cluster.deployments import Deployed, Deployments
 from sdcp.cluster.exposure import check_exposure
-from sdcp.cluster.models import Models, ModelServer, check_models
+from sdcp.cluster.memory import HostMemory
+from sdcp.cluster.models import Models, check_models
 from sdcp.errors import UserError
 from sdcp_models.interface.engines import DEFAULT_VLLM_PYTHON, EngineName, vllm_is_missing
 
 SUPPORTED_PYTHONS = ((3, 11), (3, 12))
-_TRITON_OVERHEAD_BYTES = 600 << 20
-_GATEWAY_BYTES = 150 << 20
-_CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
 
 
 def prepare(config: Config) -> list[Models[LocalModel]]:
@@ -76,7 +72,7 @@ def check_room(local: Local, wanted: Sequence[Models[LocalModel]]) -> None:
     for models in wanted:
         deployments.add(Deployed(models))
     servers = deployments.servers()
-    check_memory(servers, gateways=len(servers) + local.routers + local.caches + 2)
+    HostMemory().size_pools(servers, gateways=len(servers) + local.routers + local.caches + 2)
 
 
 def check_python() -> None:
@@ -137,21 +133,3 @@ def check_port(host: str, port: int, advice: str) -> str:
         raise UserError(
             f"Cannot listen on {host}:{port}: {reason}. Free the port, or {advice}."
         ) from error
-
-
-def check_memory(servers: list[ModelServer], gateways: int) -> None:
-    """What the cluster needs to start: only a quarter of a native KV pool is resident by then."""
-    needed = len(servers) * _TRITON_OVERHEAD_BYTES + gateways * _GATEWAY_BYTES
-    needed += sum(
-        s.checkpoint.weight_bytes() + (s.kv_mb << 20) // (4 if s.engine == EngineName.NATIVE else 1)
-        for s in servers
-        if s.in_host_memory
-    )
-    available = psutil.virtual_memory().available
-    with suppress(OSError, ValueError):  # no such file, or "max", means no limit
-        available = min(available, int(_CONTAINER_LIMIT.read_text("ascii")))
-    if needed > available:
-        raise UserError(
-            f"The new processes need about {needed / 1e9:.1f} GB of memory, and "
-            f"{available / 1e9:.1f} GB is free. Start fewer instances, or pass a smaller --target."
-        )

@@ -31,7 +31,7 @@ def context_note(target: ModelServer, limit: int | None, statuses: Sequence[Stat
     other_cause = " or --engine-args say so" if target.engine_args else ""
     return [
         f"The context is {held} tokens, where {source} allows {wanted}, because the KV pool "
-        f"holds no more{other_cause}. Set local.target_kv_mb for a larger pool."
+        f"holds no more{other_cause}. Free more memory, or set local.target_kv_mb."
     ]
 
 
