@@ -259,6 +259,19 @@ async def test_the_page_shows_and_asks_one_model_at_a_time(second):
     assert listed == {answer_id: "tuned"}
 
 
+async def test_the_same_weights_are_served_under_two_configurations(second, llama, tmp_path):
+    rotated = tiny_models.reconfigured(llama[0], tmp_path / "rotated", rope_theta=2)
+    (rotated / "model.safetensors").touch()
+    await sdcp(second, "model", "add", "--target", rotated, "--name=rotated", "--draft=lookup")
+    answers = {}
+    for name, model in {"base": llama[0], "rotated": rotated}.items():
+        asking = (second.stream(PROMPT, LENGTH, model=name) for _ in range(8))
+        answers[name] = await asyncio.gather(*asking)
+        assert_all_from(model, answers[name])
+    assert answers["base"][0].tokens != answers["rotated"][0].tokens
+    await sdcp(second, "model", "remove", "rotated")
+
+
 async def test_answers_spread_over_the_etcd_clusters_that_have_their_model(fleet, second, llama):
     await sdcp(fleet, "model", "add", "--target", llama[0], "--name=base", "--draft=lookup")
     await second.healthy()

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import re
 from contextlib import AsyncExitStack
 from signal import SIGKILL
 
@@ -77,3 +78,4 @@ async def test_verifiers_that_differ(tmp_path, llama):
         rotated = tiny_models.reconfigured(larger, tmp_path / "rotated", rope_theta=2)
         await swap_second_verifiers_model(cluster, llama[1], rotated)
         await check_each_front_end_answers_from_its_own_model(cluster, rotated)
+        assert re.search("FAULT +identities", cluster.sdcp("doctor", succeeds=False).stdout)

@@ -52,6 +52,7 @@ def test_the_pinned_release_starts_and_gives_the_targets_text(tiny):
     tiny_models.assert_greedy(folder, prompt, output)
     assert max(accepted) == 4
     assert model.runner.process.facts["pool_tokens"] == 8192
+    assert model.arithmetic == ("vllm", "cpu", "float32", "unquantised")
 
 
 def test_plain_steps_go_on_when_open_requests_hold_every_block(tiny):

@@ -54,7 +54,7 @@ def test_a_repository_of_the_last_release_still_names_its_model(model, tmp_path)
     built, manifest = build(model, tmp_path / "built"), tmp_path / "built/manifest.json"
     (built / "sdcp-model.json").unlink()
     stored = json.loads(manifest.read_text())
-    del stored["models"]["target"]["arithmetic"]
+    del stored["models"]["target"]["arithmetic"], stored["models"]["target"]["configuration"]
     manifest.write_text(json.dumps(stored))
     whole_file = sha256((model / "config.json").read_bytes()).digest()
     assert named(built).admits(verifier_of(model))

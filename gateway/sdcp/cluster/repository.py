@@ -17,6 +17,7 @@ from sdcp.cluster.models import ModelServer, check_models, model_servers
 from sdcp.cluster.triton_server import write_repository
 from sdcp.errors import UserError, first_fault
 from sdcp_models.interface.checkpoint import Checkpoint, combine_digests, file_digest
+from sdcp_models.interface.configuration import configuration_digest
 from sdcp_models.interface.engines import EngineName, model_digest, planned_arithmetic
 
 M = TypeVar("M", bound=BaseModel)
@@ -47,8 +48,9 @@ class BuiltModel(BaseModel):
     source: str
     model: str
     tokenizer: str
+    configuration: str = ""
     arithmetic: list[str] = []
-    """The words of its arithmetic that the build settled. Release 0.2.0 wrote none."""
+    """The words of its arithmetic that the build settled. Release 0.2.0 lacks these two."""
 
 
 class _Description(BuiltModel):
@@ -142,6 +144,7 @@ def describe(server: ModelServer, weights_digest: str) -> BuiltModel:
         source=source.name,
         model=model_digest(server.precision.model_digest(weights_digest), flags),
         tokenizer=(server.target or source).tokenizer_digest(),
+        configuration=configuration_digest(source),
         arithmetic=planned_arithmetic(server.engine, server.device, source.config(), flags),
     )
 

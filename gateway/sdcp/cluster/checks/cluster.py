@@ -48,6 +48,7 @@ class _Survey:
         self._answering: set[str] = set()
         self._versions: dict[str, str] = {}
         self._targets: dict[str, str] = {}
+        self._identities: dict[str, str] = {}
         self._tokenizers: dict[str, str] = {}
         self._front_end_vocabularies: dict[str, str] = {}
 
@@ -68,6 +69,10 @@ class _Survey:
         if not await self._several_models():
             advice = "Give every verifier's Triton the same weights, or use `sdcp model add`."
             agree("targets", _sorted(self._targets), advice)
+            advice = (
+                "One name needs one configuration and arithmetic: see `sdcp model list --json`."
+            )
+            agree("identities", _sorted(self._identities), advice)
             agree("tokenizers", _sorted(self._tokenizers), SAME_TOKENIZER)
 
     async def _several_models(self) -> bool:
@@ -169,6 +174,8 @@ class _Survey:
             if status.model and status.tokenizer:
                 holder = self._names.get(status.instance, status.instance)
                 self._note(holder, role, status.model.hex(), status.tokenizer.hex())
+                if status.identity:
+                    self._identities[holder] = status.identity.hex()
                 for front_end, vocabulary in self._front_end_vocabularies.items():
                     if status.vocabulary == bytes.fromhex(vocabulary):
                         self._tokenizers[front_end] = status.tokenizer.hex()

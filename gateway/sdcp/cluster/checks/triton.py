@@ -36,6 +36,8 @@ SAME_TOKENIZER = "Front ends need the target's tokenizer, and a draft model need
 class Digests:
     model: str
     tokenizer: str
+    configuration: str
+    """It is empty in a repository that release 0.2.0 built."""
 
 
 async def check_model(
@@ -59,7 +61,7 @@ async def check_model(
         await model.close()
     where = f"Triton {version} at {triton.address}, on {info.device}"
     report.add("ok", subject, f"{name} ran an inference in {where}")
-    return Digests(info.model.hex(), info.tokenizer.hex())
+    return Digests(info.model.hex(), info.tokenizer.hex(), info.configuration)
 
 
 async def check_repository(folder: Path | None, servers: dict[str, Triton]) -> Report:
@@ -77,12 +79,15 @@ async def check_repository(folder: Path | None, servers: dict[str, Triton]) -> R
             served = await check_model(report, kind, triton, kind, Timing())
             tokenizers[kind] = served.tokenizer
             if folder:
-                if served != Digests(built[kind].model, built[kind].tokenizer):
+                own = built[kind]
+                if served != Digests(
+                    own.model, own.tokenizer, own.configuration or served.configuration
+                ):
                     raise UserError(
-                        f"{triton.address} serves other weights or another tokenizer than "
+                        f"{triton.address} serves other weights, settings or tokenizer than "
                         f"{folder} holds. Load that repository there."
                     )
-                report.add("ok", kind, f"the server's digests are those of {built[kind].source}")
+                report.add("ok", kind, f"the server's digests are those of {own.source}")
     if not servers:
         report.add("skipped", "server", "pass --triton to test one")
     report.agree("tokenizers", tokenizers, SAME_TOKENIZER)
