@@ -125,12 +125,13 @@ async def test_a_name_is_served_from_its_old_version_until_the_new_one_has_loade
     assert (health.status, (await health.json())["catalogue"]["behind"]) == (503, [])
 
 
-async def test_a_version_that_cannot_be_loaded_takes_nothing_away(http, backend, publish, caplog):
+async def test_a_moved_name_that_cannot_be_loaded_is_not_answered_from_its_old_weights(
+    http, publish, caplog
+):
     missing = SECOND.model_copy(update={"source": "missing"})
     await publish("tiny", missing)
     await publish("new", missing)
-    assert await weights_for(http, backend, "tiny") == WEIGHTS
-    assert (await ask(http, "new"))[0] == 503
+    assert [(await ask(http, name))[0] for name in ("tiny", "new")] == [503, 503]
     assert caplog.text.count("no such folder") == 2
 
 

@@ -111,6 +111,46 @@ async def test_a_dropped_stream_is_resumed_and_counted_once(serving, backend, ro
     assert counted_tokens(caplog) == [8, 12, 20, 0, 20]
 
 
+async def test_resuming_takes_a_place_of_its_key_and_none_of_its_rate(serving, backend):
+    backend.committed, body = 8, CHAT | {"stream": True}
+    async with serving("a concurrent_requests=1 requests_per_minute=2") as http:
+        http.session.headers["Authorization"] = "Bearer a"
+        urls = []
+        for _ in range(2):
+            reply = await http.post("/v1/chat/completions", json=body)
+            urls.append(f"/v1/chat/completions/{reply.headers['X-Request-Id']}?stream=true")
+            reply.close()
+            await until(lambda: len(backend.suspended) == len(urls))
+        assert [reply.status for reply in [await http.get(url) for url in urls]] == [200, 429]
+
+
+async def test_a_revoked_key_loses_its_open_stream_and_its_successor_gets_the_rest(
+    node, service, backend
+):
+    node.timing, backend.committed = Timing(check_s=0.01), 8
+    api = Api(node, service, keys := Keys(parse_keys("old name=x")))
+    async with TestClient(TestServer(api.application())) as http:
+        body, headers = CHAT | {"stream": True}, {"Authorization": "Bearer old"}
+        reply = await http.post("/v1/chat/completions", json=body, headers=headers)
+        await until(lambda: backend.has_waiting_reader)
+        keys.replace(parse_keys("new name=x"))
+        *received, (_, refusal) = events_in(await asyncio.wait_for(reply.text(), 5))
+        backend.committed = None
+        headers = {"Authorization": "Bearer new", "Last-Event-ID": received[-1][0]}
+        rest = await http.post("/v1/chat/completions", json=body, headers=headers)
+        received += events_in(await rest.text())
+    assert (refusal["error"]["code"], len(text_of(received))) == ("invalid_api_key", 20)
+
+
+@pytest.mark.parametrize("field", ["user", "safety_identifier"])
+async def test_named_users_of_one_key_share_no_cached_prefix(http, backend, field):
+    scopes = []
+    for name in ("ada", "ada", "bob", None):
+        await http.post("/v1/chat/completions", json=CHAT | {field: name})
+        scopes.append(backend.last.contract.scope)
+    assert (scopes[0] == scopes[1], len(set(scopes))) == (True, 3)
+
+
 async def test_a_client_that_hangs_up_before_it_has_an_id_cancels_its_answer(serving, backend):
     backend.committed = 3
     async with serving() as http:

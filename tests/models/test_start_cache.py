@@ -13,6 +13,7 @@ from sdcp_models import loading
 from sdcp_models.cpu.llama_weights import LlamaWeights
 from sdcp_models.interface import start_cache
 from sdcp_models.interface.checkpoint import file_digest
+from sdcp_models.interface.derived import derived_path
 from sdcp_models.interface.start_cache import StartCache
 from tests import tiny_models
 from tests.models.client import Client
@@ -115,3 +116,12 @@ def test_a_digest_is_kept_only_once_its_file_has_settled(tiny, tmp_path, monkeyp
         monkeypatch.setattr(start_cache, "_SETTLED_S", settled_s)
         digests = {StartCache(tmp_path / "cache").file_digest(file) for _ in range(2)}
         assert (digests, len(hashed)) == ({file_digest(file)}, expected)
+
+
+def test_a_folder_is_derived_again_from_a_file_replaced_by_one_of_its_size_and_time(tmp_path):
+    folders = []
+    for content in (b"first", b"other"):
+        (new := tmp_path / "new").write_bytes(content)
+        os.utime(new, (0, 0))
+        folders.append(derived_path("lora", 1, [new.replace(tmp_path / "adapter")]))
+    assert folders[0] != folders[1]

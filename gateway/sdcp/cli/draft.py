@@ -150,7 +150,7 @@ def _locked(work: Path) -> Iterator[None]:
     """The training process inherits the lock, and holds it until it ends."""
     with ExitStack() as undo:
         try:
-            work.mkdir(parents=True, exist_ok=True)
+            work.mkdir(mode=0o700, parents=True, exist_ok=True)  # It holds users' prompts.
             undo.callback(os.close, lock := os.open(work, os.O_RDONLY))
             os.set_inheritable(lock, True)
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)

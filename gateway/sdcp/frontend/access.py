@@ -45,6 +45,9 @@ class Keys:
         """Any thread may call this. Keys stay required even if none is left."""
         self._callers = {caller.key: caller for caller in callers_of(tenants)}
 
+    def is_revoked(self, caller: Caller) -> bool:
+        return self.required and caller.key not in self._callers
+
     def caller(self, authorization: str) -> Caller:
         if not self.required:
             return ANYONE
@@ -85,9 +88,12 @@ def owns(caller: Caller, session: bytes, owner: bytes) -> bool:
     )
 
 
-def scope(caller: Caller, salt: str) -> bytes:
-    """Cached prefixes are shared only within a scope, so timing reveals no other key's prompts."""
-    return hmac.digest(caller.key, b"scope\0" + salt.encode(), "sha256")[:16]
+def scope(caller: Caller, salt: str, end_user: list[Any]) -> bytes:
+    """Cached prefixes are shared only within a scope. So neither timing nor the count of cached
+    tokens confirms a guess at the prompt of another key, or of another named end user.
+    """
+    text = f"user\0{json.dumps([salt, *end_user])}" if any(end_user) else f"scope\0{salt}"
+    return hmac.digest(caller.key, text.encode(), "sha256")[:16]
 
 
 def author(caller: Caller, labels: list[Any]) -> bytes:

@@ -63,12 +63,15 @@ class Allowance:
         )
         self._meter.set_limits(self._limits)
 
-    async def start_request(self) -> None:
-        """A request that this refuses uses nothing. After any other, call `end_request`."""
+    async def start_request(self, resumes: bool = False) -> None:
+        """A request that this refuses uses nothing. After any other, call `end_request`.
+
+        One that resumes an answer needs a place among those in progress, and no more.
+        """
+        wanted = Amounts(requests=0 if resumes else 1, running=1)
         if not self.tenant.has_limits:
-            self._count(requests=1, running=1)
+            self._count(requests=wanted.requests, running=1)
             return
-        wanted = Amounts(requests=1, running=1)
         try:
             await self._take(wanted)
         except RateLimited:

@@ -61,6 +61,7 @@ class Api:
         application.on_response_prepare.append(self._cors.add_headers)
         application.on_shutdown.append(self._close)
         self._models.start()
+        self._node.every(self._node.timing.check_s, self._stop_revoked_keys)
         return application
 
     def fit(self) -> bool:
@@ -74,6 +75,9 @@ class Api:
         for name in self._models.names_for(Tenant()):
             model = self._models.by_name.get(name)
             metrics.model_available.labels(name).set(bool(model and model.target.is_available))
+
+    async def _stop_revoked_keys(self) -> None:
+        self._service.open.interrupt_revoked(self._keys.is_revoked)
 
     async def _close(self, _: web.Application) -> None:
         """Let the requests in progress finish, and then hand on the answers that have not."""
@@ -109,7 +113,7 @@ class Api:
         if request.path == "/health" or request.path in self._dashboard.open_paths:
             return await handler(request)
         authorization = request.headers.get("Authorization", "")
-        caller = request[CALLER] = self._keys.caller(authorization)
+        caller = request[CALLER] = request[RECORD].caller = self._keys.caller(authorization)
         request[RECORD].allowance = self._allowances.of(caller)
         # The live page's overview is cheap, and matters most when the front end is full.
         if request.path == OVERVIEW:

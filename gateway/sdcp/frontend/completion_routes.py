@@ -36,7 +36,7 @@ class CompletionRoutes:
         body = await self._service.read_body(http)
         if event_id := http.headers.get("Last-Event-ID"):
             answer, stream = await self._find(http, Position.parse(event_id).answer), True
-            self._service.open.add(http[RECORD], answer)
+            await self._service.open.follow(http[RECORD], answer)
         else:
             answer, stream = await self._start(http, body)
         if stream:
@@ -59,9 +59,10 @@ class CompletionRoutes:
     async def _fetch(self, http: web.Request) -> web.StreamResponse:
         stream = wants_a_stream(http)
         answer = await self._find(http, http.match_info["id"])
-        self._service.open.add(http[RECORD], answer)
         if (event_id := http.headers.get("Last-Event-ID")) or stream:
+            await self._service.open.follow(http[RECORD], answer)
             return await self._stream(http, answer, Position.within(answer, event_id))
+        self._service.open.add(http[RECORD], answer)
         return await self._reply(http, answer, await answer.so_far())
 
     async def _cancel(self, http: web.Request) -> web.StreamResponse:

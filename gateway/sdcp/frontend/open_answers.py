@@ -5,9 +5,11 @@ Otherwise it is cancelled. A background answer runs on, and the front end reads 
 """
 
 import asyncio
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
+from sdcp.frontend.access import Caller
 from sdcp.frontend.answer import Answer
 from sdcp.frontend.api_errors import ApiError
 from sdcp.frontend.choice import Status
@@ -43,6 +45,13 @@ class OpenAnswers:
         if self.is_interrupted:
             _interrupt(answer)
 
+    async def follow(self, record: RequestRecord, answer: Answer) -> None:
+        """Add an answer that this request did not start, and will read to its end."""
+        if any(choice.reader.is_suspended for choice in answer.choices):
+            # Otherwise a key could pass its limit by hanging up on answers and resuming them all.
+            await record.admit(resumes=True)
+        self.add(record, answer)
+
     def end(self, record: RequestRecord) -> None:
         if (answer := self._of_requests.pop(record, None)) is None:
             return
@@ -68,6 +77,12 @@ class OpenAnswers:
         for answer, reading in self._read_on.items():
             reading.cancel()
             self._suspend(answer)
+
+    def interrupt_revoked(self, is_revoked: Callable[[Caller], bool]) -> None:
+        """Their answers are suspended, so a key that replaces the revoked one can resume them."""
+        for record, answer in self._of_requests.items():
+            if is_revoked(record.caller):
+                answer.interrupt(ApiError(401, "The API key was revoked.", code="invalid_api_key"))
 
     async def wait_for_routers(self) -> None:
         """Wait until they have heard of the suspensions, which say where counting is to go on."""

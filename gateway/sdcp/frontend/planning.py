@@ -78,7 +78,7 @@ class Planner:
             raise grammar.refusal("with ignore_eos, the answer could not end.")
         options = self._options(request, caller, grammar, max(target.contexts))
         sharer = ANYONE if self._conventions.share_across_keys else caller
-        own_scope = scope(sharer, request.cache_salt)
+        own_scope = scope(sharer, request.cache_salt, [request.user, request.safety_identifier])
         default_limit = request.default_token_limit or self._model.defaults.token_limit
         limits = [
             max_new_tokens(target.contexts, len(prompt), request.token_limit(), default_limit)

@@ -11,6 +11,7 @@ from aiohttp import web
 from opentelemetry import trace
 
 from sdcp import metrics, tracing
+from sdcp.frontend.access import ANYONE
 from sdcp.frontend.allowance import Allowance
 from sdcp.frontend.answer import Answer
 from sdcp.frontend.api_errors import excerpt
@@ -27,6 +28,7 @@ class RequestRecord:
     def __init__(self, model: str, allowance: Allowance) -> None:
         self.allowance = allowance
         """The caller's takes its place once the key is known."""
+        self.caller = ANYONE
         self.status = _HUNG_UP
         self.answer: Answer | None = None
         """The one that this request started."""
@@ -40,17 +42,17 @@ class RequestRecord:
         self._arrived_at = now()
         self._first_token_at: float | None = None
         self._output_tokens = 0
-        self._is_admitted = False
+        self._is_admitted = self._resumes = False
         self._ended_as: str | None = None
 
     @property
     def _key(self) -> str:
         return self.allowance.tenant.name or ""
 
-    async def admit(self) -> None:
+    async def admit(self, resumes: bool = False) -> None:
         """Count the request against its key's limits, before any work is spent on its body."""
-        await self.allowance.start_request()
-        self._is_admitted = True
+        await self.allowance.start_request(resumes)
+        self._is_admitted, self._resumes = True, resumes
 
     async def start(self, answer: Answer, asked_at: float) -> asyncio.Task[None]:
         """Charge for the prompt, and return the task that creates the answer's sessions."""
@@ -88,7 +90,9 @@ class RequestRecord:
             if self._is_admitted:
                 # A client repeats a request that we had no room for, so that one must be free.
                 is_retried = self.status == 429 or self.status >= 500
-                self.allowance.end_request(counts=bool(self.answer) or not is_retried)
+                self.allowance.end_request(
+                    counts=self._resumes or bool(self.answer) or not is_retried
+                )
             outcome = self._ended_as = self._outcome(was_left)
             metrics.key_requests.labels(self._key, self.model, outcome).inc()
             if is_logged:

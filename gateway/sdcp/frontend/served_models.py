@@ -2,7 +2,9 @@
 
 A name in the catalogue outranks the same name in the settings. When a name moves, the front end
 loads the new version's vocabulary in the background and only then switches, so no request waits or
-fails meanwhile. If it cannot load it, it keeps the version that it has, says so, and tries again.
+fails meanwhile. If it cannot load it, the name gets a 503 here until a later try succeeds, since
+other front ends already answer it from other weights.
+
 A request holds on to the version that it started with, and its contract names those weights.
 """
 
@@ -208,6 +210,8 @@ class ServedModels:
         except UserError as error:
             if failed != version:
                 log.warning("cannot serve the catalogue's version of %r: %s", name, error)
+            if self._behind().get(name) == version:
+                self._serve({own: model for own, model in self.by_name.items() if own != name})
             return
         finally:
             del self._loading[name]

@@ -17,7 +17,8 @@ from sdcp_models.cpu.fused import FusedRunner
 from sdcp_models.cpu.llama_weights import LlamaWeights
 from sdcp_models.cpu.placement import Placement
 from sdcp_models.interface.checkpoint import Checkpoint
-from sdcp_models.interface.start_cache import StartCache, identity
+from sdcp_models.interface.derived import file_state
+from sdcp_models.interface.start_cache import StartCache
 from sdcp_models.load_options import LoadOptions
 from sdcp_models.pages import PAGE_TOKENS, pages_for
 from sdcp_models.runner import LoadedModel, Span
@@ -34,7 +35,7 @@ class PassedTrial:
         # A short text cannot show every change in these, such as one to the sliding window.
         sources = sorted(Path(__file__).parents[1].rglob("*.py"))
         self._inputs = [
-            [identity(file) for file in checkpoint.weight_files()],
+            [file_state(file) for file in checkpoint.weight_files()],
             [checkpoint.config_digest(), checkpoint.tokenizer_digest()],
             [options.kv_mb, options.fuse, version("transformers")],
             hashlib.sha256(b"".join(file.read_bytes() for file in sources)).hexdigest(),

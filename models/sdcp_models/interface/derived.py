@@ -18,9 +18,15 @@ from huggingface_hub import cached_assets_path
 _PACKAGE_PARENT = Path(__file__).parents[2]
 
 
+def file_state(file: Path) -> list[int]:
+    """This differs once the file has been written or replaced, even with its old dates restored."""
+    status = file.stat()
+    return [status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns]
+
+
 def derived_path(kind: str, version: int, sources: Iterable[Path]) -> Path:
-    """It changes with the sources' paths, sizes and times."""
-    files = [(str(file), file.stat().st_size, file.stat().st_mtime_ns) for file in sources]
+    """The folder is another one once any of the sources has changed."""
+    files = [(str(file), *file_state(file)) for file in sources]
     key = json.dumps([version, *files])
     return cached_assets_path("sdcp", kind) / sha256(key.encode()).hexdigest()[:32]
 

@@ -18,18 +18,13 @@ from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save
 
 from sdcp_models.interface.checkpoint import file_digest
+from sdcp_models.interface.derived import file_state
 
 _VERSION = 1
 _SETTLED_S = 2
 """A file that changed more recently could change again without a new time stamp."""
 
 Arrays = dict[str, NDArray[Any]]
-
-
-def identity(file: Path) -> list[int]:
-    """It differs once the file has been written or replaced, even with its old dates restored."""
-    status = file.stat()
-    return [status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns]
 
 
 class StartCache:
@@ -57,12 +52,12 @@ class StartCache:
             partial.replace(file)
 
     def file_digest(self, file: Path) -> str:
-        name, before = f"digest of {file}", identity(file)
+        name, before = f"digest of {file}", file_state(file)
         if entry := self.read(name, before):
             return str(entry[0]["sha256"])
         is_settled = time.time() - file.stat().st_ctime > _SETTLED_S
         digest = file_digest(file)
-        if is_settled and identity(file) == before:
+        if is_settled and file_state(file) == before:
             self.write(name, before, {"sha256": digest}, {})
         return digest
 

@@ -69,7 +69,7 @@ class ResponseRoutes:
         answer = await service.find(Position.parse(event_id).answer, Kind.RESPONSE, http[CALLER])
         (after,) = Position.within(answer, event_id).steps
         settings = await service.workers.run(settings_in, body)
-        service.open.add(http[RECORD], answer)
+        await service.open.follow(http[RECORD], answer)
         return await send_events(http, events(answer, settings, after), answer.metadata.id)
 
     async def _plan(self, body: bytes, http: web.Request) -> tuple[Plan, Json]:
@@ -110,11 +110,12 @@ class ResponseRoutes:
         if not re.fullmatch(r"-1|[0-9]{1,9}", after):
             raise ApiError(400, "starting_after must be a sequence number.", "starting_after")
         answer, settings = await self._find(http)
-        self._service.open.add(http[RECORD], answer)
         if event_id := http.headers.get("Last-Event-ID"):
             stream, after = True, str(Position.within(answer, event_id).steps[0])
         if stream:
+            await self._service.open.follow(http[RECORD], answer)
             return await send_events(http, events(answer, settings, int(after)), answer.metadata.id)
+        self._service.open.add(http[RECORD], answer)
         return await self._reply(http, answer, settings, follow=False)
 
     async def _cancel(self, http: web.Request) -> web.StreamResponse:
