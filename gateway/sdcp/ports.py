@@ -129,14 +129,21 @@ class Store(Protocol):
         """It is no error if another client has already done so."""
 
 
-# The object store: level 3 of the cache
+# The object store: level 3 of the cache, and the stored answers
+
+
+@dataclass(frozen=True, slots=True)
+class Listed:
+    name: str
+    size: int
+    age_s: float  # since it was written
 
 
 class ObjectStore(Protocol):
     """Every method raises NoAnswer when it fails."""
 
-    async def sizes(self) -> list[tuple[str, int]]:
-        """Every object's name and bytes, oldest first."""
+    def listing(self) -> AsyncIterator[Listed]:
+        """Every object, in any order."""
 
     async def get(self, name: str) -> bytes | None: ...
 

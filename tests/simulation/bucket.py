@@ -1,13 +1,15 @@
-"""Level 3's object store, which outlives its cache and can fail in every way."""
+"""An object store, which outlives its cache and can fail in every way."""
 
 import asyncio
 
-from sdcp.ports import NoAnswer
+from sdcp.ports import Listed, NoAnswer
+from sdcp.roles.node import now
 
 
 class SimulatedBucket:
-    def __init__(self, rng, budget_bytes):
+    def __init__(self, rng, budget_bytes=float("inf")):
         self.objects = {}
+        self.written_at = {}
         self.dead = self.full = False
         self.delay_s = 0.002
         self._rng = rng
@@ -23,9 +25,10 @@ class SimulatedBucket:
             if rng.random() < 0.2:
                 del self.objects[name]
 
-    async def sizes(self):
+    async def listing(self):
         await self._reach()
-        return [(name, len(body)) for name, body in self.objects.items()]
+        for name, body in list(self.objects.items()):
+            yield Listed(name, len(body), now() - self.written_at[name])
 
     async def get(self, name):
         await self._reach()
@@ -34,7 +37,7 @@ class SimulatedBucket:
     async def put(self, name, body):
         await self._reach()
         if not self.full or self._rng.random() < 0.3:  # a failed write may have been applied
-            self.objects[name] = body
+            self.objects[name], self.written_at[name] = body, now()
         assert sum(map(len, self.objects.values())) <= self._budget_bytes, "over the budget"
         if self.full:
             raise NoAnswer("no space left")

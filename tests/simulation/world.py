@@ -75,6 +75,7 @@ class World:
         self.caches = [Machine(Role.CACHE, n) for n in range(settings.get("caches", 1))]
         for cache in self.caches:
             cache.bucket = SimulatedBucket(self.rng, STORE_BYTES)
+            cache.answers = SimulatedBucket(self.rng)
         self.cache = self.caches[0]
         self.machines = [*self.routers, *self.verifiers, *self.drafters, *self.caches]
         self.by_uri = {machine.uri: machine for machine in self.machines}
@@ -144,7 +145,7 @@ class World:
         if machine.role == Role.ROUTER:
             return Router(node, logs)
         if machine.role == Role.CACHE:
-            cache = Cache(node, machine.bucket)
+            cache = Cache(node, machine.bucket, machine.answers)
             cache._store.budget_bytes = STORE_BYTES
             return cache
         pass_s = 0.08 if machine.role == Role.VERIFIER else 0.005

@@ -1,7 +1,9 @@
 """A folder or an S3-compatible bucket, through obstore."""
 
+import asyncio
 import os
-from collections.abc import Iterator
+import time
+from collections.abc import AsyncIterator, Iterator
 from contextlib import contextmanager, suppress
 from datetime import timedelta
 from functools import cached_property
@@ -11,17 +13,21 @@ from typing import TYPE_CHECKING
 from obstore.exceptions import BaseError
 from obstore.store import LocalStore, S3Store
 
-from sdcp.ports import NoAnswer
+from sdcp.ports import Listed, NoAnswer
 
 if TYPE_CHECKING:
     from obstore.store import ClientConfig, S3Config, S3CredentialProvider
 
-_FORMAT_FOLDER = "pages-v1"
 # boto3 renews temporary credentials in their last 15 minutes, so it must be asked within those.
 _CREDENTIALS_TTL = timedelta(minutes=10)
 
 
 class Bucket:
+    """Holds KV pages, whose loss in a crash costs only time."""
+
+    _FOLDER = "pages-v1"
+    _LONGEST_WRITE_S = 0  # No other process writes in the folder.
+
     def __init__(
         self, location: str, endpoint: str | None, timeout_s: float, ca: Path | None = None
     ) -> None:
@@ -32,12 +38,15 @@ class Bucket:
         self._timeout = timedelta(seconds=timeout_s)
         self._opened: LocalStore | S3Store | None = None
 
-    async def sizes(self) -> list[tuple[str, int]]:
+    async def listing(self) -> AsyncIterator[Listed]:
         self._opened = None  # a folder that was deleted is made again
         with self._store() as store:
-            listed = await store.list().collect_async()
-        oldest_first = sorted(listed, key=lambda entry: entry["last_modified"])
-        return [(entry["path"], entry["size"]) for entry in oldest_first]
+            if isinstance(store, LocalStore):
+                await asyncio.to_thread(self._remove_half_written)
+            async for entries in store.list(chunk_size=1000):
+                for entry in entries:
+                    age_s = time.time() - entry["last_modified"].timestamp()
+                    yield Listed(entry["path"], entry["size"], age_s)
 
     async def get(self, name: str) -> bytes | None:
         with self._store() as store, suppress(FileNotFoundError):
@@ -61,14 +70,22 @@ class Bucket:
         except (BaseError, OSError) as error:
             raise NoAnswer(f"{self._location}: {str(error).splitlines()[0]}") from error
 
+    @property
+    def _folder(self) -> Path:
+        return Path(self._location) / self._FOLDER
+
+    def _remove_half_written(self) -> None:
+        """No listing shows what a crash left, so it would count against no budget, nor expire."""
+        for staged in self._folder.glob("*#*"):
+            with suppress(FileNotFoundError):
+                if time.time() - staged.stat().st_mtime >= self._LONGEST_WRITE_S:
+                    staged.unlink()
+
     def _open(self) -> LocalStore | S3Store:
         if not self._location.startswith("s3://"):
-            folder = Path(self._location) / _FORMAT_FOLDER
-            # What a crash left half written. No listing shows it, so no budget would count it.
-            for staged in folder.glob("*#*"):
-                staged.unlink(missing_ok=True)
-            return LocalStore(folder, mkdir=True)
-        # A page is deleted by itself, and not every store has the call that deletes many.
+            self._folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+            return LocalStore(self._folder)
+        # An object is deleted by itself, and not every store has the call that deletes many.
         config: S3Config = {"disable_bulk_delete": True}
         credentials, endpoint = None, self._endpoint
         if os.environ.get("AWS_PROFILE"):
@@ -84,7 +101,7 @@ class Bucket:
         if self._ca:
             options["root_certificate"] = self._ca.read_bytes()
         return S3Store.from_url(
-            f"{self._location.rstrip('/')}/{_FORMAT_FOLDER}",
+            f"{self._location.rstrip('/')}/{self._FOLDER}",
             config=config,
             client_options=options,
             retry_config={"max_retries": 1},
@@ -104,3 +121,32 @@ class Bucket:
             return credentials, session.client("s3").meta.endpoint_url
         except (BotoCoreError, ValueError) as error:
             raise NoAnswer(f"{self._location}: AWS_PROFILE cannot be used: {error}") from error
+
+
+class AnswerBucket(Bucket):
+    """Holds stored answers. A write or a deletion that has returned survives a power cut."""
+
+    _FOLDER = "answers-v1"
+    _LONGEST_WRITE_S = 3600  # Other caches may be writing in the same folder.
+
+    async def put(self, name: str, body: bytes) -> None:
+        await super().put(name, body)
+        await self._flush(self._folder / name, self._folder, self._folder.parent)
+
+    async def delete(self, name: str) -> None:
+        await super().delete(name)
+        await self._flush(self._folder)
+
+    async def _flush(self, *paths: Path) -> None:
+        """obstore leaves a folder's changes in the operating system's buffers."""
+        with self._store() as store:
+            for path in paths if isinstance(store, LocalStore) else ():
+                await asyncio.to_thread(_fsync, path)
+
+
+def _fsync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

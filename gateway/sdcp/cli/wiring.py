@@ -65,7 +65,7 @@ def build_gateway(role: Role, config: Config) -> Gateway:
             model = _model(config, "draft") if config.triton else _lookup(config)
             return Drafter(node, model, config.verifiers)
         case _:
-            return Cache(node, _bucket(config))
+            return Cache(node, *_buckets(config))
 
 
 def _logs(config: Config) -> CommitLogs:
@@ -75,12 +75,15 @@ def _logs(config: Config) -> CommitLogs:
     )
 
 
-def _bucket(config: Config) -> ObjectStore:
-    from sdcp.adapters.object_store import Bucket
+def _buckets(config: Config) -> tuple[ObjectStore, ObjectStore]:
+    from sdcp.adapters.object_store import AnswerBucket, Bucket
 
+    store, home = config.store, Home.from_environment
     own_folder = urlsplit(required(config.uri, "uri")).netloc.replace(":", "-")
-    location = config.store.location or str(Home.from_environment().cache / own_folder)
-    return Bucket(location, config.store.endpoint, config.timing.model_timeout_s, config.store.ca)
+    pages = store.location or str(home().cache / own_folder)
+    answers = store.answers or store.location or str(home().root)
+    access = store.endpoint, config.timing.model_timeout_s, store.ca
+    return Bucket(pages, *access), AnswerBucket(answers, *access)
 
 
 def _model(config: Config, default_name: str) -> Model:

@@ -1,4 +1,4 @@
-"""etcd, and level 3 of the cache."""
+"""etcd, and the object store."""
 
 import os
 import re
@@ -6,7 +6,7 @@ import secrets
 from pathlib import Path
 
 from sdcp.adapters.etcd import EtcdStore
-from sdcp.adapters.object_store import Bucket
+from sdcp.adapters.object_store import AnswerBucket, Bucket
 from sdcp.adapters.tls import TlsFiles
 from sdcp.cluster.checks.certificates import presented_by, report_validity
 from sdcp.cluster.checks.report import Report
@@ -55,9 +55,17 @@ async def _read(store: EtcdStore, endpoint: str, tls: TlsFiles, root: str) -> No
 
 
 async def check_store(report: Report, cache: Instance) -> None:
-    store, location = cache.config.store, cache.config.store.location
-    if location is None or not cache.config.limits.store_mb:
-        return
+    store = cache.config.store
+    if store.location and cache.config.limits.store_mb:
+        await _check_location(report, cache, store.location, Bucket)
+    if answers := store.answers or store.location:
+        await _check_location(report, cache, answers, AnswerBucket)
+
+
+async def _check_location(
+    report: Report, cache: Instance, location: str, kind: type[Bucket]
+) -> None:
+    store = cache.config.store
     in_bucket = location.startswith("s3://")
     has_credentials = "AWS_ACCESS_KEY_ID" in os.environ or "AWS_PROFILE" in os.environ
     has_access = has_credentials and (not store.ca or is_readable(store.ca))
@@ -65,19 +73,19 @@ async def check_store(report: Report, cache: Instance) -> None:
         report.add("skipped", cache.name, f"{location} can be tried only on {cache.host}")
         return
     if in_bucket:
-        bucket = Bucket(location, store.endpoint, cache.config.timing.call_timeout_s, store.ca)
+        bucket = kind(location, store.endpoint, cache.config.timing.call_timeout_s, store.ca)
         await _try_bucket(bucket)
     else:
-        # Not through Bucket, which would clear away what the running cache is writing.
+        # Bucket would make the folder, as a user who may not be the cache's.
         folder = Path(location)
         nearest = next(path for path in (folder, *folder.parents) if os.access(path, os.F_OK))
         if not (nearest.is_dir() and os.access(nearest, os.W_OK | os.X_OK)):
-            raise UserError(f"Cannot write in {nearest}. Allow it, or change store.location.")
+            raise UserError(f"Cannot write in {nearest}. Allow it, or change the [store] table.")
     report.add("ok", cache.name, f"{location} can be written")
 
 
 async def _try_bucket(bucket: Bucket) -> None:
-    name = f"doctor-{secrets.token_hex(8)}"  # no page's, so the cache leaves it alone
+    name = f"doctor-{secrets.token_hex(8)}"  # No cache takes this for its own.
     try:
         await bucket.put(name, b"trial")
         try:

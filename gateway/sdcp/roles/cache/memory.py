@@ -2,6 +2,7 @@
 
 from collections import OrderedDict, deque
 from dataclasses import dataclass
+from itertools import takewhile
 
 from sdcp.protocol.problems import Overloaded, TooLarge
 from sdcp.roles.node import now
@@ -21,11 +22,13 @@ class Leased:
 class Memory:
     """A leased object stays until its lease ends. Pages fill whatever room those leave."""
 
-    def __init__(self, budget_bytes: int) -> None:
+    def __init__(self, budget_bytes: int, page_lifetime_s: float) -> None:
         self.budget_bytes = budget_bytes
+        self._page_lifetime_s = page_lifetime_s
         self.leased: dict[str, Leased] = {}
         self.leased_bytes = 0
         self._pages: OrderedDict[str, bytes] = OrderedDict()  # The oldest use comes first.
+        self._kept_at: OrderedDict[str, float] = OrderedDict()  # The oldest comes first.
         self._page_bytes = 0
         self._wanted_once: deque[str] = deque(maxlen=_REMEMBERED_READS)
 
@@ -55,6 +58,9 @@ class Memory:
     async def expire(self) -> None:
         for name in [name for name in self.leased if not self.find(name)]:
             self.release(name)
+        before = now() - self._page_lifetime_s
+        for name, _ in list(takewhile(lambda page: page[1] < before, self._kept_at.items())):
+            self.drop(name)
 
     def page(self, name: str) -> bytes | None:
         return self._pages.get(name)
@@ -65,7 +71,7 @@ class Memory:
 
     def keep(self, name: str, body: bytes) -> None:
         self.drop(name)
-        self._pages[name] = body
+        self._pages[name], self._kept_at[name] = body, now()
         self._page_bytes += _size(name, body)
         self._evict()
 
@@ -78,6 +84,7 @@ class Memory:
 
     def drop(self, name: str) -> None:
         if (body := self._pages.pop(name, None)) is not None:
+            del self._kept_at[name]
             self._page_bytes -= _size(name, body)
 
     def _evict(self) -> None:

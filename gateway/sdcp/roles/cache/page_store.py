@@ -1,12 +1,14 @@
-"""Level 3: pages in an object store, under a byte budget."""
+"""Level 3: pages in an object store, under a byte budget and for a limited time."""
 
 import asyncio
 import logging
 import re
 from collections import OrderedDict
+from itertools import takewhile
 
 from sdcp import metrics
 from sdcp.ports import NoAnswer, ObjectStore
+from sdcp.roles.node import now
 
 log = logging.getLogger(__name__)
 
@@ -19,13 +21,15 @@ class PageStore:
     write the store's size is in doubt, so nothing more is written until it has been listed again.
     """
 
-    def __init__(self, store: ObjectStore, budget_bytes: int) -> None:
+    def __init__(self, store: ObjectStore, budget_bytes: int, lifetime_s: float) -> None:
         self.budget_bytes = budget_bytes
         self.used_bytes = 0
         self.faults = 0
         self.readable = self.writable = False
         self._store = store
         self._sizes: OrderedDict[str, int] = OrderedDict()  # The oldest use comes first.
+        self._lifetime_s = lifetime_s
+        self._written_at: dict[str, float] = {}  # The oldest comes first.
         self._writing: dict[str, None] = {}
         self._making_room = asyncio.Lock()
 
@@ -42,16 +46,25 @@ class PageStore:
         self.writable = False
         try:
             # An object that is not named like a page is not ours to count or delete.
-            listed = {n: size for n, size in await self._store.sizes() if PAGE_NAME.fullmatch(n)}
-            known, self._sizes = list(self._sizes), OrderedDict(listed)
+            pages = [page async for page in self._store.listing() if PAGE_NAME.fullmatch(page.name)]
+            pages.sort(key=lambda page: -page.age_s)
+            self._written_at = {page.name: now() - page.age_s for page in pages}
+            known, self._sizes = list(self._sizes), OrderedDict((p.name, p.size) for p in pages)
             for name in known:
                 self.touch(name)
-            self.used_bytes, self.readable = sum(listed.values()), True
+            self.used_bytes, self.readable = sum(self._sizes.values()), True
             await self._make_room(0)
         except NoAnswer as error:
             self._note_fault("list", error)
         else:
             self.writable = True
+
+    async def expire(self) -> None:
+        """Use does not prolong a page's life. One that is still wanted is published again."""
+        before = now() - self._lifetime_s
+        for name, _ in list(takewhile(lambda page: page[1] < before, self._written_at.items())):
+            if self.writable:
+                await self.discard(name)
 
     async def read(self, name: str) -> bytes | None:
         if not self.holds(name):
@@ -63,7 +76,7 @@ class PageStore:
             self._note_fault("read", error)
             return None
         if body is None and name in self._sizes:
-            self.used_bytes -= self._sizes.pop(name)
+            self.used_bytes -= self._forget(name)
             self._note_fault("read", f"{name} has gone")
         return body
 
@@ -75,7 +88,7 @@ class PageStore:
         try:
             if await self._make_room(len(body)):
                 await self._store.put(name, body)
-                self._sizes[name] = len(body)
+                self._sizes[name], self._written_at[name] = len(body), now()
         except NoAnswer as error:
             self.writable = False
             self._note_fault("write", error)
@@ -103,9 +116,14 @@ class PageStore:
             return fits
 
     async def _delete(self, name: str) -> None:
-        size = self._sizes.pop(name)
+        size = self._forget(name)
         await self._store.delete(name)
         self.used_bytes -= size
+
+    def _forget(self, name: str) -> int:
+        """Take a page out of the index, and return its size."""
+        del self._written_at[name]
+        return self._sizes.pop(name)
 
     def _note_fault(self, action: str, error: object) -> None:
         self.faults += 1

@@ -1,4 +1,4 @@
-"""The cache's resources: leased objects, and KV pages."""
+"""The cache's resources: leased objects, KV pages and stored answers."""
 
 import asyncio
 from collections import Counter
@@ -9,6 +9,7 @@ from sdcp.protocol.extensions import Found, Level, Lookup, Usage
 from sdcp.protocol.identity import Peer, Role
 from sdcp.protocol.problems import Forbidden, NotFound, Unavailable
 from sdcp.protocol.q_rows import DENSE_MEDIA_TYPE, SPARSE_MEDIA_TYPE, QRows
+from sdcp.roles.cache.answer_store import AnswerStore
 from sdcp.roles.cache.memory import Leased, Memory
 from sdcp.roles.cache.page_store import PAGE_NAME, PageStore
 from sdcp.roles.node import Node, now
@@ -18,10 +19,11 @@ _MEMORY, _STORE = 2, 3
 
 
 class Cache:
-    def __init__(self, node: Node, store: ObjectStore) -> None:
+    def __init__(self, node: Node, pages: ObjectStore, answers: ObjectStore) -> None:
         self._node = node
-        self._memory = Memory(node.limits.cache_mb << 20)
-        self._store = PageStore(store, node.limits.store_mb << 20)
+        self._memory = Memory(node.limits.cache_mb << 20, node.timing.page_s)
+        self._store = PageStore(pages, node.limits.store_mb << 20, node.timing.page_s)
+        self._answers = AnswerStore(node, answers)
         self._found: Counter[int] = Counter()
         """How many of the pages that readers looked for were at each level, with 0 for none."""
         models = (Role.DRAFTER, Role.VERIFIER)
@@ -35,6 +37,9 @@ class Cache:
                 Resource("PUT", "pages/{id}", models, self._put_page),
                 Resource("GET", "pages/{id}", models, self._get_page),
                 Resource("DELETE", "pages/{id}", models, self._discard_page),
+                Resource("PUT", "answers/{id}", [Role.ROUTER], self._answers.put),
+                Resource("GET", "answers/{id}", [Role.ROUTER], self._answers.get),
+                Resource("DELETE", "answers/{id}", [Role.ROUTER], self._answers.delete),
                 Resource("GET", "usage", [Role.OPERATOR], self.usage),
             ]
         )
@@ -42,6 +47,8 @@ class Cache:
     def start(self) -> None:
         self._node.every(self._node.timing.check_s, self._memory.expire)
         self._node.every(self._node.timing.stall_s, self._store.refresh_index)
+        self._node.every(self._node.timing.stall_s, self._store.expire)
+        self._node.every(self._node.timing.stall_s, self._answers.expire)
 
     async def handle(self, peer: Peer, request: Request) -> Response:
         return await self.resources.handle(peer, request)
@@ -50,7 +57,7 @@ class Cache:
         """There is nothing to hand on: pages are in the store, and drafters republish q rows."""
 
     def fit(self) -> bool:
-        """A cache can serve even without its store, whose loss costs only time."""
+        """A cache still serves q rows and the pages in its memory while its store is away."""
         return True
 
     def set_gauges(self) -> None:
@@ -71,9 +78,8 @@ class Cache:
             describe(_STORE, store, found[0]),
         ]
         load = 100 * memory.leased_bytes // memory.budget_bytes
-        return Usage(
-            load=load, objects=len(memory.leased), levels=levels, cache_faults=store.faults
-        )
+        faults = store.faults + self._answers.faults
+        return Usage(load=load, objects=len(memory.leased), levels=levels, cache_faults=faults)
 
     # Leased objects
 

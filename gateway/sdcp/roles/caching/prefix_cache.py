@@ -21,7 +21,7 @@ _LONG_PROMPT_CHUNKS = 4
 
 class SharedPrefixCache:
     """A sequence of one prefill chunk or less is cheaper to compute than to look for, so it is
-    neither fetched nor published.
+    neither fetched nor published. One that must stay in memory is fetched, but never published.
     """
 
     def __init__(
@@ -113,7 +113,7 @@ class SharedPrefixCache:
         self._missed_tokens += prompt_tokens - hits
 
     def _offer(self, sequence: TokenSequence, tokens: int, urgent: bool) -> None:
-        pages = tokens // self._page_tokens
+        pages = 0 if sequence.in_memory else tokens // self._page_tokens
         if pages > sequence.pages_offered and len(sequence.tokens) > self._scheduler.chunk_tokens:
             new = sequence.hash_pages(self._page_tokens)[sequence.pages_offered : pages]
             sequence.pages_offered = pages
