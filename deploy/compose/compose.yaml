@@ -96,7 +96,7 @@ services:
   cache:
     <<: *gateway
     command: [serve, cache, --uri, "https://cache:9443"]
-    environment: {<<: *settings, SDCP_STORE__LOCATION: /data}
+    environment: {<<: *settings, SDCP_STORE__LOCATION: /data}  # KV pages, and stored answers
     volumes: ["./state/own/cache:/own:ro", "./state/data/cache:/data"]
 
   verifier:

@@ -45,6 +45,12 @@ class Release:
     def pod(self, role):
         return self.workload(role)["template"]["spec"]
 
+    def volumes(self, role):
+        """By name, with those that each pod of a StatefulSet claims for itself."""
+        claims = self.workload(role).get("volumeClaimTemplates", [])
+        listed = {volume["name"]: volume for volume in self.pod(role)["volumes"]}
+        return listed | {claim["metadata"]["name"]: claim for claim in claims}
+
     def roles_of(self, selector):
         pods = [o["spec"]["template"] for o in self.objects if "template" in o.get("spec", {})]
         labels = [pod["metadata"]["labels"] for pod in pods]
@@ -60,7 +66,7 @@ class Release:
     def container(self, role, name, secrets, folder):
         """The variables and mounts of this pod's gateway."""
         (gateway,) = self.pod(role)["containers"]
-        volumes = {volume["name"]: volume for volume in self.pod(role)["volumes"]}
+        volumes = self.volumes(role)
         mounts = {m["mountPath"]: folder / name / m["name"] for m in gateway["volumeMounts"]}
         for mount in gateway["volumeMounts"]:
             place = mounts[mount["mountPath"]]
@@ -82,7 +88,7 @@ class Release:
         return environment, mounts
 
     def claimed(self, role, mount):
-        (volume,) = [v for v in self.pod(role)["volumes"] if v["name"] == mount["name"]]
+        volume = self.volumes(role)[mount["name"]]
         root = self.claims.get(volume.get("persistentVolumeClaim", {}).get("claimName"))
         return root and root / mount.get("subPath", "")
 

@@ -132,8 +132,22 @@ def test_every_gateway_accepts_its_settings_and_is_found_by_its_name(values, sec
         assert api.tls
         assert api.cors_origins == ["https://app.example"]
         assert stores[1].location == f"s3://bucket/pages/{RELEASE}-cache-1"
+        assert {store.answers for store in stores} == {"s3://bucket/pages"}
         assert stores[1].ca.is_file()
         assert pods["cache"][f"{RELEASE}-cache-0"].limits.store_mb == 4_000_000
+
+
+def test_without_a_bucket_each_cache_claims_a_volume_for_its_answers(secrets, tmp_path):
+    release, pod = rendered("least"), f"{RELEASE}-cache-0"
+    (claim,) = release.workload("cache")["volumeClaimTemplates"]
+    store = release.start("cache", pod, secrets, tmp_path).store
+    assert store.answers == str(tmp_path / pod / claim["metadata"]["name"])
+    assert "storageClassName" not in claim["spec"]
+    assert "volumeClaimTemplates" not in rendered("most").workload("cache")
+
+    chosen = Release.of({"store": {"volume": {"size": "1Ti", "storageClassName": "fast"}}})
+    spec = chosen.volumes("cache")["answers"]["spec"]
+    assert (spec["resources"]["requests"]["storage"], spec["storageClassName"]) == ("1Ti", "fast")
 
 
 def test_a_role_holds_no_key_of_another(secrets):

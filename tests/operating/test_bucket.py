@@ -1,12 +1,13 @@
 """The ways in which operators name an S3 store, against a server that records its requests."""
 
 import os
+import time
 
 import pytest
 from aiohttp import web
 from aiohttp.test_utils import RawTestServer
 
-from sdcp.adapters.object_store import Bucket
+from sdcp.adapters.object_store import AnswerBucket, Bucket
 from sdcp.ports import NoAnswer
 
 KEYS = {"AWS_ACCESS_KEY_ID": "from-variables", "AWS_SECRET_ACCESS_KEY": "secret"}
@@ -65,3 +66,32 @@ async def test_plain_http_to_a_variables_endpoint_must_be_allowed(s3, monkeypatc
     assert not s3.requests
     await bucket(monkeypatch, AWS_ALLOW_HTTP="true").put("page", b"kv")
     assert "Credential=from-variables/" in s3.requests[0].headers["Authorization"]
+
+
+async def test_answers_are_beside_the_pages_in_a_bucket(s3, monkeypatch):
+    for name, value in KEYS.items():
+        monkeypatch.setenv(name, value)
+    await AnswerBucket("s3://bucket/kv", s3.url, timeout_s=10).put("answer", b"text")
+    assert [(r.method, r.path) for r in s3.requests] == [("PUT", "/bucket/kv/answers-v1/answer")]
+
+
+async def test_an_answer_in_a_folder_is_private_and_flushed_to_the_disk(tmp_path, monkeypatch):
+    flushed, folder = [], tmp_path / "answers-v1"
+    monkeypatch.setattr(os, "fsync", lambda file: flushed.append(os.fstat(file).st_ino))
+    answers = AnswerBucket(str(tmp_path), None, timeout_s=10)
+    await answers.put("answer", b"text")
+    assert flushed[:2] == [path.stat().st_ino for path in (folder / "answer", folder)]
+    assert folder.stat().st_mode & 0o777 == 0o700
+    flushed.clear()
+    await answers.delete("answer")
+    assert (flushed, await answers.get("answer")) == ([folder.stat().st_ino], None)
+
+
+async def test_a_listing_gives_ages_and_removes_only_writes_that_were_given_up(tmp_path):
+    (folder := tmp_path / "answers-v1").mkdir()
+    for name, age_s in {"answer": 9000, "crashed#1": 9000, "under-way#1": 0}.items():
+        (folder / name).write_bytes(b"text")
+        os.utime(folder / name, (time.time() - age_s,) * 2)
+    (listed,) = [one async for one in AnswerBucket(str(tmp_path), None, timeout_s=10).listing()]
+    assert (listed.name, listed.size, listed.age_s) == ("answer", 4, pytest.approx(9000, abs=600))
+    assert sorted(file.name for file in folder.iterdir()) == ["answer", "under-way#1"]

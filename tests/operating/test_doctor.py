@@ -84,6 +84,6 @@ async def test_a_store_behind_a_private_ca(tmp_path, monkeypatch):
             await check_store(Report(), cache())
         assert not methods
         await check_store(Report(), cache(ca=tls.ca))
-        assert methods == ["PUT", "GET", "DELETE"]
+        assert methods == ["PUT", "GET", "DELETE"] * 2  # for the pages, and for the answers
     finally:
         await server.close()

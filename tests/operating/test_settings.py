@@ -31,6 +31,7 @@ def test_the_guides_file_gives_each_instance_what_its_role_needs(file):
     assert list(instances["verifier-1"].config.mutual_tls()) == ["gateway", "etcd", "triton"]
     assert list(instances["drafter-1"].config.mutual_tls()) == ["gateway", "triton"]
     assert instances["cache-1"].config.store.location == "s3://sdcp/pages/cache-1"
+    assert instances["cache-1"].config.store.answers == "s3://sdcp/pages"
 
 
 @pytest.mark.parametrize("role", [Role.VERIFIER, Role.DRAFTER])

@@ -5,9 +5,9 @@ import asyncio
 from sdcp.protocol.limits import MAX_LOOKUP_NAMES
 from sdcp.protocol.pages import Seal
 from tests.simulation.models import PAGE_TOKENS
-from tests.simulation.scenario import session_request
+from tests.simulation.scenario import read_prompt_logprobs, session_request, with_options
 from tests.simulation.stories import GOOD, ask, holder, restart_verifiers, story
-from tests.simulation.world import LIMITS
+from tests.simulation.world import LIMITS, TIMING
 
 PROMPT_LENGTH = 101
 CACHED = PROMPT_LENGTH // PAGE_TOKENS * PAGE_TOKENS
@@ -190,3 +190,31 @@ async def test_a_page_sealed_without_the_secret_is_refused(world):
         stored[name] = Seal(b"", info.model, info.kv_format).close(page, bytes(PAGE_TOKENS))
     await restart_caches(world)
     assert await cached_tokens(world) == 0
+
+
+@story(drafters=[GOOD])
+async def test_the_pages_of_a_session_that_stays_in_memory_reach_no_cache(world):
+    request = with_options(request_for(world, max_new=60), prompt_logprobs=True)
+
+    async def pages_cached_by(request):
+        await ask(world, request)
+        await read_prompt_logprobs(*world.front_end(), request.session)
+        await asyncio.sleep(5)
+        return len(world.cache.bucket.objects), world.cache.gateway._memory.used_bytes
+
+    assert await pages_cached_by(with_options(request, in_memory=True)) == (0, 0)
+    assert world.drafters[0].server.pages
+    assert all(await pages_cached_by(request.model_copy(update={"session": bytes(range(16))})))
+
+
+@story(drafters=[], timing=TIMING.model_copy(update={"page_s": 20}))
+async def test_pages_expire_though_the_cache_restarts(world):
+    for restarts in (False, True):
+        assert [await cached_tokens(world) for _ in range(2)] == [0, CACHED]
+        await asyncio.sleep(8)
+        if restarts:
+            await restart_caches(world)
+        assert world.cache.bucket.objects
+        await asyncio.sleep(12)
+        levels = (await world.cache.gateway.usage(None)).levels
+        assert (world.cache.bucket.objects, [level.used_bytes for level in levels]) == ({}, [0, 0])

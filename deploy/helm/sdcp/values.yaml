@@ -31,12 +31,14 @@ etcd:
   endpoints: []  # required: every member, as HOST:PORT
   tlsSecret: sdcp-etcd  # a client certificate: ca.crt, tls.crt and tls.key
 
-# Level 3 of the cache. Without a location, it is on the node's disk and ends with the pod.
+# The object store, for stored answers and level 3 of the cache. Without a location, each cache
+# claims a volume for its answers, and keeps its pages on the node's disk until the pod ends.
 store:
-  location: ""  # s3://BUCKET/PREFIX. Each cache adds its pod's name
+  location: ""  # s3://BUCKET/PREFIX. Each cache adds its pod's name for its pages
   endpoint: ""  # for a store other than AWS
   credentialsSecret: ""  # its keys become the caches' variables, such as AWS_ACCESS_KEY_ID
   caSecret: ""  # ca.crt, for an endpoint under a private CA
+  volume: {size: 10Gi, storageClassName: ""}  # of each claim. "" is the cluster's default class
 
 api:
   name: target  # the model's name for clients

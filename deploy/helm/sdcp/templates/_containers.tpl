@@ -42,6 +42,8 @@ env:
   {{- /* A cache deletes what is in its location to keep its budget, so no two share one. */}}
   - name: SDCP_STORE__LOCATION
     value: {{ printf "%s/$(POD_NAME)" (.Values.store.location | default "/tmp" | trimSuffix "/") | quote }}
+  - name: SDCP_STORE__ANSWERS
+    value: {{ .Values.store.location | default "/answers" | quote }}
 {{- with .Values.store.credentialsSecret }}
 envFrom:
   - secretRef: {name: {{ quote . }}}
@@ -71,6 +73,9 @@ lifecycle:
 volumeMounts:
   - {name: tmp, mountPath: /tmp}
   - {name: config, mountPath: /config, readOnly: true}
+  {{- if and (eq .role "cache") (not .Values.store.location) }}
+  - {name: answers, mountPath: /answers}
+  {{- end }}
   {{- /* Whole folders: a file that is mounted by subPath never changes. */}}
   {{- range include "sdcp.secrets" . | fromYaml | keys | concat (list "tls") | uniq | sortAlpha }}
   - {name: {{ . }}, mountPath: /{{ . }}, readOnly: true}

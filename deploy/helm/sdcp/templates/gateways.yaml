@@ -56,6 +56,18 @@ spec:
   selector:
     matchLabels: {{- include "sdcp.selector" . | nindent 6 }}
   template: {{- include "sdcp.pod" . | nindent 4 }}
+  {{- if and (eq .role "cache") (not .Values.store.location) }}
+  {{- /* After `helm upgrade --reuse-values` from an earlier chart, the table is missing. */}}
+  {{- $volume := .Values.store.volume | default dict }}
+  volumeClaimTemplates:
+    - metadata: {name: answers}
+      spec:
+        accessModes: [ReadWriteOnce]
+        resources: {requests: {storage: {{ $volume.size | default "10Gi" | quote }}}}
+        {{- with $volume.storageClassName }}
+        storageClassName: {{ quote . }}
+        {{- end }}
+  {{- end }}
 {{- if ne .role "operator" }}
 ---
 apiVersion: policy/v1
