@@ -1,4 +1,4 @@
-"""Drives either release as its users do, through the `sdcp` command and the OpenAI API."""
+"""Drives any release as its users do, through the `sdcp` command and the OpenAI API."""
 
 import json
 import os
@@ -12,7 +12,14 @@ from pathlib import Path
 import aiohttp
 import psutil
 
-from tests.compatibility.release import CHECKOUT, RELEASE, release_python, runs_the_release
+from tests.compatibility.release import (
+    CHECKOUT,
+    COMMIT,
+    LATER_COMMIT,
+    folder_of,
+    release_python,
+    runs_the_release,
+)
 
 API_KEY = "a-key-that-both-releases-know"
 PAGE_TOKENS = 16
@@ -26,7 +33,8 @@ LIMITS = {"back_off": False, "kv_cache": "always", "publish_share": 1}
 
 
 class Version(StrEnum):
-    OLD = "old"  # the release
+    OLD = "old"  # the first release
+    LATER = "later"
     NEW = "new"  # this checkout
 
     @property
@@ -34,12 +42,16 @@ class Version(StrEnum):
         return NEW if self == OLD else OLD
 
     @property
+    def commit(self):
+        return {OLD: COMMIT, LATER: LATER_COMMIT}.get(self)
+
+    @property
     def python(self):
-        return release_python() if self == OLD else Path(sys.executable)
+        return release_python(self.commit) if self.commit else Path(sys.executable)
 
     @property
     def sources(self):
-        return RELEASE if self == OLD else CHECKOUT
+        return folder_of(self.commit) if self.commit else CHECKOUT
 
     def command(self, *arguments):
         return list(map(str, [self.python, "-m", "sdcp", *arguments]))
@@ -54,10 +66,10 @@ class Version(StrEnum):
         """For a Triton server, this checks the Python process of each of its models."""
         process = psutil.Process(pid)
         hosts = process.children() if process.name() == "tritonserver" else [process]
-        assert {runs_the_release(host.pid) for host in hosts} == {self == OLD}, process.cmdline()
+        assert {runs_the_release(host.pid) for host in hosts} == {self != NEW}, process.cmdline()
 
 
-OLD, NEW = Version
+OLD, LATER, NEW = Version
 
 
 def environment(**variables):

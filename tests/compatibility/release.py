@@ -1,6 +1,6 @@
-"""The earlier release that this checkout must work with, taken from the repository's history.
+"""The earlier releases whose stored data this checkout must open, taken from the repository's history.
 
-The release gets a virtual environment of its own, because PYTHONPATH would not reach all of its
+Each release gets a virtual environment of its own, because PYTHONPATH would not reach all of its
 processes: Triton's Python stub ignores it, and takes its packages from the first python3 on PATH.
 That environment installs nothing. It names the release's sources and then this environment's
 packages in a .pth file, and Python does not follow the .pth files of a folder named in that way,
@@ -21,24 +21,33 @@ from pathlib import Path
 import psutil
 
 COMMIT = "c9a8b0a"
+"""The first release, which the benchmarks compare with."""
+LATER_COMMIT = "cd27d7f"
 CHECKOUT = Path(__file__).resolve().parents[2]
-RELEASE = CHECKOUT / "build" / f"release-{COMMIT}"
-_KEEP_OPEN = f'__import__("os").open(__file__, 0)  # This copy is from {COMMIT}.\n'
+_KEEP_OPEN = '__import__("os").open(__file__, 0)  # This copy is from an earlier release.\n'
 
 
-def release_python() -> Path:
+def folder_of(commit: str) -> Path:
+    return CHECKOUT / "build" / f"release-{commit}"
+
+
+RELEASE = folder_of(COMMIT)
+
+
+def release_python(commit: str = COMMIT) -> Path:
     """An interpreter that imports `sdcp` and `sdcp_models` from the release."""
-    environment = RELEASE / ".venv"
+    release = folder_of(commit)
+    environment = release / ".venv"
     path_file = Path(sysconfig.get_path("purelib", "venv", {"base": environment})) / "release.pth"
     recipe = f"# {sha256(Path(__file__).read_bytes()).hexdigest()}"
-    paths = f"{recipe}\n{RELEASE}/gateway\n{RELEASE}/models\n{sysconfig.get_path('purelib')}\n"
-    RELEASE.parent.mkdir(exist_ok=True)
-    with RELEASE.with_suffix(".lock").open("w") as lock:
+    paths = f"{recipe}\n{release}/gateway\n{release}/models\n{sysconfig.get_path('purelib')}\n"
+    release.parent.mkdir(exist_ok=True)
+    with release.with_suffix(".lock").open("w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
         # The file is written last, so a folder that is half made, moved or outdated is made again.
         if not path_file.exists() or path_file.read_text() != paths:
-            shutil.rmtree(RELEASE, ignore_errors=True)
-            _unpack_sources()
+            shutil.rmtree(release, ignore_errors=True)
+            _unpack_sources(commit)
             venv.create(environment, symlinks=True)
             path_file.write_text(paths)
     return environment / "bin" / "python"
@@ -50,16 +59,16 @@ def runs_the_release(pid: int) -> bool:
     return any(file.name == "__init__.py" and _KEEP_OPEN in file.read_text() for file in files)
 
 
-def _unpack_sources():
-    archive = subprocess.run(["git", "archive", COMMIT], cwd=CHECKOUT, capture_output=True)
+def _unpack_sources(commit):
+    archive = subprocess.run(["git", "archive", commit], cwd=CHECKOUT, capture_output=True)
     if archive.returncode:
         raise RuntimeError(
-            f"The earlier release is commit {COMMIT}, which git cannot find in {CHECKOUT} "
+            f"The earlier release is commit {commit}, which git cannot find in {CHECKOUT} "
             f"({archive.stderr.decode().strip()}). In a shallow clone, fetch it with "
             "`git fetch --unshallow`. Without a clone, make one with `git clone`."
         )
-    RELEASE.mkdir()
-    subprocess.run(["tar", "-x", "-C", RELEASE], input=archive.stdout, check=True)
+    (release := folder_of(commit)).mkdir()
+    subprocess.run(["tar", "-x", "-C", release], input=archive.stdout, check=True)
     for package in ("gateway/sdcp", "models/sdcp_models"):
-        with (RELEASE / package / "__init__.py").open("a") as source:
+        with (release / package / "__init__.py").open("a") as source:
             source.write(_KEEP_OPEN)

@@ -1,10 +1,11 @@
-"""This checkout starts on the home folder, etcd data and cache that the release left behind."""
+"""This checkout starts on the home folder, etcd data and cache that a release left behind."""
 
 import os
 import shutil
 from contextlib import contextmanager
 from signal import SIGSTOP
 
+import openai
 import pytest
 import tomli_w
 
@@ -12,6 +13,7 @@ from tests.cluster.harness import eventually, free_port, one_start_at_a_time
 from tests.compatibility.driving import (
     API_KEY,
     GREEDY,
+    LATER,
     LIMITS,
     NEW,
     OLD,
@@ -39,7 +41,7 @@ def write_settings(folder, target, port):
         "api": {"port": port, "keys_file": str(folder / "keys.txt")},
         "local": local | {"threads": 1, "target_kv_mb": 64},
         "limits": LIMITS,
-        "timing": {"retention_s": 3600},
+        "timing": {"retention_s": 3600, "linger_s": 2},
     }
     (folder / "settings.toml").write_text(tomli_w.dumps(settings))
     return folder / "settings.toml"
@@ -73,7 +75,21 @@ def cut_to(new, old):
     return new
 
 
-async def test_an_upgrade_keeps_answers_pages_settings_and_authorities(tmp_path, pair):
+def without_predictions(reply):
+    """Earlier releases counted our drafts as the caller's predictions."""
+    usage = {k: v for k, v in reply["usage"].items() if k != "completion_tokens_details"}
+    return reply | {"usage": usage}
+
+
+async def await_empty_etcd(sdcp):
+    async def is_empty():
+        return not sdcp("sessions", "--json")
+
+    await eventually(is_empty)
+
+
+@pytest.mark.parametrize("release", [OLD, LATER], ids=lambda release: release.commit)
+async def test_an_upgrade_keeps_answers_pages_settings_and_authorities(tmp_path, pair, release):
     home, port = tmp_path / "home", free_port()
     api = Completions(port)
 
@@ -86,7 +102,7 @@ async def test_an_upgrade_keeps_answers_pages_settings_and_authorities(tmp_path,
     async def recall(sdcp, answer):
         return await api.call(f"/{answer}"), sdcp("audit", answer, "--json")
 
-    with local_cluster(OLD, home, write_settings(tmp_path, pair[0], port)) as (sdcp, pids):
+    with local_cluster(release, home, write_settings(tmp_path, pair[0], port)) as (sdcp, pids):
         uncached = await api.create(CACHED)
         await eventually(pages_stored)
 
@@ -108,15 +124,71 @@ async def test_an_upgrade_keeps_answers_pages_settings_and_authorities(tmp_path,
     with local_cluster(NEW, home, saved_settings) as (sdcp, _):
         assert old_authorities
         assert authorities().items() >= old_authorities.items()
-        for answer, (reply, audit) in ended.items():
-            assert cut_to([*await recall(sdcp, answer)], [reply, audit]) == [reply, audit]
-        assert [await api.resume(*start) for start in finished] == undisturbed
-
         assert [await api.resume(*start) for start in unfinished] == undisturbed
         for _, chunk in unfinished:
             records = sdcp("audit", chunk["id"], "--json")["records"]
             assert records[0]["epoch"] < records[-1]["epoch"], "the release finished it alone"
 
+        await await_empty_etcd(sdcp)
+        for answer, (reply, audit) in ended.items():
+            now, audit_now = await recall(sdcp, answer)
+            assert cut_to(now, reply := without_predictions(reply)) == reply
+            assert cut_to(audit_now, audit) == audit
+        assert [await api.resume(*start) for start in finished] == undisturbed
+
         cached = await api.create(CACHED)
         assert (cached_tokens(uncached), cached_tokens(cached)) == (0, len(PROMPT) - 1)
         assert tokens_of(cached) == tokens_of(uncached)
+
+
+async def test_an_upgrade_keeps_responses_and_the_catalogue_and_so_does_a_restart(tmp_path, pair):
+    home, port = tmp_path / "home", free_port()
+    settings = write_settings(tmp_path, pair[0], port)
+    url = f"http://127.0.0.1:{port}/v1"
+    responses = openai.OpenAI(base_url=url, api_key=API_KEY, max_retries=0).responses
+    # Its tokenizer has another digest, so only the catalogue says how to render its answers.
+    second = shutil.copytree(pair[1], tmp_path / "second")
+    with (second / "tokenizer.json").open("a") as tokenizer:
+        tokenizer.write("\n")
+
+    def ask(text, model=None, **fields):
+        body = {"model": model or first_model, "input": text, "max_output_tokens": 12} | GREEDY
+        return responses.create(**body, **fields, extra_body={"ignore_eos": True})
+
+    def fetch(response):
+        return responses.with_raw_response.retrieve(response.id).http_response.json()
+
+    def assert_whole(bodies):
+        for response, body in zip(stored, bodies, strict=True):
+            assert cut_to(fetch(response), body) == body
+        again = ask("And then?", previous_response_id=stored[0].id, store=False)
+        assert again.output_text == stored[1].output_text
+        assert again.usage.input_tokens == stored[1].usage.input_tokens
+
+    with local_cluster(LATER, home, settings) as (sdcp, _):
+        first_model = sdcp("model", "list", "--json")[0]["name"]
+        sdcp("model", "add", "--target", second, "--name", "second", "--draft", "lookup")
+        stored = [ask("Once upon a time", metadata={"run": "7"})]
+        stored.append(ask("And then?", previous_response_id=stored[0].id))
+        stored += [ask("Later", background=True), ask("Elsewhere", "second")]
+        events = list(responses.retrieve(stored[2].id, stream=True))
+        bodies = list(map(fetch, stored))
+        assert all(body["output"] for body in bodies)
+
+    with local_cluster(NEW, home, settings) as (sdcp, _):
+        assert_whole(bodies)
+        stored.append(ask("Afterwards"))
+        bodies.append(fetch(stored[-1]))
+        await await_empty_etcd(sdcp)
+    shutil.rmtree(home / "cache")
+
+    with local_cluster(NEW, home, settings):
+        assert_whole(bodies)
+        replayed = responses.retrieve(stored[2].id, stream=True)
+        assert [event.type for event in replayed] == [event.type for event in events]
+        assert len(list(home.glob("answers-v1/*"))) == len(stored)
+        for response in stored:
+            responses.delete(response.id)
+            with pytest.raises(openai.NotFoundError):
+                fetch(response)
+        assert not list(home.glob("answers-v1/*"))
