@@ -18,7 +18,7 @@ from sdcp.errors import UserError
 from sdcp.protocol.extensions import Location
 from sdcp.protocol.identity import parse_session_id, to_base64url
 from sdcp.protocol.messages import Action
-from sdcp.protocol.problems import Problem
+from sdcp.protocol.problems import NotFound, Problem
 from sdcp.protocol.session import Session
 from sdcp.roles.commit_log import History
 from sdcp.tenants import Tenant
@@ -40,12 +40,16 @@ def session_id(text: str) -> bytes:
 
 
 async def read_history(console: Console, session: bytes) -> History:
-    if (history := await console.logs.read(session)) is None:
+    if history := await console.logs.read(session):
+        return history
+    try:
+        stored = await console.routers.stored(session)
+    except NotFound:
         raise UserError(
-            f"Session {to_base64url(session)} has no commit log. Ended sessions are deleted "
-            f"after {console.config.timing.retention_s:g} seconds."
-        )
-    return history
+            f"Session {to_base64url(session)} has no commit log. Unless it is a stored answer's, "
+            f"an ended session is deleted after {console.config.timing.retention_s:g} seconds."
+        ) from None
+    return History(stored.fence, stored.opening, stored.records(), keys=0)
 
 
 @app.callback(invoke_without_command=True)
@@ -60,7 +64,7 @@ def list_by_default(
 
 @app.command("list")
 def list_sessions(config: ConfigFile = None, as_json: AsJson = False) -> None:
-    """List the running sessions, and the ended ones that are still stored."""
+    """List the running sessions, and the ended ones that are still in etcd."""
     rows = with_console(config, _list)
     if as_json:
         print(json.dumps(rows, indent=2))

@@ -7,6 +7,8 @@ from functools import lru_cache
 from typing import NamedTuple
 
 SESSION_ID_BYTES = 16
+NO_SESSION = bytes(SESSION_ID_BYTES)
+"""Gateways ask about this id to see whether a router works."""
 
 
 class Role(StrEnum):

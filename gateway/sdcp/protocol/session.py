@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from itertools import islice
 
 from sdcp.protocol import escalation
+from sdcp.protocol.activity import Rounds, RoundSummary
 from sdcp.protocol.digests import extend_digest, prompt_digest
 from sdcp.protocol.draws import noise_seed
 from sdcp.protocol.escalation import Counters
@@ -200,6 +201,30 @@ class Session:
             code=self.client_error if final else None,
             origins=bytes(self._origins[start - 1 : end]),
             logprobs=self._logprobs[start - 1 : end] or None,
+        )
+
+    def prompt_output(self, logprobs: list[Logprobs], start: int, failure: str | None) -> Output:
+        """A part of the prompt's logprobs so far. `failure` says why no more will come."""
+        scored = self.opening.prompt[1:]  # Nothing predicts the first token.
+        end = min(len(logprobs), start - 1 + MAX_OUTPUT_TOKENS_WITH_LOGPROBS)
+        reason = failure if end == len(logprobs) < len(scored) else None
+        return Output(
+            session=self.id,
+            epoch=self.epoch,
+            start=start,
+            tokens=scored[start - 1 : end],
+            logprobs=logprobs[start - 1 : end],
+            final=end == len(scored) or reason is not None,
+            reason=reason,
+        )
+
+    def rounds(self, summaries: list[RoundSummary]) -> Rounds:
+        return Rounds(
+            epoch=self.epoch,
+            state=self.phase,
+            round=self.round,
+            rounds=summaries,
+            reason=self.failure_reason,
         )
 
     # These transitions are not logged. After a failover, the router makes them again.

@@ -4,10 +4,10 @@ from hashlib import sha256
 from typing import Self
 
 from sdcp.protocol import codec
-from sdcp.protocol.extensions import Location, Memo, SessionRequest
+from sdcp.protocol.extensions import Attachment, Location, Memo, SessionRequest
 from sdcp.protocol.messages import ActionCode, Bytes16, Logprobs
 from sdcp.protocol.packing import Packed, unpack
-from sdcp.protocol.problems import Malformed
+from sdcp.protocol.problems import Malformed, NotFound
 from sdcp.protocol.records import Fence, Opening, Record, Stored
 
 _CHECKSUM_BYTES = 32
@@ -53,6 +53,18 @@ class StoredSession(Stored):
         )
 
     def request(self) -> SessionRequest:
-        return SessionRequest.recalled(
-            self.session, self.opening, self.speculate, self.memo, self.group
+        return SessionRequest(
+            session=self.session,
+            contract=self.opening.contract,
+            prompt=self.opening.prompt,
+            speculate=self.speculate,
+            options=self.opening.options,
+            memo=self.memo,
+            group=self.group,
+            stored=True,
         )
+
+    def attached(self) -> Attachment:
+        if self.attachment is None:
+            raise NotFound("the session has no attachment")
+        return Attachment(attachment=self.attachment)

@@ -24,6 +24,7 @@ from dataclasses import dataclass
 from sdcp import metrics
 from sdcp.ports import Delete, Entry, Holds, NoAnswer, Put, Store
 from sdcp.protocol import codec
+from sdcp.protocol.digests import prompt_digest
 from sdcp.protocol.identity import parse_session_id, to_base64url
 from sdcp.protocol.limits import MAX_RECORD_BYTES
 from sdcp.protocol.packing import Packed, Packer, decode_value, ends_the_session, unpack
@@ -125,13 +126,26 @@ class CommitLogs:
         if not (values := _values(entries)):
             return None
         if entries[-1].key == self.folded_key(session):
-            folded = codec.decode(Packed, values[-1])
-            if folded.opening is None:
-                raise Malformed("a folded log has no opening")
-            return History(fence, folded.opening, unpack(session, folded.opening, [folded]), 1)
+            opening, folded = _unfold(values[-1])
+            return History(fence, opening, unpack(session, opening, [folded]), 1)
         opening = codec.decode(Opening, values[0])
         records = unpack(session, opening, map(decode_value, values[1:]))
         return History(fence, opening, records, len(values))
+
+    async def attachment(self, session: bytes) -> bytes | None:
+        entry = await self.store.get(self.attachment_key(session))
+        return entry.value if entry else None
+
+    async def whole(self, session: bytes) -> tuple[Opening, Packed] | None:
+        """The opening, and all the records in one value."""
+        entries, _ = await self.store.scan(self._records_prefix(session))
+        if not (values := _values(entries)):
+            return None
+        if entries[-1].key == self.folded_key(session):
+            opening, folded = _unfold(values[-1])
+            return opening, folded.model_copy(update={"opening": None})
+        opening = codec.decode(Opening, values[0])
+        return opening, await _pack(opening, values[1:])
 
     async def _last(self, session: bytes) -> Record | Packed | None:
         entry = await self.store.last(self._records_prefix(session))
@@ -169,12 +183,10 @@ class CommitLogs:
         entries, _ = await self.store.scan(self._records_prefix(session))
         if not entries or entries[-1].key == self.folded_key(session):
             return
-        packer, (first, *values) = Packer(), _values(entries)
-        for count, value in enumerate(values, start=1):
-            packer.add(value)
-            if count % _FOLDED_AT_ONCE == 0:
-                await asyncio.sleep(0)
-        folded = packer.finish(committed, digest, True, codec.decode(Opening, first))
+        first, *values = _values(entries)
+        folded = (await _packer_of(values)).finish(
+            committed, digest, True, codec.decode(Opening, first)
+        )
         put = Put(self.folded_key(session), codec.encode(folded))
         if len(put.value) <= MAX_RECORD_BYTES:
             # Every number starts with a zero. etcd refuses a put inside a range that is deleted.
@@ -184,6 +196,31 @@ class CommitLogs:
 
 def _values(entries: Sequence[Entry]) -> list[bytes]:
     return [entry.value for entry in entries if entry.value]
+
+
+def _unfold(value: bytes) -> tuple[Opening, Packed]:
+    if (folded := codec.decode(Packed, value)).opening is None:
+        raise Malformed("a folded log has no opening")
+    return folded.opening, folded
+
+
+async def _packer_of(values: Sequence[bytes]) -> Packer:
+    packer = Packer()
+    for count, value in enumerate(values, start=1):
+        packer.add(value)
+        if count % _FOLDED_AT_ONCE == 0:
+            await asyncio.sleep(0)
+    return packer
+
+
+async def _pack(opening: Opening, values: Sequence[bytes]) -> Packed:
+    packer = await _packer_of(values)
+    ended = bool(values) and ends_the_session(decode_value(values[-1]))
+    for value in reversed(values):
+        match decode_value(value):
+            case Round(verdict=last) | (Packed() as last):
+                return packer.finish(last.committed, last.digest, ended)
+    return packer.finish(0, prompt_digest(opening.contract, opening.prompt), ended)
 
 
 class LogWriter:

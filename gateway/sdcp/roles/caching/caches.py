@@ -38,11 +38,12 @@ class Caches:
         metrics.cache_faults.inc()
         log.warning("cache fault %d: %s", self.faults, what)
 
-    async def send(self, cache: str, request: Request) -> Response:
+    async def send(self, cache: str, request: Request, extra_s: float = 0) -> Response:
         if cache in self._down:
             raise Unavailable(f"{cache} is down")
+        timeout_s = self._node.timing.call_timeout_s + extra_s
         try:
-            return await self._exchange(cache, request)
+            return await exchange(self._node.transport, cache, request, timeout_s)
         except NoAnswer as error:
             if cache not in self._down:
                 self._down[cache] = None
@@ -58,7 +59,3 @@ class Caches:
             with suppress(NoAnswer):
                 await self._node.transport.send(cache, _PROBE, self._node.timing.call_timeout_s)
                 del self._down[cache]
-
-    async def _exchange(self, cache: str, request: Request) -> Response:
-        node = self._node
-        return await exchange(node.transport, cache, request, node.timing.call_timeout_s)

@@ -1,10 +1,12 @@
-"""Keeps the store from growing: retention of ended sessions, and compaction of history."""
+"""Keeps etcd from growing: ended sessions are moved or deleted, and history is compacted."""
 
 import logging
+from collections.abc import Iterable
 from itertools import takewhile
 
 from sdcp.ports import STORE_FULL, Holds, NoAnswer
 from sdcp.roles.node import Node, now
+from sdcp.roles.router.mover import Mover
 from sdcp.roles.router.placements import Placements, Tracked
 from sdcp.roles.router.shares import Shares
 
@@ -12,8 +14,9 @@ log = logging.getLogger(__name__)
 
 
 class Janitor:
-    def __init__(self, node: Node, placements: Placements, shares: Shares) -> None:
+    def __init__(self, node: Node, placements: Placements, shares: Shares, mover: Mover) -> None:
         self._shares = shares
+        self._mover = mover
         self._timing = node.timing
         self._placements = placements
         self._logs = placements.logs
@@ -23,19 +26,38 @@ class Janitor:
         self._quiet: dict[bytes, tuple[int, float]] = {}
         """For each log without a placement: its last revision, and when that was first seen."""
 
+    async def store_ended(self) -> None:
+        """Until `linger_s` has passed, a verifier holds the session, and may still fold its log."""
+        ended = self._ended_for(
+            min(self._timing.linger_s, self._timing.retention_s),
+            among=(t for t in self._placements.ended.values() if t.placement.stored is not False),
+        )
+        await self._mover.move([t for t in ended if await self._placements.is_stored(t)])
+
     async def delete_ended(self) -> None:
-        ended_before, (own, routers) = now() - self._timing.retention_s, self._shares.position()
+        """A session that no cache has taken stays in etcd for as long as it would in the store."""
+        placements, expired_before = self._placements, now() - self._timing.stored_s
+        due = [
+            tracked
+            for tracked in self._ended_for(self._timing.retention_s, placements.ended.values())
+            if tracked.changed_at < expired_before or not await placements.is_stored(tracked)
+        ]
+        await placements.delete(*due)
+
+    def _ended_for(self, seconds: float, among: Iterable[Tracked]) -> list[Tracked]:
+        """This router's share of the sessions whose whole group ended that long ago."""
+        ended_before, (own, routers) = now() - seconds, self._shares.position()
         placements = self._placements
 
         def has_expired(tracked: Tracked) -> bool:
             return tracked.placement.finish is not None and tracked.changed_at < ended_before
 
-        expired = takewhile(has_expired, placements.ended.values())
+        expired = takewhile(has_expired, among)
         due = [t for t in expired if _group(t)[-1] % routers == own]
         if due:
             retained = {_group(t) for t in placements.all.values() if not has_expired(t)}
             due = [tracked for tracked in due if _group(tracked) not in retained]
-        await placements.delete(*due)
+        return due
 
     async def delete_orphans(self) -> None:
         """Delete the logs that a router other than ours has opened, once they stop growing."""

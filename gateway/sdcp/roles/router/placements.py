@@ -36,12 +36,18 @@ class Placement(Stored):
     """The log may have packed records, so only a verifier that reads them can take it."""
     memo: Memo | None = None
     group: Bytes16 | None = None
+    stored: bool | None = None
+    """It moves to the object store when it has ended. Its request may not have said."""
     suspended: bool | None = None
     """Nobody reads the session, so no instance holds it."""
     counted: Uint | None = None
     """The output tokens that a front end had charged for when it stopped reading."""
     cancelled: bool = False
     finish: ActionCode | None = None
+
+    @property
+    def is_at_rest(self) -> bool:
+        return bool(self.suspended) or self.finish is not None
 
     @property
     def fence(self) -> Fence:
@@ -86,6 +92,7 @@ class Tracked:
     drafter_failures: int = 0
     """How many drafters have failed the session since its last round."""
     stalls: int = 0
+    found_to_be_stored: bool | None = None
 
     @property
     def is_being_repaired(self) -> bool:
@@ -106,7 +113,7 @@ class Tracked:
             verifier=placement.verifier,
             drafter=placement.drafter,
             finish=placement.finish,
-            at_rest=placement.suspended,
+            at_rest=placement.is_at_rest or None,
             counted=placement.counted,
         )
 
@@ -212,10 +219,18 @@ class Placements:
         return opening
 
     async def attachment(self, session: bytes) -> bytes:
-        entry = await self._store.get(self.logs.attachment_key(session))
-        if not (entry and entry.value):
+        if not (attachment := await self.logs.attachment(session)):
             raise NotFound("the session has no attachment")
-        return entry.value
+        return attachment
+
+    async def is_stored(self, tracked: Tracked) -> bool:
+        if tracked.placement.stored is not None:
+            return tracked.placement.stored
+        if tracked.found_to_be_stored is None:
+            attachment = await self.logs.attachment(tracked.session)
+            opening = await self.logs.opening(tracked.session)
+            tracked.found_to_be_stored = bool(opening and (attachment or opening.options.background))
+        return tracked.found_to_be_stored
 
     # Writing
 

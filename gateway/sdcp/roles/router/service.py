@@ -30,6 +30,7 @@ from sdcp.protocol.problems import (
     Unavailable,
 )
 from sdcp.protocol.records import Opening
+from sdcp.protocol.stored_session import StoredSession
 from sdcp.roles.caching.caches import Caches
 from sdcp.roles.caching.objects import Objects
 from sdcp.roles.commit_log import CommitLogs
@@ -41,11 +42,13 @@ from sdcp.roles.router.catalogue import StoredCatalogue
 from sdcp.roles.router.checks import Checks
 from sdcp.roles.router.failover import Failover
 from sdcp.roles.router.janitor import Janitor
+from sdcp.roles.router.mover import Mover
 from sdcp.roles.router.placements import Outdated, Placement, Placements, Tracked
 from sdcp.roles.router.reconciler import Reconciler
 from sdcp.roles.router.registry import Registry
 from sdcp.roles.router.selection import Selection, load
 from sdcp.roles.router.shares import Shares
+from sdcp.roles.router.stored_sessions import StoredSessions
 from sdcp.roles.router.suspension import Suspension
 from sdcp.roles.rpc.resources import Call, Resource, Resources
 
@@ -64,7 +67,7 @@ class Router:
         self._placements = Placements(logs)
         self._catalogue = StoredCatalogue(logs.store, f"{logs.routing}catalogue")
         self._selection = Selection(self._registry, self._catalogue, node.limits.cpu_chunk)
-        objects = Objects(node, Caches(node))
+        objects = Objects(node, caches := Caches(node))
         self._failover = Failover(node, self._registry, self._selection, self._placements, objects)
         assigner = Assigner(node, self._registry, self._selection, self._placements, objects)
         self._reconciler = Reconciler(node, self._placements, self._failover, assigner)
@@ -75,11 +78,19 @@ class Router:
         self._obstacle_to_packing: str | None = None
         self._following = False
         self._accounts = Accounts()
-        self._janitor = Janitor(node, self._placements, self._shares)
         self._suspension = Suspension(
             node, self._placements, self._selection, self._reconciler, self._shares
         )
-        self._at_rest = AtRest(logs)
+        self._stored = StoredSessions(node, logs, caches, self._shares)
+        self._at_rest = at_rest = AtRest(node, self._placements, self._reconciler, self._stored)
+        self._mover = Mover(node, self._placements, at_rest, self._stored)
+        self._janitor = Janitor(node, self._placements, self._shares, self._mover)
+        locate = at_rest.or_stored(self._locate, StoredSession.location)
+        resume = at_rest.or_stored(self._suspension.resume, StoredSession.location)
+        recall = at_rest.or_stored(self._recall, StoredSession.request)
+        attachment = at_rest.or_stored(self._attachment, StoredSession.attached)
+        cancel = at_rest.or_stored(self._cancel, lambda _: None)
+        change_policy = at_rest.or_stored(self._change_policy, _refuse_as_ended)
         instances, clients = [Role.DRAFTER, Role.VERIFIER], [Role.FRONTEND, Role.OPERATOR]
         self.resources = Resources(
             [
@@ -92,14 +103,18 @@ class Router:
                 Resource("POST", "sessions", clients, self._create),
                 Resource("POST", "sessions-v2", clients, self._create),
                 Resource("GET", "sessions", [Role.OPERATOR], self._list),
-                Resource("GET", "sessions/{id}", clients, self._locate),
-                Resource("GET", "sessions/{id}/request", clients, self._recall),
-                Resource("GET", "sessions/{id}/attachment", clients, self._attachment),
-                Resource("GET", "sessions/{id}/output", clients, self._at_rest.output),
+                Resource("GET", "sessions/{id}", clients, locate),
+                Resource("GET", "sessions/{id}/request", clients, recall),
+                Resource("GET", "sessions/{id}/attachment", clients, attachment),
+                Resource("GET", "sessions/{id}/output", clients, at_rest.output),
+                Resource("GET", "sessions/{id}/prompt-logprobs", clients, at_rest.prompt_logprobs),
+                Resource("GET", "sessions/{id}/rounds", clients, at_rest.rounds),
+                Resource("GET", "sessions/{id}/stored", [Role.OPERATOR], at_rest.stored_object),
+                Resource("DELETE", "sessions/{id}/stored", clients, self._delete),
                 Resource("POST", "sessions/{id}/suspend", clients, self._suspension.suspend),
-                Resource("POST", "sessions/{id}/resume", clients, self._suspension.resume),
-                Resource("DELETE", "sessions/{id}", clients, self._cancel),
-                Resource("POST", "sessions/{id}/policy", clients, self._change_policy),
+                Resource("POST", "sessions/{id}/resume", clients, resume),
+                Resource("DELETE", "sessions/{id}", clients, cancel),
+                Resource("POST", "sessions/{id}/policy", clients, change_policy),
                 Resource("GET", "usage", [Role.OPERATOR], self.usage),
             ]
         )
@@ -113,7 +128,10 @@ class Router:
         node.every(timing.check_s, self._registry.forget_expired)
         node.every(timing.check_s, self._suspension.cancel_expired)
         node.every(timing.compact_s, self._accounts.forget_idle)
+        node.every(timing.check_s, self._janitor.store_ended)
         node.every(timing.check_s, self._janitor.delete_ended)
+        node.every(timing.linger_s, self._at_rest.forget_replays)
+        node.every(timing.compact_s, self._stored.finish_deletions)
         node.every(timing.check_s, self._janitor.report_space)
         node.every(timing.compact_s, self._janitor.delete_orphans)
         node.every(timing.compact_s, self._janitor.compact)
@@ -130,6 +148,7 @@ class Router:
     def set_gauges(self) -> None:
         metrics.sessions.set(len(self._placements.running))
         metrics.suspended.set(len(self._placements.suspended))
+        metrics.unstored_sessions.set(self._mover.overdue)
         metrics.etcd_full.set(self._logs.store.is_full)
         alive = [status.role for status in self._registry.alive()]
         for role in StatusRole:
@@ -248,6 +267,7 @@ class Router:
             packed=self._may_pack() or None,
             memo=request.memo,
             group=request.group,
+            stored=request.stored,
         )
         return await self._placements.create(
             request.session, placement, opening, request.attachment
@@ -270,7 +290,7 @@ class Router:
     async def _locate(self, call: Call) -> Location:
         """Callers ask when they have lost the verifier, so make sure that one has the session."""
         tracked = await self._placements.find(call.session)
-        if not tracked.placement.suspended:
+        if not tracked.placement.is_at_rest:
             await self._reconciler.reconcile(tracked)
         return tracked.location()
 
@@ -304,10 +324,20 @@ class Router:
                 tracked = await self._placements.find(call.session)
         self._reconciler.reconcile_soon(tracked)
 
+    async def _delete(self, call: Call) -> None:
+        """A running session is cancelled first, so that its readers learn how it ended."""
+        with suppress(NotFound):
+            await self._cancel(call)
+            if (tracked := await self._placements.find(call.session)).placement.finish is None:
+                with suppress(Unavailable):  # Without its log, a verifier can commit no more.
+                    await self._reconciler.reconcile(tracked)
+        await self._at_rest.delete(call.session)
+
     async def _change_policy(self, call: Call) -> SessionState:
         sampling = call.body(Sampling)
         tracked = await self._placements.find(call.session)
-        if (state := await self._reconciler.reconcile(tracked)) is None:
+        state = None if tracked.placement.is_at_rest else await self._reconciler.reconcile(tracked)
+        if state is None:
             if tracked.placement.finish is not None:
                 raise SessionClosed("the session has ended")
             raise Conflict("the session is suspended")
@@ -324,3 +354,7 @@ class Router:
             except (NotFound, StaleEpoch) as problem:
                 raise Unavailable("the session is being moved") from problem
         raise Unavailable("the session's rounds outran the policy")
+
+
+def _refuse_as_ended(_: StoredSession) -> SessionState:
+    raise SessionClosed("the session has ended")

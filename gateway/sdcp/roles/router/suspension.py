@@ -66,8 +66,9 @@ class Suspension:
             tracked, lambda _: {"suspended": None, "counted": None}
         )
         tracked.wants_standby = True
-        with suppress(Problem):  # The reader's own polls, and the checks, will try again.
-            await self._reconciler.reconcile(tracked)
+        if tracked.placement.finish is None:
+            with suppress(Problem):  # The reader's own polls, and the checks, will try again.
+                await self._reconciler.reconcile(tracked)
         return tracked.location().model_copy(update={"counted": before.counted})
 
     async def cancel_expired(self) -> None:

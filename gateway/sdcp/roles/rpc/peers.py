@@ -15,7 +15,7 @@ from sdcp.protocol.extensions import (
     SessionRequest,
     Usage,
 )
-from sdcp.protocol.identity import SESSION_ID_BYTES, to_base64url
+from sdcp.protocol.identity import NO_SESSION, to_base64url
 from sdcp.protocol.messages import (
     Action,
     Assignment,
@@ -31,9 +31,9 @@ from sdcp.protocol.messages import (
     Verdict,
 )
 from sdcp.protocol.problems import NotFound, Overloaded, Problem, Unavailable, parse_problem
+from sdcp.protocol.stored_session import StoredSession
 from sdcp.protocol.summary import Summary
 
-_NO_SESSION = bytes(SESSION_ID_BYTES)
 _CROWDED_CALLS = 8
 
 
@@ -172,11 +172,11 @@ class Routers:
     # Each trial is about no session, and succeeds only at a router that can read the store.
 
     async def try_failed_by_reading(self) -> None:
-        await self._try_failed(_request("GET", _session_path(_NO_SESSION, "/request")))
+        await self._try_failed(_request("GET", _session_path(NO_SESSION, "/request")))
 
     async def try_failed_by_notifying(self) -> None:
         event = Event(
-            session=_NO_SESSION, epoch=0, kind=Action.FINISH, committed=0, digest=bytes(32)
+            session=NO_SESSION, epoch=0, kind=Action.FINISH, committed=0, digest=bytes(32)
         )
         await self._try_failed(_request("POST", "events", event))
 
@@ -229,8 +229,23 @@ class Routers:
         return codec.decode(Attachment, await self._about(session, "GET", "/attachment")).attachment
 
     async def output(self, session: bytes, start: int) -> Output:
-        request = _request("GET", _session_path(session, "/output"), query={"from": str(start)})
-        return codec.decode(Output, await self._send(request, session))
+        return codec.decode(Output, await self._read_from(start, session, "/output"))
+
+    async def prompt_logprobs(self, session: bytes, start: int) -> Output:
+        return codec.decode(Output, await self._read_from(start, session, "/prompt-logprobs"))
+
+    async def rounds(self, session: bytes, start: int) -> Rounds:
+        return codec.decode(Rounds, await self._read_from(start, session, "/rounds"))
+
+    async def _read_from(self, start: int, session: bytes, tail: str) -> bytes:
+        request = _request("GET", _session_path(session, tail), query={"from": str(start)})
+        return await self._send(request, session)
+
+    async def stored(self, session: bytes) -> StoredSession:
+        return StoredSession.from_bytes(session, await self._about(session, "GET", "/stored"))
+
+    async def delete(self, session: bytes) -> None:
+        await self._about(session, "DELETE", "/stored")
 
     async def suspend(self, session: bytes, counted: int | None = None) -> None:
         query = {} if counted is None else {"counted": str(counted)}

@@ -142,14 +142,7 @@ class LiveSession:
         return self._model_lock.locked() and not self._fetching_q
 
     def rounds_from(self, start: int) -> Rounds:
-        session = self.session
-        return Rounds(
-            epoch=session.epoch,
-            state=session.phase,
-            round=session.round,
-            rounds=self._journal.rounds_from(start),
-            reason=session.failure_reason,
-        )
+        return self.session.rounds(self._journal.rounds_from(start))
 
     def start(self) -> None:
         self._node.spawn(self._prefill())

@@ -11,7 +11,7 @@ from functools import partial
 
 from sdcp.ports import NoAnswer
 from sdcp.protocol.messages import M_LIMIT, Logprobs, Output
-from sdcp.protocol.session import MAX_OUTPUT_TOKENS_WITH_LOGPROBS, Session
+from sdcp.protocol.session import Session
 from sdcp.roles.instance import Instance
 from sdcp.roles.node import Signal
 from sdcp.roles.scheduling.scheduler import ModelRefused
@@ -48,16 +48,7 @@ class PromptScorer(SessionKv):
             lambda: self._failure or len(self._logprobs) >= min(start, len(self._scored)),
             self._instance.node.timing.output_wait_s,
         )
-        end = min(len(self._logprobs), start - 1 + MAX_OUTPUT_TOKENS_WITH_LOGPROBS)
-        return Output(
-            session=self._session.id,
-            epoch=self._session.epoch,
-            start=start,
-            tokens=self._scored[start - 1 : end],
-            logprobs=self._logprobs[start - 1 : end],
-            final=end == len(self._scored) or self._failure is not None,
-            reason=self._failure,
-        )
+        return self._session.prompt_output(self._logprobs, start, self._failure)
 
     async def _score(self) -> None:
         try:
