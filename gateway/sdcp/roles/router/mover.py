@@ -38,7 +38,8 @@ class Mover:
         """Those that have failed go last, so that one that can never move holds up no other."""
         failed_at = {t.session: self._failed_at.get(t.session, -1) for t in due}
         self._failed_at, waiting = failed_at, sorted(due, key=lambda t: failed_at[t.session])
-        left, failures = len(due), []
+        failures: list[Problem] = []
+        left = len(due)
         for first in range(0, len(waiting), _MOVED_AT_ONCE):
             some = waiting[first : first + _MOVED_AT_ONCE]
             outcomes = await asyncio.gather(*map(self._try_to_write, some))
