@@ -1,4 +1,4 @@
-"""The earlier releases whose stored data this checkout must open, taken from the repository's history.
+"""The earlier releases whose stored data this checkout must open, from the repository's history.
 
 Each release gets a virtual environment of its own, because PYTHONPATH would not reach all of its
 processes: Triton's Python stub ignores it, and takes its packages from the first python3 on PATH.

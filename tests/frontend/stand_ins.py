@@ -57,6 +57,7 @@ class Backend:
         self.verifiers = [verifier()]
         self.catalogue = None
         self.sessions = {}
+        self.deleted = []
         self.script = None
         self.round_tokens = 10**6
         self.failure = self.failure_code = None
@@ -98,6 +99,9 @@ class Backend:
             case "DELETE", ["sessions", name]:
                 self.cancelled.add(parse_session_id(name))
                 return Response(204)
+            case "DELETE", ["sessions", name, "stored"]:
+                self.deleted.append(parse_session_id(name))
+                return Response(204)
             case _:
                 reply = None
         return Response(200, codec.encode(reply)) if reply else Response(404)
@@ -108,7 +112,7 @@ class Backend:
         return Location(session=request.session, epoch=1, verifier=URI)
 
     def read(self, session, part, start):
-        if (request := self.sessions.get(session)) is None:
+        if (request := self.sessions.get(session)) is None or session in self.deleted:
             return None
         match part:
             case ["output"]:

@@ -96,7 +96,10 @@ async def read_prompt_logprobs(node, routers, session):
             location = await routers.locate(session)
             verifier = VerifierClient(node.transport, location.verifier, node.timing.call_timeout_s)
             start, wait_s = len(logprobs) + 1, node.timing.output_wait_s
-            output = await verifier.prompt_logprobs(session, start, wait_s)
+            if location.finish is None:
+                output = await verifier.prompt_logprobs(session, start, wait_s)
+            else:
+                output = await routers.prompt_logprobs(session, start)
         except Problem:
             await asyncio.sleep(0.1)
             continue

@@ -84,6 +84,9 @@ class Answer:
         unfinished = (choice for choice in self.choices if choice.status == Status.IN_PROGRESS)
         await asyncio.gather(*(choice.suspend() for choice in unfinished))
 
+    async def delete(self) -> None:
+        await asyncio.gather(*(reader.delete() for reader in self._readers))
+
     def interrupt(self, error: ApiError) -> None:
         for reader in self._readers:
             reader.interrupt(error)

@@ -28,6 +28,7 @@ class CompletionRoutes:
         return [
             web.post(_ROUTE, self._generate),
             web.get(_ROUTE + "/{id}", self._fetch, allow_head=False),
+            web.delete(_ROUTE + "/{id}", self._delete),
             web.post(_ROUTE + "/{id}/cancel", self._cancel),
             web.post(_ROUTE + "/{id}/sampling", self._change_sampling),
         ]
@@ -59,7 +60,9 @@ class CompletionRoutes:
     async def _fetch(self, http: web.Request) -> web.StreamResponse:
         stream = wants_a_stream(http)
         answer = await self._find(http, http.match_info["id"])
-        if (event_id := http.headers.get("Last-Event-ID")) or stream:
+        if not (event_id := http.headers.get("Last-Event-ID")):
+            self._service.require_fetchable(answer)
+        if event_id or stream:
             await self._service.open.follow(http[RECORD], answer)
             return await self._stream(http, answer, Position.within(answer, event_id))
         self._service.open.add(http[RECORD], answer)
@@ -67,7 +70,14 @@ class CompletionRoutes:
 
     async def _cancel(self, http: web.Request) -> web.StreamResponse:
         answer = await self._find(http, http.match_info["id"])
-        return await self._reply(http, answer, await answer.cancel())
+        deltas = await answer.cancel()
+        self._service.open.add(http[RECORD], answer)  # One that is not stored is then deleted.
+        return await self._reply(http, answer, deltas)
+
+    async def _delete(self, http: web.Request) -> web.StreamResponse:
+        await self._service.delete(name := http.match_info["id"], kind := _kind(http), http[CALLER])
+        deleted = "chat.completion.deleted" if kind == Kind.CHAT else "text_completion.deleted"
+        return await send_json(http, {"id": name, "object": deleted, "deleted": True})
 
     async def _change_sampling(self, http: web.Request) -> web.StreamResponse:
         body = await self._service.read_body(http)
@@ -77,8 +87,7 @@ class CompletionRoutes:
         return await self._reply(http, answer, await answer.so_far())
 
     async def _find(self, http: web.Request, answer_id: str) -> Answer:
-        kind = Kind.CHAT if http.match_info["chat"] else Kind.COMPLETION
-        return await self._service.find(answer_id, kind, http[CALLER])
+        return await self._service.find(answer_id, _kind(http), http[CALLER])
 
     async def _reply(
         self, http: web.Request, answer: Answer, deltas: Sequence[Delta]
@@ -91,3 +100,7 @@ class CompletionRoutes:
     ) -> web.StreamResponse:
         builder = CompletionBuilder(answer)
         return await send_events(http, events(answer, builder, position), answer.metadata.id)
+
+
+def _kind(http: web.Request) -> Kind:
+    return Kind.CHAT if http.match_info["chat"] else Kind.COMPLETION

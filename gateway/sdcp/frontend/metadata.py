@@ -43,9 +43,10 @@ class AnswerMetadata(Message):
     continues: bool | None = None  # the reply goes on from the last message
     special_tokens: bool | None = None  # they are shown
     echo: Literal["before", "alone"] | None = None  # the prompt is shown
+    unstored: bool | None = None  # the request said `store: false`
 
     def with_members(self, **members: Any) -> Self:
-        """Add those that have a value. Without any, release 0.2.0 can still render the answer."""
+        """Add those that have a value. A memo without any stays at version 1."""
         given = {name: value for name, value in members.items() if value}
         return self.model_copy(update=given | {"v": 2}) if given else self
 

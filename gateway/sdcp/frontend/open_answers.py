@@ -2,10 +2,12 @@
 
 An unfinished answer is suspended if its client knows its id, and so could come back for the rest.
 Otherwise it is cancelled. A background answer runs on, and the front end reads on with it.
+
+An answer to a request with `store: false` is deleted as soon as its client cannot want more of it.
 """
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Callable, Coroutine
 from contextlib import suppress
 from typing import Any
 
@@ -58,13 +60,20 @@ class OpenAnswers:
         statuses = {choice.status for choice in answer.choices}
         # The error of an interrupted request has the id too.
         knows_id = answer is not record.answer or record.has_sent_id or self.is_interrupted
-        if not answer.is_created:
+        is_unfinished = Status.IN_PROGRESS in statuses and Status.FAILED not in statuses
+        may_resume = knows_id and (is_unfinished or record.has_more_to_stream)
+        # A response resumes only through GET, which needs it to be stored.
+        may_resume &= answer.is_created and not answer.metadata.response
+        if answer.metadata.unstored and not may_resume:
+            answer.abandon()
+            self._tell_routers(answer.delete())
+        elif not answer.is_created:
             answer.abandon()
         elif Status.IN_PROGRESS not in statuses:
             return
         elif answer.options.background and not self.is_interrupted:
             self._keep_reading(record, answer)
-        elif knows_id and Status.FAILED not in statuses:
+        elif knows_id and is_unfinished:
             self._suspend(answer)
         else:
             answer.abandon()
@@ -107,7 +116,10 @@ class OpenAnswers:
             with suppress(Problem):  # The verifier will notice by itself that nobody reads.
                 await answer.suspend()
 
-        self._leaving.add(task := self._node.spawn(suspend()))
+        self._tell_routers(suspend())
+
+    def _tell_routers(self, call: Coroutine[Any, Any, None]) -> None:
+        self._leaving.add(task := self._node.spawn(call))
         task.add_done_callback(self._leaving.discard)
 
 

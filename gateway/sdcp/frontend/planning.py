@@ -89,7 +89,9 @@ class Planner:
         model = target.identity or target.digest, digests[1]
         first_session = self._shards.new_session(model, context, own_scope, prompts[0])
         metadata = self._metadata(request, caller, first_session, len(prompts)).with_members(
-            response=response, reply=None if reply == ReplyFormat() else reply
+            unstored=request.store is False,
+            response=response,
+            reply=None if reply == ReplyFormat() else reply,
         )
         stop_tokens = self._stop_tokens(request)
         sessions = []
@@ -116,6 +118,7 @@ class Planner:
                     prompt=prompt,
                     speculate=request.sdcp.speculate,
                     options=options,
+                    stored=request.sdcp.background if request.store is None else request.store,
                     memo=None if index else codec.encode(metadata),
                     group=metadata.first_session if request.choices() > 1 else None,
                 )

@@ -28,6 +28,7 @@ from sdcp.roles.rpc.peers import Routers, VerifierClient
 
 T = TypeVar("T")
 _Read = Callable[[VerifierClient, bytes, int, float], Awaitable[Output]]
+_ReadAtRest = Callable[[Routers, bytes, int], Awaitable[Output]]
 _Ask = Callable[[], Awaitable[Location]]
 InTurn = Callable[[_Ask], Awaitable[Location]]
 """Makes a call that needs room at a verifier, and decides what to do if there is none."""
@@ -84,7 +85,12 @@ class SessionReader:
         """Cancel the session in the background, unless it has already ended."""
         if not self._ended and (self._creating or self._is_found):
             self._ended = True
-            self._node.spawn(self._cancel_after_creation())
+            self._node.spawn(self._after_creation(self.routers.cancel))
+
+    async def delete(self) -> None:
+        """Cancel the session if need be, and remove its log."""
+        if self._creating or self._is_found:
+            await self._after_creation(self.routers.delete)
 
     @property
     def is_suspended(self) -> bool:
@@ -115,7 +121,7 @@ class SessionReader:
         if self._location.counted is not None and self.charge and not self.is_suspended:
             await self._resume()
         while True:
-            output = await self._poll(VerifierClient.output, received + 1, follow)
+            output = await self._poll(VerifierClient.output, Routers.output, received + 1, follow)
             received += len(output.tokens)
             digest = extend_digest(digest, output.tokens)
             if output.committed == received and output.digest != digest:
@@ -128,7 +134,9 @@ class SessionReader:
     async def prompt_logprobs(self, start: int) -> Output:
         """The logprobs of one or more of the prompt's tokens, from the one at index `start`."""
         self._is_followed = True
-        return await self._poll(VerifierClient.prompt_logprobs, start, follow=True)
+        return await self._poll(
+            VerifierClient.prompt_logprobs, Routers.prompt_logprobs, start, follow=True
+        )
 
     async def _ask(self, call: Callable[[], Awaitable[T]]) -> T:
         return await retry(call, self._node.timing.stall_s)
@@ -137,7 +145,9 @@ class SessionReader:
         if self._interruption:
             raise self._interruption
 
-    async def _poll(self, read: _Read, start: int, follow: bool) -> Output:
+    async def _poll(
+        self, read: _Read, read_at_rest: _ReadAtRest, start: int, follow: bool
+    ) -> Output:
         node, timing, session = self._node, self._node.timing, self.request.session
         pauses = backoff(0.05, 0.25)
         heard_at = now()
@@ -145,17 +155,17 @@ class SessionReader:
         while now() - heard_at < timeout_s:
             self._check_interruption()
             tried, output = self._location, None
-            if tried.at_rest and (read != VerifierClient.output or (follow and self.is_suspended)):
+            if follow and self.is_suspended:
                 with suppress(Unavailable):
                     await self._resume()
                     heard_at = now()
-                if self._location.at_rest:
+                if self.is_suspended:
                     await asyncio.sleep(next(pauses))
                 continue
             verifier = VerifierClient(node.transport, tried.verifier, timing.call_timeout_s)
             with suppress(Problem):
                 if tried.at_rest:
-                    output = await self.routers.output(session, start)
+                    output = await read_at_rest(self.routers, session, start)
                 else:
                     output = await read(verifier, session, start, timing.output_wait_s)
             if output and output.epoch >= self._epoch_seen:
@@ -198,14 +208,14 @@ class SessionReader:
                 self._location = location
                 self._moved.notify()
 
-    async def _cancel_after_creation(self) -> None:
+    async def _after_creation(self, end: Callable[[bytes], Awaitable[None]]) -> None:
         # A cancellation that overtook the creation would find nothing to cancel. If the creation
         # was refused there is no session, but if it was Unavailable there may be one.
         with suppress(Unavailable):
             if self._creating:
                 await self._creating
         session = self.request.session
-        await retry(lambda: self.routers.cancel(session), self._node.timing.abandon_s)
+        await retry(lambda: end(session), self._node.timing.abandon_s)
 
 
 async def retry(call: Callable[[], Awaitable[T]], timeout_s: float) -> T:

@@ -34,6 +34,8 @@ class RequestRecord:
         """The one that this request started."""
         self.has_sent_id = False
         """Whether the client has been told the answer's id, by which it can come back for it."""
+        self.has_more_to_stream = False
+        """Whether a stream has begun, and its last event has yet to be written."""
         self._read: Answer | None = None
         self.shard: str | None = None
         self.background: asyncio.Task[Any] | None = None

@@ -15,6 +15,7 @@ from typing import Any
 from aiohttp import web
 
 from sdcp.frontend.api_errors import ApiError
+from sdcp.frontend.request_record import RECORD
 from sdcp.frontend.steps import MAX_DELTA_TOKENS
 
 KEEP_ALIVE_S = 10  # the longest silence in a stream; proxies commonly hang up after 30 s or more
@@ -106,7 +107,8 @@ async def send_events(
             "X-Request-Id": answer_id,
         }
     )
-    was_silent = False
+    was_silent, record = False, http[RECORD]
+    record.has_more_to_stream = True
 
     async def keep_alive() -> None:
         nonlocal was_silent
@@ -126,6 +128,7 @@ async def send_events(
                     if event:
                         was_silent = False
                         await response.write(event)
+            record.has_more_to_stream = False
         finally:
             keeping_alive.cancel()
     return response

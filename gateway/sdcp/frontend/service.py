@@ -35,6 +35,8 @@ from sdcp.protocol.problems import NotFound
 from sdcp.roles.node import Node
 from sdcp.roles.rpc.peers import Routers
 
+_DAY_S = 24 * 3600
+
 
 class AnswerService:
     def __init__(
@@ -88,7 +90,11 @@ class AnswerService:
             metadata, first = await self.owned(answer_id, kind, caller)
             vocabulary = await self.models.vocabulary_of(metadata.model, first.contract.tokenizer)
             if vocabulary is None:
-                raise NotFound("the answer is of a model that this front end does not know")
+                # The catalogue may have yet to be read, which is not the client's fault.
+                message = (
+                    f"This front end has no tokenizer of the answer's model, {metadata.model}."
+                )
+                raise ApiError(503, message, code="model_unavailable")
             recall = partial(self._recall, first.session)
             others = await asyncio.gather(*map(recall, metadata.sessions()[1:]))
             answer = self._answer(metadata, [first, *others], vocabulary, caller)
@@ -96,7 +102,26 @@ class AnswerService:
             return answer
         raise no_such_answer(self._node)
 
+    def require_fetchable(self, answer: Answer) -> None:
+        if answer.metadata.unstored:
+            raise no_such_answer(self._node)
+
+    async def delete(self, answer_id: str, kind: Kind, caller: Caller) -> None:
+        try:
+            metadata, _ = await self.owned(answer_id, kind, caller)
+        except NotFound:
+            raise no_such_answer(self._node) from None
+        routers, timeout_s = (
+            self.shards.of(metadata.first_session).routers,
+            self._node.timing.stall_s,
+        )
+        first, *others = (partial(routers.delete, session) for session in metadata.sessions())
+        await asyncio.gather(*(retry(delete, timeout_s) for delete in others))
+        # The first goes last, so that a request that failed halfway can be repeated.
+        await retry(first, timeout_s)
+
     async def attachment(self, answer: Answer) -> bytes:
+        self.require_fetchable(answer)
         read = partial(answer.routers.attachment, answer.metadata.first_session)
         try:
             return await retry(read, self._node.timing.stall_s)
@@ -149,7 +174,8 @@ def no_such_answer(node: Node) -> ApiError:
     """Another key's answer is refused in the same words as one that does not exist."""
     message = (
         "There is no such answer for this API key. "
-        f"One is kept for {node.timing.retention_s:g} seconds after it ends."
+        f"A stored one is kept for {node.timing.stored_s / _DAY_S:g} days, one with store false "
+        f"is not kept, and any other for {node.timing.retention_s:g} seconds after it ends."
     )
     return ApiError(404, message, code="answer_not_found")
 

@@ -8,7 +8,9 @@ from sdcp.frontend.access import Caller
 from sdcp.frontend.api_errors import ApiError, without_addresses
 from sdcp.frontend.metadata import kind_of
 from sdcp.frontend.service import AnswerService, no_such_answer
+from sdcp.protocol.activity import Rounds
 from sdcp.protocol.extensions import Location
+from sdcp.protocol.identity import parse_session_id
 from sdcp.protocol.messages import Action
 from sdcp.protocol.problems import NotFound, Problem
 from sdcp.roles.node import Node
@@ -36,10 +38,8 @@ class Timelines:
             if not problem.transient:
                 raise
             return {"state": "unreachable", "rounds": []}
-        timeout_s = self._node.timing.call_timeout_s
-        verifier = VerifierClient(self._node.transport, location.verifier, timeout_s)
         with suppress(Problem):
-            found = await verifier.rounds(location.session, start)
+            found = await self._rounds(caller, name, location, start)
             # A verifier with no new rounds may have been replaced, so its location is dropped.
             if found.rounds:
                 self._followed[key] = location, choices
@@ -50,6 +50,19 @@ class Timelines:
             body = found.model_dump(exclude_none=True) | facts
             return body if caller.tenant.is_operator else _for_a_tenant(body)
         return {"state": "unreachable", "rounds": []}
+
+    async def _rounds(self, caller: Caller, name: str, location: Location, start: int) -> Rounds:
+        """Only a verifier knows how long its rounds took, so it is asked before a router."""
+        timeout_s = self._node.timing.call_timeout_s
+        verifier = VerifierClient(self._node.transport, location.verifier, timeout_s)
+        try:
+            return await verifier.rounds(location.session, start)
+        except Problem:
+            if not location.at_rest:
+                raise
+        answer_id = self._service.recent.answer_id(name, caller)
+        first_session = parse_session_id(answer_id.removeprefix(kind_of(answer_id)))
+        return await self._service.shards.of(first_session).routers.rounds(location.session, start)
 
     async def _locate(self, caller: Caller, name: str, choice: int) -> tuple[Location, int]:
         answer_id = self._service.recent.answer_id(name, caller)

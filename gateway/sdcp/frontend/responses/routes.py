@@ -35,6 +35,7 @@ class ResponseRoutes:
         return [
             web.post("/v1/responses", self._create),
             web.get("/v1/responses/{id}", self._fetch, allow_head=False),
+            web.delete("/v1/responses/{id}", self._delete),
             web.post("/v1/responses/{id}/cancel", self._cancel),
         ]
 
@@ -98,6 +99,8 @@ class ResponseRoutes:
             answer = await self._service.find(name, Kind.RESPONSE, caller)
             attachment = await self._service.attachment(answer)
         except ApiError as error:
+            if error.status != 404:
+                raise
             raise ApiError(400, str(error), field, "previous_response_not_found") from error
         builder = ResponseBuilder(answer, {})
         await builder.read(follow=False)
@@ -122,6 +125,10 @@ class ResponseRoutes:
         answer, settings = await self._find(http)
         await answer.choices[0].reader.cancel()
         return await self._reply(http, answer, settings, follow=True)
+
+    async def _delete(self, http: web.Request) -> web.StreamResponse:
+        await self._service.delete(name := http.match_info["id"], Kind.RESPONSE, http[CALLER])
+        return await send_json(http, {"id": name, "object": "response", "deleted": True})
 
     async def _find(self, http: web.Request) -> tuple[Answer, Json]:
         answer = await self._service.find(http.match_info["id"], Kind.RESPONSE, http[CALLER])

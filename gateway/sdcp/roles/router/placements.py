@@ -229,7 +229,9 @@ class Placements:
         if tracked.found_to_be_stored is None:
             attachment = await self.logs.attachment(tracked.session)
             opening = await self.logs.opening(tracked.session)
-            tracked.found_to_be_stored = bool(opening and (attachment or opening.options.background))
+            tracked.found_to_be_stored = bool(
+                opening and (attachment or opening.options.background)
+            )
         return tracked.found_to_be_stored
 
     # Writing
