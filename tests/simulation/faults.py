@@ -21,7 +21,8 @@ def heal(world):
     world.network.heal()
     world.database.error_after_apply = 0
     for cache in world.caches:
-        cache.bucket.dead = cache.bucket.full = False
+        for bucket in (cache.bucket, cache.answers):
+            bucket.dead = bucket.full = False
     for machine in world.machines:
         if machine.process.terminating:
             world.kill(machine)
@@ -186,10 +187,12 @@ async def _damage_the_cache(world, *_):
 
 
 async def _fail_the_store(world, _, duration_s):
-    bucket, fault = world.rng.choice(world.caches).bucket, world.rng.choice(["dead", "full"])
-    setattr(bucket, fault, True)
+    cache, fault = world.rng.choice(world.caches), world.rng.choice(["dead", "full"])
+    for bucket in (cache.bucket, cache.answers):
+        setattr(bucket, fault, True)
     await asyncio.sleep(duration_s)
-    setattr(bucket, fault, False)
+    for bucket in (cache.bucket, cache.answers):
+        setattr(bucket, fault, False)
 
 
 _FAULTS = [

@@ -162,6 +162,19 @@ async def _scenario(world, check_tidiness):
         client.result()
     if check_tidiness:
         await _eventually(lambda: is_idle(world), TIDY_WITHIN_S, "something was left behind")
+        await _check_stored(world)
+
+
+def _is_stored(session):
+    return session[0] % 3 == 0
+
+
+async def _check_stored(world):
+    routers = world.front_end()[1]
+    for session, log in world.referee.logs.items():
+        if _is_stored(session):
+            output = await retry(partial(routers.output, session, 1), FINISH_WITHIN_S)
+            require(output.final and output.tokens == log.tokens, "a stored answer is not its log")
 
 
 async def _eventually(condition, within_s, complaint):
@@ -221,6 +234,7 @@ async def _client(world, number):
     if terms["target"] == TARGET and rng.random() < 0.7:
         asked = rng.choice([m for m in world.verifiers if m.server._digest in (TARGET, TWIN)])
         request = request.model_copy(update={"identity": identity_of(asked)})
+    request = request.model_copy(update={"stored": _is_stored(request.session)})
     scored_first = rng.random() < 0.5
     hang_up_after = rng.randint(1, 20) if rng.random() < 0.45 else None
     comes_back = rng.random() < 0.7

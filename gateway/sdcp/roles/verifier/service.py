@@ -78,7 +78,12 @@ class Verifier(Instance):
                 Resource("GET", "sessions/{id}", [Role.ROUTER, Role.OPERATOR], self._state),
                 Resource("DELETE", "sessions/{id}", router, self._cancel),
                 Resource("POST", "sessions/{id}/suspend", router, self._suspend),
-                Resource("GET", "sessions/{id}/prompt-logprobs", watchers, self._prompt_logprobs),
+                Resource(
+                    "GET",
+                    "sessions/{id}/prompt-logprobs",
+                    [*router, *watchers],
+                    self._prompt_logprobs,
+                ),
                 Resource("GET", "sessions/{id}/rounds", watchers, self._rounds),
                 Resource("GET", "status", router, self._status),
                 Resource("GET", "summary", router, self._summary),
