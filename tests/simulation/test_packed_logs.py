@@ -140,7 +140,7 @@ async def test_an_ended_answer_is_read_after_its_model_has_gone_but_is_not_score
     again = [token async for output in reader.outputs() for token in output.tokens]
     assert again == tokens == greedy_answer(plain)
     with pytest.raises(Unavailable):
-        await world.front_end()[1].locate(scored.session)
+        await world.front_end()[1].prompt_logprobs(scored.session, 1)
 
 
 @story(other_verifiers=1)

@@ -62,6 +62,7 @@ class StoredSession(Stored):
             memo=self.memo,
             group=self.group,
             stored=True,
+            identity=self.fence.identity,
         )
 
     def attached(self) -> Attachment:
