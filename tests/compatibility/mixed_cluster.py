@@ -30,14 +30,13 @@ from tests.compatibility.driving import (
     NEW,
     OLD,
     Completions,
-    Version,
     assert_no_traceback,
     environment,
 )
 
 HOST = "127.0.0.1"
 ROLES = ("router", "verifier", "drafter", "cache", "frontend")
-GATEWAYS = [f"{role}-{version}" for role in ROLES for version in Version]
+GATEWAYS = [f"{role}-{version}" for role in ROLES for version in (OLD, NEW)]
 
 
 def _free_ports():
@@ -58,32 +57,32 @@ class MixedCluster:
         names = [*GATEWAYS, *(f"{name}-metrics" for name in GATEWAYS)]
         names += ["etcd", "etcd-peer", "triton-old", "triton-new"]
         self._ports = dict(zip(names, _free_ports(), strict=False))
-        self.apis = {v: Completions(self._ports[f"frontend-{v}"]) for v in Version}
+        self.apis = {v: Completions(self._ports[f"frontend-{v}"]) for v in (OLD, NEW)}
 
     async def start(self):
         triton_server.write_backends(self._folder / "backends")
         triton, triton_client = self._issue("triton", f"triton={HOST}", "client=gateway")
-        for version in Version:
+        for version in (OLD, NEW):
             self._start_triton(version, triton)
         etcd, etcd_client = self._issue("etcd", f"etcd={HOST}", "client=gateway")
         self._start_etcd(etcd)
         self._write_settings(etcd_client, triton_client)
-        for version in Version:
+        for version in (OLD, NEW):
             self.serve("cache", version)
             self.serve("frontend", version)
 
         async def tritons_listen():
             self._assert_alive()
-            return all(is_listening(self._processes[f"triton-{v}"].pid) for v in Version)
+            return all(is_listening(self._processes[f"triton-{v}"].pid) for v in (OLD, NEW))
 
         await eventually(tritons_listen, within_s=600)
-        for version in Version:
+        for version in (OLD, NEW):
             version.assert_runs_in(self._processes[f"triton-{version}"].pid)
 
     def stop(self):
         for name in list(self._processes):
             self.kill(name)
-        for version in Version:
+        for version in (OLD, NEW):
             triton_server.remove_shared_memory(self._folder / f"models-{version}")
 
     @contextmanager

@@ -19,7 +19,6 @@ from tests.compatibility.driving import (
     SAMPLED,
     SEEDED,
     Completions,
-    Version,
     cached_tokens,
     request,
     tokens_of,
@@ -70,7 +69,7 @@ def assert_sampled_from(target, answer):
     assert best == pytest.approx(rows.amax(-1).tolist(), abs=tiny_models.EPSILON)
 
 
-@pytest.mark.parametrize("gateways", Version, ids="{} gateways".format)
+@pytest.mark.parametrize("gateways", [OLD, NEW], ids="{} gateways".format)
 async def test_gateways_call_the_other_releases_models(cluster, undisturbed, pair, gateways):
     api = cluster.apis[gateways]
 
@@ -130,7 +129,7 @@ async def fail_over(cluster, source, kind, expected, progress):
     return [chunk["id"] for _, chunk in starts.values()]
 
 
-@pytest.mark.parametrize("router", Version, ids="{} router".format)
+@pytest.mark.parametrize("router", [OLD, NEW], ids="{} router".format)
 async def test_drafted_answers_fail_over_in_each_direction(cluster, undisturbed, router):
     def drafted_at_both_verifiers(answer):
         records = cluster.sdcp_json(router, "audit", answer)["records"]
@@ -148,12 +147,12 @@ async def test_drafted_answers_fail_over_in_each_direction(cluster, undisturbed,
             assert any(map(drafted_at_both_verifiers, answers))
 
 
-@pytest.mark.parametrize("router", Version, ids="{} router".format)
+@pytest.mark.parametrize("router", [OLD, NEW], ids="{} router".format)
 async def test_answers_that_may_back_off_fail_over(cluster, undisturbed, router):
     """Backing off is the default. Measured times decide it, so no accepted draft is required."""
     with cluster.under_router(router, SDCP_LIMITS__BACK_OFF="true"):
         cluster.serve("drafter", router, models=router)
-        for version in Version:
+        for version in (OLD, NEW):
             cluster.serve("verifier", version, models=version)
         await cluster.ready()
         await fail_over(cluster, router, "seeded", undisturbed, COMMITTED)
@@ -211,7 +210,7 @@ async def test_a_rolling_upgrade_under_load_loses_no_answer(cluster, undisturbed
             for kind in ("greedy", "seeded", "greedy"):
                 clients.create_task(keep_asking(kind))
             for role, name in product(
-                ("router", "cache", "verifier", "drafter", "frontend"), Version
+                ("router", "cache", "verifier", "drafter", "frontend"), (OLD, NEW)
             ):
                 await cluster.terminate(f"{role}-{name}")
                 serve(role, name, NEW)
