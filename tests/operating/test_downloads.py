@@ -2,6 +2,7 @@
 
 import json
 import re
+import shutil
 import threading
 from hashlib import sha256
 from http.server import BaseHTTPRequestHandler, HTTPServer
@@ -9,11 +10,15 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 import pytest
 from huggingface_hub import constants, hf_hub_download
 
-from sdcp.cluster.config import Api
+from sdcp.cli.up import _prepare
+from sdcp.cluster.config import Api, load_config
+from sdcp.cluster.home import Home
 from sdcp.cluster.models import fetch
 from sdcp.cluster.named_weights import named_model
 from sdcp.errors import UserError
-from sdcp_models.interface.hub import download
+from sdcp_models.interface.hub import download, keeping
+from tests import tiny_models
+from tests.cluster.harness import TINY, free_port
 
 NAME = "someone/tiny"
 TEXT = ["config.json", "generation_config.json", "tokenizer.json", "tokenizer_config.json"]
@@ -21,13 +26,16 @@ TEXT = ["config.json", "generation_config.json", "tokenizer.json", "tokenizer_co
 
 class Files(BaseHTTPRequestHandler):
     def do_HEAD(self):
-        hub, name = self.server, re.sub(f"^/{NAME}/resolve/(main|c{{40}})/", "", self.path)
-        status = hub.failures.get(name, 200 if name in hub.files else 404)
-        body = hub.files[name] if status == 200 else b""
+        hub, place = self.server, re.fullmatch(rf"/{NAME}/resolve/(\w+)/(.+)", self.path)
+        revision, name = place.groups() if place else ("main", self.path)
+        commit = hub.commit if revision == "main" else revision
+        files = hub.files if commit == hub.commit else hub.earlier.get(commit, {})
+        status = hub.failures.get(name, 200 if name in files else 404)
+        body = files[name] if status == 200 else b""
         self.send_response(status)
         self.send_header("Content-Length", len(body))
         if status == 200:
-            self.send_header("X-Repo-Commit", "c" * 40)
+            self.send_header("X-Repo-Commit", commit)
             self.send_header("ETag", sha256(body).hexdigest())
         elif status == 404 and hub.explains_404:
             self.send_header("X-Error-Code", "EntryNotFound")
@@ -49,6 +57,7 @@ def hub(request, tmp_path, monkeypatch):
     with HTTPServer(("127.0.0.1", 0), Files) as server:
         server.files = {name: name.encode() for name in [*TEXT, "model.safetensors"]}
         server.failures, server.downloads = {}, []
+        server.commit, server.earlier = "c" * 40, {}
         server.explains_404 = request.param == "hub"
         url = f"http://127.0.0.1:{server.server_port}"
         template = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, url)
@@ -149,3 +158,60 @@ def test_a_complete_cache_needs_no_hub(hub):
     assert sorted(contents(fetch(NAME, weights=False))) == TEXT
     with pytest.raises(UserError, match="its download failed"):
         fetch(NAME, weights=True)
+
+
+def push(hub):
+    hub.earlier[hub.commit], hub.commit = hub.files, "d" * 40
+    hub.files = hub.files | {"chat_template.jinja": b"{{ messages }}"}
+
+
+@pytest.fixture
+def up(hub, tmp_path):
+    """A function that prepares a start in one home folder, and gives the commit it would serve."""
+    hub.files = {
+        file.name: file.read_bytes() for file in tiny_models.build(tmp_path / "m").iterdir()
+    }
+    (home := Home(tmp_path / "home")).create()
+
+    def up(target=NAME):
+        local = TINY | {"target": target, "drafts": ["lookup"]}
+        settings = load_config(None, {"local": local, "api": {"port": free_port()}})
+        saved, _, (models,) = _prepare(home, settings)
+        saved.write(home.saved_models)
+        return models.checkpoints[target].folder.name
+
+    return up
+
+
+def test_a_restart_serves_the_revision_of_the_last_run(hub, up, tmp_path):
+    first = up()
+    push(hub)
+    assert up() == first
+    assert fetch(NAME, weights=True).folder.name == hub.commit  # This is what `model add` does.
+    up(str(tmp_path / "m"))
+    assert up() == first
+    shutil.rmtree(tmp_path / "models--someone--tiny")
+    assert up() == first
+
+
+@pytest.mark.parametrize("has_run", [True, False])
+def test_a_home_of_an_earlier_release_keeps_what_it_downloaded(hub, up, tmp_path, has_run):
+    first = fetch(NAME, weights=True).folder.name
+    if has_run:
+        (tmp_path / "home/etcd/1-node").mkdir()
+    push(hub)
+    assert [up(), up()] == [first if has_run else hub.commit] * 2
+
+
+@pytest.mark.parametrize(
+    ("name", "files"),
+    [(f"{NAME}/a.gguf", ["a.gguf"]), (NAME, ["adapter_config.json", "adapter_model.safetensors"])],
+)
+def test_gguf_files_and_adapters_keep_their_revision_too(hub, name, files):
+    hub.files = dict.fromkeys(files, b"{}")
+    with keeping({}) as used:
+        first = download(name, weights=True)
+    push(hub)
+    with keeping(used):
+        assert download(name, weights=True) == first
+    assert download(name, weights=True) != first

@@ -46,6 +46,7 @@ from sdcp.cluster.saved_models import SavedModels, recall, settings_for, with_mo
 from sdcp.cluster.settings_file import SettingsFile
 from sdcp.cluster.supervisor import remove_orphans, supervise
 from sdcp.errors import UserError
+from sdcp_models.interface.hub import cached_revisions, keeping
 
 
 def up(
@@ -139,8 +140,12 @@ def _prepare(home: Home, settings: Config) -> tuple[SavedModels, Config, list[Mo
     if note:
         err.print(note)
     settings = settings_for(saved, settings)
-    with _saying_how_to_forget(home, saved):
-        return saved, settings, preflight.prepare(settings)
+    # Earlier releases saved no revisions, and served what they last downloaded.
+    is_upgrade = not home.saved_models.exists() and any(home.etcd.iterdir())
+    revisions = cached_revisions() if is_upgrade else saved.revisions
+    with _saying_how_to_forget(home, saved), keeping(revisions) as used:
+        wanted = preflight.prepare(settings)
+    return saved.model_copy(update={"revisions": saved.revisions | used}), settings, wanted
 
 
 @contextmanager

@@ -120,6 +120,10 @@ class Home:
         return self.run / "operator.toml"
 
     @property
+    def etcd(self) -> Path:
+        return self.root / "etcd"
+
+    @property
     def cache(self) -> Path:
         return self.root / "cache"
 
@@ -136,7 +140,7 @@ class Home:
 
     def create(self) -> None:
         """An existing root keeps its mode, since it may be a folder with other uses."""
-        lasting = self.root / "etcd", self.root / "certs", self.cache, self.start_cache, self.logs
+        lasting = self.etcd, self.root / "certs", self.cache, self.start_cache, self.logs
         try:
             self.root.mkdir(parents=True, exist_ok=True, mode=0o700)
             for folder in lasting:

@@ -2,7 +2,7 @@
 
 The changes were made to the models that `sdcp up` was given, so those are saved with them. The
 next `sdcp up` applies the changes again if it names the same models or none. If it names others,
-it drops the changes.
+it drops the changes. Either way, a hub name keeps the revision that it was first served at.
 """
 
 from collections.abc import Sequence
@@ -24,6 +24,8 @@ class SavedModels(BaseModel):
     """Each name that was added or moved has its model here, and each that was removed has None."""
     retiring: list[LocalModel]
     """These have lost their names, and may still have unfinished answers."""
+    revisions: dict[str, str] = {}
+    """The commit of each hub name that `sdcp up` has served."""
 
     @classmethod
     def unchanged(cls, settings: Config) -> Self:
@@ -78,6 +80,7 @@ class SavedModels(BaseModel):
 def recall(file: Path, settings: Config) -> tuple[SavedModels, str]:
     """Return the models that `sdcp up` should start, and a note if earlier changes affect them."""
     asked, saved = SavedModels.unchanged(settings), SavedModels.read(file)
+    asked.revisions = saved.revisions if saved else {}
     if not (saved and saved.is_changed):
         return asked, ""
     given = asked.given
