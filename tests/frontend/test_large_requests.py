@@ -6,6 +6,7 @@ import io
 import json
 import threading
 from collections import Counter
+from dataclasses import replace
 
 import pytest
 from hypothesis import HealthCheck, given, settings
@@ -13,10 +14,12 @@ from hypothesis import strategies as st
 
 from sdcp.frontend import body as body_module
 from sdcp.frontend import json_body
+from sdcp.frontend.access import ANYONE
 from sdcp.frontend.api_errors import ApiError
 from sdcp.frontend.chat.messages import MAX_MESSAGES, ChatMessage
 from sdcp.frontend.detokenizer import Detokenizer
 from sdcp.frontend.json_body import MAX_BODY_BYTES, MAX_ITEMS, MAX_KEYS
+from sdcp.frontend.pacing import Workers
 from sdcp.frontend.prompts import tokenize
 from sdcp.frontend.requests import ChatRequest, CompletionRequest
 from sdcp.frontend.sending import PerToken, json_fragments, to_json
@@ -175,6 +178,23 @@ async def test_more_calls_than_the_context_holds_are_not_rendered(http, monkeypa
     message = {"role": "assistant", "tool_calls": [{"function": {"name": "f"}}] * CONTEXT}
     _, reply = await post(http, CHAT, {"messages": [message]})
     assert (reply["error"]["code"], rendered) == ("context_length_exceeded", [])
+
+
+async def test_a_keys_burst_of_bodies_holds_up_another_keys_by_only_a_few():
+    workers, may_go, order = Workers(), threading.Event(), []
+
+    def send(key):
+        def work(body):
+            may_go.wait()
+            order.append(body)
+
+        return asyncio.create_task(workers.run(replace(ANYONE, key=key), work, key))
+
+    sent = [send(b"busy") for _ in range(100)] + [send(b"other")]
+    await asyncio.sleep(0)
+    may_go.set()
+    await asyncio.gather(*sent)
+    assert order.index(b"other") < 5
 
 
 # Prompts

@@ -54,7 +54,7 @@ class CompletionRoutes:
             planner = service.planner(service.model_for(request.model, http))
             return planner.plan(request, http[CALLER])
 
-        plan = await service.workers.run(plan_for, body)
+        plan = await service.workers.run(http[CALLER], plan_for, body)
         return await service.start(plan, http, asked_at), plan.stream
 
     async def _fetch(self, http: web.Request) -> web.StreamResponse:
@@ -81,7 +81,7 @@ class CompletionRoutes:
 
     async def _change_sampling(self, http: web.Request) -> web.StreamResponse:
         body = await self._service.read_body(http)
-        fields = await self._service.workers.run(SamplingFields.parse, body)
+        fields = await self._service.workers.run(http[CALLER], SamplingFields.parse, body)
         answer = await self._find(http, http.match_info["id"])
         await answer.change_sampling(fields)
         return await self._reply(http, answer, await answer.so_far())

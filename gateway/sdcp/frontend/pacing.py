@@ -20,33 +20,43 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import TypeVar
+from weakref import WeakValueDictionary
 
+from sdcp.frontend.access import Caller
 from sdcp.frontend.api_errors import ApiError
 
 T = TypeVar("T")
 
 _SMALL_BODY_BYTES = 16 << 10
 _LARGE_BODY_BYTES = 256 << 10
+_PLACES_PER_KEY = 4
 
 
 class Workers:
     """One thread for each size class of body: under 16 KiB, under 64 KiB, and so on by fours.
 
     A request therefore queues only behind others of about its own size, and however many large
-    bodies arrive, only one of each class is expanded in memory at a time.
+    bodies arrive, only one of each class is expanded in memory at a time. A key has only a few
+    places in a thread's queue, so its burst does not hold up another key's request.
     """
 
     def __init__(self) -> None:
         self._threads: dict[int, ThreadPoolExecutor] = defaultdict(lambda: ThreadPoolExecutor(1))
+        self._places: WeakValueDictionary[tuple[bytes, int], asyncio.Semaphore]
+        self._places = WeakValueDictionary()
 
-    async def run(self, work: Callable[[bytes], T], body: bytes, more_bytes: int = 0) -> T:
+    async def run(
+        self, caller: Caller, work: Callable[[bytes], T], body: bytes, more_bytes: int = 0
+    ) -> T:
         """`more_bytes` is the size of whatever else the work reads."""
         size = len(body) + more_bytes
-        thread = self._threads[((size // _SMALL_BODY_BYTES).bit_length() + 1) // 2]
+        size_class = ((size // _SMALL_BODY_BYTES).bit_length() + 1) // 2
         task = partial(work, body)
         if size >= _LARGE_BODY_BYTES:
             task = partial(_unseen_by_the_collector, task)
-        return await asyncio.get_running_loop().run_in_executor(thread, task)
+        queue = caller.tenant_id, size_class
+        async with self._places.setdefault(queue, asyncio.Semaphore(_PLACES_PER_KEY)):
+            return await asyncio.get_running_loop().run_in_executor(self._threads[size_class], task)
 
 
 def _unseen_by_the_collector(work: Callable[[], T]) -> T:

@@ -6,6 +6,7 @@ from functools import partial
 from aiohttp import web
 from pydantic import Field
 
+from sdcp.frontend.access import CALLER
 from sdcp.frontend.api_errors import ApiError
 from sdcp.frontend.body import Body, Json
 from sdcp.frontend.prompts import TooLong, chat_tokens, check_token_ids, text_tokens
@@ -39,7 +40,8 @@ class TokenizerRoutes:
             work: Callable[[web.Request, bytes], Json], http: web.Request
         ) -> web.StreamResponse:
             body = await self._service.read_body(http)
-            return await send_json(http, await self._service.workers.run(partial(work, http), body))
+            reply = await self._service.workers.run(http[CALLER], partial(work, http), body)
+            return await send_json(http, reply)
 
         return [
             web.post("/{v1:(?:v1/)?}tokenize", partial(serve, self._tokenize)),

@@ -69,14 +69,16 @@ class ResponseRoutes:
 
         answer = await service.find(Position.parse(event_id).answer, Kind.RESPONSE, http[CALLER])
         (after,) = Position.within(answer, event_id).steps
-        settings = await service.workers.run(settings_in, body)
+        settings = await service.workers.run(http[CALLER], settings_in, body)
         await service.open.follow(http[RECORD], answer)
         return await send_events(http, events(answer, settings, after), answer.metadata.id)
 
     async def _plan(self, body: bytes, http: web.Request) -> tuple[Plan, Json]:
         # The body is parsed twice, so that it is not held in its expanded form between the two.
         workers, caller = self._service.workers, http[CALLER]
-        previous = await workers.run(lambda b: ResponseRequest.parse(b).previous_response_id, body)
+        previous = await workers.run(
+            caller, lambda b: ResponseRequest.parse(b).previous_response_id, body
+        )
         attachment, output = await self._previous(previous, caller) if previous else (b"", [])
 
         def plan_for(body: bytes) -> tuple[Plan, Json]:
@@ -90,7 +92,7 @@ class ResponseRoutes:
                 plan = plan.with_attachment(stored.encode(settings, earlier + request.input))
             return plan, settings
 
-        return await workers.run(plan_for, body, len(attachment))
+        return await workers.run(caller, plan_for, body, len(attachment))
 
     async def _previous(self, name: str, caller: Caller) -> tuple[bytes, list[Json]]:
         """The stored request of a response that has ended, and its output."""
@@ -133,7 +135,7 @@ class ResponseRoutes:
     async def _find(self, http: web.Request) -> tuple[Answer, Json]:
         answer = await self._service.find(http.match_info["id"], Kind.RESPONSE, http[CALLER])
         attachment = await self._service.attachment(answer)
-        return answer, await self._service.workers.run(stored.settings_in, attachment)
+        return answer, await self._service.workers.run(http[CALLER], stored.settings_in, attachment)
 
     async def _reply(
         self, http: web.Request, answer: Answer, settings: Json, follow: bool
