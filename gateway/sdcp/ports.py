@@ -100,6 +100,11 @@ class Outcome:
 
 
 STORE_FULL = "etcd is full, and takes no writes until its operator frees space"
+STORE_SHARED = (
+    "Routers do not compact etcd, since it holds another program's keys, or their user may not "
+    "look for any. It fills up unless it is started with --auto-compaction-retention=5m. If it is "
+    "sdcp's alone, you can instead let that user read every key and compact."
+)
 
 
 class Store(Protocol):
@@ -124,6 +129,9 @@ class Store(Protocol):
 
     def watch(self, prefix: str, after_revision: int) -> AsyncIterator[Entry]:
         """Changes, until the watch is lost and NoAnswer is raised."""
+
+    async def may_hold_keys_outside(self, prefix: str) -> bool:
+        """It is also true if we are not allowed to look."""
 
     async def compact(self, revision: int) -> None:
         """It is no error if another client has already done so."""

@@ -53,3 +53,13 @@ async def test_a_watch_behind_a_compaction_is_reported_lost(store):
     await store.compact(last)
     with pytest.raises(NoAnswer):
         await anext(store.watch("/test/", first - 1))
+
+
+@pytest.mark.parametrize("key", ["/sdcp", "/sdcp0", "/test/a"])
+async def test_a_key_on_either_side_of_a_prefix_is_found(store, key):
+    assert not await store.may_hold_keys_outside("/sdcp/")
+    await store.transact([], [Put(key, b"1")])
+    try:
+        assert await store.may_hold_keys_outside("/sdcp/")
+    finally:
+        await store.transact([], [Delete(key)])

@@ -83,6 +83,9 @@ class SimulatedStore:
             raise NoAnswer(STORE_FULL)
         return outcome
 
+    async def may_hold_keys_outside(self, prefix):
+        return await self._call(lambda db: any(not key.startswith(prefix) for key in db.entries))
+
     async def compact(self, revision):
         await self._call(lambda db: db.compact(revision))
 

@@ -8,6 +8,7 @@ from dataclasses import replace
 import cbor2
 import pytest
 
+from sdcp.ports import Delete, Put
 from sdcp.protocol.messages import Action, Options, Sampling
 from sdcp.protocol.problems import BadContract, NotFound, Overloaded, QUnavailable, Unavailable
 from sdcp.protocol.records import Fence, Opening
@@ -262,6 +263,17 @@ async def test_the_log_of_an_outside_router_is_removed_once_silent(world):
     assert await logs.read(request.session)
     await asyncio.sleep(world.timing.retention_s + 3 * world.timing.compact_s)
     assert await logs.read(request.session) is None
+
+
+@story()
+async def test_routers_keep_the_history_of_an_etcd_that_another_program_uses(world):
+    store, period_s = logs_of(world).store, 3 * world.timing.compact_s
+    foreign = (await store.transact([], [Put("/registry/pod", b"1")])).revision
+    await asyncio.sleep(period_s)
+    assert world.database.compacted < foreign
+    await store.transact([], [Delete("/registry/pod"), Put("/sdcp/another-cluster/a", b"1")])
+    await asyncio.sleep(period_s)
+    assert world.database.compacted > foreign
 
 
 @story(routers=2, timing=TIMING.model_copy(update={"outage_s": 3}))

@@ -163,6 +163,17 @@ class EtcdStore:
         responses = [step.response_txn for step in reply.responses if step.HasField("response_txn")]
         return [_outcome(response, revision) for response in responses]
 
+    async def may_hold_keys_outside(self, prefix: str) -> bool:
+        # As the end of a range, a zero byte means that it has none.
+        for key, end in (b"\0", prefix.encode()), (_prefix_end(prefix), b"\0"):
+            request = rpc_pb2.RangeRequest(key=key, range_end=end, limit=1, keys_only=True)
+            try:
+                if (await self._read(request)).kvs:
+                    return True
+            except _Refused:
+                return True
+        return False
+
     async def compact(self, revision: int) -> None:
         try:
             await self._call("Compact", rpc_pb2.CompactionRequest(revision=revision))

@@ -32,6 +32,7 @@ from sdcp.protocol.problems import Malformed, StaleEpoch, TooLarge
 from sdcp.protocol.records import Fence, Opening, Record, Round
 from sdcp.roles.node import backoff, now
 
+ALL_CLUSTERS = "/sdcp/"
 _FOLDED_AT_ONCE = 256  # values, after which other sessions get a turn
 
 
@@ -45,7 +46,7 @@ class History:
 
 
 def root_of(cluster: str) -> str:
-    return f"/sdcp/{cluster}/"
+    return f"{ALL_CLUSTERS}{cluster}/"
 
 
 def template_of(cluster: str) -> str:

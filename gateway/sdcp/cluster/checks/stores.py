@@ -12,7 +12,8 @@ from sdcp.cluster.checks.certificates import presented_by, report_validity
 from sdcp.cluster.checks.report import Report
 from sdcp.cluster.fleet import Instance, is_readable
 from sdcp.errors import UserError
-from sdcp.ports import NoAnswer
+from sdcp.ports import STORE_SHARED, NoAnswer
+from sdcp.roles.commit_log import ALL_CLUSTERS
 
 _OLDEST_ETCD = [3, 4]
 
@@ -25,6 +26,9 @@ async def check_etcd(
     store = EtcdStore([endpoint], tls, wait_s)
     try:
         await _read(store, endpoint, tls, root)
+        is_shared = await store.may_hold_keys_outside(ALL_CLUSTERS)
+        if is_shared and all(finding.text != STORE_SHARED for finding in report.findings):
+            report.add("warning", "etcd", STORE_SHARED)
         status = await store.member_status()
     except NoAnswer as error:  # With authentication on, some versions tell only the root role.
         report.add("skipped", "etcd", f"{endpoint} has a quorum, but tells no status ({error})")

@@ -4,7 +4,8 @@ import logging
 from collections.abc import Iterable
 from itertools import takewhile
 
-from sdcp.ports import STORE_FULL, Holds, NoAnswer
+from sdcp.ports import STORE_FULL, STORE_SHARED, Holds, NoAnswer
+from sdcp.roles.commit_log import ALL_CLUSTERS
 from sdcp.roles.node import Node, now
 from sdcp.roles.router.mover import Mover
 from sdcp.roles.router.placements import Placements, Tracked
@@ -75,23 +76,28 @@ class Janitor:
         self._quiet = quiet
 
     async def compact(self) -> None:
-        """Drop the history from before the last run, which leaves watchers a period to catch up."""
+        """Drop the history from before the last run, which leaves watchers a period to catch up.
+
+        etcd can compact only all of its keys, and another program may need the history of its own.
+        """
         store = self._logs.store
         revision, self._compact_to = self._compact_to, await store.revision()
         if not revision:
             return
+        fault = None
         try:
-            await store.compact(revision)
+            if await store.may_hold_keys_outside(ALL_CLUSTERS):
+                fault = STORE_SHARED
+            else:
+                await store.compact(revision)
         except NoAnswer as error:
-            if self._compaction_fault != str(error):
-                log.warning(
-                    "cannot compact etcd (%s). If it has authentication on, give this router's "
-                    "user the root role, or start etcd with --auto-compaction-retention",
-                    error,
-                )
-            self._compaction_fault = str(error)
-        else:
-            self._compaction_fault = None
+            fault = (
+                f"cannot compact etcd ({error}). If it has authentication on, give this router's "
+                "user the root role, or start etcd with --auto-compaction-retention"
+            )
+        if fault and fault != self._compaction_fault:
+            log.warning("%s", fault)
+        self._compaction_fault = fault
 
     async def report_space(self) -> None:
         is_full = self._logs.store.is_full
