@@ -1,10 +1,13 @@
 """The child processes that try out grammars: whose fault their death is, and when they end."""
 
+import asyncio
 import os
 import shutil
 import signal
 import subprocess
+import threading
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
@@ -63,6 +66,40 @@ async def test_a_checker_that_died_while_idle_is_replaced(tokenizer_file, childr
 
 async def test_no_child_outlives_its_checker(tokenizer_file, children):
     checker = GrammarChecker(tokenizer_file, tiny_models.VOCAB)
-    assert await checker.fault_in(grammar("a").text) is None
+    assert await checker.fault_in(grammar("a").text, b"") is None
     del checker
     assert children[0].wait(30) == -signal.SIGKILL
+
+
+@pytest.fixture
+def held(monkeypatch):
+    """A grammar with the word "slow" keeps its child until `go` is set. `begun` lists them."""
+    state, ask = SimpleNamespace(go=threading.Event(), begun=[]), GrammarChecker._ask
+
+    def ask_later(self, text):
+        if "slow" in text:
+            state.begun.append(text)
+            assert state.go.wait(30), "another key's grammar waited"
+        return ask(self, text)
+
+    monkeypatch.setattr(GrammarChecker, "_ask", ask_later)
+    yield state
+    state.go.set()
+
+
+@pytest.mark.parametrize("hangs_up", [False, True])
+async def test_a_key_uses_one_child_at_a_time(tokenizer_file, held, hangs_up):
+    grammars = Grammars(tokenizer_file, tiny_models.VOCAB, {})
+    first, *others = (
+        asyncio.create_task(grammars.check(grammar(word), b"greedy"))
+        for word in ("slow 1", "slow 2", "slow 2")
+    )
+    await grammars.check(grammar("a"), b"other")
+    if hangs_up:
+        first.cancel()
+    await grammars.check(grammar("b"), b"other")
+    await grammars.check(grammar("b"), b"greedy")  # A known grammar needs no turn.
+    assert len(held.begun) == 1
+    held.go.set()
+    await asyncio.gather(*others)
+    assert len(held.begun) == 2

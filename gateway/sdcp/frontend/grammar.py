@@ -71,11 +71,11 @@ class Grammars:
             raise grammar.refusal(f"the grammar has over {MAX_GRAMMAR_CHARACTERS} characters.")
         return grammar
 
-    async def check(self, grammar: Grammar) -> None:
+    async def check(self, grammar: Grammar, tenant_id: bytes = b"") -> None:
         if self._checker is None:
             raise grammar.refusal("llguidance cannot read this model's tokenizer.")
         try:
-            fault = await self._checker.fault_in(grammar.text)
+            fault = await self._checker.fault_in(grammar.text, tenant_id)
         except CheckerFailed as error:
             log.error("the grammar checker failed: %s", error)
             message = "The grammar could not be checked. The server's log says why."

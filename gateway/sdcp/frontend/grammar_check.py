@@ -40,11 +40,26 @@ class GrammarChecker:
         self._idle: list[subprocess.Popen[str]] = []
         weakref.finalize(self, _end_all, self._idle)
         self._sound: deque[str] = deque(maxlen=64)  # An agent sends its tools with every request.
+        self._turns = weakref.WeakValueDictionary[bytes, asyncio.Lock]()
 
-    async def fault_in(self, grammar: str) -> str | None:
-        """The grammar must be one line of ASCII, as `json.dumps` writes it."""
+    async def fault_in(self, grammar: str, tenant_id: bytes) -> str | None:
+        """The grammar must be one line of ASCII, as `json.dumps` writes it.
+
+        A key uses one child at a time, so its slow grammars leave the other child to other keys.
+        """
         if grammar in self._sound:
             return None
+        turn = self._turns.setdefault(tenant_id, asyncio.Lock())
+        await turn.acquire()
+        if grammar in self._sound:  # An earlier request of the key had the same one.
+            turn.release()
+            return None
+        asking = asyncio.create_task(self._check(grammar))
+        # The child works on after a client hangs up, so the turn must last as long.
+        asking.add_done_callback(lambda _: turn.release())
+        return await asyncio.shield(asking)
+
+    async def _check(self, grammar: str) -> str | None:
         fault = await asyncio.get_running_loop().run_in_executor(self._threads, self._ask, grammar)
         if not fault:
             self._sound.append(grammar)
