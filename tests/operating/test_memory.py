@@ -1,12 +1,17 @@
 """How large the KV pools are when nobody says."""
 
 import json
+from unittest import mock
 
 import pytest
 
-from sdcp.cluster.config import LocalModel
+from sdcp.cluster.config import LocalModel, load_config
+from sdcp.cluster.home import Home
+from sdcp.cluster.local_models import LocalModels
 from sdcp.cluster.memory import HostMemory
-from sdcp.cluster.models import model_servers
+from sdcp.cluster.models import check_models, model_servers
+from sdcp.cluster.plan import Plan
+from sdcp.cluster.saved_models import SavedModels, recall
 from sdcp.errors import UserError
 from sdcp_models.architecture import AttentionLayer
 from sdcp_models.cpu.layout import Format
@@ -92,6 +97,43 @@ def test_a_later_server_leaves_the_untouched_part_of_a_running_pool_alone(machin
     machine(10 * GIB)
     host.size_pools([second], 1, everyone)
     assert host.pool_mb(second) < pools_mb([second])[0] == host.pool_mb(first)
+
+
+def test_a_model_keeps_its_pool_while_that_fits(machine, servers_of):
+    machine(9 * GIB)
+    target, _ = servers = servers_of()
+    (first := HostMemory()).size_pools(servers, 6)
+
+    def after_a_restart(free):
+        machine(free)
+        (host := HostMemory(first.latest_mb)).size_pools(servers, 6)
+        return host.pool_mb(target)
+
+    assert after_a_restart(8.5 * GIB) == first.pool_mb(target) < target.kv_mb
+    assert after_a_restart(22 * GIB) == target.kv_mb
+    assert after_a_restart(7 * GIB) < first.pool_mb(target)
+
+
+def test_a_further_verifier_gets_the_pool_of_the_first_if_that_fits(machine, servers_of):
+    machine(22 * GIB)
+    first, second, draft = everyone = servers_of(verifiers=2)
+    (host := HostMemory()).size_pools([first, draft], 6)
+    machine(10.5 * GIB)
+    host.size_pools([second], 1, everyone)
+    assert host.pool_mb(second) == host.pool_mb(first)
+
+
+def test_the_next_run_knows_the_pools_and_a_retiring_model_has_its_own(machine, tmp_path):
+    machine(22 * GIB)
+    (home := Home(tmp_path / "home")).create()
+    local = {"target": str(tiny_models.build(tmp_path / "a")), "drafts": [], "devices": ["cpu"]}
+    settings = load_config(None, {"local": local})
+    plan = Plan(home, settings, list(map(check_models, settings.local_models())))
+    saved, (old,) = SavedModels.unchanged(settings), plan.deployments.all
+    LocalModels(home, plan, saved, mock.Mock(), mock.Mock())._save(saved, old)
+    recalled, _ = recall(home.saved_models, settings)
+    assert [model.target_kv_mb for model in recalled.retiring] == [2048]
+    assert list(recalled.pools_mb.values()) == [2048]
 
 
 def test_a_shorter_context_needs_a_smaller_pool(machine, servers_of):

@@ -130,7 +130,8 @@ def up(
                 _progress(home, settings, "Ctrl-C stops it.") as show,
                 _saying_how_to_forget(home, saved),
             ):
-                asyncio.run(supervise(home, Plan(home, settings, wanted), saved, show))
+                plan = Plan(home, settings, wanted, saved.pools_mb)
+                asyncio.run(supervise(home, plan, saved, show))
             return
     _detach(home, with_models(settings, [models.pinned() for models in wanted]), saved)
 

@@ -14,7 +14,7 @@ from contextlib import contextmanager, suppress
 from sdcp.cluster.children import Children, Progress
 from sdcp.cluster.config import LocalModel
 from sdcp.cluster.console import Console
-from sdcp.cluster.deployments import Deployed, LocalInstance
+from sdcp.cluster.deployments import Deployed, LocalInstance, servers_of
 from sdcp.cluster.home import Home
 from sdcp.cluster.local_catalogue import LocalCatalogue
 from sdcp.cluster.models import check_models
@@ -131,8 +131,15 @@ class LocalModels:
         self._saved = changed
 
     def _save(self, saved: SavedModels, replaced: Deployed | None = None) -> None:
-        retiring = [one.models.pinned() for one in (*self._deployments.retiring, replaced) if one]
-        saved.model_copy(update={"retiring": retiring}).write(self._home.saved_models)
+        retiring = [self._as_it_runs(one) for one in (*self._deployments.retiring, replaced) if one]
+        state = {"retiring": retiring, "pools_mb": self._plan.memory.latest_mb}
+        saved.model_copy(update=state).write(self._home.saved_models)
+
+    def _as_it_runs(self, retiring: Deployed) -> LocalModel:
+        """Fix its pool's size, since its answers need that and it is the last to get memory."""
+        model, servers = retiring.models.pinned(), servers_of(retiring.of_role(Role.VERIFIER))
+        pools_mb = [self._plan.memory.pool_mb(own) for own in servers if own.in_host_memory]
+        return model.model_copy(update={"target_kv_mb": max(pools_mb)}) if pools_mb else model
 
     async def stop_retired(self) -> None:
         timing = self._console.config.timing

@@ -64,7 +64,13 @@ class Plan:
     roles: under one CA, a drafter's certificate could write to the commit log.
     """
 
-    def __init__(self, home: Home, config: Config, wanted: Sequence[Models[LocalModel]]) -> None:
+    def __init__(
+        self,
+        home: Home,
+        config: Config,
+        wanted: Sequence[Models[LocalModel]],
+        earlier_pools_mb: Mapping[str, int] | None = None,
+    ) -> None:
         self.launches: list[Launch] = []
         self._home = home
         self._taken = [config.api.port]
@@ -75,8 +81,8 @@ class Plan:
         self.deployments = Deployments()
         instances = [new for models in wanted for new in self.deployments.add(Deployed(models))]
         self._first_servers = self.deployments.servers()
-        self._memory = HostMemory()
-        self._memory.size_pools(
+        self.memory = HostMemory(earlier_pools_mb)
+        self.memory.size_pools(
             self._first_servers, len(instances) + local.routers + local.caches + 2
         )
         self._etcd = etcd = self._add_etcd(local.etcd_nodes)
@@ -103,7 +109,7 @@ class Plan:
     def launches_for(self, instances: Sequence[LocalInstance]) -> list[Launch]:
         """The processes of instances that have been added to `deployments` since the start."""
         check_gpus_have_room(self._first_servers, servers_of(instances))
-        self._memory.size_pools(servers_of(instances), len(instances), self.deployments.servers())
+        self.memory.size_pools(servers_of(instances), len(instances), self.deployments.servers())
         self.launches = []
         for instance in instances:
             self._add_instance(instance)
@@ -125,7 +131,7 @@ class Plan:
         settings: dict[str, Any] = {"etcd": self._etcd} if instance.role == Role.VERIFIER else {}
         if server := instance.server:
             parameters = server.parameters(self.deployments.servers(), self.local.threads)
-            parameters["kv_mb"] = self._memory.pool_mb(server)
+            parameters["kv_mb"] = self.memory.pool_mb(server)
             parameters["start_cache"] = self._home.start_cache
             if server.engine == EngineName.VLLM:
                 parameters["vllm_python"] = instance.vllm_python or DEFAULT_VLLM_PYTHON

@@ -26,6 +26,8 @@ class SavedModels(BaseModel):
     """These have lost their names, and may still have unfinished answers."""
     revisions: dict[str, str] = {}
     """The commit of each hub name that `sdcp up` has served."""
+    pools_mb: dict[str, int] = {}
+    """The size that each model's KV pool last had in the host's memory."""
 
     @classmethod
     def unchanged(cls, settings: Config) -> Self:
@@ -80,7 +82,8 @@ class SavedModels(BaseModel):
 def recall(file: Path, settings: Config) -> tuple[SavedModels, str]:
     """Return the models that `sdcp up` should start, and a note if earlier changes affect them."""
     asked, saved = SavedModels.unchanged(settings), SavedModels.read(file)
-    asked.revisions = saved.revisions if saved else {}
+    if saved:
+        asked.revisions, asked.pools_mb = saved.revisions, saved.pools_mb
     if not (saved and saved.is_changed):
         return asked, ""
     given = asked.given
