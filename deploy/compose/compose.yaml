@@ -27,6 +27,10 @@ x-etcd: &etcd
 x-triton-client: &triton-client
   SDCP_TRITON__TLS: '{"ca": "/own/triton/ca.pem", "cert": "/own/triton/cert.pem", "key": "/own/triton/key.pem"}'
 
+# A model's part of the machine, which its target and its drafter size their KV pools from.
+x-allotment: &allotment
+  MODEL_MEMORY_MB: ${MODEL_MEMORY_MB:-}
+
 x-gateway: &gateway
   <<: *owner
   build: {context: ../.., dockerfile: deploy/gateway/Dockerfile}
@@ -74,7 +78,7 @@ services:
     command: [serve-model, target, --grpc-address=0.0.0.0, --grpc-use-ssl-mutual=true,
               --grpc-root-cert=/own/triton/ca.pem, --grpc-server-cert=/own/triton/cert.pem,
               --grpc-server-key=/own/triton/key.pem]
-    environment: {MODEL: target, NVIDIA_VISIBLE_DEVICES: void}
+    environment: {MODEL: target, NVIDIA_VISIBLE_DEVICES: void, <<: *allotment}
     volumes: ["./state/own/triton-target:/own:ro", "./state/models:/models:ro"]
 
   triton-draft:
@@ -82,7 +86,7 @@ services:
     command: [serve-model, draft, --grpc-address=0.0.0.0, --grpc-use-ssl-mutual=true,
               --grpc-root-cert=/own/triton/ca.pem, --grpc-server-cert=/own/triton/cert.pem,
               --grpc-server-key=/own/triton/key.pem]
-    environment: {MODEL: draft, NVIDIA_VISIBLE_DEVICES: void}
+    environment: {MODEL: draft, NVIDIA_VISIBLE_DEVICES: void, <<: *allotment}
     volumes: ["./state/own/triton-draft:/own:ro", "./state/models:/models:ro"]
 
   # Compose stops a service before those that it depends on, so each drains while they still answer.

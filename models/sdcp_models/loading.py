@@ -1,5 +1,6 @@
 """From a model's name to a runner that has been checked and warmed up."""
 
+import os
 import re
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -129,7 +130,11 @@ def _pool_mb(engine: EngineName, checkpoint: Checkpoint, options: LoadOptions) -
     # A drafter may be loading beside its target, which needs most of the memory.
     share = 1 - POOLS_SHARE if is_draft else POOLS_SHARE
     room_mb = share * (free_bytes() - checkpoint.weight_bytes()) / 2**20
-    # A gateway insists on the context that it first saw, so a restart should give the same size.
+    if allotted_mb := os.environ.get("MODEL_MEMORY_MB"):
+        # The untouched part of a neighbour's pool looks free, so only this memory is surely ours.
+        own_mb = share * (int(allotted_mb) - checkpoint.weight_bytes() / 2**20)
+        wanted = min(wanted, max(usual_pool_mb(is_draft), int(own_mb)))
+    # Unfinished answers may need the whole context, so a restart should give the same size.
     step_mb = usual_pool_mb(is_draft) // 4
     return min(wanted, step_mb * max(1, int(room_mb // step_mb)))
 

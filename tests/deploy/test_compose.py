@@ -5,6 +5,7 @@ import shutil
 from pathlib import Path
 from urllib.parse import urlsplit
 
+import psutil
 import pytest
 import yaml
 from packaging.requirements import Requirement
@@ -226,6 +227,12 @@ def test_a_further_models_services_are_the_first_models_but_for_their_names(seve
         text = json.dumps(services[f"{name}-coder"]).replace("extra/coder", "models")
         assert json.loads(text.replace("-coder", "")) == services[name]
     assert all(source.exists() for s in services.values() for source in mounts(s).values())
+
+
+def test_the_models_divide_the_machines_memory(several):
+    tritons = [own for name, own in made_by_make(several).items() if name.startswith("triton")]
+    (allotted_mb,) = {triton["environment"]["MODEL_MEMORY_MB"] for triton in tritons}
+    assert int(allotted_mb) == (psutil.virtual_memory().total >> 20) // 3
 
 
 def test_prometheus_scrapes_the_further_gateways(several, tmp_path):

@@ -206,6 +206,8 @@ def test_a_model_is_in_a_sidecar_of_its_gateway(role, model):
     assert not any("secret" in volume or "csi" in volume for volume in mounted.values())
     hides_gpus = {"name": "NVIDIA_VISIBLE_DEVICES", "value": "void"} in triton.get("env", [])
     assert hides_gpus == (role == "drafter")
+    requested = {"resourceFieldRef": {"resource": "requests.memory", "divisor": "1Mi"}}
+    assert {"name": "MODEL_MEMORY_MB", "valueFrom": requested} in triton["env"]
 
 
 @pytest.mark.parametrize("role", ["verifier", "drafter"])
@@ -285,4 +287,4 @@ def test_only_verifiers_get_vllms_image_and_its_gpus():
     )
     assert ("sdcp-vllm" in target["image"], "sdcp-triton" in draft["image"]) == (True, True)
     assert target["resources"]["limits"] == {"nvidia.com/gpu": 4}
-    assert "env" not in target, "its GPUs are hidden"
+    assert "NVIDIA_VISIBLE_DEVICES" not in str(target["env"]), "its GPUs are hidden"

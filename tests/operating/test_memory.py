@@ -174,3 +174,6 @@ def test_a_server_on_its_own_sizes_its_pool_likewise(machine, tmp_path, monkeypa
     assert load(str(long), kv_mb=0).context == 40_000
     machine(8 << 20)
     assert 0 < load(str(long), kv_mb=0).context < 20_000
+    machine(GIB)
+    monkeypatch.setenv("MODEL_MEMORY_MB", "8")
+    assert 0 < load(str(long), kv_mb=0).context < 20_000

@@ -276,3 +276,17 @@ async def test_a_hung_model_is_unhealthy_long_before_its_call_times_out(world):
     assert not machine.gateway.fit()
     await asyncio.sleep(10)
     assert machine.gateway.fit()
+
+
+@pytest.mark.parametrize("context", [100, 1000])
+def test_a_model_that_comes_back_with_another_context_is_served(context):
+    @story(drafters=[])
+    async def run(world):
+        machine, routers = world.verifiers[0], world.front_end()[1]
+        machine.server._context = context
+        await asyncio.sleep(2)
+        assert [status.context for status in await routers.instances()] == [context]
+        tokens, _ = await ask(world, session_request(world.rng, 30))
+        assert len(tokens) == 30
+
+    run()

@@ -84,7 +84,8 @@ verifier:
   triton:
     image: ""  # in place of images.triton, as in deploy/helm/vllm.yaml
     # For the default models on a CPU. For a GPU, add limits: {nvidia.com/gpu: 1}.
-    resources: {requests: {cpu: "2", memory: 7Gi}}
+    # On a CPU, the KV pool grows towards the model's context only within the memory requested.
+    resources: {requests: {cpu: "2", memory: 8Gi}}
     sharedMemory: 1Gi
     loadSeconds: 900  # it is restarted if its model takes longer to load
 drafter:

@@ -280,7 +280,8 @@ class InfoReply:
     model: bytes
     tokenizer: bytes
     vocab: int
-    context: int
+    context: int = field(compare=False)
+    """It follows the size of the pool, which can differ at each start."""
     page_tokens: int
     page_bytes: int
     kv_format: str

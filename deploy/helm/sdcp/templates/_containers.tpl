@@ -97,9 +97,11 @@ image: {{ $triton.image | default .Values.images.triton | quote }}
 args: [serve-model, {{ $model }}]
 {{ include "sdcp.restrictions" . }}
 resources: {{ toJson $triton.resources }}
+env:
+  - name: MODEL_MEMORY_MB
+    valueFrom: {resourceFieldRef: {resource: requests.memory, divisor: 1Mi}}
 {{- if not (toJson $triton.resources | contains "nvidia.com/") }}
 {{- /* NVIDIA's image would otherwise see the GPUs of other pods. */}}
-env:
   - {name: NVIDIA_VISIBLE_DEVICES, value: void}
 {{- end }}
 startupProbe:
