@@ -15,6 +15,7 @@ presence penalties, and then min-p. Top-k and top-p come later, in `sampling`.
 """
 
 import math
+import threading
 import time
 from collections import deque
 from collections.abc import Sequence
@@ -55,12 +56,11 @@ class Prepared:
     """With a grammar: the CPU time of its first compilation, which shows that it is sound."""
     unused: list[LLMatcher] = field(default_factory=list)
     """The matcher from that compilation, until a session takes it."""
+    turn: threading.Lock = field(default_factory=threading.Lock)
+    """Later sessions hold it while they compile the grammar, if that is slow."""
 
     def new_matcher(self, compiler: GrammarCompiler) -> LLMatcher:
-        try:
-            return self.unused.pop()
-        except IndexError:
-            return compiler.compile(self.params.grammar or "")
+        return compiler.compile(self.params.grammar or "")
 
 
 class Preparations:
@@ -132,9 +132,13 @@ class Processor:
         self._bias = [-math.inf if value <= BAN else value for value in bias.values()]
         self._grammar = None
         if prepared.compile_s and compiler:
-            parser = Parser(partial(prepared.new_matcher, compiler), compiler, self._stop, vocab)
+            matcher = prepared.unused.pop() if prepared.unused else None
+            new_matcher = partial(prepared.new_matcher, compiler)
+            parser = Parser(matcher, new_matcher, compiler, self._stop, vocab)
             compiles_slowly = prepared.compile_s.result() > CREDIT_S
-            self._grammar = SessionMasks(parser, threads, compiles_slowly, self._stop, vocab)
+            self._grammar = SessionMasks(
+                parser, threads, compiles_slowly, prepared.turn, self._stop, vocab
+            )
 
     def follow(self, output: list[int]) -> None:
         """Take these as the committed tokens after the prompt."""

@@ -55,6 +55,7 @@ class Walk:
 class Parser:
     def __init__(
         self,
+        matcher: LLMatcher | None,
         new_matcher: Callable[[], LLMatcher],
         compiler: GrammarCompiler,
         stop: list[int],
@@ -67,7 +68,7 @@ class Parser:
         # A stop token in the middle of a match would end the answer with the match unfinished.
         stop_as_text = sum(1 << token for token in self._stop if not compiler.is_special(token))
         self._usable_bits = ((1 << vocab) - 1) ^ stop_as_text
-        self._matcher: LLMatcher | None = None
+        self._matcher = matcher
         self._consumed: list[int] = []
         # A limit that a draft ran into holds when its tokens are committed, as in plain decoding.
         self._failures: list[tuple[list[int], Mask]] = []

@@ -1,5 +1,6 @@
 """One session's grammar as the engine sees it: it asks for masks, and later reads them."""
 
+import threading
 import weakref
 from collections.abc import Sequence
 from concurrent.futures import Future
@@ -18,10 +19,11 @@ class SessionMasks:
         parser: Parser,
         threads: MaskThreads,
         compiles_slowly: bool,
+        turn: threading.Lock,
         stop: list[int],
         vocab: int,
     ) -> None:
-        self._worker = Worker(threads, lambda: compiles_slowly and parser.must_compile)
+        self._worker = Worker(threads, lambda: compiles_slowly and parser.must_compile, turn)
         weakref.finalize(self, self._worker.stop)
         self._parser = parser
         self._stop = stop

@@ -47,7 +47,11 @@ class _Job:
 class Worker:
     """Runs one session's work, on one thread at a time."""
 
-    def __init__(self, threads: MaskThreads, compiles_slowly_next: Callable[[], bool]) -> None:
+    def __init__(
+        self, threads: MaskThreads, compiles_slowly_next: Callable[[], bool], turn: threading.Lock
+    ) -> None:
+        """The sessions of one grammar share the `turn` to compile it."""
+        self._turn = turn
         self._threads = threads
         self._compiles_slowly_next = compiles_slowly_next
         self._credit_s = CREDIT_S
@@ -87,11 +91,20 @@ class Worker:
     def _work(self) -> None:
         while job := self._current_job():
             if self._compiles_slowly_next():
-                with self._threads.slow_compilations:
-                    if job is self._job:
-                        self._step(job)
+                self._compile(job)
             else:
                 self._pay(self._step(job))
+
+    def _compile(self, job: _Job) -> None:
+        """The rest holds up this grammar's other sessions, and no other grammar's. It costs no
+        credit, since a grammar that compiles slowly usually has quick masks.
+        """
+        with self._turn:
+            with self._threads.slow_compilations:
+                if job is not self._job:
+                    return
+                spent_s = self._step(job)
+            self._rest(spent_s)
 
     def _current_job(self) -> _Job | None:
         with self._lock:
@@ -117,7 +130,11 @@ class Worker:
     def _pay(self, spent_s: float) -> None:
         credit_s = self._credit_s + _CREDIT_PER_STEP_S - spent_s
         self._credit_s = min(max(credit_s, -CREDIT_S), CREDIT_S)
-        if self._credit_s < 0 and self._threads.is_shared:
+        if self._credit_s < 0:
+            self._rest(spent_s)
+
+    def _rest(self, spent_s: float) -> None:
+        if self._threads.is_shared:
             slow = self._threads.slow_workers
             slow.add(self)
             time.sleep(spent_s * (len(slow) / _SLOW_SHARE - 1))

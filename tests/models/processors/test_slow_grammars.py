@@ -7,6 +7,7 @@ from types import SimpleNamespace
 import pytest
 from llguidance import LLParserLimits
 
+from sdcp_models import processors
 from sdcp_models.interface import grammar
 from sdcp_models.interface.grammar import GrammarCompiler
 from sdcp_models.interface.messages import GRAMMAR_TOO_COMPLEX
@@ -116,3 +117,86 @@ def test_a_request_that_exhausts_the_lexer_fails_no_later_one_with_its_grammar(c
     assert "token" in before
     assert refusal["code"] == GRAMMAR_TOO_COMPLEX
     assert "step_lexer_fuel of 2,000" in refusal["error"]
+
+
+@pytest.fixture
+def rests(monkeypatch):
+    """The lengths of the rests that sessions have taken, which here take no time."""
+    taken = []
+    clock = SimpleNamespace(**vars(time) | {"sleep": taken.append})
+    monkeypatch.setattr("sdcp_models.masks.threads.time", clock)
+    return taken
+
+
+@pytest.fixture
+def compilations(monkeypatch):
+    """Every grammar compiles slowly. After its first time, SLOW also waits for `go`."""
+    state, compile_ = SimpleNamespace(go=threading.Event(), begun=[]), GrammarCompiler.compile
+
+    def compile_slowly(self, source):
+        state.begun.append(source)
+        if source == SLOW and state.begun.count(SLOW) > 1:
+            assert state.go.wait(10), "another grammar waited for this one"
+        return compile_(self, source)
+
+    monkeypatch.setattr(processors, "CREDIT_S", -1)
+    monkeypatch.setattr(GrammarCompiler, "compile", compile_slowly)
+    yield state
+    state.go.set()
+
+
+def test_many_sessions_of_a_slow_grammar_leave_room_to_compile_another(client, compilations):
+    fields = client.prepare(PROMPT, grammar=SLOW)
+    many = [verify(f"slow {number}", [], PROMPT, **fields) for number in range(6)]
+    client.send(*many)
+    fields = client.prepare(PROMPT, grammar=DIGITS)
+    for session in ("first", "second"):
+        reply = until_answered(client, verify(session, [], PROMPT, **fields))
+        assert reply["token"] in ids("0123456789")
+    assert compilations.begun.count(SLOW) <= 2
+    compilations.go.set()
+    assert len({until_answered(client, call)["token"] for call in many}) == 1
+
+
+def test_a_grammars_first_session_waits_for_no_compilation(client, compilations):
+    client.engine._mask_threads.slow_compilations = None
+    fields = client.prepare(PROMPT, grammar=DIGITS)
+    client.send(call := verify("s", [], PROMPT, **fields), verify("plain", [], PROMPT))
+    client.engine._mask_threads.pool.shutdown()
+    assert client.call(call)["token"] in ids("0123456789")
+
+
+def test_a_session_rests_after_a_slow_compilation(client, compilations, rests):
+    fields = client.prepare(PROMPT, grammar=DIGITS)
+    client.send(*(verify(str(number), [], PROMPT, **fields) for number in range(4)))
+    client.engine._mask_threads.pool.shutdown()
+    assert len(rests) >= len(compilations.begun) - 1 == 3
+
+
+def test_an_ambiguous_grammar_is_followed_outside_a_plain_sessions_passes(
+    tiny, client, monkeypatch
+):
+    """Its first rest lasts until the plain session has ended, which so must wait for no mask."""
+    resting, go = threading.Event(), threading.Event()
+
+    def rest(_):
+        resting.set()
+        assert go.wait(30), "a forward pass waited for the grammar"
+
+    clock = SimpleNamespace(**vars(time) | {"sleep": rest})
+    monkeypatch.setattr("sdcp_models.masks.threads.time", clock)
+    # With no top-up the credit runs out on a machine of any speed.
+    monkeypatch.setattr("sdcp_models.masks.threads.CREDIT_S", 0.001)
+    monkeypatch.setattr("sdcp_models.masks.threads._CREDIT_PER_STEP_S", 0)
+    fields = client.prepare(PROMPT, grammar="start: s\ns: w | s s\nw: /[a-z ]/")
+    call, output = verify("s", [], PROMPT + ids("a" * 230), **fields), []
+    try:
+        for _ in range(8):
+            waiting, plain = client.send(call, verify("plain", [], PROMPT + output))
+            assert waiting == UNPREPARED
+            assert resting.wait(30)
+            output.append(plain["token"])
+    finally:
+        client.call({"op": "release", "session": "s"})
+        go.set()
+    tiny_models.assert_greedy(tiny(), PROMPT, output)
