@@ -381,3 +381,14 @@ async def test_changes_and_their_unfinished_answers_outlast_a_restart(tmp_path, 
             flags = "--config", cluster.config_file, "--served-model-name=other", "--detach"
             assert "drops the model main" in cluster.sdcp("up", *flags).stderr
         assert await listed() == {"other": ["draft"]}
+
+
+async def test_a_stored_answer_outlasts_a_restart_with_another_family(tmp_path, llama, others):
+    cluster = Cluster(tmp_path, llama[0], ["lookup"], api={"name": "main"})
+    with cluster:
+        answer = await cluster.stream(PROMPT, LENGTH, sdcp={"background": True, "token_ids": True})
+        cluster.sdcp("down")
+        with one_start_at_a_time():
+            cluster.sdcp("up", "--config", cluster.config_file, "--target", others[1], "--detach")
+        assert await fetch(cluster.api, answer) == answer.text
+        assert_all_from(others[1], [await cluster.stream(PROMPT, LENGTH, model="main")])

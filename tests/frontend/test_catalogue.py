@@ -258,3 +258,21 @@ async def test_shards_are_chosen_by_model_by_prefix_and_by_load(node):
     cluster.backends["b"].verifiers = [verifier()]
     assert await spread(WEIGHTS, [1]) == {None: 300}
     assert await spread(WEIGHTS, [1], tokens=513) == {"b": 300}, "no other has the context"
+
+
+async def test_an_answer_is_rendered_however_often_its_name_has_moved(http, publish):
+    await publish("moving", SECOND)
+    _, reply = await ask(http, "moving")
+    for created in range(3, 8):
+        await publish("moving", FIRST.model_copy(update={"created": created}))
+    again = await (await http.get(f"/v1/completions/{reply['id']}")).json()
+    assert again["choices"] == reply["choices"]
+
+
+async def test_an_earlier_tokenizer_is_read_from_any_folder_that_is_left(http, publish):
+    await publish("moving", SECOND)
+    _, reply = await ask(http, "moving")
+    await publish("moving", SECOND.model_copy(update={"source": "missing"}))
+    await publish("moving", FIRST)
+    again = await (await http.get(f"/v1/completions/{reply['id']}")).json()
+    assert again["choices"] == reply["choices"]

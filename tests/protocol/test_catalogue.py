@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from sdcp.protocol import codec
-from sdcp.protocol.catalogue import MAX_NAMES, Catalogue, Version
+from sdcp.protocol.catalogue import MAX_NAMES, MAX_TOKENIZERS, Catalogue, Version
 from sdcp.protocol.problems import TooLarge
 
 VERSION = Version(model=bytes(32), tokenizer=bytes(32), source="folder", created=1)
@@ -33,3 +33,27 @@ def test_a_full_catalogue_refuses_another_model_and_remembers_every_removal():
     assert [changed.find(name).current for name in ("own", "7", "more")] == [None, None, VERSION]
     assert changed.with_version("7", None) == changed
     assert changed.find("never") is None
+
+
+def family(number):
+    return VERSION.model_copy(update={"tokenizer": number.to_bytes(32), "created": number})
+
+
+def test_a_name_that_gives_up_its_place_leaves_its_tokenizer():
+    catalogue = Catalogue().with_version("gone", family(1)).with_version("gone", None)
+    for number in range(MAX_NAMES):
+        catalogue = catalogue.with_version(str(number), VERSION)
+    assert catalogue.find("gone").versions == []
+    assert catalogue.versions_with(family(1).tokenizer) == [family(1)]
+
+
+def test_the_newest_version_of_each_of_the_newest_tokenizers_is_kept():
+    catalogue = Catalogue()
+    for number in range(2 * MAX_TOKENIZERS):
+        for source in ("old", "new"):
+            version = family(number).model_copy(update={"source": source, "chat_template": "t"})
+            catalogue = catalogue.with_version("name", version)
+    kept = codec.decode(Catalogue, codec.encode(catalogue)).tokenizers
+    newest = range(2 * MAX_TOKENIZERS - 3, 0, -1)[:MAX_TOKENIZERS]  # The name has two.
+    assert [version.created for version in kept] == list(newest)
+    assert {(version.source, version.chat_template) for version in kept} == {("new", None)}

@@ -1,7 +1,8 @@
 """Keeps the catalogue of a local cluster in step with the models that its supervisor runs.
 
-A cluster with one model, which `sdcp model` has not changed, leaves the catalogue empty, and its
-front end serves that model from its settings. Otherwise every model is in the catalogue.
+A cluster with one model, which `sdcp model` has not changed, has no name in the catalogue, and its
+front end serves that model from its settings. Otherwise every model is in the catalogue. Either way
+the catalogue has each tokenizer, since a later run with other models renders this one's answers.
 """
 
 import asyncio
@@ -18,7 +19,7 @@ from sdcp.cluster.console import Console
 from sdcp.cluster.deployments import Deployed
 from sdcp.cluster.home import Member
 from sdcp.errors import UserError
-from sdcp.protocol.catalogue import Catalogue
+from sdcp.protocol.catalogue import Catalogue, Version
 from sdcp.protocol.messages import Status
 from sdcp.protocol.problems import Problem
 
@@ -41,6 +42,7 @@ class LocalCatalogue:
         deployed.status = await _persist(status, f"No verifier of {deployed.name} stays up")
         source = str(deployed.target.folder)
         deployed.version = version_at(deployed.status, source, deployed.models.local)
+        await self._change(partial(_with_tokenizer, deployed.version))
 
     async def learn_drafters(self, deployed: Deployed, drafters: Collection[str]) -> None:
         async def have_reported() -> bool:
@@ -55,11 +57,12 @@ class LocalCatalogue:
         return await self._change(partial(_with_models, models))
 
     async def publish_only(self, models: Mapping[str, Deployed]) -> Catalogue:
-        """Remove the other names of an earlier run. With no models, empty the catalogue."""
+        """Remove the other names of an earlier run. With no models, leave no name at all."""
 
         def change(old: Catalogue) -> Catalogue:
             if not models:
-                return Catalogue(revision=old.revision)
+                empty = Catalogue(revision=old.revision, tokenizers=old.tokenizers)
+                return empty.with_tokenizers_of(old.versions)
             return _with_models({**dict.fromkeys(own.name for own in old.models), **models}, old)
 
         return await self._change(change)
@@ -82,6 +85,13 @@ class LocalCatalogue:
             return False
 
         await _persist(is_served, f"{self._front_end.name} does not take up the catalogue")
+
+
+def _with_tokenizer(version: Version, catalogue: Catalogue) -> Catalogue:
+    known = {(own.tokenizer, own.source) for own in catalogue.tokenizers or ()}
+    if (version.tokenizer, version.source) in known:
+        return catalogue  # A restart then need not wait for the front end to read it again.
+    return catalogue.with_tokenizers_of([version])
 
 
 def _with_models(models: Mapping[str, Deployed | None], catalogue: Catalogue) -> Catalogue:

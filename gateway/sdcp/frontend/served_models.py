@@ -107,15 +107,16 @@ class ServedModels:
         for model in models:
             if tokenizer in model.target.known_tokenizers:
                 return model.vocabulary
-        for version in self._versions_of(name):
-            if version.tokenizer == tokenizer:
-                try:
-                    async with self._loading_earlier:
-                        model = await asyncio.to_thread(self._load_earlier, name, version)
-                except UserError as error:
-                    log.warning("cannot render an earlier answer of %r: %s", name, error)
-                    raise ApiError(503, "The answer's vocabulary cannot be loaded.") from error
-                return model.vocabulary
+        versions = self._catalogue.versions_with(tokenizer) if self._catalogue else []
+        own = self._versions_of(name)
+        for version in sorted(versions, key=lambda version: version not in own):
+            try:
+                async with self._loading_earlier:
+                    return (await asyncio.to_thread(self._load_earlier, name, version)).vocabulary
+            except UserError as error:
+                log.warning("cannot render an earlier answer of %r: %s", name, error)
+        if versions:
+            raise ApiError(503, "The answer's vocabulary cannot be loaded.")
         return None
 
     def works_for(self, name: str, status: Status) -> bool:

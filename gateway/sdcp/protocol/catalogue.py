@@ -4,6 +4,7 @@ The whole catalogue is one value in the store. Whoever changes it raises its rev
 router refuses any other revision, so of two changes that are made at once, one has to start over.
 """
 
+from collections.abc import Iterable
 from typing import Annotated, Final, Literal, Self
 
 from pydantic import Field
@@ -15,6 +16,7 @@ from sdcp.protocol.records import Stored
 MAX_NAMES: Final = 128
 MAX_NAME_CHARACTERS: Final = 1024
 EARLIER_VERSIONS: Final = 2
+MAX_TOKENIZERS: Final = 64
 
 
 class Version(Message):
@@ -56,11 +58,30 @@ class Named(Message):
 
 class Catalogue(Stored):
     v: Literal[1, 2] = 2  # type: ignore[assignment]
-    """Version 2 adds `removed` and each name's `drafters`."""
+    """Version 2 adds `removed`, `tokenizers` and each name's `drafters`."""
     revision: Uint = 0
     models: Annotated[list[Named], Field(max_length=MAX_NAMES)] = Field(default=[])
     removed: list[str] | None = None
     """These removed names have given up their places in `models`, and stay removed."""
+    tokenizers: Annotated[list[Version], Field(max_length=MAX_TOKENIZERS)] | None = None
+    """Stored answers outlast their versions' places in `models`, so one version for each tokenizer
+    stays here, the newest first. No name stands for these.
+    """
+
+    @property
+    def versions(self) -> list[Version]:
+        return [version for named in self.models for version in named.versions]
+
+    def versions_with(self, tokenizer: bytes) -> list[Version]:
+        known = (*self.versions, *(self.tokenizers or ()))
+        return [version for version in known if version.tokenizer == tokenizer]
+
+    def with_tokenizers_of(self, versions: Iterable[Version]) -> Self:
+        newest: dict[bytes, Version] = {}
+        for own in sorted([*versions, *(self.tokenizers or ())], key=lambda own: -own.created):
+            newest.setdefault(own.tokenizer, own.model_copy(update={"chat_template": None}))
+        kept = list(newest.values())[:MAX_TOKENIZERS]
+        return self.model_copy(update={"v": 2, "tokenizers": kept or None})
 
     def find(self, name: str) -> Named | None:
         absent = Named(name=name) if name in (self.removed or ()) else None
@@ -83,7 +104,9 @@ class Catalogue(Stored):
                 raise TooLarge(f"the catalogue holds at most {MAX_NAMES} names")
             models.remove(oldest)
             removed.append(oldest.name)
-        return self.model_copy(update={"v": 2, "models": models, "removed": removed or None})
+        new = self.model_copy(update={"v": 2, "models": models, "removed": removed or None})
+        named_still = {own.tokenizer for own in new.versions}
+        return new.with_tokenizers_of(v for v in self.versions if v.tokenizer not in named_still)
 
     def drafters_for(self, target: bytes) -> list[bytes] | None:
         """Return the draft models that the names of these weights have, or None if any may do."""
