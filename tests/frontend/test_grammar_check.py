@@ -6,6 +6,7 @@ import shutil
 import signal
 import subprocess
 import threading
+from itertools import count
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -14,7 +15,14 @@ import pytest
 from sdcp.frontend.api_errors import ApiError
 from sdcp.frontend.grammar import Grammar, Grammars
 from sdcp.frontend.grammar_check import GrammarChecker
+from sdcp.frontend.served_models import ServedModel, ServedModels
+from sdcp.frontend.shards import Shards
+from sdcp.frontend.target import TargetTracker
+from sdcp.frontend.vocabulary import Vocabulary
+from sdcp.protocol.catalogue import Catalogue, Version
+from sdcp.protocol.wanted import Wanted
 from tests import tiny_models
+from tests.frontend.stand_ins import TOKENIZER, WEIGHTS
 
 
 def grammar(word):
@@ -103,3 +111,38 @@ async def test_a_key_uses_one_child_at_a_time(tokenizer_file, held, hangs_up):
     held.go.set()
     await asyncio.gather(*others)
     assert len(held.begun) == 2
+
+
+async def test_no_checker_outlives_its_model(node, backend, tokenizer_folder, children):
+    """The test holds every model, as the settings and a request under way do."""
+
+    def load(name, version=None):
+        target = TargetTracker(TOKENIZER, Wanted(WEIGHTS))
+        return ServedModel(name, Vocabulary(tokenizer_folder("plain")), target, version=version)
+
+    async def publish(catalogue):
+        backend.catalogue = catalogue.model_copy(update={"revision": next(revisions)})
+        await models.refresh()
+        await asyncio.gather(*models._loading.values())
+
+    async def check(model, word):
+        await model.vocabulary.grammars.check(grammar(word))
+
+    revisions, held = count(1), [load("own")]
+    models = ServedModels(node, Shards(node, {}), held[:], load, "own")
+    await publish(Catalogue())
+    await check(held[0], "a")
+    version = Version(model=WEIGHTS, tokenizer=TOKENIZER, source="folder", created=1)
+    for name in ("own", "b", "c", "d", "e"):
+        await publish(backend.catalogue.with_version(name, version))
+        held.append(models.by_name[name])
+        await check(held[-1], "a")
+        assert children[-1].poll() is None
+        await publish(backend.catalogue.with_version(name, None))
+    await check(held[0], "late")
+    assert [child.wait(10) for child in children] == [-signal.SIGKILL] * 7
+
+    await publish(Catalogue())  # The model of the settings is back, and keeps its child again.
+    for word in "bc":
+        await check(held[0], word)
+    assert [child.poll() for child in children[7:]] == [None]

@@ -83,9 +83,9 @@ class Grammars:
         if fault:
             raise grammar.refusal(fault)
 
-    def stop_checker(self) -> None:
+    def keep_checker(self, is_kept: bool) -> None:
         if self._checker:
-            self._checker.stop()
+            self._checker.keep_children(is_kept)
 
 
 def _arguments_grammars(calls: AllowedCalls) -> list[Json]:

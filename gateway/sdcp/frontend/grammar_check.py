@@ -38,6 +38,7 @@ class GrammarChecker:
         self._arguments = [str(tokenizer_file), str(tokenizer_size), str(MAX_COMPILE_S)]
         self._threads = ThreadPoolExecutor(2)
         self._idle: list[subprocess.Popen[str]] = []
+        self._keeps_children = True
         weakref.finalize(self, _end_all, self._idle)
         self._sound: deque[str] = deque(maxlen=64)  # An agent sends its tools with every request.
         self._turns = weakref.WeakValueDictionary[bytes, asyncio.Lock]()
@@ -65,9 +66,11 @@ class GrammarChecker:
             self._sound.append(grammar)
         return fault
 
-    def stop(self) -> None:
-        """End the idle children. A request that still holds the model may start another."""
-        self._threads.submit(_end_all, self._idle)
+    def keep_children(self, are_kept: bool) -> None:
+        """While they are not kept, each grammar gets a child that ends with its check."""
+        self._keeps_children = are_kept
+        if not are_kept and self._idle:
+            self._threads.submit(_end_all, self._idle)
 
     def _ask(self, grammar: str) -> str | None:
         child = _take(self._idle)
@@ -79,6 +82,8 @@ class GrammarChecker:
             print(grammar, file=child.stdin, flush=True)
         if line := child.stdout.readline():
             self._idle.append(child)
+            if not self._keeps_children:
+                _end_all(self._idle)
             return str(json.loads(line)) or None
         if (status := _end(child)) == -signal.SIGPROF:
             return f"it takes over {MAX_COMPILE_S:g} seconds to compile."

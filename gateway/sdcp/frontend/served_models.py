@@ -187,7 +187,12 @@ class ServedModels:
             *(own.name for own in self._of_settings),
             *(own.name for own in self._entries()),
         ]
+        before = {model.vocabulary.grammars for model in self.by_name.values()}
         self.by_name = {name: models[name] for name in order if name in models}
+        after = {model.vocabulary.grammars for model in self.by_name.values()}
+        # The settings and requests under way still hold a model that has lost its name.
+        for grammars in before ^ after:
+            grammars.keep_checker(grammars in after)
 
     def _behind(self) -> dict[str, Version]:
         loaded = {name: model.version for name, model in self.by_name.items()}
