@@ -110,6 +110,18 @@ def test_a_setting_that_we_cannot_apply_is_named(stored):
         Defaults.of(stored)
 
 
+@every_route
+@pytest.mark.parametrize("defaults", [Defaults.of({"min_new_tokens": 5})])
+async def test_min_new_tokens_is_the_default_of_min_tokens_within_the_limit(
+    http, backend, route, body
+):
+    limit = "max_output_tokens" if route == "responses" else "max_tokens"
+    for fields, expected in [({}, 5), ({limit: 3}, 3), ({"min_tokens": 1}, 1)]:
+        response = await http.post(f"/v1/{route}", json=body | fields)
+        assert response.ok, await response.text()
+        assert backend.last.options.processors.min_tokens == expected
+
+
 def test_the_values_that_old_releases_of_transformers_saved_ask_for_nothing():
     stored = {"num_beams": 1, "typical_p": 1.0, "min_length": 0, "no_repeat_ngram_size": 0}
     stored |= {"begin_suppress_tokens": None, "bad_words_ids": None, "suppress_tokens": []}

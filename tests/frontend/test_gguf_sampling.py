@@ -5,6 +5,8 @@ import pytest
 from sdcp.frontend.defaults import Defaults
 from sdcp_models.llamacpp.describe import sampling_config
 
+USUAL = "penalties;dry;top_n_sigma;top_k;typ_p;top_p;min_p;xtc;temperature"
+
 
 def defaults_of(**header):
     return Defaults.of(sampling_config(lambda key: header.get(key.rpartition(".")[2], "")))
@@ -22,6 +24,16 @@ def defaults_of(**header):
         ({"penalty_repeat": "1.100000", "penalty_last_n": "-1"}, {"repetition_penalty": 1.1}),
         ({"penalty_repeat": "1.100000", "penalty_last_n": "0"}, {}),
         ({"penalty_last_n": "64", "mirostat": "0", "mirostat_tau": "5.000000"}, {}),
+        ({"penalty_repeat": "1.100000", "penalty_last_n": "64"}, {"repetition_penalty": 1.1}),
+        ({"sequence": USUAL, "temp": "0.5", "top_p": "0.9"}, {"temperature": 0.5, "top_p": 0.9}),
+        (
+            {"sequence": "temp;top-p", "temp": "0.5", "top_p": "0.9"},
+            {"temperature": 0.5, "top_p": 0.9},
+        ),
+        (
+            {"sequence": "top_p;top_k", "top_k": "20", "top_p": "1", "temp": "0.5"},
+            {"top_k": 20, "top_p": 1},
+        ),
     ],
 )
 def test_they_become_the_models_defaults(header, expected):
@@ -33,8 +45,9 @@ def test_they_become_the_models_defaults(header, expected):
     [
         {"mirostat": "2"},
         {"xtc_probability": "0.500000"},
-        {"sequence": "top_k;temperature"},
-        {"penalty_last_n": "64", "penalty_repeat": "1.100000"},
+        {"sequence": "top_p;top_k", "top_k": "20", "top_p": "0.9"},
+        {"sequence": "top_k;infill"},
+        {"penalty_last_n": "8", "penalty_repeat": "1.100000"},
     ],
 )
 def test_one_that_we_cannot_apply_is_named(header):
