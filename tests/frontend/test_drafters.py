@@ -1,6 +1,8 @@
 """Which drafters each of several models may use, and whose keys see them."""
 
 import asyncio
+import shutil
+from dataclasses import replace
 
 import pytest
 
@@ -43,7 +45,7 @@ async def test_a_drafter_is_only_for_the_models_that_name_it(
     backend.verifiers += [drafter(PUBLIC, "public"), private]
     await service.models.refresh()
     assert (await ask(http, "tiny", sdcp={"drafter": "private"}))[0] == 200
-    assert backend.last.options.drafters is None, "a cluster's only model uses every drafter"
+    assert backend.last.options.drafters is None, "an only model that names none uses every drafter"
 
     backend.verifiers.append(verifier(weights))
     theirs = Version(model=weights, tokenizer=TOKENIZER, source="theirs", created=1)
@@ -76,3 +78,17 @@ def test_a_repository_names_its_drafter_and_the_settings_can_name_more(tmp_path)
     source = str(tmp_path / "models" / repository.TOKENIZER)
     model = model_of_settings(ApiModel(model=source, draft_digests=[PUBLIC.hex()]))
     assert {*model.drafters} == {bytes.fromhex(built.models["draft"].model), PUBLIC, LOOKUP_DIGEST}
+    copy = shutil.copytree(source, tmp_path / "copy")
+    copied = model_of_settings(ApiModel(model=str(copy), draft_digests=[PUBLIC.hex()]))
+    assert copied.drafters == model.drafters
+
+
+async def test_an_only_model_that_names_its_drafter_uses_no_other(http, backend, service):
+    model = replace(service.models.by_name["tiny"], drafters=[PUBLIC])
+    service.models._of_settings, service.models.by_name = [model], {"tiny": model}
+    backend.verifiers += [drafter(PUBLIC, "public"), drafter(PRIVATE, "of a model to come")]
+    await service.models.refresh()
+    (listed,) = (await (await http.get("/v1/models")).json())["data"]
+    assert list(listed["sdcp"]["drafter_names"]) == ["public"]
+    assert (await ask(http, "tiny"))[0] == 200
+    assert backend.last.options.drafters == [PUBLIC]

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from sdcp.cluster.repository import MANIFEST, TOKENIZER, Manifest
+from sdcp.cluster.repository import drafters_of_tokenizer
 from sdcp.roles.drafter.lookup import LOOKUP_DIGEST
 
 
@@ -12,10 +12,8 @@ def named_drafters(source: str, of_settings: Sequence[str] = ()) -> list[bytes] 
 
     Prompt lookup is always among them, since it has no weights that could be another model's.
     """
-    digests, folder = list(of_settings), Path(source).expanduser().resolve()
-    if folder.match(TOKENIZER) and (folder.parents[2] / MANIFEST).is_file():
-        built = Manifest.read(folder.parents[2]).models
-        digests += [built["draft"].model] if "draft" in built else []
-    elif not digests:
+    built = drafters_of_tokenizer(Path(source).expanduser().resolve())
+    if built is None and not of_settings:
         return None
+    digests = [*of_settings, *(built or ())]
     return sorted({LOOKUP_DIGEST, *map(bytes.fromhex, digests)})

@@ -57,6 +57,8 @@ class _Description(BuiltModel):
     """It lies beside the tokenizer, so that a copy of that folder still names its model."""
 
     version: Literal[1] = 1
+    drafters: list[str] | None = None
+    """The digests of its repository's draft models, if it is from a repository."""
 
 
 class Manifest(BaseModel):
@@ -124,7 +126,7 @@ def _write(folder: Path, servers: list[ModelServer], vllm_python: Path | None) -
     versioned = sorted(file for file in folder.glob("*/1/**/*") if file.is_file())
     files = {str(file.relative_to(folder)): file_digest(file) for file in versioned}
     models = {server.kind: describe(server, _weights_digest(server, files)) for server in servers}
-    write_tokenizer(folder / TOKENIZER, servers[0].checkpoint, models["target"])
+    write_tokenizer(folder / TOKENIZER, servers[0].checkpoint, models["target"], _drafters(models))
     copies = sorted(file for file in (folder / TOKENIZER).rglob("*") if file.is_file())
     files |= {str(file.relative_to(folder)): file_digest(file) for file in copies}
     manifest = Manifest(sdcp=importlib.metadata.version("sdcp"), models=models, files=files)
@@ -149,10 +151,13 @@ def describe(server: ModelServer, weights_digest: str) -> BuiltModel:
     )
 
 
-def write_tokenizer(folder: Path, target: Checkpoint, model: BuiltModel) -> None:
+def write_tokenizer(
+    folder: Path, target: Checkpoint, model: BuiltModel, drafters: list[str] | None = None
+) -> None:
     """Write the folder that a front end takes as `api.model`."""
     target.copy(target.text_files(), folder)
-    (folder / _DESCRIPTION).write_text(_Description(**dict(model)).model_dump_json(), "utf-8")
+    description = _Description(**dict(model), drafters=drafters)
+    (folder / _DESCRIPTION).write_text(description.model_dump_json(), "utf-8")
 
 
 def model_of_tokenizer(folder: Path) -> BuiltModel | None:
@@ -162,6 +167,18 @@ def model_of_tokenizer(folder: Path) -> BuiltModel | None:
     if folder.match(TOKENIZER) and (folder.parents[2] / MANIFEST).is_file():
         return Manifest.read(folder.parents[2]).models["target"]
     return None
+
+
+def drafters_of_tokenizer(folder: Path) -> list[str] | None:
+    """The digests of its repository's draft models, or None if it is from no repository."""
+    if folder.match(TOKENIZER) and (folder.parents[2] / MANIFEST).is_file():
+        return _drafters(Manifest.read(folder.parents[2]).models)
+    file = folder / _DESCRIPTION
+    return _read(_Description, file).drafters if file.is_file() else None
+
+
+def _drafters(models: Mapping[str, BuiltModel]) -> list[str]:
+    return [models["draft"].model] if "draft" in models else []
 
 
 def _read(kind: type[M], file: Path) -> M:

@@ -1,8 +1,9 @@
 """Which draft models may draft for each of a cluster's models.
 
-A drafter reads the prompts that it drafts for, and its drafts show what it was trained on. So among
-several models, each uses only the draft models that it names. One that says nothing of drafters
-uses those that no other names. A cluster's only model uses them all.
+A drafter reads the prompts that it drafts for, and its drafts show what it was trained on. So a
+model uses only the draft models that it names, even while it is the only one: another model's
+drafter may start before that model has a name. One that says nothing of drafters uses those that no
+other names.
 """
 
 from collections.abc import Iterable, Mapping
@@ -14,8 +15,8 @@ from sdcp.roles.drafter.lookup import LOOKUP_DIGEST
 def allowed_drafters(
     of_settings: Mapping[str, list[bytes] | None], catalogue: Catalogue, seen: Iterable[bytes]
 ) -> dict[str, frozenset[bytes]]:
-    """Return the digests for each name, or nothing at all for a cluster's only model."""
-    if len(of_settings) <= 1 and not catalogue.models:
+    """Return the digests for each name, or nothing at all for an only model that names none."""
+    if list(of_settings.values()) in ([], [None]) and not catalogue.models:
         return {}
     named = {own.name: own.drafters for own in catalogue.models if own.drafters is not None}
     lists = {**dict.fromkeys(own.name for own in catalogue.models), **of_settings, **named}
