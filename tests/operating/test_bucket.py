@@ -95,3 +95,10 @@ async def test_a_listing_gives_ages_and_removes_only_writes_that_were_given_up(t
     (listed,) = [one async for one in AnswerBucket(str(tmp_path), None, timeout_s=10).listing()]
     assert (listed.name, listed.size, listed.age_s) == ("answer", 4, pytest.approx(9000, abs=600))
     assert sorted(file.name for file in folder.iterdir()) == ["answer", "under-way#1"]
+
+
+async def test_a_readable_folder_of_an_earlier_release_is_made_private(tmp_path):
+    (folder := tmp_path / "pages-v1").mkdir()
+    folder.chmod(0o755)
+    assert await Bucket(str(tmp_path), None, timeout_s=10).get("page") is None
+    assert folder.stat().st_mode & 0o777 == 0o700

@@ -84,6 +84,10 @@ class Bucket:
     def _open(self) -> LocalStore | S3Store:
         if not self._location.startswith("s3://"):
             self._folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+            # An earlier release may have left it readable. Another owner's folder stays as it is.
+            if self._folder.stat().st_uid == os.geteuid():
+                with suppress(OSError):  # Some file systems have no modes.
+                    self._folder.chmod(0o700)
             return LocalStore(self._folder)
         # An object is deleted by itself, and not every store has the call that deletes many.
         config: S3Config = {"disable_bulk_delete": True}
