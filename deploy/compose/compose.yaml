@@ -125,7 +125,7 @@ services:
 
   frontend:
     <<: *gateway
-    stop_grace_period: 615s  # more than timing.finish_s
+    stop_grace_period: 630s  # timing.finish_s, and time to suspend what is left
     command: [serve, frontend, --config, /own/sdcp.toml, --listen, "0.0.0.0:8080", --api-keys, /keys/keys.txt]
     environment: {<<: *settings, SDCP_API__MODEL: /models/target/1/tokenizer}
     volumes:

@@ -15,8 +15,8 @@ RELEASE, NAMESPACE = "chat", "models"
 ROLES = ("frontend", "router", "cache", "verifier", "drafter")
 
 
-def template(values, release=RELEASE):
-    command = ["helm", "template", release, CHART, "--namespace", NAMESPACE, "--values", EXAMPLE]
+def template(values, release=RELEASE, chart=CHART):
+    command = ["helm", "template", release, chart, "--namespace", NAMESPACE, "--values", EXAMPLE]
     return [*command, "--set-json", json.dumps(values)]
 
 

@@ -145,9 +145,10 @@ def test_containers_are_restricted_and_published_on_loopback(services, settings)
         if build := service.get("build"):
             assert (ROOT / build["dockerfile"]).is_file()
     for name in GATEWAYS:
-        grace_s = int(services[name]["stop_grace_period"].removesuffix("s"))
+        minutes, _, seconds = services[name]["stop_grace_period"].removesuffix("s").rpartition("m")
+        grace_s = 60 * int(minutes or 0) + int(seconds)
         timing = settings[name].timing
-        assert grace_s > (timing.finish_s if name == "frontend" else timing.drain_s)
+        assert grace_s >= (timing.finish_s + 30 if name == "frontend" else timing.drain_s + 15)
 
 
 def test_prometheus_and_grafana_get_their_files(services, settings, tmp_path):

@@ -1,5 +1,8 @@
 """The chart, rendered for several sets of values. No cluster is needed."""
 
+import json
+import re
+import shutil
 import tomllib
 from functools import cache
 from urllib.parse import urlsplit
@@ -8,6 +11,7 @@ import kubernetes_validate
 import pytest
 import yaml
 
+from sdcp.cluster.config import Config
 from sdcp.cluster.repository import TOKENIZER
 from tests.deploy import chart
 from tests.deploy.chart import NAMESPACE, RELEASE, ROLES, Release
@@ -150,6 +154,44 @@ def test_without_a_bucket_each_cache_claims_a_volume_for_its_answers(secrets, tm
     assert (spec["resources"]["requests"]["storage"], spec["storageClassName"]) == ("1Ti", "fast")
 
 
+@pytest.mark.parametrize(
+    ("has_claims", "values", "complaint"),
+    [
+        (True, {"cache": {"replicas": 3}}, ""),
+        (True, {"cache": {"replicas": 1}}, "set store.volume.allowFewerCaches"),
+        (True, {"cache": {"replicas": 1}, "store": {"volume": {"allowFewerCaches": True}}}, ""),
+        (False, {"cache": {"replicas": 1}, "store": {"location": "s3://bucket"}}, ""),
+        (False, {}, f"delete statefulset {RELEASE}-cache"),
+        (True, {"store": {"location": "s3://bucket"}}, f"delete statefulset {RELEASE}-cache"),
+    ],
+)
+def test_an_upgrade_that_the_running_caches_cannot_take_is_refused(
+    has_claims, values, complaint, tmp_path
+):
+    """Without a cluster `lookup` finds nothing, so a copy of the chart is given its result."""
+    file = shutil.copytree(chart.CHART, tmp_path / "sdcp") / "templates/gateways.yaml"
+    spec = {"replicas": 2} | ({"volumeClaimTemplates": [{}]} if has_claims else {})
+    found = f"(fromJson `{json.dumps({'spec': spec})}`)"
+    file.write_text(re.sub(r"\(lookup .*?\)", found, file.read_text()))
+    done = attempt(*chart.template(values, chart=tmp_path / "sdcp"))
+    assert complaint in done.stderr
+    assert bool(done.returncode) == bool(complaint)
+
+
+def test_the_values_of_release_0_2_0_can_be_reused():
+    release = Release.of({"settings": {"timing": {"finish_s": None}}, "store": {"volume": None}})
+    assert release.pod("frontend")["terminationGracePeriodSeconds"] == Config().timing.finish_s + 30
+
+
+def test_each_model_takes_the_settings_that_errors_advise(secrets, tmp_path):
+    own = {"generation_config": "off", "model_digest": "a" * 64, "draft_digests": ["b" * 64]}
+    other = own | {"model_digest": "c" * 64, "max_model_len": 4096}
+    values = {"settings": {"api": own}, "models": {"extra": {"a": {"name": "a", "api": other}}}}
+    api = Release.of(values).start("frontend", "pod", secrets, tmp_path).api
+    assert api.model_dump(include={*own}) == own
+    assert api.models[0].model_dump(include={*other}) == other
+
+
 def test_a_role_holds_no_key_of_another(secrets):
     for role in ROLES:
         volumes = rendered("least").pod(role)["volumes"]
@@ -185,7 +227,7 @@ def test_pods_are_restricted_probed_and_given_time_to_drain(values, role):
         get = gateway[f"{probe}Probe"]["httpGet"]
         assert (get["path"], f"0.0.0.0:{ports[get['port']]}") == (path, settings["metrics"])
     stop_s = settings["timing"]["finish_s" if role == "frontend" else "drain_s"]
-    assert pod["terminationGracePeriodSeconds"] >= stop_s + 10
+    assert pod["terminationGracePeriodSeconds"] >= stop_s + (30 if role == "frontend" else 15)
     budget = release.find(["PodDisruptionBudget"], role)["spec"]
     assert release.roles_of(budget["selector"]["matchLabels"]) == [role]
 

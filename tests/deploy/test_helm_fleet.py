@@ -158,13 +158,14 @@ def test_each_workload_has_its_own_selector_and_policy(release):
     [
         ({"models": {"extra": {"a": {"drafter": {}}}}, "operator": {"enabled": True}}, []),
         ({"models": {"extra": {"a": {"name": "a"}}}}, ["frontend"]),
+        ({"verifier": {"triton": {"resources": GPU}}}, ["frontend", "verifier"]),
         ({"shards": SHARDS}, ["frontend"]),
         ({"shards": SHARDS, "drainingShards": ["b"]}, ["frontend"]),
         # As after `helm upgrade --reuse-values` from a chart that had none of these.
         ({"models": {"extra": None}, "shards": None, "operator": None}, []),
     ],
 )
-def test_an_upgrade_restarts_at_most_the_front_ends(values, restarted):
+def test_an_upgrade_restarts_only_what_it_concerns(values, restarted):
     before, after = Release.of({}), Release.of(values)
     assert [role for role in ROLES if before.workload(role) != after.workload(role)] == restarted
     for role in ROLES:  # Kubernetes refuses a change to these.

@@ -15,6 +15,7 @@ models:
   #   coder:
   #     name: my-coder  # for clients. Without it, the model waits for `sdcp model add`
   #     volume: {}  # holds its repository. Without it, that is in extra/coder of the volume above
+  #     api: {generation_config: "off"}  # and max_model_len, model_digest and draft_digests
   #     verifier: {replicas: 2}
   #     drafter: {replicas: 1}  # without this table, it has no drafters of its own
   # Those two tables take the keys of verifier and drafter below. Each key, and each key in triton,
@@ -38,7 +39,10 @@ store:
   endpoint: ""  # for a store other than AWS
   credentialsSecret: ""  # its keys become the caches' variables, such as AWS_ACCESS_KEY_ID
   caSecret: ""  # ca.crt, for an endpoint under a private CA
-  volume: {size: 10Gi, storageClassName: ""}  # of each claim. "" is the cluster's default class
+  volume:
+    size: 10Gi  # of each claim
+    storageClassName: ""  # "" is the cluster's default class
+    allowFewerCaches: false  # true lets cache.replicas fall, which hides those caches' answers
 
 api:
   name: target  # the model's name for clients
@@ -57,7 +61,7 @@ certificates:
 clusterDomain: cluster.local
 
 # For every gateway: see docs/configuration.md. A pod's grace period follows drain_s, and a
-# front end's follows finish_s.
+# front end's follows finish_s. The table api takes the keys of a further model's api, for the first.
 settings:
   timing: {drain_s: 20, finish_s: 600}
   limits: {}

@@ -1,16 +1,21 @@
 {{- define "sdcp.pod" -}}
 {{- $own := .own -}}
-{{- $stop_s := get .Values.settings.timing (eq .role "frontend" | ternary "finish_s" "drain_s") -}}
+{{- /* After `helm upgrade --reuse-values` from an earlier chart, finish_s is missing. */ -}}
+{{- $finish_s := dig "finish_s" 600 .Values.settings.timing -}}
+{{- $grace_s := eq .role "frontend" | ternary (add (ceil $finish_s) 30) (add (ceil .Values.settings.timing.drain_s) 15) -}}
 metadata:
   labels: {{- include "sdcp.selector" . | nindent 4 }}
   annotations:
     checksum/settings: {{ include "sdcp.settings" . | sha256sum | quote }}
+    {{- if eq .role "frontend" }}
+    checksum/verifiers: {{ include "sdcp.namedTritons" . | sha256sum | quote }}
+    {{- end }}
     {{- with $own.podAnnotations }}{{ toYaml . | nindent 4 }}{{ end }}
 spec:
   # A Service named sdcp would otherwise put SDCP_* variables among the settings.
   enableServiceLinks: false
   automountServiceAccountToken: false
-  terminationGracePeriodSeconds: {{ eq .role "operator" | ternary 1 (add (ceil $stop_s) 15) }}
+  terminationGracePeriodSeconds: {{ eq .role "operator" | ternary 1 $grace_s }}
   securityContext: {{ toJson .Values.podSecurityContext }}
   {{- with .Values.images.pullSecrets }}
   imagePullSecrets: {{ toJson . }}

@@ -37,7 +37,7 @@ those restarts nothing. What differs between pods is in their variables. */}}
   {{- range $id, $model := .Values.models.extra }}
     {{- with $model.name }}
       {{- $folder := printf "%s/extra/%s/target/1/tokenizer" (empty $model.volume | ternary "/models" "") $id }}
-      {{- $_ := set $api "models" (append ($api.models | default list) (dict "model" $folder "name" .)) }}
+      {{- $_ := set $api "models" (append ($api.models | default list) (merge (dict "model" $folder "name" .) ($model.api | default dict))) }}
     {{- end }}
   {{- end }}
   {{- $_ := set $file "api" $api }}

@@ -50,3 +50,13 @@ the operator see every model at /models/extra/ID or, if it has a volume of its o
 {{- range $volumes }}{{ with .persistentVolumeClaim }}{{ $_ := set . "readOnly" true }}{{ end }}{{ end }}
 {{- toJson $volumes }}
 {{- end }}
+
+{{/* What the verifiers of the named models run on. That is part of a model's identity, which a
+front end keeps until it restarts. */}}
+{{- define "sdcp.namedTritons" -}}
+{{- range include "sdcp.workloads" . | fromJsonArray }}
+  {{- if and (eq .role "verifier") (or (not .model) (get $.Values.models.extra .model).name) }}
+    {{- toJson (pick .own.triton "image" "resources") }}
+  {{- end }}
+{{- end }}
+{{- end }}

@@ -10,6 +10,15 @@
 {{- if not (regexMatch "^[a-z]([-a-z0-9]{0,38}[a-z0-9])?$" .Release.Name) }}
 {{- fail "The release's name goes into host names: start with a letter, and use at most 40 letters, digits and hyphens." }}
 {{- end }}
+{{- $caches := printf "%s-cache" .Release.Name }}
+{{- with (lookup "apps/v1" "StatefulSet" .Release.Namespace $caches).spec }}
+{{- if ne (empty .volumeClaimTemplates) (not (empty $.Values.store.location)) }}
+{{- fail (printf "Kubernetes cannot add or remove the caches' volume claims. First run: kubectl --namespace %s delete statefulset %s" $.Release.Namespace $caches) }}
+{{- end }}
+{{- if and .volumeClaimTemplates (lt (int $.Values.cache.replicas) (int .replicas)) (not ($.Values.store.volume).allowFewerCaches) }}
+{{- fail (printf "Each of the %d caches has stored answers on a volume of its own. Copy answers-v1 from those that would go to one that stays, and set store.volume.allowFewerCaches." (int .replicas)) }}
+{{- end }}
+{{- end }}
 {{- $names := list .Values.api.name }}
 {{- range $id, $model := .Values.models.extra }}
 {{- /* A StatefulSet's name and a hash must fit in a label. */}}
