@@ -57,6 +57,14 @@ groups:
           summary: etcd is past its quota, so answers pause and new requests get 503.
           runbook: docs/operations.md#sdcpetcdfull
 
+      - alert: SdcpAnswersNotStored
+        expr: sum by (cluster) (sdcp_unstored_sessions) > 0
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $value }} ended answers cannot reach the object store, and gather in etcd."
+          runbook: docs/operations.md#sdcpanswersnotstored
+
       - alert: SdcpStalled
         expr: |
           max by (cluster) (sdcp_sessions) > 0
@@ -142,6 +150,14 @@ groups:
         annotations:
           summary: "{{ $value | humanizePercentage }} of API requests get 429."
           runbook: docs/operations.md#sdcpoverloaded
+
+      - alert: SdcpSessionsQueued
+        expr: sum by (cluster) (sdcp_sessions_queued) > 0
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $value }} sessions wait for room at a verifier."
+          runbook: docs/operations.md#sdcpsessionsqueued
 
       - alert: SdcpSlowFirstToken
         expr: histogram_quantile(0.95, sum by (cluster, le) (rate(sdcp_time_to_first_token_seconds_bucket[5m]))) > 10

@@ -250,3 +250,21 @@ tests:
       - expr: &SdcpApiKeysFault sum without (alertname, alertstate, severity) (ALERTS{alertname="SdcpApiKeysFault", alertstate="firing"})
         eval_time: 9m
       - {expr: *SdcpApiKeysFault, eval_time: 13m, exp_samples: [{labels: '{line="3"}', value: 1}]}
+
+  - name: "SdcpAnswersNotStored: a cache may restart"
+    interval: 1m
+    input_series:
+      - {series: 'sdcp_unstored_sessions', values: 0x29 5x10 0x1 5x40}
+    promql_expr_test:
+      - expr: &SdcpAnswersNotStored sum without (alertname, alertstate, severity) (ALERTS{alertname="SdcpAnswersNotStored", alertstate="firing"})
+        eval_time: 40m
+      - {expr: *SdcpAnswersNotStored, eval_time: 60m, exp_samples: [{labels: '{}', value: 1}]}
+
+  - name: "SdcpSessionsQueued: a burst may wait"
+    interval: 1m
+    input_series:
+      - {series: 'sdcp_sessions_queued', values: 0x29 5x10 0x1 5x40}
+    promql_expr_test:
+      - expr: &SdcpSessionsQueued sum without (alertname, alertstate, severity) (ALERTS{alertname="SdcpSessionsQueued", alertstate="firing"})
+        eval_time: 40m
+      - {expr: *SdcpSessionsQueued, eval_time: 60m, exp_samples: [{labels: '{}', value: 1}]}
