@@ -125,7 +125,9 @@ def _write(folder: Path, servers: list[ModelServer], vllm_python: Path | None) -
     # Without config.pbtxt, which is the operator's to tune.
     versioned = sorted(file for file in folder.glob("*/1/**/*") if file.is_file())
     files = {str(file.relative_to(folder)): file_digest(file) for file in versioned}
-    models = {server.kind: describe(server, _weights_digest(server, files)) for server in servers}
+    models: dict[str, BuiltModel] = {
+        server.kind: describe(server, _weights_digest(server, files)) for server in servers
+    }
     write_tokenizer(folder / TOKENIZER, servers[0].checkpoint, models["target"], _drafters(models))
     copies = sorted(file for file in (folder / TOKENIZER).rglob("*") if file.is_file())
     files |= {str(file.relative_to(folder)): file_digest(file) for file in copies}
