@@ -38,6 +38,7 @@ def test_a_stream_keeps_much_of_its_pace_beside_a_long_prompt(speculate, echo):
     async def check(world):
         await allow_long_texts(world)
         stream = session_request(world.rng, LONG, speculate=speculate)
+        stream = with_options(stream, background=True)  # Nobody reads it here.
         await world.front_end()[1].create(stream)
         await asyncio.sleep(2)
         alone = await pace(world, stream, 4)
@@ -95,10 +96,11 @@ def test_a_request_waits_for_only_a_few_of_another_keys(pool_tokens):
         world.verifiers[0].server.pool_tokens = pool_tokens
         await asyncio.sleep(1)
         short = partial(session_request, world.rng, 2, speculate=False, prompt_length=30)
-        answers = [asyncio.create_task(ask(world, short(scope=ONE))) for _ in range(64)]
+        burst = [with_options(short(scope=bytes([n]) * 16), tenant=ONE) for n in range(64)]
+        answers = [asyncio.create_task(ask(world, request)) for request in burst]
         await asyncio.sleep(1)
         before = sum(answer.done() for answer in answers)
-        await ask(world, short(scope=OTHER))
+        await ask(world, with_options(short(), tenant=OTHER))
         assert sum(answer.done() for answer in answers) - before <= 6
         assert before < 32
         await asyncio.gather(*answers)

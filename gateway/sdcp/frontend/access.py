@@ -101,6 +101,11 @@ def author(caller: Caller, labels: list[Any]) -> bytes:
     return hmac.digest(caller.key, b"author\0" + json.dumps(labels).encode(), "sha256")[:16]
 
 
+def tenant_mark(caller: Caller) -> bytes | None:
+    """Names a key to the schedulers, where it could otherwise get a turn for each of its scopes."""
+    return hmac.digest(caller.tenant_id, b"tenant", "sha256")[:16] if caller.key else None
+
+
 def _mark(holder: bytes, session: bytes) -> bytes:
     return hmac.digest(holder, b"owner\0" + session, "sha256")
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Self
 
-from sdcp.frontend.access import ANYONE, Caller, author, ownership, scope
+from sdcp.frontend.access import ANYONE, Caller, author, ownership, scope, tenant_mark
 from sdcp.frontend.api_errors import ApiError
 from sdcp.frontend.chat.parser import END_THINK, THINK, ReplyFormat
 from sdcp.frontend.chat.tools import AllowedCalls
@@ -78,7 +78,7 @@ class Planner:
             raise grammar.refusal("with ignore_eos, the answer could not end.")
         options = self._options(request, caller, grammar, max(target.contexts))
         sharer = ANYONE if self._conventions.share_across_keys else caller
-        own_scope = scope(sharer, request.cache_salt, [request.user, request.safety_identifier])
+        own_scope = scope(sharer, request.cache_salt, request.end_user())
         default_limit = request.default_token_limit or self._model.defaults.token_limit
         limits = [
             max_new_tokens(target.contexts, len(prompt), request.token_limit(), default_limit)
@@ -198,6 +198,7 @@ class Planner:
             author=author(caller, labels) if labels else None,
             in_memory=request.stays_in_memory() or None,
             drafters=self._target.allowed_drafters,
+            tenant=tenant_mark(caller),
         )
 
     def _metadata(

@@ -133,9 +133,12 @@ class Decoding(SamplingFields, StructuredFields):
         """vLLM and llama.cpp read it so, and many clients send it by default."""
         return None if seed == -1 else seed
 
+    def end_user(self) -> list[Any]:
+        return [self.user, self.safety_identifier, self.prompt_cache_key]
+
     def user_labels(self) -> list[Any] | None:
         """The fields that say whose request this is, or None if it has none of them."""
-        labels = [self.cache_salt, self.user, self.safety_identifier, self.prompt_cache_key]
+        labels = [self.cache_salt, *self.end_user()]
         return labels if any(labels) else None
 
     def stays_in_memory(self) -> bool:

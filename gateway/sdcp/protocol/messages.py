@@ -159,11 +159,12 @@ class Options(Message):
     author: Bytes16 | None = None  # sessions with the same one may be drafted from each other
     in_memory: bool | None = None  # its KV pages must not reach a disk or a bucket
     drafters: list[Hash32] | None = None  # the draft models that the session's model names
+    tenant: Bytes16 | None = None  # sessions with the same one share their turns at a model
 
     @property
     def version(self) -> Literal[1, 2, 3]:
         """The earliest version of the opening record that has all of these members."""
-        if self.author or self.in_memory or self.drafters is not None:
+        if self.author or self.tenant or self.in_memory or self.drafters is not None:
             return 3
         added = (self.processors, self.prediction, self.prompt_logprobs)
         return 1 if added == (None, None, None) else 2

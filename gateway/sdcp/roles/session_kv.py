@@ -63,7 +63,8 @@ class SessionKv:
         shares = instance.node.limits.kv_cache != "off"
         scope = scope_of(contract, session) if shares else None
         name = instance.scheduler.health.new_name()
-        self._sequence = TokenSequence(name, session, scope, list(prompt), contract.scope or b"")
+        owner = (options and options.tenant) or contract.scope or b""
+        self._sequence = TokenSequence(name, session, scope, list(prompt), owner)
         self._sequence.in_memory = bool(options and options.in_memory)
         self._prompt_length = len(prompt)
         self._prepare = prepare_request(processors, contract) if processors else None
