@@ -9,11 +9,14 @@ placement. Then it opens the session there, and the new verifier replays the log
 was ever released is in the log, so the answer goes on where it stopped. The reconciler then finds
 the session without a drafter, and assigns one.
 
-The router fails a session over when its verifier has restarted, has withdrawn its status or is
-full, or when the verifier's status has expired and it does not answer a request for a new one. A
-call that merely times out moves nothing, because on a busy host that happens to sound verifiers,
-and each move adds a prefill to the load. Only if the session's calls keep failing for twice
-`timing.stall_s` does it move although its verifier is up.
+The router fails a session over when its verifier has restarted or has withdrawn its status, or
+when the verifier's status has expired and it does not answer a request for a new one. A call that
+merely times out moves nothing, because on a busy host that happens to sound verifiers, and each
+move adds a prefill to the load. Only if the session's calls keep failing for twice `timing.stall_s`
+does it move although its verifier is up.
+
+A verifier may be full when a session resumes, or because two routers gave out its last place. The
+session then takes a free place at another, which is not counted as a failover, or else it waits.
 
 A wrong suspicion costs a prefill and nothing else. The old verifier may still be running, but after
 the fence its appends fail, and it releases no token that it has not appended. If the router dies
@@ -42,7 +45,7 @@ from sdcp.roles.caching.objects import Objects
 from sdcp.roles.node import Node, about, now
 from sdcp.roles.router.placements import Outdated, Placement, Placements, Tracked
 from sdcp.roles.router.registry import Registry
-from sdcp.roles.router.selection import Selection
+from sdcp.roles.router.selection import Selection, load
 from sdcp.roles.rpc.peers import VerifierClient
 
 log = logging.getLogger(__name__)
@@ -79,12 +82,16 @@ class Failover:
                 if not problem.transient or isinstance(problem, Outdated):
                     raise
                 if not (reason := await self._why_lost(placement)):
-                    is_overdue = now() - tracked.reached_at > 2 * self._node.timing.stall_s
-                    if not (is_overdue or isinstance(problem, Overloaded)):
+                    if isinstance(problem, Overloaded):
+                        return await self._open_where_there_is_room(tracked, placement)
+                    if now() - tracked.reached_at <= 2 * self._node.timing.stall_s:
                         raise
                     reason = f"its verifier did not take it: {problem}"
                 failed = placement.verifier
-        if moved := await self._fence(tracked, placement, reason, but_not=failed):
+        if moved := await self._fence(tracked, placement, but_not=failed):
+            facts = about(tracked.session, epoch=moved.epoch, verifier=moved.verifier)
+            log.warning("failed over", extra=facts | {"reason": reason})
+            metrics.failovers.inc()
             return moved, await self._open(tracked, moved)
         # A verifier that is shutting down has withdrawn its status, but still works. With no
         # successor, it may as well finish its own sessions.
@@ -96,6 +103,14 @@ class Failover:
         )
         detail = f": {obstacle}" if isinstance(obstacle, BadContract) else ""
         raise Unavailable(f"no verifier can take the session{detail}")
+
+    async def _open_where_there_is_room(
+        self, tracked: Tracked, full: Placement
+    ) -> tuple[Placement, SessionState]:
+        tracked.reached_at = now()
+        if moved := await self._fence(tracked, full, but_not=full.verifier, needs_room=True):
+            return moved, await self._open(tracked, moved)
+        raise Unavailable("the session waits for a place at its verifier")
 
     async def _why_lost(self, placement: Placement) -> str | None:
         """None if the session's verifier is up. All the sessions of one share a single question."""
@@ -132,7 +147,7 @@ class Failover:
         return None
 
     async def _fence(
-        self, tracked: Tracked, old: Placement, reason: str, but_not: str | None
+        self, tracked: Tracked, old: Placement, but_not: str | None, needs_room: bool = False
     ) -> Placement | None:
         """Give the next epoch to the best verifier that answers. Return None if there is none."""
         opening = await self._placements.opening(tracked)
@@ -145,7 +160,7 @@ class Failover:
         if not (suitable or needs_model) and await self._logs.has_ended(tracked.session):
             suitable = self._selection.readers(placed)
         for status in suitable:
-            if status.instance == but_not:
+            if status.instance == but_not or (needs_room and load(status, placed) >= 100):
                 continue
             changes: dict[str, Any] = {
                 "epoch": old.epoch + 1,
@@ -161,9 +176,6 @@ class Failover:
             # This one transaction writes both the placement and the log's fence.
             placement = await self._placements.update(tracked, old, **changes)
             self._selection.affinity.note(opening, status)
-            facts = about(tracked.session, epoch=placement.epoch, verifier=placement.verifier)
-            log.warning("failed over", extra=facts | {"reason": reason})
-            metrics.failovers.inc()
             return placement
         return None
 
