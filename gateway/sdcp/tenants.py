@@ -28,8 +28,9 @@ class Tenant:
 
     @property
     def is_operator(self) -> bool:
-        """An operator sees the whole cluster on the live page. A name marks a mere tenant."""
-        return self.name is None if self.operator is None else self.operator
+        """An operator sees the whole cluster on the live page. A name or a limit marks a tenant."""
+        is_tenant = self.name is not None or self.models is not None or self.has_limits
+        return not is_tenant if self.operator is None else self.operator
 
     def may_use(self, model: str) -> bool:
         return self.models is None or model in self.models

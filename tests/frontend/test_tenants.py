@@ -74,7 +74,10 @@ def logged(caplog):
 def test_the_example_of_the_docs_as_editors_save_it():
     page = (Path(__file__).parents[2] / "docs/tenants.md").read_text()
     text = re.search(r"```\n(.*?)```", page, re.DOTALL)[1]
-    search, batch, unnamed = parse_keys(text).values()
+    search, batch, unnamed, operator = sorted(
+        parse_keys(text).values(), key=lambda tenant: bool(tenant.operator)
+    )
+    assert operator.is_operator
     assert search == Tenant("search", None, 600, 200_000, 8)
     assert (batch.models, unnamed) == ({"HuggingFaceTB/SmolLM2-1.7B-Instruct"}, Tenant())
     for old, new in (("\n", " \r\n"), ("\n", "\r"), (" ", "\t"), (" ", "\N{NO-BREAK SPACE}")):

@@ -13,6 +13,7 @@ from sdcp.cluster.config import Api, Config
 from sdcp.cluster.exposure import read_keys
 from sdcp.cluster.fleet import Instance
 from sdcp.protocol.identity import Role
+from sdcp.tenants import parse_keys
 
 
 @pytest.fixture
@@ -93,3 +94,9 @@ def test_doctor_names_each_bad_line_and_a_front_end_can_still_restart(tmp_path):
     (text,) = (f.text for f in report.findings if f.level == "FAULT" and str(file) in f.text)
     assert ("line 2:" in text, "line 4:" in text, "secret" in text) == (True, True, False)
     assert list(read_keys(config.api)) == ["kept"]
+
+
+@pytest.mark.parametrize("field", ["name=x", "models=m", "concurrent_requests=1"])
+def test_a_key_with_a_name_or_a_limit_is_no_operators_unless_it_says_so(field):
+    keys = parse_keys(f"a {field}\nb").values(), parse_keys(f"a {field} operator=true").values()
+    assert [tenant.is_operator for own in keys for tenant in own] == [False, True, True]
