@@ -15,6 +15,7 @@ import aiohttp
 from sdcp.cluster.config import load_config
 from sdcp.cluster.console import Console
 from sdcp.cluster.home import Home
+from sdcp.protocol.identity import to_base64url
 
 SHORT_REQUESTS, STREAMS, BURSTS, RESUMED = 1000, 400, 5, 8
 
@@ -27,7 +28,7 @@ class Client:
     async def ask(self, number, tokens):
         async with self._post(number, tokens, {}, stream=False) as reply:
             await reply.read()
-            return reply.status
+            return reply.status, reply.headers.get("X-Request-Id")
 
     async def stream(self, number, tokens, after=None, most_tokens=None):
         """The token ids, and the last event's id. It hangs up once it has `most_tokens`."""
@@ -50,20 +51,25 @@ class Client:
         return self._http.post(self._url, json=body, headers=self._headers | headers)
 
 
-async def short_requests(busy, other):
+async def short_requests(busy, other, console):
     started = time.monotonic()
     burst = [asyncio.create_task(busy.ask(number, 2)) for number in range(SHORT_REQUESTS)]
     waits = []
     while not all(task.done() for task in burst):
-        before, asked_at = sum(task.done() for task in burst), time.monotonic()
-        assert await other.ask(len(waits), 2) == 200
-        passed = sum(task.done() for task in burst) - before
-        waits.append((passed, round(time.monotonic() - asked_at, 2)))
+        started_before = len(await console.routers.sessions())
+        ended_before, asked_at = sum(task.done() for task in burst), time.monotonic()
+        status, answer = await other.ask(len(waits), 2)
+        assert status == 200
+        seconds = round(time.monotonic() - asked_at, 2)
+        ended = sum(task.done() for task in burst) - ended_before
+        # A router lists sessions in the order of their creation.
+        names = [to_base64url(own.session) for own in await console.routers.sessions()]
+        waits.append((names.index(answer.removeprefix("cmpl-")) - started_before, ended, seconds))
         await asyncio.sleep(1)
     return {
-        "statuses": Counter(task.result() for task in burst),
+        "statuses": Counter(task.result()[0] for task in burst),
         "s": round(time.monotonic() - started),
-        "another key's requests, as how many of the burst ended meanwhile and seconds": waits,
+        "another key's: of the burst, started ahead of it and ended meanwhile; seconds": waits,
     }
 
 
@@ -101,7 +107,7 @@ async def main(busy_key, other_key):
     unlimited = {"connector": aiohttp.TCPConnector(limit=0), "timeout": aiohttp.ClientTimeout()}
     async with aiohttp.ClientSession(**unlimited) as http, Console(config) as console:
         busy, other = (Client(http, config.api.url, key) for key in (busy_key, other_key))
-        print("Short requests:", await short_requests(busy, other), flush=True)
+        print("Short requests:", await short_requests(busy, other, console), flush=True)
         print("Bursts of streams:", await bursts_of_streams(busy, console), flush=True)
         print("Hang-ups:", await hang_ups(busy, console, members), flush=True)
 

@@ -65,7 +65,7 @@ class Backend:
         """While this is set, no session has more tokens than that."""
         self.refusal = None
         self.has_waiting_reader = False
-        self.suspended, self.cancelled = {}, set()
+        self.suspended, self.resumed, self.cancelled = {}, set(), set()
         self._scripts = {}
 
     @property
@@ -95,6 +95,7 @@ class Backend:
                 return Response(204)
             case "POST", ["sessions", name, "resume"]:
                 counted = self.suspended.pop(session := parse_session_id(name), None)
+                self.resumed.add(session)
                 reply = Location(session=session, epoch=1, verifier=URI, counted=counted)
             case "DELETE", ["sessions", name]:
                 self.cancelled.add(parse_session_id(name))

@@ -24,7 +24,7 @@ from sdcp.frontend.prompts import tokenize
 from sdcp.frontend.requests import ChatRequest, CompletionRequest
 from sdcp.frontend.sending import PerToken, json_fragments, to_json
 from sdcp.frontend.steps import MAX_DELTA_TOKENS
-from sdcp.protocol.problems import Overloaded
+from sdcp.protocol.problems import BadContract
 from tests.frontend.stand_ins import CONTEXT, LONGEST_TOKEN
 
 CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
@@ -298,10 +298,10 @@ async def test_no_session_is_created_after_its_answer_was_refused(http, backend,
 
     def refuse(request):
         attempts.append(request)
-        raise Overloaded("every verifier is full")
+        raise BadContract("no verifier can take it")
 
     monkeypatch.setattr(backend, "create", refuse)
-    assert (await post(http, CHAT, HELLO | {"n": 32}))[0] == 429
+    assert (await post(http, CHAT, HELLO | {"n": 32}))[0] == 400
     for _ in range(200):
         await asyncio.sleep(0)
     assert len(attempts) < 8

@@ -3,6 +3,7 @@
 import asyncio
 import json
 import logging
+import re
 from contextlib import asynccontextmanager
 
 import openai
@@ -91,6 +92,19 @@ async def test_a_refusal_after_a_long_wait_in_the_queue_comes_as_an_event(client
         await anext(chunks)
 
 
+async def test_a_stream_gets_bytes_while_its_grammar_waits_to_be_checked(
+    http, vocabulary, monkeypatch
+):
+    is_checked = asyncio.Event()
+    monkeypatch.setattr(vocabulary.grammars, "check", lambda *_: is_checked.wait())
+    async with asyncio.timeout(5):
+        body = CHAT | {"stream": True, "guided_regex": "a+"}
+        reply = await http.post("/v1/chat/completions", json=body)
+        await reply.content.readuntil(b": keep-alive\n")
+    is_checked.set()
+    assert text_of(events_in((await reply.content.read()).decode()))
+
+
 @every_route
 async def test_a_dropped_stream_is_resumed_and_counted_once(serving, backend, route, caplog):
     caplog.set_level(logging.INFO, "sdcp.access")
@@ -124,6 +138,24 @@ async def test_resuming_takes_a_place_of_its_key_and_none_of_its_rate(serving, b
         assert [reply.status for reply in [await http.get(url) for url in urls]] == [200, 429]
 
 
+async def test_a_second_reader_needs_a_place_once_the_first_has_gone(serving, backend, monkeypatch):
+    backend.committed, body, output = 8, CHAT | {"stream": True}, backend.output
+
+    def idle_if_suspended(request, start):
+        is_busy = request.session not in backend.suspended
+        return output(request, start).model_copy(update={"busy": is_busy})
+
+    monkeypatch.setattr(backend, "output", idle_if_suspended)
+    async with serving("a concurrent_requests=1") as http:
+        http.session.headers["Authorization"] = "Bearer a"
+        first = await http.post("/v1/chat/completions", json=body)
+        second = await http.get(f"/v1/chat/completions/{first.headers['X-Request-Id']}?stream=true")
+        await second.content.readuntil(b"\n\n")
+        first.close()
+        await until(lambda: backend.resumed)
+        assert (await http.post("/v1/chat/completions", json=body)).status == 429
+
+
 async def test_a_revoked_key_loses_its_open_stream_and_its_successor_gets_the_rest(
     node, service, backend
 ):
@@ -142,13 +174,23 @@ async def test_a_revoked_key_loses_its_open_stream_and_its_successor_gets_the_re
     assert (refusal["error"]["code"], len(text_of(received))) == ("invalid_api_key", 20)
 
 
-@pytest.mark.parametrize("field", ["user", "safety_identifier"])
+@pytest.mark.parametrize("field", ["user", "safety_identifier", "prompt_cache_key"])
 async def test_named_users_of_one_key_share_no_cached_prefix(http, backend, field):
     scopes = []
     for name in ("ada", "ada", "bob", None):
         await http.post("/v1/chat/completions", json=CHAT | {field: name})
         scopes.append(backend.last.contract.scope)
     assert (scopes[0] == scopes[1], len(set(scopes))) == (True, 3)
+
+
+async def test_a_key_has_one_turn_at_a_model_whichever_users_it_names(serving, backend):
+    marks = []
+    async with serving("a name=x\nb name=x\nc") as http:
+        for key, user in ("a", "ada"), ("a", "bob"), ("b", None), ("c", "ada"):
+            headers = {"Authorization": f"Bearer {key}"}
+            await http.post("/v1/chat/completions", json=CHAT | {"user": user}, headers=headers)
+            marks.append(backend.last.options.tenant)
+    assert marks[0] == marks[1] == marks[2] != marks[3]
 
 
 async def test_a_client_that_hangs_up_before_it_has_an_id_cancels_its_answer(serving, backend):
@@ -174,8 +216,36 @@ async def test_past_the_bound_a_stopping_front_end_hands_its_answers_on(
         reply = await asking
         text = await reply.text()
     assert f"The answer {reply.headers['X-Request-Id']} is kept" in text
+    assert '"code": "front_end_stopping"' in text
     assert (reply.status, list(backend.suspended.values())) == (200 if stream else 503, [8])
     assert not backend.cancelled
+
+
+@every_route
+async def test_an_unstored_answer_that_was_not_streamed_resumes_by_the_id_in_its_error(
+    http, service, backend, route
+):
+    backend.committed, body = 8, BODIES[route] | {"store": False}
+    asking = asyncio.ensure_future(http.post(route, json=body))
+    await until(lambda: backend.has_waiting_reader)
+    service.open.interrupt()
+    message = (await (await asking).json())["error"]["message"]
+    await service.open.wait_for_routers()
+    service.open.is_interrupted, backend.committed = False, None
+    headers = {"Last-Event-ID": re.search(r"or with (\S+)", message)[1]}
+    rest = await http.post(route, json=body, headers=headers)
+    assert len(text_of(events_in(await rest.text()))) == 20
+
+
+async def test_a_stopping_front_end_reads_a_background_answer_to_its_end(
+    serving, node, backend, caplog
+):
+    caplog.set_level(logging.INFO, "sdcp.access")
+    node.timing, backend.committed = Timing(finish_s=5), 8
+    async with serving() as http:
+        await http.post("/v1/responses", json=BODIES["/v1/responses"] | {"background": True})
+        asyncio.get_running_loop().call_later(0.1, setattr, backend, "committed", None)
+    assert (counted_tokens(caplog), backend.suspended) == ([20], {})
 
 
 async def test_a_stopping_front_end_hands_on_the_count_of_a_background_answer(serving, backend):
@@ -186,15 +256,22 @@ async def test_a_stopping_front_end_hands_on_the_count_of_a_background_answer(se
     assert list(backend.suspended.values()) == [8]
 
 
-async def test_a_full_queue_refuses_the_key_that_filled_it_and_no_other(serving, node, backend):
+@pytest.mark.parametrize("chunked", [None, True])
+async def test_a_full_queue_refuses_the_key_that_filled_it_and_no_other(
+    serving, node, service, backend, chunked
+):
     node.limits, backend.refusal = Limits(requests=64), Overloaded("full")
     async with serving("a\nb") as http:
 
         async def status(key):
             headers = {"Authorization": f"Bearer {key}"}
-            return (await http.post("/v1/chat/completions", json=CHAT, headers=headers)).status
+            route = "/v1/chat/completions"
+            return (await http.post(route, json=CHAT, headers=headers, chunked=chunked)).status
 
-        burst = [asyncio.create_task(status("a")) for _ in range(65)]
+        burst = []
+        for _ in range(65):
+            burst.append(asyncio.create_task(status("a")))
+            await until(lambda: service.queued() == len(burst) or burst[-1].done())
         await until(lambda: any(task.done() for task in burst))
         other = asyncio.create_task(status("b"))
         await asyncio.sleep(0.05)

@@ -95,7 +95,8 @@ async def reported(*front_ends):
     """Wait until the front ends have nothing more to tell a router."""
     async with asyncio.timeout(5):
         for ask in front_ends:
-            await asyncio.gather(*ask.node._tasks)
+            tasks = ask.node._tasks
+            await asyncio.gather(*(t for t in tasks if t.get_coro().__name__ != "repeat"))
 
 
 async def test_two_requests_a_minute_are_two_in_all(pair, clock):

@@ -138,8 +138,11 @@ async def test_such_an_answer_goes_when_it_is_cancelled(http, service, backend, 
     assert backend.deleted == list(backend.sessions)
 
 
-async def test_such_a_response_goes_at_a_hang_up_since_nothing_can_resume_it(backend, hang_up):
-    await hang_up("/v1/responses", ASK)
+async def test_such_a_response_resumes_too_and_then_goes(http, service, backend, hang_up):
+    name, _ = await hang_up("/v1/responses", ASK)
+    rest = await http.post("/v1/responses", json=ASK, headers={"Last-Event-ID": f"{name}:0"})
+    assert "response.output_text.done" in await rest.text()
+    await settle(service)
     assert backend.deleted == list(backend.sessions)
 
 

@@ -268,10 +268,10 @@ async def test_the_log_of_an_outside_router_is_removed_once_silent(world):
 @story()
 async def test_routers_keep_the_history_of_an_etcd_that_another_program_uses(world):
     store, period_s = logs_of(world).store, 3 * world.timing.compact_s
-    foreign = (await store.transact([], [Put("/registry/pod", b"1")])).revision
+    foreign = (await store.transact([], [Put("/registry/v1/pods/a", b"1")])).revision
     await asyncio.sleep(period_s)
     assert world.database.compacted < foreign
-    await store.transact([], [Delete("/registry/pod"), Put("/sdcp/another-cluster/a", b"1")])
+    await store.transact([], [Delete("/registry/v1/pods/a"), Put("/sdcp/other/secrets/a", b"1")])
     await asyncio.sleep(period_s)
     assert world.database.compacted > foreign
 

@@ -3,6 +3,7 @@
 import asyncio
 from functools import partial
 
+from sdcp import metrics
 from sdcp.frontend.fair_queue import FairQueue
 from sdcp.frontend.reader import SessionReader
 from sdcp.protocol.messages import Action
@@ -144,3 +145,52 @@ async def test_a_burst_is_served_whole_and_another_key_waits_for_one_place(world
     await asyncio.gather(serve(b"other"), burst)
     assert begun_before < 50
     assert order.index(b"other") <= begun_before + 3
+
+
+@story(drafters=[], limits=ONE_SESSION)
+async def test_a_reader_that_comes_back_goes_before_its_keys_backlog(world):
+    front_end, in_turn = world.front_end(), partial(FairQueue().run, b"key")
+    first = await begun(world, request := session_request(world.rng, 100))
+
+    async def serve():
+        await (
+            reader := SessionReader(*front_end, session_request(world.rng, 10), in_turn)
+        ).create()
+        await read(reader)
+
+    backlog = [asyncio.create_task(serve()) for _ in range(10)]
+    await first.suspend()
+    await asyncio.sleep(1)
+    await (again := SessionReader(*front_end, request, in_turn)).find()
+    assert (await read(again))[0] == greedy_answer(request)
+    assert sum(task.done() for task in backlog) < 5
+    await asyncio.gather(*backlog)
+
+
+@story(drafters=[])
+async def test_a_reader_that_leaves_while_it_resumes_hands_the_count_on(world):
+    first = await begun(world, request := session_request(world.rng, 100))
+    first.counted = 3
+    await first.suspend()
+    reading = asyncio.create_task(read(second := await found(world, request)))
+    tracked = world.routers[0].gateway._placements.all[request.session]
+    while tracked.placement.suspended:  # noqa: ASYNC110
+        await asyncio.sleep(0.0005)
+    reading.cancel()
+    await second.suspend()
+    await read(third := await found(world, request))
+    assert third.counted == 3
+
+
+@story(routers=2, verifiers=2, drafters=[], limits=LIMITS.model_copy(update={"sessions": 4}))
+async def test_two_routers_that_give_out_one_place_cause_no_failover(world):
+    ends = [(world.front_end(number), partial(FairQueue().run, b"")) for number in range(2)]
+    before = metrics.failovers._value.get()
+
+    async def serve(number):
+        (front_end, in_turn), request = ends[number % 2], session_request(world.rng, 4)
+        await (reader := SessionReader(*front_end, request, in_turn)).create()
+        assert (await read(reader))[0] == greedy_answer(request)
+
+    await asyncio.gather(*map(serve, range(100)))
+    assert metrics.failovers._value.get() == before

@@ -56,12 +56,10 @@ def audit(
 async def _vocabulary_of(history: History, console: Console) -> Checkpoint:
     tokenizer = history.opening.contract.tokenizer
     with suppress(Problem):  # The routers may be down, or have no catalogue.
-        for named in (await console.routers.catalogue()).models:
-            for version in named.versions:
-                if version.tokenizer == tokenizer:
-                    with suppress(UserError):  # Its folder may have been changed or deleted.
-                        check_tokenizer(checkpoint := fetch(version.source, False), version)
-                        return checkpoint
+        for version in (await console.routers.catalogue()).versions_with(tokenizer):
+            with suppress(UserError):  # Its folder may have been changed or deleted.
+                check_tokenizer(checkpoint := fetch(version.source, False), version)
+                return checkpoint
     models = [model.model for model in console.config.api.all_models()]
     for model in models:
         if (checkpoint := fetch(model, weights=False)).tokenizer_digest() == tokenizer.hex():

@@ -129,7 +129,7 @@ async def _list(console: Console) -> list[dict[str, Any]]:
 def _summary(location: Location, facts: Facts | None) -> dict[str, Any]:
     return {
         "session": to_base64url(location.session),
-        "state": _ENDINGS.get(location.finish, "running"),
+        "state": _ENDINGS.get(location.finish, "suspended" if location.at_rest else "running"),
         **location.model_dump(include={"epoch", "verifier", "drafter"}),
         **{name: getattr(facts, name, None) for name in ("started", "key", "tokens", "model")},
     }

@@ -1,7 +1,7 @@
 """An answer is all that one request generates: one or more choices, each of which is a session."""
 
 import asyncio
-from collections.abc import AsyncGenerator, Sequence
+from collections.abc import AsyncGenerator, Awaitable, Callable, Sequence
 from contextlib import suppress
 
 from sdcp.frontend.api_errors import ApiError
@@ -53,20 +53,21 @@ class Answer:
         task = self._creation
         return task is None or (task.done() and not task.cancelled() and not task.exception())
 
-    def start_creating(self) -> asyncio.Task[None]:
-        """Create every choice's session. If one is refused, the task fails with that error."""
-        self._creation = asyncio.create_task(self._create())
+    def start_creating(self, check: Callable[[], Awaitable[None]]) -> asyncio.Task[None]:
+        """Await `check`, and create every choice's session. The task fails with any refusal."""
+        self._creation = asyncio.create_task(self._create(check))
         return self._creation
 
     async def wait_until_created(self) -> None:
         if self._creation:
             await self._creation
 
-    async def _create(self) -> None:
+    async def _create(self, check: Callable[[], Awaitable[None]]) -> None:
         async def create_in_turn(reader: SessionReader) -> None:
             await self._turns.wait()  # Encoding a long prompt takes milliseconds for each choice.
             await reader.create()
 
+        await check()
         tasks = [asyncio.create_task(create_in_turn(reader)) for reader in self._readers]
         try:
             await asyncio.gather(*tasks)

@@ -20,7 +20,7 @@ from sdcp.frontend.responses.routes import ResponseRoutes
 from sdcp.frontend.service import AnswerService
 from sdcp.frontend.tokenizer_routes import TokenizerRoutes
 from sdcp.protocol.problems import Problem
-from sdcp.roles.node import Node
+from sdcp.roles.node import Node, now
 from sdcp.tenants import Tenant
 
 
@@ -40,7 +40,7 @@ class Api:
         self._keys = keys
         self._allowances = Allowances(node)
         self._dashboard = Dashboard(node, service, keys.required)
-        self._limit = RequestLimit(node.limits.requests)
+        self._limit = RequestLimit(node.limits.requests, node.timing.receive_s)
         self._cors = Cors(cors_origins, allowed_hosts, keys.required)
         self._access_log = access_log
 
@@ -82,8 +82,9 @@ class Api:
     async def _close(self, _: web.Application) -> None:
         """Let the requests in progress finish, and then hand on the answers that have not."""
         service, timing = self._service, self._node.timing
-        service.closing = True
+        service.closing, deadline = True, now() + timing.finish_s
         await self._limit.wait_for_none(timing.finish_s)
+        await service.open.wait_for_background(deadline - now())
         service.open.interrupt()
         await self._limit.wait_for_none(timing.output_wait_s + timing.call_timeout_s)
         await service.open.wait_for_routers()
@@ -123,7 +124,7 @@ class Api:
         # A cancellation or a deletion makes room, so no limit applies to it.
         if not (request.path.endswith("/cancel") or request.method == "DELETE"):
             self._limit.require_room(request[CALLER].tenant_id)
-        with self._limit.counting(request[CALLER].tenant_id, request):
+        async with self._limit.counting(request[CALLER].tenant_id, request):
             try:
                 return await handler(request)
             finally:

@@ -5,8 +5,9 @@ its place if it is refused. After a refusal the queue pauses briefly, and then l
 at a time. Each success lets one more ask at once.
 
 The order is that of start-time fair queueing. A session is numbered one after its key's previous
-session, or one after the session that went last if that is later. So a key that has a thousand
-sessions waiting delays another key's first session by one.
+session, or like the session at the head of the queue if that is later. So a key that has a thousand
+sessions waiting delays another key's first session by one. The sessions that a key resumes are
+numbered apart from its new ones, so that a reader who comes back does not wait for their backlog.
 """
 
 import asyncio
@@ -29,7 +30,7 @@ class FairQueue:
         self._waiting: list[tuple[int, int, asyncio.Future[None]]] = []
         """A heap of each session's number, its order of arrival, and the future that wakes it."""
         self._arrivals = count()
-        self._last_number_of: dict[bytes, int] = {}
+        self._last_number_of: dict[tuple[bytes, bool], int] = {}
         self._number_served = 0
         self._asking = 0
         self._most_asking = _MOST_AT_ONCE
@@ -39,10 +40,12 @@ class FairQueue:
     def __len__(self) -> int:
         return sum(not turn.done() for *_, turn in self._waiting)
 
-    async def run(self, key: bytes, ask: Callable[[], Awaitable[T]]) -> T:
+    async def run(self, key: bytes, ask: Callable[[], Awaitable[T]], resumes: bool = False) -> T:
         """Call `ask` in the key's turn, and again for as long as it raises Overloaded."""
-        number = max(self._last_number_of.get(key, 0), self._number_served) + 1
-        self._last_number_of[key], arrival = number, next(self._arrivals)
+        # Sessions that ask at once may be served out of order, so the last served is no guide.
+        next_up = self._waiting[0][0] if self._waiting else self._number_served + 1
+        number = max(self._last_number_of.get((key, resumes), 0) + 1, next_up)
+        self._last_number_of[key, resumes], arrival = number, next(self._arrivals)
         while True:
             turn: asyncio.Future[None] = asyncio.get_running_loop().create_future()
             heapq.heappush(self._waiting, (number, arrival, turn))

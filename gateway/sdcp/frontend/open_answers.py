@@ -15,17 +15,22 @@ from sdcp.frontend.access import Caller
 from sdcp.frontend.answer import Answer
 from sdcp.frontend.api_errors import ApiError
 from sdcp.frontend.choice import Status
+from sdcp.frontend.events import Position
 from sdcp.frontend.request_record import RequestRecord
 from sdcp.protocol.problems import Problem
 from sdcp.roles.node import Node
 
 
 class Stopping(ApiError):
-    def __init__(self, answer_id: str | None) -> None:
+    def __init__(self, answer: Answer) -> None:
         """An answer that was still in the queue has no session, and so no id to resume by."""
-        advice = "Send the request again."
-        if answer_id:
-            advice = f"The answer {answer_id} is kept, and a stream of it resumes at any other."
+        advice, answer_id = "Send the request again.", None
+        if answer.is_created:
+            answer_id = answer.metadata.id
+            advice = (
+                f"The answer {answer_id} is kept. Send the request again with the Last-Event-ID of "
+                f"your last event, or with {Position.within(answer, None)} if you have had none."
+            )
         super().__init__(503, f"This front end is stopping. {advice}", code="front_end_stopping")
         self._answer_id = answer_id
 
@@ -45,13 +50,12 @@ class OpenAnswers:
         self._of_requests[record] = answer
         record.count_output_of(answer)
         if self.is_interrupted:
-            _interrupt(answer)
+            answer.interrupt(Stopping(answer))
 
     async def follow(self, record: RequestRecord, answer: Answer) -> None:
         """Add an answer that this request did not start, and will read to its end."""
         if any(choice.reader.is_suspended for choice in answer.choices):
-            # Otherwise a key could pass its limit by hanging up on answers and resuming them all.
-            await record.admit(resumes=True)
+            await record.admit_to_resume()  # A refusal can then be the reply's status.
         self.add(record, answer)
 
     def end(self, record: RequestRecord) -> None:
@@ -61,9 +65,7 @@ class OpenAnswers:
         # The error of an interrupted request has the id too.
         knows_id = answer is not record.answer or record.has_sent_id or self.is_interrupted
         is_unfinished = Status.IN_PROGRESS in statuses and Status.FAILED not in statuses
-        may_resume = knows_id and (is_unfinished or record.has_more_to_stream)
-        # A response resumes only through GET, which needs it to be stored.
-        may_resume &= answer.is_created and not answer.metadata.response
+        may_resume = knows_id and answer.is_created and (is_unfinished or record.has_more_to_stream)
         if answer.metadata.unstored and not may_resume:
             answer.abandon()
             self._tell_routers(answer.delete())
@@ -82,7 +84,7 @@ class OpenAnswers:
         """End every request that reads an answer with an error, and stop reading on."""
         self.is_interrupted = True
         for answer in self._of_requests.values():
-            _interrupt(answer)
+            answer.interrupt(Stopping(answer))
         for answer, reading in self._read_on.items():
             reading.cancel()
             self._suspend(answer)
@@ -92,6 +94,11 @@ class OpenAnswers:
         for record, answer in self._of_requests.items():
             if is_revoked(record.caller):
                 answer.interrupt(ApiError(401, "The API key was revoked.", code="invalid_api_key"))
+
+    async def wait_for_background(self, timeout_s: float) -> None:
+        """No other front end would count these answers' tokens, or end them at a stop string."""
+        if self._read_on:
+            await asyncio.wait(self._read_on.values(), timeout=timeout_s)
 
     async def wait_for_routers(self) -> None:
         """Wait until they have heard of the suspensions, which say where counting is to go on."""
@@ -121,7 +128,3 @@ class OpenAnswers:
     def _tell_routers(self, call: Coroutine[Any, Any, None]) -> None:
         self._leaving.add(task := self._node.spawn(call))
         task.add_done_callback(self._leaving.discard)
-
-
-def _interrupt(answer: Answer) -> None:
-    answer.interrupt(Stopping(answer.metadata.id if answer.is_created else None))

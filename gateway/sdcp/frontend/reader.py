@@ -30,8 +30,11 @@ T = TypeVar("T")
 _Read = Callable[[VerifierClient, bytes, int, float], Awaitable[Output]]
 _ReadAtRest = Callable[[Routers, bytes, int], Awaitable[Output]]
 _Ask = Callable[[], Awaitable[Location]]
-InTurn = Callable[[_Ask], Awaitable[Location]]
-"""Makes a call that needs room at a verifier, and decides what to do if there is none."""
+InTurn = Callable[[_Ask, bool], Awaitable[Location]]
+"""Makes a call that needs room at a verifier, and decides what to do if there is none.
+
+Its second argument says that the call resumes a session.
+"""
 
 
 class SessionReader:
@@ -42,7 +45,7 @@ class SessionReader:
         node: Node,
         routers: Routers,
         request: SessionRequest,
-        in_turn: InTurn = lambda ask: ask(),
+        in_turn: InTurn = lambda ask, _: ask(),
     ) -> None:
         self.request = request
         self.routers = routers
@@ -50,6 +53,8 @@ class SessionReader:
         """How many output tokens have been charged for, if it is this reader's job to count on."""
         self.charge: Callable[[int], None] | None = None
         """Whoever sets this is willing to take that job over."""
+        self.admit: Callable[[], Awaitable[None]] | None = None
+        """It is awaited before a suspended session resumes, and may refuse by raising."""
         self._node = node
         self._interruption: Exception | None = None
         self._in_turn = in_turn
@@ -57,6 +62,7 @@ class SessionReader:
         self._is_found = self._is_followed = False
         self._epoch_seen = 0
         self._creating: asyncio.Task[Location] | None = None
+        self._resuming: asyncio.Task[Location] | None = None
         self._locating: asyncio.Task[None] | None = None
         self._moved = Signal()
 
@@ -68,7 +74,7 @@ class SessionReader:
             return await asyncio.shield(self._creating)
 
         try:
-            self._location = await self._in_turn(ask)
+            self._location = await self._in_turn(ask, False)
         except BaseException:
             self.abandon()
             raise
@@ -80,6 +86,8 @@ class SessionReader:
 
     async def cancel(self) -> None:
         await self._ask(lambda: self.routers.cancel(self.request.session))
+        if self.is_suspended:  # Otherwise reading its ending would wait for a turn to resume.
+            await self.find()
 
     def abandon(self) -> None:
         """Cancel the session in the background, unless it has already ended."""
@@ -98,6 +106,8 @@ class SessionReader:
 
     async def suspend(self) -> None:
         """Stop the session until it has a reader again, and leave the counting to that one."""
+        if self._resuming:  # Its reply may bring the count, which no other reader would get.
+            await asyncio.wait([self._resuming])
         counted, self.counted = self.counted, None
         if self._is_followed or counted is not None:
             self._is_followed = False
@@ -189,13 +199,19 @@ class SessionReader:
         return (self._location.epoch, self._location.at_rest) != (location.epoch, location.at_rest)
 
     async def _resume(self) -> None:
+        async def resume() -> Location:
+            location = await self._ask(lambda: self.routers.resume(self.request.session))
+            self.counted = location.counted if self.counted is None else self.counted
+            return location.model_copy(update={"counted": None})
+
         async def ask() -> Location:
             self._check_interruption()
-            return await self._ask(lambda: self.routers.resume(self.request.session))
+            self._resuming = self._node.spawn(resume())
+            return await asyncio.shield(self._resuming)
 
-        location = await (self._in_turn(ask) if self.is_suspended else ask())
-        self.counted = location.counted if self.counted is None else self.counted
-        self._location = location.model_copy(update={"counted": None})
+        if self.is_suspended and self.admit:
+            await self.admit()
+        self._location = await (self._in_turn(ask, True) if self.is_suspended else ask())
 
     async def _relocate(self) -> None:
         try:

@@ -1,13 +1,14 @@
 """Bounds the requests in progress at a front end, those that wait in the queue included."""
 
 from collections import Counter
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import AsyncIterator, Iterator
+from contextlib import asynccontextmanager, contextmanager
 
 from aiohttp import web
 
 from sdcp.frontend.api_errors import ApiError
 from sdcp.frontend.json_body import MAX_BODY_BYTES
+from sdcp.frontend.sending import read_body
 from sdcp.roles.node import Signal
 
 # A waiting request holds its body in memory, so a large one counts as several.
@@ -17,9 +18,10 @@ _SURE_SHARE = 1 / 64
 
 
 class RequestLimit:
-    def __init__(self, limit: int) -> None:
+    def __init__(self, limit: int, receive_s: float) -> None:
         self.in_progress = 0
         self._limit = limit
+        self._receive_s = receive_s
         self._weight = 0
         self._weight_of: Counter[bytes] = Counter()
         self._ended = Signal()
@@ -30,10 +32,18 @@ class RequestLimit:
             message = f"The queue is full: its limit is {self._limit} requests in progress."
             raise ApiError(429, message, code="queue_full")
 
+    @asynccontextmanager
+    async def counting(self, tenant_id: bytes, http: web.Request) -> AsyncIterator[None]:
+        """A chunked or compressed body counts as the largest until it has been read."""
+        size = http.content_length or 0
+        if http.body_exists and (not size or "Content-Encoding" in http.headers):
+            with self._holding(tenant_id, MAX_BODY_BYTES):
+                size = len(await read_body(http, self._receive_s))
+        with self._holding(tenant_id, size):
+            yield
+
     @contextmanager
-    def counting(self, tenant_id: bytes, http: web.Request) -> Iterator[None]:
-        is_unknown = http.content_length is None or "Content-Encoding" in http.headers
-        size = MAX_BODY_BYTES if http.body_exists and is_unknown else http.content_length or 0
+    def _holding(self, tenant_id: bytes, size: int) -> Iterator[None]:
         weight = 1 + size // _BYTES_PER_REQUEST
         self._add(tenant_id, 1, weight)
         try:

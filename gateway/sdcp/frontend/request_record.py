@@ -5,6 +5,7 @@ A request ends when its handler returns or, if its answer goes on in the backgro
 
 import asyncio
 import logging
+from collections.abc import Awaitable, Callable
 from typing import Any
 
 from aiohttp import web
@@ -45,18 +46,28 @@ class RequestRecord:
         self._first_token_at: float | None = None
         self._output_tokens = 0
         self._is_admitted = self._resumes = False
+        self._admitting = asyncio.Lock()
         self._ended_as: str | None = None
 
     @property
     def _key(self) -> str:
         return self.allowance.tenant.name or ""
 
-    async def admit(self, resumes: bool = False) -> None:
+    async def admit(self) -> None:
         """Count the request against its key's limits, before any work is spent on its body."""
-        await self.allowance.start_request(resumes)
-        self._is_admitted, self._resumes = True, resumes
+        await self.allowance.start_request()
+        self._is_admitted = True
 
-    async def start(self, answer: Answer, asked_at: float) -> asyncio.Task[None]:
+    async def admit_to_resume(self) -> None:
+        """Without this, a key could pass its limit by hanging up on answers and resuming them."""
+        async with self._admitting:  # Each choice of an answer resumes by itself.
+            if not self._is_admitted:
+                await self.allowance.start_request(resumes=True)
+                self._is_admitted = self._resumes = True
+
+    async def start(
+        self, answer: Answer, check: Callable[[], Awaitable[None]], asked_at: float
+    ) -> asyncio.Task[None]:
         """Charge for the prompt, and return the task that creates the answer's sessions."""
 
         def note_creation(_: object) -> None:
@@ -70,13 +81,13 @@ class RequestRecord:
                 choice.stopwatch = Stopwatch(asked_at)
 
         await self.allowance.charge_prompt(answer.prompt_tokens)
-        (creation := answer.start_creating()).add_done_callback(note_creation)
+        (creation := answer.start_creating(check)).add_done_callback(note_creation)
         return creation
 
     def count_output_of(self, answer: Answer) -> None:
         self._read, self.model = answer, answer.metadata.model
         for choice in answer.choices:
-            choice.reader.charge = self._count_output
+            choice.reader.charge, choice.reader.admit = self._count_output, self.admit_to_resume
 
     def _count_output(self, tokens: int) -> None:
         self._first_token_at = self._first_token_at or now()

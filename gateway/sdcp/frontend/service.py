@@ -67,15 +67,20 @@ class AnswerService:
         return await read_body(http, self._node.timing.receive_s)
 
     async def start(self, plan: Plan, http: web.Request, asked_at: float) -> Answer:
-        if plan.grammar:
-            await plan.model.vocabulary.grammars.check(plan.grammar)
         record, caller = http[RECORD], http[CALLER]
+
+        async def check_grammar() -> None:
+            if plan.grammar:
+                # Without keys, nothing says that two requests are from the same sender.
+                sender = caller.tenant_id or plan.metadata.first_session
+                await plan.model.vocabulary.grammars.check(plan.grammar, sender)
+
         answer = self._answer(plan.metadata, plan.sessions, plan.model.vocabulary, caller)
         record.shard = self.shards.of(plan.metadata.first_session).name
-        creation = await record.start(answer, asked_at)
+        creation = await record.start(answer, check_grammar, asked_at)
         self.open.add(record, answer)
-        # A stream that waits long in the queue must begin, or a proxy would hang up on it. If it
-        # is refused after that, the error comes as an event.
+        # A stream that waits long for that check or in the queue must begin, or a proxy would hang
+        # up on it. If it is refused after that, the error comes as an event.
         await asyncio.wait([creation], timeout=KEEP_ALIVE_S / 2 if plan.stream else None)
         if creation.done():
             creation.result()

@@ -41,7 +41,9 @@ class ResponseBuilder:
     def response(self) -> Json:
         answer, metadata = self._answer, self._answer.metadata
         is_cut = self._finish_reason == "length"
-        error = {"code": "server_error", "message": without_addresses(answer.choices[0].failure)}
+        (choice,) = answer.choices
+        code = choice.client_error or "server_error"
+        error = {"code": code, "message": without_addresses(choice.failure)}
         return self._settings | {
             "id": metadata.id,
             "object": "response",
@@ -160,7 +162,7 @@ async def events(answer: Answer, settings: Json, starting_after: int) -> AsyncGe
                 yield numbered(builder.take(delta))
     except (ApiError, Problem) as problem:
         error = ApiError.of(problem)
-        code = "invalid_prompt" if error.status == 400 else "server_error"
+        code = error.code or ("invalid_prompt" if error.status == 400 else "server_error")
         failure = {"error": {"code": code, "message": str(error)}}
         failure["status"] = answer.status if answer.status == Status.CANCELLED else Status.FAILED
     response = builder.response() | failure
