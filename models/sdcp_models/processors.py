@@ -211,7 +211,13 @@ class Processor:
         np.add.at(counts[0], ids.searchsorted(drafted), 1)
         counts[np.arange(1, len(logits)), ids.searchsorted(guesses)] = 1
         counts = counts.cumsum(0)
-        scale = np.where((counts > 0) | self._in_prompt[ids], own.repetition_penalty, 1)
+        if window := own.repetition_window:
+            text = self.prompt[-window:] + self._output[-window:] + drafted
+            texts = (text + guesses[:row] for row in range(len(logits)))
+            repeats = np.stack([np.isin(ids, before[-window:]) for before in texts])
+        else:
+            repeats = (counts > 0) | self._in_prompt[ids]
+        scale = np.where(repeats, own.repetition_penalty, 1)
         cost = own.frequency_penalty * counts + own.presence_penalty * (counts > 0)
         columns = upload(ids, torch.long, device)
         scales, costs = upload(np.stack([scale, cost]), torch.float32, device)

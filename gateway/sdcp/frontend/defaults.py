@@ -18,9 +18,12 @@ _Request = TypeVar("_Request", bound=Decoding)
 
 _SAMPLING = {
     *("temperature", "top_p", "top_k", "min_p"),
-    *("repetition_penalty", "presence_penalty", "frequency_penalty"),
+    *("repetition_penalty", "presence_penalty", "frequency_penalty", "repeat_last_n"),
 }
-"""The keys that vLLM reads. Like vLLM, we do not follow `do_sample` or `max_length`."""
+"""The keys that vLLM reads, and one of llama.cpp's.
+
+Like vLLM, we do not follow `do_sample` or `max_length`.
+"""
 
 _SEQUENCE = "general.sampling.sequence"
 _SAMPLERS = {
@@ -52,8 +55,6 @@ class _Stored(Body):
         "token_healing": (False,),
         "general.sampling.mirostat": (0,),
         "general.sampling.xtc_probability": (0,),
-        # A file that spells out llama.cpp's usual 64 asks for the same as one that leaves it out.
-        "general.sampling.penalty_last_n": (-1, 64),
     }
 
     max_new_tokens: Positive | None = None

@@ -107,6 +107,7 @@ class Decoding(SamplingFields, StructuredFields):
     presence_penalty: Penalty = 0
     repetition_penalty: RepetitionPenalty = 1
     repeat_penalty: RepetitionPenalty = 1  # llama.cpp's name for it
+    repeat_last_n: Annotated[int, Field(ge=-1, lt=2**31)] = -1  # as in llama.cpp
     min_p: Annotated[float, Field(ge=0, le=1)] = 0
     logit_bias: dict[Annotated[str, Field(pattern=r"^[0-9]{1,10}$")], Bias] = Field(
         default={}, max_length=MAX_BIASES
@@ -153,10 +154,12 @@ class Decoding(SamplingFields, StructuredFields):
         """None if the logits stay as they are. A verifier of any release can serve that."""
         if len(repetition := {self.repetition_penalty, self.repeat_penalty} - {1}) > 1:
             raise ApiError(400, "repetition_penalty and repeat_penalty differ.", "repeat_penalty")
+        penalty = min(repetition, default=None) if self.repeat_last_n else None
         processors = Processors(
             frequency_penalty=self.frequency_penalty or None,
             presence_penalty=self.presence_penalty or None,
-            repetition_penalty=min(repetition, default=None),
+            repetition_penalty=penalty,
+            repetition_window=self.repeat_last_n if penalty and self.repeat_last_n > 0 else None,
             min_p=self.min_p or None,
             logit_bias={int(token): bias for token, bias in self.logit_bias.items()} or None,
             min_tokens=self.min_tokens or None,

@@ -142,6 +142,7 @@ class Processors(Message):
     frequency_penalty: Penalty | None = None
     presence_penalty: Penalty | None = None
     repetition_penalty: Annotated[float, Field(ge=0.001, le=1000)] | None = None
+    repetition_window: Annotated[int, Field(ge=1, lt=2**31)] | None = None
     min_p: Annotated[float, Field(ge=0, le=1)] | None = None
     logit_bias: Annotated[dict[Uint, Bias], Field(max_length=MAX_BIASES)] | None = None
     min_tokens: Uint | None = None
@@ -164,7 +165,8 @@ class Options(Message):
     @property
     def version(self) -> Literal[1, 2, 3]:
         """The earliest version of the opening record that has all of these members."""
-        if self.author or self.tenant or self.in_memory or self.drafters is not None:
+        window = self.processors and self.processors.repetition_window
+        if self.author or self.tenant or self.in_memory or window or self.drafters is not None:
             return 3
         added = (self.processors, self.prediction, self.prompt_logprobs)
         return 1 if added == (None, None, None) else 2

@@ -65,6 +65,8 @@ class ProcessorParams:
     frequency_penalty: float = 0
     presence_penalty: float = 0
     repetition_penalty: Annotated[float, Field(gt=0)] = 1
+    repetition_window: Annotated[int, Field(gt=0)] | None = None
+    """How many of the last tokens that penalty covers, if not the whole text."""
     min_p: Annotated[float, Field(ge=0, le=1)] = 0
     bias: list[tuple[Count, float]] = field(default_factory=list)
     min_tokens: Count = 0

@@ -36,6 +36,7 @@ _SAMPLING_KEYS = {
     "min_p": "min_p",
     "repetition_penalty": "penalty_repeat",
 }
+_USUAL_LAST_N = 64
 _SAMPLE = (
     "It's 12345.67 degrees, and THEY'RE gone!\n\ndef f(x):\n    return  10 * x  # 20%\n"
     "na\u00efve caf\u00e9, C\u1eeda Vi\u1ec7t, "
@@ -73,11 +74,9 @@ def sampling_config(header: Callable[[str], str]) -> dict[str, Any]:
         for name, key in _SAMPLING_KEYS.items()
         if (text := header(_SAMPLING + key))
     }
-    if header(_SAMPLING + "penalty_last_n") == "0":
-        config.pop("repetition_penalty", None)
-    others = ["mirostat", "xtc_probability"]
     if config.get("repetition_penalty", 1) != 1:
-        others.append("penalty_last_n")
+        config["repeat_last_n"] = int(header(_SAMPLING + "penalty_last_n") or _USUAL_LAST_N)
+    others = ["mirostat", "xtc_probability"]
     config |= {_SAMPLING + key: float(text) for key in others if (text := header(_SAMPLING + key))}
     if sequence := header(_SAMPLING + "sequence"):
         config[_SAMPLING + "sequence"] = sequence

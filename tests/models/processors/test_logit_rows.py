@@ -68,7 +68,10 @@ def reference_row(row, prompt, output, temperature, params):
         bias = {(token,): -math.inf if value == -100 else value for token, value in params["bias"]}
         steps.append(generation.SequenceBiasLogitsProcessor(bias))
     if "repetition_penalty" in params:
-        steps.append(generation.RepetitionPenaltyLogitsProcessor(params["repetition_penalty"]))
+        penalise = generation.RepetitionPenaltyLogitsProcessor(params["repetition_penalty"])
+        steps.append(
+            lambda text, row: penalise(text[:, -params.get("repetition_window", 0) :], row)
+        )
     for step in steps:
         row = step(text, row)
     for token in set(output):
@@ -85,6 +88,7 @@ SETTINGS = [
     {"presence_penalty": -1.1},
     {"repetition_penalty": 1.6},
     {"repetition_penalty": 0.5},
+    {"repetition_penalty": 1.6, "repetition_window": 3},
     {"min_p": 0.2},
     {"bias": [(1, 2.5), (4, -100), (7, -0.5)]},
     {"min_tokens": 6, "stop": [2, 9]},
