@@ -8,12 +8,14 @@ from contextlib import asynccontextmanager
 
 import openai
 import pytest
+from aiohttp import web
 from aiohttp.test_utils import TestClient, TestServer
 
 from sdcp.frontend import sending, service
 from sdcp.frontend.access import Keys
 from sdcp.frontend.api import Api
 from sdcp.frontend.fair_queue import FairQueue
+from sdcp.frontend.request_record import RECORD, RequestRecord
 from sdcp.protocol.problems import BadContract, Overloaded
 from sdcp.tenants import parse_keys
 from sdcp.tuning import Limits, Timing
@@ -70,11 +72,32 @@ def counted_tokens(caplog):
 @pytest.mark.parametrize("waits_in", ["the queue", "prefill"])
 async def test_a_stream_that_waits_gets_bytes(http, backend, route, waits_in):
     backend.committed, backend.refusal = 0, Overloaded("full") if waits_in == "the queue" else None
-    reply = await http.post(route, json=BODIES[route] | {"stream": True})
+    reply = await asyncio.wait_for(http.post(route, json=BODIES[route] | {"stream": True}), 5)
     for _ in range(2):
         await asyncio.wait_for(reply.content.readuntil(b": keep-alive\n"), 5)
     backend.committed = backend.refusal = None
     assert len(text_of(events_in((await reply.content.read()).decode()))) == 20
+
+
+async def test_a_stream_gets_bytes_while_its_tokens_give_no_events():
+    is_written = asyncio.Event()
+
+    async def long_tool_call():
+        while not is_written.is_set():
+            yield b""
+            await asyncio.sleep(0)
+
+    async def stream(request):
+        request[RECORD] = RequestRecord("tiny", allowance=None)
+        return await sending.send_events(request, long_tool_call(), "an-id")
+
+    (application := web.Application()).router.add_get("/", stream)
+    async with TestClient(TestServer(application)) as http:
+        reply = await http.get("/")
+        try:
+            assert await asyncio.wait_for(reply.content.readline(), 5) == b": keep-alive\n"
+        finally:
+            is_written.set()
 
 
 async def test_the_openai_package_reads_past_those_bytes(client, backend):
@@ -203,6 +226,25 @@ async def test_a_client_that_hangs_up_before_it_has_an_id_cancels_its_answer(ser
     assert not backend.suspended
 
 
+async def test_by_default_a_stopping_front_end_finishes_its_answers(
+    serving, node, service, backend
+):
+    node.timing, backend.committed = Timing(), 8
+    async with serving() as http:
+        whole = asyncio.ensure_future(http.post("/v1/chat/completions", json=CHAT))
+        streamed = await http.post("/v1/chat/completions", json=CHAT | {"stream": True})
+        await until(lambda: len(backend.sessions) == 2)
+        stopping = asyncio.create_task(http.app.shutdown())
+        await until(lambda: service.closing)
+        backend.has_waiting_reader = False
+        await until(lambda: backend.has_waiting_reader or backend.suspended)
+        backend.committed = None
+        await stopping
+        assert len(text_of(events_in(await streamed.text()))) == 20
+        assert (await (await whole).json())["usage"]["completion_tokens"] == 20
+    assert not backend.suspended
+
+
 @every_route
 @pytest.mark.parametrize("stream", [True, False])
 async def test_past_the_bound_a_stopping_front_end_hands_its_answers_on(
@@ -213,8 +255,9 @@ async def test_past_the_bound_a_stopping_front_end_hands_its_answers_on(
         asking = asyncio.ensure_future(http.post(route, json=BODIES[route] | {"stream": stream}))
         await until(lambda: backend.has_waiting_reader)
         await http.app.shutdown()
-        reply = await asking
-        text = await reply.text()
+        async with asyncio.timeout(5):
+            reply = await asking
+            text = await reply.text()
     assert f"The answer {reply.headers['X-Request-Id']} is kept" in text
     assert '"code": "front_end_stopping"' in text
     assert (reply.status, list(backend.suspended.values())) == (200 if stream else 503, [8])
@@ -277,6 +320,43 @@ async def test_a_full_queue_refuses_the_key_that_filled_it_and_no_other(
         await asyncio.sleep(0.05)
         backend.refusal = None
         assert (sorted(await asyncio.gather(*burst)), await other) == ([200] * 64 + [429], 200)
+
+
+@pytest.mark.parametrize("sent", [{}, {"chunked": True}, {"compress": "deflate"}])
+async def test_a_large_body_takes_several_places_however_it_is_sent(
+    serving, node, service, backend, sent
+):
+    node.limits, backend.refusal = Limits(requests=4), Overloaded("full")
+    route, padded = "/v1/chat/completions", json.dumps(CHAT) + " " * (800 << 10)
+    async with serving() as http:
+        large = asyncio.ensure_future(http.post(route, data=padded, **sent))
+        await until(service.queued)
+        small = asyncio.ensure_future(http.post(route, json=CHAT))
+        await until(lambda: small.done() or service.queued() == 2)
+        backend.refusal = None
+        assert [(await reply).status for reply in (large, small)] == [200, 429]
+
+
+@pytest.mark.parametrize(("requests", "choices"), [(2, 32), (90, 1)])
+async def test_a_keys_burst_is_served_whole_and_another_key_waits_for_only_a_few(
+    serving, service, backend, requests, choices
+):
+    backend.refusal = Overloaded("full")
+    async with serving("a\nb") as http:
+
+        def ask(key, **fields):
+            body, headers = CHAT | fields, {"Authorization": f"Bearer {key}"}
+            return asyncio.ensure_future(
+                http.post("/v1/chat/completions", json=body, headers=headers)
+            )
+
+        asked = [ask("a", n=choices, max_tokens=2) for _ in range(requests)]
+        await until(lambda: service.queued() == requests * choices)
+        asked.append(ask("b", max_tokens=3))
+        await until(lambda: service.queued() > requests * choices)
+        backend.refusal = None
+        assert {reply.status for reply in await asyncio.gather(*asked)} == {200}
+    assert [own.contract.max_new for own in backend.sessions.values()].index(3) < 4
 
 
 async def test_keys_take_turns_and_a_session_that_leaves_gives_up_its_turn():

@@ -90,3 +90,11 @@ def test_vllms_context_counts_where_it_picks_the_rotary_factors():
     for flags in ("--max-model-len 4096", "--max_model_len=4K", "--max-model-len 2k"):
         assert words(config, flags) == ["vllm", "short-rope"]
     assert words(BASE, "--max-model-len 2k") == ["vllm"]
+
+
+@pytest.mark.parametrize("engine", EngineName)
+def test_a_chosen_device_is_part_of_the_planned_arithmetic(engine):
+    words = [
+        planned_arithmetic(engine, device, BASE, "")[1:] for device in ("cpu", "cuda:1", "auto")
+    ]
+    assert words == [["cpu"], ["gpu"], []]

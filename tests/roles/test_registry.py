@@ -2,7 +2,9 @@
 
 from random import Random
 
-from sdcp.ports import Entry
+import pytest
+
+from sdcp.ports import Entry, NoAnswer
 from sdcp.protocol import codec
 from sdcp.roles.node import Node
 from sdcp.roles.router.registry import Registry, StoredStatus
@@ -25,3 +27,22 @@ async def test_a_late_copy_from_the_store_does_not_undo_a_withdrawal(monkeypatch
     clock[0] += node.timing.status_ttl_s
     registry.observe(copy, fresh=True)
     assert registry.alive() == [status]
+
+
+@pytest.mark.parametrize("reports", [True, False])
+async def test_unanswered_calls_expire_only_an_instance_that_has_not_reported(monkeypatch, reports):
+    clock, status = [100.0], verifier()
+    monkeypatch.setattr("sdcp.roles.router.registry.now", lambda: clock[0])
+    registry = Registry(Node("https://router", None, Random(0)), None, "instances/")
+    copy = Entry("instances/verifier", codec.encode(StoredStatus(status=status)), 1)
+    registry.observe(copy, fresh=True)
+
+    async def time_out():
+        clock[0] += 0.1
+        if reports:
+            registry.observe(copy, fresh=True)
+        raise NoAnswer("the call timed out")
+
+    with pytest.raises(NoAnswer):
+        await registry.call(status.instance, time_out)
+    assert registry.alive() == [status] * reports

@@ -4,10 +4,11 @@ import asyncio
 
 import pytest
 
-from sdcp.ports import NoAnswer
+from sdcp import metrics
+from sdcp.ports import NoAnswer, Response
 from sdcp.protocol.identity import Role
 from sdcp.protocol.messages import Action, Options, SessionOpen
-from sdcp.protocol.problems import BadContract, Unavailable
+from sdcp.protocol.problems import BadContract, Overloaded, Unavailable
 from sdcp.roles.router import failover
 from sdcp.roles.rpc.peers import VerifierClient
 from sdcp.tuning import Timing
@@ -15,7 +16,7 @@ from tests.simulation.faults import drop_feature, lose_one_call
 from tests.simulation.models import ToyServer
 from tests.simulation.scenario import greedy_answer, session_request
 from tests.simulation.stories import GOOD, ask, holder, logs_of, rounds_of, story
-from tests.simulation.world import TIMING, World
+from tests.simulation.world import LIMITS, TIMING, World
 
 
 def request_with(world, max_new, **options):
@@ -58,11 +59,59 @@ def delay_calls(caller, is_slow, seconds):
     node.transport.send = slow
 
 
+def be_full(world, verifier, seconds):
+    """It refuses to open a session, as if another router had given out its last place."""
+    handle, until = verifier.gateway.handle, world.loop.time() + seconds
+
+    async def refuse(peer, request):
+        if request.path == "sessions" and world.loop.time() < until:
+            return Response.of_problem(Overloaded("it is full"))
+        return await handle(peer, request)
+
+    verifier.gateway.handle = refuse
+
+
 @story(verifiers=2)
 async def test_opens_and_checks_that_time_out_at_a_verifier_that_reports_move_no_session(world):
     delay_calls(world.routers[0], lambda request: request.path.startswith("sessions"), 2.5)
     answers = asyncio.gather(*(ask(world, session_request(world.rng, 50)) for _ in range(6)))
     assert [final.epoch for _, final in await answers] == [1] * 6
+
+
+@story()
+async def test_a_session_is_accepted_although_its_verifier_is_slow_to_open_it(world):
+    _, routers = world.front_end()
+    delay_calls(world.routers[0], lambda request: request.path == "sessions", 2.5)
+    assert (await routers.create(request := session_request(world.rng, 20))).epoch == 1
+    assert (await ask(world, request))[0] == greedy_answer(request)
+
+
+@story()
+async def test_a_session_is_accepted_although_its_verifier_refuses_it_for_now(world):
+    _, routers = world.front_end()
+    be_full(world, world.verifiers[0], 1)
+    assert (await routers.create(request := session_request(world.rng, 20))).epoch == 1
+    assert (await ask(world, request))[0] == greedy_answer(request)
+
+
+@pytest.mark.parametrize(("other_has_room", "epoch"), [(True, 2), (False, 1)])
+def test_a_full_verifiers_session_moves_only_to_a_free_place_and_is_no_failover(
+    other_has_room, epoch
+):
+    @story(verifiers=2, drafters=[], limits=LIMITS.model_copy(update={"sessions": 1}))
+    async def check(world):
+        before, request = metrics.failovers._value.get(), session_request(world.rng, 20)
+        _, routers = world.front_end()
+        first = session_request(world.rng, 1 if other_has_room else 200)
+        other = (await routers.create(first)).verifier
+        reading_first = asyncio.create_task(ask(world, first))
+        be_full(world, next(m for m in world.verifiers if m.uri != other), 4 * TIMING.stall_s)
+        tokens, final = await ask(world, request)
+        await reading_first
+        assert (tokens, final.epoch) == (greedy_answer(request), epoch)
+        assert metrics.failovers._value.get() == before
+
+    check()
 
 
 @story(verifiers=2)

@@ -252,6 +252,16 @@ async def test_a_model_that_only_drafts_is_unhealthy_while_it_fails_every_pass(w
     assert machine.gateway.fit()
 
 
+@story()
+async def test_a_model_that_refuses_its_trial_is_unhealthy(world):
+    machine = world.verifiers[0]
+    machine.server.only_drafts = True
+    assert not await machine.gateway.scheduler.health.check(after_failed_pass=True)
+    machine.server.only_drafts = False
+    await asyncio.sleep(1)
+    assert machine.gateway.fit()
+
+
 @story(verifiers=2, drafters=[])
 async def test_one_lost_call_to_the_model_moves_no_session(world):
     request = session_request(world.rng, 100)

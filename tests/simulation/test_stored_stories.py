@@ -5,11 +5,13 @@ import asyncio
 import pytest
 
 from sdcp.frontend.reader import SessionReader
+from sdcp.ports import NoAnswer
 from sdcp.protocol.identity import Role
 from sdcp.protocol.messages import Action, Sampling
 from sdcp.protocol.problems import NotFound, Problem, SessionClosed, Unavailable
 from sdcp.protocol.records import CANCELLED
 from sdcp.roles.rpc.peers import Routers
+from sdcp.tuning import Timing
 from tests.simulation.scenario import is_idle, session_request, with_options
 from tests.simulation.stories import ask, logs_of, story
 from tests.simulation.world import LIMITS, TIMING
@@ -150,6 +152,23 @@ async def test_an_answer_stays_in_etcd_until_a_write_has_succeeded(world):
     await assert_waits_for(lambda: world.boot(world.cache))
 
 
+@story()
+async def test_an_answer_whose_write_fails_stays_in_etcd_while_another_is_stored(world):
+    refused, put = stored_request(world), world.cache.answers.put
+
+    async def put_any_other(name, body):
+        if name == refused.session.hex():
+            raise NoAnswer("the write failed")
+        await put(name, body)
+
+    world.cache.answers.put = put_any_other
+    before = await finished(world, refused)
+    await ask(world, stored_request(world))
+    await asyncio.sleep(MOVED_S + RETRIED_S)
+    assert (await logs_of(world).sessions(), copies(world)) == ([refused.session], [1])
+    assert await fetch(world, refused.session) == before
+
+
 @story(timing=TIMING.model_copy(update={"stored_s": 100}))
 async def test_with_no_cache_etcd_keeps_an_answer_until_it_expires(world):
     world.caches = []
@@ -159,6 +178,19 @@ async def test_with_no_cache_etcd_keeps_an_answer_until_it_expires(world):
     assert await fetch(world, request.session) == before
     await asyncio.sleep(10)
     await assert_gone(world, request)
+
+
+@story(drafters=[], timing=Timing())
+async def test_by_default_an_answer_is_kept_for_thirty_days(world):
+    before = await finished(world, request := stored_request(world))
+    await asyncio.sleep(11 * 60)
+    assert await logs_of(world).sessions() == []
+    for days, count in (29, 1), (2, 0):
+        assert await fetch(world, request.session) == before
+        world.cache.answers.written_at[request.session.hex()] -= days * 24 * 3600
+        await restart(world, world.caches)  # A cache looks for expired answers when it starts.
+        await asyncio.sleep(2 * world.timing.stall_s)
+        assert copies(world) == [count]
 
 
 @story(timing=TIMING.model_copy(update={"stored_s": 100, "page_s": 10}))
