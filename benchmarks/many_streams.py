@@ -23,7 +23,7 @@ from sdcp.cluster.plan import triton_repository
 from sdcp.roles.router.checks import OTHER_SHARES_EVERY
 from sdcp.tuning import Timing
 from tests.cluster.harness import Cluster, build_pair, free_port
-from tests.compatibility.driving import NEW, OLD
+from tests.compatibility.driving import NEW
 
 VERIFIERS, SLOW_PASS_S, RETENTION_S = 4, 8, 5
 SHORT_ANSWERS, MOST_STREAMS = 1500, 2000
@@ -44,16 +44,15 @@ def empty_the_models(cluster, pass_s):
 
 
 @contextmanager
-def another_router(cluster, version):
+def another_router(cluster):
     """Its process id. Nobody calls it, but it follows etcd and checks sessions as any does."""
     name = f"router-{(port := free_port())}"
     config = tomllib.loads((cluster.home.run / "router-1.toml").read_text())
-    del config["limits"]  # The release does not know them all, and a router needs none.
     config["uri"] = f"https://127.0.0.1:{port}"
     files = Authority(cluster.home.root / "certs/gateways").issue(name, "router", config["uri"])
     config["tls"] |= {"cert": str(files.cert), "key": str(files.key)}
     (file := cluster.home.run / f"{name}.toml").write_text(tomli_w.dumps(config))
-    with subprocess.Popen(version.command("serve", "router", "--config", file)) as process:
+    with subprocess.Popen(NEW.command("serve", "router", "--config", file)) as process:
         try:
             yield process.pid
         finally:
@@ -83,13 +82,11 @@ async def open_streams(cluster, count, tokens, a_second):
 async def running_cost(cluster):
     """Microseconds a second for each session. The model sleeps, so that the machine is idle."""
     own = cluster.member("router-1").process.pid
-    with ExitStack() as released, ExitStack() as added:
-        pair = [own, released.enter_context(another_router(cluster, OLD))]
-        idle = await ms_a_second(pair)
+    with ExitStack() as added:
+        idle = await ms_a_second([own])
         tasks = await open_streams(cluster, MOST_STREAMS, 1000, a_second=100)
-        busy = await ms_a_second(pair)
-        released.close()
-        four = [own, *(added.enter_context(another_router(cluster, NEW)) for _ in range(3))]
+        busy = await ms_a_second([own])
+        four = [own, *(added.enter_context(another_router(cluster)) for _ in range(3))]
         busy += await ms_a_second(four)
         assert not any(task.done() for task in tasks)
         for task in tasks:
@@ -98,11 +95,11 @@ async def running_cost(cluster):
         await cluster.idle()
         await asyncio.sleep(RETENTION_S)
         idle += await ms_a_second(four)
-    alone, release, *shared = (
+    alone, *shared = (
         round(1000 * (loaded - rest) / MOST_STREAMS, 2)
         for loaded, rest in zip(busy, idle, strict=True)
     )
-    return {"release c9a8b0a": release, "one router": alone, "each of four": shared}
+    return {"one router": alone, "each of four": shared}
 
 
 async def lifetime_cost(cluster):

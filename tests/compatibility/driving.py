@@ -13,10 +13,8 @@ import aiohttp
 import psutil
 
 from tests.compatibility.release import (
-    CHECKOUT,
     COMMIT,
     LATER_COMMIT,
-    folder_of,
     release_python,
     runs_the_release,
 )
@@ -38,20 +36,12 @@ class Version(StrEnum):
     NEW = "new"  # this checkout
 
     @property
-    def other(self):
-        return NEW if self == OLD else OLD
-
-    @property
     def commit(self):
         return {OLD: COMMIT, LATER: LATER_COMMIT}.get(self)
 
     @property
     def python(self):
         return release_python(self.commit) if self.commit else Path(sys.executable)
-
-    @property
-    def sources(self):
-        return folder_of(self.commit) if self.commit else CHECKOUT
 
     def command(self, *arguments):
         return list(map(str, [self.python, "-m", "sdcp", *arguments]))
