@@ -59,6 +59,7 @@ model_available = _frontend.gauge("model_available", "1 while a name has a verif
 api_keys_fault = _frontend.gauge(
     "api_keys_fault", "1 for each bad line of the file of keys, or for all of it", "line"
 )
+api_keys_fault.labels("all")  # Without a file of keys, the alert's query then still has data.
 prompt_tokens = _frontend.counter("prompt_tokens", "Prompt tokens of accepted requests")
 first_token = _frontend.histogram(
     "time_to_first_token_seconds", "From a request to its first token", _REQUEST_S

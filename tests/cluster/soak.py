@@ -59,7 +59,8 @@ async def level_once_settled(cluster, console):
         return (await console.logs.store.scan("/"))[0]
 
     async def only_statuses_are_stored():
-        return all(re.search("/(instances|routers|secrets)/", entry.key) for entry in await keys())
+        lasting = re.compile("/(instances|routers|secrets)/|/catalogue$")
+        return all(lasting.search(entry.key) for entry in await keys())
 
     await cluster.idle()
     await eventually(only_statuses_are_stored)

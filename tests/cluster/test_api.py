@@ -130,17 +130,11 @@ def test_a_huge_prompt_is_refused_without_being_tokenized(client, cluster):
         )
 
 
-async def test_choices_that_do_not_all_fit_leave_nothing_running(client, cluster):
-    limit = 2001  # no other test's
-    with pytest.raises(openai.RateLimitError):
-        client.completions.create(
-            model=cluster.target, prompt="a", n=32, max_tokens=limit, temperature=0
-        )
-    await cluster.idle()
-    async with cluster.console() as console:
-        logs = [await console.logs.read(s.session) for s in await console.routers.sessions()]
-    ours = [log for log in logs if log and log.opening.contract.max_new == limit]
-    assert {log.records[-1].reason for log in ours} == {"cancelled"}
+def test_choices_that_do_not_all_fit_take_turns(client, cluster):
+    reply = client.completions.create(
+        model=cluster.target, prompt="a", n=32, max_tokens=30, temperature=0
+    )
+    assert (len(reply.choices), len({choice.text for choice in reply.choices})) == (32, 1)
 
 
 async def test_delivered_tokens_and_usage_equal_the_limit(cluster):

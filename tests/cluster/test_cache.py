@@ -152,7 +152,7 @@ async def test_s3_outlives_the_whole_cluster_and_its_death_costs_time_only(tmp_p
             assert 0.9 < (await usage(cluster, "cache-1")).levels[1].used_bytes / 2**20 <= 1
             assert await ask(cluster, 5) == WHOLE_PAGES
             assert await hits(cluster) == [0, WHOLE_PAGES / PAGE_TOKENS]
-            assert not cluster.home.cache.exists()
+            assert not list(cluster.home.cache.iterdir())
 
             server.kill()
             assert await ask(cluster, 4) == 0

@@ -55,7 +55,7 @@ async def test_the_text_is_that_of_plain_decoding(tmp_path, llama, precision):
         assert (sampled.tokens, sampled.drafts[0] > 0) == (alone.tokens, True)
         assert (of_the_seeded := await branch_tokens(cluster)) > 0
 
-        first = await cluster.stream(PROMPT, LENGTH, kill)
+        first = await cluster.stream(PROMPT, LENGTH, kill, user="ada")
         history = await cluster.history(first.session)
         assert history.opening.contract.target.hex() == model.weights_digest
         assert (first.tokens, history.fence.epoch) == (expected, 2)
@@ -63,6 +63,6 @@ async def test_the_text_is_that_of_plain_decoding(tmp_path, llama, precision):
         await cluster.healthy()
         await cluster.idle()
         assert await branch_tokens(cluster) > of_the_seeded
-        repeat = await cluster.stream(PROMPT, LENGTH)
+        repeat = await cluster.stream(PROMPT, LENGTH, user="ada")
         assert repeat.tokens == expected
         assert len(await rounds_of(cluster, repeat.session)) < LENGTH / 10

@@ -11,7 +11,7 @@ from sdcp.roles.scheduling.scheduler import ModelRefused
 from sdcp.roles.scheduling.sequence import Step, TokenSequence
 from sdcp.roles.scheduling.transfers import MAX_TRANSFER_BYTES
 from sdcp_models.interface.messages import PassRequest, ReleaseRequest, VerifyRequest
-from tests.simulation.scenario import session_request
+from tests.simulation.scenario import session_request, with_options
 from tests.simulation.stories import GOOD, ask, holder, restart_verifiers, story
 from tests.simulation.world import LIMITS, TIMING
 
@@ -67,7 +67,8 @@ async def test_new_prompts_add_about_one_chunk_to_a_pass_of_a_running_stream(wor
         requests = [session_request(world.rng, 1, prompt_length=40) for _ in range(6)]
         await asyncio.gather(*(ask(world, request) for request in requests))
 
-    await ask(world, session_request(world.rng, 200, speculate=False), send_long_prompts)
+    stream = with_options(session_request(world.rng, 200, speculate=False), background=True)
+    await ask(world, stream, send_long_prompts)
     sizes = [sum(map(rows, batch)) for batch in passes(world.verifiers[0])]
     assert LIMITS.prefill_chunk < max(sizes) <= 2 * LIMITS.prefill_chunk
 
