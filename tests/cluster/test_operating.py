@@ -68,7 +68,7 @@ async def test_no_label_names_a_session_and_no_log_holds_its_text(cluster):
     assert {s.labels["role"] for s in found} == {m.role for m in cluster.members() if m.metrics}
     labels = {"role", "version", "use", "status", "le", "kind", "reason", "finished_reason"}
     labels |= {"stage", "drafter", "position", "action", "level", "found"}
-    labels |= {"key", "model", "outcome"}
+    labels |= {"key", "model", "outcome", "line"}
     assert {label for sample in found for label in sample.labels} <= labels
     assert not any(name in value for sample in found for value in sample.labels.values())
 
