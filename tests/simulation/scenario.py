@@ -94,6 +94,8 @@ async def read_prompt_logprobs(node, routers, session):
     while True:
         try:
             location = await routers.locate(session)
+            if location.at_rest and location.finish is None:
+                location = await routers.resume(session)
             verifier = VerifierClient(node.transport, location.verifier, node.timing.call_timeout_s)
             start, wait_s = len(logprobs) + 1, node.timing.output_wait_s
             if location.finish is None:
