@@ -8,7 +8,8 @@ from collections import Counter
 import aiohttp
 from prometheus_client.parser import text_string_to_metric_families
 
-from sdcp.protocol.identity import to_base64url
+from sdcp.cluster.orders import Scale, place_order
+from sdcp.protocol.identity import Role, to_base64url
 from tests import tiny_models
 from tests.cluster.harness import eventually
 
@@ -101,17 +102,21 @@ async def test_scaling_down_and_up_loses_no_answer(cluster):
 
     async def scale_down():
         await under_way.wait()
-        await asyncio.to_thread(cluster.sdcp, "scale", "verifier", 1)
+        # On a busy host the answers could end before `sdcp scale` had started up.
+        await asyncio.to_thread(place_order, cluster.home, Scale(role=Role.VERIFIER, count=1))
 
-    streams = [cluster.stream([i, *PROMPT], 500, lambda _: under_way.wait()) for i in range(4)]
+    streams = [cluster.stream([i, *PROMPT], 1000, lambda _: under_way.wait()) for i in range(4)]
     *answers, _ = await asyncio.gather(*streams, scale_down())
-    assert {*everyone} - {*names()} == {"verifier-2", "triton-target-2"}
-    for i, answer in enumerate(answers):
-        assert len(answer.tokens) == 500
-        tiny_models.assert_greedy(cluster.target, [i, *PROMPT], answer.tokens)
-    assert max([(await cluster.locate(answer.session)).epoch for answer in answers]) > 1
-
+    stopped = {*everyone} - {*names()}
+    epochs = [(await cluster.locate(answer.session)).epoch for answer in answers]
+    # Later tests share this cluster, so it gets its verifier back before anything is checked.
     assert "has 2 verifiers" in cluster.sdcp("scale", "verifiers", 2).stdout
+    assert stopped == {"verifier-2", "triton-target-2"}
+    for i, answer in enumerate(answers):
+        assert len(answer.tokens) == 1000
+        tiny_models.assert_greedy(cluster.target, [i, *PROMPT], answer.tokens)
+    assert max(epochs) > 1
+
     assert names() == everyone
     assert '"draining"' in cluster.home.log("verifier-2").read_text(), "its log was lost"
     answers = await asyncio.gather(*(cluster.stream([i], 50) for i in range(4)))

@@ -19,6 +19,11 @@ UNPREPARED = {"unprepared": True}
 SLOW = "start: /[a-z]+/"
 
 
+@pytest.fixture(autouse=True)
+def wait_for_all_masks():
+    """This replaces the fixture in `conftest.py`, so that engines wait as they do in a cluster."""
+
+
 def until_answered(client, call):
     while (result := client.call(call)) == UNPREPARED:
         time.sleep(0.002)
