@@ -194,7 +194,28 @@ async def test_a_keys_burst_of_bodies_holds_up_another_keys_by_only_a_few():
     await asyncio.sleep(0)
     may_go.set()
     await asyncio.gather(*sent)
-    assert order.index(b"other") < 5
+    assert order.index(b"other") <= 2
+
+
+async def test_a_burst_of_bodies_is_parsed_while_the_event_loop_is_busy():
+    workers, all_parsed = Workers(), threading.Event()
+    sent = [asyncio.create_task(workers.run(ANYONE, len, b"")) for _ in range(100)]
+    sent.append(asyncio.create_task(workers.run(ANYONE, lambda _: all_parsed.set(), b"")))
+    await asyncio.sleep(0)
+    assert all_parsed.wait(5)
+    await asyncio.gather(*sent)
+
+
+async def test_the_body_of_a_client_that_has_gone_is_not_parsed():
+    workers, may_go, parsed = Workers(), threading.Event(), []
+    first = asyncio.create_task(workers.run(ANYONE, lambda _: may_go.wait(5), b""))
+    gone = asyncio.create_task(workers.run(ANYONE, parsed.append, b"gone"))
+    await asyncio.sleep(0)
+    gone.cancel()
+    await asyncio.wait([gone])
+    may_go.set()
+    await asyncio.gather(first, workers.run(ANYONE, parsed.append, b"stays"))
+    assert parsed == [b"stays"]
 
 
 # Prompts

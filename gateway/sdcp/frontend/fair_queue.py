@@ -2,12 +2,13 @@
 
 Only routers know whether there is room, so the session at the head of the queue asks one, and keeps
 its place if it is refused. After a refusal the queue pauses briefly, and then lets one session ask
-at a time. Each success lets one more ask at once.
+at a time. Each success lets more ask at once, so that a burst for which there is room starts soon
+even if each call is slow, as it is on a busy host.
 
 The order is that of start-time fair queueing. A session is numbered one after its key's previous
-session, or like the session at the head of the queue if that is later. So a key that has a thousand
-sessions waiting delays another key's first session by one. The sessions that a key resumes are
-numbered apart from its new ones, so that a reader who comes back does not wait for their backlog.
+session, or like the first session that has no place yet if that is later. So a key that has a
+thousand sessions waiting delays another key's first session by one. The sessions that a key resumes
+are numbered apart from its new ones, so that a reader who comes back does not wait for a backlog.
 """
 
 import asyncio
@@ -21,7 +22,9 @@ from sdcp.roles.node import backoff
 
 T = TypeVar("T")
 
-_MOST_AT_ONCE = 16  # More calls than this would only wait for each other at the router.
+_FIRST_AT_ONCE = 16
+# Past that number, a success adds only this much, since calls under way can overtake a later key.
+_SLOW_GROWTH = 0.25
 _PAUSES_S = 0.02, 0.2  # the first after a refusal, and the longest
 
 
@@ -32,8 +35,9 @@ class FairQueue:
         self._arrivals = count()
         self._last_number_of: dict[tuple[bytes, bool], int] = {}
         self._number_served = 0
-        self._asking = 0
-        self._most_asking = _MOST_AT_ONCE
+        self._asking: dict[asyncio.Future[None], int] = {}
+        """The number of each session that has been given its turn."""
+        self._most_asking: float = _FIRST_AT_ONCE
         self._pauses = backoff(*_PAUSES_S)
         self._is_paused = False
 
@@ -43,7 +47,8 @@ class FairQueue:
     async def run(self, key: bytes, ask: Callable[[], Awaitable[T]], resumes: bool = False) -> T:
         """Call `ask` in the key's turn, and again for as long as it raises Overloaded."""
         # Sessions that ask at once may be served out of order, so the last served is no guide.
-        next_up = self._waiting[0][0] if self._waiting else self._number_served + 1
+        unplaced = [*self._asking.values(), *(number for number, *_ in self._waiting[:1])]
+        next_up = min(unplaced, default=self._number_served + 1)
         number = max(self._last_number_of.get((key, resumes), 0) + 1, next_up)
         self._last_number_of[key, resumes], arrival = number, next(self._arrivals)
         while True:
@@ -57,21 +62,22 @@ class FairQueue:
                 self._pause()
             else:
                 self._number_served = max(self._number_served, number)
-                self._most_asking = min(self._most_asking + 1, _MOST_AT_ONCE)
+                self._most_asking += 1 if self._most_asking < _FIRST_AT_ONCE else _SLOW_GROWTH
                 self._pauses = backoff(*_PAUSES_S)
                 return result
             finally:
-                self._asking -= not turn.cancelled()
+                self._asking.pop(turn, None)
                 self._give_turns()
 
     def _give_turns(self) -> None:
-        while self._waiting and self._asking < self._most_asking and not self._is_paused:
-            *_, turn = heapq.heappop(self._waiting)
+        while self._waiting and len(self._asking) < self._most_asking and not self._is_paused:
+            number, _, turn = heapq.heappop(self._waiting)
             if not turn.cancelled():
-                self._asking += 1
+                self._asking[turn] = number
                 turn.set_result(None)
         if not (self._waiting or self._asking or self._is_paused):
             self._last_number_of.clear()
+            self._most_asking = min(self._most_asking, _FIRST_AT_ONCE)
 
     def _pause(self) -> None:
         def go_on() -> None:

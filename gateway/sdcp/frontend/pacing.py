@@ -14,13 +14,13 @@ C or Rust, such as `json.loads` or a pydantic validation, may keep it until it r
 
 import asyncio
 import gc
+import threading
 import traceback
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
-from typing import TypeVar
-from weakref import WeakValueDictionary
+from typing import Any, TypeVar
 
 from sdcp.frontend.access import Caller
 from sdcp.frontend.api_errors import ApiError
@@ -29,21 +29,17 @@ T = TypeVar("T")
 
 _SMALL_BODY_BYTES = 16 << 10
 _LARGE_BODY_BYTES = 256 << 10
-_PLACES_PER_KEY = 4
 
 
 class Workers:
     """One thread for each size class of body: under 16 KiB, under 64 KiB, and so on by fours.
 
     A request therefore queues only behind others of about its own size, and however many large
-    bodies arrive, only one of each class is expanded in memory at a time. A key has only a few
-    places in a thread's queue, so its burst does not hold up another key's request.
+    bodies arrive, only one of each class is expanded in memory at a time.
     """
 
     def __init__(self) -> None:
-        self._threads: dict[int, ThreadPoolExecutor] = defaultdict(lambda: ThreadPoolExecutor(1))
-        self._places: WeakValueDictionary[tuple[bytes, int], asyncio.Semaphore]
-        self._places = WeakValueDictionary()
+        self._threads: dict[int, _SharedThread] = defaultdict(_SharedThread)
 
     async def run(
         self, caller: Caller, work: Callable[[bytes], T], body: bytes, more_bytes: int = 0
@@ -54,9 +50,41 @@ class Workers:
         task = partial(work, body)
         if size >= _LARGE_BODY_BYTES:
             task = partial(_unseen_by_the_collector, task)
-        queue = caller.tenant_id, size_class
-        async with self._places.setdefault(queue, asyncio.Semaphore(_PLACES_PER_KEY)):
-            return await asyncio.get_running_loop().run_in_executor(self._threads[size_class], task)
+        return await asyncio.wrap_future(self._threads[size_class].submit(caller.tenant_id, task))
+
+
+class _SharedThread:
+    """A thread at which keys take turns, so that a burst does not hold up another key's request.
+
+    The thread picks its next task itself. If the event loop handed them out, a loop that is busy
+    with many streams would leave the thread idle and new requests waiting.
+    """
+
+    def __init__(self) -> None:
+        self._executor = ThreadPoolExecutor(1)
+        self._lock = threading.Lock()
+        self._tasks_of: dict[bytes, deque[tuple[Callable[[], Any], Future[Any]]]] = {}
+        """The keys that have tasks waiting, in the order of their turns."""
+
+    def submit(self, key: bytes, task: Callable[[], T]) -> Future[T]:
+        outcome: Future[T] = Future()
+        with self._lock:
+            self._tasks_of.setdefault(key, deque()).append((task, outcome))
+        self._executor.submit(self._run_next)
+        return outcome
+
+    def _run_next(self) -> None:
+        with self._lock:
+            tasks = self._tasks_of.pop(key := next(iter(self._tasks_of)))
+            task, outcome = tasks.popleft()
+            if tasks:
+                self._tasks_of[key] = tasks
+        if outcome.set_running_or_notify_cancel():
+            try:
+                outcome.set_result(task())
+            except BaseException as error:  # A panic in a Rust library is no Exception.
+                outcome.set_exception(error)
+                del task, outcome  # The error's traceback holds this frame, which would be a cycle.
 
 
 def _unseen_by_the_collector(work: Callable[[], T]) -> T:
