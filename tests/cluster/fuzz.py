@@ -373,11 +373,14 @@ async def run(cluster, messages, seed, at_once=2):
         for session in fuzzer.victims.values():
             await session.as_router("DELETE")
 
-    async def withdrawn():
+    async def withdraw():
+        """Call it only once, since routers keep the record for a while after each withdrawal."""
         path = f"instances/{to_base64url(parties.drafter.encode())}/status"
         for router in cluster.members("router"):
             status = parties.status(parties.drafter) | {"ttl_ms": 0}
             await parties.send("drafter", router.uri, "PUT", path, status)
+
+    async def withdrawn():
         stored, _ = await console.logs.store.scan(f"{console.logs.root}routing/instances/")
         return not any(parties.drafter.encode() in entry.value for entry in stored)
 
@@ -396,6 +399,7 @@ async def run(cluster, messages, seed, at_once=2):
                 await asyncio.gather(*map(fuzz, fuzzers))
                 stopping.set()
             await bystander.as_router("DELETE")
+            await withdraw()
             await eventually(withdrawn)
         await cluster.idle()
         assert cluster.members() == members, "a process died"
