@@ -16,7 +16,9 @@ from sdcp.frontend.access import Keys
 from sdcp.frontend.api import Api
 from sdcp.frontend.fair_queue import FairQueue
 from sdcp.frontend.request_record import RECORD, RequestRecord
-from sdcp.protocol.problems import BadContract, Overloaded
+from sdcp.ports import Response
+from sdcp.protocol.extensions import UNKNOWN_MODEL
+from sdcp.protocol.problems import BadContract, Overloaded, Unavailable
 from sdcp.tenants import parse_keys
 from sdcp.tuning import Limits, Timing
 
@@ -113,6 +115,72 @@ async def test_a_refusal_after_a_long_wait_in_the_queue_comes_as_an_event(client
     backend.refusal = BadContract("too long")
     with pytest.raises(openai.APIError, match="too long"):
         await anext(chunks)
+
+
+async def test_by_default_a_stream_that_finds_no_verifier_gets_a_503(
+    http, node, backend, monkeypatch
+):
+    """Clients repeat a request after a 503, and not after an error in a stream."""
+    monkeypatch.undo()
+    node.timing, backend.refusal = Timing(), Unavailable("no verifier of this model is up")
+    reply = await http.post("/v1/chat/completions", json=CHAT | {"stream": True})
+    assert (reply.status, reply.headers["Retry-After"]) == (503, "1")
+
+
+def count_refusals(backend, monkeypatch, path, problem):
+    """Routers refuse the calls whose path ends so, until they have refused three."""
+    refused, send = [], backend.send
+
+    async def refuse(uri, request, timeout_s):
+        if request.method == "POST" and request.path.endswith(path) and len(refused) < 3:
+            refused.append(request)
+            await asyncio.sleep(0.02)
+            return Response.of_problem(problem)
+        return await send(uri, request, timeout_s)
+
+    monkeypatch.setattr(backend, "send", refuse)
+    return refused
+
+
+@every_route
+@pytest.mark.parametrize("problem", [Unavailable("down"), BadContract("unknown", UNKNOWN_MODEL)])
+async def test_a_stream_that_began_in_the_queue_outlasts_an_outage(
+    http, node, backend, monkeypatch, route, problem
+):
+    node.timing, backend.refusal = Timing(stall_s=0.01), Overloaded("full")
+    reply = await http.post(route, json=BODIES[route] | {"stream": True})
+    refused = count_refusals(backend, monkeypatch, ("sessions", "sessions-v2"), problem)
+    backend.refusal = None
+    assert (len(text_of(events_in(await reply.text()))), len(refused)) == (20, 3)
+
+
+async def test_such_a_stream_ends_with_an_error_if_the_outage_lasts_too_long(client, node, backend):
+    node.timing, backend.refusal = Timing(stall_s=0.01, outage_s=0.2), Overloaded("full")
+    chunks = await client.chat.completions.create(**CHAT, stream=True)
+    backend.refusal = Unavailable("down")
+    with pytest.raises(openai.APIError, match="down"):
+        await asyncio.wait_for(anext(chunks), 5)
+
+
+async def test_a_resumed_stream_outlasts_an_outage_while_it_takes_over_the_count(
+    serving, node, backend, monkeypatch
+):
+    node.timing, backend.committed = Timing(stall_s=0.01), 8
+    async with serving() as http:
+        reply = await http.post("/v1/chat/completions", json=CHAT | {"stream": True})
+        reply.close()
+        await until(lambda: backend.suspended)
+        read = backend.read
+
+        def still_running(*arguments):
+            found = read(*arguments)
+            return found.model_copy(update={"at_rest": False})
+
+        monkeypatch.setattr(backend, "read", still_running)
+        refused = count_refusals(backend, monkeypatch, "resume", Unavailable("down"))
+        backend.committed = None
+        rest = await http.get(f"/v1/chat/completions/{reply.headers['X-Request-Id']}?stream=true")
+        assert (len(text_of(events_in(await rest.text()))), len(refused)) == (20, 3)
 
 
 async def test_a_stream_gets_bytes_while_its_grammar_waits_to_be_checked(

@@ -58,6 +58,11 @@ class Answer:
         self._creation = asyncio.create_task(self._create(check))
         return self._creation
 
+    def accept(self) -> None:
+        """The client gets status 200 now, so the sessions' creation must wait out any outage."""
+        for reader in self._readers:
+            reader.is_accepted = True
+
     async def wait_until_created(self) -> None:
         if self._creation:
             await self._creation

@@ -20,7 +20,7 @@ from functools import partial
 from typing import TypeVar
 
 from sdcp.protocol.digests import extend_digest, prompt_digest
-from sdcp.protocol.extensions import Location, SessionRequest
+from sdcp.protocol.extensions import UNKNOWN_MODEL, Location, SessionRequest
 from sdcp.protocol.messages import Output
 from sdcp.protocol.problems import Overloaded, Problem, Unavailable
 from sdcp.roles.node import Node, Signal, backoff, now
@@ -55,6 +55,8 @@ class SessionReader:
         """Whoever sets this is willing to take that job over."""
         self.admit: Callable[[], Awaitable[None]] | None = None
         """It is awaited before a suspended session resumes, and may refuse by raising."""
+        self.is_accepted = False
+        """Whether the client has been told so, after which it would not repeat a failed request."""
         self._node = node
         self._interruption: Exception | None = None
         self._in_turn = in_turn
@@ -74,7 +76,7 @@ class SessionReader:
             return await asyncio.shield(self._creating)
 
         try:
-            self._location = await self._in_turn(ask, False)
+            self._location = await self._outlast_outage(partial(self._in_turn, ask, False))
         except BaseException:
             self.abandon()
             raise
@@ -128,8 +130,9 @@ class SessionReader:
         digest = prompt_digest(self.request.contract, self.request.prompt)
         received = 0
         self._is_followed |= follow
+        self.is_accepted |= follow
         if self._location.counted is not None and self.charge and not self.is_suspended:
-            await self._resume()
+            await self._outlast_outage(self._resume)
         while True:
             output = await self._poll(VerifierClient.output, Routers.output, received + 1, follow)
             received += len(output.tokens)
@@ -150,6 +153,19 @@ class SessionReader:
 
     async def _ask(self, call: Callable[[], Awaitable[T]]) -> T:
         return await retry(call, self._node.timing.stall_s)
+
+    async def _outlast_outage(self, call: Callable[[], Awaitable[T]]) -> T:
+        """For an accepted answer, repeat a call while the cluster has no router or no verifier."""
+        deadline, pauses = now() + self._node.timing.outage_s, backoff()
+        while True:
+            try:
+                return await call()
+            except Problem as problem:
+                # A router that started during the outage has not heard of the model.
+                is_outage = isinstance(problem, Unavailable) or problem.code == UNKNOWN_MODEL
+                if not (is_outage and self.is_accepted) or now() > deadline:
+                    raise
+            await asyncio.sleep(next(pauses))
 
     def _check_interruption(self) -> None:
         if self._interruption:

@@ -80,10 +80,12 @@ class AnswerService:
         creation = await record.start(answer, check_grammar, asked_at)
         self.open.add(record, answer)
         # A stream that waits long for that check or in the queue must begin, or a proxy would hang
-        # up on it. If it is refused after that, the error comes as an event.
-        await asyncio.wait([creation], timeout=KEEP_ALIVE_S / 2 if plan.stream else None)
+        # up on it. It begins as late as it may, because a refusal after that can only be an event,
+        # and clients repeat a request only if its status says so.
+        await asyncio.wait([creation], timeout=KEEP_ALIVE_S if plan.stream else None)
         if creation.done():
             creation.result()
+        answer.accept()
         self.recent.note(plan.metadata, caller)
         return answer
 
