@@ -156,16 +156,13 @@ class SessionReader:
 
     async def _outlast_outage(self, call: Callable[[], Awaitable[T]]) -> T:
         """For an accepted answer, repeat a call while the cluster has no router or no verifier."""
-        deadline, pauses = now() + self._node.timing.outage_s, backoff()
-        while True:
-            try:
-                return await call()
-            except Problem as problem:
-                # A router that started during the outage has not heard of the model.
-                is_outage = isinstance(problem, Unavailable) or problem.code == UNKNOWN_MODEL
-                if not (is_outage and self.is_accepted) or now() > deadline:
-                    raise
-            await asyncio.sleep(next(pauses))
+
+        def is_worth_repeating(problem: Problem) -> bool:
+            # A router that started during the outage has not heard of the model.
+            is_outage = isinstance(problem, Unavailable) or problem.code == UNKNOWN_MODEL
+            return is_outage and self.is_accepted
+
+        return await retry(call, self._node.timing.outage_s, is_worth_repeating)
 
     def _check_interruption(self) -> None:
         if self._interruption:
@@ -250,13 +247,21 @@ class SessionReader:
         await retry(lambda: end(session), self._node.timing.abandon_s)
 
 
-async def retry(call: Callable[[], Awaitable[T]], timeout_s: float) -> T:
-    """Repeat a call while it fails transiently. Overload is passed on, for the queue to handle."""
+def _is_brief(problem: Problem) -> bool:
+    """Overload is transient too, but it is passed on for the queue to handle."""
+    return problem.transient and not isinstance(problem, Overloaded)
+
+
+async def retry(
+    call: Callable[[], Awaitable[T]],
+    timeout_s: float,
+    is_worth_repeating: Callable[[Problem], bool] = _is_brief,
+) -> T:
     deadline, pauses = now() + timeout_s, backoff()
     while True:
         try:
             return await call()
         except Problem as problem:
-            if not problem.transient or isinstance(problem, Overloaded) or now() > deadline:
+            if not is_worth_repeating(problem) or now() > deadline:
                 raise
         await asyncio.sleep(next(pauses))
