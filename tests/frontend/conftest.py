@@ -1,6 +1,7 @@
 """The real front end on loopback, before a stand-in for the routers and verifiers."""
 
 import asyncio
+from contextlib import asynccontextmanager
 from functools import cache
 from random import Random
 
@@ -8,6 +9,8 @@ import openai
 import pytest
 from aiohttp.test_utils import TestClient, TestServer
 
+from sdcp.frontend import sending
+from sdcp.frontend import service as answer_service
 from sdcp.frontend.access import Keys
 from sdcp.frontend.api import Api
 from sdcp.frontend.defaults import Defaults
@@ -19,6 +22,8 @@ from sdcp.frontend.target import TargetTracker
 from sdcp.frontend.vocabulary import Vocabulary
 from sdcp.protocol.wanted import Wanted
 from sdcp.roles.node import Node
+from sdcp.tenants import parse_keys
+from sdcp.tuning import Timing
 from tests.frontend.families import FAMILIES
 from tests.frontend.stand_ins import TOKENIZER, URI, WEIGHTS, Backend, save_tokenizer
 
@@ -78,6 +83,24 @@ async def http(node, service):
     api = Api(node, service, Keys({}))
     async with TestClient(TestServer(api.application())) as client:
         yield client
+
+
+@pytest.fixture
+def short_waits(monkeypatch, node):
+    node.timing = Timing(finish_s=0.05)
+    for module in (sending, answer_service):
+        monkeypatch.setattr(module, "KEEP_ALIVE_S", 0.02)
+
+
+@pytest.fixture
+def serving(node, service):
+    @asynccontextmanager
+    async def serving(keys=""):
+        application = Api(node, service, Keys(parse_keys(keys))).application()
+        async with TestClient(TestServer(application, handler_cancellation=True)) as http:
+            yield http
+
+    return serving
 
 
 @pytest.fixture

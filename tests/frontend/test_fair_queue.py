@@ -4,6 +4,7 @@ import asyncio
 
 from sdcp.frontend.fair_queue import FairQueue
 from sdcp.protocol.problems import Overloaded
+from tests.frontend.streams import until
 
 
 async def settle():
@@ -59,3 +60,23 @@ async def test_another_key_does_not_queue_behind_all_that_were_asking_when_it_ca
     is_full = False
     await asyncio.gather(*tasks)
     assert order.index(b"other") <= 1
+
+
+async def test_keys_take_turns_and_a_session_that_leaves_gives_up_its_turn():
+    queue, places, order = FairQueue(), 0, []
+
+    async def ask(key):
+        nonlocal places
+        if not places:
+            raise Overloaded("full")
+        places -= 1
+        order.append(key)
+
+    keys = [b"a"] * 6 + [b"b"] * 3 + [b"c"]
+    tasks = [asyncio.create_task(queue.run(key, lambda key=key: ask(key))) for key in keys]
+    await until(lambda: len(queue) == len(keys))
+    tasks.pop(6).cancel()
+    for served in range(1, len(tasks) + 1):
+        places = 1
+        await until(lambda served=served: len(order) == served)
+    assert b"".join(order) == b"acababaaa"
