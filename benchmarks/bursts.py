@@ -15,7 +15,7 @@ import aiohttp
 from sdcp.cluster.config import load_config
 from sdcp.cluster.console import Console
 from sdcp.cluster.home import Home
-from sdcp.protocol.identity import to_base64url
+from sdcp.protocol.wire.identity import to_base64url
 
 SHORT_REQUESTS, STREAMS, BURSTS, RESUMED = 1000, 400, 5, 8
 

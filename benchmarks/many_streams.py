@@ -20,8 +20,8 @@ import tomli_w
 
 from sdcp.cluster.certs import Authority
 from sdcp.cluster.plan import triton_repository
-from sdcp.roles.router.checks import OTHER_SHARES_EVERY
-from sdcp.tuning import Timing
+from sdcp.roles.router.running.checks import OTHER_SHARES_EVERY
+from sdcp.runtime.tuning import Timing
 from tests.cluster.harness import Cluster, build_pair, free_port
 from tests.compatibility.driving import NEW
 

@@ -16,12 +16,12 @@ from statistics import median
 from sdcp.adapters.http_client import Http2Transport
 from sdcp.cluster.certs import Authority
 from sdcp.cluster.plan import triton_repository
-from sdcp.ports import Request
-from sdcp.protocol import codec
-from sdcp.protocol.messages import Assignment, Contract, Proposal, SessionOpen, Status
-from sdcp.protocol.problems import Problem
+from sdcp.protocol.wire import codec
+from sdcp.protocol.wire.messages import Assignment, Contract, Proposal, SessionOpen, Status
+from sdcp.protocol.wire.problems import Problem
 from sdcp.roles.commit_log import CommitLogs
-from sdcp.roles.rpc.peers import VerifierClient
+from sdcp.rpc.peers import VerifierClient
+from sdcp.runtime.ports import Request
 from tests.cluster.harness import Cluster, build_pair, eventually, free_port
 
 DRAFTER = "https://drafter.invalid"

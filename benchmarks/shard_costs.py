@@ -9,11 +9,11 @@ from random import Random
 
 from sdcp.frontend.shards import Shards
 from sdcp.frontend.target import TargetTracker
-from sdcp.ports import Holds, Put, Response
-from sdcp.protocol import codec
-from sdcp.protocol.extensions import Instances
-from sdcp.protocol.wanted import Wanted
-from sdcp.roles.node import Node
+from sdcp.protocol.extensions.resources import Instances
+from sdcp.protocol.extensions.wanted import Wanted
+from sdcp.protocol.wire import codec
+from sdcp.runtime.node import Node
+from sdcp.runtime.ports import Holds, Put, Response
 from tests.cluster.harness import Cluster, build_pair
 
 WRITERS, SECONDS, RECORD_BYTES = 256, 5, 270

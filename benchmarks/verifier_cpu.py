@@ -31,10 +31,10 @@ from sdcp.cluster import triton_server
 from sdcp.cluster.certs import Authority
 from sdcp.cluster.plan import child_environment
 from sdcp.cluster.preflight import find_etcd
-from sdcp.protocol.messages import Assignment, Contract, Proposal, SessionOpen, Status
-from sdcp.protocol.problems import Problem
+from sdcp.protocol.wire.messages import Assignment, Contract, Proposal, SessionOpen, Status
+from sdcp.protocol.wire.problems import Problem
 from sdcp.roles.commit_log import CommitLogs
-from sdcp.roles.rpc.peers import VerifierClient
+from sdcp.rpc.peers import VerifierClient
 from tests.cluster.harness import eventually, free_port
 from tests.compatibility.release import CHECKOUT, COMMIT, RELEASE, release_python
 

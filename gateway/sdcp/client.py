@@ -8,12 +8,12 @@ from contextlib import AbstractAsyncContextManager
 from os import PathLike
 from pathlib import Path
 
-from sdcp.adapters.embedded import holder_of, serving
 from sdcp.adapters.http_client import Http2Transport
-from sdcp.adapters.tls import TlsFiles
-from sdcp.protocol.digests import extend_digest, prompt_digest
-from sdcp.protocol.identity import Role
-from sdcp.protocol.messages import (
+from sdcp.adapters.server.embedded import holder_of, serving
+from sdcp.adapters.tls.files import TlsFiles
+from sdcp.protocol.wire.digests import extend_digest, prompt_digest
+from sdcp.protocol.wire.identity import Role
+from sdcp.protocol.wire.messages import (
     Action,
     Assignment,
     Contract,
@@ -29,9 +29,9 @@ from sdcp.protocol.messages import (
     Status,
     Verdict,
 )
-from sdcp.protocol.problems import BadContract, Problem, StaleBase
-from sdcp.roles.rpc.peers import DrafterClient, RouterClient, Routers, VerifierClient
-from sdcp.roles.rpc.resources import Call, Resource, Resources
+from sdcp.protocol.wire.problems import BadContract, Problem, StaleBase
+from sdcp.rpc.peers import DrafterClient, RouterClient, Routers, VerifierClient
+from sdcp.rpc.resources import Call, Resource, Resources
 
 __all__ = [
     "Action",

@@ -21,10 +21,10 @@ from rich.progress import track
 
 from sdcp.adapters.http_client import Http2Transport
 from sdcp.cluster.certs import Authority
-from sdcp.ports import Request
-from sdcp.protocol.codec import MEDIA_TYPE
-from sdcp.protocol.identity import to_base64url
-from sdcp.protocol.q_rows import DENSE_MEDIA_TYPE, SPARSE_MEDIA_TYPE, QRows
+from sdcp.protocol.wire.codec import MEDIA_TYPE
+from sdcp.protocol.wire.identity import to_base64url
+from sdcp.protocol.wire.q_rows import DENSE_MEDIA_TYPE, SPARSE_MEDIA_TYPE, QRows
+from sdcp.runtime.ports import Request
 from tests import tiny_models
 from tests.cluster.harness import Cluster, build_pair, eventually, peak_bytes, reset_peak
 from tests.cluster.mutations import JSON_PIECES, TEXTS, mutated_bytes, mutated_cbor, mutated_json

@@ -13,8 +13,8 @@ import psutil
 from rich.progress import track
 
 from sdcp.frontend.contracts import default_contract
-from sdcp.protocol.extensions import SessionRequest
-from sdcp.protocol.messages import ContractSampling
+from sdcp.protocol.extensions.resources import SessionRequest
+from sdcp.protocol.wire.messages import ContractSampling
 from tests.cluster.harness import Cluster, build_pair, eventually
 
 TIMING = {"linger_s": 2, "abandon_s": 5, "retention_s": 3, "compact_s": 2, "lease_s": 5}

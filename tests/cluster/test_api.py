@@ -6,7 +6,7 @@ from codecs import getincrementaldecoder
 import openai
 import pytest
 
-from sdcp.protocol.records import Failure
+from sdcp.protocol.stored.records import Failure
 from tests import tiny_models
 from tests.cluster.harness import CONTEXT, eventually
 

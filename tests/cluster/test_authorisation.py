@@ -8,8 +8,8 @@ import pytest
 
 from sdcp.adapters.http_client import Http2Transport
 from sdcp.cluster.certs import Authority
-from sdcp.ports import Request
-from sdcp.protocol.identity import Role
+from sdcp.protocol.wire.identity import Role
+from sdcp.runtime.ports import Request
 from tests.simulation.world import World
 
 SERVERS = ("router", "verifier", "drafter", "cache")

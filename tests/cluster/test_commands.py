@@ -22,8 +22,8 @@ from sdcp.bench.prompts import read_prompts
 from sdcp.cluster import preflight, triton_server
 from sdcp.cluster.config import Config, load_config
 from sdcp.errors import UserError
-from sdcp.ports import Put
-from sdcp.protocol.identity import to_base64url
+from sdcp.protocol.wire.identity import to_base64url
+from sdcp.runtime.ports import Put
 from tests import tiny_models
 from tests.cluster.harness import Cluster, eventually, free_port, one_start_at_a_time
 from tests.cluster.outsider import curl

@@ -14,7 +14,7 @@ from playwright.async_api import async_playwright, expect
 
 from sdcp.cli.sessions import session_id
 from sdcp.frontend.dashboard.payoff import judge
-from sdcp.protocol.records import CANCELLED, Round
+from sdcp.protocol.stored.records import CANCELLED, Round
 from tests.cluster.harness import free_port
 
 FLAGS = [

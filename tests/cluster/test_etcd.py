@@ -5,7 +5,7 @@ import os
 
 import pytest
 
-from sdcp.ports import Delete, Holds, NoAnswer, Put
+from sdcp.runtime.ports import Delete, Holds, NoAnswer, Put
 
 
 @pytest.fixture

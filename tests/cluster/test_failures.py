@@ -7,12 +7,12 @@ from signal import SIGCONT, SIGKILL, SIGSTOP, SIGTERM
 import psutil
 import pytest
 
-from sdcp.protocol.audit import find_faults
-from sdcp.protocol.identity import to_base64url
-from sdcp.protocol.messages import Sampling
-from sdcp.protocol.problems import StaleEpoch
-from sdcp.protocol.records import PolicyChange, Round
-from sdcp.roles.rpc.peers import VerifierClient
+from sdcp.protocol.rules.audit import find_faults
+from sdcp.protocol.stored.records import PolicyChange, Round
+from sdcp.protocol.wire.identity import to_base64url
+from sdcp.protocol.wire.messages import Sampling
+from sdcp.protocol.wire.problems import StaleEpoch
+from sdcp.rpc.peers import VerifierClient
 from tests import tiny_models
 from tests.cluster import chaos, soak
 from tests.cluster.harness import eventually

@@ -16,7 +16,7 @@ from sdcp.cluster import repository, triton_server
 from sdcp.cluster.certs import Authority
 from sdcp.cluster.plan import child_environment
 from sdcp.cluster.preflight import find_etcd
-from sdcp.protocol.identity import to_base64url
+from sdcp.protocol.wire.identity import to_base64url
 from tests import tiny_models
 from tests.cluster.harness import Streamed, _absorb, eventually
 from tests.cluster.hosts import network

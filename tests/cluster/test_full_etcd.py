@@ -9,9 +9,9 @@ import grpc
 import pytest
 from aetcd.rpc import rpc_pb2, rpc_pb2_grpc
 
-from sdcp.adapters.rotation import follow
+from sdcp.adapters.tls.rotation import follow
 from sdcp.cluster.preflight import find_etcd
-from sdcp.ports import Delete, NoAnswer, Put
+from sdcp.runtime.ports import Delete, NoAnswer, Put
 from tests.cluster.harness import Cluster, Refused, eventually
 
 QUOTA = 3 << 20

@@ -10,12 +10,12 @@ import psutil
 from h2.connection import H2Connection
 from h2.events import ResponseReceived
 
-from sdcp.adapters.envoy import MAX_STREAMS_PER_CONNECTION
 from sdcp.adapters.http_client import Http2Transport
+from sdcp.adapters.server.envoy import MAX_STREAMS_PER_CONNECTION
 from sdcp.cluster.certs import Authority
-from sdcp.ports import Request
-from sdcp.protocol.codec import MEDIA_TYPE
-from sdcp.protocol.limits import MAX_OBJECT_BYTES
+from sdcp.protocol.wire.codec import MEDIA_TYPE
+from sdcp.protocol.wire.limits import MAX_OBJECT_BYTES
+from sdcp.runtime.ports import Request
 from tests.cluster import fuzz
 from tests.cluster.harness import client_context, eventually, free_port, lone_cache
 

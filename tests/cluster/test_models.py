@@ -18,7 +18,7 @@ from playwright.async_api import expect
 
 from sdcp.cli.sessions import session_id
 from sdcp.cluster.config import load_config
-from sdcp.protocol.identity import to_base64url
+from sdcp.protocol.wire.identity import to_base64url
 from sdcp_models.interface.checkpoint import Checkpoint
 from tests import own_models, tiny_models
 from tests.cluster.harness import CONTEXT, Cluster, Refused, eventually, one_start_at_a_time

@@ -11,7 +11,7 @@ import openai
 import pytest
 
 from sdcp.cli.sessions import session_id
-from sdcp.protocol.records import PolicyChange, Round
+from sdcp.protocol.stored.records import PolicyChange, Round
 from tests import tiny_models
 from tests.cluster.harness import eventually
 

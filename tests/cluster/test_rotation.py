@@ -17,18 +17,18 @@ from aetcd.rpc import rpc_pb2
 from aiohttp import web
 from cryptography import x509
 
-from sdcp.adapters import rotation
 from sdcp.adapters.etcd import EtcdStore
 from sdcp.adapters.http_client import Http2Transport
-from sdcp.adapters.tls import TlsFiles
+from sdcp.adapters.tls import rotation
+from sdcp.adapters.tls.files import TlsFiles
 from sdcp.adapters.triton import TritonModel
 from sdcp.cluster.api_trust import own_trust
 from sdcp.cluster.certs import Authority
 from sdcp.cluster.config import Api, load_config
 from sdcp.cluster.exposure import server_context
-from sdcp.ports import Delete, NoAnswer, Put, Request
-from sdcp.protocol.identity import Role
-from sdcp.protocol.records import Round
+from sdcp.protocol.stored.records import Round
+from sdcp.protocol.wire.identity import Role
+from sdcp.runtime.ports import Delete, NoAnswer, Put, Request
 from sdcp_models.interface.messages import InfoRequest
 from tests import tiny_models
 from tests.cluster.harness import client_context, eventually, free_port, lone_cache

@@ -3,7 +3,7 @@
 import asyncio
 from signal import SIGKILL
 
-from sdcp.protocol.records import Round
+from sdcp.protocol.stored.records import Round
 from tests.cluster.harness import Cluster
 from tests.cluster.test_exactness import check_greedy, prompts
 

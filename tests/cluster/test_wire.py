@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 from sdcp.cluster.certs import Authority
-from sdcp.protocol.q_rows import SPARSE_MEDIA_TYPE, QRows
+from sdcp.protocol.wire.q_rows import SPARSE_MEDIA_TYPE, QRows
 from tests import tiny_models
 from tests.cluster.harness import CONTEXT
 from tests.cluster.outsider import DRAFTER, Outsider, curl

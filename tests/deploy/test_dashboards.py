@@ -3,7 +3,7 @@ import re
 import pytest
 import yaml
 
-from sdcp import metrics
+from sdcp.runtime import metrics
 from tests.deploy.monitoring import DASHBOARDS, ROOT, panel_queries, promtool
 
 # A minute's increase. 100 rounds of 0.2 s yield 3 tokens each, where a plain step takes 0.1 s.

@@ -9,7 +9,7 @@ import pytest
 from sdcp.cli.serve import check_settings
 from sdcp.cluster import repository
 from sdcp.cluster.config import Local, load_config
-from sdcp.protocol.identity import Role
+from sdcp.protocol.wire.identity import Role
 from tests.deploy import chart
 from tests.deploy.chart import NAMESPACE, RELEASE, ROLES, Release
 from tests.deploy.containers import (

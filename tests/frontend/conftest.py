@@ -20,10 +20,10 @@ from sdcp.frontend.service import AnswerService
 from sdcp.frontend.shards import Shards
 from sdcp.frontend.target import TargetTracker
 from sdcp.frontend.vocabulary import Vocabulary
-from sdcp.protocol.wanted import Wanted
-from sdcp.roles.node import Node
-from sdcp.tenants import parse_keys
-from sdcp.tuning import Timing
+from sdcp.protocol.extensions.wanted import Wanted
+from sdcp.runtime.node import Node
+from sdcp.runtime.tuning import Timing
+from sdcp.tenancy.tenants import parse_keys
 from tests.frontend.families import FAMILIES
 from tests.frontend.stand_ins import TOKENIZER, URI, WEIGHTS, Backend, save_tokenizer
 

@@ -6,12 +6,12 @@ from hashlib import sha256
 from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers, trainers
 from transformers import PreTrainedTokenizerFast
 
-from sdcp.ports import Response
-from sdcp.protocol import codec
-from sdcp.protocol.digests import extend_digest, prompt_digest
-from sdcp.protocol.extensions import Attachment, Instances, Location, SessionRequest
-from sdcp.protocol.identity import parse_session_id
-from sdcp.protocol.messages import Logprobs, Output, Status, StatusRole, Tally
+from sdcp.protocol.extensions.resources import Attachment, Instances, Location, SessionRequest
+from sdcp.protocol.wire import codec
+from sdcp.protocol.wire.digests import extend_digest, prompt_digest
+from sdcp.protocol.wire.identity import parse_session_id
+from sdcp.protocol.wire.messages import Logprobs, Output, Status, StatusRole, Tally
+from sdcp.runtime.ports import Response
 
 URI = "https://stand-in.invalid"
 TOKENIZER, WEIGHTS, OTHER_WEIGHTS = bytes(32), b"\x01" * 32, b"\xff" * 32

@@ -14,11 +14,11 @@ from sdcp.frontend.served_models import ServedModel, ServedModels
 from sdcp.frontend.shards import Shards
 from sdcp.frontend.target import TargetTracker
 from sdcp.frontend.vocabulary import Vocabulary
-from sdcp.protocol.catalogue import MAX_NAMES, Catalogue, Version
-from sdcp.protocol.messages import StatusRole
-from sdcp.protocol.problems import Unavailable
-from sdcp.protocol.wanted import Wanted
-from sdcp.tenants import Tenant, parse_keys
+from sdcp.protocol.extensions.wanted import Wanted
+from sdcp.protocol.stored.catalogue import MAX_NAMES, Catalogue, Version
+from sdcp.protocol.wire.messages import StatusRole
+from sdcp.protocol.wire.problems import Unavailable
+from sdcp.tenancy.tenants import Tenant, parse_keys
 from tests.frontend.stand_ins import (
     OTHER_WEIGHTS,
     TOKENIZER,

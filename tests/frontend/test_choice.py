@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from sdcp.frontend.api_errors import ApiError
 from sdcp.frontend.choice import Choice, Rendering
 from sdcp.frontend.pacing import Turns
-from sdcp.protocol.messages import Logprobs, Options, Output
+from sdcp.protocol.wire.messages import Logprobs, Options, Output
 from tests.frontend.test_detokenizer import ids, token_bytes
 from tests.protocol.samples import SESSION, contract
 

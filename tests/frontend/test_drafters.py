@@ -12,9 +12,9 @@ from sdcp.cluster.config import Api, ApiModel, Local
 from sdcp.cluster.model_listing import describe_models
 from sdcp.frontend.served_models import ServedModel
 from sdcp.frontend.target import TargetTracker
-from sdcp.protocol.catalogue import Catalogue, Version
-from sdcp.protocol.messages import StatusRole
-from sdcp.protocol.wanted import Wanted
+from sdcp.protocol.extensions.wanted import Wanted
+from sdcp.protocol.stored.catalogue import Catalogue, Version
+from sdcp.protocol.wire.messages import StatusRole
 from sdcp.roles.drafter.lookup import LOOKUP_DIGEST
 from tests import tiny_models
 from tests.frontend.stand_ins import OTHER_WEIGHTS, TOKENIZER, WEIGHTS, verifier

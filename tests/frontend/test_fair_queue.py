@@ -3,7 +3,7 @@
 import asyncio
 
 from sdcp.frontend.fair_queue import FairQueue
-from sdcp.protocol.problems import Overloaded
+from sdcp.protocol.wire.problems import Overloaded
 from tests.frontend.streams import until
 
 

@@ -13,9 +13,9 @@ from sdcp.frontend import grammar_check
 from sdcp.frontend.access import Keys
 from sdcp.frontend.api import Api
 from sdcp.frontend.metadata import AnswerMetadata
-from sdcp.protocol import codec
-from sdcp.protocol.messages import Processors
-from sdcp.tenants import parse_keys
+from sdcp.protocol.wire import codec
+from sdcp.protocol.wire.messages import Processors
+from sdcp.tenancy.tenants import parse_keys
 from sdcp_models.interface.messages import NO_TOKEN_LEFT
 from tests.frontend.stand_ins import verifier
 from tests.frontend.test_large_requests import CHAT, COMPLETIONS, HELLO, post, spy

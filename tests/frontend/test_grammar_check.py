@@ -19,8 +19,8 @@ from sdcp.frontend.served_models import ServedModel, ServedModels
 from sdcp.frontend.shards import Shards
 from sdcp.frontend.target import TargetTracker
 from sdcp.frontend.vocabulary import Vocabulary
-from sdcp.protocol.catalogue import Catalogue, Version
-from sdcp.protocol.wanted import Wanted
+from sdcp.protocol.extensions.wanted import Wanted
+from sdcp.protocol.stored.catalogue import Catalogue, Version
 from tests import tiny_models
 from tests.frontend.stand_ins import TOKENIZER, WEIGHTS
 

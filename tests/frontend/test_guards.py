@@ -5,12 +5,12 @@ from aiohttp.test_utils import TestClient, TestServer
 
 from sdcp.frontend.access import Keys
 from sdcp.frontend.api import Api
-from sdcp.ports import NoAnswer, Response
-from sdcp.protocol import codec
-from sdcp.protocol.activity import Rounds, RoundSummary
-from sdcp.protocol.extensions import UNKNOWN_MODEL
-from sdcp.protocol.problems import BadContract
-from sdcp.tenants import parse_keys
+from sdcp.protocol.extensions.activity import Rounds, RoundSummary
+from sdcp.protocol.extensions.resources import UNKNOWN_MODEL
+from sdcp.protocol.wire import codec
+from sdcp.protocol.wire.problems import BadContract
+from sdcp.runtime.ports import NoAnswer, Response
+from sdcp.tenancy.tenants import parse_keys
 from tests.frontend.stand_ins import URI
 
 BODY = '{"prompt": "a", "max_tokens": 2}'

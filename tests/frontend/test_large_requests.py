@@ -24,7 +24,7 @@ from sdcp.frontend.prompts import tokenize
 from sdcp.frontend.requests import ChatRequest, CompletionRequest
 from sdcp.frontend.sending import PerToken, json_fragments, to_json
 from sdcp.frontend.steps import MAX_DELTA_TOKENS
-from sdcp.protocol.problems import BadContract
+from sdcp.protocol.wire.problems import BadContract
 from tests.frontend.stand_ins import CONTEXT, LONGEST_TOKEN
 
 CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"

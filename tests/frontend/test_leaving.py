@@ -9,8 +9,8 @@ from aiohttp.test_utils import TestClient, TestServer
 
 from sdcp.frontend.access import Keys
 from sdcp.frontend.api import Api
-from sdcp.tenants import parse_keys
-from sdcp.tuning import Timing
+from sdcp.runtime.tuning import Timing
+from sdcp.tenancy.tenants import parse_keys
 from tests.frontend.streams import BODIES, CHAT, events_in, every_route, text_of, until
 
 pytestmark = pytest.mark.usefixtures("short_waits")

@@ -7,7 +7,7 @@ from pydantic import BaseModel
 
 from sdcp.frontend.access import Keys
 from sdcp.frontend.api import Api
-from sdcp.tenants import parse_keys
+from sdcp.tenancy.tenants import parse_keys
 from tests.frontend.test_tools import CITY, ONE, OSLO
 
 pytestmark = pytest.mark.parametrize("family", ["qwen3"])

@@ -12,13 +12,13 @@ from aiohttp.test_utils import TestClient, TestServer
 from sdcp.frontend import allowance, counting_routers
 from sdcp.frontend.access import Keys
 from sdcp.frontend.api import Api
-from sdcp.ports import NoAnswer
-from sdcp.protocol.allowances import EXPIRY_S
-from sdcp.protocol.identity import Peer, Role
-from sdcp.roles import meter
+from sdcp.protocol.extensions.allowances import EXPIRY_S
+from sdcp.protocol.wire.identity import Peer, Role
 from sdcp.roles.router import allowances
-from sdcp.roles.rpc.resources import Resource, Resources
-from sdcp.tenants import parse_keys
+from sdcp.rpc.resources import Resource, Resources
+from sdcp.runtime.ports import NoAnswer
+from sdcp.tenancy import meter
+from sdcp.tenancy.tenants import parse_keys
 
 ROUTERS = ["https://one.invalid", "https://two.invalid"]
 

@@ -9,8 +9,8 @@ from aiohttp.test_utils import TestServer
 
 from sdcp.frontend.access import Keys
 from sdcp.frontend.api import Api
-from sdcp.ports import NoAnswer
-from sdcp.tenants import parse_keys
+from sdcp.runtime.ports import NoAnswer
+from sdcp.tenancy.tenants import parse_keys
 
 CHAT = "/v1/chat/completions"
 HELLO = {"model": "tiny", "messages": [{"role": "user", "content": "Hello"}], "max_tokens": 20}

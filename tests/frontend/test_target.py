@@ -4,8 +4,8 @@ import pytest
 
 from sdcp.frontend.api_errors import ApiError
 from sdcp.frontend.target import Target, TargetTracker, max_new_tokens
-from sdcp.protocol.problems import Unavailable
-from sdcp.protocol.wanted import Wanted
+from sdcp.protocol.extensions.wanted import Wanted
+from sdcp.protocol.wire.problems import Unavailable
 from tests.frontend.stand_ins import OTHER_WEIGHTS, TOKENIZER, WEIGHTS, running, verifier
 
 OURS, THEIRS = verifier(WEIGHTS, 256), verifier(OTHER_WEIGHTS, 512)

@@ -13,15 +13,15 @@ import openai
 import pytest
 from aiohttp.test_utils import TestClient, TestServer
 
-from sdcp import metrics
 from sdcp.frontend import allowance
 from sdcp.frontend.access import Keys
 from sdcp.frontend.api import Api
 from sdcp.frontend.metadata import AnswerMetadata
-from sdcp.protocol import codec
-from sdcp.protocol.problems import BadContract
-from sdcp.roles import meter
-from sdcp.tenants import Tenant, parse_keys
+from sdcp.protocol.wire import codec
+from sdcp.protocol.wire.problems import BadContract
+from sdcp.runtime import metrics
+from sdcp.tenancy import meter
+from sdcp.tenancy.tenants import Tenant, parse_keys
 
 PROMPT = [40] * 10
 

@@ -10,10 +10,10 @@ from aiohttp.test_utils import TestClient, TestServer
 
 from sdcp.frontend import sending
 from sdcp.frontend.request_record import RECORD, RequestRecord
-from sdcp.ports import Response
-from sdcp.protocol.extensions import UNKNOWN_MODEL
-from sdcp.protocol.problems import BadContract, Overloaded, Unavailable
-from sdcp.tuning import Limits, Timing
+from sdcp.protocol.extensions.resources import UNKNOWN_MODEL
+from sdcp.protocol.wire.problems import BadContract, Overloaded, Unavailable
+from sdcp.runtime.ports import Response
+from sdcp.runtime.tuning import Limits, Timing
 from tests.frontend.streams import BODIES, CHAT, events_in, every_route, text_of, until
 
 pytestmark = pytest.mark.usefixtures("short_waits")

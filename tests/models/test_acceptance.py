@@ -12,7 +12,7 @@ import torch
 from scipy.stats import chisquare
 from tokenizers import Tokenizer, decoders, models
 
-from sdcp.protocol.draws import noise_keys
+from sdcp.protocol.rules.draws import noise_keys
 from sdcp_models import acceptance, noise
 from sdcp_models.batch import batch_of
 from sdcp_models.interface.grammar import GrammarCompiler

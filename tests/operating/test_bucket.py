@@ -8,7 +8,7 @@ from aiohttp import web
 from aiohttp.test_utils import RawTestServer
 
 from sdcp.adapters.object_store import AnswerBucket, Bucket
-from sdcp.ports import NoAnswer
+from sdcp.runtime.ports import NoAnswer
 
 KEYS = {"AWS_ACCESS_KEY_ID": "from-variables", "AWS_SECRET_ACCESS_KEY": "secret"}
 

@@ -11,9 +11,9 @@ from codecs import BOM_UTF8
 import pytest
 from cryptography import x509
 
-from sdcp.adapters import pem, rotation
-from sdcp.adapters.envoy import envoy_config
-from sdcp.adapters.tls import TlsFiles
+from sdcp.adapters.server.envoy import envoy_config
+from sdcp.adapters.tls import pem, rotation
+from sdcp.adapters.tls.files import TlsFiles
 from sdcp.cli.certs import certs
 from sdcp.cluster.certs import Authority
 from sdcp.errors import UserError

@@ -14,7 +14,7 @@ from sdcp.cluster.checks.stores import check_store
 from sdcp.cluster.config import Config
 from sdcp.cluster.fleet import Instance, described_in
 from sdcp.errors import UserError
-from sdcp.protocol.identity import Role
+from sdcp.protocol.wire.identity import Role
 
 URI = "https://127.0.0.1:9004"
 

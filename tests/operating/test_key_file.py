@@ -5,15 +5,15 @@ from types import SimpleNamespace
 
 import pytest
 
-from sdcp import metrics
 from sdcp.cluster import key_file
 from sdcp.cluster.checks.gateway import check_files
 from sdcp.cluster.checks.report import Report
 from sdcp.cluster.config import Api, Config
 from sdcp.cluster.exposure import read_keys
 from sdcp.cluster.fleet import Instance
-from sdcp.protocol.identity import Role
-from sdcp.tenants import parse_keys
+from sdcp.protocol.wire.identity import Role
+from sdcp.runtime import metrics
+from sdcp.tenancy.tenants import parse_keys
 
 
 @pytest.fixture

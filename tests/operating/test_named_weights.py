@@ -12,7 +12,7 @@ from sdcp.cluster.config import Api, Local
 from sdcp.cluster.model_listing import describe_models
 from sdcp.cluster.named_weights import named_model
 from sdcp.errors import UserError
-from sdcp.protocol.catalogue import Catalogue, Version
+from sdcp.protocol.stored.catalogue import Catalogue, Version
 from sdcp_models.interface.checkpoint import Checkpoint
 from sdcp_models.interface.configuration import configuration_digest
 from tests import tiny_models

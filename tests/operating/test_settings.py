@@ -9,7 +9,7 @@ from sdcp.cluster import config
 from sdcp.cluster.config import load_config
 from sdcp.cluster.fleet import described_in
 from sdcp.errors import UserError
-from sdcp.protocol.identity import Role
+from sdcp.protocol.wire.identity import Role
 
 GUIDE = (Path(__file__).parents[2] / "docs/deployment.md").read_text()
 (EXAMPLE,) = re.findall(r"```toml\n(version = 1.*?)```", GUIDE, re.DOTALL)

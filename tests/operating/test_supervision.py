@@ -12,7 +12,7 @@ from sdcp.cluster.config import Triton
 from sdcp.cluster.home import Home, ProcessId
 from sdcp.cluster.supervisor import stop_cluster
 from sdcp.cluster.watchdog import Watchdog
-from sdcp.tuning import Timing
+from sdcp.runtime.tuning import Timing
 
 
 async def verdict(monkeypatch, silent_tries, busy=False, loaded=True, gateway_ready=False):

@@ -1,8 +1,8 @@
 """Valid messages to start from."""
 
-from sdcp.protocol.messages import Action, Assignment, Contract, Proposal, Status
-from sdcp.protocol.records import Opening
-from sdcp.protocol.session import Score, Session
+from sdcp.protocol.rules.session import Score, Session
+from sdcp.protocol.stored.records import Opening
+from sdcp.protocol.wire.messages import Action, Assignment, Contract, Proposal, Status
 
 SESSION = bytes(range(16))
 DRAFTER, OTHER_DRAFTER = "https://drafter-1", "https://drafter-2"

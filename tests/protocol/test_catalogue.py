@@ -4,9 +4,9 @@ from pathlib import Path
 
 import pytest
 
-from sdcp.protocol import codec
-from sdcp.protocol.catalogue import MAX_NAMES, MAX_TOKENIZERS, Catalogue, Version
-from sdcp.protocol.problems import TooLarge
+from sdcp.protocol.stored.catalogue import MAX_NAMES, MAX_TOKENIZERS, Catalogue, Version
+from sdcp.protocol.wire import codec
+from sdcp.protocol.wire.problems import TooLarge
 
 VERSION = Version(model=bytes(32), tokenizer=bytes(32), source="folder", created=1)
 

@@ -7,10 +7,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from sdcp.protocol import codec, problems
-from sdcp.protocol.activity import Activity, Totals
-from sdcp.protocol.digests import contract_digest
-from sdcp.protocol.messages import Action, Event, Logprobs, Output, SessionOpen, Tally
+from sdcp.protocol.extensions.activity import Activity, Totals
+from sdcp.protocol.wire import codec, problems
+from sdcp.protocol.wire.digests import contract_digest
+from sdcp.protocol.wire.messages import Action, Event, Logprobs, Output, SessionOpen, Tally
 from tests.protocol import samples
 
 CONTRACT = cbor2.loads(codec.encode(samples.contract()))

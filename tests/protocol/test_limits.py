@@ -8,13 +8,13 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from sdcp.protocol import codec, problems
-from sdcp.protocol.digests import unpack_tokens
-from sdcp.protocol.limits import MAX_CONTRACT_ENTRIES, MAX_ITEMS, MAX_TOKENS
-from sdcp.protocol.messages import M_LIMIT, Sampling, SessionOpen
-from sdcp.protocol.q_rows import QRows
-from sdcp.protocol.records import Fence, Opening
-from sdcp.protocol.session import check_prompt
+from sdcp.protocol.rules.session import check_prompt
+from sdcp.protocol.stored.records import Fence, Opening
+from sdcp.protocol.wire import codec, problems
+from sdcp.protocol.wire.digests import unpack_tokens
+from sdcp.protocol.wire.limits import MAX_CONTRACT_ENTRIES, MAX_ITEMS, MAX_TOKENS
+from sdcp.protocol.wire.messages import M_LIMIT, Sampling, SessionOpen
+from sdcp.protocol.wire.q_rows import QRows
 from sdcp.roles.commit_log import CommitLogs
 from tests.protocol import samples
 from tests.protocol.test_codec import OPEN

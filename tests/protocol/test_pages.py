@@ -5,8 +5,8 @@ from pathlib import Path
 
 import pytest
 
-from sdcp.protocol.pages import Seal
-from sdcp.protocol.problems import Malformed
+from sdcp.protocol.stored.pages import Seal
+from sdcp.protocol.wire.problems import Malformed
 from sdcp_models.interface.hashes import extend_page_hashes
 
 TERMS = {"secret": b"secret", "model": b"model", "kv_format": "format"}

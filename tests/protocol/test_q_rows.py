@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 
-from sdcp.protocol.problems import BadProposal
-from sdcp.protocol.q_rows import QRows
+from sdcp.protocol.wire.problems import BadProposal
+from sdcp.protocol.wire.q_rows import QRows
 
 
 def dense(*rows):

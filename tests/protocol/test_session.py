@@ -4,12 +4,12 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from sdcp.protocol import codec, problems
-from sdcp.protocol.audit import find_faults
-from sdcp.protocol.messages import Action, Branch, Policy, Sampling
-from sdcp.protocol.packing import decode_value
-from sdcp.protocol.records import Fence, Opening
-from sdcp.protocol.session import MAX_OUTPUT_TOKENS, Score, Session
+from sdcp.protocol.rules.audit import find_faults
+from sdcp.protocol.rules.session import MAX_OUTPUT_TOKENS, Score, Session
+from sdcp.protocol.stored.packing import decode_value
+from sdcp.protocol.stored.records import Fence, Opening
+from sdcp.protocol.wire import codec, problems
+from sdcp.protocol.wire.messages import Action, Branch, Policy, Sampling
 from tests.protocol.samples import (
     DRAFTER,
     OTHER_DRAFTER,

@@ -5,10 +5,11 @@ from pathlib import Path
 
 import pytest
 
-from sdcp.protocol import codec, escalation
-from sdcp.protocol.digests import contract_digest, extend_digest, prompt_digest
-from sdcp.protocol.draws import Purpose, round_draws, seeded_draw
-from sdcp.protocol.messages import Contract
+from sdcp.protocol.rules import escalation
+from sdcp.protocol.rules.draws import Purpose, round_draws, seeded_draw
+from sdcp.protocol.wire import codec
+from sdcp.protocol.wire.digests import contract_digest, extend_digest, prompt_digest
+from sdcp.protocol.wire.messages import Contract
 from tests.protocol import samples
 
 VECTORS = json.loads((Path(__file__).parents[1] / "vectors.json").read_bytes())

@@ -2,11 +2,11 @@
 
 from collections import Counter
 
-from sdcp import metrics
-from sdcp.protocol.identity import Role
-from sdcp.protocol.messages import Action, Verdict
-from sdcp.protocol.records import Round
+from sdcp.protocol.stored.records import Round
+from sdcp.protocol.wire.identity import Role
+from sdcp.protocol.wire.messages import Action, Verdict
 from sdcp.roles.verifier.counting import count_round, report_proposals
+from sdcp.runtime import metrics
 
 PREFIX = "sdcp_spec_decode_num_"
 

@@ -2,9 +2,15 @@
 
 import pytest
 
-from sdcp.protocol.messages import Cost
-from sdcp.roles.draft_length import Acceptance, RoundModel, expected_tokens, is_saturated, pass_s
+from sdcp.protocol.wire.messages import Cost
 from sdcp.roles.drafter.branches import choose_branches
+from sdcp.speculation.draft_length import (
+    Acceptance,
+    RoundModel,
+    expected_tokens,
+    is_saturated,
+    pass_s,
+)
 from sdcp_models.interface.messages import DraftReply
 
 

@@ -4,8 +4,8 @@ import asyncio
 
 import pytest
 
-from sdcp.adapters import asgi
-from sdcp.ports import Response
+from sdcp.adapters.server import asgi
+from sdcp.runtime.ports import Response
 
 
 async def accept(*_):

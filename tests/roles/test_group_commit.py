@@ -5,7 +5,7 @@ import asyncio
 import pytest
 
 from sdcp.adapters.group_commit import GroupCommit
-from sdcp.ports import NoAnswer, Outcome, Put
+from sdcp.runtime.ports import NoAnswer, Outcome, Put
 
 COMMITTED = Outcome(True, 1, {})
 

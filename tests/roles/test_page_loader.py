@@ -3,9 +3,9 @@
 import asyncio
 from types import SimpleNamespace
 
-from sdcp.roles.caching.page_loader import PageLoader
+from sdcp.roles.cache_client.page_loader import PageLoader
 from sdcp.roles.scheduling.pass_times import PassTimes
-from sdcp.tuning import Limits
+from sdcp.runtime.tuning import Limits
 
 
 async def test_sessions_that_arrive_together_fetch_a_prefix_once():

@@ -4,7 +4,7 @@ from random import Random
 
 import pytest
 
-from sdcp.roles.prediction import Prediction
+from sdcp.speculation.prediction import Prediction
 
 TEXT = list(range(100, 160))
 

@@ -4,16 +4,16 @@ from random import Random
 
 import pytest
 
-from sdcp.ports import Entry, NoAnswer
-from sdcp.protocol import codec
-from sdcp.roles.node import Node
-from sdcp.roles.router.registry import Registry, StoredStatus
+from sdcp.protocol.wire import codec
+from sdcp.roles.router.instances.registry import Registry, StoredStatus
+from sdcp.runtime.node import Node
+from sdcp.runtime.ports import Entry, NoAnswer
 from tests.frontend.stand_ins import verifier
 
 
 async def test_a_late_copy_from_the_store_does_not_undo_a_withdrawal(monkeypatch):
     clock, status = [100.0], verifier()
-    monkeypatch.setattr("sdcp.roles.router.registry.now", lambda: clock[0])
+    monkeypatch.setattr("sdcp.roles.router.instances.registry.now", lambda: clock[0])
     node = Node("https://router", None, Random(0))
     registry = Registry(node, None, "instances/")
     copy = Entry("instances/verifier", codec.encode(StoredStatus(status=status)), 1)
@@ -32,7 +32,7 @@ async def test_a_late_copy_from_the_store_does_not_undo_a_withdrawal(monkeypatch
 @pytest.mark.parametrize("reports", [True, False])
 async def test_unanswered_calls_expire_only_an_instance_that_has_not_reported(monkeypatch, reports):
     clock, status = [100.0], verifier()
-    monkeypatch.setattr("sdcp.roles.router.registry.now", lambda: clock[0])
+    monkeypatch.setattr("sdcp.roles.router.instances.registry.now", lambda: clock[0])
     registry = Registry(Node("https://router", None, Random(0)), None, "instances/")
     copy = Entry("instances/verifier", codec.encode(StoredStatus(status=status)), 1)
     registry.observe(copy, fresh=True)

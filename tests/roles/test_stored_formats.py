@@ -6,14 +6,14 @@ from pathlib import Path
 import cbor2
 import pytest
 
-from sdcp.protocol import codec
-from sdcp.protocol.audit import find_faults
-from sdcp.protocol.packing import decode_value
-from sdcp.protocol.problems import Malformed
-from sdcp.protocol.records import Fence, Opening
-from sdcp.protocol.session import Session
-from sdcp.roles.router.placements import Placement
-from sdcp.roles.router.registry import StoredStatus
+from sdcp.protocol.rules.audit import find_faults
+from sdcp.protocol.rules.session import Session
+from sdcp.protocol.stored.packing import decode_value
+from sdcp.protocol.stored.records import Fence, Opening
+from sdcp.protocol.wire import codec
+from sdcp.protocol.wire.problems import Malformed
+from sdcp.roles.router.instances.registry import StoredStatus
+from sdcp.roles.router.running.placements import Placement
 from tests.protocol.samples import SESSION
 
 STORED = json.loads(Path(__file__).with_name("stored_v1.json").read_bytes())

@@ -2,8 +2,8 @@
 
 import asyncio
 
-from sdcp.ports import Listed, NoAnswer
-from sdcp.roles.node import now
+from sdcp.runtime.node import now
+from sdcp.runtime.ports import Listed, NoAnswer
 
 
 class SimulatedBucket:

@@ -4,7 +4,7 @@ import asyncio
 import logging
 from dataclasses import replace
 
-from sdcp.ports import NoAnswer
+from sdcp.runtime.ports import NoAnswer
 
 log = logging.getLogger("sdcp.simulation")
 

@@ -9,8 +9,8 @@ from random import Random
 
 import numpy as np
 
-from sdcp.ports import NoAnswer
-from sdcp.protocol.q_rows import QRows
+from sdcp.protocol.wire.q_rows import QRows
+from sdcp.runtime.ports import NoAnswer
 from sdcp_models.interface.features import (
     DRAFT_TREES,
     FIRST_RELEASE_FEATURES,

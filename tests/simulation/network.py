@@ -4,7 +4,7 @@ import asyncio
 import contextvars
 from zlib import crc32
 
-from sdcp.ports import NoAnswer
+from sdcp.runtime.ports import NoAnswer
 
 
 class Network:

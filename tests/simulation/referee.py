@@ -5,13 +5,13 @@ It keeps its own account of each log, and shares no logic with the roles but the
 
 from dataclasses import dataclass, field
 
-from sdcp.protocol import codec
-from sdcp.protocol.digests import extend_digest, prompt_digest
-from sdcp.protocol.draws import noise_keys
-from sdcp.protocol.identity import parse_session_id
-from sdcp.protocol.messages import CLOSED, Action, Assignment, Output, SessionOpen, Verdict
-from sdcp.protocol.packing import Packed, decode_value, unpack
-from sdcp.protocol.records import Failure, Fence, Opening, Round, epoch_of
+from sdcp.protocol.rules.draws import noise_keys
+from sdcp.protocol.stored.packing import Packed, decode_value, unpack
+from sdcp.protocol.stored.records import Failure, Fence, Opening, Round, epoch_of
+from sdcp.protocol.wire import codec
+from sdcp.protocol.wire.digests import extend_digest, prompt_digest
+from sdcp.protocol.wire.identity import parse_session_id
+from sdcp.protocol.wire.messages import CLOSED, Action, Assignment, Output, SessionOpen, Verdict
 from tests.simulation.models import (
     PLAIN_SAMPLING,
     TWIN,

@@ -9,8 +9,8 @@ from random import Random
 from sdcp.frontend.contracts import default_contract
 from sdcp.frontend.fair_queue import FairQueue
 from sdcp.frontend.reader import SessionReader, retry
-from sdcp.protocol.extensions import UNKNOWN_MODEL, SessionRequest
-from sdcp.protocol.messages import (
+from sdcp.protocol.extensions.resources import UNKNOWN_MODEL, SessionRequest
+from sdcp.protocol.wire.messages import (
     M_LIMIT,
     Action,
     ContractSampling,
@@ -20,9 +20,9 @@ from sdcp.protocol.messages import (
     Status,
     StatusRole,
 )
-from sdcp.protocol.problems import BadContract, Problem
-from sdcp.roles.rpc.peers import VerifierClient
+from sdcp.protocol.wire.problems import BadContract, Problem
 from sdcp.roles.verifier.identity import with_identity
+from sdcp.rpc.peers import VerifierClient
 from sdcp_models.interface.messages import InfoRequest
 from tests.simulation.faults import FAULTS_END_S, POISON, heal, inject_fault, is_poisoned
 from tests.simulation.models import (

@@ -2,7 +2,7 @@
 
 import asyncio
 
-from sdcp.ports import STORE_FULL, Entry, NoAnswer, Outcome, Put
+from sdcp.runtime.ports import STORE_FULL, Entry, NoAnswer, Outcome, Put
 from tests.simulation.network import RESET
 
 

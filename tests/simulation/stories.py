@@ -3,9 +3,9 @@
 import asyncio
 from functools import wraps
 
-from sdcp.protocol.records import Round
+from sdcp.protocol.stored.records import Round
 from sdcp.roles.commit_log import CommitLogs
-from sdcp.tuning import Limits
+from sdcp.runtime.tuning import Limits
 from tests.simulation.scenario import reading
 from tests.simulation.store import SimulatedStore
 from tests.simulation.world import World

@@ -2,8 +2,8 @@
 
 import asyncio
 
-from sdcp.protocol.limits import MAX_LOOKUP_NAMES
-from sdcp.protocol.pages import Seal
+from sdcp.protocol.stored.pages import Seal
+from sdcp.protocol.wire.limits import MAX_LOOKUP_NAMES
 from tests.simulation.models import PAGE_TOKENS
 from tests.simulation.scenario import read_prompt_logprobs, session_request, with_options
 from tests.simulation.stories import GOOD, ask, holder, restart_verifiers, story

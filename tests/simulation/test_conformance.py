@@ -13,17 +13,17 @@ import pytest
 
 from sdcp.conformance import drafter, router, verifier
 from sdcp.conformance.rig import Rig
-from sdcp.protocol import escalation, session
-from sdcp.protocol.draws import Purpose, seeded_draw
-from sdcp.protocol.identity import Peer
-from sdcp.protocol.messages import Action, Verdict
-from sdcp.protocol.problems import Problem
-from sdcp.protocol.q_rows import QRows
+from sdcp.protocol.rules import escalation, session
+from sdcp.protocol.rules.draws import Purpose, seeded_draw
+from sdcp.protocol.wire.identity import Peer
+from sdcp.protocol.wire.messages import Action, Verdict
+from sdcp.protocol.wire.problems import Problem
+from sdcp.protocol.wire.q_rows import QRows
 from sdcp.roles.drafter.draft_loop import DraftLoop
-from sdcp.roles.node import now
-from sdcp.roles.router import registry
-from sdcp.roles.rpc.peers import VerifierClient
+from sdcp.roles.router.instances import registry
 from sdcp.roles.verifier import target_sequence
+from sdcp.rpc.peers import VerifierClient
+from sdcp.runtime.node import now
 from tests.simulation.loop import Process
 from tests.simulation.models import TARGET, TOKENIZER, VOCAB
 from tests.simulation.scenario import session_request

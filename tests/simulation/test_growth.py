@@ -13,7 +13,7 @@ from functools import cache
 
 import pytest
 
-from sdcp.tuning import Limits
+from sdcp.runtime.tuning import Limits
 from tests.simulation import models
 from tests.simulation.loop import CURRENT
 from tests.simulation.scenario import session_request

@@ -4,12 +4,12 @@ import asyncio
 
 import pytest
 
-from sdcp.protocol.identity import Role
-from sdcp.protocol.messages import SessionOpen
-from sdcp.protocol.problems import Unavailable
-from sdcp.protocol.records import Opening
-from sdcp.roles.router.placements import Placement, Placements
-from sdcp.roles.rpc.peers import VerifierClient
+from sdcp.protocol.stored.records import Opening
+from sdcp.protocol.wire.identity import Role
+from sdcp.protocol.wire.messages import SessionOpen
+from sdcp.protocol.wire.problems import Unavailable
+from sdcp.roles.router.running.placements import Placement, Placements
+from sdcp.rpc.peers import VerifierClient
 from tests.simulation.scenario import greedy_answer, identity_of, session_request
 from tests.simulation.stories import ask, logs_of, story
 

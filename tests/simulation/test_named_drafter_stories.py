@@ -2,9 +2,9 @@
 
 import asyncio
 
-from sdcp.protocol.catalogue import Catalogue, Version
-from sdcp.protocol.identity import Role
-from sdcp.roles.rpc.peers import Routers
+from sdcp.protocol.stored.catalogue import Catalogue, Version
+from sdcp.protocol.wire.identity import Role
+from sdcp.rpc.peers import Routers
 from tests.simulation.models import TARGET, TOKENIZER
 from tests.simulation.scenario import session_request, with_options
 from tests.simulation.stories import GOOD, ask, rounds_of, story

@@ -8,11 +8,11 @@ import asyncio
 import pytest
 from scipy.stats import binomtest
 
-from sdcp.ports import NoAnswer
-from sdcp.protocol.messages import Action, Processors
-from sdcp.protocol.problems import BadContract, NotFound
-from sdcp.roles.rpc.peers import VerifierClient
+from sdcp.protocol.wire.messages import Action, Processors
+from sdcp.protocol.wire.problems import BadContract, NotFound
 from sdcp.roles.scheduling.failures import MAX_TRIES
+from sdcp.rpc.peers import VerifierClient
+from sdcp.runtime.ports import NoAnswer
 from sdcp_models.interface.messages import (
     ACCEPT_ALL,
     NO_TOKEN_LEFT,

@@ -4,7 +4,7 @@ import asyncio
 from itertools import groupby
 
 from sdcp.frontend.dashboard.overview import JUDGED_S, Overview
-from sdcp.protocol.activity import MAX_ROUNDS
+from sdcp.protocol.extensions.activity import MAX_ROUNDS
 from sdcp.roles.verifier.journal import Counts, Journal
 from tests.simulation.scenario import session_request
 from tests.simulation.stories import BACKING_OFF, USELESS, ask, holder, rounds_of, story

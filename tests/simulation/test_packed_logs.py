@@ -7,12 +7,12 @@ import cbor2
 import pytest
 
 from sdcp.frontend.reader import SessionReader
-from sdcp.ports import Put
-from sdcp.protocol import codec
-from sdcp.protocol.audit import find_faults
-from sdcp.protocol.identity import to_base64url
-from sdcp.protocol.packing import Packed
-from sdcp.protocol.problems import Malformed, Unavailable
+from sdcp.protocol.rules.audit import find_faults
+from sdcp.protocol.stored.packing import Packed
+from sdcp.protocol.wire import codec
+from sdcp.protocol.wire.identity import to_base64url
+from sdcp.protocol.wire.problems import Malformed, Unavailable
+from sdcp.runtime.ports import Put
 from tests.simulation.faults import drop_feature
 from tests.simulation.models import OTHER_TARGET
 from tests.simulation.scenario import greedy_answer, session_request, with_options

@@ -5,7 +5,7 @@ import asyncio
 import pytest
 from scipy.stats import binomtest
 
-from sdcp.protocol.messages import Options
+from sdcp.protocol.wire.messages import Options
 from sdcp_models.interface.messages import DraftRequest
 from tests.simulation.models import PLAIN_SAMPLING, distribution
 from tests.simulation.scenario import greedy_answer, session_request

@@ -5,7 +5,7 @@ from collections import Counter
 
 import pytest
 
-from sdcp.roles.router.checks import OTHER_SHARES_EVERY
+from sdcp.roles.router.running.checks import OTHER_SHARES_EVERY
 from tests.simulation.faults import drop_feature
 from tests.simulation.scenario import greedy_answer, reading, session_request, with_options
 from tests.simulation.stories import GOOD, holder, story

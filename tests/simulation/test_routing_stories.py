@@ -4,14 +4,14 @@ import asyncio
 
 import pytest
 
-from sdcp import metrics
-from sdcp.ports import NoAnswer, Response
-from sdcp.protocol.identity import Role
-from sdcp.protocol.messages import Action, Options, SessionOpen
-from sdcp.protocol.problems import BadContract, Overloaded, Unavailable
-from sdcp.roles.router import failover
-from sdcp.roles.rpc.peers import VerifierClient
-from sdcp.tuning import Timing
+from sdcp.protocol.wire.identity import Role
+from sdcp.protocol.wire.messages import Action, Options, SessionOpen
+from sdcp.protocol.wire.problems import BadContract, Overloaded, Unavailable
+from sdcp.roles.router.running import failover
+from sdcp.rpc.peers import VerifierClient
+from sdcp.runtime import metrics
+from sdcp.runtime.ports import NoAnswer, Response
+from sdcp.runtime.tuning import Timing
 from tests.simulation.faults import drop_feature, lose_one_call
 from tests.simulation.models import ToyServer
 from tests.simulation.scenario import greedy_answer, session_request

@@ -5,7 +5,7 @@ from functools import partial
 
 import pytest
 
-from sdcp.protocol.messages import Action
+from sdcp.protocol.wire.messages import Action
 from sdcp.roles.scheduling.failures import MAX_TRIES
 from sdcp.roles.scheduling.scheduler import ModelRefused
 from sdcp.roles.scheduling.sequence import Step, TokenSequence

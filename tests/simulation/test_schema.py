@@ -11,13 +11,13 @@ import pycddl
 import pytest
 
 from sdcp.frontend.counting_routers import CountingRouters
-from sdcp.protocol import codec
-from sdcp.protocol.allowances import Amounts, Levels
-from sdcp.protocol.catalogue import Catalogue, Version
-from sdcp.protocol.identity import Role
-from sdcp.protocol.messages import Contract, Processors
-from sdcp.protocol.records import Opening, Stored
-from sdcp.roles.rpc.peers import Client, Routers, VerifierClient
+from sdcp.protocol.extensions.allowances import Amounts, Levels
+from sdcp.protocol.stored.catalogue import Catalogue, Version
+from sdcp.protocol.stored.records import Opening, Stored
+from sdcp.protocol.wire import codec
+from sdcp.protocol.wire.identity import Role
+from sdcp.protocol.wire.messages import Contract, Processors
+from sdcp.rpc.peers import Client, Routers, VerifierClient
 from tests.simulation.models import TARGET, TOKENIZER
 from tests.simulation.scenario import read_prompt_logprobs, session_request, simulate, with_options
 from tests.simulation.stories import ask

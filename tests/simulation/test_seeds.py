@@ -7,11 +7,11 @@ import sys
 
 import pytest
 
-from sdcp.protocol.pages import Seal
-from sdcp.protocol.records import PolicyChange
-from sdcp.protocol.session import Session
+from sdcp.protocol.rules.session import Session
+from sdcp.protocol.stored.pages import Seal
+from sdcp.protocol.stored.records import PolicyChange
 from sdcp.roles.commit_log import LogWriter
-from sdcp.roles.router.selection import Selection
+from sdcp.roles.router.instances.selection import Selection
 from sdcp.roles.verifier.live_session import LiveSession
 from tests.simulation import faults
 from tests.simulation.referee import Violation

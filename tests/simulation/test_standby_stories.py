@@ -5,12 +5,12 @@ from itertools import groupby
 
 import pytest
 
-from sdcp import metrics
-from sdcp.protocol.activity import Alone
-from sdcp.protocol.identity import Role
-from sdcp.protocol.messages import Action
-from sdcp.protocol.problems import NotAssigned
-from sdcp.roles.rpc.peers import Routers, VerifierClient
+from sdcp.protocol.extensions.activity import Alone
+from sdcp.protocol.wire.identity import Role
+from sdcp.protocol.wire.messages import Action
+from sdcp.protocol.wire.problems import NotAssigned
+from sdcp.rpc.peers import Routers, VerifierClient
+from sdcp.runtime import metrics
 from tests.simulation.faults import drop_feature
 from tests.simulation.scenario import session_request
 from tests.simulation.stories import (

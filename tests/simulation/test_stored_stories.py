@@ -5,13 +5,13 @@ import asyncio
 import pytest
 
 from sdcp.frontend.reader import SessionReader
-from sdcp.ports import NoAnswer
-from sdcp.protocol.identity import Role
-from sdcp.protocol.messages import Action, Sampling
-from sdcp.protocol.problems import NotFound, Problem, SessionClosed, Unavailable
-from sdcp.protocol.records import CANCELLED
-from sdcp.roles.rpc.peers import Routers
-from sdcp.tuning import Timing
+from sdcp.protocol.stored.records import CANCELLED
+from sdcp.protocol.wire.identity import Role
+from sdcp.protocol.wire.messages import Action, Sampling
+from sdcp.protocol.wire.problems import NotFound, Problem, SessionClosed, Unavailable
+from sdcp.rpc.peers import Routers
+from sdcp.runtime.ports import NoAnswer
+from sdcp.runtime.tuning import Timing
 from tests.simulation.scenario import is_idle, session_request, with_options
 from tests.simulation.stories import ask, logs_of, story
 from tests.simulation.world import LIMITS, TIMING

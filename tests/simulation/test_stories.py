@@ -8,11 +8,11 @@ from dataclasses import replace
 import cbor2
 import pytest
 
-from sdcp.ports import Delete, Put
-from sdcp.protocol.messages import Action, Options, Sampling
-from sdcp.protocol.problems import BadContract, NotFound, Overloaded, QUnavailable, Unavailable
-from sdcp.protocol.records import Fence, Opening
-from sdcp.tuning import Limits
+from sdcp.protocol.stored.records import Fence, Opening
+from sdcp.protocol.wire.messages import Action, Options, Sampling
+from sdcp.protocol.wire.problems import BadContract, NotFound, Overloaded, QUnavailable, Unavailable
+from sdcp.runtime.ports import Delete, Put
+from sdcp.runtime.tuning import Limits
 from tests.simulation.models import greedy
 from tests.simulation.scenario import is_idle, session_request, with_options
 from tests.simulation.stories import (

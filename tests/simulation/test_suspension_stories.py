@@ -3,11 +3,11 @@
 import asyncio
 from functools import partial
 
-from sdcp import metrics
 from sdcp.frontend.fair_queue import FairQueue
 from sdcp.frontend.reader import SessionReader
-from sdcp.protocol.messages import Action
-from sdcp.protocol.records import CANCELLED
+from sdcp.protocol.stored.records import CANCELLED
+from sdcp.protocol.wire.messages import Action
+from sdcp.runtime import metrics
 from tests.simulation.scenario import greedy_answer, is_idle, session_request, with_options
 from tests.simulation.stories import GOOD, ask, story
 from tests.simulation.world import LIMITS

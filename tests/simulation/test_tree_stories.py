@@ -4,7 +4,7 @@ import asyncio
 
 import pytest
 
-from sdcp.protocol.features import PROPOSES_TREES
+from sdcp.protocol.rules.features import PROPOSES_TREES
 from sdcp_models.interface.features import DRAFT_TREES
 from sdcp_models.interface.messages import VerifyRequest
 from tests.simulation.scenario import greedy_answer, session_request

@@ -3,15 +3,15 @@
 import logging
 from random import Random
 
-from sdcp.protocol.identity import Peer, Role
+from sdcp.protocol.wire.identity import Peer, Role
 from sdcp.roles.cache.service import Cache
 from sdcp.roles.commit_log import CommitLogs
 from sdcp.roles.drafter.service import Drafter
-from sdcp.roles.node import Node
 from sdcp.roles.router.service import Router
-from sdcp.roles.rpc.peers import Routers
 from sdcp.roles.verifier.service import Verifier
-from sdcp.tuning import Limits, Timing
+from sdcp.rpc.peers import Routers
+from sdcp.runtime.node import Node
+from sdcp.runtime.tuning import Limits, Timing
 from tests.simulation.bucket import SimulatedBucket
 from tests.simulation.loop import CURRENT, Process, VirtualLoop
 from tests.simulation.models import OTHER_TARGET, TWIN, SimulatedModel, ToyServer

@@ -1,1 +1,1 @@
-"""The real ends of `sdcp.ports`: HTTP/2, etcd and Triton."""
+"""The real ends of `sdcp.runtime.ports`: HTTP/2, etcd and Triton."""

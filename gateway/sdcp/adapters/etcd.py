@@ -10,9 +10,9 @@ import grpc
 from aetcd.rpc import kv_pb2, rpc_pb2, rpc_pb2_grpc
 
 from sdcp.adapters.group_commit import GroupCommit, Transaction
-from sdcp.adapters.rotation import Renewed, follow
-from sdcp.adapters.tls import GRPC_RECONNECT_OPTIONS, Credentials, TlsFiles
-from sdcp.ports import STORE_FULL, Delete, Entry, Holds, NoAnswer, Outcome, Put
+from sdcp.adapters.tls.files import GRPC_RECONNECT_OPTIONS, Credentials, TlsFiles
+from sdcp.adapters.tls.rotation import Renewed, follow
+from sdcp.runtime.ports import STORE_FULL, Delete, Entry, Holds, NoAnswer, Outcome, Put
 
 _PAGE_KEYS = 2000
 # A member that is cut off from its leader then fails at once, and ends its watches.

@@ -14,7 +14,7 @@ from collections import deque
 from collections.abc import Awaitable, Callable, Sequence
 from typing import NamedTuple
 
-from sdcp.ports import Holds, NoAnswer, Outcome, Put
+from sdcp.runtime.ports import Holds, NoAnswer, Outcome, Put
 
 log = logging.getLogger(__name__)
 

@@ -4,12 +4,12 @@ import asyncio
 
 import pyqwest
 
-from sdcp import tracing
-from sdcp.adapters.rotation import Renewed, follow
-from sdcp.adapters.tls import Credentials, TlsFiles
-from sdcp.ports import NoAnswer, Request, Response
-from sdcp.protocol.limits import MAX_OBJECT_BYTES
-from sdcp.protocol.problems import TooLarge
+from sdcp.adapters.tls.files import Credentials, TlsFiles
+from sdcp.adapters.tls.rotation import Renewed, follow
+from sdcp.protocol.wire.limits import MAX_OBJECT_BYTES
+from sdcp.protocol.wire.problems import TooLarge
+from sdcp.runtime import tracing
+from sdcp.runtime.ports import NoAnswer, Request, Response
 
 _FAILURES = (OSError, pyqwest.ReadError, pyqwest.WriteError, pyqwest.RemoteProtocolError)
 

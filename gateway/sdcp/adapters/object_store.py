@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING
 from obstore.exceptions import BaseError
 from obstore.store import LocalStore, S3Store
 
-from sdcp.ports import Listed, NoAnswer
+from sdcp.runtime.ports import Listed, NoAnswer
 
 if TYPE_CHECKING:
     from obstore.store import ClientConfig, S3Config, S3CredentialProvider

@@ -11,9 +11,9 @@ import grpc
 import numpy as np
 from tritonclient.grpc import service_pb2, service_pb2_grpc
 
-from sdcp.adapters.rotation import Renewed, follow
-from sdcp.adapters.tls import GRPC_RECONNECT_OPTIONS, Credentials, TlsFiles
-from sdcp.ports import NoAnswer
+from sdcp.adapters.tls.files import GRPC_RECONNECT_OPTIONS, Credentials, TlsFiles
+from sdcp.adapters.tls.rotation import Renewed, follow
+from sdcp.runtime.ports import NoAnswer
 from sdcp_models.interface import wire
 from sdcp_models.interface.messages import InfoReply, Reply, Request
 from sdcp_models.interface.tensors import Tensors

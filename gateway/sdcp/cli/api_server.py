@@ -9,7 +9,6 @@ from urllib.parse import urlsplit
 
 from aiohttp import web
 
-from sdcp import tracing
 from sdcp.cli.model_loading import model_of_catalogue, model_of_settings
 from sdcp.cli.wiring import build_node, start_logging, start_monitor
 from sdcp.cluster.config import Config
@@ -23,8 +22,9 @@ from sdcp.frontend.planning import Conventions
 from sdcp.frontend.served_models import ServedModels
 from sdcp.frontend.service import AnswerService
 from sdcp.frontend.shards import Shards
-from sdcp.protocol.identity import Role
-from sdcp.roles.node import Node
+from sdcp.protocol.wire.identity import Role
+from sdcp.runtime import tracing
+from sdcp.runtime.node import Node
 
 _LAST_WRITES_S = 1  # `Api` has waited for the requests in progress before this time starts.
 

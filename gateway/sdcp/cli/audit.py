@@ -16,10 +16,10 @@ from sdcp.cluster.catalogue import check_tokenizer
 from sdcp.cluster.console import Console
 from sdcp.cluster.models import fetch
 from sdcp.errors import UserError
-from sdcp.protocol.audit import find_faults
-from sdcp.protocol.messages import Action
-from sdcp.protocol.problems import Problem
-from sdcp.protocol.records import Failure, PolicyChange, Record, Round
+from sdcp.protocol.rules.audit import find_faults
+from sdcp.protocol.stored.records import Failure, PolicyChange, Record, Round
+from sdcp.protocol.wire.messages import Action
+from sdcp.protocol.wire.problems import Problem
 from sdcp.roles.commit_log import History
 from sdcp_models.interface.checkpoint import Checkpoint
 

@@ -12,7 +12,7 @@ from sdcp.cli.common import out
 from sdcp.cluster.certs import CERTIFICATE_DAYS, Authority
 from sdcp.cluster.config import base_uri
 from sdcp.errors import UserError
-from sdcp.protocol.identity import Role
+from sdcp.protocol.wire.identity import Role
 
 _SERVERS = ("etcd", "triton")
 _CLIENT = "client"

@@ -19,9 +19,9 @@ from typing import Annotated, Any
 
 import typer
 
-from sdcp.adapters.embedded import serving
 from sdcp.adapters.http_client import Http2Transport
-from sdcp.adapters.tls import TlsFiles
+from sdcp.adapters.server.embedded import serving
+from sdcp.adapters.tls.files import TlsFiles
 from sdcp.cli.common import AsJson, out, print_table
 from sdcp.cli.running_cluster import with_console
 from sdcp.cluster.certs import Authority
@@ -31,8 +31,8 @@ from sdcp.conformance import drafter, router, transport, verifier
 from sdcp.conformance.rig import Rig, Skipped
 from sdcp.conformance.suite import Result, Suite
 from sdcp.errors import UserError
-from sdcp.ports import Handler
-from sdcp.protocol.identity import Role
+from sdcp.protocol.wire.identity import Role
+from sdcp.runtime.ports import Handler
 
 
 class Tested(StrEnum):

@@ -3,7 +3,7 @@
 import asyncio
 from pathlib import Path
 
-from sdcp.adapters import pem
+from sdcp.adapters.tls import pem
 from sdcp.cli.common import ConfigFile, out
 from sdcp.cli.running_cluster import print_report
 from sdcp.cluster.checks.certificates import read_chain
@@ -13,7 +13,7 @@ from sdcp.cluster.config import Config, load_config
 from sdcp.cluster.fleet import Instance, described_in, is_readable, running_in
 from sdcp.cluster.home import Home
 from sdcp.errors import UserError
-from sdcp.protocol.identity import Role
+from sdcp.protocol.wire.identity import Role
 
 
 def doctor(config: ConfigFile = None) -> None:

@@ -3,13 +3,13 @@
 import os
 from urllib.parse import urlsplit
 
-from sdcp import tracing
-from sdcp.adapters.hosted import Application
+from sdcp.adapters.server.hosted import Application
 from sdcp.cli.wiring import build_gateway, start_logging, start_monitor
 from sdcp.cluster.config import CONFIG_VARIABLE, ROLE_VARIABLE, Config, required
-from sdcp.ports import Gateway
-from sdcp.protocol.identity import Role
-from sdcp.protocol.limits import MAX_MESSAGE_BYTES, MAX_OBJECT_BYTES
+from sdcp.protocol.wire.identity import Role
+from sdcp.protocol.wire.limits import MAX_MESSAGE_BYTES, MAX_OBJECT_BYTES
+from sdcp.runtime import tracing
+from sdcp.runtime.ports import Gateway
 
 start_logging()
 _role = Role(os.environ[ROLE_VARIABLE])

@@ -11,7 +11,7 @@ import typer
 
 from sdcp.cli.repeats import check_repeats
 from sdcp.errors import UserError
-from sdcp.protocol.problems import Problem
+from sdcp.protocol.wire.problems import Problem
 
 # Each is a module, with a function of its name or a Typer called `app`.
 COMMANDS = (

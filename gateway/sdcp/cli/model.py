@@ -37,9 +37,9 @@ from sdcp.cluster.named_weights import named_model
 from sdcp.cluster.orders import AddModel, RemoveModel, check_takes_models, place_order
 from sdcp.cluster.saved_models import absolute_source
 from sdcp.errors import UserError
-from sdcp.protocol.catalogue import MAX_NAME_CHARACTERS, Catalogue
-from sdcp.protocol.messages import StatusRole
-from sdcp.protocol.wanted import describe_model
+from sdcp.protocol.extensions.wanted import describe_model
+from sdcp.protocol.stored.catalogue import MAX_NAME_CHARACTERS, Catalogue
+from sdcp.protocol.wire.messages import StatusRole
 
 app = typer.Typer(
     help="Add, list and remove the models of a running cluster.", no_args_is_help=True

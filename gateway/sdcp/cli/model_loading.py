@@ -13,8 +13,8 @@ from sdcp.frontend.defaults import Defaults
 from sdcp.frontend.served_models import ServedModel
 from sdcp.frontend.target import TargetTracker
 from sdcp.frontend.vocabulary import Vocabulary
-from sdcp.protocol.catalogue import Version
-from sdcp.protocol.wanted import Wanted
+from sdcp.protocol.extensions.wanted import Wanted
+from sdcp.protocol.stored.catalogue import Version
 from sdcp_models.interface.checkpoint import Checkpoint
 
 log = logging.getLogger(__name__)

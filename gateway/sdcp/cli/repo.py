@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from sdcp.adapters.tls import TlsFiles
+from sdcp.adapters.tls.files import TlsFiles
 from sdcp.cli.common import Engine, EngineArgs, VllmPython, out, valid_flag
 from sdcp.cli.running_cluster import print_report
 from sdcp.cluster import repository

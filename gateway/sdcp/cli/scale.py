@@ -8,7 +8,7 @@ from sdcp.cli.common import err, out
 from sdcp.cluster.home import Home
 from sdcp.cluster.orders import Scale, check_takes_models, place_order
 from sdcp.errors import UserError
-from sdcp.protocol.identity import Role
+from sdcp.protocol.wire.identity import Role
 
 _MOST = 1000  # the supervisor plans every instance before it can tell that they do not fit
 

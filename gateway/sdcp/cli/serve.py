@@ -7,7 +7,7 @@ from urllib.parse import urlsplit
 
 import typer
 
-from sdcp.adapters.envoy import envoy_config, exec_envoy
+from sdcp.adapters.server.envoy import envoy_config, exec_envoy
 from sdcp.cli.common import (
     AllowUnauthenticated,
     ApiKeys,
@@ -26,7 +26,7 @@ from sdcp.cluster.config import CONFIG_VARIABLE, ROLE_VARIABLE, Config, load_con
 from sdcp.cluster.exposure import check_exposure
 from sdcp.cluster.preflight import check_port
 from sdcp.errors import UserError
-from sdcp.protocol.identity import Role
+from sdcp.protocol.wire.identity import Role
 
 
 class Served(StrEnum):

@@ -7,12 +7,12 @@ from dataclasses import dataclass
 from datetime import UTC, datetime
 
 from sdcp.frontend.access import callers_of, owns
-from sdcp.protocol import codec
-from sdcp.protocol.messages import Bytes16, Hash32, Message, Uint
-from sdcp.protocol.problems import Malformed
+from sdcp.protocol.wire import codec
+from sdcp.protocol.wire.messages import Bytes16, Hash32, Message, Uint
+from sdcp.protocol.wire.problems import Malformed
 from sdcp.roles.commit_log import CommitLogs
-from sdcp.roles.router.placements import Placements
-from sdcp.tenants import Tenant
+from sdcp.roles.router.running.placements import Placements
+from sdcp.tenancy.tenants import Tenant
 
 _READS_AT_ONCE = 32
 

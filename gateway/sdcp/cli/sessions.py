@@ -15,13 +15,13 @@ from sdcp.cluster.console import Console
 from sdcp.cluster.exposure import read_keys
 from sdcp.cluster.fleet import is_readable
 from sdcp.errors import UserError
-from sdcp.protocol.extensions import Location
-from sdcp.protocol.identity import parse_session_id, to_base64url
-from sdcp.protocol.messages import Action
-from sdcp.protocol.problems import NotFound, Problem
-from sdcp.protocol.session import Session
+from sdcp.protocol.extensions.resources import Location
+from sdcp.protocol.rules.session import Session
+from sdcp.protocol.wire.identity import parse_session_id, to_base64url
+from sdcp.protocol.wire.messages import Action
+from sdcp.protocol.wire.problems import NotFound, Problem
 from sdcp.roles.commit_log import History
-from sdcp.tenants import Tenant
+from sdcp.tenancy.tenants import Tenant
 
 app = typer.Typer(help="List, show and cancel sessions.")
 

@@ -10,7 +10,7 @@ from sdcp.cli.running_cluster import with_console
 from sdcp.cluster.fleet import Instance, described_in
 from sdcp.cluster.home import NO_SUPERVISOR, Home, Member
 from sdcp.errors import UserError
-from sdcp.protocol.identity import Role
+from sdcp.protocol.wire.identity import Role
 
 _COLUMNS = ["name", "uri", "pid", "state", "device", "load", "sessions", "restarts"]
 _CACHE_COLUMNS = ["cache level", "at", "MiB used", "of", "hit rate", "faults", "Mbit/s"]

@@ -8,18 +8,18 @@ from pythonjsonlogger.json import JsonFormatter
 
 from sdcp.adapters.etcd import EtcdStore
 from sdcp.adapters.http_client import Http2Transport
-from sdcp.adapters.monitor import Monitor
+from sdcp.adapters.server.monitor import Monitor
 from sdcp.cluster.config import Config, required
 from sdcp.cluster.home import Home
-from sdcp.ports import Gateway, Model, Monitored, ObjectStore
-from sdcp.protocol.identity import Role
+from sdcp.protocol.wire.identity import Role
 from sdcp.roles.cache.service import Cache
 from sdcp.roles.commit_log import CommitLogs
 from sdcp.roles.drafter.lookup import LookupModel
 from sdcp.roles.drafter.service import Drafter
-from sdcp.roles.node import Node
 from sdcp.roles.router.service import Router
 from sdcp.roles.verifier.service import Verifier
+from sdcp.runtime.node import Node
+from sdcp.runtime.ports import Gateway, Model, Monitored, ObjectStore
 
 
 def start_logging() -> None:

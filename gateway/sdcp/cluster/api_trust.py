@@ -8,7 +8,7 @@ import aiohttp
 from cryptography import x509
 from cryptography.hazmat.primitives import hashes
 
-from sdcp.adapters import pem
+from sdcp.adapters.tls import pem
 from sdcp.cluster.config import Api
 from sdcp.errors import UserError
 

@@ -8,12 +8,12 @@ from sdcp.cluster.chat_template import read_chat_template
 from sdcp.cluster.config import ModelOptions
 from sdcp.cluster.models import using
 from sdcp.errors import UserError
-from sdcp.protocol import codec
-from sdcp.protocol.catalogue import Catalogue, Version
-from sdcp.protocol.limits import MAX_MESSAGE_BYTES
-from sdcp.protocol.messages import Status
-from sdcp.protocol.problems import Conflict, NotFound
-from sdcp.roles.rpc.peers import Routers
+from sdcp.protocol.stored.catalogue import Catalogue, Version
+from sdcp.protocol.wire import codec
+from sdcp.protocol.wire.limits import MAX_MESSAGE_BYTES
+from sdcp.protocol.wire.messages import Status
+from sdcp.protocol.wire.problems import Conflict, NotFound
+from sdcp.rpc.peers import Routers
 from sdcp_models.interface.checkpoint import Checkpoint
 
 _ATTEMPTS = 5

@@ -15,8 +15,8 @@ from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
 
-from sdcp.adapters import pem
-from sdcp.adapters.tls import TlsFiles
+from sdcp.adapters.tls import pem
+from sdcp.adapters.tls.files import TlsFiles
 from sdcp.errors import UserError
 
 CA_DAYS = 3650

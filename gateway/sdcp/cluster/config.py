@@ -15,12 +15,12 @@ import tomli_w
 from pydantic import AfterValidator, Field, HttpUrl, NonNegativeInt, PositiveInt
 from pydantic_settings import BaseSettings, EnvSettingsSource, SettingsConfigDict, SettingsError
 
-from sdcp.adapters.tls import TlsFiles
+from sdcp.adapters.tls.files import TlsFiles
 from sdcp.cluster.layers import Layer, Place, build, check_part, setting_places
 from sdcp.cluster.settings_file import SettingsFile
 from sdcp.errors import UserError
-from sdcp.protocol.identity import Role
-from sdcp.tuning import Limits, Section, Timing
+from sdcp.protocol.wire.identity import Role
+from sdcp.runtime.tuning import Limits, Section, Timing
 from sdcp_models.interface.engines import EngineName
 from sdcp_models.interface.precision import Precision
 

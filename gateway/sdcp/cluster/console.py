@@ -19,12 +19,12 @@ from sdcp.cluster.checks.certificates import client_context
 from sdcp.cluster.config import Config, required
 from sdcp.cluster.fleet import Instance
 from sdcp.cluster.home import Member, triton_name
-from sdcp.protocol.extensions import Usage
-from sdcp.protocol.identity import Role
-from sdcp.protocol.messages import Status
-from sdcp.protocol.problems import Problem
+from sdcp.protocol.extensions.resources import Usage
+from sdcp.protocol.wire.identity import Role
+from sdcp.protocol.wire.messages import Status
+from sdcp.protocol.wire.problems import Problem
 from sdcp.roles.commit_log import CommitLogs, template_of
-from sdcp.roles.rpc.peers import Client, RouterClient, Routers
+from sdcp.rpc.peers import Client, RouterClient, Routers
 
 log = logging.getLogger(__name__)
 

@@ -14,9 +14,9 @@ from sdcp.cluster.config import LOOKUP, LocalModel
 from sdcp.cluster.home import triton_name
 from sdcp.cluster.models import Models, ModelServer, model_servers
 from sdcp.errors import UserError
-from sdcp.protocol.catalogue import Version
-from sdcp.protocol.identity import Role
-from sdcp.protocol.messages import Status
+from sdcp.protocol.stored.catalogue import Version
+from sdcp.protocol.wire.identity import Role
+from sdcp.protocol.wire.messages import Status
 from sdcp_models.interface.checkpoint import Checkpoint, CheckpointError
 
 _KIND = {Role.VERIFIER: "target", Role.DRAFTER: "draft"}

@@ -6,12 +6,12 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from ipaddress import ip_address
 
-from sdcp.adapters import pem
-from sdcp.adapters.rotation import Contents, Followed
+from sdcp.adapters.tls import pem
+from sdcp.adapters.tls.rotation import Contents, Followed
 from sdcp.cluster.config import Api, ApiTls
 from sdcp.cluster.key_file import MOST_FAULTS_NAMED, read_key_list
 from sdcp.errors import UserError
-from sdcp.tenants import Tenant
+from sdcp.tenancy.tenants import Tenant
 
 
 def check_exposure(api: Api, host: str, skip_bad_lines: bool = False) -> None:

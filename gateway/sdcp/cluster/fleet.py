@@ -12,7 +12,7 @@ from sdcp.cluster.home import Home, Member
 from sdcp.cluster.layers import build
 from sdcp.cluster.preflight import bind_briefly
 from sdcp.cluster.settings_file import SettingsFile
-from sdcp.protocol.identity import Role
+from sdcp.protocol.wire.identity import Role
 
 _EVERY_ADDRESS = ("0.0.0.0", "::", "")
 

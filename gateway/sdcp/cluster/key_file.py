@@ -6,10 +6,10 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
-from sdcp import metrics
-from sdcp.adapters import pem
-from sdcp.adapters.rotation import keep_looking
-from sdcp.tenants import KeyList, Tenant, parse_key_list
+from sdcp.adapters.tls import pem
+from sdcp.adapters.tls.rotation import keep_looking
+from sdcp.runtime import metrics
+from sdcp.tenancy.tenants import KeyList, Tenant, parse_key_list
 
 log = logging.getLogger(__name__)
 

@@ -19,9 +19,9 @@ from sdcp.cluster.console import Console
 from sdcp.cluster.deployments import Deployed
 from sdcp.cluster.home import Member
 from sdcp.errors import UserError
-from sdcp.protocol.catalogue import Catalogue, Version
-from sdcp.protocol.messages import Status
-from sdcp.protocol.problems import Problem
+from sdcp.protocol.stored.catalogue import Catalogue, Version
+from sdcp.protocol.wire.messages import Status
+from sdcp.protocol.wire.problems import Problem
 
 T = TypeVar("T")
 

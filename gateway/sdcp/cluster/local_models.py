@@ -22,8 +22,8 @@ from sdcp.cluster.plan import Plan
 from sdcp.cluster.saved_models import SavedModels
 from sdcp.cluster.start_notes import start_notes
 from sdcp.errors import UserError
-from sdcp.protocol.identity import Role
-from sdcp.protocol.problems import Problem
+from sdcp.protocol.wire.identity import Role
+from sdcp.protocol.wire.problems import Problem
 
 
 class LocalModels:

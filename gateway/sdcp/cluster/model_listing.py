@@ -11,10 +11,10 @@ from sdcp.cluster.models import fetch
 from sdcp.cluster.named_drafters import named_drafters
 from sdcp.cluster.named_weights import named_model, with_configuration
 from sdcp.errors import UserError
-from sdcp.protocol.catalogue import Catalogue, Version
-from sdcp.protocol.features import is_named_in, suits
-from sdcp.protocol.messages import Status, StatusRole
-from sdcp.protocol.wanted import Wanted
+from sdcp.protocol.extensions.wanted import Wanted
+from sdcp.protocol.rules.features import is_named_in, suits
+from sdcp.protocol.stored.catalogue import Catalogue, Version
+from sdcp.protocol.wire.messages import Status, StatusRole
 from sdcp.roles.drafter.allowed import allowed_drafters
 
 

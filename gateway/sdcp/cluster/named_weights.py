@@ -6,7 +6,7 @@ from sdcp.cluster.config import ApiModel
 from sdcp.cluster.models import using
 from sdcp.cluster.repository import model_of_tokenizer
 from sdcp.errors import UserError
-from sdcp.protocol.wanted import Wanted
+from sdcp.protocol.extensions.wanted import Wanted
 from sdcp_models.interface.checkpoint import Checkpoint, CheckpointError
 from sdcp_models.interface.configuration import configuration_digest
 from sdcp_models.interface.hub import published_digest

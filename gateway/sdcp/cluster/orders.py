@@ -11,7 +11,7 @@ from pydantic import BaseModel, TypeAdapter
 from sdcp.cluster.config import LocalModel
 from sdcp.cluster.home import NO_SUPERVISOR, Home, RunState, replace_file
 from sdcp.errors import UserError
-from sdcp.protocol.identity import Role
+from sdcp.protocol.wire.identity import Role
 
 _POLL_S = 0.1
 

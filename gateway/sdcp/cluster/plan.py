@@ -13,7 +13,7 @@ from typing import Any, Literal
 
 from pydantic import BaseModel
 
-from sdcp.adapters.tls import TlsFiles
+from sdcp.adapters.tls.files import TlsFiles
 from sdcp.cluster import triton_server
 from sdcp.cluster.certs import Authority
 from sdcp.cluster.config import Api, Config, Etcd, Local, LocalModel, Triton
@@ -25,7 +25,7 @@ from sdcp.cluster.preflight import check_port, find_etcd
 from sdcp.cluster.repository import describe, write_tokenizer
 from sdcp.cluster.watchdog import Watchdog
 from sdcp.errors import UserError
-from sdcp.protocol.identity import Role
+from sdcp.protocol.wire.identity import Role
 from sdcp_models.interface.engines import DEFAULT_VLLM_PYTHON, EngineName
 from sdcp_models.interface.start_cache import StartCache
 

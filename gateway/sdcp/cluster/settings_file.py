@@ -8,7 +8,7 @@ from typing import Any
 
 from sdcp.cluster.layers import Layer, dotted, suggest
 from sdcp.errors import UserError
-from sdcp.protocol.identity import Role
+from sdcp.protocol.wire.identity import Role
 
 # Other roles do not inherit these tables, so their machines need not hold those keys.
 _USERS = {

@@ -7,8 +7,8 @@ from sdcp.cluster.console import Console
 from sdcp.cluster.deployments import Deployed, servers_of
 from sdcp.cluster.home import Member
 from sdcp.cluster.models import ModelServer
-from sdcp.protocol.messages import Status, StatusRole
-from sdcp.protocol.problems import Problem
+from sdcp.protocol.wire.messages import Status, StatusRole
+from sdcp.protocol.wire.problems import Problem
 
 
 async def start_notes(console: Console, deployed: Deployed, members: Sequence[Member]) -> list[str]:

@@ -19,7 +19,7 @@ from find_libpython import find_libpython
 from google.protobuf import text_format
 from tritonclient.grpc import model_config_pb2
 
-from sdcp.adapters.tls import TlsFiles
+from sdcp.adapters.tls.files import TlsFiles
 from sdcp.cluster.home import ProcessId
 
 REPOSITORY = Path(__file__).parent / "triton_repo"

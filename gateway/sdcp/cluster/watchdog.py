@@ -21,8 +21,8 @@ from sdcp.adapters.triton import TritonModel
 from sdcp.cluster import triton_server
 from sdcp.cluster.config import Triton
 from sdcp.cluster.console import model_is_up
-from sdcp.ports import NoAnswer
-from sdcp.tuning import Timing
+from sdcp.runtime.ports import NoAnswer
+from sdcp.runtime.tuning import Timing
 from sdcp_models.interface.messages import InfoRequest
 
 # An idle Python process of Triton's still wakes for its heartbeat, which takes less than this.

@@ -3,11 +3,11 @@
 from sdcp.conformance.rig import UNKNOWN_KEY, Failed, Skipped, given, require, same
 from sdcp.conformance.scripted_verifier import ScriptedVerifier, scripted_verifier
 from sdcp.conformance.suite import Suite
-from sdcp.ports import Response
-from sdcp.protocol import problems
-from sdcp.protocol.identity import Role
-from sdcp.protocol.messages import Action
-from sdcp.protocol.q_rows import QRows
+from sdcp.protocol.wire import problems
+from sdcp.protocol.wire.identity import Role
+from sdcp.protocol.wire.messages import Action
+from sdcp.protocol.wire.q_rows import QRows
+from sdcp.runtime.ports import Response
 
 suite = Suite(scripted_verifier)
 check = suite.check

@@ -18,9 +18,9 @@ from sdcp.conformance.rig import (
     require,
     same,
 )
-from sdcp.protocol.digests import extend_digest
-from sdcp.protocol.identity import Role, to_base64url
-from sdcp.protocol.messages import CLOSED, Output, SessionState, Verdict
+from sdcp.protocol.wire.digests import extend_digest
+from sdcp.protocol.wire.identity import Role, to_base64url
+from sdcp.protocol.wire.messages import CLOSED, Output, SessionState, Verdict
 
 
 def other_than(token: int) -> int:

@@ -14,12 +14,12 @@ from typing import Any, TypeVar
 
 import cbor2
 
-from sdcp.ports import Handler, Request, Response, Transport
-from sdcp.protocol import codec, problems
-from sdcp.protocol.codec import M
-from sdcp.protocol.digests import pack_tokens
-from sdcp.protocol.identity import Role, to_base64url
-from sdcp.protocol.messages import Assignment, Message, Output, SessionState, Status, Verdict
+from sdcp.protocol.wire import codec, problems
+from sdcp.protocol.wire.codec import M
+from sdcp.protocol.wire.digests import pack_tokens
+from sdcp.protocol.wire.identity import Role, to_base64url
+from sdcp.protocol.wire.messages import Assignment, Message, Output, SessionState, Status, Verdict
+from sdcp.runtime.ports import Handler, Request, Response, Transport
 
 T = TypeVar("T")
 Map = dict[str, Any]

@@ -19,10 +19,10 @@ from sdcp.conformance.rig import (
     same,
 )
 from sdcp.conformance.suite import Suite
-from sdcp.ports import Request, Response
-from sdcp.protocol import problems
-from sdcp.protocol.identity import Peer, Role
-from sdcp.protocol.messages import Assignment
+from sdcp.protocol.wire import problems
+from sdcp.protocol.wire.identity import Peer, Role
+from sdcp.protocol.wire.messages import Assignment
+from sdcp.runtime.ports import Request, Response
 
 _TTL_MS = 1000
 _TRIES = 3

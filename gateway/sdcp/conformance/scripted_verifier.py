@@ -10,11 +10,11 @@ from typing import Any
 import cbor2
 
 from sdcp.conformance.rig import PROMPT, Failed, Map, Reply, Rig, first_digest, read, require, same
-from sdcp.ports import Request, Response
-from sdcp.protocol import codec, problems
-from sdcp.protocol.digests import extend_digest, pack_tokens
-from sdcp.protocol.identity import Peer, Role, to_base64url
-from sdcp.protocol.messages import Proposal
+from sdcp.protocol.wire import codec, problems
+from sdcp.protocol.wire.digests import extend_digest, pack_tokens
+from sdcp.protocol.wire.identity import Peer, Role, to_base64url
+from sdcp.protocol.wire.messages import Proposal
+from sdcp.runtime.ports import Request, Response
 
 QUIET_S = 1
 """How long a drafter is watched for a proposal that it must not send."""

@@ -6,7 +6,7 @@ from contextlib import nullcontext
 from dataclasses import dataclass
 from urllib.parse import urlsplit
 
-from sdcp.adapters.tls import TlsFiles
+from sdcp.adapters.tls.files import TlsFiles
 from sdcp.conformance.rig import require
 from sdcp.conformance.suite import Suite
 

@@ -5,10 +5,10 @@ import asyncio
 from sdcp.conformance.driven_session import Sessions, driven_sessions, other_than
 from sdcp.conformance.rig import UNKNOWN_KEY, Map, given, require, same
 from sdcp.conformance.suite import Suite
-from sdcp.protocol import problems
-from sdcp.protocol.draws import Purpose, seeded_draw
-from sdcp.protocol.identity import Role
-from sdcp.protocol.messages import Action, SessionState, Verdict
+from sdcp.protocol.rules.draws import Purpose, seeded_draw
+from sdcp.protocol.wire import problems
+from sdcp.protocol.wire.identity import Role
+from sdcp.protocol.wire.messages import Action, SessionState, Verdict
 
 suite = Suite(driven_sessions)
 check = suite.check

@@ -10,7 +10,7 @@ from typing import Any
 from aiohttp import web
 
 from sdcp.frontend.api_errors import ApiError
-from sdcp.tenants import Tenant
+from sdcp.tenancy.tenants import Tenant
 
 _HALF = 16  # of an answer's stored owner, in bytes
 

@@ -12,10 +12,10 @@ from hashlib import sha256
 from sdcp.frontend.access import Caller
 from sdcp.frontend.api_errors import ApiError
 from sdcp.frontend.counting_routers import CountingRouters
-from sdcp.protocol.allowances import EXPIRY_S, REPORT_S, AllowanceReply, Amounts
-from sdcp.roles.meter import Meter
-from sdcp.roles.node import Node, Signal, now
-from sdcp.tenants import Tenant
+from sdcp.protocol.extensions.allowances import EXPIRY_S, REPORT_S, AllowanceReply, Amounts
+from sdcp.runtime.node import Node, Signal, now
+from sdcp.tenancy.meter import Meter
+from sdcp.tenancy.tenants import Tenant
 
 _RELEASE_S = 0.1  # ample time for another front end to report that a request has ended
 RATE_LIMIT_HEADERS = [

@@ -12,7 +12,7 @@ from sdcp.frontend.reader import SessionReader
 from sdcp.frontend.requests import SamplingFields
 from sdcp.frontend.steps import Delta
 from sdcp.frontend.vocabulary import Vocabulary
-from sdcp.protocol.problems import SessionClosed
+from sdcp.protocol.wire.problems import SessionClosed
 
 
 class Answer:

@@ -5,7 +5,6 @@ from collections.abc import Collection
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
-from sdcp import metrics, tracing
 from sdcp.frontend.access import ANYONE, CALLER, Keys
 from sdcp.frontend.allowance import Allowances
 from sdcp.frontend.api_errors import ApiError, excerpt
@@ -19,9 +18,10 @@ from sdcp.frontend.request_record import RECORD, RequestRecord, route_of
 from sdcp.frontend.responses.routes import ResponseRoutes
 from sdcp.frontend.service import AnswerService
 from sdcp.frontend.tokenizer_routes import TokenizerRoutes
-from sdcp.protocol.problems import Problem
-from sdcp.roles.node import Node, now
-from sdcp.tenants import Tenant
+from sdcp.protocol.wire.problems import Problem
+from sdcp.runtime import metrics, tracing
+from sdcp.runtime.node import Node, now
+from sdcp.tenancy.tenants import Tenant
 
 
 class Api:

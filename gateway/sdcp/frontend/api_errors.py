@@ -5,8 +5,8 @@ import re
 from collections.abc import Callable
 from typing import Any, Self
 
-from sdcp.protocol.extensions import UNKNOWN_MODEL
-from sdcp.protocol.problems import BadContract, Problem, TooLarge
+from sdcp.protocol.extensions.resources import UNKNOWN_MODEL
+from sdcp.protocol.wire.problems import BadContract, Problem, TooLarge
 
 log = logging.getLogger(__name__)
 

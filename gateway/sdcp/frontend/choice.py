@@ -18,9 +18,9 @@ from sdcp.frontend.pacing import Turns
 from sdcp.frontend.reader import SessionReader
 from sdcp.frontend.steps import MAX_DELTA_TOKENS, Delta, Step
 from sdcp.frontend.stopwatch import Stopwatch
-from sdcp.protocol.messages import Logprobs, Origin, Output, Tally
-from sdcp.protocol.records import CANCELLED
-from sdcp.roles.prediction import Prediction
+from sdcp.protocol.stored.records import CANCELLED
+from sdcp.protocol.wire.messages import Logprobs, Origin, Output, Tally
+from sdcp.speculation.prediction import Prediction
 
 
 class Status(StrEnum):

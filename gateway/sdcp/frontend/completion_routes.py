@@ -15,7 +15,7 @@ from sdcp.frontend.requests import ChatRequest, CompletionRequest, SamplingField
 from sdcp.frontend.sending import send_events, send_json, wants_a_stream
 from sdcp.frontend.service import AnswerService
 from sdcp.frontend.steps import Delta
-from sdcp.roles.node import now
+from sdcp.runtime.node import now
 
 _ROUTE = "/v1/{chat:(?:chat/)?}completions"
 

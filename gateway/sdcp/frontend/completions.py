@@ -7,7 +7,7 @@ from sdcp.frontend.body import Json
 from sdcp.frontend.sending import PerToken
 from sdcp.frontend.steps import Delta
 from sdcp.frontend.usage import usage_of
-from sdcp.protocol.messages import Logprobs
+from sdcp.protocol.wire.messages import Logprobs
 
 _ROLE = {"role": "assistant"}
 

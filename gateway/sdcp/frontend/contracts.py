@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from sdcp.protocol.messages import M_LIMIT, Action, Contract, ContractSampling, Rule
+from sdcp.protocol.wire.messages import M_LIMIT, Action, Contract, ContractSampling, Rule
 
 M_MAX = 16  # the most tokens in a draft, unless it can come from a prediction
 LOW_ROUNDS = 6  # how many rounds of low acceptance trigger the next fallback action

@@ -5,12 +5,18 @@ import logging
 from contextlib import suppress
 from hashlib import sha256
 
-from sdcp.ports import Request
-from sdcp.protocol import codec
-from sdcp.protocol.allowances import REPORT_S, AllowanceReply, AllowanceReport, Amounts, Levels
-from sdcp.protocol.problems import Problem
-from sdcp.roles.node import Node
-from sdcp.roles.rpc.peers import exchange
+from sdcp.protocol.extensions.allowances import (
+    REPORT_S,
+    AllowanceReply,
+    AllowanceReport,
+    Amounts,
+    Levels,
+)
+from sdcp.protocol.wire import codec
+from sdcp.protocol.wire.problems import Problem
+from sdcp.rpc.peers import exchange
+from sdcp.runtime.node import Node
+from sdcp.runtime.ports import Request
 
 log = logging.getLogger(__name__)
 

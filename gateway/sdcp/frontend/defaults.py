@@ -11,7 +11,7 @@ from sdcp.frontend.api_errors import ApiError
 from sdcp.frontend.body import Body
 from sdcp.frontend.requests import ChatRequest, CompletionRequest, Decoding, Positive, StopStrings
 from sdcp.frontend.responses.request import ResponseRequest
-from sdcp.protocol.messages import MAX_BIASES
+from sdcp.protocol.wire.messages import MAX_BIASES
 from sdcp_models.interface.messages import BAN
 
 _Request = TypeVar("_Request", bound=Decoding)

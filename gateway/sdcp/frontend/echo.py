@@ -7,7 +7,7 @@ from sdcp.frontend.detokenizer import Detokenizer
 from sdcp.frontend.reader import SessionReader
 from sdcp.frontend.steps import MAX_DELTA_TOKENS, Step
 from sdcp.frontend.vocabulary import Vocabulary
-from sdcp.protocol.messages import Logprobs
+from sdcp.protocol.wire.messages import Logprobs
 
 
 async def prompt_steps(vocabulary: Vocabulary, reader: SessionReader) -> AsyncGenerator[list[Step]]:

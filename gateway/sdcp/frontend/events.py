@@ -10,7 +10,7 @@ from sdcp.frontend.answer import Answer
 from sdcp.frontend.api_errors import ApiError
 from sdcp.frontend.completions import CompletionBuilder
 from sdcp.frontend.sending import to_json
-from sdcp.protocol.problems import Problem
+from sdcp.protocol.wire.problems import Problem
 
 _EVENT_ID = re.compile(r"([\w-]+):(\d{1,9}(?:\.\d{1,9})*)(:usage)?", re.ASCII)
 _NOT_OURS = "Last-Event-ID must be the id of an event of this answer."

@@ -17,8 +17,8 @@ from collections.abc import Awaitable, Callable
 from itertools import count
 from typing import TypeVar
 
-from sdcp.protocol.problems import Overloaded
-from sdcp.roles.node import backoff
+from sdcp.protocol.wire.problems import Overloaded
+from sdcp.runtime.node import backoff
 
 T = TypeVar("T")
 

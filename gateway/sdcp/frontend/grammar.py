@@ -18,7 +18,7 @@ from sdcp.frontend.chat.parser import END_THINK, THINK, ReplyFormat
 from sdcp.frontend.chat.tools import AllowedCalls
 from sdcp.frontend.grammar_check import CheckerFailed, GrammarChecker
 from sdcp.frontend.structured import StructuredFields, json_grammar
-from sdcp.protocol.messages import MAX_GRAMMAR_CHARACTERS
+from sdcp.protocol.wire.messages import MAX_GRAMMAR_CHARACTERS
 from sdcp_models.interface.grammar import GrammarCompiler
 
 log = logging.getLogger(__name__)

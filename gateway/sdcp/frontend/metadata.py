@@ -5,8 +5,8 @@ from hashlib import sha256
 from typing import Any, Literal, Self
 
 from sdcp.frontend.chat.parser import ReplyFormat
-from sdcp.protocol.identity import SESSION_ID_BYTES, to_base64url
-from sdcp.protocol.messages import Bytes16, Hash32, Message, Positive, Uint
+from sdcp.protocol.wire.identity import SESSION_ID_BYTES, to_base64url
+from sdcp.protocol.wire.messages import Bytes16, Hash32, Message, Positive, Uint
 
 
 class Kind(StrEnum):

@@ -9,7 +9,7 @@ from sdcp.frontend.body import Json
 from sdcp.frontend.request_record import RECORD
 from sdcp.frontend.served_models import ServedModel
 from sdcp.frontend.service import AnswerService
-from sdcp.protocol.problems import Problem
+from sdcp.protocol.wire.problems import Problem
 
 
 class ModelRoutes:

@@ -17,8 +17,8 @@ from sdcp.frontend.api_errors import ApiError
 from sdcp.frontend.choice import Status
 from sdcp.frontend.events import Position
 from sdcp.frontend.request_record import RequestRecord
-from sdcp.protocol.problems import Problem
-from sdcp.roles.node import Node
+from sdcp.protocol.wire.problems import Problem
+from sdcp.runtime.node import Node
 
 
 class Stopping(ApiError):

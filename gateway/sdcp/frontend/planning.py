@@ -20,10 +20,10 @@ from sdcp.frontend.requests import ChatRequest, CompletionRequest, SdcpOptions
 from sdcp.frontend.served_models import ServedModel
 from sdcp.frontend.shards import Shards
 from sdcp.frontend.target import max_new_tokens
-from sdcp.protocol import codec
-from sdcp.protocol.extensions import SessionRequest
-from sdcp.protocol.messages import Options
-from sdcp.roles.node import Node
+from sdcp.protocol.extensions.resources import SessionRequest
+from sdcp.protocol.wire import codec
+from sdcp.protocol.wire.messages import Options
+from sdcp.runtime.node import Node
 
 Request = ChatRequest | CompletionRequest
 

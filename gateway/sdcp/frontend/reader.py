@@ -19,12 +19,12 @@ from contextlib import suppress
 from functools import partial
 from typing import TypeVar
 
-from sdcp.protocol.digests import extend_digest, prompt_digest
-from sdcp.protocol.extensions import UNKNOWN_MODEL, Location, SessionRequest
-from sdcp.protocol.messages import Output
-from sdcp.protocol.problems import Overloaded, Problem, Unavailable
-from sdcp.roles.node import Node, Signal, backoff, now
-from sdcp.roles.rpc.peers import Routers, VerifierClient
+from sdcp.protocol.extensions.resources import UNKNOWN_MODEL, Location, SessionRequest
+from sdcp.protocol.wire.digests import extend_digest, prompt_digest
+from sdcp.protocol.wire.messages import Output
+from sdcp.protocol.wire.problems import Overloaded, Problem, Unavailable
+from sdcp.rpc.peers import Routers, VerifierClient
+from sdcp.runtime.node import Node, Signal, backoff, now
 
 T = TypeVar("T")
 _Read = Callable[[VerifierClient, bytes, int, float], Awaitable[Output]]

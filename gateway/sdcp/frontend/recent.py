@@ -6,7 +6,7 @@ from typing import Any
 
 from sdcp.frontend.access import ANYONE, Caller
 from sdcp.frontend.metadata import AnswerMetadata
-from sdcp.roles.node import now
+from sdcp.runtime.node import now
 
 MAX_ANSWERS_PER_KEY = 20
 

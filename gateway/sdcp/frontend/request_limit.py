@@ -9,7 +9,7 @@ from aiohttp import web
 from sdcp.frontend.api_errors import ApiError
 from sdcp.frontend.json_body import MAX_BODY_BYTES
 from sdcp.frontend.sending import read_body
-from sdcp.roles.node import Signal
+from sdcp.runtime.node import Signal
 
 # A waiting request holds its body in memory, so a large one counts as several.
 _BYTES_PER_REQUEST = 256 << 10

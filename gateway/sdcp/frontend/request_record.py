@@ -11,14 +11,14 @@ from typing import Any
 from aiohttp import web
 from opentelemetry import trace
 
-from sdcp import metrics, tracing
 from sdcp.frontend.access import ANYONE
 from sdcp.frontend.allowance import Allowance
 from sdcp.frontend.answer import Answer
 from sdcp.frontend.api_errors import excerpt
 from sdcp.frontend.choice import Status
 from sdcp.frontend.stopwatch import Stopwatch
-from sdcp.roles.node import now
+from sdcp.runtime import metrics, tracing
+from sdcp.runtime.node import now
 
 access_log = logging.getLogger("sdcp.access")
 

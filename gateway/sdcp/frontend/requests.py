@@ -10,7 +10,7 @@ from sdcp.frontend.body import Body, Json, Text, at_most, whole_as_int
 from sdcp.frontend.chat.messages import MAX_MESSAGES, ChatMessage
 from sdcp.frontend.chat.tools import ToolFields
 from sdcp.frontend.structured import Schema, StructuredFields
-from sdcp.protocol.messages import (
+from sdcp.protocol.wire.messages import (
     MAX_ALTERNATIVES,
     MAX_BIASES,
     MAX_DRAFTER_NAME,

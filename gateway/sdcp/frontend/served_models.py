@@ -23,13 +23,13 @@ from sdcp.frontend.defaults import Defaults
 from sdcp.frontend.shards import Shards
 from sdcp.frontend.target import TargetTracker
 from sdcp.frontend.vocabulary import Vocabulary
-from sdcp.protocol.catalogue import Catalogue, Named, Version
-from sdcp.protocol.messages import Status, StatusRole
-from sdcp.protocol.problems import Problem
-from sdcp.protocol.wanted import Wanted
+from sdcp.protocol.extensions.wanted import Wanted
+from sdcp.protocol.stored.catalogue import Catalogue, Named, Version
+from sdcp.protocol.wire.messages import Status, StatusRole
+from sdcp.protocol.wire.problems import Problem
 from sdcp.roles.drafter.allowed import allowed_drafters
-from sdcp.roles.node import Node, now
-from sdcp.tenants import Tenant
+from sdcp.runtime.node import Node, now
+from sdcp.tenancy.tenants import Tenant
 
 log = logging.getLogger(__name__)
 

@@ -28,12 +28,12 @@ from sdcp.frontend.sending import KEEP_ALIVE_S, read_body
 from sdcp.frontend.served_models import ServedModel, ServedModels
 from sdcp.frontend.shards import Shards
 from sdcp.frontend.vocabulary import Vocabulary
-from sdcp.protocol import codec
-from sdcp.protocol.extensions import SessionRequest
-from sdcp.protocol.identity import parse_session_id
-from sdcp.protocol.problems import NotFound
-from sdcp.roles.node import Node
-from sdcp.roles.rpc.peers import Routers
+from sdcp.protocol.extensions.resources import SessionRequest
+from sdcp.protocol.wire import codec
+from sdcp.protocol.wire.identity import parse_session_id
+from sdcp.protocol.wire.problems import NotFound
+from sdcp.rpc.peers import Routers
+from sdcp.runtime.node import Node
 
 _DAY_S = 24 * 3600
 

@@ -17,12 +17,12 @@ from itertools import starmap
 from statistics import fmean
 from typing import NamedTuple, Self
 
-from sdcp.protocol.digests import pack_tokens
-from sdcp.protocol.extensions import Instances
-from sdcp.protocol.identity import SESSION_ID_BYTES
-from sdcp.protocol.messages import Status, StatusRole
-from sdcp.roles.node import Node, now
-from sdcp.roles.rpc.peers import Routers
+from sdcp.protocol.extensions.resources import Instances
+from sdcp.protocol.wire.digests import pack_tokens
+from sdcp.protocol.wire.identity import SESSION_ID_BYTES
+from sdcp.protocol.wire.messages import Status, StatusRole
+from sdcp.rpc.peers import Routers
+from sdcp.runtime.node import Node, now
 
 _Digests = tuple[bytes | None, bytes | None]  # of the model's identity and of the tokenizer
 

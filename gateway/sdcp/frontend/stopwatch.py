@@ -1,7 +1,7 @@
 """The latencies of one choice, as the front end that took its request sees them."""
 
-from sdcp import metrics
-from sdcp.roles.node import now
+from sdcp.runtime import metrics
+from sdcp.runtime.node import now
 
 
 class Stopwatch:

@@ -17,9 +17,9 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
 from sdcp.frontend.api_errors import ApiError
-from sdcp.protocol.features import is_named_in
-from sdcp.protocol.messages import Status, StatusRole
-from sdcp.protocol.wanted import Wanted, describe_model
+from sdcp.protocol.extensions.wanted import Wanted, describe_model
+from sdcp.protocol.rules.features import is_named_in
+from sdcp.protocol.wire.messages import Status, StatusRole
 
 log = logging.getLogger(__name__)
 

@@ -1,1 +1,1 @@
-"""The four roles: async orchestration over the interfaces in `sdcp.ports`."""
+"""The four roles: async orchestration over the interfaces in `sdcp.runtime.ports`."""

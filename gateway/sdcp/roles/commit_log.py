@@ -21,16 +21,16 @@ import asyncio
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from sdcp import metrics
-from sdcp.ports import Delete, Entry, Holds, NoAnswer, Put, Store
-from sdcp.protocol import codec
-from sdcp.protocol.digests import prompt_digest
-from sdcp.protocol.identity import parse_session_id, to_base64url
-from sdcp.protocol.limits import MAX_RECORD_BYTES
-from sdcp.protocol.packing import Packed, Packer, decode_value, ends_the_session, unpack
-from sdcp.protocol.problems import Malformed, StaleEpoch, TooLarge
-from sdcp.protocol.records import Fence, Opening, Record, Round
-from sdcp.roles.node import backoff, now
+from sdcp.protocol.stored.packing import Packed, Packer, decode_value, ends_the_session, unpack
+from sdcp.protocol.stored.records import Fence, Opening, Record, Round
+from sdcp.protocol.wire import codec
+from sdcp.protocol.wire.digests import prompt_digest
+from sdcp.protocol.wire.identity import parse_session_id, to_base64url
+from sdcp.protocol.wire.limits import MAX_RECORD_BYTES
+from sdcp.protocol.wire.problems import Malformed, StaleEpoch, TooLarge
+from sdcp.runtime import metrics
+from sdcp.runtime.node import backoff, now
+from sdcp.runtime.ports import Delete, Entry, Holds, NoAnswer, Put, Store
 
 ALL_CLUSTERS = "/sdcp/"
 _FOLDED_AT_ONCE = 256  # values, after which other sessions get a turn

@@ -5,21 +5,21 @@ from abc import ABC, abstractmethod
 from functools import lru_cache, partial
 from typing import ClassVar
 
-from sdcp import metrics
-from sdcp.ports import Model, Request, Response
-from sdcp.protocol.extensions import Usage
-from sdcp.protocol.identity import Peer
-from sdcp.protocol.messages import MAX_DRAFTER_NAME, Cost, Event, Status, StatusRole
-from sdcp.protocol.problems import Problem
-from sdcp.roles.caching.caches import Caches
-from sdcp.roles.caching.objects import Objects
-from sdcp.roles.caching.page_publisher import PagePublisher
-from sdcp.roles.caching.prefix_cache import SharedPrefixCache
-from sdcp.roles.caching.stored_pages import StoredPages
-from sdcp.roles.node import Node, now
-from sdcp.roles.rpc.peers import RouterClient, Routers
-from sdcp.roles.rpc.resources import Call, Resources
+from sdcp.protocol.extensions.resources import Usage
+from sdcp.protocol.wire.identity import Peer
+from sdcp.protocol.wire.messages import MAX_DRAFTER_NAME, Cost, Event, Status, StatusRole
+from sdcp.protocol.wire.problems import Problem
+from sdcp.roles.cache_client.caches import Caches
+from sdcp.roles.cache_client.objects import Objects
+from sdcp.roles.cache_client.page_publisher import PagePublisher
+from sdcp.roles.cache_client.prefix_cache import SharedPrefixCache
+from sdcp.roles.cache_client.stored_pages import StoredPages
 from sdcp.roles.scheduling.scheduler import Scheduler
+from sdcp.rpc.peers import RouterClient, Routers
+from sdcp.rpc.resources import Call, Resources
+from sdcp.runtime import metrics
+from sdcp.runtime.node import Node, now
+from sdcp.runtime.ports import Model, Request, Response
 
 _REPORTS_PER_TTL = 4
 _EVENT_PAUSES_S = (0.05, 0.25, 1)

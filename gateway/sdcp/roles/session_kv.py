@@ -6,16 +6,16 @@ from functools import partial
 from hashlib import sha256
 from typing import Any
 
-from sdcp.ports import NoAnswer
-from sdcp.protocol import codec
-from sdcp.protocol.digests import pack_tokens
-from sdcp.protocol.messages import Contract, Options, Processors, Sampling
-from sdcp.protocol.pages import scope_of
+from sdcp.protocol.stored.pages import scope_of
+from sdcp.protocol.wire import codec
+from sdcp.protocol.wire.digests import pack_tokens
+from sdcp.protocol.wire.messages import Contract, Options, Processors, Sampling
 from sdcp.roles.instance import Instance
-from sdcp.roles.node import backoff
 from sdcp.roles.scheduling.failures import MAX_TRIES
 from sdcp.roles.scheduling.scheduler import ModelRefused
 from sdcp.roles.scheduling.sequence import Step, TokenSequence
+from sdcp.runtime.node import backoff
+from sdcp.runtime.ports import NoAnswer
 from sdcp_models.interface.messages import (
     DraftRequest,
     PrepareRequest,

@@ -10,8 +10,8 @@ from urllib.parse import urlsplit
 from cryptography import x509
 from cryptography.exceptions import InvalidSignature
 
-from sdcp.adapters import pem
-from sdcp.adapters.tls import TlsFiles
+from sdcp.adapters.tls import pem
+from sdcp.adapters.tls.files import TlsFiles
 from sdcp.cluster.checks.report import Report
 from sdcp.errors import UserError
 

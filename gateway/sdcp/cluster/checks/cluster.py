@@ -13,12 +13,12 @@ from sdcp.cluster.fleet import Instance, is_readable
 from sdcp.cluster.model_listing import describe_models
 from sdcp.cluster.models import fetch
 from sdcp.errors import UserError
-from sdcp.protocol.features import suits
-from sdcp.protocol.identity import Role
-from sdcp.protocol.messages import StatusRole
-from sdcp.protocol.problems import Forbidden, Problem
+from sdcp.protocol.rules.features import suits
+from sdcp.protocol.wire.identity import Role
+from sdcp.protocol.wire.messages import StatusRole
+from sdcp.protocol.wire.problems import Forbidden, Problem
 from sdcp.roles.commit_log import root_of
-from sdcp.roles.rpc.peers import RouterClient
+from sdcp.rpc.peers import RouterClient
 
 
 async def check_cluster(instances: Sequence[Instance], caller: Config | None) -> Report:

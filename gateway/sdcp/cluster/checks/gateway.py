@@ -18,9 +18,9 @@ from sdcp.cluster.console import Console
 from sdcp.cluster.exposure import check_exposure
 from sdcp.cluster.fleet import Instance
 from sdcp.errors import UserError
-from sdcp.protocol.identity import Role
-from sdcp.protocol.problems import Forbidden, Problem
-from sdcp.roles.rpc.peers import Client
+from sdcp.protocol.wire.identity import Role
+from sdcp.protocol.wire.problems import Forbidden, Problem
+from sdcp.rpc.peers import Client
 
 
 def check_files(report: Report, instance: Instance) -> None:

@@ -7,13 +7,13 @@ from pathlib import Path
 
 from sdcp.adapters.etcd import EtcdStore
 from sdcp.adapters.object_store import AnswerBucket, Bucket
-from sdcp.adapters.tls import TlsFiles
+from sdcp.adapters.tls.files import TlsFiles
 from sdcp.cluster.checks.certificates import presented_by, report_validity
 from sdcp.cluster.checks.report import Report
 from sdcp.cluster.fleet import Instance, is_readable
 from sdcp.errors import UserError
-from sdcp.ports import STORE_SHARED, NoAnswer
 from sdcp.roles.commit_log import ALL_CLUSTERS
+from sdcp.runtime.ports import STORE_SHARED, NoAnswer
 
 _OLDEST_ETCD = [3, 4]
 

@@ -7,15 +7,15 @@ from pathlib import Path
 from tritonclient.grpc.aio import InferenceServerClient
 from tritonclient.utils import InferenceServerException
 
-from sdcp.adapters.tls import GRPC_RECONNECT_OPTIONS
+from sdcp.adapters.tls.files import GRPC_RECONNECT_OPTIONS
 from sdcp.adapters.triton import TritonModel
 from sdcp.cluster.checks.certificates import presented_by, report_validity
 from sdcp.cluster.checks.report import Report
 from sdcp.cluster.config import Triton
 from sdcp.cluster.repository import Manifest
 from sdcp.errors import UserError
-from sdcp.ports import NoAnswer
-from sdcp.tuning import Timing
+from sdcp.runtime.ports import NoAnswer
+from sdcp.runtime.tuning import Timing
 from sdcp_models.interface.messages import (
     GREEDY,
     DraftReply,

@@ -16,7 +16,7 @@ from transformers.utils.chat_parsing.response_templates import load_response_tem
 
 from sdcp.frontend.body import Json
 from sdcp.frontend.chat.call_formats import FORMATS, PYTHON_TAG, CallFormat
-from sdcp.protocol.messages import Message
+from sdcp.protocol.wire.messages import Message
 
 THINK, END_THINK = "<think>", "</think>"
 

@@ -13,11 +13,11 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from sdcp.frontend.dashboard.payoff import judge
-from sdcp.protocol.activity import Activity
-from sdcp.protocol.messages import Status, StatusRole
-from sdcp.protocol.problems import Problem
-from sdcp.roles.node import Node, now
-from sdcp.roles.rpc.peers import RouterClient, VerifierClient
+from sdcp.protocol.extensions.activity import Activity
+from sdcp.protocol.wire.messages import Status, StatusRole
+from sdcp.protocol.wire.problems import Problem
+from sdcp.rpc.peers import RouterClient, VerifierClient
+from sdcp.runtime.node import Node, now
 
 Json = dict[str, Any]
 

@@ -3,7 +3,7 @@
 from collections import Counter
 from typing import Any
 
-from sdcp.protocol.activity import Alone
+from sdcp.protocol.extensions.activity import Alone
 
 _LOW_ACCEPTANCE = 0.5
 # The target's time alone is an estimate, so a speed-up this close to 1 shows no gain and no loss.

@@ -17,7 +17,7 @@ from sdcp.frontend.dashboard.overview import Overview
 from sdcp.frontend.dashboard.timelines import Timelines
 from sdcp.frontend.request_record import RECORD
 from sdcp.frontend.service import AnswerService
-from sdcp.roles.node import Node
+from sdcp.runtime.node import Node
 
 PAGE = "/dashboard"
 OVERVIEW = f"{PAGE}/data/cluster"

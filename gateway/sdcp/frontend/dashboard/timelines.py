@@ -8,13 +8,13 @@ from sdcp.frontend.access import Caller
 from sdcp.frontend.api_errors import ApiError, without_addresses
 from sdcp.frontend.metadata import kind_of
 from sdcp.frontend.service import AnswerService, no_such_answer
-from sdcp.protocol.activity import Rounds
-from sdcp.protocol.extensions import Location
-from sdcp.protocol.identity import parse_session_id
-from sdcp.protocol.messages import Action
-from sdcp.protocol.problems import NotFound, Problem
-from sdcp.roles.node import Node
-from sdcp.roles.rpc.peers import VerifierClient
+from sdcp.protocol.extensions.activity import Rounds
+from sdcp.protocol.extensions.resources import Location
+from sdcp.protocol.wire.identity import parse_session_id
+from sdcp.protocol.wire.messages import Action
+from sdcp.protocol.wire.problems import NotFound, Problem
+from sdcp.rpc.peers import VerifierClient
+from sdcp.runtime.node import Node
 
 _MAX_FOLLOWED = 256
 

@@ -16,8 +16,8 @@ from sdcp.frontend.events import Position
 from sdcp.frontend.sending import to_json
 from sdcp.frontend.steps import Delta
 from sdcp.frontend.usage import usage_of
-from sdcp.protocol.identity import to_base64url
-from sdcp.protocol.problems import Problem
+from sdcp.protocol.wire.identity import to_base64url
+from sdcp.protocol.wire.problems import Problem
 
 _PART_TYPES = {"message": "output_text", "reasoning": "reasoning_text"}
 

@@ -18,7 +18,7 @@ from sdcp.frontend.responses.output import ResponseBuilder, events
 from sdcp.frontend.responses.request import ResponseRequest
 from sdcp.frontend.sending import send_events, send_json, wants_a_stream
 from sdcp.frontend.service import AnswerService
-from sdcp.roles.node import now
+from sdcp.runtime.node import now
 
 _NAMES_OF_CHAT_FIELDS = {
     "messages": "input",

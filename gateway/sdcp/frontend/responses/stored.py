@@ -13,7 +13,7 @@ from pydantic import BaseModel
 from sdcp.frontend.api_errors import ApiError
 from sdcp.frontend.body import Json
 from sdcp.frontend.responses.request import Item
-from sdcp.protocol.extensions import MAX_ATTACHMENT_BYTES
+from sdcp.protocol.extensions.resources import MAX_ATTACHMENT_BYTES
 
 
 class StoredRequest(BaseModel):

@@ -10,12 +10,12 @@ import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from sdcp import metrics
-from sdcp.ports import NoAnswer, ObjectStore, Response
-from sdcp.protocol.problems import NotFound, Unavailable
-from sdcp.protocol.q_rows import DENSE_MEDIA_TYPE
-from sdcp.roles.node import Node, now
-from sdcp.roles.rpc.resources import Call
+from sdcp.protocol.wire.problems import NotFound, Unavailable
+from sdcp.protocol.wire.q_rows import DENSE_MEDIA_TYPE
+from sdcp.rpc.resources import Call
+from sdcp.runtime import metrics
+from sdcp.runtime.node import Node, now
+from sdcp.runtime.ports import NoAnswer, ObjectStore, Response
 
 log = logging.getLogger(__name__)
 

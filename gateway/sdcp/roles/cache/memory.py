@@ -4,8 +4,8 @@ from collections import OrderedDict, deque
 from dataclasses import dataclass
 from itertools import takewhile
 
-from sdcp.protocol.problems import Overloaded, TooLarge
-from sdcp.roles.node import now
+from sdcp.protocol.wire.problems import Overloaded, TooLarge
+from sdcp.runtime.node import now
 
 _OVERHEAD_BYTES = 512  # Each object is charged this, so the budget also bounds their number.
 _REMEMBERED_READS = 4096

@@ -6,9 +6,9 @@ import re
 from collections import OrderedDict
 from itertools import takewhile
 
-from sdcp import metrics
-from sdcp.ports import NoAnswer, ObjectStore
-from sdcp.roles.node import now
+from sdcp.runtime import metrics
+from sdcp.runtime.node import now
+from sdcp.runtime.ports import NoAnswer, ObjectStore
 
 log = logging.getLogger(__name__)
 

@@ -3,17 +3,17 @@
 import asyncio
 from collections import Counter
 
-from sdcp import metrics
-from sdcp.ports import ObjectStore, Request, Response
-from sdcp.protocol.extensions import Found, Level, Lookup, Usage
-from sdcp.protocol.identity import Peer, Role
-from sdcp.protocol.problems import Forbidden, NotFound, Unavailable
-from sdcp.protocol.q_rows import DENSE_MEDIA_TYPE, SPARSE_MEDIA_TYPE, QRows
+from sdcp.protocol.extensions.resources import Found, Level, Lookup, Usage
+from sdcp.protocol.wire.identity import Peer, Role
+from sdcp.protocol.wire.problems import Forbidden, NotFound, Unavailable
+from sdcp.protocol.wire.q_rows import DENSE_MEDIA_TYPE, SPARSE_MEDIA_TYPE, QRows
 from sdcp.roles.cache.answer_store import AnswerStore
 from sdcp.roles.cache.memory import Leased, Memory
 from sdcp.roles.cache.page_store import PAGE_NAME, PageStore
-from sdcp.roles.node import Node, now
-from sdcp.roles.rpc.resources import Call, Resource, Resources
+from sdcp.rpc.resources import Call, Resource, Resources
+from sdcp.runtime import metrics
+from sdcp.runtime.node import Node, now
+from sdcp.runtime.ports import ObjectStore, Request, Response
 
 _MEMORY, _STORE = 2, 3
 

@@ -8,7 +8,7 @@ other names.
 
 from collections.abc import Iterable, Mapping
 
-from sdcp.protocol.catalogue import Catalogue
+from sdcp.protocol.stored.catalogue import Catalogue
 from sdcp.roles.drafter.lookup import LOOKUP_DIGEST
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from sdcp.protocol.messages import Branch
+from sdcp.protocol.wire.messages import Branch
 from sdcp_models.interface.messages import RUNNERS_UP, DraftReply
 
 

@@ -31,11 +31,10 @@ from dataclasses import replace
 from functools import partial
 from typing import TypeVar
 
-from sdcp import metrics
-from sdcp.ports import NoAnswer
-from sdcp.protocol.activity import Alone
-from sdcp.protocol.digests import extend_digest
-from sdcp.protocol.messages import (
+from sdcp.protocol.extensions.activity import Alone
+from sdcp.protocol.rules.session import SELF_DECODING
+from sdcp.protocol.wire.digests import extend_digest
+from sdcp.protocol.wire.messages import (
     CLOSED,
     Action,
     Assignment,
@@ -45,7 +44,7 @@ from sdcp.protocol.messages import (
     SessionState,
     Verdict,
 )
-from sdcp.protocol.problems import (
+from sdcp.protocol.wire.problems import (
     Conflict,
     Limit,
     NotAssigned,
@@ -55,15 +54,16 @@ from sdcp.protocol.problems import (
     StaleBase,
     StaleEpoch,
 )
-from sdcp.protocol.q_rows import SPARSE_MEDIA_TYPE
-from sdcp.protocol.session import SELF_DECODING
-from sdcp.roles.draft_length import RoundModel, is_saturated, pass_s
+from sdcp.protocol.wire.q_rows import SPARSE_MEDIA_TYPE
 from sdcp.roles.drafter.draft_sequence import Draft
 from sdcp.roles.drafter.measurements import Measurements
 from sdcp.roles.drafter.progress import FreeDraft, Progress
 from sdcp.roles.instance import Instance
-from sdcp.roles.node import about, backoff, now
-from sdcp.roles.rpc.peers import VerifierClient
+from sdcp.rpc.peers import VerifierClient
+from sdcp.runtime import metrics
+from sdcp.runtime.node import about, backoff, now
+from sdcp.runtime.ports import NoAnswer
+from sdcp.speculation.draft_length import RoundModel, is_saturated, pass_s
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")

@@ -4,9 +4,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 
-from sdcp.protocol.draws import noise_keys, noise_seed
-from sdcp.protocol.messages import Assignment, Branch, Rule, Sampling
-from sdcp.protocol.q_rows import QRows
+from sdcp.protocol.rules.draws import noise_keys, noise_seed
+from sdcp.protocol.wire.messages import Assignment, Branch, Rule, Sampling
+from sdcp.protocol.wire.q_rows import QRows
 from sdcp.roles.drafter.branches import choose_branches
 from sdcp.roles.instance import Instance
 from sdcp.roles.session_kv import SessionKv, sampling_params

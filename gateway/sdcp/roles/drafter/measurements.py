@@ -2,9 +2,9 @@
 
 from collections import defaultdict, deque
 
-from sdcp.protocol.messages import Cost
-from sdcp.roles.draft_length import Acceptance, RoundModel, pass_s
-from sdcp.roles.node import now
+from sdcp.protocol.wire.messages import Cost
+from sdcp.runtime.node import now
+from sdcp.speculation.draft_length import Acceptance, RoundModel, pass_s
 
 # Measurements are forgotten after this long. Otherwise a bad one that stops all drafting would
 # never be corrected.

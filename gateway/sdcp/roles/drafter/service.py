@@ -6,11 +6,11 @@ from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 
-from sdcp.ports import Model
-from sdcp.protocol.features import PROPOSES_TREES, STANDBY
-from sdcp.protocol.identity import Role
-from sdcp.protocol.messages import Assignment, StatusRole
-from sdcp.protocol.problems import (
+from sdcp.protocol.rules.features import PROPOSES_TREES, STANDBY
+from sdcp.protocol.rules.session import check_prompt
+from sdcp.protocol.wire.identity import Role
+from sdcp.protocol.wire.messages import Assignment, StatusRole
+from sdcp.protocol.wire.problems import (
     BadContract,
     Forbidden,
     Malformed,
@@ -19,15 +19,15 @@ from sdcp.protocol.problems import (
     StaleEpoch,
     Unavailable,
 )
-from sdcp.protocol.session import check_prompt
 from sdcp.roles.drafter.draft_loop import DraftLoop
 from sdcp.roles.drafter.measurements import Measurements
 from sdcp.roles.drafter.progress import Progress
 from sdcp.roles.drafter.suffix_index import SuffixIndex
 from sdcp.roles.instance import Instance
-from sdcp.roles.node import Node
-from sdcp.roles.rpc.resources import Call, Resource, Resources
 from sdcp.roles.scheduling.prefill_share import DRAFTER_SHARE
+from sdcp.rpc.resources import Call, Resource, Resources
+from sdcp.runtime.node import Node
+from sdcp.runtime.ports import Model
 from sdcp_models.interface.features import rule_feature
 from sdcp_models.interface.messages import DraftRequest
 

@@ -17,7 +17,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from sdcp.protocol.messages import M_LIMIT
+from sdcp.protocol.wire.messages import M_LIMIT
 
 SHORTEST_MATCH = 16
 """Shorter ones are often chance, or a chat template's own text."""

@@ -5,11 +5,17 @@ The counts are in memory alone. After a restart, the front ends' reports bring t
 
 from dataclasses import dataclass, field
 
-from sdcp.protocol.allowances import EXPIRY_S, AllowanceReply, AllowanceReport, Amounts, Levels
-from sdcp.protocol.problems import Conflict
-from sdcp.roles.meter import Meter
-from sdcp.roles.node import now
-from sdcp.roles.rpc.resources import Call
+from sdcp.protocol.extensions.allowances import (
+    EXPIRY_S,
+    AllowanceReply,
+    AllowanceReport,
+    Amounts,
+    Levels,
+)
+from sdcp.protocol.wire.problems import Conflict
+from sdcp.rpc.resources import Call
+from sdcp.runtime.node import now
+from sdcp.tenancy.meter import Meter
 
 
 @dataclass(frozen=True, slots=True)

@@ -4,10 +4,8 @@ import asyncio
 import logging
 from contextlib import suppress
 
-from sdcp import metrics
-from sdcp.ports import STORE_FULL, Entry, Request, Response
-from sdcp.protocol.activity import Alone
-from sdcp.protocol.extensions import (
+from sdcp.protocol.extensions.activity import Alone
+from sdcp.protocol.extensions.resources import (
     Attachment,
     Instances,
     Location,
@@ -15,9 +13,19 @@ from sdcp.protocol.extensions import (
     SessionRequest,
     Usage,
 )
-from sdcp.protocol.identity import Peer, Role, to_base64url
-from sdcp.protocol.messages import Action, Event, Policy, Sampling, SessionState, Status, StatusRole
-from sdcp.protocol.problems import (
+from sdcp.protocol.stored.ended_session import StoredSession
+from sdcp.protocol.stored.records import Opening
+from sdcp.protocol.wire.identity import Peer, Role, to_base64url
+from sdcp.protocol.wire.messages import (
+    Action,
+    Event,
+    Policy,
+    Sampling,
+    SessionState,
+    Status,
+    StatusRole,
+)
+from sdcp.protocol.wire.problems import (
     BadContract,
     Conflict,
     Forbidden,
@@ -29,28 +37,28 @@ from sdcp.protocol.problems import (
     StaleEpoch,
     Unavailable,
 )
-from sdcp.protocol.records import Opening
-from sdcp.protocol.stored_session import StoredSession
-from sdcp.roles.caching.caches import Caches
-from sdcp.roles.caching.objects import Objects
+from sdcp.roles.cache_client.caches import Caches
+from sdcp.roles.cache_client.objects import Objects
 from sdcp.roles.commit_log import CommitLogs
-from sdcp.roles.node import Node
 from sdcp.roles.router.allowances import Accounts
-from sdcp.roles.router.assigner import Assigner, note_drafter_failure
-from sdcp.roles.router.at_rest import AtRest
-from sdcp.roles.router.catalogue import StoredCatalogue
-from sdcp.roles.router.checks import Checks
-from sdcp.roles.router.failover import Failover
-from sdcp.roles.router.janitor import Janitor
-from sdcp.roles.router.mover import Mover
-from sdcp.roles.router.placements import Outdated, Placement, Placements, Tracked
-from sdcp.roles.router.reconciler import Reconciler
-from sdcp.roles.router.registry import Registry
-from sdcp.roles.router.selection import Selection, load
-from sdcp.roles.router.shares import Shares
-from sdcp.roles.router.stored_sessions import StoredSessions
-from sdcp.roles.router.suspension import Suspension
-from sdcp.roles.rpc.resources import Call, Resource, Resources
+from sdcp.roles.router.instances.catalogue import StoredCatalogue
+from sdcp.roles.router.instances.registry import Registry
+from sdcp.roles.router.instances.selection import Selection, load
+from sdcp.roles.router.instances.shares import Shares
+from sdcp.roles.router.resting.at_rest import AtRest
+from sdcp.roles.router.resting.janitor import Janitor
+from sdcp.roles.router.resting.mover import Mover
+from sdcp.roles.router.resting.stored_sessions import StoredSessions
+from sdcp.roles.router.resting.suspension import Suspension
+from sdcp.roles.router.running.assigner import Assigner, note_drafter_failure
+from sdcp.roles.router.running.checks import Checks
+from sdcp.roles.router.running.failover import Failover
+from sdcp.roles.router.running.placements import Outdated, Placement, Placements, Tracked
+from sdcp.roles.router.running.reconciler import Reconciler
+from sdcp.rpc.resources import Call, Resource, Resources
+from sdcp.runtime import metrics
+from sdcp.runtime.node import Node
+from sdcp.runtime.ports import STORE_FULL, Entry, Request, Response
 
 log = logging.getLogger(__name__)
 

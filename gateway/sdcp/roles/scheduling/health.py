@@ -11,9 +11,9 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import TypeVar
 
-from sdcp.ports import Model, NoAnswer
-from sdcp.protocol.problems import Unavailable
-from sdcp.roles.node import Node, now
+from sdcp.protocol.wire.problems import Unavailable
+from sdcp.runtime.node import Node, now
+from sdcp.runtime.ports import Model, NoAnswer
 from sdcp_models.interface.messages import (
     GREEDY,
     InfoReply,

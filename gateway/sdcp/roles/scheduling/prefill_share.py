@@ -10,7 +10,7 @@ import asyncio
 import math
 from collections.abc import Callable
 
-from sdcp.roles.node import now
+from sdcp.runtime.node import now
 
 VERIFIER_SHARE = 0.5
 DRAFTER_SHARE = 0.2

@@ -32,11 +32,8 @@ from itertools import count
 from operator import attrgetter
 from typing import Any, Protocol
 
-from sdcp import metrics
-from sdcp.ports import Model, NoAnswer
-from sdcp.protocol.messages import M_LIMIT
-from sdcp.protocol.problems import Problem, SessionClosed
-from sdcp.roles.node import Node, Signal, now
+from sdcp.protocol.wire.messages import M_LIMIT
+from sdcp.protocol.wire.problems import Problem, SessionClosed
 from sdcp.roles.scheduling import admission
 from sdcp.roles.scheduling.batch import Batch
 from sdcp.roles.scheduling.failures import MAX_TRIES, Failures
@@ -46,6 +43,9 @@ from sdcp.roles.scheduling.prefill_share import PrefillShare
 from sdcp.roles.scheduling.sequence import DECODE_TOKENS, Step, TokenSequence
 from sdcp.roles.scheduling.transfers import Transfers
 from sdcp.roles.scheduling.turns import Turns
+from sdcp.runtime import metrics
+from sdcp.runtime.node import Node, Signal, now
+from sdcp.runtime.ports import Model, NoAnswer
 from sdcp_models.interface.messages import (
     Done,
     DraftReply,

@@ -9,8 +9,8 @@ from collections import deque
 from collections.abc import Callable
 from typing import NamedTuple
 
-from sdcp.ports import NoAnswer
 from sdcp.roles.scheduling.health import ModelHealth
+from sdcp.runtime.ports import NoAnswer
 from sdcp_models.interface.messages import AdoptRequest, Reply, SaveRequest
 
 # Triton passes a call through shared memory, of which a container has 64 MB by default.

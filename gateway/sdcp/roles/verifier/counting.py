@@ -6,9 +6,9 @@ the same outcome are first counted together, and reach those counters when the m
 
 from collections import Counter
 
-from sdcp import metrics
-from sdcp.protocol.messages import LADDER, Action
-from sdcp.protocol.records import Round
+from sdcp.protocol.stored.records import Round
+from sdcp.protocol.wire.messages import LADDER, Action
+from sdcp.runtime import metrics
 
 _unreported: Counter[tuple[str, int, int]] = Counter()
 """The number of proposals, by their drafter, their tokens and their accepted tokens."""

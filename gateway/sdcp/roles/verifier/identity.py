@@ -9,7 +9,7 @@ for that digest, routers keep a session within it, and the session's fence recor
 import re
 from hashlib import sha256
 
-from sdcp.protocol.messages import Status
+from sdcp.protocol.wire.messages import Status
 from sdcp_models.interface.messages import InfoReply
 
 

@@ -5,11 +5,11 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from sdcp import metrics
-from sdcp.protocol.activity import MAX_ROUNDS, Alone, RoundSummary
-from sdcp.protocol.messages import Action
-from sdcp.protocol.records import Record, Round
-from sdcp.roles.node import now
+from sdcp.protocol.extensions.activity import MAX_ROUNDS, Alone, RoundSummary
+from sdcp.protocol.stored.records import Record, Round
+from sdcp.protocol.wire.messages import Action
+from sdcp.runtime import metrics
+from sdcp.runtime.node import now
 
 
 @dataclass(frozen=True, slots=True)

@@ -31,10 +31,11 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import NamedTuple, TypeVar
 
-from sdcp import metrics
-from sdcp.ports import NoAnswer
-from sdcp.protocol.activity import Alone, Rounds
-from sdcp.protocol.messages import (
+from sdcp.protocol.extensions.activity import Alone, Rounds
+from sdcp.protocol.extensions.summary import Progress
+from sdcp.protocol.rules.session import ACTIVE, AWAITING_DRAFTER, SELF_DECODING, Score, Session
+from sdcp.protocol.stored.records import Record, Round
+from sdcp.protocol.wire.messages import (
     Action,
     Branch,
     Output,
@@ -45,7 +46,7 @@ from sdcp.protocol.messages import (
     SessionState,
     Verdict,
 )
-from sdcp.protocol.problems import (
+from sdcp.protocol.wire.problems import (
     Conflict,
     NotFound,
     Overloaded,
@@ -54,19 +55,18 @@ from sdcp.protocol.problems import (
     StaleEpoch,
     Unavailable,
 )
-from sdcp.protocol.q_rows import QRows
-from sdcp.protocol.records import Record, Round
-from sdcp.protocol.session import ACTIVE, AWAITING_DRAFTER, SELF_DECODING, Score, Session
-from sdcp.protocol.summary import Progress
+from sdcp.protocol.wire.q_rows import QRows
 from sdcp.roles.commit_log import LogWriter
-from sdcp.roles.draft_length import is_saturated, pass_s
 from sdcp.roles.instance import Instance
-from sdcp.roles.node import Signal, about, now
 from sdcp.roles.scheduling.scheduler import ModelRefused
 from sdcp.roles.verifier.counting import count_round
 from sdcp.roles.verifier.journal import Journal
 from sdcp.roles.verifier.prompt_scorer import PromptScorer
 from sdcp.roles.verifier.target_sequence import TargetSequence
+from sdcp.runtime import metrics
+from sdcp.runtime.node import Signal, about, now
+from sdcp.runtime.ports import NoAnswer
+from sdcp.speculation.draft_length import is_saturated, pass_s
 
 log = logging.getLogger(__name__)
 R = TypeVar("R", bound=Record)

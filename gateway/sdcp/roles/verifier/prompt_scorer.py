@@ -9,13 +9,13 @@ again.
 import asyncio
 from functools import partial
 
-from sdcp.ports import NoAnswer
-from sdcp.protocol.messages import M_LIMIT, Logprobs, Output
-from sdcp.protocol.session import Session
+from sdcp.protocol.rules.session import Session
+from sdcp.protocol.wire.messages import M_LIMIT, Logprobs, Output
 from sdcp.roles.instance import Instance
-from sdcp.roles.node import Signal
 from sdcp.roles.scheduling.scheduler import ModelRefused
 from sdcp.roles.session_kv import SessionKv
+from sdcp.runtime.node import Signal
+from sdcp.runtime.ports import NoAnswer
 from sdcp_models.interface.messages import ACCEPT_ALL, VerifyReply, VerifyRequest
 
 

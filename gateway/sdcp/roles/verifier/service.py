@@ -6,12 +6,14 @@
 import asyncio
 from functools import partial
 
-from sdcp import metrics
-from sdcp.ports import Holds, Model, Put
-from sdcp.protocol import codec, features
-from sdcp.protocol.activity import Activity, Alone, Rounds, Totals
-from sdcp.protocol.identity import Role
-from sdcp.protocol.messages import (
+from sdcp.protocol.extensions.activity import Activity, Alone, Rounds, Totals
+from sdcp.protocol.extensions.summary import Summary
+from sdcp.protocol.rules import features
+from sdcp.protocol.rules.session import Session, check_prompt
+from sdcp.protocol.stored.records import CANCELLED, Fence, Opening, Secret
+from sdcp.protocol.wire import codec
+from sdcp.protocol.wire.identity import Role
+from sdcp.protocol.wire.messages import (
     Assignment,
     Output,
     Policy,
@@ -22,7 +24,7 @@ from sdcp.protocol.messages import (
     StatusRole,
     Verdict,
 )
-from sdcp.protocol.problems import (
+from sdcp.protocol.wire.problems import (
     BadContract,
     Conflict,
     Malformed,
@@ -32,18 +34,17 @@ from sdcp.protocol.problems import (
     StaleEpoch,
     Unavailable,
 )
-from sdcp.protocol.records import CANCELLED, Fence, Opening, Secret
-from sdcp.protocol.session import Session, check_prompt
-from sdcp.protocol.summary import Summary
 from sdcp.roles.commit_log import CommitLogs, History, LogWriter
-from sdcp.roles.draft_length import pass_s
 from sdcp.roles.instance import Instance
-from sdcp.roles.node import Node, now
-from sdcp.roles.rpc.resources import Call, Resource, Resources
 from sdcp.roles.verifier.counting import report_proposals
 from sdcp.roles.verifier.identity import with_identity
 from sdcp.roles.verifier.journal import Counts, Journal
 from sdcp.roles.verifier.live_session import LiveSession
+from sdcp.rpc.resources import Call, Resource, Resources
+from sdcp.runtime import metrics
+from sdcp.runtime.node import Node, now
+from sdcp.runtime.ports import Holds, Model, Put
+from sdcp.speculation.draft_length import pass_s
 
 # A verifier may go this many times over its limit for sessions that a failed one had accepted.
 _FAILOVER_HEADROOM = 2

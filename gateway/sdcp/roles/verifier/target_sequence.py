@@ -4,10 +4,10 @@ from collections.abc import Sequence
 from functools import partial
 from typing import cast
 
-from sdcp.protocol.draws import noise_keys, noise_seed, round_draws
-from sdcp.protocol.messages import Branch, Logprobs, Rule, Sampling
-from sdcp.protocol.q_rows import QRows
-from sdcp.protocol.session import Score, Session
+from sdcp.protocol.rules.draws import noise_keys, noise_seed, round_draws
+from sdcp.protocol.rules.session import Score, Session
+from sdcp.protocol.wire.messages import Branch, Logprobs, Rule, Sampling
+from sdcp.protocol.wire.q_rows import QRows
 from sdcp.roles.instance import Instance
 from sdcp.roles.scheduling.sequence import DECODE_TOKENS, Step
 from sdcp.roles.session_kv import SessionKv, sampling_params

@@ -1,0 +1,169 @@
+"""Presents a role's handler as an ASGI application."""
+
+import asyncio
+import logging
+import re
+from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import dataclass
+from types import CoroutineType
+from typing import Any
+from urllib.parse import parse_qsl
+
+from sdcp.protocol.wire import problems
+from sdcp.protocol.wire.identity import Peer, Role
+from sdcp.runtime import metrics, tracing
+from sdcp.runtime.ports import Handler, Request, Response
+
+log = logging.getLogger(__name__)
+
+MAX_REQUESTS_A_CALLER = 4096
+MAX_ARRIVING_BYTES_A_CALLER = 256 << 20
+
+_IDS = re.compile(r"[^/]{22,}")  # No fixed part of a path is this long.
+
+Scope = dict[str, Any]
+Event = dict[str, Any]
+Receive = Callable[[], Awaitable[Event]]
+Send = Callable[[Event], Awaitable[None]]
+
+
+def holder(uris: Sequence[str], units: Sequence[object]) -> Peer:
+    """The holder of a certificate is its one URI SAN, and its role is its one OU."""
+    if len(uris) != 1 or len(units) != 1 or units[0] not in tuple(Role):
+        raise problems.Forbidden("the certificate must have one URI SAN, and a role as its OU")
+    return Peer(uris[0], Role(str(units[0])))
+
+
+@dataclass(slots=True)
+class _Share:
+    """What one caller holds. Limits apply to each, so that none can lock the others out."""
+
+    requests: int = 0
+    arriving_bytes: int = 0
+
+
+class Endpoint:
+    def __init__(
+        self,
+        handle: Handler,
+        identify: Callable[[Scope], Peer],
+        base_path: str,
+        max_body_bytes: int,
+        receive_s: float,
+    ) -> None:
+        self._handle = handle
+        self._identify = identify
+        self._base_path = base_path.rstrip("/") + "/"
+        self._max_body_bytes = max_body_bytes
+        self._receive_s = receive_s
+        self._shares: dict[Peer, _Share] = {}  # of the callers that have requests in progress
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        # Status reports and checks belong to no request, so they come without a parent.
+        if tracing.is_on() and (parent := dict(scope["headers"]).get(b"traceparent")):
+            name = f"{scope['method']} {_IDS.sub('{id}', scope['path'])}"[:100]
+            with tracing.serving(name, {"traceparent": parent.decode("latin-1")}) as span:
+                response = await self._respond_or_refuse(scope, receive)
+                tracing.describe(span, response.status, {})
+        else:
+            response = await self._respond_or_refuse(scope, receive)
+        metrics.responses.labels(response.status).inc()
+        headers = [(b"content-type", response.content_type.encode())] if response.body else []
+        if response.status in (429, 503):
+            headers.append((b"retry-after", b"1"))
+        await send({"type": "http.response.start", "status": response.status, "headers": headers})
+        await send({"type": "http.response.body", "body": response.body})
+
+    async def _respond_or_refuse(self, scope: Scope, receive: Receive) -> Response:
+        try:
+            return await self._respond(scope, receive)
+        except problems.Problem as problem:
+            return Response.of_problem(problem)
+        except Exception:
+            log.exception("%s %r failed", scope["method"], scope["path"])
+            return Response.of_problem(problems.Problem("internal error"))
+
+    async def _respond(self, scope: Scope, receive: Receive) -> Response:
+        peer = self._identify(scope)
+        if not scope["path"].startswith(self._base_path):
+            raise problems.NotFound("no such resource")
+        if (share := self._shares.get(peer)) is None:
+            share = self._shares[peer] = _Share()
+        if share.requests >= MAX_REQUESTS_A_CALLER:
+            raise problems.Overloaded(f"this caller has {share.requests} requests in progress")
+        share.requests += 1
+        try:
+            headers = dict(scope["headers"])
+            request = Request(
+                method=scope["method"],
+                path=scope["path"].removeprefix(self._base_path),
+                query=_parse_query(scope["query_string"]),
+                body=await self._read_body(receive, share),
+                content_type=_media_type(headers.get(b"content-type", b"")),
+                accept=headers.get(b"accept", b"").decode("latin-1"),
+            )
+            return await self._handle(peer, request)
+        finally:
+            share.requests -= 1
+            if not share.requests:
+                del self._shares[peer]
+
+    async def _read_body(self, receive: Receive, share: _Share) -> bytes:
+        loop = asyncio.get_running_loop()
+        body, deadline = bytearray(), loop.time() + self._receive_s
+        try:
+            while (event := await _before(deadline, receive(), loop))["type"] == "http.request":
+                body += (chunk := event.get("body", b""))
+                share.arriving_bytes += len(chunk)
+                if len(body) > self._max_body_bytes:
+                    raise problems.TooLarge(f"the body is over {self._max_body_bytes} bytes")
+                if share.arriving_bytes > MAX_ARRIVING_BYTES_A_CALLER:
+                    raise problems.Overloaded("this caller is sending too many bodies at once")
+                if not event.get("more_body"):
+                    return bytes(body)
+        except TimeoutError:
+            raise problems.TooSlow(f"the body took over {self._receive_s:g} seconds") from None
+        finally:
+            share.arriving_bytes -= len(body)
+        raise problems.Malformed("the client hung up")
+
+
+def _parse_query(text: bytes) -> dict[str, str]:
+    if not text:
+        return {}
+    name, _, value = text.partition(b"=")
+    if name.isalpha() and value.isdigit():  # such as `from=12`, which needs no unescaping
+        return {name.decode(): value.decode()}
+    return dict(parse_qsl(text.decode("latin-1")))
+
+
+def _media_type(content_type: bytes) -> str:
+    return content_type.decode("latin-1").partition(";")[0].strip().lower()
+
+
+async def _before(
+    deadline: float, event: Awaitable[Event], loop: asyncio.AbstractEventLoop
+) -> Event:
+    """Wait for the server's next event, or raise TimeoutError.
+
+    The event is never cancelled, because pyvoy logs a traceback when a future that it has yet to
+    complete was. `asyncio.timeout` around `asyncio.shield` would do the same at twice the cost.
+    """
+    if not (asyncio.isfuture(event) or isinstance(event, CoroutineType)):
+        return await event  # pyvoy's ready value, for a request that ended with its headers
+    arriving, waiter = asyncio.ensure_future(event, loop=loop), loop.create_future()
+
+    def wake(_: object = None) -> None:
+        if not waiter.done():
+            waiter.set_result(None)
+
+    arriving.add_done_callback(wake)
+    timer = loop.call_at(deadline, wake)
+    try:
+        await waiter
+    finally:
+        timer.cancel()
+    if not arriving.done() or loop.time() > deadline:
+        raise TimeoutError
+    result: Event = arriving.result()
+    return result

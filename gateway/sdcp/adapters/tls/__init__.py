@@ -1,0 +1,1 @@
+"""Certificate files, and how a running process takes up new ones."""

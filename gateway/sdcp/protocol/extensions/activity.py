@@ -1,0 +1,75 @@
+"""What a verifier tells of its work. None of it is stored, and none of it holds a token."""
+
+from enum import StrEnum
+from typing import Annotated, Final
+
+from pydantic import Field
+
+from sdcp.protocol.wire.messages import ActionCode, Bytes16, Message, Uint, Uri
+
+MAX_ROUNDS: Final = 256
+
+
+class Alone(StrEnum):
+    """Why the target decodes without a drafter."""
+
+    FIRST_TOKEN = "first_token"
+    NOT_REQUESTED = "not_requested"
+    SATURATED = "saturated"
+    DOES_NOT_PAY = "does_not_pay"
+    NO_DRAFTER = "no_drafter"
+    DRAFTERS_FAILED = "drafters_failed"
+    REJECTED = "rejected"  # The contract's fallback list called for it.
+    UNKNOWN = "unknown"
+
+
+# A reason travels as text, so that a later release can add one.
+_Reason = Annotated[str, Field(max_length=32)]
+
+
+class Totals(Message):
+    tokens: Uint = 0
+    proposed: Uint = 0
+    accepted: Uint = 0
+    takeovers: Uint = 0
+    """Unfinished sessions that were opened here by a failover."""
+    # The rest count only rounds that followed another of the same drafter, because the time of
+    # any other round includes a wait for an assignment.
+    timed_rounds: Uint = 0
+    timed_tokens: Uint = 0
+    timed_us: Uint = 0
+    plain_us: Uint = 0
+    """An estimate of what the target would have taken for those tokens without drafts."""
+    guessed_rounds: Uint = 0
+    """The rounds for which that estimate comes from far larger passes, and so is too high."""
+
+
+class Activity(Message):
+    """A verifier's counts since its process started."""
+
+    boot_id: Bytes16
+    sessions: Uint
+    totals: Totals
+    alone: Annotated[dict[_Reason, Uint], Field(max_length=32)]
+    """The number of self-decoded tokens for each reason."""
+
+
+class RoundSummary(Message):
+    epoch: Uint
+    drafter: Uri | None = None
+    m: Uint
+    accepted: Uint
+    emitted: Uint
+    action: ActionCode
+    # The log has neither of these, so only the verifier that committed the round knows them.
+    us: Uint | None = None
+    alone: _Reason | None = None
+
+
+class Rounds(Message):
+    epoch: Uint
+    state: ActionCode
+    round: Uint
+    """The last round that is committed."""
+    rounds: Annotated[list[RoundSummary], Field(max_length=MAX_ROUNDS)]
+    reason: str | None = None

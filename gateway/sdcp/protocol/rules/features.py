@@ -1,0 +1,80 @@
+"""What a session needs from an instance, and what an instance's status says that it can do.
+
+An engine names its own features, such as its acceptance rules. The names here are the gateway's.
+"""
+
+from collections.abc import Collection, Iterable
+
+from sdcp.protocol.stored.records import Opening
+from sdcp.protocol.wire.messages import Rule, Status
+from sdcp_models.interface.features import (
+    FIRST_RELEASE_FEATURES,
+    GRAMMAR,
+    LOGPROBS,
+    PROCESSORS,
+    PROMPT_LOGPROBS,
+    rule_feature,
+)
+
+BACKGROUND = "background"
+"""The verifier keeps a session running while nobody reads its output."""
+
+SELF_DECODE = "self-decode"
+"""The verifier decodes without a drafter when a router asks it to."""
+
+STANDBY = "standby"
+"""A drafter can stay assigned while the verifier decodes alone. Both must have this feature."""
+
+SUMMARY = "summary"
+"""The verifier reports on all its sessions in one message."""
+
+PROPOSES_TREES = "proposes-trees"
+"""The drafter can add branches to its proposals."""
+
+OPENING_V2 = "opening-v2"
+"""The verifier reads commit logs whose first record is past version 1."""
+
+PACKED_LOGS = "packed-logs"
+"""The verifier reads packed records, and writes them if a router allows it. It also opens an ended
+session of any model, so that its output can be read when that model's verifiers are gone.
+"""
+
+_OF_THE_SPEC = (rule_feature(Rule.GREEDY), rule_feature(Rule.SAMPLING))
+_OF_THE_FIRST_RELEASE = (*FIRST_RELEASE_FEATURES, BACKGROUND, SELF_DECODE)
+
+
+def offered_by(status: Status) -> Collection[str]:
+    """Our first release lists no features either, but its `boot_id` tells it from other peers."""
+    if status.features is not None:
+        return status.features
+    return _OF_THE_FIRST_RELEASE if status.boot_id else _OF_THE_SPEC
+
+
+def missing_for(
+    opening: Opening, offered: Collection[str], speculate: bool = True, packed: bool = False
+) -> list[str]:
+    """The features that a verifier needs for this session and does not offer."""
+    processors = opening.options.processors
+    needed = {
+        rule_feature(opening.contract.rule): True,
+        LOGPROBS: opening.options.logprobs is not None,
+        BACKGROUND: opening.options.background,
+        SELF_DECODE: not speculate,
+        OPENING_V2: opening.v > 1,
+        PACKED_LOGS: packed,
+        PROCESSORS: processors is not None,
+        GRAMMAR: processors is not None and processors.grammar is not None,
+        PROMPT_LOGPROBS: bool(opening.options.prompt_logprobs),
+    }
+    return [name for name, is_needed in needed.items() if is_needed and name not in offered]
+
+
+def is_named_in(drafter: Status, digests: Iterable[bytes] | None) -> bool:
+    """A drafter that knows only the spec tells no digest, so it is taken to be every model's."""
+    return digests is None or drafter.model is None or drafter.model in digests
+
+
+def suits(drafter: Status, verifiers: Iterable[Status]) -> bool:
+    """Fine-tunes often save their base's tokenizer again, which changes only its file's digest."""
+    own = {drafter.tokenizer, drafter.vocabulary} - {None}
+    return any(own & {verifier.tokenizer, verifier.vocabulary} for verifier in verifiers)

@@ -1,0 +1,111 @@
+"""What the commit log stores (section 6.8). Every value carries its format version, `v`."""
+
+from typing import Any, Literal, Self
+
+from sdcp.protocol.wire import codec
+from sdcp.protocol.wire.messages import (
+    Contract,
+    Hash32,
+    Logprobs,
+    Message,
+    Options,
+    Origin,
+    Sampling,
+    Tokens,
+    Uint,
+    Uri,
+    Verdict,
+)
+from sdcp.protocol.wire.problems import Malformed
+
+
+class Stored(Message):
+    v: Literal[1] = 1
+
+
+class Fence(Stored):
+    """Who may append."""
+
+    epoch: Uint
+    owner: Uri
+    identity: Hash32 | None = None
+    """That of the model which began the answer. A verifier with another must not continue it."""
+
+
+class Secret(Stored):
+    """With which the verifiers seal their KV pages."""
+
+    secret: Hash32
+
+
+class Opening(Message):
+    """Record 0."""
+
+    v: Literal[1, 2, 3] = 1
+    kind: Literal["opening"] = "opening"
+    contract: Contract
+    prompt: Tokens
+    options: Options = Options()
+
+    @classmethod
+    def of(cls, contract: Contract, prompt: list[int], options: Options) -> Self:
+        return cls(v=options.version, contract=contract, prompt=prompt, options=options)
+
+
+class Round(Stored):
+    """A commit record. It holds all that a successor needs to go on from this round."""
+
+    kind: Literal["round"] = "round"
+    verdict: Verdict
+    drafter: Uri | None = None  # absent when self-decoded
+    m: Uint
+    c: Uint
+    g: Uint
+    j: Uint
+    logprobs: list[Logprobs] | None = None  # one for each emitted token
+    cached: Uint | None = None  # in round 1: prompt tokens that needed no pass
+
+    def origins(self) -> list[Origin]:
+        accepted = self.verdict.accepted
+        own = Origin.CORRECTED if accepted < self.m else Origin.ADDED
+        origins = [Origin.ACCEPTED] * accepted + [own if self.m else Origin.SELF_DECODED]
+        return origins[: len(self.verdict.emitted)]
+
+
+class PolicyChange(Stored):
+    kind: Literal["policy"] = "policy"
+    epoch: Uint
+    from_round: Uint
+    sampling: Sampling
+
+
+class Failure(Stored):
+    """The session ended between rounds: cancelled, abandoned, or refused by the model."""
+
+    kind: Literal["failure"] = "failure"
+    epoch: Uint
+    reason: str
+    code: str | None = None
+    """The API's error code, if the model refused the session for a fault of its client."""
+
+    def client_error(self) -> str | None:
+        """Release 0.2.0 stored no code, and marked its one such fault by how the reason starts."""
+        is_unmarked = self.code is None and self.reason.startswith("No token can come next")
+        return "no_token_left" if is_unmarked else self.code
+
+
+CANCELLED = "cancelled"
+
+Record = Round | PolicyChange | Failure
+
+_KINDS: dict[Any, type[Record]] = {"round": Round, "policy": PolicyChange, "failure": Failure}
+
+
+def validate_record(item: Any) -> Record:
+    if not isinstance(item, dict) or item.get("kind") not in _KINDS:
+        raise Malformed("not a commit log record")
+    return codec.validate(_KINDS[item["kind"]], item)
+
+
+def epoch_of(record: Record) -> int:
+    return record.verdict.epoch if isinstance(record, Round) else record.epoch

@@ -1,0 +1,1 @@
+"""The spec's messages and errors, their CBOR encoding, and their digests."""

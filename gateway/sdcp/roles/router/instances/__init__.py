@@ -1,0 +1,1 @@
+"""Which drafters, verifiers and routers are alive, and which of them suits a session."""

@@ -1,0 +1,155 @@
+"""Which of the living instances can serve a session, and which of those is best (section 6.1)."""
+
+from collections import Counter
+from collections.abc import Callable
+from statistics import fmean
+
+from sdcp.protocol.extensions.resources import UNKNOWN_MODEL
+from sdcp.protocol.rules import features
+from sdcp.protocol.stored.records import Opening
+from sdcp.protocol.wire.messages import Contract, Status, StatusRole
+from sdcp.protocol.wire.problems import BadContract, Problem, Unavailable
+from sdcp.roles.router.instances.affinity import Affinity
+from sdcp.roles.router.instances.catalogue import StoredCatalogue
+from sdcp.roles.router.instances.registry import Registry
+from sdcp_models.interface.features import rule_feature
+
+# Each chunk of the prompt that an instance already holds counts as one session less there, up to
+# this many points of load.
+_MOST_AFFINITY = 25
+
+
+class Selection:
+    """In every method, `placed` is the number of unfinished sessions at each instance."""
+
+    def __init__(self, registry: Registry, catalogue: StoredCatalogue, chunk_tokens: int) -> None:
+        self.affinity = Affinity(chunk_tokens)
+        self._registry = registry
+        self._catalogue = catalogue
+
+    def verifiers(
+        self,
+        opening: Opening,
+        identity: bytes | None,
+        speculate: bool,
+        placed: Counter[str],
+        packed: bool = False,
+    ) -> list[Status]:
+        """The verifiers that can serve the whole session, the least loaded first."""
+        suitable = [
+            status
+            for status in self._verifiers_of(opening.contract, identity)
+            if _shortcoming(status, opening, speculate, packed) is None
+        ]
+        net_load = self._net_load(opening, placed)
+        return sorted(suitable, key=lambda status: (net_load(status), status.load))
+
+    def successors(
+        self,
+        opening: Opening,
+        identity: bytes | None,
+        speculate: bool,
+        placed: Counter[str],
+        packed: bool,
+    ) -> list[Status]:
+        """The verifiers that can continue a session.
+
+        A session that release 0.2.0 stored has no identity. While its weights run under several,
+        nothing shows which of them began the answer, so it waits.
+        """
+        if identity is None:
+            running = {status.identity for status in self._verifiers_of(opening.contract)}
+            if len(running - {None}) > 1:
+                return []
+        return self.verifiers(opening, identity, speculate, placed, packed)
+
+    def readers(self, placed: Counter[str]) -> list[Status]:
+        """The verifiers that give an ended session's output whatever its model."""
+        able = filter(_reads_packed_logs, self._alive(StatusRole.VERIFIER))
+        return sorted(able, key=lambda status: load(status, placed))
+
+    def all_read_packed_logs(self) -> bool:
+        return all(map(_reads_packed_logs, self._alive(StatusRole.VERIFIER)))
+
+    def why_no_verifier(
+        self, opening: Opening, identity: bytes | None, speculate: bool, packed: bool = False
+    ) -> Problem:
+        """The error for a session for which `verifiers` found none."""
+        verifiers = self._verifiers_of(opening.contract, identity)
+        reasons = dict.fromkeys(_shortcoming(own, opening, speculate, packed) for own in verifiers)
+        if named := " or ".join(filter(None, reasons)):
+            return BadContract(f"every verifier of this model {named}")
+        if self._registry.is_foreign(opening.contract):
+            return BadContract("no verifier has this target model and tokenizer", UNKNOWN_MODEL)
+        return Unavailable("no verifier of this model is up")
+
+    def drafters(self, opening: Opening, committed: int, placed: Counter[str]) -> list[Status]:
+        """The drafters that suit the session and have room, ranked by acceptance and by load."""
+        contract, net_load = opening.contract, self._net_load(opening, placed)
+        verifiers = self._verifiers_of(contract)
+        if (named := opening.options.drafters) is None:
+            # The session may have begun while its model was the cluster's only one.
+            named = self._catalogue.drafters_for(contract.target)
+        suitable = [
+            status
+            for status in self._alive(StatusRole.DRAFTER)
+            if status.tokenizer in (None, contract.tokenizer) or features.suits(status, verifiers)
+            if (not contract.drafters or status.model in contract.drafters)
+            and features.is_named_in(status, named)
+            and rule_feature(contract.rule) in features.offered_by(status)
+            and _holds(status, len(opening.prompt) + committed)
+            and load(status, placed) < 100
+        ]
+
+        def score(drafter: Status) -> float:
+            rates = [s.accept_milli for s in suitable if s.model == drafter.model]
+            known = [rate for rate in rates if rate is not None]
+            # An untried model ranks first, so that every model gets measured.
+            return (1 + fmean(known or [1000])) * (100 - net_load(drafter))
+
+        return sorted(suitable, key=lambda status: (-score(status), status.queue))
+
+    def _net_load(self, opening: Opening, placed: Counter[str]) -> Callable[[Status], float]:
+        """An instance's load, less the prefill that it saves by holding part of the prompt."""
+        chunks_held = self.affinity.chunks_held(opening)
+
+        def net_load(status: Status) -> float:
+            saved = 100 * chunks_held(status) / (status.capacity or 100)
+            own = load(status, placed)
+            return own if own >= 100 else own - min(saved, _MOST_AFFINITY)
+
+        return net_load
+
+    def _verifiers_of(self, contract: Contract, identity: bytes | None = None) -> list[Status]:
+        """A verifier that knows only the spec reports no digests, and judges a contract itself."""
+        return [
+            status
+            for status in self._alive(StatusRole.VERIFIER)
+            if status.model in (None, contract.target)
+            and status.tokenizer in (None, contract.tokenizer)
+            and (identity is None or status.identity in (None, identity))
+        ]
+
+    def _alive(self, role: StatusRole) -> list[Status]:
+        return [status for status in self._registry.alive() if status.role == role]
+
+
+def load(status: Status, placed: Counter[str]) -> float:
+    """The router's own count of an instance's sessions is fresher than the last report."""
+    return 100 * placed[status.instance] / status.capacity if status.capacity else status.load
+
+
+def _holds(status: Status, tokens: int) -> bool:
+    return status.context is None or tokens <= status.context
+
+
+def _reads_packed_logs(verifier: Status) -> bool:
+    return features.PACKED_LOGS in features.offered_by(verifier)
+
+
+def _shortcoming(verifier: Status, opening: Opening, speculate: bool, packed: bool) -> str | None:
+    if not _holds(verifier, length := len(opening.prompt) + opening.contract.max_new):
+        return f"has a context of under {length} tokens"
+    if missing := features.missing_for(opening, features.offered_by(verifier), speculate, packed):
+        return f"lacks support for {' and '.join(missing)}"
+    return None

@@ -1,0 +1,51 @@
+"""Which router checks which verifier, and deletes which ended session.
+
+Each router writes a key to the store again and again, and watches the others do so. The verifiers
+are dealt out in the order of their URIs, so the shares are even, and those of a router that dies
+pass to the others. Routers may disagree for a moment. That only delays or repeats a check.
+"""
+
+from collections.abc import Iterable
+
+from sdcp.protocol.stored.records import Stored
+from sdcp.protocol.wire import codec
+from sdcp.protocol.wire.identity import to_base64url
+from sdcp.runtime.node import Node, now
+from sdcp.runtime.ports import Delete, Entry, Put, Store
+
+
+class Shares:
+    def __init__(self, node: Node, store: Store, prefix: str) -> None:
+        self.prefix = prefix
+        self._store = store
+        self._ttl_s = node.timing.status_ttl_s
+        self._own_key = prefix + to_base64url(node.uri.encode())
+        self._others: dict[str, float] = {}
+        """For each other router's key, when it expires."""
+        self._unseen = {prefix + to_base64url(uri.encode()) for uri in node.routers}
+        self._unseen.discard(self._own_key)
+
+    def observe(self, entry: Entry, fresh: bool) -> None:
+        """A key that was listed, and not seen being written, may be from a router long dead."""
+        self._unseen.discard(entry.key)
+        if entry.value is None:
+            self._others.pop(entry.key, None)
+        elif entry.key != self._own_key:
+            self._others[entry.key] = now() + self._ttl_s * fresh
+
+    def knows_all_routers(self) -> bool:
+        """Whether each router in the settings has had a key. Those of release 0.2.0 write none."""
+        return not self._unseen
+
+    async def renew(self) -> None:
+        expired = [Delete(key) for key, expires_at in self._others.items() if expires_at < now()]
+        await self._store.transact([], [Put(self._own_key, codec.encode(Stored())), *expired[:1]])
+
+    def of_others(self, verifiers: Iterable[str]) -> set[str]:
+        own, routers = self.position()
+        return {uri for place, uri in enumerate(sorted(verifiers)) if place % routers != own}
+
+    def position(self) -> tuple[int, int]:
+        """This router's place among the living ones, from 0, and their number."""
+        living = [key for key, expires_at in self._others.items() if now() < expires_at]
+        return sum(key < self._own_key for key in living), len(living) + 1

@@ -1,0 +1,112 @@
+"""Finds the sessions that need a router when no message says so, and has them reconciled.
+
+Once in each `check_s`, a router asks each verifier of its share for a summary of all its sessions.
+One that is where its placement says and is advancing needs nothing more. The other verifiers are
+asked far more rarely, in case the router that has them in its share cannot reach them.
+
+Every router acts at once on an instance that has gone, so a failover never waits for a share to
+change hands.
+"""
+
+from contextlib import suppress
+
+from sdcp.protocol.extensions.summary import Progress
+from sdcp.protocol.rules.features import SUMMARY
+from sdcp.protocol.wire.messages import StatusRole
+from sdcp.protocol.wire.problems import Problem
+from sdcp.roles.router.instances.registry import Registry
+from sdcp.roles.router.instances.shares import Shares
+from sdcp.roles.router.running.placements import Placements, Tracked
+from sdcp.roles.router.running.reconciler import Reconciler
+from sdcp.rpc.peers import VerifierClient
+from sdcp.runtime.node import Node, now
+
+OTHER_SHARES_EVERY = 30  # checks
+
+
+class Checks:
+    def __init__(
+        self,
+        node: Node,
+        registry: Registry,
+        shares: Shares,
+        placements: Placements,
+        reconciler: Reconciler,
+    ) -> None:
+        self._node = node
+        self._registry = registry
+        self._shares = shares
+        self._placements = placements
+        self._reconciler = reconciler
+        self._count = 0
+        self._asking: set[str] = set()
+
+    async def notice_lost_instances(self) -> None:
+        placements, may_be_alive = self._placements, self._registry.may_be_alive
+        lost = {process for process in placements.instances if not may_be_alive(*process)}
+        if not lost:
+            return
+        for tracked in placements.running.values():
+            if lost.intersection(tracked.placement.instances) and not tracked.lock.locked():
+                self._reconciler.reconcile_soon(tracked)
+
+    async def check_sessions(self) -> None:
+        self._count += 1
+        alive = self._registry.alive()
+        others = self._shares.of_others(s.instance for s in alive if s.role == StatusRole.VERIFIER)
+        skipped = others if self._count % OTHER_SHARES_EVERY else set()
+        by_verifier = {
+            uri: list(sessions.values())
+            for uri, sessions in self._placements.at_verifier.items()
+            if uri not in skipped
+        }
+        worked_on = self._reconciler.worked_on
+        for session, tracked in list(worked_on.items()):
+            if self._placements.running.get(session) is not tracked:
+                del worked_on[session]
+            elif tracked.is_being_repaired:
+                self._reconcile_if_due(tracked)
+            elif not (tracked.drafter_failures or tracked.lock.locked()):
+                del worked_on[session]
+            # Only a check that sees progress clears the count of failures.
+            elif tracked.drafter_failures and tracked.placement.verifier in skipped:
+                by_verifier.setdefault(tracked.placement.verifier, []).append(tracked)
+        for uri, sessions in by_verifier.items():
+            if uri not in self._asking:
+                self._asking.add(uri)
+                self._node.spawn(self._check_verifier(uri, sessions, is_own=uri not in others))
+
+    async def _check_verifier(self, uri: str, sessions: list[Tracked], is_own: bool) -> None:
+        verifier = VerifierClient(self._node.transport, uri, self._node.timing.call_timeout_s)
+        found: dict[bytes, Progress] = {}
+        try:
+            if self._registry.offers(uri, SUMMARY):
+                with suppress(Problem):
+                    found = (await self._registry.call(uri, verifier.summary)).by_session()
+        finally:
+            self._asking.discard(uri)
+        for tracked in sessions:
+            progress = found.get(tracked.session)
+            # A successor is told where the KV is, and only the session's own state has that.
+            lacks_kv = progress and is_own and progress.has_kv and tracked.kv is None
+            if progress and _is_well(tracked, progress) and not lacks_kv:
+                tracked.reached_at = now()
+                tracked.note_progress(progress.round, progress.busy)
+            else:
+                self._reconcile_if_due(tracked)
+
+    def _reconcile_if_due(self, tracked: Tracked) -> None:
+        """A session that has just been created or reconciled is left to the router at work."""
+        is_due = now() - tracked.checked_at >= self._node.timing.check_s / 2
+        if is_due and not tracked.lock.locked():
+            self._reconciler.reconcile_soon(tracked)
+
+
+def _is_well(tracked: Tracked, progress: Progress) -> bool:
+    placement = tracked.placement
+    return (
+        progress.epoch == placement.epoch
+        and not tracked.is_being_repaired
+        and progress.has_drafter == (placement.drafter is not None)
+        and (progress.busy or progress.round > tracked.round)
+    )

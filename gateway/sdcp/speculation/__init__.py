@@ -1,0 +1,1 @@
+"""Decisions about drafting that several parts share. Nothing here does I/O."""

@@ -1,0 +1,1 @@
+"""Tenants and their limits, which front ends enforce and routers count."""
