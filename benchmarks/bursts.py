@@ -12,9 +12,9 @@ from collections import Counter
 
 import aiohttp
 
-from sdcp.cluster.config import load_config
-from sdcp.cluster.console import Console
+from sdcp.cluster.admin.console import Console
 from sdcp.cluster.home import Home
+from sdcp.cluster.settings.config import load_config
 from sdcp.protocol.wire.identity import to_base64url
 
 SHORT_REQUESTS, STREAMS, BURSTS, RESUMED = 1000, 400, 5, 8

@@ -18,8 +18,8 @@ from signal import SIGKILL
 
 import tomli_w
 
-from sdcp.cluster.certs import Authority
-from sdcp.cluster.plan import triton_repository
+from sdcp.cluster.admin.certs import Authority
+from sdcp.cluster.local.plan import triton_repository
 from sdcp.roles.router.running.checks import OTHER_SHARES_EVERY
 from sdcp.runtime.tuning import Timing
 from tests.cluster.harness import Cluster, build_pair, free_port

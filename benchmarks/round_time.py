@@ -14,8 +14,8 @@ from signal import SIGKILL
 from statistics import median
 
 from sdcp.adapters.http_client import Http2Transport
-from sdcp.cluster.certs import Authority
-from sdcp.cluster.plan import triton_repository
+from sdcp.cluster.admin.certs import Authority
+from sdcp.cluster.local.plan import triton_repository
 from sdcp.protocol.wire import codec
 from sdcp.protocol.wire.messages import Assignment, Contract, Proposal, SessionOpen, Status
 from sdcp.protocol.wire.problems import Problem

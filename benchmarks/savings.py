@@ -12,8 +12,8 @@ from statistics import median
 
 from tokenizers import Tokenizer
 
-from sdcp.cluster.config import Local
-from sdcp.cluster.models import fetch
+from sdcp.cluster.models.choice import fetch
+from sdcp.cluster.settings.config import Local
 from tests.cluster.harness import Cluster, eventually
 
 RUNS = 3

@@ -27,10 +27,10 @@ import psutil
 import tomli_w
 
 from sdcp.adapters.http_client import Http2Transport
-from sdcp.cluster import triton_server
-from sdcp.cluster.certs import Authority
-from sdcp.cluster.plan import child_environment
-from sdcp.cluster.preflight import find_etcd
+from sdcp.cluster.admin.certs import Authority
+from sdcp.cluster.local import triton_server
+from sdcp.cluster.local.plan import child_environment
+from sdcp.cluster.local.preflight import find_etcd
 from sdcp.protocol.wire.messages import Assignment, Contract, Proposal, SessionOpen, Status
 from sdcp.protocol.wire.problems import Problem
 from sdcp.roles.commit_log import CommitLogs

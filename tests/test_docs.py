@@ -6,8 +6,8 @@ from pathlib import Path
 import pytest
 
 from sdcp.cli.main import COMMANDS
-from sdcp.cluster.config import Config
-from sdcp.cluster.layers import setting_places
+from sdcp.cluster.settings.config import Config
+from sdcp.cluster.settings.layers import setting_places
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]

@@ -20,11 +20,11 @@ import aiohttp
 import psutil
 import tomli_w
 
-from sdcp.cli.sessions import session_id
-from sdcp.cluster.config import load_config
-from sdcp.cluster.console import Console
+from sdcp.cli.commands.sessions import session_id
+from sdcp.cluster.admin.console import Console
 from sdcp.cluster.home import Home
-from sdcp.cluster.plan import child_environment
+from sdcp.cluster.local.plan import child_environment
+from sdcp.cluster.settings.config import load_config
 from tests import tiny_models
 
 CONTEXT = 2048

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import cbor2
 
-from sdcp.cluster.certs import Authority
+from sdcp.cluster.admin.certs import Authority
 
 DRAFTER = "https://drafter.invalid"
 

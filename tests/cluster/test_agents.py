@@ -10,7 +10,7 @@ import jsonschema
 import openai
 import pytest
 
-from sdcp.cli.sessions import session_id
+from sdcp.cli.commands.sessions import session_id
 from sdcp.protocol.stored.records import Round
 from tests import tiny_models
 from tests.cluster import generated

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from sdcp.adapters.http_client import Http2Transport
-from sdcp.cluster.certs import Authority
+from sdcp.cluster.admin.certs import Authority
 from sdcp.protocol.wire.identity import Role
 from sdcp.runtime.ports import Request
 from tests.simulation.world import World

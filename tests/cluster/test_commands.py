@@ -19,8 +19,8 @@ import pytest
 import tomli_w
 
 from sdcp.bench.prompts import read_prompts
-from sdcp.cluster import preflight, triton_server
-from sdcp.cluster.config import Config, load_config
+from sdcp.cluster.local import preflight, triton_server
+from sdcp.cluster.settings.config import Config, load_config
 from sdcp.errors import UserError
 from sdcp.protocol.wire.identity import to_base64url
 from sdcp.runtime.ports import Put
@@ -185,7 +185,7 @@ def test_a_repeated_flag_is_not_passed_over(stopped):
 
 
 def test_too_little_memory(llama, monkeypatch):
-    monkeypatch.setattr("sdcp.cluster.memory.free_bytes", lambda: 10**8)
+    monkeypatch.setattr("sdcp.cluster.models.memory.free_bytes", lambda: 10**8)
     config = Config(api={"port": free_port()}, local={"target": str(llama[0]), "drafts": []})
     with pytest.raises(UserError, match=r"0\.1 GB is free"):
         preflight.prepare(config)

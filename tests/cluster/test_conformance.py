@@ -5,7 +5,7 @@ import json
 import ssl
 import sys
 
-from sdcp.cluster.certs import Authority
+from sdcp.cluster.admin.certs import Authority
 from sdcp.conformance import transport
 from sdcp.conformance.rig import Rig
 from tests import tiny_models

@@ -12,7 +12,7 @@ import aiohttp
 import pytest
 from playwright.async_api import async_playwright, expect
 
-from sdcp.cli.sessions import session_id
+from sdcp.cli.commands.sessions import session_id
 from sdcp.frontend.dashboard.payoff import judge
 from sdcp.protocol.stored.records import CANCELLED, Round
 from tests.cluster.harness import free_port

@@ -12,10 +12,11 @@ import pytest
 import tomli_w
 
 import sdcp_models
-from sdcp.cluster import repository, triton_server
-from sdcp.cluster.certs import Authority
-from sdcp.cluster.plan import child_environment
-from sdcp.cluster.preflight import find_etcd
+from sdcp.cluster.admin.certs import Authority
+from sdcp.cluster.local import triton_server
+from sdcp.cluster.local.plan import child_environment
+from sdcp.cluster.local.preflight import find_etcd
+from sdcp.cluster.models import repository
 from sdcp.protocol.wire.identity import to_base64url
 from tests import tiny_models
 from tests.cluster.harness import Streamed, _absorb, eventually

@@ -10,7 +10,7 @@ import pytest
 from aetcd.rpc import rpc_pb2, rpc_pb2_grpc
 
 from sdcp.adapters.tls.rotation import follow
-from sdcp.cluster.preflight import find_etcd
+from sdcp.cluster.local.preflight import find_etcd
 from sdcp.runtime.ports import Delete, NoAnswer, Put
 from tests.cluster.harness import Cluster, Refused, eventually
 

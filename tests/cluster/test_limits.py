@@ -12,7 +12,7 @@ from h2.events import ResponseReceived
 
 from sdcp.adapters.http_client import Http2Transport
 from sdcp.adapters.server.envoy import MAX_STREAMS_PER_CONNECTION
-from sdcp.cluster.certs import Authority
+from sdcp.cluster.admin.certs import Authority
 from sdcp.protocol.wire.codec import MEDIA_TYPE
 from sdcp.protocol.wire.limits import MAX_OBJECT_BYTES
 from sdcp.runtime.ports import Request

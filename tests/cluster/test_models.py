@@ -16,8 +16,8 @@ import pytest
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 from playwright.async_api import expect
 
-from sdcp.cli.sessions import session_id
-from sdcp.cluster.config import load_config
+from sdcp.cli.commands.sessions import session_id
+from sdcp.cluster.settings.config import load_config
 from sdcp.protocol.wire.identity import to_base64url
 from sdcp_models.interface.checkpoint import Checkpoint
 from tests import own_models, tiny_models

@@ -10,7 +10,7 @@ import aiohttp
 import openai
 import pytest
 
-from sdcp.cli.sessions import session_id
+from sdcp.cli.commands.sessions import session_id
 from sdcp.protocol.stored.records import PolicyChange, Round
 from tests import tiny_models
 from tests.cluster.harness import eventually

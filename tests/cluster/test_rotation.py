@@ -22,10 +22,10 @@ from sdcp.adapters.http_client import Http2Transport
 from sdcp.adapters.tls import rotation
 from sdcp.adapters.tls.files import TlsFiles
 from sdcp.adapters.triton import TritonModel
-from sdcp.cluster.api_trust import own_trust
-from sdcp.cluster.certs import Authority
-from sdcp.cluster.config import Api, load_config
-from sdcp.cluster.exposure import server_context
+from sdcp.cluster.admin.certs import Authority
+from sdcp.cluster.settings.api_trust import own_trust
+from sdcp.cluster.settings.config import Api, load_config
+from sdcp.cluster.settings.exposure import server_context
 from sdcp.protocol.stored.records import Round
 from sdcp.protocol.wire.identity import Role
 from sdcp.runtime.ports import Delete, NoAnswer, Put, Request

@@ -9,7 +9,7 @@ import aiohttp
 import psutil
 import pytest
 
-from sdcp.cluster.plan import triton_repository
+from sdcp.cluster.local.plan import triton_repository
 from tests import tiny_models
 from tests.cluster.harness import Cluster, eventually
 

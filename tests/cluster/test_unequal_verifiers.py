@@ -8,8 +8,8 @@ from signal import SIGKILL
 
 import aiohttp
 
-from sdcp.cli.sessions import session_id
-from sdcp.cluster.plan import triton_repository
+from sdcp.cli.commands.sessions import session_id
+from sdcp.cluster.local.plan import triton_repository
 from sdcp_models.interface.checkpoint import Checkpoint
 from tests import tiny_models
 from tests.cluster.harness import Cluster

@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from sdcp.cluster.certs import Authority
+from sdcp.cluster.admin.certs import Authority
 from sdcp.protocol.wire.q_rows import SPARSE_MEDIA_TYPE, QRows
 from tests import tiny_models
 from tests.cluster.harness import CONTEXT

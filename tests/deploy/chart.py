@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 import yaml
 
-from sdcp.cluster.certs import Authority
+from sdcp.cluster.admin.certs import Authority
 from tests.deploy.containers import DEPLOY, outside, run, settings_of
 
 CHART = DEPLOY / "helm" / "sdcp"

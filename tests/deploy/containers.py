@@ -11,11 +11,11 @@ import pytest
 from cryptography import x509
 from cryptography.x509.oid import NameOID
 
-from sdcp.cli import serve
+from sdcp.cli.commands import serve
 from sdcp.cli.main import build_app
-from sdcp.cluster.models import fetch
-from sdcp.cluster.named_weights import named_model
-from sdcp.cluster.repository import Manifest
+from sdcp.cluster.models.choice import fetch
+from sdcp.cluster.models.named_weights import named_model
+from sdcp.cluster.models.repository import Manifest
 
 ROOT = Path(__file__).parents[2]
 DEPLOY = ROOT / "deploy"

@@ -11,8 +11,8 @@ import kubernetes_validate
 import pytest
 import yaml
 
-from sdcp.cluster.config import Config
-from sdcp.cluster.repository import TOKENIZER
+from sdcp.cluster.models.repository import TOKENIZER
+from sdcp.cluster.settings.config import Config
 from tests.deploy import chart
 from tests.deploy.chart import NAMESPACE, RELEASE, ROLES, Release
 from tests.deploy.containers import DEPLOY, attempt, host_names, run

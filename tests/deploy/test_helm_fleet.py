@@ -6,9 +6,9 @@ from unittest import mock
 import kubernetes_validate
 import pytest
 
-from sdcp.cli.serve import check_settings
-from sdcp.cluster import repository
-from sdcp.cluster.config import Local, load_config
+from sdcp.cli.commands.serve import check_settings
+from sdcp.cluster.models import repository
+from sdcp.cluster.settings.config import Local, load_config
 from sdcp.protocol.wire.identity import Role
 from tests.deploy import chart
 from tests.deploy.chart import NAMESPACE, RELEASE, ROLES, Release

@@ -5,7 +5,7 @@ import tomllib
 import pytest
 import yaml
 
-from sdcp.cluster.triton_server import environment
+from sdcp.cluster.local.triton_server import environment
 from sdcp_models.vllm import worker
 from tests.deploy.containers import DEPLOY, ROOT, run
 

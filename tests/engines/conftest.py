@@ -4,7 +4,7 @@ from functools import cache
 import pytest
 from huggingface_hub import constants
 
-from sdcp.cluster.triton_server import VLLM_ON_LOOPBACK
+from sdcp.cluster.local.triton_server import VLLM_ON_LOOPBACK
 from tests.engines import models
 
 

@@ -7,9 +7,9 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from sdcp.cluster import repository
-from sdcp.cluster.config import Local
-from sdcp.cluster.models import check_models
+from sdcp.cluster.models import repository
+from sdcp.cluster.models.choice import check_models
+from sdcp.cluster.settings.config import Local
 from sdcp.errors import UserError
 from sdcp.frontend.vocabulary import Vocabulary
 from sdcp_models.errors import ModelError

@@ -4,8 +4,8 @@ import json
 
 import pytest
 
-from sdcp.cli.model_loading import read_texts
-from sdcp.cluster.config import ModelOptions
+from sdcp.app.model_loading import read_texts
+from sdcp.cluster.settings.config import ModelOptions
 from sdcp.errors import UserError
 from sdcp_models.interface.checkpoint import Checkpoint
 from tests.frontend.stand_ins import save_tokenizer

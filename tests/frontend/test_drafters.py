@@ -6,10 +6,10 @@ from dataclasses import replace
 
 import pytest
 
-from sdcp.cli.model_loading import model_of_settings
-from sdcp.cluster import repository
-from sdcp.cluster.config import Api, ApiModel, Local
-from sdcp.cluster.model_listing import describe_models
+from sdcp.app.model_loading import model_of_settings
+from sdcp.cluster.admin.model_listing import describe_models
+from sdcp.cluster.models import repository
+from sdcp.cluster.settings.config import Api, ApiModel, Local
 from sdcp.frontend.served_models import ServedModel
 from sdcp.frontend.target import TargetTracker
 from sdcp.protocol.extensions.wanted import Wanted

@@ -2,9 +2,9 @@
 
 import pytest
 
-from sdcp.cluster import auto_draft
-from sdcp.cluster.config import Local
-from sdcp.cluster.models import check_models
+from sdcp.cluster.models import auto_draft
+from sdcp.cluster.models.choice import check_models
+from sdcp.cluster.settings.config import Local
 from tests import own_models, tiny_models
 
 LARGE = {"num_hidden_layers": 5}

@@ -14,8 +14,8 @@ from cryptography import x509
 from sdcp.adapters.server.envoy import envoy_config
 from sdcp.adapters.tls import pem, rotation
 from sdcp.adapters.tls.files import TlsFiles
-from sdcp.cli.certs import certs
-from sdcp.cluster.certs import Authority
+from sdcp.cli.commands.certs import certs
+from sdcp.cluster.admin.certs import Authority
 from sdcp.errors import UserError
 
 URI = "https://cache.invalid"

@@ -4,9 +4,9 @@ import shutil
 
 import pytest
 
-from sdcp.cluster.config import LocalModel, load_config
-from sdcp.cluster.deployments import Deployed, Deployments
-from sdcp.cluster.models import check_models
+from sdcp.cluster.local.deployments import Deployed, Deployments
+from sdcp.cluster.models.choice import check_models
+from sdcp.cluster.settings.config import LocalModel, load_config
 from sdcp.errors import UserError
 from tests import tiny_models
 from tests.frontend.stand_ins import OTHER_WEIGHTS, verifier

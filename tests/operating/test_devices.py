@@ -4,8 +4,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from sdcp.cluster.config import Local
-from sdcp.cluster.models import check_gpus_have_room, model_servers
+from sdcp.cluster.models.choice import check_gpus_have_room, model_servers
+from sdcp.cluster.settings.config import Local
 from sdcp.errors import UserError
 
 CHECKPOINTS = {

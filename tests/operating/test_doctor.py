@@ -7,12 +7,12 @@ import tomli_w
 from aiohttp import web
 from aiohttp.test_utils import RawTestServer
 
-from sdcp.cluster.certs import Authority
-from sdcp.cluster.checks.gateway import check_files
-from sdcp.cluster.checks.report import Report
-from sdcp.cluster.checks.stores import check_store
-from sdcp.cluster.config import Config
-from sdcp.cluster.fleet import Instance, described_in
+from sdcp.cluster.admin.certs import Authority
+from sdcp.cluster.admin.fleet import Instance, described_in
+from sdcp.cluster.doctor.gateway import check_files
+from sdcp.cluster.doctor.report import Report
+from sdcp.cluster.doctor.stores import check_store
+from sdcp.cluster.settings.config import Config
 from sdcp.errors import UserError
 from sdcp.protocol.wire.identity import Role
 

@@ -10,11 +10,11 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 import pytest
 from huggingface_hub import constants, hf_hub_download
 
-from sdcp.cli.up import _prepare
-from sdcp.cluster.config import Api, load_config
+from sdcp.cli.commands.up import _prepare
 from sdcp.cluster.home import Home
-from sdcp.cluster.models import fetch
-from sdcp.cluster.named_weights import named_model
+from sdcp.cluster.models.choice import fetch
+from sdcp.cluster.models.named_weights import named_model
+from sdcp.cluster.settings.config import Api, load_config
 from sdcp.errors import UserError
 from sdcp_models.interface.hub import download, keeping
 from tests import tiny_models

@@ -5,9 +5,9 @@ import shlex
 
 import pytest
 
-from sdcp.cluster.config import Local
-from sdcp.cluster.models import check_models
-from sdcp.cluster.preflight import check_vllm
+from sdcp.cluster.local.preflight import check_vllm
+from sdcp.cluster.models.choice import check_models
+from sdcp.cluster.settings.config import Local
 from sdcp.errors import UserError
 from sdcp_models.interface.engines import model_digest, suits_batch_invariant_vllm
 

@@ -5,10 +5,10 @@ import sys
 
 import pytest
 
-from sdcp.cluster import logs
-from sdcp.cluster.children import Children
 from sdcp.cluster.home import Home, Member
-from sdcp.cluster.plan import Launch
+from sdcp.cluster.local import logs
+from sdcp.cluster.local.children import Children
+from sdcp.cluster.local.plan import Launch
 from tests.cluster.harness import eventually
 
 COUNTING = "import itertools, os\nfor n in itertools.count(): os.write(1, b'%d\\n' % n)"

@@ -5,13 +5,13 @@ from unittest import mock
 
 import pytest
 
-from sdcp.cluster.config import LocalModel, load_config
 from sdcp.cluster.home import Home
-from sdcp.cluster.local_models import LocalModels
-from sdcp.cluster.memory import HostMemory
-from sdcp.cluster.models import check_models, model_servers
-from sdcp.cluster.plan import Plan
-from sdcp.cluster.saved_models import SavedModels, recall
+from sdcp.cluster.local.local_models import LocalModels
+from sdcp.cluster.local.plan import Plan
+from sdcp.cluster.local.saved_models import SavedModels, recall
+from sdcp.cluster.models.choice import check_models, model_servers
+from sdcp.cluster.models.memory import HostMemory
+from sdcp.cluster.settings.config import LocalModel, load_config
 from sdcp.errors import UserError
 from sdcp_models.architecture import AttentionLayer
 from sdcp_models.cpu.layout import Format

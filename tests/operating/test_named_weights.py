@@ -6,11 +6,11 @@ from hashlib import sha256
 
 import pytest
 
-from sdcp.cli.model_loading import model_of_catalogue, model_of_settings
-from sdcp.cluster import repository
-from sdcp.cluster.config import Api, Local
-from sdcp.cluster.model_listing import describe_models
-from sdcp.cluster.named_weights import named_model
+from sdcp.app.model_loading import model_of_catalogue, model_of_settings
+from sdcp.cluster.admin.model_listing import describe_models
+from sdcp.cluster.models import repository
+from sdcp.cluster.models.named_weights import named_model
+from sdcp.cluster.settings.config import Api, Local
 from sdcp.errors import UserError
 from sdcp.protocol.stored.catalogue import Catalogue, Version
 from sdcp_models.interface.checkpoint import Checkpoint

@@ -4,9 +4,9 @@ from types import SimpleNamespace
 
 import pytest
 
-from sdcp.cluster.config import load_config
-from sdcp.cluster.models import model_servers
-from sdcp.cluster.precision_advice import advice
+from sdcp.cluster.models.choice import model_servers
+from sdcp.cluster.models.precision_advice import advice
+from sdcp.cluster.settings.config import load_config
 from sdcp.errors import UserError
 
 ZEN_3 = {"avx2"}

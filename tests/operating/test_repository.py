@@ -8,9 +8,9 @@ from importlib.metadata import packages_distributions
 
 import pytest
 
-from sdcp.cluster import repository
-from sdcp.cluster.checks.triton import check_repository
-from sdcp.cluster.config import Local
+from sdcp.cluster.doctor.triton import check_repository
+from sdcp.cluster.models import repository
+from sdcp.cluster.settings.config import Local
 from sdcp.errors import UserError
 from sdcp_models.interface.checkpoint import Checkpoint
 from sdcp_models.interface.precision import Precision

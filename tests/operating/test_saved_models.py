@@ -2,8 +2,8 @@
 
 import pytest
 
-from sdcp.cluster.config import DEFAULT_TARGET, LocalModel, load_config
-from sdcp.cluster.saved_models import SavedModels, recall, settings_for
+from sdcp.cluster.local.saved_models import SavedModels, recall, settings_for
+from sdcp.cluster.settings.config import DEFAULT_TARGET, LocalModel, load_config
 from sdcp.errors import UserError
 
 

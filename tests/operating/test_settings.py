@@ -5,9 +5,9 @@ from pathlib import Path
 
 import pytest
 
-from sdcp.cluster import config
-from sdcp.cluster.config import load_config
-from sdcp.cluster.fleet import described_in
+from sdcp.cluster.admin.fleet import described_in
+from sdcp.cluster.settings import config
+from sdcp.cluster.settings.config import load_config
 from sdcp.errors import UserError
 from sdcp.protocol.wire.identity import Role
 

@@ -7,11 +7,11 @@ from itertools import count
 
 import pytest
 
-from sdcp.cluster import triton_server
-from sdcp.cluster.config import Triton
 from sdcp.cluster.home import Home, ProcessId
-from sdcp.cluster.supervisor import stop_cluster
-from sdcp.cluster.watchdog import Watchdog
+from sdcp.cluster.local import triton_server
+from sdcp.cluster.local.supervisor import stop_cluster
+from sdcp.cluster.local.watchdog import Watchdog
+from sdcp.cluster.settings.config import Triton
 from sdcp.runtime.tuning import Timing
 
 

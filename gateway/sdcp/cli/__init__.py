@@ -1,1 +1,1 @@
-"""The `sdcp` command: one file a subcommand, and all the wiring."""
+"""The `sdcp` command, and the options and output that its commands share."""

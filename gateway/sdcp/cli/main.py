@@ -37,7 +37,7 @@ def _sdcp(
 def build_app(names: Sequence[str] = COMMANDS) -> typer.Typer:
     app = typer.Typer(callback=_sdcp, no_args_is_help=True, pretty_exceptions_enable=False)
     for name in names:
-        module = import_module(f"sdcp.cli.{name}")
+        module = import_module(f"sdcp.cli.commands.{name}")
         if hasattr(module, "app"):
             app.add_typer(module.app, name=name)
         else:

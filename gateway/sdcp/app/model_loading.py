@@ -1,0 +1,73 @@
+"""Reads what a front end needs of a model: its tokenizer, chat template and sampling defaults."""
+
+import logging
+
+from sdcp.cluster.admin.catalogue import check_tokenizer
+from sdcp.cluster.models.choice import fetch, using
+from sdcp.cluster.models.named_drafters import named_drafters
+from sdcp.cluster.models.named_weights import named_model, with_configuration
+from sdcp.cluster.settings.chat_template import read_chat_template
+from sdcp.cluster.settings.config import ApiModel, ModelOptions
+from sdcp.errors import UserError
+from sdcp.frontend.defaults import Defaults
+from sdcp.frontend.served_models import ServedModel
+from sdcp.frontend.target import TargetTracker
+from sdcp.frontend.vocabulary import Vocabulary
+from sdcp.protocol.extensions.wanted import Wanted
+from sdcp.protocol.stored.catalogue import Version
+from sdcp_models.interface.checkpoint import Checkpoint
+
+log = logging.getLogger(__name__)
+
+
+def model_of_settings(settings: ApiModel) -> ServedModel:
+    checkpoint = fetch(settings.model, weights=False)
+    vocabulary, defaults = read_texts(checkpoint, settings)
+    target = _tracker(checkpoint, named_model(settings, checkpoint), settings.max_model_len)
+    drafters = named_drafters(settings.model, settings.draft_digests)
+    return ServedModel(settings.served_name, vocabulary, target, defaults, drafters=drafters)
+
+
+def model_of_catalogue(name: str, version: Version) -> ServedModel:
+    checkpoint = fetch(version.source, weights=False)
+    check_tokenizer(checkpoint, version)
+    with using(checkpoint.name):
+        defaults = _defaults(checkpoint, version.generation_config)
+        vocabulary = _vocabulary(checkpoint, version.chat_template, "the catalogue's text")
+    wanted = with_configuration(version.identity or version.model, checkpoint)
+    target = _tracker(checkpoint, wanted, version.max_model_len)
+    drafters = named_drafters(version.source)
+    return ServedModel(name, vocabulary, target, defaults, version, version.created, drafters)
+
+
+def read_texts(checkpoint: Checkpoint, options: ModelOptions) -> tuple[Vocabulary, Defaults]:
+    with using(checkpoint.name):
+        defaults = _defaults(checkpoint, options.generation_config == "auto")
+        template = read_chat_template(options)
+        return _vocabulary(checkpoint, template, str(options.chat_template)), defaults
+
+
+def _tracker(checkpoint: Checkpoint, wanted: Wanted, limit: int | None) -> TargetTracker:
+    tokenizer, vocabulary = checkpoint.tokenizer_digest(), checkpoint.vocabulary_digest()
+    return TargetTracker(bytes.fromhex(tokenizer), wanted, bytes.fromhex(vocabulary), limit)
+
+
+def _defaults(checkpoint: Checkpoint, is_used: bool) -> Defaults:
+    stored = checkpoint.generation_config()  # A damaged one would also lose the stop tokens.
+    try:
+        defaults = Defaults.of(stored if is_used else {}, checkpoint.vocab())
+    except ValueError as error:
+        advice = "Mend it, or pass --generation-config off."
+        raise UserError(f"In {checkpoint.generation_file()}, {error} {advice}") from error
+    if defaults != Defaults():
+        log.info("from %s: %s", checkpoint.generation_file().name, defaults)
+    return defaults
+
+
+def _vocabulary(checkpoint: Checkpoint, template: str | None, origin: str) -> Vocabulary:
+    vocabulary = Vocabulary(checkpoint.folder, template, checkpoint.vocab())
+    if template is not None:
+        fault = vocabulary.chat_template.fault() if vocabulary.chat_template else "It is empty."
+        if fault:
+            raise UserError(f"Cannot use {origin} as a chat template. {fault}")
+    return vocabulary

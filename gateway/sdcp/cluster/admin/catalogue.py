@@ -1,0 +1,63 @@
+"""Changes a running cluster's catalogue, through its routers."""
+
+import time
+from collections.abc import Callable
+from contextlib import suppress
+
+from sdcp.cluster.models.choice import using
+from sdcp.cluster.settings.chat_template import read_chat_template
+from sdcp.cluster.settings.config import ModelOptions
+from sdcp.errors import UserError
+from sdcp.protocol.stored.catalogue import Catalogue, Version
+from sdcp.protocol.wire import codec
+from sdcp.protocol.wire.limits import MAX_MESSAGE_BYTES
+from sdcp.protocol.wire.messages import Status
+from sdcp.protocol.wire.problems import Conflict, NotFound
+from sdcp.rpc.peers import Routers
+from sdcp_models.interface.checkpoint import Checkpoint
+
+_ATTEMPTS = 5
+
+
+def version_at(verifier: Status, source: str, options: ModelOptions) -> Version:
+    """The digests are those that a verifier reports, since they depend on how it runs the model."""
+    if not (verifier.model and verifier.tokenizer):
+        raise UserError(f"{verifier.instance} does not tell which weights it has.")
+    return Version(
+        model=verifier.model,
+        identity=verifier.identity,
+        tokenizer=verifier.tokenizer,
+        vocabulary=verifier.vocabulary,
+        source=source,
+        created=int(time.time()),
+        max_model_len=options.max_model_len,
+        chat_template=read_chat_template(options),
+        generation_config=options.generation_config == "auto",
+    )
+
+
+def check_tokenizer(checkpoint: Checkpoint, version: Version) -> None:
+    with using(checkpoint.name):
+        is_same_file = checkpoint.tokenizer_digest() == version.tokenizer.hex()
+        if not is_same_file and bytes.fromhex(checkpoint.vocabulary_digest()) != version.vocabulary:
+            raise UserError(f"{checkpoint.name} has another tokenizer than those weights.")
+
+
+async def read_catalogue(routers: Routers) -> Catalogue:
+    try:
+        return await routers.catalogue()
+    except NotFound:
+        raise UserError("A router is of a release that has no catalogue. Upgrade it.") from None
+
+
+async def change_catalogue(routers: Routers, change: Callable[[Catalogue], Catalogue]) -> Catalogue:
+    for _ in range(_ATTEMPTS):
+        if (new := change(old := await read_catalogue(routers))) == old:
+            return old
+        new = new.model_copy(update={"revision": old.revision + 1})
+        if len(codec.encode(new)) > MAX_MESSAGE_BYTES:
+            raise UserError("The catalogue would pass 1 MiB. Use fewer or shorter chat templates.")
+        with suppress(Conflict):
+            await routers.replace_catalogue(new)
+            return new
+    raise UserError("Others keep changing the catalogue. Try again.")

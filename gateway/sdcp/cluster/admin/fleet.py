@@ -1,0 +1,106 @@
+"""The gateways that a file or the local cluster describes, as seen from this machine."""
+
+import os
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from urllib.parse import urlsplit
+
+from sdcp.cluster.home import Home, Member
+from sdcp.cluster.local.preflight import bind_briefly
+from sdcp.cluster.settings.config import Api, Config, instance_configs, required
+from sdcp.cluster.settings.layers import build
+from sdcp.cluster.settings.settings_file import SettingsFile
+from sdcp.protocol.wire.identity import Role
+
+_EVERY_ADDRESS = ("0.0.0.0", "::", "")
+
+
+def is_readable(file: Path) -> bool:
+    return os.access(file, os.R_OK)
+
+
+@dataclass(frozen=True)
+class Instance:
+    name: str
+    role: Role
+    config: Config
+    surely_here: bool = False
+
+    @property
+    def host(self) -> str:
+        if self.config.uri:
+            return urlsplit(self.config.uri).hostname or ""
+        host = self._api_address[0]
+        return "127.0.0.1" if host in _EVERY_ADDRESS else host
+
+    @cached_property
+    def is_here(self) -> bool:
+        """If not, its paths and its loopback addresses mean nothing on this machine."""
+        if self.surely_here:
+            return True
+        if self.role == Role.OPERATOR:
+            return self.config.tls is not None and is_readable(self.config.tls.key)
+        with suppress(OSError, UnicodeError):
+            return bool(bind_briefly(self.host, 0))
+        return False
+
+    @property
+    def api(self) -> Api:
+        """Where a front end is reached."""
+        return self.config.api.model_copy(update={"host": self.host, "port": self._api_address[1]})
+
+    @property
+    def uri(self) -> str:
+        return self.api.url if self.role == Role.FRONTEND else required(self.config.uri, "uri")
+
+    def reach(self, address: str) -> str | None:
+        """One of its HOST:PORT settings as we must dial it, or None if only its machine can."""
+        parts = urlsplit(f"//{address}")
+        host = parts.hostname or ""
+        if host in _EVERY_ADDRESS:
+            return (
+                f"[{self.host}]:{parts.port}" if ":" in self.host else f"{self.host}:{parts.port}"
+            )
+        is_loopback = host in ("localhost", "::1") or host.startswith("127.")
+        return None if is_loopback and not self.is_here else address
+
+    def member(self) -> Member:
+        tls = required(self.config.tls, f"instances.{self.name}.tls")
+        files = {"cert": tls.cert, "key": tls.key}
+        return Member(
+            name=self.name, role=self.role, uri=self.uri, metrics=self.config.metrics, **files
+        )
+
+    @property
+    def _api_address(self) -> tuple[str, int]:
+        if not self.config.listen:
+            return self.config.api.host, self.config.api.port
+        address = urlsplit(f"//{self.config.listen}")
+        return address.hostname or "", address.port or 0
+
+
+def described_in(path: Path) -> list[Instance]:
+    """Empty for a file that has no `[instances.NAME]` tables."""
+    file = SettingsFile(path)
+    configs = instance_configs(file)
+    return [Instance(name, role, _usable(role, configs[name])) for name, role in file.roles.items()]
+
+
+def _usable(role: Role, config: Config) -> Config:
+    """An operator also works on machines that must not hold a key for etcd."""
+    etcd_tls = config.mutual_tls().get("etcd")
+    if role == Role.OPERATOR and etcd_tls and not is_readable(etcd_tls.key):
+        return config.model_copy(update={"etcd": None})
+    return config
+
+
+def running_in(home: Home) -> list[Instance]:
+    def instance(name: str, role: Role, metrics: str | None = None) -> Instance:
+        config = build(Config, [SettingsFile(home.run / f"{name}.toml").shared])
+        return Instance(name, role, config.model_copy(update={"metrics": metrics}), True)
+
+    members = [member for member in home.running_state().members if member.role in tuple(Role)]
+    gateways = [instance(member.name, Role(member.role), member.metrics) for member in members]
+    return [*gateways, instance("operator", Role.OPERATOR)]

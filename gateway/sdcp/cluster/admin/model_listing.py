@@ -1,0 +1,110 @@
+"""What `sdcp model list` shows: the catalogue, the models of the settings, and who serves each."""
+
+from collections.abc import Collection, Sequence
+from contextlib import suppress
+from typing import Any
+
+from sdcp.cluster.admin.catalogue import read_catalogue
+from sdcp.cluster.admin.console import Console
+from sdcp.cluster.models.choice import fetch
+from sdcp.cluster.models.named_drafters import named_drafters
+from sdcp.cluster.models.named_weights import named_model, with_configuration
+from sdcp.cluster.settings.config import Api, ApiModel
+from sdcp.errors import UserError
+from sdcp.protocol.extensions.wanted import Wanted
+from sdcp.protocol.rules.features import is_named_in, suits
+from sdcp.protocol.stored.catalogue import Catalogue, Version
+from sdcp.protocol.wire.messages import Status, StatusRole
+from sdcp.roles.drafter.allowed import allowed_drafters
+
+
+async def list_models(console: Console) -> list[dict[str, Any]]:
+    catalogue, statuses = await read_catalogue(console.routers), await console.instances()
+    return describe_models(console.config.api, catalogue, statuses)
+
+
+def describe_models(
+    api: Api, catalogue: Catalogue, statuses: Sequence[Status]
+) -> list[dict[str, Any]]:
+    named: dict[str, tuple[Wanted | None, str]] = {
+        model.served_name: (_wanted_by(model), model.model)
+        for model in api.all_models()
+        if not catalogue.find(model.served_name)
+    }
+    named |= {
+        entry.name: (_wanted_in(entry.current), entry.current.source)
+        for entry in catalogue.models
+        if entry.current
+    }
+    running: dict[bytes, list[Status]] = {}
+    for status in statuses:
+        if status.role == StatusRole.VERIFIER and status.model:
+            running.setdefault(status.identity or status.model, []).append(status)
+    rows, unnamed = [], dict(running)
+    allowed = _allowed_drafters(api, catalogue, statuses)
+    for name, (wanted, source) in named.items():
+        fitting = [key for key, own in running.items() if wanted and wanted.admits(own[0])]
+        # A name that several identities fit stands for none of them, so each gets its own row.
+        verifiers = running[fitting[0]] if len(fitting) == 1 else []
+        if verifiers:
+            unnamed.pop(fitting[0], None)
+        served = _served(wanted.digest if wanted else None, verifiers, statuses, allowed.get(name))
+        rows.append({"name": name, "earlier_name": None, "source": source} | served)
+    earlier = {
+        version.identity or version.model: entry.name
+        for entry in catalogue.models
+        for version in entry.earlier
+    }
+    return rows + [
+        {"name": None, "earlier_name": earlier.get(key) or earlier.get(own[0].model or key)}
+        | {"source": None}
+        | _served(key, own, statuses, catalogue.drafters_for(own[0].model or key))
+        for key, own in unnamed.items()
+    ]
+
+
+def _wanted_by(model: ApiModel) -> Wanted | None:
+    """As a front end finds it. The model's files may not be on the operator's machine."""
+    with suppress(UserError):
+        return named_model(model, fetch(model.model, weights=False))
+    return Wanted(bytes.fromhex(model.model_digest)) if model.model_digest else None
+
+
+def _wanted_in(version: Version) -> Wanted:
+    if not version.identity:
+        with suppress(UserError):
+            return with_configuration(version.model, fetch(version.source, weights=False))
+    return Wanted(version.identity or version.model)
+
+
+def _allowed_drafters(
+    api: Api, catalogue: Catalogue, statuses: Sequence[Status]
+) -> dict[str, frozenset[bytes]]:
+    sources = {model.served_name: (model.model, model.draft_digests) for model in api.all_models()}
+    sources |= {own.name: (own.current.source, []) for own in catalogue.models if own.current}
+    named = {name: named_drafters(source, digests) for name, (source, digests) in sources.items()}
+    return allowed_drafters(named, catalogue, (status.model for status in statuses if status.model))
+
+
+def _served(
+    digest: bytes | None,
+    verifiers: Sequence[Status],
+    statuses: Sequence[Status],
+    allowed: Collection[bytes] | None,
+) -> dict[str, Any]:
+    digest, identity, arithmetic = next(
+        ((own.model, own.identity, own.arithmetic) for own in verifiers), (digest, None, None)
+    )
+    drafters = {
+        status.name or (status.model or b"").hex()[:12]
+        for status in statuses
+        if status.role == StatusRole.DRAFTER and suits(status, verifiers)
+        if is_named_in(status, allowed)
+    }
+    return {
+        "digest": digest and digest.hex(),
+        "identity": identity and identity.hex(),
+        "arithmetic": arithmetic,
+        "verifiers": len(verifiers),
+        "drafters": sorted(drafters),
+    }

@@ -1,0 +1,192 @@
+"""A whole cluster: each part, and whether the parts fit together."""
+
+import asyncio
+from collections.abc import Sequence
+
+from sdcp.cluster.admin.catalogue import read_catalogue
+from sdcp.cluster.admin.console import Console
+from sdcp.cluster.admin.fleet import Instance, is_readable
+from sdcp.cluster.admin.model_listing import describe_models
+from sdcp.cluster.doctor import gateway, stores
+from sdcp.cluster.doctor.report import Report
+from sdcp.cluster.doctor.triton import SAME_TOKENIZER, check_model
+from sdcp.cluster.models.choice import fetch
+from sdcp.cluster.settings.config import Config
+from sdcp.errors import UserError
+from sdcp.protocol.rules.features import suits
+from sdcp.protocol.wire.identity import Role
+from sdcp.protocol.wire.messages import StatusRole
+from sdcp.protocol.wire.problems import Forbidden, Problem
+from sdcp.roles.commit_log import root_of
+from sdcp.rpc.peers import RouterClient
+
+
+async def check_cluster(instances: Sequence[Instance], caller: Config | None) -> Report:
+    """`caller` has the certificate with which we call the gateways."""
+    report = Report()
+    for instance in instances:
+        gateway.check_files(report, instance)
+    with report.checking("cluster"):
+        if caller is None:
+            raise UserError(
+                "No key for calling the gateways is on this machine. Add a table with "
+                'role = "operator" to the file, and put its certificate here.'
+            )
+        async with Console(caller) as console:
+            await _Survey(report, console, instances).run()
+    return report
+
+
+class _Survey:
+    def __init__(self, report: Report, console: Console, instances: Sequence[Instance]) -> None:
+        self._report = report
+        self._console = console
+        self._wait_s = console.config.timing.call_timeout_s
+        self._instances = instances
+        self._gateways = [i for i in instances if i.role != Role.OPERATOR]
+        self._names = {i.config.uri: i.name for i in self._gateways}
+        self._answering: set[str] = set()
+        self._versions: dict[str, str] = {}
+        self._targets: dict[str, str] = {}
+        self._identities: dict[str, str] = {}
+        self._tokenizers: dict[str, str] = {}
+        self._front_end_vocabularies: dict[str, str] = {}
+
+    async def run(self) -> None:
+        config = self._console.config
+        listed = dict.fromkeys(config.routers, Role.ROUTER) | dict.fromkeys(
+            config.caches, Role.CACHE
+        )
+        await asyncio.gather(
+            *map(self._gateway, self._gateways),
+            *map(self._dependencies, self._gateways),
+            *(self._call(uri, role, uri) for uri, role in listed.items() if uri not in self._names),
+            self._etcd(),
+        )
+        await asyncio.gather(*(self._router(r) for r in config.routers if r in self._answering))
+        agree = self._report.agree
+        agree("versions", _sorted(self._versions), "Finish the upgrade.", "warning")
+        if not await self._several_models():
+            advice = "Give every verifier's Triton the same weights, or use `sdcp model add`."
+            agree("targets", _sorted(self._targets), advice)
+            advice = (
+                "One name needs one configuration and arithmetic: see `sdcp model list --json`."
+            )
+            agree("identities", _sorted(self._identities), advice)
+            agree("tokenizers", _sorted(self._tokenizers), SAME_TOKENIZER)
+
+    async def _several_models(self) -> bool:
+        """Whether the cluster has a catalogue or several models, which are then checked."""
+        console, report = self._console, self._report
+        try:
+            catalogue = await read_catalogue(console.routers)
+            if not (console.config.api.models or catalogue.models):
+                return False
+            statuses = await console.instances()
+        except (Problem, UserError):
+            return False
+        for row in describe_models(console.config.api, catalogue, statuses):
+            weights = f"{row['verifiers']} verifiers have the weights {(row['digest'] or '?')[:12]}"
+            if row["name"] and row["verifiers"]:
+                report.add("ok", "models", f"{row['name']}: {weights}")
+            elif row["name"]:
+                report.add("FAULT", "models", f"{row['name']}: {weights}. Start one, or remove it.")
+            else:
+                advice = "Name them with `sdcp model add`, or stop those once their answers end."
+                report.add("warning", "models", f"{weights}, which no name stands for. {advice}")
+        verifiers = [status for status in statuses if status.role == StatusRole.VERIFIER]
+        for status in statuses:
+            if status.role == StatusRole.DRAFTER and not suits(status, verifiers):
+                name = self._names.get(status.instance, status.instance)
+                report.add("warning", name, f"It suits no verifier. {SAME_TOKENIZER}")
+        return True
+
+    async def _call(self, name: str, role: Role, uri: str) -> None:
+        with self._report.checking(name):
+            await gateway.check_answers(self._report, self._console, name, role, uri)
+            self._answering.add(uri)
+
+    async def _gateway(self, instance: Instance) -> None:
+        with self._report.checking(instance.name):
+            if instance.role == Role.FRONTEND:
+                await gateway.check_api(self._report, self._console, instance)
+            else:
+                await self._call(instance.name, instance.role, instance.uri)
+                if instance.uri not in self._answering:
+                    return
+            if version := await gateway.read_version(self._report, instance):
+                self._versions[instance.name] = version
+
+    async def _dependencies(self, instance: Instance) -> None:
+        with self._report.checking(instance.name):
+            if instance.role == Role.CACHE:
+                await stores.check_store(self._report, instance)
+            elif instance.role == Role.FRONTEND and instance.is_here:
+                checkpoint = await asyncio.to_thread(fetch, instance.config.api.model, False)
+                self._tokenizers[instance.name] = checkpoint.tokenizer_digest()
+                self._front_end_vocabularies[instance.name] = checkpoint.vocabulary_digest()
+            elif instance.role in (Role.VERIFIER, Role.DRAFTER):
+                await self._triton(instance)
+
+    async def _triton(self, instance: Instance) -> None:
+        name, triton = instance.name, instance.config.triton
+        if triton is None:
+            return
+        has_key = instance.is_here or not triton.tls or is_readable(triton.tls.key)
+        if not (has_key and instance.reach(triton.address)):
+            self._report.add("skipped", name, f"its Triton can be tried only on {instance.host}")
+            return
+        kind = "target" if instance.role == Role.VERIFIER else "draft"
+        digests = await check_model(self._report, name, triton, kind, instance.config.timing)
+        self._note(name, instance.role, digests.model, digests.tokenizer)
+
+    def _note(self, name: str, role: Role, model: str, tokenizer: str) -> None:
+        self._tokenizers.setdefault(name, tokenizer)
+        if role == Role.VERIFIER:
+            self._targets.setdefault(name, model)
+
+    async def _etcd(self) -> None:
+        configs = [self._console.config, *(i.config for i in self._instances if i.is_here)]
+        if not (etcd := next((config.etcd for config in configs if config.etcd), None)):
+            self._report.add("skipped", "etcd", "no instance on this machine uses it")
+            return
+        root = root_of(self._console.config.name)
+
+        async def check(endpoint: str) -> None:
+            with self._report.checking("etcd"):
+                await stores.check_etcd(self._report, endpoint, etcd.tls, root, self._wait_s)
+
+        await asyncio.gather(*map(check, etcd.endpoints))
+
+    async def _router(self, uri: str) -> None:
+        """It also knows of instances that the file does not, and of models out of our reach."""
+        name = self._names.get(uri, uri)
+        try:
+            statuses = await RouterClient(self._console.transport, uri, self._wait_s).instances()
+        except Forbidden:
+            self._report.add("skipped", name, "its instances are not told to this role")
+            return
+        except Problem as problem:
+            self._report.add("FAULT", name, f"It lists no instances ({problem}). Read its log.")
+            return
+        for status in statuses:
+            role = Role.VERIFIER if status.role == StatusRole.VERIFIER else Role.DRAFTER
+            if status.model and status.tokenizer:
+                holder = self._names.get(status.instance, status.instance)
+                self._note(holder, role, status.model.hex(), status.tokenizer.hex())
+                if status.identity:
+                    self._identities[holder] = status.identity.hex()
+                for front_end, vocabulary in self._front_end_vocabularies.items():
+                    if status.vocabulary == bytes.fromhex(vocabulary):
+                        self._tokenizers[front_end] = status.tokenizer.hex()
+        if not any(status.role == StatusRole.VERIFIER for status in statuses):
+            self._report.add("FAULT", name, "It knows no verifier. Start one.")
+        unheard = self._answering - {status.instance for status in statuses}
+        for instance in self._gateways:
+            if instance.role in (Role.VERIFIER, Role.DRAFTER) and instance.config.uri in unheard:
+                text = f"{name} does not hear from it. Check its Triton, and that it reaches {uri}."
+                self._report.add("FAULT", instance.name, text)
+
+
+def _sorted(values: dict[str, str]) -> dict[str, str]:
+    return dict(sorted(values.items()))

@@ -1,0 +1,102 @@
+"""One gateway: its settings and files, and whether it answers."""
+
+from urllib.parse import urlsplit
+
+import aiohttp
+from prometheus_client.parser import text_string_to_metric_families
+
+from sdcp.cluster.admin.console import Console
+from sdcp.cluster.admin.fleet import Instance
+from sdcp.cluster.doctor.certificates import (
+    check_chain,
+    check_holder,
+    client_context,
+    presented_by,
+    read_chain,
+    report_validity,
+)
+from sdcp.cluster.doctor.report import Report
+from sdcp.cluster.settings.exposure import check_exposure
+from sdcp.errors import UserError
+from sdcp.protocol.wire.identity import Role
+from sdcp.protocol.wire.problems import Forbidden, Problem
+from sdcp.rpc.peers import Client
+
+
+def check_files(report: Report, instance: Instance) -> None:
+    name, config = instance.name, instance.config
+    with report.checking(name):
+        config.check_needs(instance.role)
+    if not instance.is_here:
+        where = "not on this machine" if instance.role == Role.OPERATOR else f"on {instance.host}"
+        report.add("skipped", name, f"its files are {where}")
+        return
+    for use, files in config.mutual_tls().items():
+        with report.checking(name):
+            client_context(files)
+            certificate = read_chain(files.cert)[0]
+            if use == "gateway":  # etcd and Triton may trust other CAs than their own
+                check_chain(files)
+                check_holder(certificate, str(files.cert), instance.role, config.uri)
+            report_validity(report, name, certificate, str(files.cert))
+    if instance.role == Role.FRONTEND:
+        with report.checking(name):
+            listen = urlsplit(f"//{config.listen or ''}").hostname
+            check_exposure(config.api, listen or config.api.host)
+            if tls := config.api.tls:
+                report_validity(report, name, read_chain(tls.cert)[0], str(tls.cert))
+
+
+async def check_answers(report: Report, console: Console, name: str, role: Role, uri: str) -> None:
+    """For any role but the front end."""
+    wait_s = console.config.timing.call_timeout_s
+    certificate = await presented_by(urlsplit(uri).netloc, console.tls, wait_s)
+    check_holder(certificate, f"The certificate that {uri} presents", role, uri)
+    report_validity(report, name, certificate, "the certificate that it presents")
+    try:
+        faults = (await Client(console.transport, uri, wait_s).usage()).cache_faults
+    except Forbidden:  # we are no operator, but it has answered
+        faults = None
+    except Problem as problem:
+        raise UserError(
+            f"{uri} does not serve ({problem}). Read its log, and check that its tls.ca holds "
+            f"the issuer of {console.tls.cert}."
+        ) from problem
+    report.add("ok", name, f"answers at {uri}")
+    if faults and role == Role.CACHE:
+        report.add("warning", name, f"Its store has failed {faults} times. Its log says why.")
+
+
+async def check_api(report: Report, console: Console, instance: Instance) -> None:
+    try:
+        await console.frontend_usage(instance)
+    except aiohttp.ClientResponseError as error:
+        raise UserError(
+            f"{instance.uri}/health answers {error.status}. A front end needs a router, and a "
+            "verifier with the tokenizer and weights that it names. That page says what is missing."
+        ) from error
+    except (aiohttp.ClientError, TimeoutError) as error:
+        raise UserError(
+            f"Cannot reach {instance.uri} ({str(error) or 'timed out'}). Start it, or check its "
+            "uri and api settings. SSL_CERT_FILE names a private CA."
+        ) from error
+    report.add("ok", instance.name, f"answers at {instance.uri}")
+
+
+async def read_version(report: Report, instance: Instance) -> str | None:
+    if not (address := instance.config.metrics and instance.reach(instance.config.metrics)):
+        report.add("skipped", instance.name, "its version needs a `metrics` address in reach")
+        return None
+    timeout = aiohttp.ClientTimeout(instance.config.timing.call_timeout_s)
+    try:
+        async with aiohttp.request("GET", f"http://{address}/metrics", timeout=timeout) as response:
+            families = text_string_to_metric_families(await response.text())
+        (ready,) = (s for family in families for s in family.samples if s.name == "sdcp_ready")
+    except (aiohttp.ClientError, TimeoutError, ValueError):
+        text = f"No metrics at {address}. Check the setting `metrics` and the firewall."
+        report.add("warning", instance.name, text)
+        return None
+    if not ready.value:
+        text = "It is not ready: it is draining, or has lost its Triton or etcd. Read its log."
+        report.add("FAULT", instance.name, text)
+    return ready.labels["version"]

@@ -1,0 +1,1 @@
+"""The supervisor behind `sdcp up`, which runs a whole cluster on one machine."""

@@ -1,0 +1,120 @@
+"""Keeps the catalogue of a local cluster in step with the models that its supervisor runs.
+
+A cluster with one model, which `sdcp model` has not changed, has no name in the catalogue, and its
+front end serves that model from its settings. Otherwise every model is in the catalogue. Either way
+the catalogue has each tokenizer, since a later run with other models renders this one's answers.
+"""
+
+import asyncio
+import time
+from collections.abc import Awaitable, Callable, Collection, Mapping, Sequence
+from contextlib import suppress
+from functools import partial
+from typing import TypeVar
+
+import aiohttp
+
+from sdcp.cluster.admin.catalogue import change_catalogue, version_at
+from sdcp.cluster.admin.console import Console
+from sdcp.cluster.home import Member
+from sdcp.cluster.local.deployments import Deployed
+from sdcp.errors import UserError
+from sdcp.protocol.stored.catalogue import Catalogue, Version
+from sdcp.protocol.wire.messages import Status
+from sdcp.protocol.wire.problems import Problem
+
+T = TypeVar("T")
+
+_PATIENCE_S = 60
+_POLL_S = 0.1
+
+
+class LocalCatalogue:
+    def __init__(self, console: Console, front_end: Member) -> None:
+        self._console = console
+        self._front_end = front_end
+
+    async def learn_version(self, deployed: Deployed, verifiers: Sequence[str]) -> None:
+        async def status() -> Status | None:
+            statuses = await self._console.routers.instances()
+            return next((own for own in statuses if own.instance in verifiers), None)
+
+        deployed.status = await _persist(status, f"No verifier of {deployed.name} stays up")
+        source = str(deployed.target.folder)
+        deployed.version = version_at(deployed.status, source, deployed.models.local)
+        await self._change(partial(_with_tokenizer, deployed.version))
+
+    async def learn_drafters(self, deployed: Deployed, drafters: Collection[str]) -> None:
+        async def have_reported() -> bool:
+            statuses = await self._console.routers.instances()
+            found = {s.instance: s.model for s in statuses if s.instance in drafters and s.model}
+            deployed.drafters = sorted({*deployed.drafters, *found.values()})
+            return len(found) == len(drafters)
+
+        await _persist(have_reported, f"A drafter of {deployed.name} does not stay up")
+
+    async def publish(self, models: Mapping[str, Deployed | None]) -> Catalogue:
+        return await self._change(partial(_with_models, models))
+
+    async def publish_only(self, models: Mapping[str, Deployed]) -> Catalogue:
+        """Remove the other names of an earlier run. With no models, leave no name at all."""
+
+        def change(old: Catalogue) -> Catalogue:
+            if not models:
+                empty = Catalogue(revision=old.revision, tokenizers=old.tokenizers)
+                return empty.with_tokenizers_of(old.versions)
+            return _with_models({**dict.fromkeys(own.name for own in old.models), **models}, old)
+
+        return await self._change(change)
+
+    async def _change(self, change: Callable[[Catalogue], Catalogue]) -> Catalogue:
+        async def write() -> Catalogue:
+            return await change_catalogue(self._console.routers, change)
+
+        return await _persist(write, "The catalogue cannot be changed")
+
+    async def await_front_end(self, catalogue: Catalogue, names: Collection[str] = ()) -> None:
+        """Until it has read the catalogue, and serves these names as that says."""
+        places = {place for place, named in enumerate(catalogue.models) if named.name in names}
+
+        async def is_served() -> bool:
+            with suppress(aiohttp.ClientError, TimeoutError):
+                health = await self._console.frontend_health(self._front_end, must_be_well=False)
+                own = health.get("catalogue", {"revision": 0, "behind": []})
+                return own["revision"] >= catalogue.revision and places.isdisjoint(own["behind"])
+            return False
+
+        await _persist(is_served, f"{self._front_end.name} does not take up the catalogue")
+
+
+def _with_tokenizer(version: Version, catalogue: Catalogue) -> Catalogue:
+    known = {(own.tokenizer, own.source) for own in catalogue.tokenizers or ()}
+    if (version.tokenizer, version.source) in known:
+        return catalogue  # A restart then need not wait for the front end to read it again.
+    return catalogue.with_tokenizers_of([version])
+
+
+def _with_models(models: Mapping[str, Deployed | None], catalogue: Catalogue) -> Catalogue:
+    for name, deployed in models.items():
+        version, named = deployed.version if deployed else None, catalogue.find(name)
+        if version and named and (current := named.current):
+            # A restart makes no new version, which would push out one that answers still need.
+            is_same = version.model_copy(update={"created": current.created}) == current
+            version = current if is_same else version
+        catalogue = catalogue.with_version(name, version, deployed.drafters if deployed else None)
+    return catalogue
+
+
+async def _persist(attempt: Callable[[], Awaitable[T | None]], failure: str) -> T:
+    """A part of the cluster may be restarting at this moment."""
+    deadline, cause = time.monotonic() + _PATIENCE_S, "`sdcp logs` may say why"
+    while time.monotonic() < deadline:
+        try:
+            if result := await attempt():
+                return result
+        except Problem as problem:
+            if not problem.transient:
+                raise UserError(f"{failure}: {problem}.") from problem
+            cause = str(problem)
+        await asyncio.sleep(_POLL_S)
+    raise UserError(f"{failure}: {cause}.")

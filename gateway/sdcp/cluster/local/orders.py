@@ -1,0 +1,93 @@
+"""How `sdcp scale` and `sdcp model` ask the supervisor: by a file, to which it adds the outcome."""
+
+import fcntl
+import time
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Literal
+
+from pydantic import BaseModel, TypeAdapter
+
+from sdcp.cluster.home import NO_SUPERVISOR, Home, RunState, replace_file
+from sdcp.cluster.settings.config import LocalModel
+from sdcp.errors import UserError
+from sdcp.protocol.wire.identity import Role
+
+_POLL_S = 0.1
+
+
+class _Order(BaseModel):
+    version: Literal[1] = 1
+    done: bool = False
+    failure: str = ""
+    notes: list[str] = []
+
+
+class Scale(_Order):
+    role: Role
+    count: int
+    model: str | None = None
+
+
+class AddModel(_Order):
+    add: LocalModel
+
+
+class RemoveModel(_Order):
+    remove: str
+
+
+Order = Scale | AddModel | RemoveModel
+_ORDERS = TypeAdapter[Order](Order)
+
+
+def check_takes_models(home: Home) -> None:
+    if not _supervised_state(home).takes_models:
+        raise UserError("An earlier release started this cluster, with one model. Start it again.")
+
+
+def place_order(home: Home, order: Order) -> list[str]:
+    """Return once it has been carried out, with what the user should know of it."""
+    if not any(member.metrics for member in _supervised_state(home).members):
+        raise UserError("sdcp 0.1 started this cluster, and takes no orders. Start it again first.")
+    with (home.run / "scale.lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        _await_outcome(home)  # An interrupted command may have left an order.
+        # What a model leaves unset, it inherits from the cluster.
+        replace_file(_file(home), order.model_dump_json(exclude_unset=True))
+        outcome = _await_outcome(home) or order
+    if outcome.failure:
+        raise UserError(outcome.failure)
+    return outcome.notes
+
+
+def open_order(home: Home) -> Order | None:
+    order = _read(home)
+    return order if order and not order.done else None
+
+
+def close_order(home: Home, order: Order, failure: str = "", notes: Sequence[str] = ()) -> None:
+    outcome = order.model_copy(update={"done": True, "failure": failure, "notes": list(notes)})
+    replace_file(_file(home), outcome.model_dump_json())
+
+
+def _await_outcome(home: Home) -> Order | None:
+    while (order := _read(home)) and not order.done:
+        _supervised_state(home)
+        time.sleep(_POLL_S)
+    return order
+
+
+def _supervised_state(home: Home) -> RunState:
+    if not (state := home.running_state()).supervisor.find():
+        raise UserError(NO_SUPERVISOR)
+    return state
+
+
+def _read(home: Home) -> Order | None:
+    file = _file(home)
+    return _ORDERS.validate_json(file.read_bytes()) if file.exists() else None
+
+
+def _file(home: Home) -> Path:
+    return home.run / "scale.json"

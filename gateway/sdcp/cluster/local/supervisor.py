@@ -1,0 +1,142 @@
+"""Starts the processes of a local cluster, restarts those that fail, and stops them all.
+
+One loop does the work. At each turn it restarts the children that have failed, stops the old
+versions whose last answers have ended, and carries out any order from `sdcp scale` or `sdcp model`.
+"""
+
+import asyncio
+import ctypes
+import logging
+import signal
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+
+import psutil
+
+from sdcp.cluster.admin.console import Console
+from sdcp.cluster.home import Home, ProcessId
+from sdcp.cluster.local import triton_server
+from sdcp.cluster.local.child import kill_group
+from sdcp.cluster.local.children import POLL_S, STOP_TIMEOUT_S, Children, Progress
+from sdcp.cluster.local.local_models import LocalModels
+from sdcp.cluster.local.orders import AddModel, Order, RemoveModel, Scale, close_order, open_order
+from sdcp.cluster.local.plan import Plan, triton_repository
+from sdcp.cluster.local.saved_models import SavedModels
+from sdcp.errors import UserError
+
+log = logging.getLogger(__name__)
+
+_PR_SET_CHILD_SUBREAPER = 36
+
+
+async def supervise(home: Home, plan: Plan, saved: SavedModels, on_progress: Progress) -> None:
+    """Run until SIGINT or SIGTERM, or until its terminal closes, which sends SIGHUP.
+
+    `on_progress` is told who is not ready yet.
+    """
+    ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1)  # so that we can wait for Triton's stubs
+    async with Console(plan.operator) as console:
+        work = asyncio.create_task(_run(home, plan, saved, console, on_progress))
+        loop = asyncio.get_running_loop()
+        for number in (signal.SIGINT, signal.SIGTERM):
+            loop.add_signal_handler(number, work.cancel)
+        # Without a terminal, SIGHUP asks for a reload, and the gateways follow their files anyway.
+        loop.add_signal_handler(
+            signal.SIGHUP, work.cancel if psutil.Process().terminal() else lambda: None
+        )
+        with suppress(asyncio.CancelledError):
+            await work
+
+
+async def _run(
+    home: Home, plan: Plan, saved: SavedModels, console: Console, on_progress: Progress
+) -> None:
+    children = Children(home, console, [launch.member.name for launch in plan.launches])
+    models = LocalModels(home, plan, saved, children, console)
+
+    def report(waiting_for: Sequence[str]) -> None:
+        children.waiting_for = list(waiting_for)
+        children.write_state()
+        on_progress(waiting_for)
+
+    heartbeats = asyncio.create_task(children.send_heartbeats())
+    try:
+        children.notes = await models.start_cluster(report)
+        report([])
+        while True:
+            try:
+                await children.turn()
+                await models.stop_retired()
+                if order := open_order(home):
+                    await _carry_out(home, order, models, children)
+            except OSError as error:
+                log.warning("%s", error)
+    finally:
+        heartbeats.cancel()
+        # Every part is built to survive a crash, so stopping is one: unfinished sessions stay in
+        # etcd and resume at the next start.
+        children.kill_all()
+        home.clear_state()
+
+
+async def _carry_out(home: Home, order: Order, models: LocalModels, children: Children) -> None:
+    failure, notes = "", []
+    try:
+        match order:
+            case Scale():
+                await models.scale(order.model, order.role, order.count)
+            case AddModel():
+                notes = await models.add(order.add)
+            case RemoveModel():
+                await models.remove(order.remove)
+    except (UserError, OSError) as error:
+        failure = str(error)
+    except Exception as error:  # No order may take the running models down.
+        log.exception("an order failed")
+        failure = f"The supervisor failed with {error!r}. See `sdcp logs supervisor`."
+    while True:  # On a full disk, the order would stay open and be carried out again.
+        with suppress(OSError):
+            close_order(home, order, failure, notes)
+            return
+        await children.turn()
+
+
+def stop_cluster(home: Home) -> bool:
+    """Return whether anything was running."""
+    state = home.read_state()
+    supervisor = state.supervisor.find() if state else None
+    if state and supervisor:
+        with suppress(psutil.NoSuchProcess):
+            supervisor.terminate()
+            if not _wait_until_gone([state.supervisor]):
+                supervisor.kill()
+                _wait_until_gone([state.supervisor])
+    return remove_orphans(home) or supervisor is not None
+
+
+def remove_orphans(home: Home) -> bool:
+    """Kill what a supervisor that was itself killed has left. Return whether there was any."""
+    orphans = list(home.labelled_processes())
+    members = state.members if (state := home.read_state()) else []
+    # The processes of release 0.2.0 have no label, and are known only from the state file.
+    orphans += [(m.name, m.process) for m in members if m.process and m.find()]
+    for _, orphan in orphans:
+        kill_group(orphan.pid)
+        if process := orphan.find():  # A stub is not the leader of its group.
+            with suppress(psutil.NoSuchProcess):
+                process.kill()
+    _wait_until_gone([orphan for _, orphan in orphans])
+    for name in {name for name, _ in orphans} | {member.name for member in members}:
+        triton_server.remove_shared_memory(triton_repository(home, name))
+    home.clear_state()
+    return bool(orphans)
+
+
+def _wait_until_gone(processes: Sequence[ProcessId]) -> bool:
+    deadline = time.monotonic() + STOP_TIMEOUT_S
+    while any(process.find() for process in processes):
+        if time.monotonic() > deadline:
+            return False
+        time.sleep(POLL_S / 5)
+    return True

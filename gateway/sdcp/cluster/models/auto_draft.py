@@ -1,0 +1,66 @@
+"""`--draft auto`: finds a small model of the target's family.
+
+A family is known by its architecture and the size of its vocabulary, so that fine-tunes of any
+name are found too. The tokenizers then have to show that the guess was right.
+"""
+
+from typing import NamedTuple
+
+from sdcp.cluster.settings.config import DEFAULT_DRAFT
+from sdcp_models.interface.checkpoint import Checkpoint, CheckpointError, text_config
+
+_ADDED_TOKENS = 1024
+"""A family's members differ in size by up to this many padding rows and added tokens."""
+_LEAST_SIZE_RATIO = 2.5
+
+
+class _Family(NamedTuple):
+    architectures: tuple[str, ...]
+    vocab: int
+    sibling: str
+
+
+_FAMILIES = (
+    _Family(("llama",), 49152, DEFAULT_DRAFT),
+    _Family(("llama",), 128256, "meta-llama/Llama-3.2-1B-Instruct"),
+    _Family(("qwen2",), 151936, "Qwen/Qwen2.5-0.5B-Instruct"),
+    _Family(("qwen3",), 151936, "Qwen/Qwen3-0.6B"),
+    _Family(("gemma3",), 262144, "google/gemma-3-270m-it"),
+    _Family(("gpt2",), 50257, "distilbert/distilgpt2"),
+)
+
+
+class NoSibling(Exception):
+    """The message is a clause that says why."""
+
+
+def small_sibling(target: Checkpoint) -> Checkpoint:
+    """Without its weights."""
+    config = text_config(target.config())
+    vocab = config.get("vocab_size") or target.tokenizer_size()
+    names = [
+        family.sibling
+        for family in _FAMILIES
+        if str(config.get("model_type")).startswith(family.architectures)
+        and abs(vocab - family.vocab) <= _ADDED_TOKENS
+    ]
+    if not names:
+        raise NoSibling("no small model of the target's family is known")
+    try:
+        sibling = Checkpoint.locate(names[0], weights=False)
+        if not sibling.shares_vocabulary(target):
+            raise CheckpointError("it has another vocabulary")
+        # Release 0.2.0 gave this drafter to its whole family, and deployments expect it there.
+        is_default = sibling.name == DEFAULT_DRAFT
+        if not is_default and 0 < _size(target) < _LEAST_SIZE_RATIO * _size(sibling):
+            raise CheckpointError("it is not much smaller than the target")
+    except CheckpointError as error:
+        raise NoSibling(f"{names[0]} cannot draft: {error}") from error
+    return sibling
+
+
+def _size(checkpoint: Checkpoint) -> int:
+    """Roughly in proportion to its weights, or 0 if its configuration does not say."""
+    config = text_config(checkpoint.config())
+    layers = config.get("num_hidden_layers") or config.get("n_layer") or 0
+    return int(layers * (config.get("hidden_size") or config.get("n_embd") or 0) ** 2)

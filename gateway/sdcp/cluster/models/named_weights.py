@@ -1,0 +1,43 @@
+"""Works out which model a front end's settings, or an entry of the catalogue, name."""
+
+from dataclasses import replace
+
+from sdcp.cluster.models.choice import using
+from sdcp.cluster.models.repository import model_of_tokenizer
+from sdcp.cluster.settings.config import ApiModel
+from sdcp.errors import UserError
+from sdcp.protocol.extensions.wanted import Wanted
+from sdcp_models.interface.checkpoint import Checkpoint, CheckpointError
+from sdcp_models.interface.configuration import configuration_digest
+from sdcp_models.interface.hub import published_digest
+
+
+def named_model(api: ApiModel, checkpoint: Checkpoint, setting: str = "api.model_digest") -> Wanted:
+    """`checkpoint` is that of `api.model`, and `setting` is how the user can give a digest."""
+    built = model_of_tokenizer(checkpoint.folder)
+    given = api.model_digest and api.model_digest.lower()
+    if built and given in (None, built.model):
+        wanted = with_configuration(bytes.fromhex(built.model), checkpoint)
+        return replace(wanted, arithmetic=built.arithmetic)
+    try:
+        digest = given or _weights_digest(checkpoint)
+    except CheckpointError as error:
+        raise UserError(
+            f"{api.model} does not show which weights it stands for, since {error}. Set {setting} "
+            "to the digest that `sdcp repo build` printed, or to an identity in "
+            "`sdcp model list --json`."
+        ) from error
+    return with_configuration(bytes.fromhex(digest), checkpoint)
+
+
+def with_configuration(digest: bytes, checkpoint: Checkpoint) -> Wanted:
+    """A repository that release 0.2.0 built reports the digest of its whole config.json."""
+    with using(checkpoint.name):
+        digests = configuration_digest(checkpoint), checkpoint.config_digest()
+    return Wanted(digest, [bytes.fromhex(own) for own in digests])
+
+
+def _weights_digest(checkpoint: Checkpoint) -> str:
+    if checkpoint.missing_files(weights=True):
+        return checkpoint.weights_digest(published_digest)
+    return checkpoint.weights_digest()

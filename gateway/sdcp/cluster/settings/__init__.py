@@ -1,0 +1,1 @@
+"""A cluster's settings, and the files that they name."""

@@ -1,0 +1,413 @@
+"""Settings from a TOML file, SDCP_* variables and flags, in rising order of precedence."""
+
+import logging
+import os
+import re
+from collections.abc import Mapping
+from difflib import get_close_matches
+from functools import cache, partial
+from ipaddress import ip_address
+from pathlib import Path
+from typing import Annotated, Any, Literal, TypeVar
+from urllib.parse import urlsplit
+
+import tomli_w
+from pydantic import AfterValidator, Field, HttpUrl, NonNegativeInt, PositiveInt
+from pydantic_settings import BaseSettings, EnvSettingsSource, SettingsConfigDict, SettingsError
+
+from sdcp.adapters.tls.files import TlsFiles
+from sdcp.cluster.settings.layers import Layer, Place, build, check_part, setting_places
+from sdcp.cluster.settings.settings_file import SettingsFile
+from sdcp.errors import UserError
+from sdcp.protocol.wire.identity import Role
+from sdcp.runtime.tuning import Limits, Section, Timing
+from sdcp_models.interface.engines import EngineName
+from sdcp_models.interface.precision import Precision
+
+DEFAULT_TARGET = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
+DEFAULT_DRAFT = "HuggingFaceTB/SmolLM2-135M-Instruct"
+# These two may stand in place of a draft model.
+LOOKUP = "lookup"
+AUTO = "auto"
+
+_NEEDS = {
+    Role.ROUTER: ("uri", "etcd"),
+    Role.VERIFIER: ("uri", "routers", "etcd", "triton"),
+    Role.DRAFTER: ("uri", "routers"),
+    Role.CACHE: ("uri",),
+    Role.FRONTEND: ("routers",),
+    Role.OPERATOR: ("routers",),
+}
+# The flags that are not named after their setting's last key.
+_FLAGS = {
+    "routers": "router",
+    "caches": "cache",
+    "triton.address": "triton",
+    "api.name": "served-model-name",
+    "api.keys_file": "api-keys",
+    "api.tls.cert": "tls-cert",
+    "api.tls.key": "tls-key",
+    "local.drafts": "draft",
+    "local.devices": "device",
+    "local.draft_devices": "draft-device",
+}
+
+T = TypeVar("T")
+S = TypeVar("S", bound=Section)
+# How `sdcp serve` passes its settings to the Python inside Envoy.
+ROLE_VARIABLE = "_SDCP_ROLE"
+CONFIG_VARIABLE = "_SDCP_CONFIG"
+
+log = logging.getLogger(__name__)
+
+
+def base_uri(text: str) -> str:
+    if not text.startswith("https://") or not text.isascii():
+        raise ValueError("a base URI looks like https://host:port")
+    HttpUrl(text)
+    return text.rstrip("/")
+
+
+def host_and_port(text: str) -> str:
+    address = urlsplit(f"//{text}")
+    if address.netloc != text or not (address.hostname and address.port):
+        raise ValueError("an address looks like host:port")
+    return text
+
+
+BaseUri = Annotated[str, AfterValidator(base_uri)]
+HostPort = Annotated[str, AfterValidator(host_and_port)]
+HexDigest = Annotated[str, Field(pattern=r"^[0-9a-fA-F]{64}$")]
+# For files that commands read later, from any folder.
+AbsolutePath = Annotated[Path, AfterValidator(lambda path: path.expanduser().absolute())]
+
+
+class Etcd(Section):
+    endpoints: Annotated[list[HostPort], Field(min_length=1)]
+    tls: TlsFiles
+
+
+class Triton(Section):
+    address: HostPort
+    model: str | None = None  # "draft" for a drafter and "target" for a verifier
+    tls: TlsFiles | None = None
+    allow_plaintext: bool = False
+
+    def check_is_private(self) -> None:
+        if not (self.tls or self.allow_plaintext or _is_loopback(self.address)):
+            raise UserError(
+                f"Prompts and answers would cross the network to {self.address} unencrypted. "
+                "Set triton.tls, or triton.allow_plaintext if the network itself protects them."
+            )
+
+
+def _is_loopback(address: str) -> bool:
+    """Names are not resolved, because gRPC may get another answer when it connects."""
+    host = urlsplit(f"//{address}").hostname or ""
+    try:
+        return ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"
+
+
+def _folder_or_bucket(text: str) -> str:
+    if "://" not in text and text:
+        return str(Path(text).expanduser().absolute())
+    if not re.fullmatch(r"s3://[^/]+(/.*)?", text):
+        raise ValueError("expected a folder, or s3://BUCKET/PREFIX")
+    return text.rstrip("/")
+
+
+def _http_url(text: str) -> str:
+    return str(HttpUrl(text)).rstrip("/")
+
+
+class Store(Section):
+    """The object store, which holds level 3 of the cache and the stored answers."""
+
+    location: Annotated[str, AfterValidator(_folder_or_bucket)] | None = None
+    answers: Annotated[str, AfterValidator(_folder_or_bucket)] | None = None
+    """Caches may share this one, so that any of them can serve any answer."""
+    endpoint: Annotated[str, AfterValidator(_http_url)] | None = None
+    ca: AbsolutePath | None = None
+
+
+class ApiTls(Section):
+    cert: AbsolutePath
+    key: AbsolutePath
+
+
+def web_origin(text: str) -> str:
+    """As a browser sends it: in lower case, with no slash at the end and no default port."""
+    origin = text.strip().lower().removesuffix("/")
+    if not re.fullmatch(r"\*|[a-z][a-z0-9+.-]*://[^/?#@*\s]+", origin):
+        raise ValueError('an origin is "*", or has the form https://app.example.com')
+    return re.sub(r"^(http://.*):80$|^(https://.*):443$", r"\1\2", origin)
+
+
+def web_host(text: str) -> str:
+    host = text.strip().lower().removesuffix(".")
+    if not re.fullmatch(r"\*|[a-z0-9_.-]+", host):
+        raise ValueError('a host is "*", or has the form llm.example.com, with no scheme or port')
+    return host
+
+
+class ModelOptions(Section):
+    """How the API presents a model."""
+
+    name: str | None = None
+    max_model_len: Annotated[int, Field(ge=2)] | None = None
+    chat_template: AbsolutePath | None = None
+    generation_config: Literal["auto", "off"] = "auto"
+
+    def options(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in ModelOptions.model_fields}
+
+
+class ApiModel(ModelOptions):
+    model: str
+    model_digest: HexDigest | None = None
+    draft_digests: list[HexDigest] = Field(default=[])  # beside the one in its repository
+
+    @property
+    def served_name(self) -> str:
+        return self.name or self.model
+
+
+def _meaning_of_prediction_counts(text: str) -> str:
+    if text != "openai":
+        raise ValueError(
+            "delete this setting, and read drafts from usage.sdcp.accepted_draft_tokens and "
+            "rejected_draft_tokens. The prediction counts now have only the meaning 'openai'"
+        )
+    return text
+
+
+class Api(ApiModel):
+    host: str = "127.0.0.1"
+    port: Annotated[int, Field(ge=1, le=65535)] = 8080
+    model: str = DEFAULT_TARGET
+    models: list[ApiModel] = Field(default=[])  # beside that one
+    keys_file: AbsolutePath | None = None
+    tls: ApiTls | None = None
+    allow_unauthenticated: bool = False
+    access_log: bool = True
+    cache_scope: Literal["key", "cluster"] = "key"
+    allowed_hosts: list[Annotated[str, AfterValidator(web_host)]] = Field(default=[])
+    cors_origins: list[Annotated[str, AfterValidator(web_origin)]] = Field(default=[])
+    prediction_tokens: Annotated[str, AfterValidator(_meaning_of_prediction_counts)] = "openai"
+    separate_reasoning: bool = True
+
+    def all_models(self) -> list[ApiModel]:
+        models = [self, *self.models]
+        check_names([model.served_name for model in models], "api.models")
+        return models
+
+    @property
+    def url(self) -> str:
+        host = f"[{self.host}]" if ":" in self.host else self.host
+        return f"http{'s' * bool(self.tls)}://{host}:{self.port}"
+
+
+def check_names(names: list[str], setting: str) -> None:
+    for name in names:
+        if names.count(name) > 1:
+            raise UserError(f"In {setting}, two models are called {name}. Give each its own name.")
+
+
+def device_name(text: str) -> str:
+    if not re.fullmatch(r"auto|cpu|cuda(:[0-9]+)?", text):
+        raise ValueError("a device is auto, cpu, cuda or cuda:N")
+    return text
+
+
+Device = Annotated[str, AfterValidator(device_name)]
+
+
+class Deployment(Section):
+    """A target and its drafters, as a local cluster runs them."""
+
+    target: str
+    drafts: list[str] = Field(default=[AUTO])
+    verifiers: PositiveInt = 1
+    drafters: NonNegativeInt | None = None  # one for each draft model
+    target_kv_mb: PositiveInt | None = None
+    draft_kv_mb: PositiveInt | None = None
+    devices: Annotated[list[Device], Field(min_length=1)] = Field(default=["auto"])
+    draft_devices: list[Device] = Field(default=[])
+    precision: Precision = Precision.EXACT
+    engine: EngineName | None = None  # llamacpp for a GGUF target, and otherwise native
+    engine_args: str = ""
+    vllm_python: AbsolutePath | None = None
+
+    def drafter_models(self) -> list[str]:
+        count = len(self.drafts) if self.drafters is None else self.drafters
+        return (self.drafts * count)[:count]
+
+
+class LocalModel(Deployment, ModelOptions):
+    @property
+    def served_name(self) -> str:
+        return self.name or self.target
+
+
+class Local(Deployment):
+    """What `sdcp up` starts."""
+
+    target: str = DEFAULT_TARGET
+    models: list[LocalModel] = Field(default=[])  # beside that one
+    routers: PositiveInt = 1
+    caches: PositiveInt = 1
+    etcd_nodes: PositiveInt = 1
+    threads: NonNegativeInt = 0
+
+    def completed(self, model: LocalModel) -> LocalModel:
+        """With the devices and the pool sizes of this table, where it has none of its own."""
+        inherited = {"devices", "draft_devices", "target_kv_mb", "draft_kv_mb"}
+        unset = inherited - model.model_fields_set
+        return model.model_copy(update={name: getattr(self, name) for name in unset})
+
+
+class Config(Section):
+    version: Literal[1] = 1
+    name: Annotated[str, Field(pattern=r"^[A-Za-z0-9_-]+$")] = "local"
+    uri: BaseUri | None = None
+    listen: HostPort | None = None
+    metrics: HostPort | None = None
+    routers: list[BaseUri] = Field(default=[])
+    caches: list[BaseUri] = Field(default=[])
+    verifiers: list[BaseUri] = Field(default=[])
+    tls: TlsFiles | None = None
+    etcd: Etcd | None = None
+    triton: Triton | None = None
+    store: Store = Store()
+    lookup_tokenizer: str | None = None
+    shards: dict[str, Annotated[list[BaseUri], Field(min_length=1)]] = Field(default={})
+    draining_shards: list[str] = Field(default=[])
+    api: Api = Api()
+    timing: Timing = Timing()
+    limits: Limits = Limits()
+    local: Local = Local()
+
+    def mutual_tls(self) -> dict[str, TlsFiles]:
+        """By what each is used for."""
+        links: dict[str, Config | Etcd | Triton | None]
+        links = {"gateway": self, "etcd": self.etcd, "triton": self.triton}
+        return {use: link.tls for use, link in links.items() if link and link.tls}
+
+    def local_models(self) -> list[LocalModel]:
+        """Every model that `sdcp up` starts."""
+        own = {name: getattr(self.local, name) for name in Deployment.model_fields}
+        first = LocalModel(**own, **self.api.options())
+        models = [first, *map(self.local.completed, self.local.models)]
+        check_names([model.served_name for model in models], "local.models")
+        return models
+
+    def check_needs(self, role: Role) -> None:
+        for setting in ("tls", *_NEEDS[role]):
+            required(getattr(self, setting), setting)
+        if role == Role.DRAFTER:
+            required(self.triton or self.lookup_tokenizer, "triton or lookup_tokenizer")
+        if role in (Role.VERIFIER, Role.DRAFTER) and self.triton:
+            self.triton.check_is_private()
+        if role == Role.FRONTEND and (unknown := {*self.draining_shards} - {*self.shards}):
+            raise UserError(f"draining_shards names {min(unknown)!r}, which is not in shards.")
+
+    def save(self, path: Path) -> Path:
+        settings = self.model_dump(mode="json", exclude_defaults=True, exclude_none=True)
+        if self.local.models:  # There, a default that is spelt out overrides what is inherited.
+            settings["local"]["models"] = [
+                model.model_dump(mode="json", exclude_unset=True, exclude_none=True)
+                for model in self.local.models
+            ]
+        path.write_text(tomli_w.dumps({"version": self.version, **settings}), encoding="utf-8")
+        return path
+
+
+class _Variables(Config, BaseSettings):
+    model_config = SettingsConfigDict(env_prefix="SDCP_", env_nested_delimiter="__")
+
+
+def load_config(
+    file: Path | None,
+    flags: Mapping[str, Any] | None = None,
+    role: Role = Role.OPERATOR,
+    instance: str | None = None,
+) -> Config:
+    """`flags` is nested like the file, and one that is None was not given.
+
+    `role` and `instance` pick a table, if the file describes a cluster.
+    """
+    layers, overrides = [], [_variables(), Layer(_given(flags or {}), _flag)]
+    if file:
+        settings = SettingsFile(file)
+        layers = [settings.shared]
+        if settings.has_instances or instance:
+            _check_parts(settings, *overrides)
+            layers = settings.layers(settings.pick(role, instance))
+    elif instance:
+        raise UserError("--instance names a table of the file in --config. Pass that too.")
+    return build(Config, [*layers, *overrides])
+
+
+def from_flags(kind: type[S], flags: Mapping[str, Any]) -> S:
+    """For the flags of `sdcp model add`, which are one model's settings."""
+    names = {"drafts": "draft", "devices": "device", "draft_devices": "draft-device"}
+    names |= {"model_digest": "digest", "draft_digests": "draft-digest"}
+
+    def spell(place: Place) -> str:
+        return "--" + names.get(key := str(place[0]), key.replace("_", "-"))
+
+    return build(kind, [Layer(_given(flags), spell)])
+
+
+def instance_configs(file: SettingsFile) -> dict[str, Config]:
+    """As the file has them: this process's variables say nothing of other machines."""
+    _check_parts(file)
+    return {name: build(Config, file.layers(name)) for name in file.roles}
+
+
+def required(value: T | None, setting: str) -> T:
+    if not value:
+        raise UserError(f"This needs the setting {setting}. See docs/configuration.md.")
+    return value
+
+
+def _check_parts(file: SettingsFile, *overrides: Layer) -> None:
+    layers = file.shared, *map(file.own, file.roles), *overrides
+    UserError.raise_together(file.check, *(partial(check_part, Config, one) for one in layers))
+
+
+def _variables() -> Layer:
+    _warn_of_misspelt_variables()
+    try:
+        return Layer(EnvSettingsSource(_Variables)(), _variable)
+    except SettingsError as error:
+        field = re.search(r'field "(\w+)"', str(error))
+        name = _variable((field[1] if field else "*",))
+        raise UserError(f'{name}: a list or a table must be JSON, such as ["a", "b"].') from error
+
+
+@cache
+def _warn_of_misspelt_variables() -> None:
+    """No error, because Kubernetes sets variables with our prefix for each service."""
+    known = ["__".join(place).upper() for place in setting_places(Config)] + ["HOME", "API_KEY"]
+    for variable in os.environ:
+        name = variable.removeprefix("SDCP_")
+        ignored = name != variable and name.upper().partition("__")[0] not in known
+        if ignored and (nearest := get_close_matches(name, known, n=1, cutoff=0.85)):
+            log.warning("%s is not a setting. Did you mean SDCP_%s?", variable, nearest[0])
+
+
+def _variable(place: Place) -> str:
+    return "SDCP_" + "__".join(key for key in place if isinstance(key, str)).upper()
+
+
+def _flag(place: Place) -> str:
+    keys = [key for key in place if isinstance(key, str)]
+    return "--" + _FLAGS.get(".".join(keys), keys[-1].replace("_", "-"))
+
+
+def _given(flags: Mapping[str, Any]) -> dict[str, Any]:
+    nested = {k: (_given(v) or None) if isinstance(v, Mapping) else v for k, v in flags.items()}
+    return {name: value for name, value in nested.items() if value is not None}
