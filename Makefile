@@ -58,7 +58,7 @@ savings: $(INSTALLED) ## Measure what the cache saves and costs, with the defaul
 
 # It downloads nothing, so without .venv it takes the packages of the Python at hand.
 gpu-check: ## Check and time the GPU path; without a GPU, a reduced check
-	@PYTHONPATH=models:$$PYTHONPATH $(or $(wildcard $(BIN)/python),$(PYTHON),python3) -m sdcp_models.gpu.check $(ARGS)
+	@PYTHONPATH=models:$$PYTHONPATH $(or $(wildcard $(BIN)/python),$(PYTHON),python3) -m sdcp_models.gpu_check $(ARGS)
 
 test: $(INSTALLED) ## Run every test but those of vLLM and llama.cpp
 	@scripts/install-test-tools $(BIN)

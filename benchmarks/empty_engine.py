@@ -7,7 +7,7 @@ and the earlier release, and each speaks its own wire format.
 import torch
 
 from sdcp_models import triton_model
-from sdcp_models.runner import LoadedModel
+from sdcp_models.backends.runner import LoadedModel
 
 VOCAB = 64
 FAVOURITE = 7

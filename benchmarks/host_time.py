@@ -16,8 +16,8 @@ from statistics import median
 import numpy as np
 import torch
 
-from sdcp_models.engine import Engine
-from sdcp_models.runner import LoadedModel
+from sdcp_models.backends.runner import LoadedModel
+from sdcp_models.engine.engine import Engine
 
 SESSIONS, DRAFT, PROMPT_TOKENS, ROUNDS, TURNS = 64, [7, 7, 7, 3], 500, 20, 3
 # The default models have the larger vocabulary. With the smaller, reading logits costs nothing.

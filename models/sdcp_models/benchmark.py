@@ -7,14 +7,14 @@ from functools import partial
 from pathlib import Path
 from statistics import median
 
-from sdcp_models.cpu import host
-from sdcp_models.cpu.fused import FusedRunner
-from sdcp_models.cpu.limits import Action, fastest_read, peak_multiplications, time_ms
+from sdcp_models.backends.cpu.codegen import host
+from sdcp_models.backends.cpu.fused import FusedRunner
+from sdcp_models.backends.cpu.limits import Action, fastest_read, peak_multiplications, time_ms
+from sdcp_models.backends.runner import LoadedModel, Span, forward_all
 from sdcp_models.errors import ModelError
 from sdcp_models.interface.precision import Precision
-from sdcp_models.loading import load as load_model
-from sdcp_models.pages import pages_for
-from sdcp_models.runner import LoadedModel, Span, forward_all
+from sdcp_models.kv.pages import pages_for
+from sdcp_models.loading.load import load as load_model
 
 _ROWS = (1, 2, 3, 4, 5, 6, 7, 8, 12, 16, 32, 128)
 _PREFILL_ROWS = 32

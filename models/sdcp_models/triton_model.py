@@ -16,7 +16,7 @@ from sdcp_models.errors import ModelError
 from sdcp_models.interface import wire
 from sdcp_models.interface.messages import InfoReply
 from sdcp_models.interface.tensors import BadBatch, Tensors
-from sdcp_models.loading import start_engine
+from sdcp_models.loading.load import start_engine
 
 _log = logging.getLogger(__name__)
 

@@ -27,7 +27,7 @@ from rich.progress import track
 from sdcp.protocol.rules.audit import find_faults
 from sdcp.protocol.stored.records import Round
 from sdcp.protocol.wire.identity import to_base64url
-from sdcp_models.interface.checkpoint import Checkpoint
+from sdcp_models.checkpoints.checkpoint import Checkpoint
 from tests import tiny_models
 from tests.cluster.harness import CONTEXT, Cluster, Refused, Streamed, build_pair, eventually
 

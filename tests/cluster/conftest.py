@@ -2,7 +2,7 @@ from pathlib import Path
 
 import pytest
 
-from sdcp_models.loading import load
+from sdcp_models.loading.load import load
 from tests.cluster.harness import Cluster, build_pair, one_start_at_a_time
 
 

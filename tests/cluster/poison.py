@@ -1,6 +1,6 @@
 """Appended to a model.py, this makes the engine raise on any pass that holds a certain prompt."""
 
-from sdcp_models import engine
+from sdcp_models.engine import engine
 
 POISON = [66] * 6
 _forward_all = engine.forward_all

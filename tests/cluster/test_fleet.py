@@ -71,9 +71,10 @@ class Fleet:
                 text = re.sub(rf'(key: "{name}"[^"]*)"\d+"', rf'\1"{value}"', text)
             (model / "config.pbtxt").write_text(text)
             # Compiling the kernels again would take longer than all the rest.
-            compiled = model / "1/sdcp_models/cpu/__pycache__"
-            compiled.mkdir()
-            for file in Path(sdcp_models.__file__).parent.glob("cpu/__pycache__/*.nb[ic]"):
+            package = Path(sdcp_models.__file__).parent
+            for file in package.rglob("*.nb[ic]"):
+                compiled = model / "1/sdcp_models" / file.relative_to(package)
+                compiled.parent.mkdir(exist_ok=True)
                 shutil.copy(file, compiled)
 
     def start_triton(self, number, *flags):
@@ -201,7 +202,7 @@ async def test_a_moved_repository_answers_with_its_own_code(fleet, llama):
     tiny_models.assert_greedy(llama[0], PROMPT, answer.tokens)
     assert answer.drafts[0] > 0
     # The package is installed too, so this shows which of the two was imported.
-    assert len(list(fleet.repository.glob("*/1/sdcp_models/__pycache__/engine.*.pyc"))) == 2
+    assert len(list(fleet.repository.glob("*/1/sdcp_models/engine/__pycache__/engine.*.pyc"))) == 2
 
 
 def test_repo_check_runs_both_models(fleet):

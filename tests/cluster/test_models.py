@@ -19,7 +19,7 @@ from playwright.async_api import expect
 from sdcp.cli.commands.sessions import session_id
 from sdcp.cluster.settings.config import load_config
 from sdcp.protocol.wire.identity import to_base64url
-from sdcp_models.interface.checkpoint import Checkpoint
+from sdcp_models.checkpoints.checkpoint import Checkpoint
 from tests import own_models, tiny_models
 from tests.cluster.harness import CONTEXT, Cluster, Refused, eventually, one_start_at_a_time
 from tests.cluster.test_dashboard import dashboard, send

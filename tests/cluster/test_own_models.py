@@ -11,7 +11,7 @@ import torch
 from scipy.stats import chisquare
 from transformers import PreTrainedTokenizerFast
 
-from sdcp_models.interface.checkpoint import Checkpoint
+from sdcp_models.checkpoints.checkpoint import Checkpoint
 from tests import own_models, tiny_models
 from tests.cluster.harness import Cluster, Refused, one_start_at_a_time
 

@@ -7,8 +7,8 @@ from signal import SIGKILL
 import aiohttp
 import pytest
 
-from sdcp_models.loading import load
-from sdcp_models.runner import Span
+from sdcp_models.backends.runner import Span
+from sdcp_models.loading.load import load
 from tests.cluster.harness import Cluster
 from tests.cluster.test_failures import instance_of, rounds_of
 

@@ -10,7 +10,7 @@ import aiohttp
 
 from sdcp.cli.commands.sessions import session_id
 from sdcp.cluster.local.plan import triton_repository
-from sdcp_models.interface.checkpoint import Checkpoint
+from sdcp_models.checkpoints.checkpoint import Checkpoint
 from tests import tiny_models
 from tests.cluster.harness import Cluster
 

@@ -6,7 +6,7 @@ import pytest
 import yaml
 
 from sdcp.cluster.local.triton_server import environment
-from sdcp_models.vllm import worker
+from sdcp_models.backends.vllm import worker
 from tests.deploy.containers import DEPLOY, ROOT, run
 
 IMAGES = ("gateway", "triton", "vllm")

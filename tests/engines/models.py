@@ -10,7 +10,7 @@ import gguf
 import torch
 from safetensors.torch import load_file
 
-from sdcp_models.llamacpp.library import library
+from sdcp_models.backends.llamacpp.library import library
 from tests import tiny_models
 
 CONTEXT = 2048

@@ -9,9 +9,9 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 import pytest
 
+from sdcp_models.backends.runner import LoadedModel
 from sdcp_models.interface.hashes import extend_page_hashes
-from sdcp_models.loading import load
-from sdcp_models.runner import LoadedModel
+from sdcp_models.loading.load import load
 from tests import tiny_models
 from tests.engines import models
 from tests.models.client import Client, positional, speculate, verify

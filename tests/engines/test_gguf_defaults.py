@@ -3,7 +3,7 @@
 import pytest
 
 from sdcp.frontend.defaults import Defaults
-from sdcp_models.interface.checkpoint import Checkpoint
+from sdcp_models.checkpoints.checkpoint import Checkpoint
 from tests.engines import models
 
 pytestmark = pytest.mark.xdist_group("llamacpp")

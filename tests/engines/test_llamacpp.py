@@ -12,12 +12,12 @@ from sdcp.cluster.models.choice import check_models
 from sdcp.cluster.settings.config import Local
 from sdcp.errors import UserError
 from sdcp.frontend.vocabulary import Vocabulary
+from sdcp_models.backends.llamacpp import library, repacking
+from sdcp_models.backends.load_options import LoadOptions
+from sdcp_models.backends.runner import Span
+from sdcp_models.checkpoints.checkpoint import Checkpoint, file_digest
 from sdcp_models.errors import ModelError
-from sdcp_models.interface.checkpoint import Checkpoint, file_digest
-from sdcp_models.llamacpp import library, repacking
-from sdcp_models.load_options import LoadOptions
-from sdcp_models.loading import load
-from sdcp_models.runner import Span
+from sdcp_models.loading.load import load
 from tests import tiny_models
 from tests.engines import models
 from tests.engines.test_contract import TEXT, scoring

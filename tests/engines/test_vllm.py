@@ -7,13 +7,13 @@ import numpy as np
 import pytest
 import torch
 
+from sdcp_models.backends.runner import Span
+from sdcp_models.backends.vllm.runner import VllmRunner
+from sdcp_models.backends.vllm.worker import Wishes
 from sdcp_models.errors import ModelError
-from sdcp_models.gpu.check.report import check_vllm
+from sdcp_models.gpu_check.report import check_vllm
 from sdcp_models.interface.messages import GREEDY, VerifyRequest
-from sdcp_models.loading import load
-from sdcp_models.runner import Span
-from sdcp_models.vllm.runner import VllmRunner
-from sdcp_models.vllm.worker import Wishes
+from sdcp_models.loading.load import load
 from tests import tiny_models
 from tests.engines import models
 from tests.models.client import Client, speculate

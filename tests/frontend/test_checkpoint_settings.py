@@ -7,7 +7,7 @@ import pytest
 from sdcp.app.model_loading import read_texts
 from sdcp.cluster.settings.config import ModelOptions
 from sdcp.errors import UserError
-from sdcp_models.interface.checkpoint import Checkpoint
+from sdcp_models.checkpoints.checkpoint import Checkpoint
 from tests.frontend.stand_ins import save_tokenizer
 
 

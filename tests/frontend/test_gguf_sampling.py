@@ -4,7 +4,7 @@ import pytest
 
 from sdcp.frontend.defaults import Defaults
 from sdcp.frontend.requests import Decoding
-from sdcp_models.llamacpp.describe import sampling_config
+from sdcp_models.backends.llamacpp.describe import sampling_config
 
 USUAL = "penalties;dry;top_n_sigma;top_k;typ_p;top_p;min_p;xtc;temperature"
 

@@ -7,7 +7,7 @@ import time
 
 import numpy as np
 
-from sdcp_models.engine import Engine
+from sdcp_models.engine.engine import Engine
 from sdcp_models.interface import as_arrays, as_json, wire
 from sdcp_models.interface.tensors import Tensors
 

@@ -2,8 +2,8 @@
 
 import numba
 
-from sdcp_models.cpu.dot_tile import dot_tile, wide_tile
-from sdcp_models.cpu.tile import OPERANDS
+from sdcp_models.backends.cpu.codegen.dot_tile import dot_tile, wide_tile
+from sdcp_models.backends.cpu.codegen.tile import OPERANDS
 
 
 @numba.njit(numba.void(numba.int64, numba.int64, OPERANDS))

@@ -8,12 +8,12 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from sdcp_models.architecture import AttentionLayer
-from sdcp_models.gpu import sampling
-from sdcp_models.gpu.attention import Rotation, attend, group_rows
-from sdcp_models.gpu.kernels import gate, normalize
-from sdcp_models.gpu.pool import Pool
-from sdcp_models.gpu.tables import TableBuffer
+from sdcp_models.backends.architecture import AttentionLayer
+from sdcp_models.backends.gpu import sampling
+from sdcp_models.backends.gpu.attention import Rotation, attend, group_rows
+from sdcp_models.backends.gpu.kernels import gate, normalize
+from sdcp_models.backends.gpu.pool import Pool
+from sdcp_models.backends.gpu.tables import TableBuffer
 
 CPU = torch.device("cpu")
 SHAPES = {

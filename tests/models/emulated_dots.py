@@ -3,13 +3,13 @@
 The instruction is spelled out in plain IR, as Intel's manual defines it.
 """
 
-from sdcp_models.cpu import host
+from sdcp_models.backends.cpu.codegen import host
 
 host.HAS_BF16 = True
 
-from sdcp_models.cpu import dots  # noqa: E402
-from sdcp_models.cpu.intrinsics import emit_fma  # noqa: E402
-from sdcp_models.cpu.tile import emit_split  # noqa: E402
+from sdcp_models.backends.cpu.codegen import dots
+from sdcp_models.backends.cpu.codegen.intrinsics import emit_fma  # noqa: E402
+from sdcp_models.backends.cpu.codegen.tile import emit_split  # noqa: E402
 
 
 def vdpbf16ps(builder, sums, weights, x):

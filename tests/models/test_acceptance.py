@@ -13,12 +13,12 @@ from scipy.stats import chisquare
 from tokenizers import Tokenizer, decoders, models
 
 from sdcp.protocol.rules.draws import noise_keys
-from sdcp_models import acceptance, noise
-from sdcp_models.batch import batch_of
+from sdcp_models.backends.batch import batch_of
+from sdcp_models.backends.runner import LoadedModel, tokens_of
 from sdcp_models.interface.grammar import GrammarCompiler
-from sdcp_models.processors import Processor
-from sdcp_models.runner import LoadedModel, tokens_of
-from sdcp_models.sampling import argmax
+from sdcp_models.sampling import acceptance, noise
+from sdcp_models.sampling.processors import Processor
+from sdcp_models.sampling.profiles import argmax
 from tests.models.client import Client, positional, verify
 
 VECTORS = json.loads((Path(__file__).parents[1] / "vectors.json").read_text())

@@ -7,12 +7,12 @@ import numpy as np
 import pytest
 from safetensors.torch import load_file, save_file
 
-from sdcp_models import decisions
 from sdcp_models.interface import wire
 from sdcp_models.interface.tensors import BadBatch, Tensors
-from sdcp_models.kv_cache import IDLE_LIMIT_S, KvCache
-from sdcp_models.loading import load
-from sdcp_models.pages import PageAllocator
+from sdcp_models.kv.block_tables import IDLE_LIMIT_S, KvCache
+from sdcp_models.kv.pages import PageAllocator
+from sdcp_models.loading.load import load
+from sdcp_models.sampling import decisions
 from sdcp_models.transfers import download
 from tests import tiny_models
 from tests.models.client import Client, Recorder, positional, speculate, verify

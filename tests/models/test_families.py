@@ -7,9 +7,9 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
+from sdcp_models.checkpoints.checkpoint import Checkpoint
 from sdcp_models.errors import ModelError
-from sdcp_models.interface.checkpoint import Checkpoint
-from sdcp_models.loading import load
+from sdcp_models.loading.load import load
 from tests import tiny_models
 from tests.models.test_runners import assert_close, logits_of, random_tokens
 

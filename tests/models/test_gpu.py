@@ -11,23 +11,23 @@ import pytest
 import torch
 import triton
 
-from sdcp_models import sampling
-from sdcp_models.decisions import ROW, Decisions, Method, RowTable, row_for
+from sdcp_models.backends.gpu import sampling as sampling_kernels
+from sdcp_models.backends.gpu.compiler import check_compiler
+from sdcp_models.backends.gpu.fused import FusedRunner
+from sdcp_models.backends.gpu.general import GeneralRunner
+from sdcp_models.backends.gpu.memory import Memory
+from sdcp_models.backends.gpu.tables import TableBuffer
+from sdcp_models.backends.load_options import LoadOptions
+from sdcp_models.backends.runner import Span
 from sdcp_models.errors import ModelError
-from sdcp_models.gpu import sampling as sampling_kernels
-from sdcp_models.gpu.check import correctness, report, speed
-from sdcp_models.gpu.check.checkpoints import CHECKPOINTS
-from sdcp_models.gpu.check.report import check_all, print_times
-from sdcp_models.gpu.check.subject import REAL_SHAPES, SMALL_SHAPE, Subject
-from sdcp_models.gpu.compiler import check_compiler
-from sdcp_models.gpu.fused import FusedRunner
-from sdcp_models.gpu.general import GeneralRunner
-from sdcp_models.gpu.memory import Memory
-from sdcp_models.gpu.tables import TableBuffer
+from sdcp_models.gpu_check import correctness, report, speed
+from sdcp_models.gpu_check.checkpoints import CHECKPOINTS
+from sdcp_models.gpu_check.report import check_all, print_times
+from sdcp_models.gpu_check.subject import REAL_SHAPES, SMALL_SHAPE, Subject
 from sdcp_models.interface.messages import SamplingParams
-from sdcp_models.load_options import LoadOptions
-from sdcp_models.loading import INTERPRETER, load
-from sdcp_models.runner import Span
+from sdcp_models.loading.load import INTERPRETER, load
+from sdcp_models.sampling import profiles as sampling
+from sdcp_models.sampling.decisions import ROW, Decisions, Method, RowTable, row_for
 from tests import tiny_models
 from tests.models.client import Client, speculate
 from tests.models.test_runners import assert_close, random_tokens
@@ -203,7 +203,7 @@ def test_info_fails_once_the_device_does(tiny, monkeypatch):
 
 @pytest.mark.parametrize("torch_sees_it", [False, True])
 def test_auto_fails_with_the_cause_when_the_gpu_will_not_do(tiny, monkeypatch, torch_sees_it):
-    monkeypatch.setattr("sdcp_models.loading.has_nvidia_driver", lambda: not torch_sees_it)
+    monkeypatch.setattr("sdcp_models.loading.load.has_nvidia_driver", lambda: not torch_sees_it)
     monkeypatch.setattr(torch.cuda, "is_available", lambda: torch_sees_it)
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 0)
     cause = "(needs a CUDA build of torch|there is no cuda)"

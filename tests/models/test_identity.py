@@ -6,12 +6,12 @@ from dataclasses import replace
 import pytest
 
 from sdcp.roles.verifier.identity import with_identity
-from sdcp_models.engine import Engine
-from sdcp_models.interface.checkpoint import Checkpoint
-from sdcp_models.interface.configuration import configuration_digest
-from sdcp_models.interface.engines import EngineName, planned_arithmetic
+from sdcp_models.checkpoints.checkpoint import Checkpoint
+from sdcp_models.checkpoints.configuration import configuration_digest
+from sdcp_models.checkpoints.engines import EngineName, planned_arithmetic
+from sdcp_models.engine.engine import Engine
 from sdcp_models.interface.messages import InfoRequest
-from sdcp_models.loading import INTERPRETER, load
+from sdcp_models.loading.load import INTERPRETER, load
 from tests import tiny_models
 from tests.frontend.stand_ins import verifier
 
@@ -37,7 +37,7 @@ def test_each_configuration_and_arithmetic_has_its_own_identity_and_pages(
         info_of(tiny(), device=INTERPRETER),
     ]
     for has_instructions in (False, True):
-        monkeypatch.setattr("sdcp_models.cpu.placement.HAS_BF16", has_instructions)
+        monkeypatch.setattr("sdcp_models.backends.cpu.placement.HAS_BF16", has_instructions)
         infos.append(info_of(tiny(), precision="bf16"))
     assert len(set(map(identity_of, infos))) == len(infos)
     assert len({(info.model, info.kv_format) for info in infos}) == len(infos)

@@ -12,20 +12,26 @@ import torch
 from scipy.linalg import hadamard
 from scipy.special import softmax
 
-from sdcp_models.architecture import AttentionLayer
-from sdcp_models.batch import batch_of
-from sdcp_models.cpu import host
-from sdcp_models.cpu.attention import scratch_floats
-from sdcp_models.cpu.intrinsics import LANES, exp, floats, load, store
-from sdcp_models.cpu.layout import GROUP_ROWS, Format, from_blocked, program, to_blocked
-from sdcp_models.cpu.matrix import Arena, Matrix
-from sdcp_models.cpu.modules import pack_matrix
-from sdcp_models.cpu.narrow import NarrowMatrix, NarrowPairedMatrix
-from sdcp_models.cpu.pool import Pool
-from sdcp_models.cpu.rounded_matrix import Int8Matrix, PairedMatrix
-from sdcp_models.cpu.team import Team
+from sdcp_models.backends.architecture import AttentionLayer
+from sdcp_models.backends.batch import batch_of
+from sdcp_models.backends.cpu.codegen import host
+from sdcp_models.backends.cpu.codegen.intrinsics import LANES, exp, floats, load, store
+from sdcp_models.backends.cpu.codegen.layout import (
+    GROUP_ROWS,
+    Format,
+    from_blocked,
+    program,
+    to_blocked,
+)
+from sdcp_models.backends.cpu.kernels.attention import scratch_floats
+from sdcp_models.backends.cpu.kernels.team import Team
+from sdcp_models.backends.cpu.pool import Pool
+from sdcp_models.backends.cpu.weights.matrix import Arena, Matrix
+from sdcp_models.backends.cpu.weights.modules import pack_matrix
+from sdcp_models.backends.cpu.weights.narrow import NarrowMatrix, NarrowPairedMatrix
+from sdcp_models.backends.cpu.weights.rounded_matrix import Int8Matrix, PairedMatrix
+from sdcp_models.backends.runner import Span
 from sdcp_models.interface.precision import Precision
-from sdcp_models.runner import Span
 
 EXACT_TYPES = [torch.bfloat16, torch.float16, torch.float32]
 ROW_COUNTS = [*range(1, 15), 25, 61]

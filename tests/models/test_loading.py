@@ -8,11 +8,11 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 from transformers.models.llama.modeling_llama import LlamaMLP
 
-from sdcp_models.cpu import llama_weights
-from sdcp_models.cpu.general import GeneralRunner
+from sdcp_models.backends.cpu.general import GeneralRunner
+from sdcp_models.backends.cpu.weights import llama_weights
+from sdcp_models.backends.runner import Span
 from sdcp_models.errors import ModelError
-from sdcp_models.loading import load
-from sdcp_models.runner import Span
+from sdcp_models.loading.load import load
 from tests import tiny_models
 
 

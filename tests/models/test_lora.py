@@ -8,10 +8,10 @@ import torch
 from huggingface_hub import constants
 from safetensors.torch import load_file, save_file
 
-from sdcp_models import lora
+from sdcp_models.checkpoints.checkpoint import Checkpoint, CheckpointError
 from sdcp_models.errors import ModelError
-from sdcp_models.interface.checkpoint import Checkpoint, CheckpointError
-from sdcp_models.loading import load
+from sdcp_models.loading import lora
+from sdcp_models.loading.load import load
 from tests import own_models, tiny_models
 from tests.models.test_runners import TOLERANCE, logits_of, random_tokens
 

@@ -6,8 +6,8 @@ from pathlib import Path
 import pytest
 from tokenizers import Tokenizer
 
-from sdcp_models.interface.checkpoint import Checkpoint
-from sdcp_models.loading import load, start_engine
+from sdcp_models.checkpoints.checkpoint import Checkpoint
+from sdcp_models.loading.load import load, start_engine
 from sdcp_models.text_drafting.engine import TextDrafter
 from sdcp_models.text_drafting.translation import Settled, Translation
 from tests import own_models, tiny_models

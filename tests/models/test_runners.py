@@ -5,15 +5,15 @@ import pytest
 import torch
 from transformers import AutoTokenizer
 
-from sdcp_models.cpu.fused import FusedRunner
-from sdcp_models.cpu.general import GeneralRunner
-from sdcp_models.cpu.layout import MAX_PASS_ROWS
-from sdcp_models.cpu.rounded_matrix import Int8Matrix
+from sdcp_models.backends.cpu.codegen.layout import MAX_PASS_ROWS
+from sdcp_models.backends.cpu.fused import FusedRunner
+from sdcp_models.backends.cpu.general import GeneralRunner
+from sdcp_models.backends.cpu.weights.rounded_matrix import Int8Matrix
+from sdcp_models.backends.runner import Span, forward_all
+from sdcp_models.checkpoints.checkpoint import Checkpoint
 from sdcp_models.errors import ModelError
-from sdcp_models.interface.checkpoint import Checkpoint
 from sdcp_models.interface.precision import Precision
-from sdcp_models.loading import load
-from sdcp_models.runner import Span, forward_all
+from sdcp_models.loading.load import load
 from tests import tiny_models
 from tests.models.client import Client, speculate
 

@@ -7,10 +7,10 @@ import pytest
 import torch
 from scipy.special import softmax
 
-from sdcp_models import sampling
-from sdcp_models.decisions import ROW, Method, row_for
 from sdcp_models.interface.messages import SamplingParams
-from sdcp_models.sampling import most_probable, pick
+from sdcp_models.sampling import profiles as sampling
+from sdcp_models.sampling.decisions import ROW, Method, row_for
+from sdcp_models.sampling.profiles import most_probable, pick
 
 
 def filters(profiles):

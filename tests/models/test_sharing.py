@@ -6,7 +6,7 @@ import random
 import pytest
 
 from sdcp_models.interface.hashes import extend_page_hashes
-from sdcp_models.loading import load
+from sdcp_models.loading.load import load
 from tests.models.client import Client, positional, verify
 from tests.models.test_engine import MISS, PAGE_MB, Recorder, release
 

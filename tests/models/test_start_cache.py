@@ -9,12 +9,12 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from sdcp_models import loading
-from sdcp_models.cpu.llama_weights import LlamaWeights
-from sdcp_models.interface import start_cache
-from sdcp_models.interface.checkpoint import file_digest
-from sdcp_models.interface.derived import derived_path
-from sdcp_models.interface.start_cache import StartCache
+from sdcp_models.backends.cpu.weights.llama_weights import LlamaWeights
+from sdcp_models.checkpoints import start_cache
+from sdcp_models.checkpoints.checkpoint import file_digest
+from sdcp_models.checkpoints.derived import derived_path
+from sdcp_models.checkpoints.start_cache import StartCache
+from sdcp_models.loading import load as loading
 from tests import tiny_models
 from tests.models.client import Client
 from tests.models.test_runners import LLAMA_SHAPED, logits_of, random_tokens

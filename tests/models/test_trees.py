@@ -5,9 +5,9 @@ import dataclasses
 import numpy as np
 import pytest
 
+from sdcp_models.backends.runner import Span, forward_all
 from sdcp_models.interface.messages import RUNNERS_UP
-from sdcp_models.loading import load
-from sdcp_models.runner import Span, forward_all
+from sdcp_models.loading.load import load
 from tests import tiny_models
 from tests.models.client import Client, Recorder, positional, verify
 

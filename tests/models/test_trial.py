@@ -7,9 +7,9 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
+from sdcp_models.backends.trial import Trial, in_float32, stock_logits
 from sdcp_models.errors import ModelError
-from sdcp_models.pages import PAGE_TOKENS
-from sdcp_models.trial import Trial, in_float32, stock_logits
+from sdcp_models.kv.pages import PAGE_TOKENS
 from tests.tiny_models import VOCAB
 
 CPU = torch.device("cpu")

@@ -33,8 +33,8 @@ from sdcp_models.interface.messages import (
     VerifyRequest,
 )
 from sdcp_models.interface.tensors import BadBatch, Tensors
-from sdcp_models.kv_cache import KvCache
-from sdcp_models.pages import PageAllocator
+from sdcp_models.kv.block_tables import KvCache
+from sdcp_models.kv.pages import PageAllocator
 
 Q = SparseRows([2, 1], np.array([3, 9, 4], np.int32), np.array([0.25, 0.75, 1], np.float32))
 OLD_ENGINE = InfoReply(bytes(32), bytes(32), 10, 64, 16, 1, "", 64, 0, 0)

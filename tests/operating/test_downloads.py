@@ -16,7 +16,7 @@ from sdcp.cluster.models.choice import fetch
 from sdcp.cluster.models.named_weights import named_model
 from sdcp.cluster.settings.config import Api, load_config
 from sdcp.errors import UserError
-from sdcp_models.interface.hub import download, keeping
+from sdcp_models.checkpoints.hub import download, keeping
 from tests import tiny_models
 from tests.cluster.harness import TINY, free_port
 

@@ -9,7 +9,7 @@ from sdcp.cluster.local.preflight import check_vllm
 from sdcp.cluster.models.choice import check_models
 from sdcp.cluster.settings.config import Local
 from sdcp.errors import UserError
-from sdcp_models.interface.engines import model_digest, suits_batch_invariant_vllm
+from sdcp_models.checkpoints.engines import model_digest, suits_batch_invariant_vllm
 
 WEIGHTS = "ab" * 32
 

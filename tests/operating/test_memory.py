@@ -13,13 +13,13 @@ from sdcp.cluster.models.choice import check_models, model_servers
 from sdcp.cluster.models.memory import HostMemory
 from sdcp.cluster.settings.config import LocalModel, load_config
 from sdcp.errors import UserError
-from sdcp_models.architecture import AttentionLayer
-from sdcp_models.cpu.layout import Format
-from sdcp_models.cpu.pool import page_bytes
-from sdcp_models.interface import memory
-from sdcp_models.interface.checkpoint import WEIGHTS, Checkpoint
-from sdcp_models.loading import load
-from sdcp_models.pages import PAGE_TOKENS, pages_in
+from sdcp_models.backends.architecture import AttentionLayer
+from sdcp_models.backends.cpu.codegen.layout import Format
+from sdcp_models.backends.cpu.pool import page_bytes
+from sdcp_models.checkpoints import memory
+from sdcp_models.checkpoints.checkpoint import WEIGHTS, Checkpoint
+from sdcp_models.kv.pages import PAGE_TOKENS, pages_in
+from sdcp_models.loading.load import load
 from tests import tiny_models
 
 GIB = 1 << 30
@@ -165,9 +165,9 @@ def test_a_cgroups_limit_bounds_what_is_free(machine, cgroup, folder, limit, usa
 
 
 def test_a_server_on_its_own_sizes_its_pool_likewise(machine, tmp_path, monkeypatch):
-    monkeypatch.setattr("sdcp_models.cpu.pool._READY_SHARE", 0)
+    monkeypatch.setattr("sdcp_models.backends.cpu.pool._READY_SHARE", 0)
     monkeypatch.setattr(memory, "usual_pool_mb", lambda _: 4)
-    monkeypatch.setattr("sdcp_models.loading.usual_pool_mb", lambda _: 4)
+    monkeypatch.setattr("sdcp_models.loading.load.usual_pool_mb", lambda _: 4)
     short = tiny_models.build(tmp_path / "short")
     long = tiny_models.reconfigured(short, tmp_path / "long", max_position_embeddings=40_000)
     machine(GIB)

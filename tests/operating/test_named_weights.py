@@ -13,8 +13,8 @@ from sdcp.cluster.models.named_weights import named_model
 from sdcp.cluster.settings.config import Api, Local
 from sdcp.errors import UserError
 from sdcp.protocol.stored.catalogue import Catalogue, Version
-from sdcp_models.interface.checkpoint import Checkpoint
-from sdcp_models.interface.configuration import configuration_digest
+from sdcp_models.checkpoints.checkpoint import Checkpoint
+from sdcp_models.checkpoints.configuration import configuration_digest
 from tests import tiny_models
 from tests.frontend.stand_ins import OTHER_WEIGHTS, running
 

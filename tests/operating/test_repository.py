@@ -12,7 +12,7 @@ from sdcp.cluster.doctor.triton import check_repository
 from sdcp.cluster.models import repository
 from sdcp.cluster.settings.config import Local
 from sdcp.errors import UserError
-from sdcp_models.interface.checkpoint import Checkpoint
+from sdcp_models.checkpoints.checkpoint import Checkpoint
 from sdcp_models.interface.precision import Precision
 
 

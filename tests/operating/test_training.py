@@ -15,9 +15,9 @@ from typer.testing import CliRunner
 
 from sdcp.cli.main import build_app
 from sdcp.errors import UserError
-from sdcp_models.interface.checkpoint import Checkpoint
+from sdcp_models.checkpoints.checkpoint import Checkpoint
 from sdcp_models.interface.training import TrainingData
-from sdcp_models.loading import load
+from sdcp_models.loading.load import load
 from sdcp_models.training import __main__ as training
 from sdcp_models.training.answers import answer_prompts
 from sdcp_models.training.distillation import Student

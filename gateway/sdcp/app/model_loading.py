@@ -15,7 +15,7 @@ from sdcp.frontend.target import TargetTracker
 from sdcp.frontend.vocabulary import Vocabulary
 from sdcp.protocol.extensions.wanted import Wanted
 from sdcp.protocol.stored.catalogue import Version
-from sdcp_models.interface.checkpoint import Checkpoint
+from sdcp_models.checkpoints.checkpoint import Checkpoint
 
 log = logging.getLogger(__name__)
 

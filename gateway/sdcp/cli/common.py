@@ -9,7 +9,7 @@ import typer
 from rich.table import Table
 
 from sdcp.errors import UserError
-from sdcp_models.interface.engines import EngineName
+from sdcp_models.checkpoints.engines import EngineName
 from sdcp_models.interface.precision import Precision
 
 # No markup: what we print holds other people's text.

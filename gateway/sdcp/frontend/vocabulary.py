@@ -10,7 +10,7 @@ from sdcp.frontend.chat.template import ChatTemplate
 from sdcp.frontend.defaults import eos_tokens
 from sdcp.frontend.detokenizer import TokenBytes
 from sdcp.frontend.grammar import Grammars
-from sdcp_models.interface.checkpoint import Checkpoint, read_json
+from sdcp_models.checkpoints.checkpoint import Checkpoint, read_json
 from sdcp_models.interface.token_bytes import TokenSpelling
 
 _CHUNK_CHARACTERS = 4096

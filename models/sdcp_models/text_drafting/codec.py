@@ -10,7 +10,7 @@ from contextlib import suppress
 
 from transformers import PreTrainedTokenizerFast
 
-from sdcp_models.interface.checkpoint import Checkpoint
+from sdcp_models.checkpoints.checkpoint import Checkpoint
 from sdcp_models.interface.token_bytes import TokenSpelling
 
 SPECIAL = re.compile(rb"(\xfe[^\xfe\xff]+\xff)")

@@ -12,8 +12,9 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from sdcp_models.engine import Engine
-from sdcp_models.interface.checkpoint import Checkpoint
+from sdcp_models.backends.runner import LoadedModel
+from sdcp_models.checkpoints.checkpoint import Checkpoint
+from sdcp_models.engine.engine import Engine
 from sdcp_models.interface.features import FIRST_RELEASE_FEATURES, LOGPROBS
 from sdcp_models.interface.hashes import PrefixHash
 from sdcp_models.interface.messages import (
@@ -34,7 +35,6 @@ from sdcp_models.interface.messages import (
     SparseRows,
     VerifyRequest,
 )
-from sdcp_models.runner import LoadedModel
 from sdcp_models.text_drafting.translation import Settled, Translation
 
 _FEATURES = tuple(name for name in FIRST_RELEASE_FEATURES if name != LOGPROBS)

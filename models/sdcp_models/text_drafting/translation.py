@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from sdcp_models.interface.checkpoint import Checkpoint
+from sdcp_models.checkpoints.checkpoint import Checkpoint
 from sdcp_models.text_drafting.codec import SPECIAL, TextCodec
 
 _UNSETTLED_TOKENS = 8

@@ -21,10 +21,10 @@ import torch
 from tqdm import tqdm
 from transformers.utils.logging import disable_progress_bar
 
+from sdcp_models.checkpoints.checkpoint import INDEX, Checkpoint
 from sdcp_models.errors import ModelError
-from sdcp_models.interface.checkpoint import INDEX, Checkpoint
 from sdcp_models.interface.training import JOB_FILE, TrainingJob
-from sdcp_models.loading import load
+from sdcp_models.loading.load import load
 from sdcp_models.training.answers import Answer, answer_prompts
 from sdcp_models.training.distillation import Student
 from sdcp_models.training.scoring import Agreement, agreement

@@ -3,13 +3,13 @@
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 
-from sdcp_models.engine import Engine
+from sdcp_models.backends.runner import LoadedModel
+from sdcp_models.engine.engine import Engine
 from sdcp_models.errors import ModelError
 from sdcp_models.interface.hashes import PrefixHash
 from sdcp_models.interface.messages import GREEDY, ReleaseRequest, VerifyReply, VerifyRequest
 from sdcp_models.interface.training import TrainingData
-from sdcp_models.pages import pages_for
-from sdcp_models.runner import LoadedModel
+from sdcp_models.kv.pages import pages_for
 
 _BEST_TOKENS = 12
 _MOST_SESSIONS = 48

@@ -7,7 +7,7 @@ it would have been right, and from that follows how many rounds any draft length
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from sdcp_models.runner import LoadedModel, Span, forward_all
+from sdcp_models.backends.runner import LoadedModel, Span, forward_all
 from sdcp_models.training.answers import Answer
 
 

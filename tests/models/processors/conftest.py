@@ -2,7 +2,7 @@ import dataclasses
 
 import pytest
 
-from sdcp_models.loading import load
+from sdcp_models.loading.load import load
 from tests.models.client import Client
 
 

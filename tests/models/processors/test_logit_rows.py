@@ -19,9 +19,9 @@ from sdcp_models.interface.messages import (
     ProcessorParams,
     SamplingParams,
 )
-from sdcp_models.loading import load
-from sdcp_models.masks.threads import MaskThreads
-from sdcp_models.processors import Preparations, Processor
+from sdcp_models.loading.load import load
+from sdcp_models.sampling.masks.threads import MaskThreads
+from sdcp_models.sampling.processors import Preparations, Processor
 from tests import tiny_models
 from tests.models.client import Client, positional, speculate, verify
 from tests.models.processors.calls import DIGITS, PROMPT, accept, decode, ids, text_of

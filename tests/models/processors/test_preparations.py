@@ -7,8 +7,8 @@ import threading
 import pytest
 from tokenizers import Tokenizer, decoders, models
 
-from sdcp_models import processors
 from sdcp_models.interface.grammar import GrammarCompiler
+from sdcp_models.sampling import processors
 from tests import tiny_models
 from tests.models.client import Client, prepare, verify
 from tests.models.processors.calls import DIGITS, PROMPT, decode, ids

@@ -26,7 +26,7 @@ from sdcp.protocol.stored.records import Failure, PolicyChange, Record, Round
 from sdcp.protocol.wire.messages import Action
 from sdcp.protocol.wire.problems import Problem
 from sdcp.roles.commit_log import History
-from sdcp_models.interface.checkpoint import Checkpoint
+from sdcp_models.checkpoints.checkpoint import Checkpoint
 
 CONTEXT_SETTINGS = IDS_MAY_START_WITH_A_DASH
 _COLUMNS = ["round", "epoch", "drafter", "proposed", "accepted", "committed", "action", "detail"]

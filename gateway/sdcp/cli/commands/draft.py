@@ -23,7 +23,7 @@ from sdcp.cluster.local.preflight import installed_version
 from sdcp.cluster.models.choice import fetch, target_device, using, with_weights
 from sdcp.cluster.settings.config import DEFAULT_DRAFT, DEFAULT_TARGET, LOOKUP, device_name
 from sdcp.errors import UserError
-from sdcp_models.interface.checkpoint import Checkpoint
+from sdcp_models.checkpoints.checkpoint import Checkpoint
 from sdcp_models.interface.precision import Precision
 from sdcp_models.interface.training import (
     ANSWERS_FOLDER,

@@ -46,7 +46,7 @@ from sdcp.cluster.models.precision_advice import advice, cpu_flags
 from sdcp.cluster.settings.config import Config, LocalModel, load_config
 from sdcp.cluster.settings.settings_file import SettingsFile
 from sdcp.errors import UserError
-from sdcp_models.interface.hub import cached_revisions, keeping
+from sdcp_models.checkpoints.hub import cached_revisions, keeping
 
 
 def up(

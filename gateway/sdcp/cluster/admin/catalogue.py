@@ -14,7 +14,7 @@ from sdcp.protocol.wire.limits import MAX_MESSAGE_BYTES
 from sdcp.protocol.wire.messages import Status
 from sdcp.protocol.wire.problems import Conflict, NotFound
 from sdcp.rpc.peers import Routers
-from sdcp_models.interface.checkpoint import Checkpoint
+from sdcp_models.checkpoints.checkpoint import Checkpoint
 
 _ATTEMPTS = 5
 

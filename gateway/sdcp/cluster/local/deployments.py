@@ -17,7 +17,7 @@ from sdcp.errors import UserError
 from sdcp.protocol.stored.catalogue import Version
 from sdcp.protocol.wire.identity import Role
 from sdcp.protocol.wire.messages import Status
-from sdcp_models.interface.checkpoint import Checkpoint, CheckpointError
+from sdcp_models.checkpoints.checkpoint import Checkpoint, CheckpointError
 
 _KIND = {Role.VERIFIER: "target", Role.DRAFTER: "draft"}
 

@@ -26,8 +26,8 @@ from sdcp.cluster.models.repository import describe, write_tokenizer
 from sdcp.cluster.settings.config import Api, Config, Etcd, Local, LocalModel, Triton
 from sdcp.errors import UserError
 from sdcp.protocol.wire.identity import Role
-from sdcp_models.interface.engines import DEFAULT_VLLM_PYTHON, EngineName
-from sdcp_models.interface.start_cache import StartCache
+from sdcp_models.checkpoints.engines import DEFAULT_VLLM_PYTHON, EngineName
+from sdcp_models.checkpoints.start_cache import StartCache
 
 HOST = "127.0.0.1"
 # Below the ephemeral range, so that no outgoing connection takes the port of a restarting child.

@@ -18,7 +18,7 @@ from sdcp.cluster.settings.chat_template import read_chat_template
 from sdcp.cluster.settings.config import Config, Deployment, Local, LocalModel
 from sdcp.cluster.settings.exposure import check_exposure
 from sdcp.errors import UserError
-from sdcp_models.interface.engines import DEFAULT_VLLM_PYTHON, EngineName, vllm_is_missing
+from sdcp_models.checkpoints.engines import DEFAULT_VLLM_PYTHON, EngineName, vllm_is_missing
 
 SUPPORTED_PYTHONS = ((3, 11), (3, 12))
 

@@ -7,7 +7,7 @@ name are found too. The tokenizers then have to show that the guess was right.
 from typing import NamedTuple
 
 from sdcp.cluster.settings.config import DEFAULT_DRAFT
-from sdcp_models.interface.checkpoint import Checkpoint, CheckpointError, text_config
+from sdcp_models.checkpoints.checkpoint import Checkpoint, CheckpointError, text_config
 
 _ADDED_TOKENS = 1024
 """A family's members differ in size by up to this many padding rows and added tokens."""

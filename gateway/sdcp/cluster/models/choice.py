@@ -12,8 +12,8 @@ from typing import Generic, Literal, Self, TypeVar
 from sdcp.cluster.models.auto_draft import NoSibling, small_sibling
 from sdcp.cluster.settings.config import AUTO, LOOKUP, Deployment, LocalModel
 from sdcp.errors import UserError
-from sdcp_models.interface.checkpoint import Checkpoint, CheckpointError, is_gguf_name
-from sdcp_models.interface.engines import (
+from sdcp_models.checkpoints.checkpoint import Checkpoint, CheckpointError, is_gguf_name
+from sdcp_models.checkpoints.engines import (
     EngineName,
     check_settings,
     engine_for,
@@ -21,7 +21,7 @@ from sdcp_models.interface.engines import (
     gpus_used,
     has_nvidia_driver,
 )
-from sdcp_models.interface.memory import usual_pool_mb, wanted_pool_mb
+from sdcp_models.checkpoints.memory import usual_pool_mb, wanted_pool_mb
 from sdcp_models.interface.precision import Precision
 
 Kind = Literal["target", "draft"]

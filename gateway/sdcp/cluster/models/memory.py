@@ -4,8 +4,8 @@ from collections.abc import Mapping, Sequence
 
 from sdcp.cluster.models.choice import ModelServer
 from sdcp.errors import UserError
-from sdcp_models.interface.engines import EngineName
-from sdcp_models.interface.memory import POOLS_SHARE, free_bytes, usual_pool_mb
+from sdcp_models.checkpoints.engines import EngineName
+from sdcp_models.checkpoints.memory import POOLS_SHARE, free_bytes, usual_pool_mb
 
 _TRITON_MB = 600
 _GATEWAY_MB = 150

@@ -7,9 +7,9 @@ from sdcp.cluster.models.repository import model_of_tokenizer
 from sdcp.cluster.settings.config import ApiModel
 from sdcp.errors import UserError
 from sdcp.protocol.extensions.wanted import Wanted
-from sdcp_models.interface.checkpoint import Checkpoint, CheckpointError
-from sdcp_models.interface.configuration import configuration_digest
-from sdcp_models.interface.hub import published_digest
+from sdcp_models.checkpoints.checkpoint import Checkpoint, CheckpointError
+from sdcp_models.checkpoints.configuration import configuration_digest
+from sdcp_models.checkpoints.hub import published_digest
 
 
 def named_model(api: ApiModel, checkpoint: Checkpoint, setting: str = "api.model_digest") -> Wanted:

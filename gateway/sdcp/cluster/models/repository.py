@@ -16,9 +16,9 @@ from sdcp.cluster.local.triton_server import write_repository
 from sdcp.cluster.models.choice import ModelServer, check_models, model_servers
 from sdcp.cluster.settings.config import Local
 from sdcp.errors import UserError, first_fault
-from sdcp_models.interface.checkpoint import Checkpoint, combine_digests, file_digest
-from sdcp_models.interface.configuration import configuration_digest
-from sdcp_models.interface.engines import EngineName, model_digest, planned_arithmetic
+from sdcp_models.checkpoints.checkpoint import Checkpoint, combine_digests, file_digest
+from sdcp_models.checkpoints.configuration import configuration_digest
+from sdcp_models.checkpoints.engines import EngineName, model_digest, planned_arithmetic
 
 M = TypeVar("M", bound=BaseModel)
 

@@ -21,7 +21,7 @@ from sdcp.cluster.settings.settings_file import SettingsFile
 from sdcp.errors import UserError
 from sdcp.protocol.wire.identity import Role
 from sdcp.runtime.tuning import Limits, Section, Timing
-from sdcp_models.interface.engines import EngineName
+from sdcp_models.checkpoints.engines import EngineName
 from sdcp_models.interface.precision import Precision
 
 DEFAULT_TARGET = "HuggingFaceTB/SmolLM2-1.7B-Instruct"

@@ -1,0 +1,1 @@
+"""The forward passes. Each backend implements the interfaces of `runner`."""

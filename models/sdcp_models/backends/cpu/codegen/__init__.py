@@ -1,0 +1,1 @@
+"""The inner loops as LLVM IR for the CPU at hand, and the memory layouts that they read."""

@@ -1,0 +1,1 @@
+"""The Numba kernels of a pass, and the threads that run them."""

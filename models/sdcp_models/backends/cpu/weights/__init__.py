@@ -1,0 +1,1 @@
+"""Weight matrices, packed into the layouts that the kernels read."""

@@ -1,0 +1,72 @@
+"""Puts a transformers model on a GPU or, for tests, on the Triton language's interpreter."""
+
+from functools import partial
+from typing import Any
+
+import torch
+
+from sdcp_models.backends.architecture import take_over_attention
+from sdcp_models.backends.gpu import sampling
+from sdcp_models.backends.gpu.compiler import check_compiler
+from sdcp_models.backends.gpu.fused import FusedRunner, is_llama_shaped, join_layers
+from sdcp_models.backends.gpu.general import GeneralRunner
+from sdcp_models.backends.gpu.graphs import on_device
+from sdcp_models.backends.gpu.memory import Memory, working_bytes
+from sdcp_models.backends.gpu.pool import LAYOUT, Pool, page_bytes
+from sdcp_models.backends.load_options import LoadOptions
+from sdcp_models.backends.runner import LoadedModel
+from sdcp_models.backends.trial import Trial
+from sdcp_models.checkpoints.engines import EngineName
+from sdcp_models.errors import ModelError, first_line
+from sdcp_models.kv.pages import PAGE_TOKENS, pages_in
+
+
+def place(model: Any, vocab: int, device: torch.device, options: LoadOptions) -> LoadedModel:
+    """Move the model to the device and give it a KV pool, both in the model's own number type."""
+    if device.type == "cuda":
+        check_compiler()
+    config, dtype = model.config.get_text_config(), model.dtype
+    weights = sum(parameter.nbytes for parameter in model.parameters())
+    working = working_bytes(config.vocab_size)
+    with on_device(device):
+        if model.device != device:
+            Memory.of(device).check_weights(weights, working)
+        model.requires_grad_(False).to(device)
+        trial = Trial(model, vocab, device, tolerance=1e-3)
+        layers = take_over_attention(model, device)
+        joined = join_layers(model) if options.fuse and is_llama_shaped(model) else None
+
+        size = page_bytes(layers, dtype)
+        if device.type == "cuda":
+            pages = Memory.of(device).pool_pages(options, weights, working, size)
+        else:
+            pages = pages_in(options.kv_mb, size)
+        context = min(config.max_position_embeddings, pages * PAGE_TOKENS)
+        pool = Pool(layers, pages, dtype, device)
+        fuse = partial(FusedRunner, model, joined, pool, context) if joined else None
+        runner = trial.choose(GeneralRunner(model, pool), fuse, context)
+        if device.type == "cuda":
+            sampling.compile_now(device)
+    number_type = str(dtype).removeprefix("torch.")
+    return LoadedModel(
+        runner=runner,
+        pool=pool,
+        device=device,
+        runs_ahead=True,
+        vocab=vocab,
+        context=context,
+        pages_total=pages,
+        weight_bytes=weights,
+        page_bytes=size,
+        kv_format=f"{LAYOUT}/{number_type}",
+        arithmetic=(EngineName.NATIVE.value, "gpu", number_type),
+        check=partial(check_device, device),
+    )
+
+
+def check_device(device: torch.device) -> None:
+    """After a fault, CUDA fails every later call, but only one that waits for the GPU shows it."""
+    try:
+        torch.ones(1, device=device).item()
+    except RuntimeError as error:
+        raise ModelError(f"{device} has failed: {first_line(error)}") from error

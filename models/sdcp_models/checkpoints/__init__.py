@@ -1,0 +1,1 @@
+"""A model's files: downloads, digests, and which engine suits them. Nothing here imports torch."""

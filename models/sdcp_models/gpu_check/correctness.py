@@ -1,0 +1,168 @@
+"""Each check returns what it found and the most that it allows. Its docstring is its label."""
+
+import warnings
+from collections.abc import Callable
+from itertools import product
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from sdcp_models.backends.runner import Span, forward_all
+from sdcp_models.engine.engine import Engine
+from sdcp_models.gpu_check.subject import TAIL, Subject, execute, position
+from sdcp_models.interface.messages import (
+    GREEDY,
+    SAMPLING,
+    SHARED_NOISE,
+    DraftRequest,
+    SamplingParams,
+    VerifyRequest,
+)
+from sdcp_models.kv.pages import pages_for
+from sdcp_models.sampling.decisions import ROW, Decisions, Method, RowTable, collect, row_for
+
+Finding = tuple[float, float]
+
+
+def _pages(subject: Subject, number: int) -> list[int]:
+    """The pages of one of four texts. They lie between the others', in falling order."""
+    count = pages_for(max(subject.shape.text_lengths))
+    return [4 * page + number for page in reversed(range(count))]
+
+
+def _head(subject: Subject, number: int) -> Span:
+    return Span(subject.texts[number][:-TAIL], 0, _pages(subject, number), 0)
+
+
+def _tail(subject: Subject, number: int, pages: list[int] | None = None) -> Span:
+    text = subject.texts[number]
+    return Span(text[-TAIL:], len(text) - TAIL, pages or _pages(subject, number), TAIL)
+
+
+def _run(subject: Subject, *spans: Span) -> Tensor:
+    return forward_all(subject.runner, spans)
+
+
+def _distance(first: Tensor, second: Tensor) -> float:
+    return float((first - second).abs().max())
+
+
+def reference(subject: Subject) -> Finding:
+    """Each text alone, against float32 transformers: logits differ by"""
+    logits = [
+        _run(subject, span(subject, number)) for number in range(3) for span in (_head, _tail)
+    ]
+    return _distance(torch.cat(logits), subject.expected), subject.tolerance
+
+
+def batching(subject: Subject) -> Finding:
+    """A prefill between two verifications in one pass: logits differ by"""
+    _run(subject, _head(subject, 0), _head(subject, 2))
+    whole = Span(subject.texts[1], 0, _pages(subject, 3), TAIL)
+    logits = _run(subject, _tail(subject, 0), whole, _tail(subject, 2))
+    return _distance(logits, subject.expected), subject.tolerance
+
+
+def rollback(subject: Subject) -> Finding:
+    """After a wrong turn that is rolled back: logits differ by"""
+    tail = _tail(subject, 1)
+    _run(subject, _head(subject, 1))
+    straight = _run(subject, tail)
+    _run(subject, Span([1] * (TAIL + 3), tail.start, tail.pages, 0))
+    return _distance(_run(subject, tail), straight), 0
+
+
+def graphs(subject: Subject) -> Finding:
+    """Every bucket, full and with a row of padding, against eager mode: logits differ by"""
+    runner, text, pages = subject.runner, subject.texts[0], _pages(subject, 0)
+    recorded, distances = runner.graphs, []
+    sizes = {size - spare for size in recorded for spare in (0, 1)} - {0}
+    _run(subject, _head(subject, 0))
+    for rows in sorted(size for size in sizes if size <= subject.shape.largest_graph):
+        span = Span(text[:rows], min(len(text) // 2, len(text) - rows), pages, rows)
+        replayed = _run(subject, span)
+        runner.graphs = {}
+        distances.append((replayed - _run(subject, span)).abs().max())
+        runner.graphs = recorded
+    return float(torch.stack(distances).max()), subject.tolerance
+
+
+def moved_pages(subject: Subject) -> Finding:
+    """On pages that have been to the host and back: logits differ by"""
+    pool, head, elsewhere = subject.model.pool, _head(subject, 1), _pages(subject, 3)[::-1]
+    _run(subject, head)
+    count = pages_for(len(head.tokens))
+    pool.write(elsewhere[:count], np.concatenate(pool.read(head.pages[:count])))
+    moved = _run(subject, _tail(subject, 1, elsewhere))
+    return _distance(moved, _run(subject, _tail(subject, 1))), 0
+
+
+def sampling(subject: Subject) -> Finding:
+    """Every rule and profile, against the CPU on the same logits: tokens that differ,"""
+    vocab, rng = subject.model.vocab, np.random.default_rng(0)
+    profiles = [
+        SamplingParams(),
+        SamplingParams(temperature=0.7, top_k=50),
+        SamplingParams(top_p=0.9),
+    ]
+    differing = 0
+    # Which filters a batch holds decides the code that runs, so each goes alone and then all mix.
+    for method, mix in product(Method, [*([profile] for profile in profiles), profiles]):
+        logits = subject.expected[rng.permutation(len(subject.expected))[:12]]
+        # In a flat row, a GPU's float32 would often move a draw to the neighbouring token.
+        logits = logits * (6 / logits.std())
+        count, best = len(logits), logits.argmax(1).cpu().numpy()
+        rows = np.array([row_for(method, mix[i % len(mix)], vocab, 2) for i in range(count)], ROW)
+        rows["draw"], rows["accept_draw"] = rng.random((2, count))
+        rows["noise_key"] = rng.integers(2**64, size=count, dtype=np.uint64)
+        rows["draft"], rows["q_of_draft"] = best, 0.2
+        rows["q_start"], rows["q_length"] = 2 * np.arange(count), 2
+        table = RowTable(rows, np.stack([best, best ^ 1], 1).ravel(), np.tile([0.2, 0.8], count))
+        [ours], [cpus] = (collect([Decisions(x, table)], x.device) for x in (logits, logits.cpu()))
+        differing += int((ours["token"] != cpus["token"]).sum())
+    return differing, 0
+
+
+def speculation(subject: Subject) -> Finding:
+    """Greedy rounds of drafting and verifying: a token falls short of the reference's best by"""
+    engine, text, keep = Engine(subject.model), list(subject.texts[2]), 0
+    for _ in range(3):
+        [drafted] = execute(
+            engine, DraftRequest(**position("drafter", text, max(0, keep - 1)), m=3)
+        )
+        verify = VerifyRequest(**position("target", text, keep), draft=drafted.tokens, rule=GREEDY)
+        [verdict] = execute(engine, verify)
+        text += [*drafted.tokens[: verdict.accepted], verdict.token]
+        keep = len(text) - 1
+    output = text[len(subject.texts[2]) :]
+    rows = subject.reference(text[:-1], len(output))
+    shortfalls = rows.amax(1) - rows[range(len(output)), output]
+    return float(shortfalls.max()), 2 * subject.tolerance
+
+
+def synchronisations(subject: Subject) -> Finding:
+    """A call that drafts, samples and verifies waits for the device this often:"""
+    a, b, c, d = (position(session, subject.texts[2], 0) for session in "abcd")
+    profile = SamplingParams(top_k=50, top_p=0.9)
+    requests = (
+        DraftRequest(**a, m=3, sampling=profile, draws=[0.5] * 3),
+        VerifyRequest(
+            **b, draft=[], rule=SAMPLING, sampling=profile, token_draws=[0.5], logprobs=2
+        ),
+        DraftRequest(**c, m=2),
+        VerifyRequest(**d, draft=[1], rule=SHARED_NOISE, noise_keys=[1, 2]),
+    )
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        torch.cuda.set_sync_debug_mode("warn")
+        try:
+            execute(Engine(subject.model), *requests)
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+    return sum("called a synchronizing" in str(warning.message) for warning in caught), 1
+
+
+Check = Callable[[Subject], Finding]
+CHECKS: list[Check] = [reference, batching, rollback, graphs, moved_pages, speculation]
+GPU_CHECKS: list[Check] = [sampling, synchronisations]

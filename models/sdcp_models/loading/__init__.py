@@ -1,0 +1,1 @@
+"""From a model's name to an engine that is ready to serve."""

@@ -1,0 +1,75 @@
+"""One session's grammar as the engine sees it: it asks for masks, and later reads them."""
+
+import threading
+import weakref
+from collections.abc import Sequence
+from concurrent.futures import Future
+
+import numpy as np
+from numpy.typing import NDArray
+
+from sdcp_models.errors import BadRequest, first_line
+from sdcp_models.sampling.masks.parser import Mask, Parser, Walk
+from sdcp_models.sampling.masks.threads import MaskThreads, Worker
+
+
+class SessionMasks:
+    def __init__(
+        self,
+        parser: Parser,
+        threads: MaskThreads,
+        compiles_slowly: bool,
+        turn: threading.Lock,
+        stop: list[int],
+        vocab: int,
+    ) -> None:
+        self._worker = Worker(threads, lambda: compiles_slowly and parser.must_compile, turn)
+        weakref.finalize(self, self._worker.stop)
+        self._parser = parser
+        self._stop = stop
+        self._vocab = vocab
+        self._walk = Walk([], (), [], 0)
+        self._done: Future[None] | None = None
+
+    @property
+    def is_slow(self) -> bool:
+        return self._worker.is_slow
+
+    def ask(self, walk: Walk) -> None:
+        """A request that is sent again finds the work that it started."""
+        if self._done is None or walk != self._walk:
+            self._walk, self._done = walk, self._worker.start(self._parser.steps(walk))
+
+    def are_ready(self) -> bool:
+        if not (self._done and self._worker.wait_for(self._done)):
+            return False
+        if error := self._done.exception():
+            raise BadRequest(f"The grammar cannot be followed: {first_line(error)}.")
+        return True
+
+    @property
+    def forced(self) -> list[int]:
+        return self._walk.forced
+
+    @property
+    def error(self) -> str:
+        """The limit that the grammar passed at the walk's first row, if it passed one."""
+        return self._walk.masks[self._walk.start].error
+
+    def rows(self, drafted: Sequence[int], guesses: Sequence[int]) -> NDArray[np.bool_]:
+        """The tokens that may follow `drafted`, and then each guess. The rows that follow a
+        forbidden guess are never used, and allow nothing.
+        """
+        rows, path = np.zeros((len(guesses) + 1, self._vocab), bool), tuple(drafted)
+        for place, guess in enumerate([*guesses, None]):
+            mask = self._walk.masks.get(path, Mask())
+            packed = np.frombuffer(mask.allowed.to_bytes(self._vocab // 8 + 1, "little"), np.uint8)
+            rows[place] = np.unpackbits(packed, count=self._vocab, bitorder="little")
+            if guess is None or not rows[place, guess]:
+                break
+            if guess in self._stop:
+                # No later token is committed, but an empty row would count the guess as rejected.
+                rows[place + 1 :, guess] = True
+                break
+            path = (*path, guess)
+        return rows
