@@ -10,7 +10,7 @@ from tests.cluster.harness import Cluster, build_pair, one_start_at_a_time
 def pytest_collection_modifyitems(items):
     """One worker takes the shared cluster's tests, and another those that start their own."""
     for item in items:
-        if item.path.parent == Path(__file__).parent:
+        if item.path.is_relative_to(Path(__file__).parent):
             group = "shared" if "shared_cluster" in item.fixturenames else "own"
             item.add_marker(pytest.mark.xdist_group(group))
 

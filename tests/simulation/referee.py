@@ -12,7 +12,7 @@ from sdcp.protocol.wire import codec
 from sdcp.protocol.wire.digests import extend_digest, prompt_digest
 from sdcp.protocol.wire.identity import parse_session_id
 from sdcp.protocol.wire.messages import CLOSED, Action, Assignment, Output, SessionOpen, Verdict
-from tests.simulation.models import (
+from tests.simulation.fakes.models import (
     PLAIN_SAMPLING,
     TWIN,
     ToyProcessor,

@@ -24,8 +24,7 @@ from sdcp.protocol.wire.problems import BadContract, Problem
 from sdcp.roles.verifier.identity import with_identity
 from sdcp.rpc.peers import VerifierClient
 from sdcp_models.interface.messages import InfoRequest
-from tests.simulation.faults import FAULTS_END_S, POISON, heal, inject_fault, is_poisoned
-from tests.simulation.models import (
+from tests.simulation.fakes.models import (
     ADDED_FEATURES,
     OTHER_TARGET,
     TARGET,
@@ -35,6 +34,7 @@ from tests.simulation.models import (
     ToyServer,
     greedy,
 )
+from tests.simulation.faults import FAULTS_END_S, POISON, heal, inject_fault, is_poisoned
 from tests.simulation.referee import engine_features_for, processor_of, require
 from tests.simulation.world import LIMITS, TIMING, World
 

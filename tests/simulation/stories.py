@@ -6,8 +6,8 @@ from functools import wraps
 from sdcp.protocol.stored.records import Round
 from sdcp.roles.commit_log import CommitLogs
 from sdcp.runtime.tuning import Limits
+from tests.simulation.fakes.store import SimulatedStore
 from tests.simulation.scenario import reading
-from tests.simulation.store import SimulatedStore
 from tests.simulation.world import World
 
 GOOD, USELESS = {"error": 0.1}, {"error": 1}

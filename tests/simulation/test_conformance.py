@@ -24,8 +24,8 @@ from sdcp.roles.router.instances import registry
 from sdcp.roles.verifier import target_sequence
 from sdcp.rpc.peers import VerifierClient
 from sdcp.runtime.node import now
-from tests.simulation.loop import Process
-from tests.simulation.models import TARGET, TOKENIZER, VOCAB
+from tests.simulation.fakes.loop import Process
+from tests.simulation.fakes.models import TARGET, TOKENIZER, VOCAB
 from tests.simulation.scenario import session_request
 from tests.simulation.stories import ask, story
 from tests.simulation.world import Machine, SimulatedTransport, World

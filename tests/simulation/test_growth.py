@@ -14,8 +14,8 @@ from functools import cache
 import pytest
 
 from sdcp.runtime.tuning import Limits
-from tests.simulation import models
-from tests.simulation.loop import CURRENT
+from tests.simulation.fakes import models
+from tests.simulation.fakes.loop import CURRENT
 from tests.simulation.scenario import session_request
 from tests.simulation.stories import ask
 from tests.simulation.world import TIMING, World

@@ -18,7 +18,7 @@ from sdcp.protocol.wire import codec
 from sdcp.protocol.wire.identity import Role
 from sdcp.protocol.wire.messages import Contract, Processors
 from sdcp.rpc.peers import Client, Routers, VerifierClient
-from tests.simulation.models import TARGET, TOKENIZER
+from tests.simulation.fakes.models import TARGET, TOKENIZER
 from tests.simulation.scenario import read_prompt_logprobs, session_request, simulate, with_options
 from tests.simulation.stories import ask
 from tests.simulation.world import World

@@ -14,9 +14,9 @@ from sdcp.roles.commit_log import LogWriter
 from sdcp.roles.router.instances.selection import Selection
 from sdcp.roles.verifier.live_session import LiveSession
 from tests.simulation import faults
+from tests.simulation.fakes.store import Database
 from tests.simulation.referee import Violation
 from tests.simulation.scenario import simulate
-from tests.simulation.store import Database
 
 
 @pytest.mark.parametrize("first", range(0, 120, 40))

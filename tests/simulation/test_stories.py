@@ -13,7 +13,7 @@ from sdcp.protocol.wire.messages import Action, Options, Sampling
 from sdcp.protocol.wire.problems import BadContract, NotFound, Overloaded, QUnavailable, Unavailable
 from sdcp.runtime.ports import Delete, Put
 from sdcp.runtime.tuning import Limits
-from tests.simulation.models import greedy
+from tests.simulation.fakes.models import greedy
 from tests.simulation.scenario import is_idle, session_request, with_options
 from tests.simulation.stories import (
     GOOD,

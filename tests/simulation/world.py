@@ -12,12 +12,12 @@ from sdcp.roles.verifier.service import Verifier
 from sdcp.rpc.peers import Routers
 from sdcp.runtime.node import Node
 from sdcp.runtime.tuning import Limits, Timing
-from tests.simulation.bucket import SimulatedBucket
-from tests.simulation.loop import CURRENT, Process, VirtualLoop
-from tests.simulation.models import OTHER_TARGET, TWIN, SimulatedModel, ToyServer
-from tests.simulation.network import RESET, Network
+from tests.simulation.fakes.bucket import SimulatedBucket
+from tests.simulation.fakes.loop import CURRENT, Process, VirtualLoop
+from tests.simulation.fakes.models import OTHER_TARGET, TWIN, SimulatedModel, ToyServer
+from tests.simulation.fakes.network import RESET, Network
+from tests.simulation.fakes.store import Database, SimulatedStore
 from tests.simulation.referee import Referee, Violation
-from tests.simulation.store import Database, SimulatedStore
 
 TIMING = Timing(
     status_ttl_s=2,
