@@ -11,7 +11,7 @@ from aiohttp import web
 
 from sdcp.app.model_loading import model_of_catalogue, model_of_settings
 from sdcp.app.wiring import build_node, start_logging, start_monitor
-from sdcp.cluster.local.preflight import listen_on
+from sdcp.cluster.settings.addresses import listen_on
 from sdcp.cluster.settings.config import Config
 from sdcp.cluster.settings.exposure import read_keys, server_context
 from sdcp.cluster.settings.key_file import FollowedKeys

@@ -10,7 +10,7 @@ from typing import Any, Self
 import aiohttp
 
 from sdcp.errors import UserError
-from sdcp.roles.drafter.lookup import LOOKUP_DIGEST
+from sdcp.speculation.allowed_drafters import LOOKUP_DIGEST
 
 Message = dict[str, Any]
 

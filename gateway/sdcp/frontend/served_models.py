@@ -27,8 +27,8 @@ from sdcp.protocol.extensions.wanted import Wanted
 from sdcp.protocol.stored.catalogue import Catalogue, Named, Version
 from sdcp.protocol.wire.messages import Status, StatusRole
 from sdcp.protocol.wire.problems import Problem
-from sdcp.roles.drafter.allowed import allowed_drafters
 from sdcp.runtime.node import Node, now
+from sdcp.speculation.allowed_drafters import allowed_drafters
 from sdcp.tenancy.tenants import Tenant
 
 log = logging.getLogger(__name__)

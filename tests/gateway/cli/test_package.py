@@ -27,7 +27,7 @@ def test_a_wheel_built_from_the_sdist_is_whole_and_needs_no_torch(tmp_path):
 
     wheel = ZipFile(next(tmp_path.glob("*.whl")))
     info = f"sdcp-{PROJECT['version']}.dist-info"
-    places = {"gateway": "", "models": "", "triton_repo": "sdcp/cluster/triton_repo/"}
+    places = {"gateway": "", "models": "", "triton_repo": "sdcp/cluster/models/triton_repo/"}
     expected = {
         prefix + str(file.relative_to(ROOT / folder))
         for folder, prefix in places.items()

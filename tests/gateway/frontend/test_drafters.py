@@ -15,7 +15,7 @@ from sdcp.frontend.target import TargetTracker
 from sdcp.protocol.extensions.wanted import Wanted
 from sdcp.protocol.stored.catalogue import Catalogue, Version
 from sdcp.protocol.wire.messages import StatusRole
-from sdcp.roles.drafter.lookup import LOOKUP_DIGEST
+from sdcp.speculation.allowed_drafters import LOOKUP_DIGEST
 from tests import tiny_models
 from tests.gateway.frontend.stand_ins import OTHER_WEIGHTS, TOKENIZER, WEIGHTS, verifier
 from tests.gateway.frontend.test_catalogue import ask

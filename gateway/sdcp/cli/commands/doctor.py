@@ -7,11 +7,11 @@ from sdcp.adapters.tls import pem
 from sdcp.cli.common import ConfigFile, out
 from sdcp.cli.running_cluster import print_report
 from sdcp.cluster.admin.fleet import Instance, described_in, is_readable, running_in
-from sdcp.cluster.doctor.certificates import read_chain
 from sdcp.cluster.doctor.cluster import check_cluster
 from sdcp.cluster.doctor.machine import check_machine
 from sdcp.cluster.home import Home
 from sdcp.cluster.settings.config import Config, load_config
+from sdcp.cluster.settings.tls_files import read_chain
 from sdcp.errors import UserError
 from sdcp.protocol.wire.identity import Role
 

@@ -20,6 +20,7 @@ from sdcp.cluster.local.plan import HOST, Plan
 from sdcp.cluster.local.saved_models import SavedModels
 from sdcp.cluster.local.supervisor import supervise
 from sdcp.cluster.models.choice import fetch, using
+from sdcp.cluster.settings.addresses import listen_on
 from sdcp.cluster.settings.config import Config, load_config
 from sdcp.errors import UserError
 from sdcp_models.interface.precision import Precision
@@ -89,7 +90,7 @@ def _check_has_chat_template(name: str) -> None:
 
 def _in_private(settings: Config) -> Config:
     """So that it can run beside the cluster that the same file describes."""
-    with preflight.listen_on(HOST, 0) as free:
+    with listen_on(HOST, 0) as free:
         address = {"host": HOST, "port": free.getsockname()[1], "keys_file": None, "tls": None}
     api = settings.api.model_copy(update=address)
     local = settings.local.model_copy(update={"models": []})

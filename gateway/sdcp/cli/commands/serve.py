@@ -21,7 +21,7 @@ from sdcp.cli.common import (
     api_guards,
     api_model,
 )
-from sdcp.cluster.doctor.certificates import check_holder, client_context, read_chain
+from sdcp.cluster.doctor.certificates import check_holder
 from sdcp.cluster.local.preflight import check_port
 from sdcp.cluster.settings.config import (
     CONFIG_VARIABLE,
@@ -31,6 +31,7 @@ from sdcp.cluster.settings.config import (
     required,
 )
 from sdcp.cluster.settings.exposure import check_exposure
+from sdcp.cluster.settings.tls_files import client_context, read_chain
 from sdcp.errors import UserError
 from sdcp.protocol.wire.identity import Role
 

@@ -1,1 +1,1 @@
-"""What an operator does to a running cluster: certificates, the catalogue and a view of its state."""
+"""An operator's tools for a cluster: its certificates, its catalogue and a view of its state."""

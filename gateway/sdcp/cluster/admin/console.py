@@ -15,10 +15,10 @@ from prometheus_client.parser import text_string_to_metric_families
 from sdcp.adapters.etcd import EtcdStore
 from sdcp.adapters.http_client import Http2Transport
 from sdcp.cluster.admin.fleet import Instance
-from sdcp.cluster.doctor.certificates import client_context
 from sdcp.cluster.home import Member, triton_name
 from sdcp.cluster.settings.api_trust import own_trust
 from sdcp.cluster.settings.config import Config, required
+from sdcp.cluster.settings.tls_files import client_context
 from sdcp.protocol.extensions.resources import Usage
 from sdcp.protocol.wire.identity import Role
 from sdcp.protocol.wire.messages import Status

@@ -8,7 +8,7 @@ from pathlib import Path
 from urllib.parse import urlsplit
 
 from sdcp.cluster.home import Home, Member
-from sdcp.cluster.local.preflight import bind_briefly
+from sdcp.cluster.settings.addresses import bind_briefly
 from sdcp.cluster.settings.config import Api, Config, instance_configs, required
 from sdcp.cluster.settings.layers import build
 from sdcp.cluster.settings.settings_file import SettingsFile

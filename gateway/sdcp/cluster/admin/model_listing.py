@@ -15,7 +15,7 @@ from sdcp.protocol.extensions.wanted import Wanted
 from sdcp.protocol.rules.features import is_named_in, suits
 from sdcp.protocol.stored.catalogue import Catalogue, Version
 from sdcp.protocol.wire.messages import Status, StatusRole
-from sdcp.roles.drafter.allowed import allowed_drafters
+from sdcp.speculation.allowed_drafters import allowed_drafters
 
 
 async def list_models(console: Console) -> list[dict[str, Any]]:

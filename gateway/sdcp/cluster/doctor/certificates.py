@@ -4,7 +4,6 @@ import asyncio
 import ssl
 from contextlib import suppress
 from datetime import UTC, datetime, timedelta
-from pathlib import Path
 from urllib.parse import urlsplit
 
 from cryptography import x509
@@ -13,32 +12,11 @@ from cryptography.exceptions import InvalidSignature
 from sdcp.adapters.tls import pem
 from sdcp.adapters.tls.files import TlsFiles
 from sdcp.cluster.doctor.report import Report
+from sdcp.cluster.settings.tls_files import client_context, read_chain
 from sdcp.errors import UserError
 
 _NOTICE = timedelta(days=14)
 _RENEW = "Renew it: see docs/certificates.md."
-
-
-def read_chain(file: Path) -> list[x509.Certificate]:
-    try:
-        return pem.certificates(pem.read(file))
-    except (OSError, ValueError) as error:
-        reason = error.strerror if isinstance(error, OSError) else "it holds no PEM certificate"
-        raise UserError(f"Cannot read {file}: {reason}. Check the path and its rights.") from error
-
-
-def client_context(files: TlsFiles) -> ssl.SSLContext:
-    read_chain(files.ca)
-    read_chain(files.cert)
-    try:
-        context = ssl.create_default_context(cafile=files.ca)
-        context.load_cert_chain(files.cert, files.key, password="")  # never prompt for one
-    except OSError as error:
-        raise UserError(
-            f"Cannot load {files.key} as the key of {files.cert}: {error.strerror}. "
-            "Name the unencrypted key that was made with that certificate."
-        ) from error
-    return context
 
 
 def check_holder(certificate: x509.Certificate, name: str, role: str, uri: str | None) -> None:

@@ -10,13 +10,12 @@ from sdcp.cluster.admin.fleet import Instance
 from sdcp.cluster.doctor.certificates import (
     check_chain,
     check_holder,
-    client_context,
     presented_by,
-    read_chain,
     report_validity,
 )
 from sdcp.cluster.doctor.report import Report
 from sdcp.cluster.settings.exposure import check_exposure
+from sdcp.cluster.settings.tls_files import client_context, read_chain
 from sdcp.errors import UserError
 from sdcp.protocol.wire.identity import Role
 from sdcp.protocol.wire.problems import Forbidden, Problem

@@ -23,6 +23,7 @@ from sdcp.cluster.local.watchdog import Watchdog
 from sdcp.cluster.models.choice import Models, ModelServer, check_gpus_have_room
 from sdcp.cluster.models.memory import HostMemory
 from sdcp.cluster.models.repository import describe, write_tokenizer
+from sdcp.cluster.models.template import write_repository
 from sdcp.cluster.settings.config import Api, Config, Etcd, Local, LocalModel, Triton
 from sdcp.errors import UserError
 from sdcp.protocol.wire.identity import Role
@@ -190,7 +191,7 @@ class Plan:
         model, number, port = server.kind, server.number, self._new_port()
         uri, repository = f"https://{HOST}:{port}", triton_repository(self._home, name)
         shutil.rmtree(repository, ignore_errors=True)  # A scale-down may have left one.
-        triton_server.write_repository(repository, model, parameters)
+        write_repository(repository, model, parameters)
         tls = self._issue(f"triton-{model}", name, "triton", uri)
         command = triton_server.command(repository, self._home.run / "backends", port, tls)
         client = self._issue(f"triton-{model}", f"client-{number}", "client", OPERATOR_URI)

@@ -3,7 +3,6 @@
 import importlib.metadata
 import os
 import shutil
-import socket
 import sys
 from collections.abc import Sequence
 from functools import partial
@@ -14,6 +13,7 @@ from find_libpython import find_libpython
 from sdcp.cluster.local.deployments import Deployed, Deployments
 from sdcp.cluster.models.choice import Models, check_models
 from sdcp.cluster.models.memory import HostMemory
+from sdcp.cluster.settings.addresses import bind_briefly
 from sdcp.cluster.settings.chat_template import read_chat_template
 from sdcp.cluster.settings.config import Config, Deployment, Local, LocalModel
 from sdcp.cluster.settings.exposure import check_exposure
@@ -112,17 +112,6 @@ def find_etcd() -> str:
             "In a checkout, `make install` fetches it."
         )
     return etcd
-
-
-def listen_on(host: str, port: int) -> socket.socket:
-    family = socket.AF_INET6 if ":" in host else socket.AF_INET
-    return socket.create_server((host, port), family=family)
-
-
-def bind_briefly(host: str, port: int) -> str:
-    """The host's IP address, or OSError if we cannot listen there."""
-    with listen_on(host, port) as server:
-        return str(server.getsockname()[0])
 
 
 def check_port(host: str, port: int, advice: str) -> str:

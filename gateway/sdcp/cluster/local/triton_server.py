@@ -8,7 +8,6 @@ import os
 import re
 import shutil
 import sys
-from collections.abc import Mapping
 from contextlib import suppress
 from functools import cache
 from hashlib import sha256
@@ -16,14 +15,10 @@ from pathlib import Path
 
 import psutil
 from find_libpython import find_libpython
-from google.protobuf import text_format
-from tritonclient.grpc import model_config_pb2
 
 from sdcp.adapters.tls.files import TlsFiles
 from sdcp.cluster.home import ProcessId
 
-REPOSITORY = Path(__file__).parents[1] / "triton_repo"
-_NO_BYTECODE = shutil.ignore_patterns("__pycache__")
 _STUB = "triton_python_backend_stub"
 _SHARED_MEMORY = Path("/dev/shm")
 # `send_heartbeat_for` depends on the layout of shared memory in this release of the wheel.
@@ -45,15 +40,6 @@ VLLM_ON_LOOPBACK = {
 
 def _installed(path: str) -> Path:
     return Path(str(importlib.metadata.distribution("nvidia-pytriton").locate_file(path)))
-
-
-def write_repository(folder: Path, model: str, parameters: Mapping[str, object]) -> None:
-    shutil.copytree(REPOSITORY / model, folder / model, ignore=_NO_BYTECODE)
-    config_path = folder / model / "config.pbtxt"
-    config = text_format.Parse(config_path.read_text("utf-8"), model_config_pb2.ModelConfig())
-    for name, value in parameters.items():
-        config.parameters[name].string_value = str(value)
-    config_path.write_text(text_format.MessageToString(config), "utf-8")
 
 
 def write_backends(folder: Path) -> None:

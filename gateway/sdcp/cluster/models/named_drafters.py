@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from sdcp.cluster.models.repository import drafters_of_tokenizer
-from sdcp.roles.drafter.lookup import LOOKUP_DIGEST
+from sdcp.speculation.allowed_drafters import LOOKUP_DIGEST
 
 
 def named_drafters(source: str, of_settings: Sequence[str] = ()) -> list[bytes] | None:

@@ -1,8 +1,8 @@
 """Prompt lookup: what followed the last time that the text ended as it does now."""
 
 from collections.abc import Iterable, Sequence
-from hashlib import sha256
 
+from sdcp.speculation.allowed_drafters import LOOKUP_DIGEST
 from sdcp_models.interface.messages import (
     AdoptReply,
     AdoptRequest,
@@ -16,7 +16,6 @@ from sdcp_models.interface.messages import (
     SparseRows,
 )
 
-LOOKUP_DIGEST = sha256(b"sdcp prompt lookup").digest()
 _INDEXED_LENGTHS = (3, 2, 1)
 _LONGEST_GUESS = 16
 

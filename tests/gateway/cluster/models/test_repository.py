@@ -1,4 +1,4 @@
-"""What `sdcp repo build` writes, and what it refuses. tests/cluster/operating/test_fleet.py serves it."""
+"""What `sdcp repo build` writes, and what it refuses. test_fleet.py serves such a repository."""
 
 import json
 import re

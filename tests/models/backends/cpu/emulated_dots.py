@@ -7,7 +7,7 @@ from sdcp_models.backends.cpu.codegen import host
 
 host.HAS_BF16 = True
 
-from sdcp_models.backends.cpu.codegen import dots
+from sdcp_models.backends.cpu.codegen import dots  # noqa: E402
 from sdcp_models.backends.cpu.codegen.intrinsics import emit_fma  # noqa: E402
 from sdcp_models.backends.cpu.codegen.tile import emit_split  # noqa: E402
 

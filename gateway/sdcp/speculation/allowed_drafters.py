@@ -7,9 +7,12 @@ other names.
 """
 
 from collections.abc import Iterable, Mapping
+from hashlib import sha256
 
 from sdcp.protocol.stored.catalogue import Catalogue
-from sdcp.roles.drafter.lookup import LOOKUP_DIGEST
+
+LOOKUP_DIGEST = sha256(b"sdcp prompt lookup").digest()
+"""The digest under which prompt lookup, which has no weights, is named as a draft model."""
 
 
 def allowed_drafters(
