@@ -1,6 +1,6 @@
 """A drafter with no model: it guesses that the text goes on as it did the last time.
 
-docs/client.md shows how to add it to a running cluster.
+docs/conformance.md shows how to add it to a running cluster.
 """
 
 import argparse

@@ -10,7 +10,8 @@ from sdcp.cluster.settings.config import Config
 from sdcp.cluster.settings.layers import setting_places
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+INDEX = ROOT / "docs/README.md"
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
 def anchors(page):
@@ -20,7 +21,8 @@ def anchors(page):
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_every_link_leads_somewhere(page):
-    assert page == PAGES[0] or f"(docs/{page.name})" in PAGES[0].read_text(encoding="utf-8")
+    if page.parent == INDEX.parent and page != INDEX:
+        assert f"({page.name})" in INDEX.read_text(encoding="utf-8")
     for file, anchor in re.findall(r"\]\(([^:)#]*)(?:#(.+?))?\)", page.read_text(encoding="utf-8")):
         target = page.parent / file if file else page
         assert target.exists()

@@ -1,4 +1,4 @@
-"""A client for the resources of the spec's table 1. docs/client.md is its manual.
+"""A client for the resources of the spec's table 1. docs/conformance.md is its manual.
 
 The names in `__all__` are public, and nothing else in this package is.
 """

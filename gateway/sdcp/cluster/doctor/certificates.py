@@ -16,7 +16,7 @@ from sdcp.cluster.settings.tls_files import client_context, read_chain
 from sdcp.errors import UserError
 
 _NOTICE = timedelta(days=14)
-_RENEW = "Renew it: see docs/certificates.md."
+_RENEW = "Renew it: see docs/deployment.md#certificates."
 
 
 def check_holder(certificate: x509.Certificate, name: str, role: str, uri: str | None) -> None:

@@ -1,4 +1,4 @@
-"""KV pages as they are named and stored. docs/cache.md describes both."""
+"""KV pages as they are named and stored. docs/storage.md describes both."""
 
 import hmac
 
