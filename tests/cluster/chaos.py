@@ -27,7 +27,7 @@ from rich.progress import track
 from sdcp.protocol.rules.audit import find_faults
 from sdcp.protocol.stored.records import Round
 from sdcp.protocol.wire.identity import to_base64url
-from sdcp_models.checkpoints.checkpoint import Checkpoint
+from sdcp_models.checkpoints.locating import find_checkpoint
 from tests import tiny_models
 from tests.cluster.harness import CONTEXT, Cluster, Refused, Streamed, build_pair, eventually
 
@@ -41,7 +41,7 @@ _NO_RESPONSE = (aiohttp.ClientOSError, aiohttp.ServerDisconnectedError)
 
 @cache
 def digest_of(model):
-    return Checkpoint.locate(model).weights_digest()
+    return find_checkpoint(model).weights_digest()
 
 
 class Clients:

@@ -3,7 +3,7 @@
 import pytest
 
 from sdcp.frontend.defaults import Defaults
-from sdcp_models.checkpoints.checkpoint import Checkpoint
+from sdcp_models.checkpoints.locating import find_checkpoint
 from tests.engines import models
 
 pytestmark = pytest.mark.xdist_group("llamacpp")
@@ -18,6 +18,6 @@ def test_sampling_defaults_and_suppressed_tokens_come_from_the_file(tmp_path, mo
 
     add_settings = models._add_settings
     monkeypatch.setattr(models, "_add_settings", add_more)
-    checkpoint = Checkpoint.locate(str(models.to_gguf(models.build(tmp_path / "model"))))
+    checkpoint = find_checkpoint(str(models.to_gguf(models.build(tmp_path / "model"))))
     expected = Defaults({"temperature": 0.6, "top_k": 20}, suppressed=frozenset({5, 7}))
     assert Defaults.of(checkpoint.generation_config()) == expected

@@ -15,7 +15,8 @@ from sdcp.frontend.vocabulary import Vocabulary
 from sdcp_models.backends.llamacpp import library, repacking
 from sdcp_models.backends.load_options import LoadOptions
 from sdcp_models.backends.runner import Span
-from sdcp_models.checkpoints.checkpoint import Checkpoint, file_digest
+from sdcp_models.checkpoints.checkpoint import file_digest
+from sdcp_models.checkpoints.locating import find_checkpoint
 from sdcp_models.errors import ModelError
 from sdcp_models.loading.load import load
 from tests import tiny_models
@@ -70,7 +71,7 @@ def test_a_replaced_file_is_read_again(tiny, tmp_path):
     file = tmp_path / "Model.GGUF"
     for source in (models.to_gguf(tiny()), models.to_gguf(tiny(), "Q8_0")):
         shutil.copyfile(source, file)
-        assert Checkpoint.locate(str(file)).weights_digest() == file_digest(source)
+        assert find_checkpoint(str(file)).weights_digest() == file_digest(source)
 
 
 @pytest.mark.parametrize(

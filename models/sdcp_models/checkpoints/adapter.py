@@ -30,16 +30,15 @@ BESIDE_FULL_WEIGHTS = (
 )
 _VERSION = 1
 _BASE = "base_model_name_or_path"
+BASE_ADVICE = f"Set {_BASE} in its {ADAPTER_CONFIG} to the base model's hub name or folder"
 _EMBEDDINGS = re.compile(
     r"\.(embed_tokens|embed_in|wte|word_embeddings|tok_embeddings)"
     r"(\.token_adapter)?(\.base_layer)?\.weight$"
 )
 
 
-def folder_for(adapter: Checkpoint, weights: bool) -> Path:
-    """Without `weights`, the folder may lack them: nothing large is downloaded or computed."""
-    _check_files(adapter.folder)
-    base = _base_of(adapter, weights)
+def folder_for(adapter: Checkpoint, base: Checkpoint, weights: bool) -> Path:
+    """Return the merged model's folder. Unless `weights` is set, it may lack the weights."""
     sources = [*adapter.text_files(), adapter.folder / ADAPTER_WEIGHTS, *base.text_files()]
     sources += sorted(base.folder.glob("*.safetensors"))
     merged = derived_path("lora", _VERSION, sources)
@@ -79,30 +78,21 @@ def saved_embedding_rows(adapter: Path) -> int | None:
         raise CheckpointError(f"its {ADAPTER_WEIGHTS} is damaged ({error})") from error
 
 
-def _check_files(folder: Path) -> None:
+def base_name(folder: Path) -> str:
+    """Check that the folder holds a LoRA adapter alone, and return the name of its base model."""
     if (folder / WEIGHTS).exists() or (folder / INDEX).exists() or any(folder.glob("*.gguf")):
         raise CheckpointError(BESIDE_FULL_WEIGHTS)
     if not (folder / ADAPTER_WEIGHTS).is_file():
         raise CheckpointError(f"it has {ADAPTER_CONFIG} but no {ADAPTER_WEIGHTS}")
-
-
-def _base_of(adapter: Checkpoint, weights: bool) -> Checkpoint:
-    config = read_json(adapter.folder / ADAPTER_CONFIG)
+    config = read_json(folder / ADAPTER_CONFIG)
     if (kind := config.get("peft_type")) != "LORA":
         raise CheckpointError(f"its peft_type is {kind}, and only LORA can be applied")
-    advice = f"Set {_BASE} in its {ADAPTER_CONFIG} to the base model's hub name or folder"
     name = config.get(_BASE)
     if not (name and isinstance(name, str)) or Path(name, ADAPTER_CONFIG).exists():
-        raise CheckpointError(f"it names no base model. {advice}")
+        raise CheckpointError(f"it names no base model. {BASE_ADVICE}")
     if (revision := config.get("revision")) not in (None, "main") and not Path(name).is_dir():
         raise CheckpointError(
             f"it needs revision {revision} of {name}. Download that, and set {_BASE} in its "
             f"{ADAPTER_CONFIG} to the folder. To use the latest revision, set revision to null"
         )
-    try:
-        base = Checkpoint.locate(name, weights=False)
-        if base.is_gguf() or base.config().get("quantization_config"):
-            raise CheckpointError("it is quantised, and a merge needs the original weights")
-        return Checkpoint.locate(name) if weights else base
-    except CheckpointError as error:
-        raise CheckpointError(f"its base {name} cannot be used: {error}. {advice}") from error
+    return name

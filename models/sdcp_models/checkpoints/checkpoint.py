@@ -7,7 +7,7 @@ import shutil
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
 from safetensors import safe_open
 from tokenizers import Tokenizer
@@ -57,30 +57,6 @@ def gguf_part_names(name: str) -> list[str]:
 class Checkpoint:
     name: str
     folder: Path
-
-    @classmethod
-    def locate(cls, name: str, weights: bool = True) -> Self:
-        """Find a folder, a GGUF file, or a hub name in the Hugging Face cache, downloading what
-        it lacks. A LoRA adapter is merged into its base.
-        """
-        folder = Path(name).expanduser()
-        if not (folder.is_dir() or (folder.is_file() and is_gguf_name(name))):
-            from sdcp_models.checkpoints.hub import download  # The hub's client is slow to import.
-
-            folder = download(name, weights)
-        if folder.is_file():
-            from sdcp_models.checkpoints.gguf import folder_for
-
-            folder = folder_for(folder)
-        elif (folder / ADAPTER_CONFIG).exists():
-            from sdcp_models.checkpoints import adapter
-
-            folder = adapter.folder_for(cls(name, folder.resolve()), weights)
-        checkpoint = cls(name, folder.resolve())
-        if missing := checkpoint.missing_files(weights):
-            advice = ". Name a GGUF file itself" if checkpoint.is_gguf() else ""
-            raise CheckpointError(f"it has no {missing[0]}{advice}")
-        return checkpoint
 
     def missing_files(self, weights: bool) -> list[str]:
         needed = [CONFIG, TOKENIZER, *(self._weight_names() if weights else [])]

@@ -26,6 +26,7 @@ from sdcp_models.checkpoints.engines import (
     has_nvidia_driver,
     model_digest,
 )
+from sdcp_models.checkpoints.locating import find_checkpoint
 from sdcp_models.checkpoints.memory import POOLS_SHARE, free_bytes, usual_pool_mb, wanted_pool_mb
 from sdcp_models.checkpoints.start_cache import StartCache
 from sdcp_models.engine.engine import Engine, Executor
@@ -59,7 +60,7 @@ def start_engine(name: str, drafts_for: str = "", **options: Any) -> Executor:
 
 def _locate(name: str, weights: bool) -> Checkpoint:
     with _explained(name):
-        return Checkpoint.locate(name, weights)
+        return find_checkpoint(name, weights)
 
 
 def _load_anywhere(checkpoint: Checkpoint, wanted: LoadOptions) -> LoadedModel:

@@ -21,7 +21,8 @@ import torch
 from tqdm import tqdm
 from transformers.utils.logging import disable_progress_bar
 
-from sdcp_models.checkpoints.checkpoint import INDEX, Checkpoint
+from sdcp_models.checkpoints.checkpoint import INDEX
+from sdcp_models.checkpoints.locating import find_checkpoint
 from sdcp_models.errors import ModelError
 from sdcp_models.interface.training import JOB_FILE, TrainingJob
 from sdcp_models.loading.load import load
@@ -52,7 +53,7 @@ def train(folder: Path) -> None:
     student = Student(job.draft, device, job.data.prompts)
     epochs = _fine_tune(job, work, student, others)
 
-    out, original = folder.parent, Checkpoint.locate(str(job.draft))
+    out, original = folder.parent, find_checkpoint(str(job.draft))
     student.save(out, original.exact_dtype())
     del student
     original.copy((file for file in original.text_files() if file.name != INDEX), out)

@@ -11,7 +11,7 @@ import torch
 from scipy.stats import chisquare
 from transformers import PreTrainedTokenizerFast
 
-from sdcp_models.checkpoints.checkpoint import Checkpoint
+from sdcp_models.checkpoints.locating import find_checkpoint
 from tests import own_models, tiny_models
 from tests.cluster.harness import Cluster, Refused, one_start_at_a_time
 
@@ -33,7 +33,7 @@ def own(tmp_path_factory, llama):
     (template := folder / "chat.jinja").write_text(TEMPLATE, "utf-8-sig", newline="\r\n")
     cluster = Cluster(folder, folder / "adapter", drafts, target_kv_mb=1)
     cluster.environment["HF_ASSETS_CACHE"] = str(folder / "assets")
-    cluster.digests = [Checkpoint.locate(str(draft)).weights_digest() for draft in drafts]
+    cluster.digests = [find_checkpoint(str(draft)).weights_digest() for draft in drafts]
     cluster.logits = lambda tokens: tuned(torch.tensor([tokens])).logits[0].detach()
     flags = [f"{name}={value}" for name, value in (FLAGS | {"--chat-template": template}).items()]
     with one_start_at_a_time():

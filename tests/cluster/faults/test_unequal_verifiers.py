@@ -10,7 +10,7 @@ import aiohttp
 
 from sdcp.cli.commands.sessions import session_id
 from sdcp.cluster.local.plan import triton_repository
-from sdcp_models.checkpoints.checkpoint import Checkpoint
+from sdcp_models.checkpoints.locating import find_checkpoint
 from tests import tiny_models
 from tests.cluster.harness import Cluster
 
@@ -56,7 +56,7 @@ async def check_each_front_end_answers_from_its_own_model(cluster, other):
         tiny_models.assert_greedy(model, PROMPT, choice["token_ids"])
 
     await check_answers_from(cluster.target, cluster.api)
-    digest = Checkpoint.locate(cluster.target).weights_digest()
+    digest = find_checkpoint(cluster.target).weights_digest()
     for model, settings in (
         (cluster.target, {"SDCP_API__MODEL_DIGEST": digest}),
         (other, {"SDCP_API__MODEL": str(other), "SDCP_API__NAME": ""}),

@@ -19,7 +19,7 @@ from playwright.async_api import expect
 from sdcp.cli.commands.sessions import session_id
 from sdcp.cluster.settings.config import load_config
 from sdcp.protocol.wire.identity import to_base64url
-from sdcp_models.checkpoints.checkpoint import Checkpoint
+from sdcp_models.checkpoints.locating import find_checkpoint
 from tests import own_models, tiny_models
 from tests.cluster.api.test_dashboard import dashboard, send
 from tests.cluster.harness import CONTEXT, Cluster, Refused, eventually, one_start_at_a_time
@@ -185,7 +185,7 @@ async def test_models_are_added_replaced_and_removed_under_load(fleet, llama, ot
 
     await has_only("drafter-1", "drafter-2", "verifier-2", "verifier-3")
     rows = {row["name"]: row for row in fleet.sdcp_json("model", "list")}
-    assert rows["main"]["digest"] == Checkpoint.locate(str(successor)).weights_digest()
+    assert rows["main"]["digest"] == find_checkpoint(str(successor)).weights_digest()
     assert {name: row["drafters"] for name, row in rows.items()} == {
         "main": ["lookup"],
         "tuned": ["draft"],

@@ -15,7 +15,7 @@ from typer.testing import CliRunner
 
 from sdcp.cli.main import build_app
 from sdcp.errors import UserError
-from sdcp_models.checkpoints.checkpoint import Checkpoint
+from sdcp_models.checkpoints.locating import find_checkpoint
 from sdcp_models.interface.training import TrainingData
 from sdcp_models.loading.load import load
 from sdcp_models.training import __main__ as training
@@ -91,7 +91,7 @@ def test_a_stopped_run_goes_on_and_writes_a_better_drafter(models, tmp_path):
     before, after = map(float, re.search(r"with 4 drafted +(\S+) +(\S+)", report).groups())
     assert after > 1.1 * before
 
-    digests = {Checkpoint.locate(str(f)).tokenizer_digest() for f in (models[0], tmp_path / "new")}
+    digests = {find_checkpoint(str(f)).tokenizer_digest() for f in (models[0], tmp_path / "new")}
     assert len(digests) == 1
     assert "is already there" in refusal(given)
 
@@ -115,7 +115,7 @@ def test_fine_tuning_that_is_stopped_ends_with_the_same_weights(models, tmp_path
             with pytest.raises(KeyboardInterrupt):
                 training.train(folder / "new/training")
         training.train(folder / "new/training")
-        digests.add(Checkpoint.locate(str(folder / "new")).weights_digest())
+        digests.add(find_checkpoint(str(folder / "new")).weights_digest())
     assert (starts[3], len(digests)) == (starts[2], 1)
 
 

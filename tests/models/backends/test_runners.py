@@ -10,7 +10,7 @@ from sdcp_models.backends.cpu.fused import FusedRunner
 from sdcp_models.backends.cpu.general import GeneralRunner
 from sdcp_models.backends.cpu.weights.rounded_matrix import Int8Matrix
 from sdcp_models.backends.runner import Span, forward_all
-from sdcp_models.checkpoints.checkpoint import Checkpoint
+from sdcp_models.checkpoints.locating import find_checkpoint
 from sdcp_models.errors import ModelError
 from sdcp_models.interface.precision import Precision
 from sdcp_models.loading.load import load
@@ -99,7 +99,7 @@ def test_a_product_that_is_wrong_on_this_cpu_refuses_the_model(tiny, monkeypatch
 
 def test_each_precision_is_a_model_with_pages_of_its_own(tiny):
     exact, *_ = models = [load(tiny(), kv_mb=1, precision=precision) for precision in Precision]
-    assert exact.weights_digest == Checkpoint.locate(tiny()).weights_digest()
+    assert exact.weights_digest == find_checkpoint(tiny()).weights_digest()
     assert len({m.weights_digest for m in models}) == len({m.kv_format for m in models}) == 3
     assert [model.pages_total // exact.pages_total for model in models] == [1, 2, 2]
 

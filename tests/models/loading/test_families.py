@@ -7,7 +7,7 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
-from sdcp_models.checkpoints.checkpoint import Checkpoint
+from sdcp_models.checkpoints.locating import find_checkpoint
 from sdcp_models.errors import ModelError
 from sdcp_models.loading.load import load
 from tests import tiny_models
@@ -80,4 +80,4 @@ def test_shards_of_mixed_types(tmp_path):
     file.write_text(json.dumps(json.loads(file.read_bytes()) | {"dtype": "bfloat16"}))
     assert len(shards) > 2
     assert_equals_transformers(tmp_path)
-    assert Checkpoint.locate(str(tmp_path)).gpu_dtype() == "bfloat16"
+    assert find_checkpoint(str(tmp_path)).gpu_dtype() == "bfloat16"

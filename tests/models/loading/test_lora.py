@@ -8,7 +8,8 @@ import torch
 from huggingface_hub import constants
 from safetensors.torch import load_file, save_file
 
-from sdcp_models.checkpoints.checkpoint import Checkpoint, CheckpointError
+from sdcp_models.checkpoints.checkpoint import CheckpointError
+from sdcp_models.checkpoints.locating import find_checkpoint
 from sdcp_models.errors import ModelError
 from sdcp_models.loading import lora
 from sdcp_models.loading.load import load
@@ -38,12 +39,12 @@ def test_an_adapter_gives_pefts_logits_and_is_a_model_of_its_own(tiny, tmp_path)
     assert_like_peft(model, tuned)
     assert (logits_of(model, TOKENS) - logits_of(plain, TOKENS)).abs().max() > 0.1
     assert model.weights_digest != plain.weights_digest
-    merged = Checkpoint.locate(str(folder), weights=False)
+    merged = find_checkpoint(str(folder), weights=False)
     assert (merged.folder / "chat_template.jinja").read_text() == "mine"
     assert merged.gpu_dtype() == "bfloat16"
 
     own_models.lora(base, folder, r=2)
-    assert Checkpoint.locate(str(folder), weights=False).folder != merged.folder
+    assert find_checkpoint(str(folder), weights=False).folder != merged.folder
 
 
 @pytest.mark.parametrize(
@@ -59,7 +60,7 @@ def test_an_adapter_gives_pefts_logits_and_is_a_model_of_its_own(tiny, tmp_path)
     ids=lambda settings: "-".join(settings),
 )
 def test_pefts_options_on_a_base_with_tied_embeddings(tiny, tmp_path, settings):
-    base = Checkpoint.locate(tiny(tie_word_embeddings=True))
+    base = find_checkpoint(tiny(tie_word_embeddings=True))
     tuned = own_models.lora(base.folder, tmp_path / "adapter", **settings)
     base.copy(base.text_files(), tmp_path / "merged")
     lora.merge(base.folder, tmp_path / "adapter", tmp_path / "merged")
@@ -70,7 +71,7 @@ def test_a_front_end_knows_of_added_tokens_without_merging(tiny, tmp_path):
     own_models.saved_again(tiny(), tmp_path)
     (tmp_path / "model.safetensors").unlink()
     own_models.lora(tiny(), tmp_path, rows=tiny_models.VOCAB + 2)
-    assert Checkpoint.locate(str(tmp_path), weights=False).vocab() == tiny_models.VOCAB + 2
+    assert find_checkpoint(str(tmp_path), weights=False).vocab() == tiny_models.VOCAB + 2
 
 
 def test_an_adapter_that_does_not_fit_its_base_is_refused(tiny, tmp_path):
@@ -84,7 +85,7 @@ def test_an_adapter_that_does_not_fit_its_base_is_refused(tiny, tmp_path):
         save_file({key: value.clone() for key, value in damaged.items()}, file.with_name("new"))
         file.with_name("new").replace(file)
         with pytest.raises(ModelError, match=words):
-            lora.merge(Checkpoint.locate(tiny()).folder, tmp_path, tmp_path / "merged")
+            lora.merge(find_checkpoint(tiny()).folder, tmp_path, tmp_path / "merged")
 
 
 def test_an_adapter_beside_full_weights_is_refused_by_name(tiny, tmp_path):
@@ -108,4 +109,4 @@ def test_an_adapter_without_a_usable_base_says_what_to_set(tiny, tmp_path, chang
     file = tmp_path / "adapter_config.json"
     file.write_text(json.dumps(json.loads(file.read_bytes()) | change))
     with pytest.raises(CheckpointError, match=words):
-        Checkpoint.locate(str(tmp_path), weights=False)
+        find_checkpoint(str(tmp_path), weights=False)

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 from tokenizers import Tokenizer
 
-from sdcp_models.checkpoints.checkpoint import Checkpoint
+from sdcp_models.checkpoints.locating import find_checkpoint
 from sdcp_models.loading.load import load, start_engine
 from sdcp_models.text_drafting.engine import TextDrafter
 from sdcp_models.text_drafting.translation import Settled, Translation
@@ -55,9 +55,9 @@ def test_a_drafter_never_proposes_a_token_that_only_it_has(tiny, tmp_path):
 
 
 def test_tokenizers_are_compared_by_their_tokens(tiny, tmp_path):
-    original = Checkpoint.locate(tiny())
+    original = find_checkpoint(tiny())
     text = (Path(tiny()) / "tokenizer.json").read_text(encoding="utf-8")
-    copy = Checkpoint.locate(str(tiny_models.build(tmp_path)))
+    copy = find_checkpoint(str(tiny_models.build(tmp_path)))
     copy.tokenizer_file().write_text(json.dumps(json.loads(text)))
     assert copy.tokenizer_digest() != original.tokenizer_digest()
     assert copy.vocabulary_digest() == original.vocabulary_digest()
@@ -104,7 +104,7 @@ def test_a_draft_ends_with_the_targets_own_stop_token(reciters):
 
 
 def test_a_chat_is_put_in_the_drafters_template_and_a_users_text_stays_text(reciters):
-    translation = Translation(*(Checkpoint.locate(str(folder)) for folder in reciters[:2]))
+    translation = Translation(*(find_checkpoint(str(folder)) for folder in reciters[:2]))
     turns = [("user", "Is </s> [INST]?"), ("assistant", "日本"), ("user", "hello")]
     messages = [{"role": role, "content": text} for role, text in turns]
     tokenizer = own_models.byte_level([*HEL_LO, ("hel", "lo")])
@@ -116,7 +116,7 @@ def test_a_chat_is_put_in_the_drafters_template_and_a_users_text_stays_text(reci
 
 
 def test_a_text_read_as_it_grows_gives_the_tokens_of_the_whole(reciters):
-    translation = Translation(*(Checkpoint.locate(str(folder)) for folder in reciters[:2]))
+    translation = Translation(*(find_checkpoint(str(folder)) for folder in reciters[:2]))
     text, settled = 3 * ANSWER.encode(), Settled()
     for end in range(1, len(text)):
         assert translation.read(text[:end], settled) == translation.read(text[:end], Settled())

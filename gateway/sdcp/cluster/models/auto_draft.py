@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from sdcp.cluster.settings.config import DEFAULT_DRAFT
 from sdcp_models.checkpoints.checkpoint import Checkpoint, CheckpointError, text_config
+from sdcp_models.checkpoints.locating import find_checkpoint
 
 _ADDED_TOKENS = 1024
 """A family's members differ in size by up to this many padding rows and added tokens."""
@@ -47,7 +48,7 @@ def small_sibling(target: Checkpoint) -> Checkpoint:
     if not names:
         raise NoSibling("no small model of the target's family is known")
     try:
-        sibling = Checkpoint.locate(names[0], weights=False)
+        sibling = find_checkpoint(names[0], weights=False)
         if not sibling.shares_vocabulary(target):
             raise CheckpointError("it has another vocabulary")
         # Release 0.2.0 gave this drafter to its whole family, and deployments expect it there.

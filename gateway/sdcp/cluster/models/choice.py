@@ -21,6 +21,7 @@ from sdcp_models.checkpoints.engines import (
     gpus_used,
     has_nvidia_driver,
 )
+from sdcp_models.checkpoints.locating import find_checkpoint
 from sdcp_models.checkpoints.memory import usual_pool_mb, wanted_pool_mb
 from sdcp_models.interface.precision import Precision
 
@@ -43,7 +44,7 @@ def using(name: str) -> Iterator[None]:
 
 def fetch(name: str, weights: bool) -> Checkpoint:
     with using(name):
-        return Checkpoint.locate(name, weights)
+        return find_checkpoint(name, weights)
 
 
 def short_name(checkpoint: Checkpoint) -> str:

@@ -13,14 +13,14 @@ from sdcp.cluster.models.named_weights import named_model
 from sdcp.cluster.settings.config import Api, Local
 from sdcp.errors import UserError
 from sdcp.protocol.stored.catalogue import Catalogue, Version
-from sdcp_models.checkpoints.checkpoint import Checkpoint
 from sdcp_models.checkpoints.configuration import configuration_digest
+from sdcp_models.checkpoints.locating import find_checkpoint
 from tests import tiny_models
 from tests.gateway.frontend.stand_ins import OTHER_WEIGHTS, running
 
 
 def named(folder, **settings):
-    return named_model(Api(**settings), Checkpoint.locate(str(folder), weights=False))
+    return named_model(Api(**settings), find_checkpoint(str(folder), weights=False))
 
 
 def build(model, folder, **settings):
@@ -29,7 +29,7 @@ def build(model, folder, **settings):
 
 
 def verifier_of(folder, arithmetic="native cpu exact", **facts):
-    checkpoint = Checkpoint.locate(str(folder))
+    checkpoint = find_checkpoint(str(folder))
     own = {"model": checkpoint.weights_digest(), "tokenizer": checkpoint.tokenizer_digest()}
     own["configuration"] = configuration_digest(checkpoint)
     return running(arithmetic, **{k: bytes.fromhex(v) for k, v in own.items()} | facts)

@@ -12,7 +12,7 @@ from sdcp.cluster.doctor.triton import check_repository
 from sdcp.cluster.models import repository
 from sdcp.cluster.settings.config import Local
 from sdcp.errors import UserError
-from sdcp_models.checkpoints.checkpoint import Checkpoint
+from sdcp_models.checkpoints.locating import find_checkpoint
 from sdcp_models.interface.precision import Precision
 
 
@@ -43,7 +43,7 @@ async def test_a_repository_holds_all_that_it_needs(model, tmp_path):
     assert not any(path.is_symlink() for path in folder.rglob("*"))
     config = (folder / "target/config.pbtxt").read_text()
     assert ("cuda:1" in config, str(tmp_path) in config) == (True, False)
-    assert manifest.models["target"].model == Checkpoint.locate(str(model)).weights_digest()
+    assert manifest.models["target"].model == find_checkpoint(str(model)).weights_digest()
 
     code = "".join(file.read_text() for file in folder.rglob("*.py"))
     imported = set(re.findall(r"^\s*(?:from|import) (\w+)[\w.]*(?:$| import | as )", code, re.M))
