@@ -78,8 +78,6 @@ def main():
         with Cluster(folder, target, [draft]) as cluster:
             print(json.dumps(asyncio.run(measure(cluster)), indent=2))
             print("Bytes of a finished answer:", asyncio.run(answer_bytes(cluster)))
-        with Cluster(folder, target, [draft], limits={"pack_logs": False}) as cluster:
-            print("In the release's format:", asyncio.run(answer_bytes(cluster)))
 
 
 if __name__ == "__main__":

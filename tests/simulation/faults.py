@@ -121,9 +121,8 @@ def lose_one_call(router, callee, method, reset):
 
 
 async def _stop_standing_by(world, *_):
-    """Until its next restart, an instance does without the feature, as older releases do."""
-    machine = world.rng.choice(world.verifiers + world.drafters)
-    if machine.gateway:
+    """Until its next restart, a drafter does without the feature, as one of the spec's does."""
+    if world.drafters and (machine := world.rng.choice(world.drafters)).gateway:
         drop_feature(machine, "standby")
 
 

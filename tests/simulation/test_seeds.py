@@ -76,7 +76,7 @@ def replay_draws_again(monkeypatch):
         if not (replay := self._admit(proposal, sender)):
             return await verify(self, proposal, sender)
         prefix = self.session.opening.prompt + self.session.output[: replay.committed - 1]
-        twin = LiveSession(self._verifier, self.session, self.writer, False, False, None, None)
+        twin = LiveSession(self._verifier, self.session, self.writer, False, None, None)
         twin._kv._sequence.tokens = prefix
         token = (await twin._score(replay.round, self.session.sampling(replay.round))).token
         return replay.model_copy(update={"emitted": [*replay.emitted[:-1], token]})

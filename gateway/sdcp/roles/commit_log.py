@@ -11,10 +11,10 @@ of that. The second means that no record is ever overwritten, so an append is sa
 That matters when the store does not answer, because the append may or may not have been applied.
 The writer sends the same bytes until it gets an answer, and counts finding them there as success.
 
-Where every gateway can read them, `packing` makes logs smaller in two ways. Self-decoded rounds
-that follow each other closely share one key. And an ended log is folded: one transaction replaces
-all its keys with a single one. A delayed copy of an append may still land after that, so readers
-prefer the folded key, which sorts last.
+`sdcp.protocol.stored.packing` makes logs smaller in two ways. Self-decoded rounds that follow each
+other closely share one key. And an ended log is folded: one transaction replaces all its keys with
+a single one. A delayed copy of an append may still land after that, so readers prefer the folded
+key, which sorts last.
 """
 
 import asyncio

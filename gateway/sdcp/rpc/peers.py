@@ -31,7 +31,7 @@ from sdcp.protocol.wire.messages import (
     Status,
     Verdict,
 )
-from sdcp.protocol.wire.problems import NotFound, Overloaded, Problem, Unavailable, parse_problem
+from sdcp.protocol.wire.problems import Overloaded, Problem, Unavailable, parse_problem
 from sdcp.runtime.ports import Request, Response, Transport
 
 _CROWDED_CALLS = 8
@@ -206,18 +206,11 @@ class Routers:
         return codec.decode(Locations, await self._send(_request("GET", "sessions"))).sessions
 
     async def create(self, request: SessionRequest) -> Location:
-        is_first_version = request.options.version == 1 and not request.attachment
-        path = "sessions" if is_first_version else "sessions-v2"
-        try:
-            # An answer's choices share a prompt, and only one router knows where it has sent that.
-            body = await self._send(
-                _request("POST", path, request), request.group or request.session
-            )
-            return codec.decode(Location, body)
-        except NotFound as problem:
-            if is_first_version:
-                raise
-            raise Unavailable("a router is too old for this request: upgrade it") from problem
+        # An answer's choices share a prompt, and only one router knows where it has sent that.
+        body = await self._send(
+            _request("POST", "sessions", request), request.group or request.session
+        )
+        return codec.decode(Location, body)
 
     async def locate(self, session: bytes) -> Location:
         return codec.decode(Location, await self._about(session, "GET"))

@@ -2,7 +2,15 @@
 
 from typing import Annotated, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, PositiveFloat, PositiveInt
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    Field,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    model_validator,
+)
 
 
 class Section(BaseModel):
@@ -42,9 +50,16 @@ class Limits(Section):
     kv_cache: Literal["measured", "always", "off"] = "measured"
     publish_share: Annotated[float, Field(gt=0, le=1)] = 0.01
     back_off: bool = True
-    pack_logs: bool = True
     branches: NonNegativeInt = 8
     suffix_tokens: Annotated[int, Field(ge=0, le=100_000_000)] | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _ignore_pack_logs(cls, given: object) -> object:
+        """Saved settings may hold `pack_logs`, which has no effect: logs are always packed."""
+        if isinstance(given, dict):
+            return {name: value for name, value in given.items() if name != "pack_logs"}
+        return given
 
     @property
     def cpu_chunk(self) -> int:

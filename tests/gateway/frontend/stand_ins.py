@@ -80,7 +80,7 @@ class Backend:
                 )
             case "GET", ["catalogue"]:
                 reply = self.catalogue
-            case "POST", ["sessions" | "sessions-v2"]:
+            case "POST", ["sessions"]:
                 if self.refusal:
                     return Response.of_problem(self.refusal)
                 reply = self.create(codec.decode(SessionRequest, request.body))

@@ -95,7 +95,7 @@ async def test_what_changes_nothing_changes_nothing(http, backend):
             other.contract,
             other.options,
         )
-    assert (plain[0].options.version, codec.decode(AnswerMetadata, plain[0].memo).v) == (1, 1)
+    assert codec.decode(AnswerMetadata, plain[0].memo).v == 1
 
 
 async def test_one_error_names_every_field_at_fault(http):

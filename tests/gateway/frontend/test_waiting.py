@@ -111,7 +111,7 @@ async def test_a_stream_that_began_in_the_queue_outlasts_an_outage(
 ):
     node.timing, backend.refusal = Timing(stall_s=0.01), Overloaded("full")
     reply = await http.post(route, json=BODIES[route] | {"stream": True})
-    refused = count_refusals(backend, monkeypatch, ("sessions", "sessions-v2"), problem)
+    refused = count_refusals(backend, monkeypatch, ("sessions",), problem)
     backend.refusal = None
     assert (len(text_of(events_in(await reply.text()))), len(refused)) == (20, 3)
 

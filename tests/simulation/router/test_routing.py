@@ -285,15 +285,6 @@ async def test_a_session_waits_for_a_verifier_that_can_serve_it_and_says_why(wor
 
 
 @story()
-async def test_a_verifier_of_the_first_release_serves_everything(world):
-    hide_from_status(world.verifiers[0], "features")
-    await asyncio.sleep(1)
-    options = {"options": Options(logprobs=0, background=True)}
-    request = session_request(world.rng, 5, 1000, speculate=False, seed=7)
-    assert (await ask(world, request.model_copy(update=options)))[1].finish == Action.FINISH
-
-
-@story()
 async def test_a_verifier_that_knows_only_the_spec_gets_only_what_the_spec_defines(world):
     hide_from_status(world.verifiers[0], "features", "boot_id")
     await asyncio.sleep(1)
@@ -302,6 +293,7 @@ async def test_a_verifier_that_knows_only_the_spec_gets_only_what_the_spec_defin
         (session_request(world.rng, 5, 1000, seed=7), "rule-65280"),
         (session_request(world.rng, 5, speculate=False), "self-decode"),
         (request_with(world, 5, logprobs=0, background=True), "logprobs and background"),
+        (request_with(world, 5, in_memory=True), "in-memory"),
     ]:
         with pytest.raises(BadContract, match=f"every verifier .* lacks support for {lacking}$"):
             await ask(world, request)

@@ -91,9 +91,9 @@ async def test_a_stored_answer_leaves_etcd_and_is_read_whole_with_no_verifier(wo
     assert stored.records() == history.records
 
 
-@story(limits=LIMITS.model_copy(update={"pack_logs": False}))
+@story()
 async def test_what_is_stored_if_the_request_does_not_say(world):
-    """Earlier releases left such sessions in etcd."""
+    """Placements that c9a8b0a and cd27d7f stored have no member `stored`."""
     plain = stored_request(world, stored=None, attachment=None)
     attached = stored_request(world, stored=None)
     background = with_options(stored_request(world, stored=None, attachment=None), background=True)

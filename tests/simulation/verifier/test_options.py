@@ -128,7 +128,7 @@ async def test_forced_tokens_keep_a_poor_drafter_drafting_and_earn_it_no_credit(
         ("logits-processors", {"processors": Processors(min_tokens=1)}),
         ("grammar", {"processors": Processors(grammar="1.")}),
         ("prompt-logprobs", {"prompt_logprobs": True}),
-        ("opening-v2", {"prediction": [1]}),
+        ("in-memory", {"in_memory": True}),
     ],
 )
 def test_a_session_goes_only_to_verifiers_with_its_feature(feature, options):

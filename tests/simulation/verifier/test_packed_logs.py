@@ -8,16 +8,21 @@ import pytest
 
 from sdcp.frontend.reader import SessionReader
 from sdcp.protocol.rules.audit import find_faults
+from sdcp.protocol.rules.session import Score, Session
 from sdcp.protocol.stored.packing import Packed
+from sdcp.protocol.stored.records import Opening
 from sdcp.protocol.wire import codec
-from sdcp.protocol.wire.identity import to_base64url
+from sdcp.protocol.wire.identity import Role, to_base64url
 from sdcp.protocol.wire.problems import Malformed, Unavailable
+from sdcp.roles.commit_log import History, LogWriter
+from sdcp.roles.router.running.placements import Placement, Placements
 from sdcp.runtime.ports import Put
+from tests.simulation.fakes.loop import Process
 from tests.simulation.fakes.models import OTHER_TARGET
 from tests.simulation.faults import drop_feature
 from tests.simulation.scenario import greedy_answer, session_request, with_options
 from tests.simulation.stories import GOOD, ask, holder, logs_of, story
-from tests.simulation.world import LIMITS, TIMING
+from tests.simulation.world import TIMING, Machine
 
 FOUR_PASSES = TIMING.model_copy(update={"batch_s": 0.33})
 
@@ -64,7 +69,7 @@ async def test_self_decoded_rounds_share_appends_but_the_first_token_waits_for_n
 async def test_a_packed_log_fails_over_only_to_a_verifier_that_reads_it(world):
     request = session_request(world.rng, 60, speculate=False)
 
-    async def leave_only_an_old_verifier_for_a_while():
+    async def leave_only_one_that_cannot_for_a_while():
         own = await holder(world, request, "verifier")
         (other,) = set(world.verifiers) - {own}
         drop_feature(other, "packed-logs")
@@ -74,36 +79,35 @@ async def test_a_packed_log_fails_over_only_to_a_verifier_that_reads_it(world):
         assert world.referee.logs[request.session].epoch == 1
         world.boot(own)
 
-    tokens, _ = await ask(world, request, leave_only_an_old_verifier_for_a_while)
+    tokens, _ = await ask(world, request, leave_only_one_that_cannot_for_a_while)
     assert tokens == greedy_answer(request)
 
 
-async def assert_nothing_is_packed(world):
-    request = session_request(world.rng, 20, speculate=False)
-    await ask_and_wait_for_the_fold(world, request)
-    assert len(entries_of(world, request)) == 3 + 20
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_stored_log_of_plain_records_is_carried_on_packed_and_folded(version):
+    @story(drafters=[], timing=FOUR_PASSES)
+    async def check(world):
+        request, logs = session_request(world.rng, 30, speculate=False), logs_of(world)
+        opening = Opening(contract=request.contract, prompt=request.prompt)
+        placement = Placement(epoch=1, verifier="https://gone", speculate=False)
+        stored = opening.model_copy(update={"v": version})
+        await Placements(logs).create(request.session, placement, stored, None)
+        session = Session(request.session, 1, opening)
+        writer = LogWriter(logs, request.session, History(placement.fence, opening, [], 1))
+        world.by_uri[placement.verifier] = gone = Machine(Role.VERIFIER, "gone")
+        gone.process = Process(placement.verifier)
+        for token in greedy_answer(request)[:5]:
+            session.apply(record := session.self_decoded(Score(0, token), 0))
+            await writer.append(record)
 
+        tokens, last, _ = await ask_and_wait_for_the_fold(world, request)
+        assert (tokens, last.epoch) == (greedy_answer(request), 2)
+        first, *values = map(cbor2.loads, world.referee.logs[request.session].values)
+        kinds = [value["kind"] for value in values]
+        assert (first["v"], kinds[:5], "packed" in kinds) == (version, ["round"] * 5, True)
+        assert len(entries_of(world, request)) == 3
 
-@story(verifiers=2, timing=FOUR_PASSES)
-async def test_nothing_is_packed_while_a_verifier_could_not_read_it(world):
-    drop_feature(world.verifiers[1], "packed-logs")
-    await asyncio.sleep(1)
-    await assert_nothing_is_packed(world)
-
-
-@story(routers=2, timing=FOUR_PASSES)
-async def test_nothing_is_packed_while_a_router_may_be_of_the_first_release(world):
-    world.kill(world.routers[1])
-    await asyncio.sleep(2 * TIMING.status_ttl_s)  # Its key goes, as if it had never written one.
-    world.kill(world.routers[0])
-    world.boot(world.routers[0])
-    await asyncio.sleep(1)
-    await assert_nothing_is_packed(world)
-
-
-@story(timing=FOUR_PASSES, limits=LIMITS.model_copy(update={"pack_logs": False}))
-async def test_packing_can_be_switched_off(world):
-    await assert_nothing_is_packed(world)
+    check()
 
 
 @story()

@@ -8,7 +8,6 @@ from collections.abc import Collection, Iterable
 from sdcp.protocol.stored.records import Opening
 from sdcp.protocol.wire.messages import Rule, Status
 from sdcp_models.interface.features import (
-    FIRST_RELEASE_FEATURES,
     GRAMMAR,
     LOGPROBS,
     PROCESSORS,
@@ -31,37 +30,34 @@ SUMMARY = "summary"
 PROPOSES_TREES = "proposes-trees"
 """The drafter can add branches to its proposals."""
 
-OPENING_V2 = "opening-v2"
-"""The verifier reads commit logs whose first record is past version 1."""
+IN_MEMORY = "in-memory"
+"""The verifier publishes no KV pages of a session that has the option `in_memory`."""
 
 PACKED_LOGS = "packed-logs"
-"""The verifier reads packed records, and writes them if a router allows it. It also opens an ended
+"""The verifier reads our commit logs, which it must to take a session over. It also opens an ended
 session of any model, so that its output can be read when that model's verifiers are gone.
 """
 
 _OF_THE_SPEC = (rule_feature(Rule.GREEDY), rule_feature(Rule.SAMPLING))
-_OF_THE_FIRST_RELEASE = (*FIRST_RELEASE_FEATURES, BACKGROUND, SELF_DECODE)
 
 
 def offered_by(status: Status) -> Collection[str]:
-    """Our first release lists no features either, but its `boot_id` tells it from other peers."""
-    if status.features is not None:
-        return status.features
-    return _OF_THE_FIRST_RELEASE if status.boot_id else _OF_THE_SPEC
+    """An instance that lists no features knows only the spec, and so has the spec's two rules."""
+    return _OF_THE_SPEC if status.features is None else status.features
 
 
 def missing_for(
-    opening: Opening, offered: Collection[str], speculate: bool = True, packed: bool = False
+    opening: Opening, offered: Collection[str], speculate: bool = True, takeover: bool = False
 ) -> list[str]:
-    """The features that a verifier needs for this session and does not offer."""
+    """Return the features that a verifier needs for this session and does not offer."""
     processors = opening.options.processors
     needed = {
         rule_feature(opening.contract.rule): True,
         LOGPROBS: opening.options.logprobs is not None,
         BACKGROUND: opening.options.background,
         SELF_DECODE: not speculate,
-        OPENING_V2: opening.v > 1,
-        PACKED_LOGS: packed,
+        IN_MEMORY: bool(opening.options.in_memory),
+        PACKED_LOGS: takeover,
         PROCESSORS: processors is not None,
         GRAMMAR: processors is not None and processors.grammar is not None,
         PROMPT_LOGPROBS: bool(opening.options.prompt_logprobs),

@@ -1,6 +1,8 @@
 """What the commit log stores (section 6.8). Every value carries its format version, `v`."""
 
-from typing import Any, Literal, Self
+from typing import Annotated, Any, Literal
+
+from pydantic import AfterValidator
 
 from sdcp.protocol.wire import codec
 from sdcp.protocol.wire.messages import (
@@ -39,17 +41,16 @@ class Secret(Stored):
 
 
 class Opening(Message):
-    """Record 0."""
+    """The first record of a commit log, which holds what the session was asked to do."""
 
-    v: Literal[1, 2, 3] = 1
+    v: Annotated[Literal[1, 2, 3], AfterValidator(lambda _: 3)] = 3
+    """Stored versions 1 and 2 only lack optional members, so they are read as version 3. A stored
+    opening then equals one that is built from the same request.
+    """
     kind: Literal["opening"] = "opening"
     contract: Contract
     prompt: Tokens
     options: Options = Options()
-
-    @classmethod
-    def of(cls, contract: Contract, prompt: list[int], options: Options) -> Self:
-        return cls(v=options.version, contract=contract, prompt=prompt, options=options)
 
 
 class Round(Stored):

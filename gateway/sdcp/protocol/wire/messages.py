@@ -1,7 +1,7 @@
 """The messages of sections 4.1 and 5.2. Members after an "Extension" comment are ours."""
 
 from enum import IntEnum
-from typing import Annotated, Any, Final, Literal
+from typing import Annotated, Any, Final
 
 from pydantic import (
     AfterValidator,
@@ -162,15 +162,6 @@ class Options(Message):
     drafters: list[Hash32] | None = None  # the draft models that the session's model names
     tenant: Bytes16 | None = None  # sessions with the same one share their turns at a model
 
-    @property
-    def version(self) -> Literal[1, 2, 3]:
-        """The earliest version of the opening record that has all of these members."""
-        window = self.processors and self.processors.repetition_window
-        if self.author or self.tenant or self.in_memory or window or self.drafters is not None:
-            return 3
-        added = (self.processors, self.prediction, self.prompt_logprobs)
-        return 1 if added == (None, None, None) else 2
-
 
 class SessionOpen(Message):
     session: Bytes16
@@ -182,7 +173,6 @@ class SessionOpen(Message):
     resume: Resume | None = None
     # Extension
     options: Options = Options()
-    packed: bool | None = None  # every gateway that may read the log can read packed records
 
 
 class Cost(Message):

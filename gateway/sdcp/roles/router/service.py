@@ -1,7 +1,6 @@
 """The router's resources. A router keeps nothing that the store lacks, so any one will do."""
 
 import asyncio
-import logging
 from contextlib import suppress
 
 from sdcp.protocol.extensions.activity import Alone
@@ -60,8 +59,6 @@ from sdcp.runtime import metrics
 from sdcp.runtime.node import Node
 from sdcp.runtime.ports import STORE_FULL, Entry, Request, Response
 
-log = logging.getLogger(__name__)
-
 _SCANS_PER_CHECK = 5
 _RENEWALS_PER_TTL = 3
 _POLICY_ATTEMPTS = 10
@@ -83,7 +80,6 @@ class Router:
         self._checks = Checks(
             node, self._registry, self._shares, self._placements, self._reconciler
         )
-        self._obstacle_to_packing: str | None = None
         self._following = False
         self._accounts = Accounts()
         self._suspension = Suspension(
@@ -109,7 +105,6 @@ class Router:
                 Resource("GET", "catalogue", clients, self._catalogue.read),
                 Resource("PUT", "catalogue", [Role.OPERATOR], self._catalogue.replace),
                 Resource("POST", "sessions", clients, self._create),
-                Resource("POST", "sessions-v2", clients, self._create),
                 Resource("GET", "sessions", [Role.OPERATOR], self._list),
                 Resource("GET", "sessions/{id}", clients, locate),
                 Resource("GET", "sessions/{id}/request", clients, recall),
@@ -230,7 +225,7 @@ class Router:
 
     async def _create(self, call: Call) -> Location:
         request = call.body(SessionRequest)
-        opening = Opening.of(request.contract, request.prompt, request.options)
+        opening = Opening(contract=request.contract, prompt=request.prompt, options=request.options)
         new = request.session not in self._placements.all and await self._place(request, opening)
         tracked = await self._placements.find(request.session)
         if not new and opening != await self._placements.opening(tracked):
@@ -272,7 +267,6 @@ class Router:
             verifier_boot=verifiers[0].boot_id,
             identity=request.identity or verifiers[0].identity,
             speculate=request.speculate,
-            packed=self._may_pack() or None,
             memo=request.memo,
             group=request.group,
             stored=request.stored,
@@ -280,20 +274,6 @@ class Router:
         return await self._placements.create(
             request.session, placement, opening, request.attachment
         )
-
-    def _may_pack(self) -> bool:
-        """Release 0.2.0 cannot read packed records, so none is written until it has gone."""
-        if not self._node.limits.pack_logs or self._registry.expects_a_verifier():
-            return False
-        obstacle = None
-        if not self._selection.all_read_packed_logs():
-            obstacle = "a verifier cannot read them"
-        elif not self._shares.knows_all_routers():
-            obstacle = "a listed router has not been seen to run this release"
-        if obstacle != self._obstacle_to_packing:
-            log.info("commit logs are %s", f"not packed: {obstacle}" if obstacle else "packed")
-        self._obstacle_to_packing = obstacle
-        return obstacle is None
 
     async def _locate(self, call: Call) -> Location:
         """Callers ask when they have lost the verifier, so make sure that one has the session."""

@@ -87,14 +87,12 @@ class LiveSession:
         session: Session,
         writer: LogWriter,
         known_cached: bool,
-        packed: bool,
         journal: Journal,
         on_end: Callable[[], object],
     ) -> None:
         self.session = session
         self.writer = writer
-        self.packed = packed
-        """Whether its log may have packed records."""
+        self.folded = False
         self.fenced = False
         # The verifier goes by these to drop ended sessions, and to end those that nobody reads.
         self.changed_at = self.read_at = now()
@@ -363,7 +361,7 @@ class LiveSession:
         that has begun after them. An answer's first token waits for no other.
         """
         session, records = self.session, list[Round]()
-        deadline = now() + (self._node.timing.batch_s if self.packed and session.round else 0)
+        deadline = now() + (self._node.timing.batch_s if session.round else 0)
         while True:
             records.append(session.self_decoded(score, self._verifier.load(), records))
             verdict = records[-1].verdict

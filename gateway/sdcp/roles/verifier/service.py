@@ -108,7 +108,7 @@ class Verifier(Instance):
             features.BACKGROUND,
             features.SELF_DECODE,
             features.STANDBY,
-            features.OPENING_V2,
+            features.IN_MEMORY,
             features.SUMMARY,
             features.PACKED_LOGS,
         ]
@@ -239,7 +239,7 @@ class Verifier(Instance):
         if message.commit_log != self._logs.reference(message.session):
             raise BadContract(f"commit_log must have the form {self._logs.template}")
         prompt = await self.objects.tokens(message.prompt)
-        opening = Opening.of(message.contract, prompt, message.options)
+        opening = Opening(contract=message.contract, prompt=prompt, options=message.options)
         try:
             self._check_can_serve(opening)
         except BadContract:
@@ -330,8 +330,7 @@ class Verifier(Instance):
             Journal(self._counts, history.records),
             partial(self._running.pop, session_id),
         )
-        packed = bool(message.packed)
-        live = LiveSession(self, session, writer, known_cached, packed, journal, on_end)
+        live = LiveSession(self, session, writer, known_cached, journal, on_end)
         self._held[session_id] = live
         if live.running:
             self._running[session_id] = live
@@ -350,7 +349,7 @@ class Verifier(Instance):
         for key, live in list(self._held.items()):
             if not live.running and now() - live.changed_at >= timing.linger_s:
                 self._held.pop(key).stop_scoring()
-            elif live.packed and live.session.closed and key not in self._housekeeping:
+            elif live.session.closed and not live.folded and key not in self._housekeeping:
                 self._housekeeping[key] = self.node.spawn(self._fold(live))
         for key, live in self._running.items():
             if key in self._housekeeping:
@@ -370,7 +369,7 @@ class Verifier(Instance):
 
     async def _fold(self, live: LiveSession) -> None:
         await live.writer.fold(len(live.session.output), live.session.digest)
-        live.packed = False  # Nothing is left to pack.
+        live.folded = True
 
     async def _notice_fence(self, live: LiveSession) -> None:
         """Look for a fence, which an idle session has no failed append to learn of."""

@@ -33,24 +33,19 @@ class Selection:
         identity: bytes | None,
         speculate: bool,
         placed: Counter[str],
-        packed: bool = False,
+        takeover: bool = False,
     ) -> list[Status]:
         """The verifiers that can serve the whole session, the least loaded first."""
         suitable = [
             status
             for status in self._verifiers_of(opening.contract, identity)
-            if _shortcoming(status, opening, speculate, packed) is None
+            if _shortcoming(status, opening, speculate, takeover) is None
         ]
         net_load = self._net_load(opening, placed)
         return sorted(suitable, key=lambda status: (net_load(status), status.load))
 
     def successors(
-        self,
-        opening: Opening,
-        identity: bytes | None,
-        speculate: bool,
-        placed: Counter[str],
-        packed: bool,
+        self, opening: Opening, identity: bytes | None, speculate: bool, placed: Counter[str]
     ) -> list[Status]:
         """The verifiers that can continue a session.
 
@@ -61,22 +56,21 @@ class Selection:
             running = {status.identity for status in self._verifiers_of(opening.contract)}
             if len(running - {None}) > 1:
                 return []
-        return self.verifiers(opening, identity, speculate, placed, packed)
+        return self.verifiers(opening, identity, speculate, placed, takeover=True)
 
     def readers(self, placed: Counter[str]) -> list[Status]:
         """The verifiers that give an ended session's output whatever its model."""
         able = filter(_reads_packed_logs, self._alive(StatusRole.VERIFIER))
         return sorted(able, key=lambda status: load(status, placed))
 
-    def all_read_packed_logs(self) -> bool:
-        return all(map(_reads_packed_logs, self._alive(StatusRole.VERIFIER)))
-
     def why_no_verifier(
-        self, opening: Opening, identity: bytes | None, speculate: bool, packed: bool = False
+        self, opening: Opening, identity: bytes | None, speculate: bool, takeover: bool = False
     ) -> Problem:
         """The error for a session for which `verifiers` found none."""
         verifiers = self._verifiers_of(opening.contract, identity)
-        reasons = dict.fromkeys(_shortcoming(own, opening, speculate, packed) for own in verifiers)
+        reasons = dict.fromkeys(
+            _shortcoming(own, opening, speculate, takeover) for own in verifiers
+        )
         if named := " or ".join(filter(None, reasons)):
             return BadContract(f"every verifier of this model {named}")
         if self._registry.is_foreign(opening.contract):
@@ -147,9 +141,9 @@ def _reads_packed_logs(verifier: Status) -> bool:
     return features.PACKED_LOGS in features.offered_by(verifier)
 
 
-def _shortcoming(verifier: Status, opening: Opening, speculate: bool, packed: bool) -> str | None:
+def _shortcoming(verifier: Status, opening: Opening, speculate: bool, takeover: bool) -> str | None:
     if not _holds(verifier, length := len(opening.prompt) + opening.contract.max_new):
         return f"has a context of under {length} tokens"
-    if missing := features.missing_for(opening, features.offered_by(verifier), speculate, packed):
+    if missing := features.missing_for(opening, features.offered_by(verifier), speculate, takeover):
         return f"lacks support for {' and '.join(missing)}"
     return None

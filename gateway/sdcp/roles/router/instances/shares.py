@@ -22,20 +22,13 @@ class Shares:
         self._own_key = prefix + to_base64url(node.uri.encode())
         self._others: dict[str, float] = {}
         """For each other router's key, when it expires."""
-        self._unseen = {prefix + to_base64url(uri.encode()) for uri in node.routers}
-        self._unseen.discard(self._own_key)
 
     def observe(self, entry: Entry, fresh: bool) -> None:
         """A key that was listed, and not seen being written, may be from a router long dead."""
-        self._unseen.discard(entry.key)
         if entry.value is None:
             self._others.pop(entry.key, None)
         elif entry.key != self._own_key:
             self._others[entry.key] = now() + self._ttl_s * fresh
-
-    def knows_all_routers(self) -> bool:
-        """Whether each router in the settings has had a key. Those of release 0.2.0 write none."""
-        return not self._unseen
 
     async def renew(self) -> None:
         expired = [Delete(key) for key, expires_at in self._others.items() if expires_at < now()]

@@ -187,7 +187,7 @@ class Assigner:
                 # must go on drafting.
                 cost=None if tracked.does_not_pay else position.cost,
                 standby=standby or None,
-                options=opening.options if opening.v > 1 else None,
+                options=opening.options,
                 trees=trees or None,
                 vocabulary=None if has_same_file else drafter.vocabulary,
             )

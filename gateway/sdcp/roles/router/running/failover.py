@@ -99,7 +99,7 @@ class Failover:
             return placement, state
         opening = await self._placements.opening(tracked)
         obstacle = self._selection.why_no_verifier(
-            opening, placement.identity, placement.speculate, bool(placement.packed)
+            opening, placement.identity, placement.speculate, takeover=True
         )
         detail = f": {obstacle}" if isinstance(obstacle, BadContract) else ""
         raise Unavailable(f"no verifier can take the session{detail}")
@@ -152,9 +152,7 @@ class Failover:
         """Give the next epoch to the best verifier that answers. Return None if there is none."""
         opening = await self._placements.opening(tracked)
         placed = self._placements.counts(without=tracked)
-        suitable = self._selection.successors(
-            opening, old.identity, old.speculate, placed, bool(old.packed)
-        )
+        suitable = self._selection.successors(opening, old.identity, old.speculate, placed)
         # An answer can still be fetched after its model has been replaced or removed.
         needs_model = opening.options.prompt_logprobs
         if not (suitable or needs_model) and await self._logs.has_ended(tracked.session):
@@ -192,7 +190,6 @@ class Failover:
                 options=opening.options,
                 commit_log=self._logs.reference(tracked.session),
                 resume=resume,
-                packed=placement.packed,
             )
             verifier = self.verifier(placement.verifier)
             return await self._registry.call(verifier.uri, partial(verifier.open, message))

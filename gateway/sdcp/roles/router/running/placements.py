@@ -32,8 +32,6 @@ class Placement(Stored):
     identity: Hash32 | None = None
     """The session moves only between verifiers that report this identity of its model."""
     speculate: bool
-    packed: bool | None = None
-    """The log may have packed records, so only a verifier that reads them can take it."""
     memo: Memo | None = None
     group: Bytes16 | None = None
     stored: bool | None = None
