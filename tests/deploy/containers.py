@@ -16,6 +16,7 @@ from sdcp.cli.main import build_app
 from sdcp.cluster.models.choice import fetch
 from sdcp.cluster.models.named_weights import named_model
 from sdcp.cluster.models.repository import Manifest
+from sdcp.cluster.settings.addresses import Address
 
 ROOT = Path(__file__).parents[2]
 DEPLOY = ROOT / "deploy"
@@ -48,7 +49,7 @@ def settings_of(arguments, environment, mounts):
     with (
         mock.patch.dict(os.environ, {k: outside(v, mounts) for k, v in environment.items()}),
         mock.patch.object(serve, "check_settings", wraps=serve.check_settings) as check,
-        mock.patch.object(serve, "check_port", side_effect=AboutToListen),
+        mock.patch.object(Address, "check_free", side_effect=AboutToListen),
         pytest.raises(AboutToListen),
     ):
         build_app(["serve"])([outside(word, mounts) for word in arguments], standalone_mode=False)

@@ -5,13 +5,12 @@ import gc
 import resource
 import signal
 import socket
-from urllib.parse import urlsplit
 
 from aiohttp import web
 
 from sdcp.app.model_loading import model_of_catalogue, model_of_settings
 from sdcp.app.wiring import build_node, start_logging, start_monitor
-from sdcp.cluster.settings.addresses import listen_on
+from sdcp.cluster.settings.addresses import Address
 from sdcp.cluster.settings.config import Config
 from sdcp.cluster.settings.exposure import read_keys, server_context
 from sdcp.cluster.settings.key_file import FollowedKeys
@@ -45,7 +44,7 @@ async def serve_api(settings: Config, host: str, port: int) -> None:
     service = AnswerService(node, await _served_models(settings, node, shards), shards, conventions)
     keys, keys_file = Keys(read_keys(settings.api)), settings.api.keys_file
     followed = FollowedKeys(keys_file, keys.replace) if keys_file else None
-    own_names = [host, settings.api.host, urlsplit(settings.uri or "").hostname or ""]
+    own_names = [host, settings.api.host, Address.parse(settings.uri or "").host]
     hosts = [*settings.api.allowed_hosts, *own_names]
     api = Api(node, service, keys, settings.api.cors_origins, settings.api.access_log, hosts)
     runner = web.AppRunner(
@@ -69,7 +68,7 @@ async def serve_api(settings: Config, host: str, port: int) -> None:
     gc.freeze()  # Each full collection would pause every stream to walk the imported modules.
     await runner.setup()
     tls = server_context(settings.api)
-    listener = listen_on(host, port)
+    listener = Address(host, port).listen()
     # The kernel then drops a client that takes none of its response.
     unread_ms = min(round(1000 * settings.timing.abandon_s), 2**31 - 1)
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, unread_ms)

@@ -10,6 +10,7 @@ from sdcp.adapters.etcd import EtcdStore
 from sdcp.adapters.http_client import Http2Transport
 from sdcp.adapters.server.monitor import Monitor
 from sdcp.cluster.home import Home
+from sdcp.cluster.settings.addresses import Address
 from sdcp.cluster.settings.config import Config, required
 from sdcp.protocol.wire.identity import Role
 from sdcp.roles.cache.service import Cache
@@ -38,8 +39,7 @@ async def start_monitor(role: Role, config: Config, gateway: Monitored) -> None:
     certificates = {"api": config.api.tls.cert} if role == Role.FRONTEND and config.api.tls else {}
     for use, files in config.mutual_tls().items():
         certificates |= {use: files.cert, f"{use}_ca": files.ca}
-    address = urlsplit(f"//{config.metrics}")
-    await Monitor(role, gateway, certificates).listen(address.hostname or "", address.port or 0)
+    await Monitor(role, gateway, certificates).listen(*Address.parse(config.metrics))
 
 
 def build_node(config: Config) -> Node:

@@ -10,7 +10,7 @@ import typer
 
 from sdcp.cli.common import out
 from sdcp.cluster.admin.certs import CERTIFICATE_DAYS, Authority
-from sdcp.cluster.settings.config import base_uri
+from sdcp.cluster.settings.addresses import base_uri
 from sdcp.errors import UserError
 from sdcp.protocol.wire.identity import Role
 

@@ -4,7 +4,6 @@ import asyncio
 import json
 import shlex
 import shutil
-import socket
 import sys
 from collections import Counter
 from collections.abc import AsyncIterator
@@ -26,7 +25,7 @@ from sdcp.cli.common import AsJson, out, print_table
 from sdcp.cli.running_cluster import with_console
 from sdcp.cluster.admin.certs import Authority
 from sdcp.cluster.home import Home
-from sdcp.cluster.settings.config import base_uri
+from sdcp.cluster.settings.addresses import base_uri, free_loopback_address
 from sdcp.conformance import drafter, router, transport, verifier
 from sdcp.conformance.rig import Rig, Skipped
 from sdcp.conformance.suite import Result, Suite
@@ -141,7 +140,7 @@ async def _test(
 ) -> list[Result]:
     @asynccontextmanager
     async def play(part: Role, handle: Handler) -> AsyncIterator[str]:
-        uri = f"https://{listen or _free_address()}"
+        uri = f"https://{listen or free_loopback_address()}"
         try:
             async with serving(handle, identities.of(part, uri), uri):
                 yield uri
@@ -156,11 +155,6 @@ async def _test(
     rig = Rig(url, transport_of, play, timeout_s, **facts)
     suites = transport.suite_for(door), _SUITES[role]
     return [result for suite in suites async for result in suite.run(rig)]
-
-
-def _free_address() -> str:
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        return f"127.0.0.1:{server.getsockname()[1]}"
 
 
 async def _run(command: str) -> None:

@@ -16,11 +16,11 @@ from sdcp.cli.common import AsJson, ChatTemplate, ConfigFile, Engine, err, print
 from sdcp.cluster.admin.console import Console
 from sdcp.cluster.home import Home
 from sdcp.cluster.local import preflight
-from sdcp.cluster.local.plan import HOST, Plan
+from sdcp.cluster.local.plan import Plan
 from sdcp.cluster.local.saved_models import SavedModels
 from sdcp.cluster.local.supervisor import supervise
 from sdcp.cluster.models.choice import fetch, using
-from sdcp.cluster.settings.addresses import listen_on
+from sdcp.cluster.settings.addresses import free_loopback_address
 from sdcp.cluster.settings.config import Config, load_config
 from sdcp.errors import UserError
 from sdcp_models.interface.precision import Precision
@@ -90,9 +90,8 @@ def _check_has_chat_template(name: str) -> None:
 
 def _in_private(settings: Config) -> Config:
     """So that it can run beside the cluster that the same file describes."""
-    with listen_on(HOST, 0) as free:
-        address = {"host": HOST, "port": free.getsockname()[1], "keys_file": None, "tls": None}
-    api = settings.api.model_copy(update=address)
+    address = free_loopback_address()._asdict()
+    api = settings.api.model_copy(update=address | {"keys_file": None, "tls": None})
     local = settings.local.model_copy(update={"models": []})
     return settings.model_copy(update={"api": api, "store": Config().store, "local": local})
 

@@ -11,14 +11,8 @@ from sdcp.cli.common import Engine, EngineArgs, VllmPython, out, valid_flag
 from sdcp.cli.running_cluster import print_report
 from sdcp.cluster.doctor.triton import check_repository
 from sdcp.cluster.models import repository
-from sdcp.cluster.settings.config import (
-    AUTO,
-    DEFAULT_TARGET,
-    Local,
-    Triton,
-    device_name,
-    host_and_port,
-)
+from sdcp.cluster.settings.addresses import host_and_port
+from sdcp.cluster.settings.config import AUTO, DEFAULT_TARGET, Local, Triton, device_name
 from sdcp.errors import UserError
 from sdcp_models.interface.precision import Precision
 

@@ -3,7 +3,6 @@
 import asyncio
 from enum import StrEnum
 from typing import Annotated
-from urllib.parse import urlsplit
 
 import typer
 
@@ -22,7 +21,7 @@ from sdcp.cli.common import (
     api_model,
 )
 from sdcp.cluster.doctor.certificates import check_holder
-from sdcp.cluster.local.preflight import check_port
+from sdcp.cluster.settings.addresses import Address
 from sdcp.cluster.settings.config import (
     CONFIG_VARIABLE,
     ROLE_VARIABLE,
@@ -76,16 +75,13 @@ def serve(
     tables = {"triton": {"address": triton}, "api": guards | model}
     settings = load_config(config, flags | tables, Role(role), instance)
     check_settings(Role(role), settings)
-    default = settings.api.url if role == Served.FRONTEND else required(settings.uri, "uri")
-    address = urlsplit(f"//{settings.listen}" if settings.listen else default)
-    host, port = address.hostname or "", address.port or 443
+    address = settings.listen_address(Role(role))
     if role == Served.FRONTEND:
         # A front end that restarts must not stay down for one bad line, which it logs.
-        check_exposure(settings.api, host, skip_bad_lines=True)
-    ip = check_port(host, port, "pass another address with --listen")
+        check_exposure(settings.api, address.host, skip_bad_lines=True)
+    ip, port = address.check_free("pass another address with --listen")
     if settings.metrics:
-        monitor = urlsplit(f"//{settings.metrics}")
-        check_port(monitor.hostname or "", monitor.port or 0, "pass another with --metrics")
+        Address.parse(settings.metrics).check_free("pass another with --metrics")
     if role == Served.FRONTEND:
         # The other roles become Envoy, and would import all this only to throw it away.
         from sdcp.app.api_server import serve_api

@@ -8,7 +8,6 @@ from collections.abc import Sequence
 from contextlib import suppress
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
-from urllib.parse import urlsplit
 
 from cryptography import x509
 from cryptography.hazmat.primitives import hashes, serialization
@@ -17,6 +16,7 @@ from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
 
 from sdcp.adapters.tls import pem
 from sdcp.adapters.tls.files import TlsFiles
+from sdcp.cluster.settings.addresses import Address
 from sdcp.errors import UserError
 
 CA_DAYS = 3650
@@ -70,7 +70,7 @@ class Authority:
                 x509.NameAttribute(NameOID.COMMON_NAME, name[:64]),
             ]
         )
-        hosts = [urlsplit(uri).hostname or "", *other_hosts]
+        hosts = [Address.parse(uri).host, *other_hosts]
         names = [x509.UniformResourceIdentifier(uri), *map(_host_name, hosts)]
         uses = [ExtendedKeyUsageOID.SERVER_AUTH, ExtendedKeyUsageOID.CLIENT_AUTH]
         issuer_id = x509.AuthorityKeyIdentifier.from_issuer_public_key(self._key.public_key())

@@ -5,16 +5,13 @@ from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from urllib.parse import urlsplit
 
 from sdcp.cluster.home import Home, Member
-from sdcp.cluster.settings.addresses import bind_briefly
+from sdcp.cluster.settings.addresses import Address
 from sdcp.cluster.settings.config import Api, Config, instance_configs, required
 from sdcp.cluster.settings.layers import build
 from sdcp.cluster.settings.settings_file import SettingsFile
 from sdcp.protocol.wire.identity import Role
-
-_EVERY_ADDRESS = ("0.0.0.0", "::", "")
 
 
 def is_readable(file: Path) -> bool:
@@ -31,9 +28,8 @@ class Instance:
     @property
     def host(self) -> str:
         if self.config.uri:
-            return urlsplit(self.config.uri).hostname or ""
-        host = self._api_address[0]
-        return "127.0.0.1" if host in _EVERY_ADDRESS else host
+            return Address.parse(self.config.uri).host
+        return "127.0.0.1" if self._api_address.is_wildcard else self._api_address.host
 
     @cached_property
     def is_here(self) -> bool:
@@ -42,14 +38,15 @@ class Instance:
             return True
         if self.role == Role.OPERATOR:
             return self.config.tls is not None and is_readable(self.config.tls.key)
-        with suppress(OSError, UnicodeError):
-            return bool(bind_briefly(self.host, 0))
+        with suppress(OSError, UnicodeError), Address(self.host, 0).listen():
+            return True
         return False
 
     @property
     def api(self) -> Api:
         """Where a front end is reached."""
-        return self.config.api.model_copy(update={"host": self.host, "port": self._api_address[1]})
+        address = {"host": self.host, "port": self._api_address.port}
+        return self.config.api.model_copy(update=address)
 
     @property
     def uri(self) -> str:
@@ -57,14 +54,9 @@ class Instance:
 
     def reach(self, address: str) -> str | None:
         """One of its HOST:PORT settings as we must dial it, or None if only its machine can."""
-        parts = urlsplit(f"//{address}")
-        host = parts.hostname or ""
-        if host in _EVERY_ADDRESS:
-            return (
-                f"[{self.host}]:{parts.port}" if ":" in self.host else f"{self.host}:{parts.port}"
-            )
-        is_loopback = host in ("localhost", "::1") or host.startswith("127.")
-        return None if is_loopback and not self.is_here else address
+        if (parsed := Address.parse(address)).is_wildcard:
+            return str(Address(self.host, parsed.port))
+        return None if parsed.is_loopback and not self.is_here else address
 
     def member(self) -> Member:
         tls = required(self.config.tls, f"instances.{self.name}.tls")
@@ -74,11 +66,8 @@ class Instance:
         )
 
     @property
-    def _api_address(self) -> tuple[str, int]:
-        if not self.config.listen:
-            return self.config.api.host, self.config.api.port
-        address = urlsplit(f"//{self.config.listen}")
-        return address.hostname or "", address.port or 0
+    def _api_address(self) -> Address:
+        return self.config.listen_address(Role.FRONTEND)
 
 
 def described_in(path: Path) -> list[Instance]:

@@ -4,7 +4,6 @@ import asyncio
 import ssl
 from contextlib import suppress
 from datetime import UTC, datetime, timedelta
-from urllib.parse import urlsplit
 
 from cryptography import x509
 from cryptography.exceptions import InvalidSignature
@@ -12,6 +11,7 @@ from cryptography.exceptions import InvalidSignature
 from sdcp.adapters.tls import pem
 from sdcp.adapters.tls.files import TlsFiles
 from sdcp.cluster.doctor.report import Report
+from sdcp.cluster.settings.addresses import Address
 from sdcp.cluster.settings.tls_files import client_context, read_chain
 from sdcp.errors import UserError
 
@@ -58,13 +58,11 @@ def report_validity(report: Report, subject: str, certificate: x509.Certificate,
 
 async def presented_by(address: str, files: TlsFiles, timeout_s: float) -> x509.Certificate:
     """A plain handshake, whose errors say more than those of gRPC or HTTP/2."""
-    context, parts = client_context(files), urlsplit(f"//{address}")
+    context = client_context(files)
     context.set_alpn_protocols(["h2"])
     try:
         async with asyncio.timeout(timeout_s):
-            _, writer = await asyncio.open_connection(
-                parts.hostname, parts.port or 443, ssl=context
-            )
+            _, writer = await asyncio.open_connection(*Address.parse(address), ssl=context)
     except ssl.SSLCertVerificationError as error:
         raise UserError(
             f"The certificate of {address} is refused: {error.verify_message.rstrip('.')}. "

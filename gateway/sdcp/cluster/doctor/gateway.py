@@ -40,8 +40,7 @@ def check_files(report: Report, instance: Instance) -> None:
             report_validity(report, name, certificate, str(files.cert))
     if instance.role == Role.FRONTEND:
         with report.checking(name):
-            listen = urlsplit(f"//{config.listen or ''}").hostname
-            check_exposure(config.api, listen or config.api.host)
+            check_exposure(config.api, config.listen_address(Role.FRONTEND).host)
             if tls := config.api.tls:
                 report_validity(report, name, read_chain(tls.cert)[0], str(tls.cert))
 

@@ -17,7 +17,7 @@ def check_machine(config: Config) -> Report:
         report.add("ok", "etcd", preflight.find_etcd())
     with report.checking("api"):
         check_exposure(api, api.host)
-        preflight.check_port(api.host, api.port, "pass another to `sdcp up` with --port")
+        api.address.check_free("pass another to `sdcp up` with --port")
         report.add("ok", "api", f"{api.url} is free")
     with report.checking("models"):
         found = list(map(preflight.check_model, config.local_models()))

@@ -18,12 +18,13 @@ from sdcp.cluster.admin.certs import Authority
 from sdcp.cluster.home import Home, Member
 from sdcp.cluster.local import triton_server
 from sdcp.cluster.local.deployments import Deployed, Deployments, LocalInstance, servers_of
-from sdcp.cluster.local.preflight import check_port, find_etcd
+from sdcp.cluster.local.preflight import find_etcd
 from sdcp.cluster.local.watchdog import Watchdog
 from sdcp.cluster.models.choice import Models, ModelServer, check_gpus_have_room
 from sdcp.cluster.models.memory import HostMemory
 from sdcp.cluster.models.repository import describe, write_tokenizer
 from sdcp.cluster.models.template import write_repository
+from sdcp.cluster.settings.addresses import Address
 from sdcp.cluster.settings.config import Api, Config, Etcd, Local, LocalModel, Triton
 from sdcp.errors import UserError
 from sdcp.protocol.wire.identity import Role
@@ -238,6 +239,6 @@ class Plan:
             file.write_text(ports.model_dump_json(), encoding="utf-8")
         peers = EtcdPorts.model_validate_json(file.read_bytes()).peers
         for port in peers:
-            check_port(HOST, port, f"delete {folder} and the stored sessions in it")
+            Address(HOST, port).check_free(f"delete {folder} and the stored sessions in it")
         self._taken += peers
         return peers

@@ -13,7 +13,6 @@ from find_libpython import find_libpython
 from sdcp.cluster.local.deployments import Deployed, Deployments
 from sdcp.cluster.models.choice import Models, check_models
 from sdcp.cluster.models.memory import HostMemory
-from sdcp.cluster.settings.addresses import bind_briefly
 from sdcp.cluster.settings.chat_template import read_chat_template
 from sdcp.cluster.settings.config import Config, Deployment, Local, LocalModel
 from sdcp.cluster.settings.exposure import check_exposure
@@ -34,7 +33,7 @@ def prepare(config: Config) -> list[Models[LocalModel]]:
         check_python,
         find_etcd,
         partial(check_exposure, api, api.host),
-        partial(check_port, api.host, api.port, "pass another with --port"),
+        partial(api.address.check_free, "pass another with --port"),
         *(partial(check, model) for model in config.local_models()),
     )
     whole = [models.with_weights() for models in found]
@@ -112,13 +111,3 @@ def find_etcd() -> str:
             "In a checkout, `make install` fetches it."
         )
     return etcd
-
-
-def check_port(host: str, port: int, advice: str) -> str:
-    try:
-        return bind_briefly(host, port)
-    except OSError as error:
-        reason = str(error.strerror).partition(" (")[0]
-        raise UserError(
-            f"Cannot listen on {host}:{port}: {reason}. Free the port, or {advice}."
-        ) from error

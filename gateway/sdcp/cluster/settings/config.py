@@ -6,16 +6,15 @@ import re
 from collections.abc import Mapping
 from difflib import get_close_matches
 from functools import cache, partial
-from ipaddress import ip_address
 from pathlib import Path
 from typing import Annotated, Any, Literal, TypeVar
-from urllib.parse import urlsplit
 
 import tomli_w
 from pydantic import AfterValidator, Field, HttpUrl, NonNegativeInt, PositiveInt
 from pydantic_settings import BaseSettings, EnvSettingsSource, SettingsConfigDict, SettingsError
 
 from sdcp.adapters.tls.files import TlsFiles
+from sdcp.cluster.settings.addresses import Address, base_uri, host_and_port
 from sdcp.cluster.settings.layers import Layer, Place, build, check_part, setting_places
 from sdcp.cluster.settings.settings_file import SettingsFile
 from sdcp.errors import UserError
@@ -61,20 +60,6 @@ CONFIG_VARIABLE = "_SDCP_CONFIG"
 log = logging.getLogger(__name__)
 
 
-def base_uri(text: str) -> str:
-    if not text.startswith("https://") or not text.isascii():
-        raise ValueError("a base URI looks like https://host:port")
-    HttpUrl(text)
-    return text.rstrip("/")
-
-
-def host_and_port(text: str) -> str:
-    address = urlsplit(f"//{text}")
-    if address.netloc != text or not (address.hostname and address.port):
-        raise ValueError("an address looks like host:port")
-    return text
-
-
 BaseUri = Annotated[str, AfterValidator(base_uri)]
 HostPort = Annotated[str, AfterValidator(host_and_port)]
 HexDigest = Annotated[str, Field(pattern=r"^[0-9a-fA-F]{64}$")]
@@ -94,20 +79,11 @@ class Triton(Section):
     allow_plaintext: bool = False
 
     def check_is_private(self) -> None:
-        if not (self.tls or self.allow_plaintext or _is_loopback(self.address)):
+        if not (self.tls or self.allow_plaintext or Address.parse(self.address).is_loopback):
             raise UserError(
                 f"Prompts and answers would cross the network to {self.address} unencrypted. "
                 "Set triton.tls, or triton.allow_plaintext if the network itself protects them."
             )
-
-
-def _is_loopback(address: str) -> bool:
-    """Names are not resolved, because gRPC may get another answer when it connects."""
-    host = urlsplit(f"//{address}").hostname or ""
-    try:
-        return ip_address(host).is_loopback
-    except ValueError:
-        return host == "localhost"
 
 
 def _folder_or_bucket(text: str) -> str:
@@ -204,9 +180,12 @@ class Api(ApiModel):
         return models
 
     @property
+    def address(self) -> Address:
+        return Address(self.host, self.port)
+
+    @property
     def url(self) -> str:
-        host = f"[{self.host}]" if ":" in self.host else self.host
-        return f"http{'s' * bool(self.tls)}://{host}:{self.port}"
+        return f"http{'s' * bool(self.tls)}://{self.address}"
 
 
 def check_names(names: list[str], setting: str) -> None:
@@ -288,6 +267,11 @@ class Config(Section):
     timing: Timing = Timing()
     limits: Limits = Limits()
     local: Local = Local()
+
+    def listen_address(self, role: Role) -> Address:
+        if role == Role.FRONTEND and not self.listen:
+            return self.api.address
+        return Address.parse(self.listen or required(self.uri, "uri"))
 
     def mutual_tls(self) -> dict[str, TlsFiles]:
         """By what each is used for."""
