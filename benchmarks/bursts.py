@@ -12,7 +12,7 @@ from collections import Counter
 
 import aiohttp
 
-from sdcp.cluster.admin.console import Console
+from sdcp.cluster.admin.client import Console
 from sdcp.cluster.home import Home
 from sdcp.cluster.settings.config import load_config
 from sdcp.protocol.wire.identity import to_base64url

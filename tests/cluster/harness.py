@@ -21,7 +21,7 @@ import psutil
 import tomli_w
 
 from sdcp.cli.commands.sessions import session_id
-from sdcp.cluster.admin.console import Console
+from sdcp.cluster.admin.client import Console
 from sdcp.cluster.home import Home
 from sdcp.cluster.local.plan import child_environment
 from sdcp.cluster.settings.config import load_config

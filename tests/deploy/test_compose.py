@@ -10,7 +10,7 @@ import pytest
 import yaml
 from packaging.requirements import Requirement
 
-from sdcp.cluster.settings.exposure import read_keys
+from sdcp.cluster.settings.api_security import read_keys
 from tests.deploy.containers import (
     DEPLOY,
     ROOT,

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from sdcp.cluster.models import repository
-from sdcp.cluster.models.choice import check_models
+from sdcp.cluster.models.selection import check_models
 from sdcp.cluster.settings.config import Local
 from sdcp.errors import UserError
 from sdcp.frontend.vocabulary import Vocabulary

@@ -11,8 +11,8 @@ from aiohttp import web
 from sdcp.app.model_loading import model_of_catalogue, model_of_settings
 from sdcp.app.wiring import build_node, start_logging, start_monitor
 from sdcp.cluster.settings.addresses import Address
+from sdcp.cluster.settings.api_security import read_keys, server_context
 from sdcp.cluster.settings.config import Config
-from sdcp.cluster.settings.exposure import read_keys, server_context
 from sdcp.cluster.settings.key_file import FollowedKeys
 from sdcp.errors import UserError
 from sdcp.frontend.access import Keys

@@ -3,9 +3,9 @@
 import logging
 
 from sdcp.cluster.admin.catalogue import check_tokenizer
-from sdcp.cluster.models.choice import fetch, using
+from sdcp.cluster.models.digests import named_model, with_configuration
 from sdcp.cluster.models.named_drafters import named_drafters
-from sdcp.cluster.models.named_weights import named_model, with_configuration
+from sdcp.cluster.models.selection import fetch, using
 from sdcp.cluster.settings.chat_template import read_chat_template
 from sdcp.cluster.settings.config import ApiModel, ModelOptions
 from sdcp.errors import UserError

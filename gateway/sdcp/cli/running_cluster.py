@@ -8,12 +8,12 @@ from typing import TypeVar
 
 from sdcp.bench.client import Endpoint
 from sdcp.cli.common import out
-from sdcp.cluster.admin.console import Console
+from sdcp.cluster.admin.client import Console
 from sdcp.cluster.doctor.report import Report
 from sdcp.cluster.home import Home
+from sdcp.cluster.settings.api_security import read_keys
 from sdcp.cluster.settings.api_trust import own_trust
 from sdcp.cluster.settings.config import Config, load_config
-from sdcp.cluster.settings.exposure import read_keys
 from sdcp.errors import UserError
 
 T = TypeVar("T")

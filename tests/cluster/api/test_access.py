@@ -9,8 +9,8 @@ import openai
 import pytest
 
 from sdcp.cluster.admin.certs import Authority
+from sdcp.cluster.settings.api_security import check_exposure, read_keys
 from sdcp.cluster.settings.config import Api
-from sdcp.cluster.settings.exposure import check_exposure, read_keys
 from sdcp.errors import UserError
 from tests.cluster.harness import Cluster
 

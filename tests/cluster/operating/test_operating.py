@@ -8,7 +8,7 @@ from collections import Counter
 import aiohttp
 from prometheus_client.parser import text_string_to_metric_families
 
-from sdcp.cluster.local.orders import Scale, place_order
+from sdcp.cluster.local.control_file import Scale, place_order
 from sdcp.protocol.wire.identity import Role, to_base64url
 from tests import tiny_models
 from tests.cluster.harness import eventually

@@ -23,9 +23,9 @@ from sdcp.adapters.tls import rotation
 from sdcp.adapters.tls.files import TlsFiles
 from sdcp.adapters.triton import TritonModel
 from sdcp.cluster.admin.certs import Authority
+from sdcp.cluster.settings.api_security import server_context
 from sdcp.cluster.settings.api_trust import own_trust
 from sdcp.cluster.settings.config import Api, load_config
-from sdcp.cluster.settings.exposure import server_context
 from sdcp.protocol.stored.records import Round
 from sdcp.protocol.wire.identity import Role
 from sdcp.runtime.ports import Delete, NoAnswer, Put, Request

@@ -18,8 +18,8 @@ from sdcp.cli.commands.sessions import (
 from sdcp.cli.common import AsJson, ConfigFile, out, print_table
 from sdcp.cli.running_cluster import with_console
 from sdcp.cluster.admin.catalogue import check_tokenizer
-from sdcp.cluster.admin.console import Console
-from sdcp.cluster.models.choice import fetch
+from sdcp.cluster.admin.client import Console
+from sdcp.cluster.models.selection import fetch
 from sdcp.errors import UserError
 from sdcp.protocol.rules.audit import find_faults
 from sdcp.protocol.stored.records import Failure, PolicyChange, Record, Round

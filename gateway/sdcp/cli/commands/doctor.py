@@ -6,7 +6,7 @@ from pathlib import Path
 from sdcp.adapters.tls import pem
 from sdcp.cli.common import ConfigFile, out
 from sdcp.cli.running_cluster import print_report
-from sdcp.cluster.admin.fleet import Instance, described_in, is_readable, running_in
+from sdcp.cluster.admin.instances import Instance, described_in, is_readable, running_in
 from sdcp.cluster.doctor.cluster import check_cluster
 from sdcp.cluster.doctor.machine import check_machine
 from sdcp.cluster.home import Home

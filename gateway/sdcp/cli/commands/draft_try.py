@@ -13,13 +13,13 @@ from sdcp.bench.client import Endpoint
 from sdcp.bench.measure import System, Workload, measure
 from sdcp.bench.prompts import BUILT_IN, read_prompts
 from sdcp.cli.common import AsJson, ChatTemplate, ConfigFile, Engine, err, print_table
-from sdcp.cluster.admin.console import Console
+from sdcp.cluster.admin.client import Console
 from sdcp.cluster.home import Home
 from sdcp.cluster.local import preflight
 from sdcp.cluster.local.plan import Plan
 from sdcp.cluster.local.saved_models import SavedModels
 from sdcp.cluster.local.supervisor import supervise
-from sdcp.cluster.models.choice import fetch, using
+from sdcp.cluster.models.selection import fetch, using
 from sdcp.cluster.settings.addresses import free_loopback_address
 from sdcp.cluster.settings.config import Config, load_config
 from sdcp.errors import UserError

@@ -26,15 +26,15 @@ from sdcp.cli.common import (
 )
 from sdcp.cli.running_cluster import with_console
 from sdcp.cluster.admin.catalogue import change_catalogue, check_tokenizer, version_at
-from sdcp.cluster.admin.console import Console
+from sdcp.cluster.admin.client import Console
 from sdcp.cluster.admin.model_listing import list_models
 from sdcp.cluster.home import Home
 from sdcp.cluster.local import preflight
-from sdcp.cluster.local.orders import AddModel, RemoveModel, check_takes_models, place_order
+from sdcp.cluster.local.control_file import AddModel, RemoveModel, check_takes_models, place_order
 from sdcp.cluster.local.saved_models import absolute_source
-from sdcp.cluster.models.choice import fetch
+from sdcp.cluster.models.digests import named_model
 from sdcp.cluster.models.named_drafters import named_drafters
-from sdcp.cluster.models.named_weights import named_model
+from sdcp.cluster.models.selection import fetch
 from sdcp.cluster.settings.config import ApiModel, LocalModel, from_flags
 from sdcp.errors import UserError
 from sdcp.protocol.extensions.wanted import describe_model

@@ -6,7 +6,7 @@ import typer
 
 from sdcp.cli.common import err, out
 from sdcp.cluster.home import Home
-from sdcp.cluster.local.orders import Scale, check_takes_models, place_order
+from sdcp.cluster.local.control_file import Scale, check_takes_models, place_order
 from sdcp.errors import UserError
 from sdcp.protocol.wire.identity import Role
 

@@ -22,6 +22,7 @@ from sdcp.cli.common import (
 )
 from sdcp.cluster.doctor.certificates import check_holder
 from sdcp.cluster.settings.addresses import Address
+from sdcp.cluster.settings.api_security import check_exposure
 from sdcp.cluster.settings.config import (
     CONFIG_VARIABLE,
     ROLE_VARIABLE,
@@ -29,7 +30,6 @@ from sdcp.cluster.settings.config import (
     load_config,
     required,
 )
-from sdcp.cluster.settings.exposure import check_exposure
 from sdcp.cluster.settings.tls_files import client_context, read_chain
 from sdcp.errors import UserError
 from sdcp.protocol.wire.identity import Role

@@ -8,12 +8,12 @@ from typing import Annotated, Any
 
 import typer
 
+from sdcp.app.session_facts import Facts, read_facts
 from sdcp.cli.common import AsJson, ConfigFile, out, print_table
 from sdcp.cli.running_cluster import with_console
-from sdcp.cli.session_facts import Facts, read_facts
-from sdcp.cluster.admin.console import Console
-from sdcp.cluster.admin.fleet import is_readable
-from sdcp.cluster.settings.exposure import read_keys
+from sdcp.cluster.admin.client import Console
+from sdcp.cluster.admin.instances import is_readable
+from sdcp.cluster.settings.api_security import read_keys
 from sdcp.errors import UserError
 from sdcp.protocol.extensions.resources import Location
 from sdcp.protocol.rules.session import Session

@@ -7,7 +7,7 @@ from typing import Any
 
 from sdcp.cli.common import AsJson, ConfigFile, err, out, print_table
 from sdcp.cli.running_cluster import with_console
-from sdcp.cluster.admin.fleet import Instance, described_in
+from sdcp.cluster.admin.instances import Instance, described_in
 from sdcp.cluster.home import NO_SUPERVISOR, Home, Member
 from sdcp.errors import UserError
 from sdcp.protocol.wire.identity import Role

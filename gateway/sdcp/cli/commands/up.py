@@ -41,8 +41,8 @@ from sdcp.cluster.local.logs import open_log
 from sdcp.cluster.local.plan import Plan, child_environment
 from sdcp.cluster.local.saved_models import SavedModels, recall, settings_for, with_models
 from sdcp.cluster.local.supervisor import remove_orphans, supervise
-from sdcp.cluster.models.choice import Models, model_servers
 from sdcp.cluster.models.precision_advice import advice, cpu_flags
+from sdcp.cluster.models.selection import Models, model_servers
 from sdcp.cluster.settings.config import Config, LocalModel, load_config
 from sdcp.cluster.settings.settings_file import SettingsFile
 from sdcp.errors import UserError

@@ -4,7 +4,7 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 
-from sdcp.cluster.models.choice import using
+from sdcp.cluster.models.selection import using
 from sdcp.cluster.settings.chat_template import read_chat_template
 from sdcp.cluster.settings.config import ModelOptions
 from sdcp.errors import UserError

@@ -5,10 +5,10 @@ from contextlib import suppress
 from typing import Any
 
 from sdcp.cluster.admin.catalogue import read_catalogue
-from sdcp.cluster.admin.console import Console
-from sdcp.cluster.models.choice import fetch
+from sdcp.cluster.admin.client import Console
+from sdcp.cluster.models.digests import named_model, with_configuration
 from sdcp.cluster.models.named_drafters import named_drafters
-from sdcp.cluster.models.named_weights import named_model, with_configuration
+from sdcp.cluster.models.selection import fetch
 from sdcp.cluster.settings.config import Api, ApiModel
 from sdcp.errors import UserError
 from sdcp.protocol.extensions.wanted import Wanted

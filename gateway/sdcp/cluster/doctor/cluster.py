@@ -4,13 +4,13 @@ import asyncio
 from collections.abc import Sequence
 
 from sdcp.cluster.admin.catalogue import read_catalogue
-from sdcp.cluster.admin.console import Console
-from sdcp.cluster.admin.fleet import Instance, is_readable
+from sdcp.cluster.admin.client import Console
+from sdcp.cluster.admin.instances import Instance, is_readable
 from sdcp.cluster.admin.model_listing import describe_models
 from sdcp.cluster.doctor import gateway, stores
 from sdcp.cluster.doctor.report import Report
 from sdcp.cluster.doctor.triton import SAME_TOKENIZER, check_model
-from sdcp.cluster.models.choice import fetch
+from sdcp.cluster.models.selection import fetch
 from sdcp.cluster.settings.config import Config
 from sdcp.errors import UserError
 from sdcp.protocol.rules.features import suits

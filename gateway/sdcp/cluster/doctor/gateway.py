@@ -5,8 +5,8 @@ from urllib.parse import urlsplit
 import aiohttp
 from prometheus_client.parser import text_string_to_metric_families
 
-from sdcp.cluster.admin.console import Console
-from sdcp.cluster.admin.fleet import Instance
+from sdcp.cluster.admin.client import Console
+from sdcp.cluster.admin.instances import Instance
 from sdcp.cluster.doctor.certificates import (
     check_chain,
     check_holder,
@@ -14,7 +14,7 @@ from sdcp.cluster.doctor.certificates import (
     report_validity,
 )
 from sdcp.cluster.doctor.report import Report
-from sdcp.cluster.settings.exposure import check_exposure
+from sdcp.cluster.settings.api_security import check_exposure
 from sdcp.cluster.settings.tls_files import client_context, read_chain
 from sdcp.errors import UserError
 from sdcp.protocol.wire.identity import Role

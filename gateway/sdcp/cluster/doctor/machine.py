@@ -4,8 +4,8 @@ import platform
 
 from sdcp.cluster.doctor.report import Report
 from sdcp.cluster.local import preflight
+from sdcp.cluster.settings.api_security import check_exposure
 from sdcp.cluster.settings.config import Config
-from sdcp.cluster.settings.exposure import check_exposure
 
 
 def check_machine(config: Config) -> Report:

@@ -8,7 +8,7 @@ from pathlib import Path
 from sdcp.adapters.etcd import EtcdStore
 from sdcp.adapters.object_store import AnswerBucket, Bucket
 from sdcp.adapters.tls.files import TlsFiles
-from sdcp.cluster.admin.fleet import Instance, is_readable
+from sdcp.cluster.admin.instances import Instance, is_readable
 from sdcp.cluster.doctor.certificates import presented_by, report_validity
 from sdcp.cluster.doctor.report import Report
 from sdcp.errors import UserError

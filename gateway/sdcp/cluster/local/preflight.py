@@ -11,11 +11,11 @@ from pathlib import Path
 from find_libpython import find_libpython
 
 from sdcp.cluster.local.deployments import Deployed, Deployments
-from sdcp.cluster.models.choice import Models, check_models
 from sdcp.cluster.models.memory import HostMemory
+from sdcp.cluster.models.selection import Models, check_models
+from sdcp.cluster.settings.api_security import check_exposure
 from sdcp.cluster.settings.chat_template import read_chat_template
 from sdcp.cluster.settings.config import Config, Deployment, Local, LocalModel
-from sdcp.cluster.settings.exposure import check_exposure
 from sdcp.errors import UserError
 from sdcp_models.checkpoints.engines import DEFAULT_VLLM_PYTHON, EngineName, vllm_is_missing
 

@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 from contextlib import suppress
 
-from sdcp.cluster.admin.console import Console
+from sdcp.cluster.admin.client import Console
 from sdcp.cluster.home import Member
 from sdcp.cluster.local.deployments import Deployed, servers_of
-from sdcp.cluster.models.choice import ModelServer
+from sdcp.cluster.models.selection import ModelServer
 from sdcp.protocol.wire.messages import Status, StatusRole
 from sdcp.protocol.wire.problems import Problem
 

@@ -14,14 +14,21 @@ from contextlib import suppress
 
 import psutil
 
-from sdcp.cluster.admin.console import Console
+from sdcp.cluster.admin.client import Console
 from sdcp.cluster.home import Home, ProcessId
 from sdcp.cluster.local import triton_server
 from sdcp.cluster.local.child import kill_group
-from sdcp.cluster.local.children import POLL_S, STOP_TIMEOUT_S, Children, Progress
-from sdcp.cluster.local.local_models import LocalModels
-from sdcp.cluster.local.orders import AddModel, Order, RemoveModel, Scale, close_order, open_order
+from sdcp.cluster.local.control_file import (
+    AddModel,
+    Order,
+    RemoveModel,
+    Scale,
+    close_order,
+    open_order,
+)
+from sdcp.cluster.local.model_lifecycle import LocalModels
 from sdcp.cluster.local.plan import Plan, triton_repository
+from sdcp.cluster.local.process_manager import POLL_S, STOP_TIMEOUT_S, Children, Progress
 from sdcp.cluster.local.saved_models import SavedModels
 from sdcp.errors import UserError
 

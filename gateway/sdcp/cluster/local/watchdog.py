@@ -18,7 +18,7 @@ from dataclasses import dataclass
 import aiohttp
 
 from sdcp.adapters.triton import TritonModel
-from sdcp.cluster.admin.console import model_is_up
+from sdcp.cluster.admin.client import model_is_up
 from sdcp.cluster.local import triton_server
 from sdcp.cluster.settings.config import Triton
 from sdcp.runtime.ports import NoAnswer

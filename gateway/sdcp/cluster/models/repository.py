@@ -12,8 +12,8 @@ from typing import Literal, Self, TypeVar
 
 from pydantic import BaseModel, ValidationError
 
-from sdcp.cluster.models.choice import ModelServer, check_models, model_servers
-from sdcp.cluster.models.template import write_repository
+from sdcp.cluster.models.selection import ModelServer, check_models, model_servers
+from sdcp.cluster.models.triton_template import write_repository
 from sdcp.cluster.settings.config import Local
 from sdcp.errors import UserError, first_fault
 from sdcp_models.checkpoints.checkpoint import Checkpoint, combine_digests, file_digest

@@ -8,7 +8,7 @@ from aiohttp import web
 from aiohttp.test_utils import RawTestServer
 
 from sdcp.cluster.admin.certs import Authority
-from sdcp.cluster.admin.fleet import Instance, described_in
+from sdcp.cluster.admin.instances import Instance, described_in
 from sdcp.cluster.doctor.gateway import check_files
 from sdcp.cluster.doctor.report import Report
 from sdcp.cluster.doctor.stores import check_store

@@ -5,7 +5,7 @@ import shutil
 import pytest
 
 from sdcp.cluster.local.deployments import Deployed, Deployments
-from sdcp.cluster.models.choice import check_models
+from sdcp.cluster.models.selection import check_models
 from sdcp.cluster.settings.config import LocalModel, load_config
 from sdcp.errors import UserError
 from tests import tiny_models

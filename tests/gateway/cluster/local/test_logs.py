@@ -7,8 +7,8 @@ import pytest
 
 from sdcp.cluster.home import Home, Member
 from sdcp.cluster.local import logs
-from sdcp.cluster.local.children import Children
 from sdcp.cluster.local.plan import Launch
+from sdcp.cluster.local.process_manager import Children
 from tests.cluster.harness import eventually
 
 COUNTING = "import itertools, os\nfor n in itertools.count(): os.write(1, b'%d\\n' % n)"

@@ -3,7 +3,7 @@
 import pytest
 
 from sdcp.cluster.models import auto_draft
-from sdcp.cluster.models.choice import check_models
+from sdcp.cluster.models.selection import check_models
 from sdcp.cluster.settings.config import Local
 from tests import own_models, tiny_models
 

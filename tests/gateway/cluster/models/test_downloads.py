@@ -12,8 +12,8 @@ from huggingface_hub import constants, hf_hub_download
 
 from sdcp.cli.commands.up import _prepare
 from sdcp.cluster.home import Home
-from sdcp.cluster.models.choice import fetch
-from sdcp.cluster.models.named_weights import named_model
+from sdcp.cluster.models.digests import named_model
+from sdcp.cluster.models.selection import fetch
 from sdcp.cluster.settings.config import Api, load_config
 from sdcp.errors import UserError
 from sdcp_models.checkpoints.hub import download, keeping

@@ -6,7 +6,7 @@ import shlex
 import pytest
 
 from sdcp.cluster.local.preflight import check_vllm
-from sdcp.cluster.models.choice import check_models
+from sdcp.cluster.models.selection import check_models
 from sdcp.cluster.settings.config import Local
 from sdcp.errors import UserError
 from sdcp_models.checkpoints.engines import model_digest, suits_batch_invariant_vllm

@@ -6,11 +6,11 @@ from unittest import mock
 import pytest
 
 from sdcp.cluster.home import Home
-from sdcp.cluster.local.local_models import LocalModels
+from sdcp.cluster.local.model_lifecycle import LocalModels
 from sdcp.cluster.local.plan import Plan
 from sdcp.cluster.local.saved_models import SavedModels, recall
-from sdcp.cluster.models.choice import check_models, model_servers
 from sdcp.cluster.models.memory import HostMemory
+from sdcp.cluster.models.selection import check_models, model_servers
 from sdcp.cluster.settings.config import LocalModel, load_config
 from sdcp.errors import UserError
 from sdcp_models.backends.architecture import AttentionLayer

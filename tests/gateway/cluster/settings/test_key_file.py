@@ -5,12 +5,12 @@ from types import SimpleNamespace
 
 import pytest
 
-from sdcp.cluster.admin.fleet import Instance
+from sdcp.cluster.admin.instances import Instance
 from sdcp.cluster.doctor.gateway import check_files
 from sdcp.cluster.doctor.report import Report
 from sdcp.cluster.settings import key_file
+from sdcp.cluster.settings.api_security import read_keys
 from sdcp.cluster.settings.config import Api, Config
-from sdcp.cluster.settings.exposure import read_keys
 from sdcp.protocol.wire.identity import Role
 from sdcp.runtime import metrics
 from sdcp.tenancy.tenants import parse_keys

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from sdcp.cluster.admin.fleet import described_in
+from sdcp.cluster.admin.instances import described_in
 from sdcp.cluster.settings import config
 from sdcp.cluster.settings.config import load_config
 from sdcp.errors import UserError

@@ -12,7 +12,7 @@ from collections.abc import Awaitable, Callable, Collection, Sequence
 from contextlib import nullcontext, suppress
 from typing import TypeVar
 
-from sdcp.cluster.admin.console import Console
+from sdcp.cluster.admin.client import Console
 from sdcp.cluster.home import Home, Member, ProcessId, RunState
 from sdcp.cluster.local.child import Child
 from sdcp.cluster.local.logs import rotate_if_full

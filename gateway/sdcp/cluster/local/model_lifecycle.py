@@ -11,15 +11,15 @@ import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 
-from sdcp.cluster.admin.console import Console
+from sdcp.cluster.admin.client import Console
 from sdcp.cluster.home import Home
-from sdcp.cluster.local.children import Children, Progress
+from sdcp.cluster.local.catalogue_sync import LocalCatalogue
 from sdcp.cluster.local.deployments import Deployed, LocalInstance, servers_of
-from sdcp.cluster.local.local_catalogue import LocalCatalogue
 from sdcp.cluster.local.plan import Plan
+from sdcp.cluster.local.process_manager import Children, Progress
 from sdcp.cluster.local.saved_models import SavedModels
 from sdcp.cluster.local.start_notes import start_notes
-from sdcp.cluster.models.choice import check_models
+from sdcp.cluster.models.selection import check_models
 from sdcp.cluster.settings.config import LocalModel
 from sdcp.errors import UserError
 from sdcp.protocol.wire.identity import Role

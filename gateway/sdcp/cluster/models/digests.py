@@ -2,8 +2,8 @@
 
 from dataclasses import replace
 
-from sdcp.cluster.models.choice import using
 from sdcp.cluster.models.repository import model_of_tokenizer
+from sdcp.cluster.models.selection import using
 from sdcp.cluster.settings.config import ApiModel
 from sdcp.errors import UserError
 from sdcp.protocol.extensions.wanted import Wanted

@@ -15,7 +15,7 @@ from typing import TypeVar
 import aiohttp
 
 from sdcp.cluster.admin.catalogue import change_catalogue, version_at
-from sdcp.cluster.admin.console import Console
+from sdcp.cluster.admin.client import Console
 from sdcp.cluster.home import Member
 from sdcp.cluster.local.deployments import Deployed
 from sdcp.errors import UserError

@@ -14,7 +14,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from sdcp.adapters.etcd import EtcdStore
 from sdcp.adapters.http_client import Http2Transport
-from sdcp.cluster.admin.fleet import Instance
+from sdcp.cluster.admin.instances import Instance
 from sdcp.cluster.home import Member, triton_name
 from sdcp.cluster.settings.api_trust import own_trust
 from sdcp.cluster.settings.config import Config, required
