@@ -14,7 +14,7 @@ from aetcd.rpc import rpc_pb2, rpc_pb2_grpc
 from tritonclient.grpc.aio import InferenceServerClient, InferInput
 
 from sdcp.adapters.server.envoy import envoy_config, exec_envoy
-from sdcp.cluster.settings.config import load_config
+from sdcp.cluster.settings.loading import load_config
 
 CALLS = np.frombuffer(b'[{"op": "verify"}]', np.uint8)[None]
 

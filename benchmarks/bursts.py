@@ -12,9 +12,9 @@ from collections import Counter
 
 import aiohttp
 
-from sdcp.cluster.admin.client import Console
+from sdcp.cluster.admin.client import AdminClient
 from sdcp.cluster.home import Home
-from sdcp.cluster.settings.config import load_config
+from sdcp.cluster.settings.loading import load_config
 from sdcp.protocol.wire.identity import to_base64url
 
 SHORT_REQUESTS, STREAMS, BURSTS, RESUMED = 1000, 400, 5, 8
@@ -105,7 +105,7 @@ async def main(busy_key, other_key):
     home = Home.from_environment()
     config, members = load_config(home.operator_config), home.running_state().members
     unlimited = {"connector": aiohttp.TCPConnector(limit=0), "timeout": aiohttp.ClientTimeout()}
-    async with aiohttp.ClientSession(**unlimited) as http, Console(config) as console:
+    async with aiohttp.ClientSession(**unlimited) as http, AdminClient(config) as console:
         busy, other = (Client(http, config.api.url, key) for key in (busy_key, other_key))
         print("Short requests:", await short_requests(busy, other, console), flush=True)
         print("Bursts of streams:", await bursts_of_streams(busy, console), flush=True)

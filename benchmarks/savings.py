@@ -12,7 +12,7 @@ from statistics import median
 
 from tokenizers import Tokenizer
 
-from sdcp.cluster.models.selection import fetch
+from sdcp.cluster.models.download import fetch
 from sdcp.cluster.settings.config import Local
 from tests.cluster.harness import Cluster, eventually
 

@@ -21,10 +21,10 @@ import psutil
 import tomli_w
 
 from sdcp.cli.commands.sessions import session_id
-from sdcp.cluster.admin.client import Console
+from sdcp.cluster.admin.client import AdminClient
 from sdcp.cluster.home import Home
 from sdcp.cluster.local.plan import child_environment
-from sdcp.cluster.settings.config import load_config
+from sdcp.cluster.settings.loading import load_config
 from tests import tiny_models
 
 CONTEXT = 2048
@@ -263,7 +263,7 @@ class Cluster:
         return [supervisor, *supervisor.children(recursive=True)]
 
     def console(self):
-        return Console(load_config(self.home.operator_config))
+        return AdminClient(load_config(self.home.operator_config))
 
     async def locate(self, session):
         async with self.console() as console:

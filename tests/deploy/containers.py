@@ -14,8 +14,8 @@ from cryptography.x509.oid import NameOID
 from sdcp.cli.commands import serve
 from sdcp.cli.main import build_app
 from sdcp.cluster.models.digests import named_model
+from sdcp.cluster.models.download import fetch
 from sdcp.cluster.models.repository import Manifest
-from sdcp.cluster.models.selection import fetch
 from sdcp.cluster.settings.addresses import Address
 
 ROOT = Path(__file__).parents[2]

@@ -8,7 +8,8 @@ import pytest
 
 from sdcp.cli.commands.serve import check_settings
 from sdcp.cluster.models import repository
-from sdcp.cluster.settings.config import Local, load_config
+from sdcp.cluster.settings.config import Local
+from sdcp.cluster.settings.loading import load_config
 from sdcp.protocol.wire.identity import Role
 from tests.deploy import chart
 from tests.deploy.chart import NAMESPACE, RELEASE, ROLES, Release

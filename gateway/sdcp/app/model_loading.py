@@ -3,10 +3,8 @@
 import logging
 
 from sdcp.cluster.admin.catalogue import check_tokenizer
-from sdcp.cluster.models.digests import named_model, with_configuration
-from sdcp.cluster.models.named_drafters import named_drafters
-from sdcp.cluster.models.selection import fetch, using
-from sdcp.cluster.settings.chat_template import read_chat_template
+from sdcp.cluster.models.digests import named_drafters, named_model, with_configuration
+from sdcp.cluster.models.download import fetch, using
 from sdcp.cluster.settings.config import ApiModel, ModelOptions
 from sdcp.errors import UserError
 from sdcp.frontend.defaults import Defaults
@@ -43,7 +41,7 @@ def model_of_catalogue(name: str, version: Version) -> ServedModel:
 def read_texts(checkpoint: Checkpoint, options: ModelOptions) -> tuple[Vocabulary, Defaults]:
     with using(checkpoint.name):
         defaults = _defaults(checkpoint, options.generation_config == "auto")
-        template = read_chat_template(options)
+        template = options.read_chat_template()
         return _vocabulary(checkpoint, template, str(options.chat_template)), defaults
 
 

@@ -95,7 +95,7 @@ def _model(config: Config, default_name: str) -> Model:
 
 
 def _lookup(config: Config) -> Model:
-    from sdcp.cluster.models.selection import fetch
+    from sdcp.cluster.models.download import fetch
 
     checkpoint = fetch(required(config.lookup_tokenizer, "lookup_tokenizer"), weights=False)
     tokenizer = bytes.fromhex(checkpoint.tokenizer_digest())

@@ -8,12 +8,13 @@ from typing import TypeVar
 
 from sdcp.bench.client import Endpoint
 from sdcp.cli.common import out
-from sdcp.cluster.admin.client import Console
+from sdcp.cluster.admin.client import AdminClient
 from sdcp.cluster.doctor.report import Report
 from sdcp.cluster.home import Home
 from sdcp.cluster.settings.api_security import read_keys
 from sdcp.cluster.settings.api_trust import own_trust
-from sdcp.cluster.settings.config import Config, load_config
+from sdcp.cluster.settings.config import Config
+from sdcp.cluster.settings.loading import load_config
 from sdcp.errors import UserError
 
 T = TypeVar("T")
@@ -41,10 +42,10 @@ def operator_config(file: Path | None = None) -> Config:
     return load_config(file)
 
 
-def with_console(file: Path | None, work: Callable[[Console], Awaitable[T]]) -> T:
+def with_admin(file: Path | None, work: Callable[[AdminClient], Awaitable[T]]) -> T:
     async def run() -> T:
-        async with Console(operator_config(file)) as console:
-            return await work(console)
+        async with AdminClient(operator_config(file)) as admin:
+            return await work(admin)
 
     return asyncio.run(run())
 

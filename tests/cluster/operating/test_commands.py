@@ -20,7 +20,8 @@ import tomli_w
 
 from sdcp.bench.prompts import read_prompts
 from sdcp.cluster.local import preflight, triton_server
-from sdcp.cluster.settings.config import Config, load_config
+from sdcp.cluster.settings.config import Config
+from sdcp.cluster.settings.loading import load_config
 from sdcp.errors import UserError
 from sdcp.protocol.wire.identity import to_base64url
 from sdcp.runtime.ports import Put

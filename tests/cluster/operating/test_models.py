@@ -17,7 +17,7 @@ from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTrace
 from playwright.async_api import expect
 
 from sdcp.cli.commands.sessions import session_id
-from sdcp.cluster.settings.config import load_config
+from sdcp.cluster.settings.loading import load_config
 from sdcp.protocol.wire.identity import to_base64url
 from sdcp_models.checkpoints.locating import find_checkpoint
 from tests import own_models, tiny_models

@@ -25,7 +25,8 @@ from sdcp.adapters.triton import TritonModel
 from sdcp.cluster.admin.certs import Authority
 from sdcp.cluster.settings.api_security import server_context
 from sdcp.cluster.settings.api_trust import own_trust
-from sdcp.cluster.settings.config import Api, load_config
+from sdcp.cluster.settings.config import Api
+from sdcp.cluster.settings.loading import load_config
 from sdcp.protocol.stored.records import Round
 from sdcp.protocol.wire.identity import Role
 from sdcp.runtime.ports import Delete, NoAnswer, Put, Request

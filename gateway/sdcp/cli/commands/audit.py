@@ -16,10 +16,10 @@ from sdcp.cli.commands.sessions import (
     session_id,
 )
 from sdcp.cli.common import AsJson, ConfigFile, out, print_table
-from sdcp.cli.running_cluster import with_console
+from sdcp.cli.running_cluster import with_admin
 from sdcp.cluster.admin.catalogue import check_tokenizer
-from sdcp.cluster.admin.client import Console
-from sdcp.cluster.models.selection import fetch
+from sdcp.cluster.admin.client import AdminClient
+from sdcp.cluster.models.download import fetch
 from sdcp.errors import UserError
 from sdcp.protocol.rules.audit import find_faults
 from sdcp.protocol.stored.records import Failure, PolicyChange, Record, Round
@@ -40,11 +40,11 @@ def audit(
 ) -> None:
     """Replay a session's commit log, check its digest chain, and show every round."""
     key = session_id(session)
-    history = with_console(config, lambda console: read_history(console, key))
+    history = with_admin(config, lambda admin: read_history(admin, key))
     faults = list(find_faults(key, history.fence, history.opening, history.records))
     rows = [_row(record) for record in history.records]
     if text:
-        _add_text(rows, history, with_console(config, partial(_vocabulary_of, history)))
+        _add_text(rows, history, with_admin(config, partial(_vocabulary_of, history)))
     if as_json:
         print(json.dumps({"records": rows, "faults": faults}, indent=2))
     else:
@@ -58,14 +58,14 @@ def audit(
         out.print(f"\nThe digest chain holds over {len(rows)} records.")
 
 
-async def _vocabulary_of(history: History, console: Console) -> Checkpoint:
+async def _vocabulary_of(history: History, admin: AdminClient) -> Checkpoint:
     tokenizer = history.opening.contract.tokenizer
     with suppress(Problem):  # The routers may be down, or have no catalogue.
-        for version in (await console.routers.catalogue()).versions_with(tokenizer):
+        for version in (await admin.routers.catalogue()).versions_with(tokenizer):
             with suppress(UserError):  # Its folder may have been changed or deleted.
                 check_tokenizer(checkpoint := fetch(version.source, False), version)
                 return checkpoint
-    models = [model.model for model in console.config.api.all_models()]
+    models = [model.model for model in admin.config.api.all_models()]
     for model in models:
         if (checkpoint := fetch(model, weights=False)).tokenizer_digest() == tokenizer.hex():
             return checkpoint

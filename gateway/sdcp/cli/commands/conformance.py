@@ -22,7 +22,7 @@ from sdcp.adapters.http_client import Http2Transport
 from sdcp.adapters.server.embedded import serving
 from sdcp.adapters.tls.files import TlsFiles
 from sdcp.cli.common import AsJson, out, print_table
-from sdcp.cli.running_cluster import with_console
+from sdcp.cli.running_cluster import with_admin
 from sdcp.cluster.admin.certs import Authority
 from sdcp.cluster.home import Home
 from sdcp.cluster.settings.addresses import base_uri, free_loopback_address
@@ -177,7 +177,7 @@ def _local_cluster() -> dict[str, Any]:
         members = Home.from_environment().running_state().members
     except UserError:
         raise UserError("No local cluster is running, so this needs --pki.") from None
-    status = with_console(None, lambda console: console.describe(members))
+    status = with_admin(None, lambda admin: admin.describe(members))
     first = {instance["role"]: instance for instance in reversed(status["instances"])}
     model = first["verifier"]
     generate = [sys.executable, "-m", "sdcp", "generate", "Count to 100.", "--temperature", "0"]

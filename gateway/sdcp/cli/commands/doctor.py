@@ -10,7 +10,8 @@ from sdcp.cluster.admin.instances import Instance, described_in, is_readable, ru
 from sdcp.cluster.doctor.cluster import check_cluster
 from sdcp.cluster.doctor.machine import check_machine
 from sdcp.cluster.home import Home
-from sdcp.cluster.settings.config import Config, load_config
+from sdcp.cluster.settings.config import Config
+from sdcp.cluster.settings.loading import load_config
 from sdcp.cluster.settings.tls_files import read_chain
 from sdcp.errors import UserError
 from sdcp.protocol.wire.identity import Role

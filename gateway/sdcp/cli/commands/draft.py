@@ -20,7 +20,8 @@ from sdcp.cli.commands.draft_try import try_drafters
 from sdcp.cli.common import err, valid_flag
 from sdcp.cluster.home import replace_file
 from sdcp.cluster.local.preflight import installed_version
-from sdcp.cluster.models.selection import fetch, target_device, using, with_weights
+from sdcp.cluster.models.download import fetch, using, with_weights
+from sdcp.cluster.models.servers import target_device
 from sdcp.cluster.settings.config import DEFAULT_DRAFT, DEFAULT_TARGET, LOOKUP, device_name
 from sdcp.errors import UserError
 from sdcp_models.checkpoints.checkpoint import Checkpoint

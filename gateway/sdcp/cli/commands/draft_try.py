@@ -13,15 +13,16 @@ from sdcp.bench.client import Endpoint
 from sdcp.bench.measure import System, Workload, measure
 from sdcp.bench.prompts import BUILT_IN, read_prompts
 from sdcp.cli.common import AsJson, ChatTemplate, ConfigFile, Engine, err, print_table
-from sdcp.cluster.admin.client import Console
+from sdcp.cluster.admin.client import AdminClient
 from sdcp.cluster.home import Home
 from sdcp.cluster.local import preflight
 from sdcp.cluster.local.plan import Plan
 from sdcp.cluster.local.saved_models import SavedModels
 from sdcp.cluster.local.supervisor import supervise
-from sdcp.cluster.models.selection import fetch, using
+from sdcp.cluster.models.download import fetch, using
 from sdcp.cluster.settings.addresses import free_loopback_address
-from sdcp.cluster.settings.config import Config, load_config
+from sdcp.cluster.settings.config import Config
+from sdcp.cluster.settings.loading import load_config
 from sdcp.errors import UserError
 from sdcp_models.interface.precision import Precision
 
@@ -117,8 +118,8 @@ async def _compare(
     home: Home, plan: Plan, ready: asyncio.Event, drafts: list[str], workload: Workload
 ) -> list[dict[str, Any]]:
     await ready.wait()
-    async with Console(plan.operator) as console:
-        described = await console.describe(home.running_state().members)
+    async with AdminClient(plan.operator) as admin:
+        described = await admin.describe(home.running_state().members)
     digests = [entry["model"] for entry in described["instances"] if entry["role"] == "drafter"]
     api = Endpoint(plan.operator.api.url)
     systems = [System("plain", api, speculate=False)]

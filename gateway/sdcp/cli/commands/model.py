@@ -24,18 +24,18 @@ from sdcp.cli.common import (
     out,
     print_table,
 )
-from sdcp.cli.running_cluster import with_console
+from sdcp.cli.running_cluster import with_admin
 from sdcp.cluster.admin.catalogue import change_catalogue, check_tokenizer, version_at
-from sdcp.cluster.admin.client import Console
+from sdcp.cluster.admin.client import AdminClient
 from sdcp.cluster.admin.model_listing import list_models
 from sdcp.cluster.home import Home
 from sdcp.cluster.local import preflight
 from sdcp.cluster.local.control_file import AddModel, RemoveModel, check_takes_models, place_order
 from sdcp.cluster.local.saved_models import absolute_source
-from sdcp.cluster.models.digests import named_model
-from sdcp.cluster.models.named_drafters import named_drafters
-from sdcp.cluster.models.selection import fetch
-from sdcp.cluster.settings.config import ApiModel, LocalModel, from_flags
+from sdcp.cluster.models.digests import named_drafters, named_model
+from sdcp.cluster.models.download import fetch
+from sdcp.cluster.settings.config import ApiModel, LocalModel
+from sdcp.cluster.settings.loading import from_flags
 from sdcp.errors import UserError
 from sdcp.protocol.extensions.wanted import describe_model
 from sdcp.protocol.stored.catalogue import MAX_NAME_CHARACTERS, Catalogue
@@ -103,7 +103,7 @@ def add(
             )
         digests = {"model_digest": digest, "draft_digests": draft_digest or None}
         model = from_flags(ApiModel, options | digests | {"model": target})
-        with_console(config, partial(_publish, name, model))
+        with_admin(config, partial(_publish, name, model))
     elif digest or draft_digest:
         flag = "--digest" if digest else "--draft-digest"
         raise UserError(f"{flag} needs --config. The local cluster learns it from the weights.")
@@ -127,13 +127,13 @@ def _start(model: LocalModel) -> None:
         err.print(note)
 
 
-async def _publish(name: str, model: ApiModel, console: Console) -> None:
+async def _publish(name: str, model: ApiModel, admin: AdminClient) -> None:
     from sdcp.app.model_loading import read_texts
 
     checkpoint = fetch(model.model, weights=False)
     read_texts(checkpoint, model)
     wanted = named_model(model, checkpoint, "--digest")
-    verifiers = [s for s in await console.instances() if s.role == StatusRole.VERIFIER]
+    verifiers = [s for s in await admin.instances() if s.role == StatusRole.VERIFIER]
     own = list(filter(wanted.admits, verifiers))
     if len({status.identity for status in own}) != 1:
         fault = "Verifiers with different logits have" if own else "No verifier has"
@@ -145,33 +145,31 @@ async def _publish(name: str, model: ApiModel, console: Console) -> None:
     version = version_at(own[0], absolute_source(model.model), model)
     check_tokenizer(checkpoint, version)
     drafters = named_drafters(model.model, model.draft_digests)
-    await change_catalogue(console.routers, lambda old: old.with_version(name, version, drafters))
+    await change_catalogue(admin.routers, lambda old: old.with_version(name, version, drafters))
 
 
 @app.command()
 def remove(name: str, config: ConfigFile = None) -> None:
     """Take a name away. Its running answers finish, and then the local cluster stops its models."""
     if config:
-        with_console(config, partial(_withdraw, name))
+        with_admin(config, partial(_withdraw, name))
     else:
         check_takes_models(home := Home.from_environment())
         place_order(home, RemoveModel(remove=name))
     out.print(f"{name} takes no new requests.")
 
 
-async def _withdraw(name: str, console: Console) -> None:
-    names = [row["name"] for row in await list_models(console) if row["name"]]
+async def _withdraw(name: str, admin: AdminClient) -> None:
+    names = [row["name"] for row in await list_models(admin) if row["name"]]
     if name not in names:
         raise UserError(f"No model is called {name}. The models are: {', '.join(names)}.")
-    await change_catalogue(
-        console.routers, partial(Catalogue.with_version, name=name, version=None)
-    )
+    await change_catalogue(admin.routers, partial(Catalogue.with_version, name=name, version=None))
 
 
 @app.command("list")
 def show(config: ConfigFile = None, as_json: AsJson = False) -> None:
     """List the names, and the weights that have verifiers but no name."""
-    rows = with_console(config, list_models)
+    rows = with_admin(config, list_models)
     if as_json:
         print(json.dumps(rows, indent=2))
     else:

@@ -23,13 +23,8 @@ from sdcp.cli.common import (
 from sdcp.cluster.doctor.certificates import check_holder
 from sdcp.cluster.settings.addresses import Address
 from sdcp.cluster.settings.api_security import check_exposure
-from sdcp.cluster.settings.config import (
-    CONFIG_VARIABLE,
-    ROLE_VARIABLE,
-    Config,
-    load_config,
-    required,
-)
+from sdcp.cluster.settings.config import CONFIG_VARIABLE, ROLE_VARIABLE, Config, required
+from sdcp.cluster.settings.loading import load_config
 from sdcp.cluster.settings.tls_files import client_context, read_chain
 from sdcp.errors import UserError
 from sdcp.protocol.wire.identity import Role

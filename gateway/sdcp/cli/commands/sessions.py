@@ -10,8 +10,8 @@ import typer
 
 from sdcp.app.session_facts import Facts, read_facts
 from sdcp.cli.common import AsJson, ConfigFile, out, print_table
-from sdcp.cli.running_cluster import with_console
-from sdcp.cluster.admin.client import Console
+from sdcp.cli.running_cluster import with_admin
+from sdcp.cluster.admin.client import AdminClient
 from sdcp.cluster.admin.instances import is_readable
 from sdcp.cluster.settings.api_security import read_keys
 from sdcp.errors import UserError
@@ -39,15 +39,15 @@ def session_id(text: str) -> bytes:
         raise UserError(f"{text!r} is not a session id. `sdcp sessions` lists them.") from None
 
 
-async def read_history(console: Console, session: bytes) -> History:
-    if history := await console.logs.read(session):
+async def read_history(admin: AdminClient, session: bytes) -> History:
+    if history := await admin.logs.read(session):
         return history
     try:
-        stored = await console.routers.stored(session)
+        stored = await admin.routers.stored(session)
     except NotFound:
         raise UserError(
             f"Session {to_base64url(session)} has no commit log. Unless it is a stored answer's, "
-            f"an ended session is deleted after {console.config.timing.retention_s:g} seconds."
+            f"an ended session is deleted after {admin.config.timing.retention_s:g} seconds."
         ) from None
     return History(stored.fence, stored.opening, stored.records(), keys=0)
 
@@ -65,7 +65,7 @@ def list_by_default(
 @app.command("list")
 def list_sessions(config: ConfigFile = None, as_json: AsJson = False) -> None:
     """List the running sessions, and the ended ones that are still in etcd."""
-    rows = with_console(config, _list)
+    rows = with_admin(config, _list)
     if as_json:
         print(json.dumps(rows, indent=2))
     else:
@@ -76,7 +76,7 @@ def list_sessions(config: ConfigFile = None, as_json: AsJson = False) -> None:
 def show(session: SessionId, config: ConfigFile = None, as_json: AsJson = False) -> None:
     """Show a session as its commit log has it."""
     key = session_id(session)
-    history = with_console(config, lambda console: read_history(console, key))
+    history = with_admin(config, lambda admin: read_history(admin, key))
     replayed = Session(key, history.fence.epoch, history.opening, history.records)
     tally = replayed.tally()
     facts = {
@@ -107,12 +107,12 @@ def show(session: SessionId, config: ConfigFile = None, as_json: AsJson = False)
 def cancel(session: SessionId, config: ConfigFile = None) -> None:
     """End a session. Its client gets an error after the tokens committed so far."""
     key = session_id(session)
-    with_console(config, lambda console: console.routers.cancel(key))
+    with_admin(config, lambda admin: admin.routers.cancel(key))
     out.print(f"Session {to_base64url(key)} will commit no more.")
 
 
-async def _list(console: Console) -> list[dict[str, Any]]:
-    locations, config = await console.routers.sessions(), console.config
+async def _list(admin: AdminClient) -> list[dict[str, Any]]:
+    locations, config = await admin.routers.sessions(), admin.config
     facts: dict[bytes, Facts] = {}
     # The settings of a cluster may name files that an operator's machine does not have.
     if config.etcd and is_readable(config.etcd.tls.key):
@@ -120,7 +120,7 @@ async def _list(console: Console) -> list[dict[str, Any]]:
         with suppress(UserError):
             keys = read_keys(config.api)
         try:
-            facts = await read_facts(console.logs, [own.session for own in locations], keys)
+            facts = await read_facts(admin.logs, [own.session for own in locations], keys)
         except (UserError, Problem, OSError) as error:
             print(f"sdcp: no start times, keys or tokens: {error}", file=sys.stderr)
     return [_summary(location, facts.get(location.session)) for location in locations]

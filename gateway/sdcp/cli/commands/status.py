@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from sdcp.cli.common import AsJson, ConfigFile, err, out, print_table
-from sdcp.cli.running_cluster import with_console
+from sdcp.cli.running_cluster import with_admin
 from sdcp.cluster.admin.instances import Instance, described_in
 from sdcp.cluster.home import NO_SUPERVISOR, Home, Member
 from sdcp.errors import UserError
@@ -27,7 +27,7 @@ def status(config: ConfigFile = None, as_json: AsJson = False) -> None:
         members, supervisor = state.members, state.supervisor.find()
         if not supervisor:
             err.print(NO_SUPERVISOR)
-    cluster = with_console(config, lambda console: console.describe(members))
+    cluster = with_admin(config, lambda admin: admin.describe(members))
     cluster["supervisor"] = supervisor.pid if supervisor else None
     if as_json:
         print(json.dumps(cluster, indent=2))

@@ -42,8 +42,10 @@ from sdcp.cluster.local.plan import Plan, child_environment
 from sdcp.cluster.local.saved_models import SavedModels, recall, settings_for, with_models
 from sdcp.cluster.local.supervisor import remove_orphans, supervise
 from sdcp.cluster.models.precision_advice import advice, cpu_flags
-from sdcp.cluster.models.selection import Models, model_servers
-from sdcp.cluster.settings.config import Config, LocalModel, load_config
+from sdcp.cluster.models.selection import Models
+from sdcp.cluster.models.servers import model_servers
+from sdcp.cluster.settings.config import Config, LocalModel
+from sdcp.cluster.settings.loading import load_config
 from sdcp.cluster.settings.settings_file import SettingsFile
 from sdcp.errors import UserError
 from sdcp_models.checkpoints.hub import cached_revisions, keeping

@@ -4,8 +4,7 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 
-from sdcp.cluster.models.selection import using
-from sdcp.cluster.settings.chat_template import read_chat_template
+from sdcp.cluster.models.download import using
 from sdcp.cluster.settings.config import ModelOptions
 from sdcp.errors import UserError
 from sdcp.protocol.stored.catalogue import Catalogue, Version
@@ -31,7 +30,7 @@ def version_at(verifier: Status, source: str, options: ModelOptions) -> Version:
         source=source,
         created=int(time.time()),
         max_model_len=options.max_model_len,
-        chat_template=read_chat_template(options),
+        chat_template=options.read_chat_template(),
         generation_config=options.generation_config == "auto",
     )
 

@@ -29,7 +29,7 @@ from sdcp.rpc.peers import Client, RouterClient, Routers
 log = logging.getLogger(__name__)
 
 
-class Console:
+class AdminClient:
     def __init__(self, config: Config) -> None:
         self.config = config
         self.tls = required(config.tls, "tls")

@@ -8,8 +8,9 @@ from pathlib import Path
 
 from sdcp.cluster.home import Home, Member
 from sdcp.cluster.settings.addresses import Address
-from sdcp.cluster.settings.config import Api, Config, instance_configs, required
+from sdcp.cluster.settings.config import Api, Config, required
 from sdcp.cluster.settings.layers import build
+from sdcp.cluster.settings.loading import instance_configs
 from sdcp.cluster.settings.settings_file import SettingsFile
 from sdcp.protocol.wire.identity import Role
 

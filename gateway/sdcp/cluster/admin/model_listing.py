@@ -5,10 +5,9 @@ from contextlib import suppress
 from typing import Any
 
 from sdcp.cluster.admin.catalogue import read_catalogue
-from sdcp.cluster.admin.client import Console
-from sdcp.cluster.models.digests import named_model, with_configuration
-from sdcp.cluster.models.named_drafters import named_drafters
-from sdcp.cluster.models.selection import fetch
+from sdcp.cluster.admin.client import AdminClient
+from sdcp.cluster.models.digests import named_drafters, named_model, with_configuration
+from sdcp.cluster.models.download import fetch
 from sdcp.cluster.settings.config import Api, ApiModel
 from sdcp.errors import UserError
 from sdcp.protocol.extensions.wanted import Wanted
@@ -18,9 +17,9 @@ from sdcp.protocol.wire.messages import Status, StatusRole
 from sdcp.speculation.allowed_drafters import allowed_drafters
 
 
-async def list_models(console: Console) -> list[dict[str, Any]]:
-    catalogue, statuses = await read_catalogue(console.routers), await console.instances()
-    return describe_models(console.config.api, catalogue, statuses)
+async def list_models(admin: AdminClient) -> list[dict[str, Any]]:
+    catalogue, statuses = await read_catalogue(admin.routers), await admin.instances()
+    return describe_models(admin.config.api, catalogue, statuses)
 
 
 def describe_models(

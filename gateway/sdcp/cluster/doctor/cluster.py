@@ -4,13 +4,13 @@ import asyncio
 from collections.abc import Sequence
 
 from sdcp.cluster.admin.catalogue import read_catalogue
-from sdcp.cluster.admin.client import Console
+from sdcp.cluster.admin.client import AdminClient
 from sdcp.cluster.admin.instances import Instance, is_readable
 from sdcp.cluster.admin.model_listing import describe_models
 from sdcp.cluster.doctor import gateway, stores
 from sdcp.cluster.doctor.report import Report
 from sdcp.cluster.doctor.triton import SAME_TOKENIZER, check_model
-from sdcp.cluster.models.selection import fetch
+from sdcp.cluster.models.download import fetch
 from sdcp.cluster.settings.config import Config
 from sdcp.errors import UserError
 from sdcp.protocol.rules.features import suits
@@ -32,16 +32,16 @@ async def check_cluster(instances: Sequence[Instance], caller: Config | None) ->
                 "No key for calling the gateways is on this machine. Add a table with "
                 'role = "operator" to the file, and put its certificate here.'
             )
-        async with Console(caller) as console:
-            await _Survey(report, console, instances).run()
+        async with AdminClient(caller) as admin:
+            await _Survey(report, admin, instances).run()
     return report
 
 
 class _Survey:
-    def __init__(self, report: Report, console: Console, instances: Sequence[Instance]) -> None:
+    def __init__(self, report: Report, admin: AdminClient, instances: Sequence[Instance]) -> None:
         self._report = report
-        self._console = console
-        self._wait_s = console.config.timing.call_timeout_s
+        self._admin = admin
+        self._wait_s = admin.config.timing.call_timeout_s
         self._instances = instances
         self._gateways = [i for i in instances if i.role != Role.OPERATOR]
         self._names = {i.config.uri: i.name for i in self._gateways}
@@ -53,7 +53,7 @@ class _Survey:
         self._front_end_vocabularies: dict[str, str] = {}
 
     async def run(self) -> None:
-        config = self._console.config
+        config = self._admin.config
         listed = dict.fromkeys(config.routers, Role.ROUTER) | dict.fromkeys(
             config.caches, Role.CACHE
         )
@@ -77,15 +77,15 @@ class _Survey:
 
     async def _several_models(self) -> bool:
         """Whether the cluster has a catalogue or several models, which are then checked."""
-        console, report = self._console, self._report
+        admin, report = self._admin, self._report
         try:
-            catalogue = await read_catalogue(console.routers)
-            if not (console.config.api.models or catalogue.models):
+            catalogue = await read_catalogue(admin.routers)
+            if not (admin.config.api.models or catalogue.models):
                 return False
-            statuses = await console.instances()
+            statuses = await admin.instances()
         except (Problem, UserError):
             return False
-        for row in describe_models(console.config.api, catalogue, statuses):
+        for row in describe_models(admin.config.api, catalogue, statuses):
             weights = f"{row['verifiers']} verifiers have the weights {(row['digest'] or '?')[:12]}"
             if row["name"] and row["verifiers"]:
                 report.add("ok", "models", f"{row['name']}: {weights}")
@@ -103,13 +103,13 @@ class _Survey:
 
     async def _call(self, name: str, role: Role, uri: str) -> None:
         with self._report.checking(name):
-            await gateway.check_answers(self._report, self._console, name, role, uri)
+            await gateway.check_answers(self._report, self._admin, name, role, uri)
             self._answering.add(uri)
 
     async def _gateway(self, instance: Instance) -> None:
         with self._report.checking(instance.name):
             if instance.role == Role.FRONTEND:
-                await gateway.check_api(self._report, self._console, instance)
+                await gateway.check_api(self._report, self._admin, instance)
             else:
                 await self._call(instance.name, instance.role, instance.uri)
                 if instance.uri not in self._answering:
@@ -146,11 +146,11 @@ class _Survey:
             self._targets.setdefault(name, model)
 
     async def _etcd(self) -> None:
-        configs = [self._console.config, *(i.config for i in self._instances if i.is_here)]
+        configs = [self._admin.config, *(i.config for i in self._instances if i.is_here)]
         if not (etcd := next((config.etcd for config in configs if config.etcd), None)):
             self._report.add("skipped", "etcd", "no instance on this machine uses it")
             return
-        root = root_of(self._console.config.name)
+        root = root_of(self._admin.config.name)
 
         async def check(endpoint: str) -> None:
             with self._report.checking("etcd"):
@@ -162,7 +162,7 @@ class _Survey:
         """It also knows of instances that the file does not, and of models out of our reach."""
         name = self._names.get(uri, uri)
         try:
-            statuses = await RouterClient(self._console.transport, uri, self._wait_s).instances()
+            statuses = await RouterClient(self._admin.transport, uri, self._wait_s).instances()
         except Forbidden:
             self._report.add("skipped", name, "its instances are not told to this role")
             return

@@ -5,7 +5,7 @@ from urllib.parse import urlsplit
 import aiohttp
 from prometheus_client.parser import text_string_to_metric_families
 
-from sdcp.cluster.admin.client import Console
+from sdcp.cluster.admin.client import AdminClient
 from sdcp.cluster.admin.instances import Instance
 from sdcp.cluster.doctor.certificates import (
     check_chain,
@@ -45,29 +45,31 @@ def check_files(report: Report, instance: Instance) -> None:
                 report_validity(report, name, read_chain(tls.cert)[0], str(tls.cert))
 
 
-async def check_answers(report: Report, console: Console, name: str, role: Role, uri: str) -> None:
+async def check_answers(
+    report: Report, admin: AdminClient, name: str, role: Role, uri: str
+) -> None:
     """For any role but the front end."""
-    wait_s = console.config.timing.call_timeout_s
-    certificate = await presented_by(urlsplit(uri).netloc, console.tls, wait_s)
+    wait_s = admin.config.timing.call_timeout_s
+    certificate = await presented_by(urlsplit(uri).netloc, admin.tls, wait_s)
     check_holder(certificate, f"The certificate that {uri} presents", role, uri)
     report_validity(report, name, certificate, "the certificate that it presents")
     try:
-        faults = (await Client(console.transport, uri, wait_s).usage()).cache_faults
+        faults = (await Client(admin.transport, uri, wait_s).usage()).cache_faults
     except Forbidden:  # we are no operator, but it has answered
         faults = None
     except Problem as problem:
         raise UserError(
             f"{uri} does not serve ({problem}). Read its log, and check that its tls.ca holds "
-            f"the issuer of {console.tls.cert}."
+            f"the issuer of {admin.tls.cert}."
         ) from problem
     report.add("ok", name, f"answers at {uri}")
     if faults and role == Role.CACHE:
         report.add("warning", name, f"Its store has failed {faults} times. Its log says why.")
 
 
-async def check_api(report: Report, console: Console, instance: Instance) -> None:
+async def check_api(report: Report, admin: AdminClient, instance: Instance) -> None:
     try:
-        await console.frontend_usage(instance)
+        await admin.frontend_usage(instance)
     except aiohttp.ClientResponseError as error:
         raise UserError(
             f"{instance.uri}/health answers {error.status}. A front end needs a router, and a "

@@ -15,7 +15,7 @@ from typing import TypeVar
 import aiohttp
 
 from sdcp.cluster.admin.catalogue import change_catalogue, version_at
-from sdcp.cluster.admin.client import Console
+from sdcp.cluster.admin.client import AdminClient
 from sdcp.cluster.home import Member
 from sdcp.cluster.local.deployments import Deployed
 from sdcp.errors import UserError
@@ -29,14 +29,14 @@ _PATIENCE_S = 60
 _POLL_S = 0.1
 
 
-class LocalCatalogue:
-    def __init__(self, console: Console, front_end: Member) -> None:
-        self._console = console
+class CatalogueSync:
+    def __init__(self, admin: AdminClient, front_end: Member) -> None:
+        self._admin = admin
         self._front_end = front_end
 
     async def learn_version(self, deployed: Deployed, verifiers: Sequence[str]) -> None:
         async def status() -> Status | None:
-            statuses = await self._console.routers.instances()
+            statuses = await self._admin.routers.instances()
             return next((own for own in statuses if own.instance in verifiers), None)
 
         deployed.status = await _persist(status, f"No verifier of {deployed.name} stays up")
@@ -46,7 +46,7 @@ class LocalCatalogue:
 
     async def learn_drafters(self, deployed: Deployed, drafters: Collection[str]) -> None:
         async def have_reported() -> bool:
-            statuses = await self._console.routers.instances()
+            statuses = await self._admin.routers.instances()
             found = {s.instance: s.model for s in statuses if s.instance in drafters and s.model}
             deployed.drafters = sorted({*deployed.drafters, *found.values()})
             return len(found) == len(drafters)
@@ -69,7 +69,7 @@ class LocalCatalogue:
 
     async def _change(self, change: Callable[[Catalogue], Catalogue]) -> Catalogue:
         async def write() -> Catalogue:
-            return await change_catalogue(self._console.routers, change)
+            return await change_catalogue(self._admin.routers, change)
 
         return await _persist(write, "The catalogue cannot be changed")
 
@@ -79,7 +79,7 @@ class LocalCatalogue:
 
         async def is_served() -> bool:
             with suppress(aiohttp.ClientError, TimeoutError):
-                health = await self._console.frontend_health(self._front_end, must_be_well=False)
+                health = await self._admin.frontend_health(self._front_end, must_be_well=False)
                 own = health.get("catalogue", {"revision": 0, "behind": []})
                 return own["revision"] >= catalogue.revision and places.isdisjoint(own["behind"])
             return False

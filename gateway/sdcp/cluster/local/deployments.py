@@ -11,7 +11,8 @@ from itertools import count
 from pathlib import Path
 
 from sdcp.cluster.home import triton_name
-from sdcp.cluster.models.selection import Models, ModelServer, model_servers
+from sdcp.cluster.models.selection import Models
+from sdcp.cluster.models.servers import ModelServer, model_servers
 from sdcp.cluster.settings.config import LOOKUP, LocalModel
 from sdcp.errors import UserError
 from sdcp.protocol.stored.catalogue import Version

@@ -11,12 +11,12 @@ import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 
-from sdcp.cluster.admin.client import Console
+from sdcp.cluster.admin.client import AdminClient
 from sdcp.cluster.home import Home
-from sdcp.cluster.local.catalogue_sync import LocalCatalogue
+from sdcp.cluster.local.catalogue_sync import CatalogueSync
 from sdcp.cluster.local.deployments import Deployed, LocalInstance, servers_of
 from sdcp.cluster.local.plan import Plan
-from sdcp.cluster.local.process_manager import Children, Progress
+from sdcp.cluster.local.process_manager import ProcessManager, Progress
 from sdcp.cluster.local.saved_models import SavedModels
 from sdcp.cluster.local.start_notes import start_notes
 from sdcp.cluster.models.selection import check_models
@@ -26,18 +26,23 @@ from sdcp.protocol.wire.identity import Role
 from sdcp.protocol.wire.problems import Problem
 
 
-class LocalModels:
+class ModelLifecycle:
     def __init__(
-        self, home: Home, plan: Plan, saved: SavedModels, children: Children, console: Console
+        self,
+        home: Home,
+        plan: Plan,
+        saved: SavedModels,
+        processes: ProcessManager,
+        admin: AdminClient,
     ) -> None:
         self._home = home
         self._plan = plan
         self._saved = saved
         self._deployments = plan.deployments
-        self._children = children
-        self._console = console
+        self._processes = processes
+        self._admin = admin
         (self._front_end,) = (one for one in plan.launches if one.member.role == Role.FRONTEND)
-        self._catalogue = LocalCatalogue(console, self._front_end.member)
+        self._catalogue = CatalogueSync(admin, self._front_end.member)
         self._uses_catalogue = len(self._deployments.all) > 1 or saved.is_changed
         self._looked_at = 0.0
         self._targets: dict[bytes, bytes] = {}
@@ -45,19 +50,23 @@ class LocalModels:
 
     async def start_cluster(self, report: Progress) -> list[str]:
         """Return what the user should know of the models."""
-        children, everyone, front_end = self._children, [*self._deployments.all], [self._front_end]
+        processes, everyone, front_end = (
+            self._processes,
+            [*self._deployments.all],
+            [self._front_end],
+        )
         rest = [launch for launch in self._plan.launches if launch is not self._front_end]
         # Without the catalogue, the front end could not tell several models' weights apart.
-        children.start(rest if self._uses_catalogue else rest + front_end)
-        await children.await_ready(rest, report)
+        processes.start(rest if self._uses_catalogue else rest + front_end)
+        await processes.await_ready(rest, report)
         for deployed in everyone:
             await self._learn_digests(deployed)
         listed = self._deployments.serving if self._uses_catalogue else {}
-        catalogue = await children.while_turning(self._catalogue.publish_only(listed))
+        catalogue = await processes.while_turning(self._catalogue.publish_only(listed))
         if self._uses_catalogue:
-            children.start(front_end)
-        await children.await_ready(front_end, report)
-        await children.while_turning(self._catalogue.await_front_end(catalogue, listed))
+            processes.start(front_end)
+        await processes.await_ready(front_end, report)
+        await processes.while_turning(self._catalogue.await_front_end(catalogue, listed))
         notes = [note for deployed in everyone for note in await self._notes(deployed)]
         for model in self._saved.retiring:
             notes += await self._start_retiring(model)
@@ -101,23 +110,23 @@ class LocalModels:
                 await self._publish({name: new}, awaited=[name])
         except (UserError, OSError):
             self._retire(new)
-            await self._children.while_turning(self._catalogue.publish({name: old}))
+            await self._processes.while_turning(self._catalogue.publish({name: old}))
             raise
         if old:
             self._retire(old)
         return await self._notes(new)
 
     async def _check(self, model: LocalModel) -> Deployed:
-        return Deployed(await self._children.while_turning(asyncio.to_thread(check_models, model)))
+        return Deployed(await self._processes.while_turning(asyncio.to_thread(check_models, model)))
 
     async def remove(self, name: str) -> None:
         deployed = self._deployments.named(name)
         if len(self._deployments.serving) == 1:
             raise UserError("A cluster needs a model. `sdcp down` stops it.")
         with self._saving(name, None, deployed):
-            catalogue = await self._children.while_turning(self._catalogue.publish({name: None}))
+            catalogue = await self._processes.while_turning(self._catalogue.publish({name: None}))
         self._retire(deployed)
-        await self._children.while_turning(self._catalogue.await_front_end(catalogue))
+        await self._processes.while_turning(self._catalogue.await_front_end(catalogue))
 
     @contextmanager
     def _saving(self, name: str, model: LocalModel | None, old: Deployed | None) -> Iterator[None]:
@@ -142,12 +151,12 @@ class LocalModels:
         return model.model_copy(update={"target_kv_mb": max(pools_mb)}) if pools_mb else model
 
     async def stop_retired(self) -> None:
-        timing = self._console.config.timing
+        timing = self._admin.config.timing
         if not self._deployments.retiring or time.monotonic() - self._looked_at < timing.check_s:
             return
         self._looked_at, busy = time.monotonic(), None
         with suppress(Problem):
-            busy = await self._children.while_turning(self._with_unfinished_answers())
+            busy = await self._processes.while_turning(self._with_unfinished_answers())
         for deployed in self._deployments.retiring:
             assert deployed.last_needed_at is not None
             # Verifiers with the same weights would keep getting sessions, and can hand them on.
@@ -161,8 +170,8 @@ class LocalModels:
 
     async def _with_unfinished_answers(self) -> list[Deployed]:
         """An answer whose verifier is gone, as after a restart, is known by its weights."""
-        unfinished = [own for own in await self._console.routers.sessions() if own.finish is None]
-        uris, busy = {m.uri for m in self._children.members}, {own.verifier for own in unfinished}
+        unfinished = [own for own in await self._admin.routers.sessions() if own.finish is None]
+        uris, busy = {m.uri for m in self._processes.members}, {own.verifier for own in unfinished}
         weights = {await self._target_of(s.session) for s in unfinished if s.verifier not in uris}
         return [
             deployed
@@ -173,7 +182,7 @@ class LocalModels:
 
     async def _target_of(self, session: bytes) -> bytes:
         if session not in self._targets:
-            opening = await self._console.logs.opening(session)
+            opening = await self._admin.logs.opening(session)
             self._targets[session] = opening.contract.target if opening else b""
         return self._targets[session]
 
@@ -182,39 +191,39 @@ class LocalModels:
 
     def _uris(self, deployed: Deployed, role: Role) -> list[str]:
         names = {instance.name for instance in deployed.of_role(role)}
-        return [member.uri for member in self._children.members if member.name in names]
+        return [member.uri for member in self._processes.members if member.name in names]
 
     async def _learn_digests(self, deployed: Deployed) -> None:
         learning = self._catalogue.learn_version(deployed, self._uris(deployed, Role.VERIFIER))
-        await self._children.while_turning(learning)
+        await self._processes.while_turning(learning)
         await self._learn_drafters(deployed)
 
     async def _learn_drafters(self, deployed: Deployed) -> None:
         learning = self._catalogue.learn_drafters(deployed, self._uris(deployed, Role.DRAFTER))
-        await self._children.while_turning(learning)
+        await self._processes.while_turning(learning)
 
     async def _publish(
         self, models: Mapping[str, Deployed | None], awaited: Sequence[str] = ()
     ) -> None:
-        catalogue = await self._children.while_turning(self._catalogue.publish(models))
-        await self._children.while_turning(self._catalogue.await_front_end(catalogue, awaited))
+        catalogue = await self._processes.while_turning(self._catalogue.publish(models))
+        await self._processes.while_turning(self._catalogue.await_front_end(catalogue, awaited))
 
     async def _notes(self, deployed: Deployed) -> list[str]:
-        notes = await start_notes(self._console, deployed, self._children.members)
+        notes = await start_notes(self._admin, deployed, self._processes.members)
         has_several = len(self._deployments.serving) > 1
         return [f"{deployed.name}: {note}" if has_several else note for note in notes]
 
     async def _start(self, deployed: Deployed, instances: Sequence[LocalInstance]) -> None:
         try:
-            self._children.start(launches := self._plan.launches_for(instances))
-            await self._children.await_ready(launches)
+            self._processes.start(launches := self._plan.launches_for(instances))
+            await self._processes.await_ready(launches)
         except Exception:
             failed = instances if deployed.version else deployed.instances
-            self._children.remove(_process_names(self._deployments.release(deployed, failed)))
+            self._processes.remove(_process_names(self._deployments.release(deployed, failed)))
             raise
 
     async def _stop(self, deployed: Deployed, instances: Sequence[LocalInstance]) -> None:
-        await self._children.drain(_process_names(self._deployments.release(deployed, instances)))
+        await self._processes.drain(_process_names(self._deployments.release(deployed, instances)))
 
 
 def _process_names(instances: Sequence[LocalInstance]) -> list[str]:

@@ -14,7 +14,6 @@ from sdcp.cluster.local.deployments import Deployed, Deployments
 from sdcp.cluster.models.memory import HostMemory
 from sdcp.cluster.models.selection import Models, check_models
 from sdcp.cluster.settings.api_security import check_exposure
-from sdcp.cluster.settings.chat_template import read_chat_template
 from sdcp.cluster.settings.config import Config, Deployment, Local, LocalModel
 from sdcp.errors import UserError
 from sdcp_models.checkpoints.engines import DEFAULT_VLLM_PYTHON, EngineName, vllm_is_missing
@@ -54,9 +53,7 @@ def check_model(model: LocalModel) -> Models[LocalModel]:
                 f"--max-model-len is {limit}, and the model's context is {longest} tokens."
             )
 
-    UserError.raise_together(
-        partial(read_chat_template, model), partial(check_vllm, model), check_files
-    )
+    UserError.raise_together(model.read_chat_template, partial(check_vllm, model), check_files)
     return found[0]
 
 

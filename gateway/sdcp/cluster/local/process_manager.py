@@ -12,7 +12,7 @@ from collections.abc import Awaitable, Callable, Collection, Sequence
 from contextlib import nullcontext, suppress
 from typing import TypeVar
 
-from sdcp.cluster.admin.client import Console
+from sdcp.cluster.admin.client import AdminClient
 from sdcp.cluster.home import Home, Member, ProcessId, RunState
 from sdcp.cluster.local.child import Child
 from sdcp.cluster.local.logs import rotate_if_full
@@ -29,12 +29,12 @@ _START_TIMEOUT_S = 2700  # vLLM may need most of this to load and compile a larg
 Progress = Callable[[Sequence[str]], None]
 
 
-class Children:
-    def __init__(self, home: Home, console: Console, waiting_for: list[str]) -> None:
+class ProcessManager:
+    def __init__(self, home: Home, admin: AdminClient, waiting_for: list[str]) -> None:
         self.waiting_for = waiting_for
         self.notes: list[str] = []
         self._home = home
-        self._console = console
+        self._admin = admin
         self._children: list[Child] = []
         self._changing: list[Child] = []
         """The children that are starting or draining. They are not restarted."""
@@ -91,7 +91,7 @@ class Children:
             await self.turn()
             if dead := next((child for child in self._changing if child.failure()), None):
                 raise dead.start_failure()
-            if waiting := await self._console.not_ready(members):
+            if waiting := await self._admin.not_ready(members):
                 report(waiting)
             if waiting and time.monotonic() > deadline:
                 raise UserError(f"{', '.join(waiting)} did not come up. See {self._home.logs}")
@@ -103,7 +103,7 @@ class Children:
         gateways = [child for child in self._changing if child.member.role != "triton"]
         for gateway in gateways:  # Their Triton servers must run until they have finished.
             gateway.terminate()
-        deadline = time.monotonic() + self._console.config.timing.drain_s + STOP_TIMEOUT_S
+        deadline = time.monotonic() + self._admin.config.timing.drain_s + STOP_TIMEOUT_S
         while not all(gateway.failure() for gateway in gateways) and time.monotonic() < deadline:
             await self.turn()
         self.remove(names)

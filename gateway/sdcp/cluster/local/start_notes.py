@@ -3,20 +3,22 @@
 from collections.abc import Sequence
 from contextlib import suppress
 
-from sdcp.cluster.admin.client import Console
+from sdcp.cluster.admin.client import AdminClient
 from sdcp.cluster.home import Member
 from sdcp.cluster.local.deployments import Deployed, servers_of
-from sdcp.cluster.models.selection import ModelServer
+from sdcp.cluster.models.servers import ModelServer
 from sdcp.protocol.wire.messages import Status, StatusRole
 from sdcp.protocol.wire.problems import Problem
 
 
-async def start_notes(console: Console, deployed: Deployed, members: Sequence[Member]) -> list[str]:
+async def start_notes(
+    admin: AdminClient, deployed: Deployed, members: Sequence[Member]
+) -> list[str]:
     notes, servers = [], servers_of(deployed.instances)
     names = {instance.name for instance in deployed.instances}
     uris = {member.uri for member in members if member.name in names}
     with suppress(Problem):
-        statuses = [s for s in await console.routers.instances() if s.instance in uris]
+        statuses = [s for s in await admin.routers.instances() if s.instance in uris]
         notes += context_note(servers[0], deployed.models.local.max_model_len, statuses)
         notes += drafter_context_note(deployed.models.local.max_model_len, statuses)
     return notes

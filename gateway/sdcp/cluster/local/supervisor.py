@@ -14,7 +14,7 @@ from contextlib import suppress
 
 import psutil
 
-from sdcp.cluster.admin.client import Console
+from sdcp.cluster.admin.client import AdminClient
 from sdcp.cluster.home import Home, ProcessId
 from sdcp.cluster.local import triton_server
 from sdcp.cluster.local.child import kill_group
@@ -26,9 +26,9 @@ from sdcp.cluster.local.control_file import (
     close_order,
     open_order,
 )
-from sdcp.cluster.local.model_lifecycle import LocalModels
+from sdcp.cluster.local.model_lifecycle import ModelLifecycle
 from sdcp.cluster.local.plan import Plan, triton_repository
-from sdcp.cluster.local.process_manager import POLL_S, STOP_TIMEOUT_S, Children, Progress
+from sdcp.cluster.local.process_manager import POLL_S, STOP_TIMEOUT_S, ProcessManager, Progress
 from sdcp.cluster.local.saved_models import SavedModels
 from sdcp.errors import UserError
 
@@ -43,8 +43,8 @@ async def supervise(home: Home, plan: Plan, saved: SavedModels, on_progress: Pro
     `on_progress` is told who is not ready yet.
     """
     ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1)  # so that we can wait for Triton's stubs
-    async with Console(plan.operator) as console:
-        work = asyncio.create_task(_run(home, plan, saved, console, on_progress))
+    async with AdminClient(plan.operator) as admin:
+        work = asyncio.create_task(_run(home, plan, saved, admin, on_progress))
         loop = asyncio.get_running_loop()
         for number in (signal.SIGINT, signal.SIGTERM):
             loop.add_signal_handler(number, work.cancel)
@@ -57,37 +57,39 @@ async def supervise(home: Home, plan: Plan, saved: SavedModels, on_progress: Pro
 
 
 async def _run(
-    home: Home, plan: Plan, saved: SavedModels, console: Console, on_progress: Progress
+    home: Home, plan: Plan, saved: SavedModels, admin: AdminClient, on_progress: Progress
 ) -> None:
-    children = Children(home, console, [launch.member.name for launch in plan.launches])
-    models = LocalModels(home, plan, saved, children, console)
+    processes = ProcessManager(home, admin, [launch.member.name for launch in plan.launches])
+    models = ModelLifecycle(home, plan, saved, processes, admin)
 
     def report(waiting_for: Sequence[str]) -> None:
-        children.waiting_for = list(waiting_for)
-        children.write_state()
+        processes.waiting_for = list(waiting_for)
+        processes.write_state()
         on_progress(waiting_for)
 
-    heartbeats = asyncio.create_task(children.send_heartbeats())
+    heartbeats = asyncio.create_task(processes.send_heartbeats())
     try:
-        children.notes = await models.start_cluster(report)
+        processes.notes = await models.start_cluster(report)
         report([])
         while True:
             try:
-                await children.turn()
+                await processes.turn()
                 await models.stop_retired()
                 if order := open_order(home):
-                    await _carry_out(home, order, models, children)
+                    await _carry_out(home, order, models, processes)
             except OSError as error:
                 log.warning("%s", error)
     finally:
         heartbeats.cancel()
         # Every part is built to survive a crash, so stopping is one: unfinished sessions stay in
         # etcd and resume at the next start.
-        children.kill_all()
+        processes.kill_all()
         home.clear_state()
 
 
-async def _carry_out(home: Home, order: Order, models: LocalModels, children: Children) -> None:
+async def _carry_out(
+    home: Home, order: Order, models: ModelLifecycle, processes: ProcessManager
+) -> None:
     failure, notes = "", []
     try:
         match order:
@@ -106,7 +108,7 @@ async def _carry_out(home: Home, order: Order, models: LocalModels, children: Ch
         with suppress(OSError):
             close_order(home, order, failure, notes)
             return
-        await children.turn()
+        await processes.turn()
 
 
 def stop_cluster(home: Home) -> bool:

@@ -1,12 +1,15 @@
 """Works out which model a front end's settings, or an entry of the catalogue, name."""
 
+from collections.abc import Sequence
 from dataclasses import replace
+from pathlib import Path
 
-from sdcp.cluster.models.repository import model_of_tokenizer
-from sdcp.cluster.models.selection import using
+from sdcp.cluster.models.download import using
+from sdcp.cluster.models.repository import drafters_of_tokenizer, model_of_tokenizer
 from sdcp.cluster.settings.config import ApiModel
 from sdcp.errors import UserError
 from sdcp.protocol.extensions.wanted import Wanted
+from sdcp.speculation.allowed_drafters import LOOKUP_DIGEST
 from sdcp_models.checkpoints.checkpoint import Checkpoint, CheckpointError
 from sdcp_models.checkpoints.configuration import configuration_digest
 from sdcp_models.checkpoints.hub import published_digest
@@ -41,3 +44,15 @@ def _weights_digest(checkpoint: Checkpoint) -> str:
     if checkpoint.missing_files(weights=True):
         return checkpoint.weights_digest(published_digest)
     return checkpoint.weights_digest()
+
+
+def named_drafters(source: str, of_settings: Sequence[str] = ()) -> list[bytes] | None:
+    """Return the digests in its settings and its repository, or None if it has neither.
+
+    Prompt lookup is always among them, since it has no weights that could be another model's.
+    """
+    built = drafters_of_tokenizer(Path(source).expanduser().resolve())
+    if built is None and not of_settings:
+        return None
+    digests = [*of_settings, *(built or ())]
+    return sorted({LOOKUP_DIGEST, *map(bytes.fromhex, digests)})

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 
-from sdcp.cluster.models.selection import ModelServer
+from sdcp.cluster.models.servers import ModelServer
 from sdcp.errors import UserError
 from sdcp_models.checkpoints.engines import EngineName
 from sdcp_models.checkpoints.memory import POOLS_SHARE, free_bytes, usual_pool_mb

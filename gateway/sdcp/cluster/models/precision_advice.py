@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from sdcp.cluster.models.selection import ModelServer
+from sdcp.cluster.models.servers import ModelServer
 from sdcp_models.checkpoints.engines import EngineName
 from sdcp_models.interface.precision import Precision
 

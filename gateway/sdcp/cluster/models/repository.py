@@ -12,7 +12,8 @@ from typing import Literal, Self, TypeVar
 
 from pydantic import BaseModel, ValidationError
 
-from sdcp.cluster.models.selection import ModelServer, check_models, model_servers
+from sdcp.cluster.models.selection import check_models
+from sdcp.cluster.models.servers import ModelServer, model_servers
 from sdcp.cluster.models.triton_template import write_repository
 from sdcp.cluster.settings.config import Local
 from sdcp.errors import UserError, first_fault

@@ -6,7 +6,8 @@ import pytest
 
 from sdcp.cluster.local.deployments import Deployed, Deployments
 from sdcp.cluster.models.selection import check_models
-from sdcp.cluster.settings.config import LocalModel, load_config
+from sdcp.cluster.settings.config import LocalModel
+from sdcp.cluster.settings.loading import load_config
 from sdcp.errors import UserError
 from tests import tiny_models
 from tests.gateway.frontend.stand_ins import OTHER_WEIGHTS, verifier

@@ -8,7 +8,7 @@ import pytest
 from sdcp.cluster.home import Home, Member
 from sdcp.cluster.local import logs
 from sdcp.cluster.local.plan import Launch
-from sdcp.cluster.local.process_manager import Children
+from sdcp.cluster.local.process_manager import ProcessManager
 from tests.cluster.harness import eventually
 
 COUNTING = "import itertools, os\nfor n in itertools.count(): os.write(1, b'%d\\n' % n)"
@@ -28,7 +28,7 @@ def start(home):
 
     def start(program):
         member = Member(name="frontend-1", role="frontend", uri="", cert="", key="")
-        runs.append(children := Children(home, console=None, waiting_for=[]))
+        runs.append(children := ProcessManager(home, admin=None, waiting_for=[]))
         children.start([Launch(member, [sys.executable, "-c", program])])
         children.remove([])  # It then counts as started.
         return children

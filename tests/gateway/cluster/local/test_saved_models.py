@@ -3,7 +3,8 @@
 import pytest
 
 from sdcp.cluster.local.saved_models import SavedModels, recall, settings_for
-from sdcp.cluster.settings.config import DEFAULT_TARGET, LocalModel, load_config
+from sdcp.cluster.settings.config import DEFAULT_TARGET, LocalModel
+from sdcp.cluster.settings.loading import load_config
 from sdcp.errors import UserError
 
 

@@ -4,7 +4,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from sdcp.cluster.models.selection import check_gpus_have_room, model_servers
+from sdcp.cluster.models.servers import check_gpus_have_room, model_servers
 from sdcp.cluster.settings.config import Local
 from sdcp.errors import UserError
 

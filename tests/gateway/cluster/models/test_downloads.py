@@ -13,8 +13,9 @@ from huggingface_hub import constants, hf_hub_download
 from sdcp.cli.commands.up import _prepare
 from sdcp.cluster.home import Home
 from sdcp.cluster.models.digests import named_model
-from sdcp.cluster.models.selection import fetch
-from sdcp.cluster.settings.config import Api, load_config
+from sdcp.cluster.models.download import fetch
+from sdcp.cluster.settings.config import Api
+from sdcp.cluster.settings.loading import load_config
 from sdcp.errors import UserError
 from sdcp_models.checkpoints.hub import download, keeping
 from tests import tiny_models

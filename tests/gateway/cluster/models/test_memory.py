@@ -6,12 +6,14 @@ from unittest import mock
 import pytest
 
 from sdcp.cluster.home import Home
-from sdcp.cluster.local.model_lifecycle import LocalModels
+from sdcp.cluster.local.model_lifecycle import ModelLifecycle
 from sdcp.cluster.local.plan import Plan
 from sdcp.cluster.local.saved_models import SavedModels, recall
 from sdcp.cluster.models.memory import HostMemory
-from sdcp.cluster.models.selection import check_models, model_servers
-from sdcp.cluster.settings.config import LocalModel, load_config
+from sdcp.cluster.models.selection import check_models
+from sdcp.cluster.models.servers import model_servers
+from sdcp.cluster.settings.config import LocalModel
+from sdcp.cluster.settings.loading import load_config
 from sdcp.errors import UserError
 from sdcp_models.backends.architecture import AttentionLayer
 from sdcp_models.backends.cpu.codegen.layout import Format
@@ -130,7 +132,7 @@ def test_the_next_run_knows_the_pools_and_a_retiring_model_has_its_own(machine, 
     settings = load_config(None, {"local": local})
     plan = Plan(home, settings, list(map(check_models, settings.local_models())))
     saved, (old,) = SavedModels.unchanged(settings), plan.deployments.all
-    LocalModels(home, plan, saved, mock.Mock(), mock.Mock())._save(saved, old)
+    ModelLifecycle(home, plan, saved, mock.Mock(), mock.Mock())._save(saved, old)
     recalled, _ = recall(home.saved_models, settings)
     assert [model.target_kv_mb for model in recalled.retiring] == [2048]
     assert list(recalled.pools_mb.values()) == [2048]

@@ -5,8 +5,8 @@ from types import SimpleNamespace
 import pytest
 
 from sdcp.cluster.models.precision_advice import advice
-from sdcp.cluster.models.selection import model_servers
-from sdcp.cluster.settings.config import load_config
+from sdcp.cluster.models.servers import model_servers
+from sdcp.cluster.settings.loading import load_config
 from sdcp.errors import UserError
 
 ZEN_3 = {"avx2"}

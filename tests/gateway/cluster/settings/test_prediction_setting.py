@@ -2,7 +2,7 @@
 
 import pytest
 
-from sdcp.cluster.settings.config import load_config
+from sdcp.cluster.settings.loading import load_config
 from sdcp.errors import UserError
 
 

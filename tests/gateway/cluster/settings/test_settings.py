@@ -6,8 +6,8 @@ from pathlib import Path
 import pytest
 
 from sdcp.cluster.admin.instances import described_in
-from sdcp.cluster.settings import config
-from sdcp.cluster.settings.config import load_config
+from sdcp.cluster.settings import loading
+from sdcp.cluster.settings.loading import load_config
 from sdcp.errors import UserError
 from sdcp.protocol.wire.identity import Role
 
@@ -131,7 +131,7 @@ def test_a_fault_in_a_variable_or_a_flag_is_not_blamed_on_the_file(file, monkeyp
     monkeypatch.setenv("SDCP_LIMITS__SESIONS", "3")
     monkeypatch.setenv("SDCP_ROUTRES", "[]")
     monkeypatch.setenv("SDCP_ROUTER_SERVICE_HOST", "set by Kubernetes")
-    config._warn_of_misspelt_variables.cache_clear()
+    loading._warn_of_misspelt_variables.cache_clear()
     with pytest.raises(UserError, match=r"^SDCP_LIMITS__SESIONS: .* mean sessions"):
         load_config(file, {}, Role.CACHE)
     assert caplog.messages == ["SDCP_ROUTRES is not a setting. Did you mean SDCP_ROUTERS?"]
