@@ -15,5 +15,5 @@ def wait_for_all_masks(monkeypatch):
     """An engine puts off a request whose grammar masks are late, and a gateway sends it again.
     Tests that call an engine directly send it once, so their engine waits however busy the host is.
     """
-    monkeypatch.setattr("sdcp_models.sampling.masks.threads._MOST_WAIT_S", 60)
-    monkeypatch.setattr("sdcp_models.sampling.masks.threads.Worker.is_slow", False)
+    monkeypatch.setattr("sdcp_models.sampling.grammar.threads._MOST_WAIT_S", 60)
+    monkeypatch.setattr("sdcp_models.sampling.grammar.threads.Worker.is_slow", False)

@@ -22,8 +22,8 @@ from torch import Tensor
 from sdcp_models.backends.runner import LoadedModel
 from sdcp_models.errors import BAD_LOGITS, BadRequest
 from sdcp_models.interface.messages import DraftReply, DraftRequest, Refusal, SparseRows
-from sdcp_models.sampling.decisions import ROW, Indices, Method, Results, RowTable, row_for
 from sdcp_models.sampling.processors import Processor
+from sdcp_models.sampling.sampler import ROW, Indices, Method, Results, RowTable, row_for
 
 MAX_HINT = 6
 """Each token of a hint costs a row of the first pass, whether or not the model agrees with it."""

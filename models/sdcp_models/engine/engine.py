@@ -56,9 +56,9 @@ from sdcp_models.interface.messages import (
 )
 from sdcp_models.kv.block_tables import BlockTable, KvCache
 from sdcp_models.kv.pages import PAGE_TOKENS, PageAllocator, pages_for
-from sdcp_models.sampling.decisions import Decisions, Indices, Results, collect
-from sdcp_models.sampling.masks.threads import MaskThreads
+from sdcp_models.sampling.grammar.threads import MaskThreads
 from sdcp_models.sampling.processors import Preparations, Prepared, Processor
+from sdcp_models.sampling.sampler import Decisions, Indices, Results, collect
 
 _FEATURES = (*map(rule_feature, verifying.METHOD_OF_RULE), LOGPROBS, PROMPT_LOGPROBS, PROCESSORS)
 

@@ -23,8 +23,8 @@ from sdcp_models.engine import verifying
 from sdcp_models.interface.messages import SamplingParams, VerifyReply, VerifyRequest
 from sdcp_models.kv.block_tables import BlockTable
 from sdcp_models.kv.pages import PAGE_TOKENS, PageAllocator
-from sdcp_models.sampling.decisions import Decisions, collect
 from sdcp_models.sampling.processors import Processor
+from sdcp_models.sampling.sampler import Decisions, collect
 
 
 @dataclass(frozen=True, slots=True)

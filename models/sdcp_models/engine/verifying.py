@@ -26,8 +26,8 @@ from sdcp_models.interface.messages import (
     VerifyRequest,
 )
 from sdcp_models.sampling.acceptance import NO_DRAFT
-from sdcp_models.sampling.decisions import ROW, Method, Results, Rows, RowTable, row_for
 from sdcp_models.sampling.processors import Processor
+from sdcp_models.sampling.sampler import ROW, Method, Results, Rows, RowTable, row_for
 
 METHOD_OF_RULE = {
     GREEDY: Method.VERIFY_GREEDILY,

@@ -20,7 +20,7 @@ from sdcp_models.interface.messages import (
     VerifyRequest,
 )
 from sdcp_models.kv.pages import pages_for
-from sdcp_models.sampling.decisions import ROW, Decisions, Method, RowTable, collect, row_for
+from sdcp_models.sampling.sampler import ROW, Decisions, Method, RowTable, collect, row_for
 
 Finding = tuple[float, float]
 

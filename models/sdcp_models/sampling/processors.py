@@ -29,6 +29,7 @@ import torch
 from llguidance import LLMatcher
 from torch import Tensor
 
+from sdcp_models.device_copies import upload
 from sdcp_models.errors import BadRequest
 from sdcp_models.interface.grammar import GrammarCompiler
 from sdcp_models.interface.messages import (
@@ -39,10 +40,9 @@ from sdcp_models.interface.messages import (
     Refusal,
     SamplingParams,
 )
-from sdcp_models.sampling.masks.parser import Parser, Walk
-from sdcp_models.sampling.masks.session import SessionMasks
-from sdcp_models.sampling.masks.threads import CREDIT_S, MaskThreads
-from sdcp_models.transfers import upload
+from sdcp_models.sampling.grammar.masks import SessionMasks
+from sdcp_models.sampling.grammar.parser import Parser, Walk
+from sdcp_models.sampling.grammar.threads import CREDIT_S, MaskThreads
 
 _COMPILE_WAIT_S = 0.005
 """Most grammars compile in this time, which saves their sessions a second request."""

@@ -12,7 +12,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from sdcp_models.transfers import upload
+from sdcp_models.device_copies import upload
 
 PUBLISHED_TOKENS = 32
 """A drafter cuts its row to this many tokens before sampling. Any q is valid under rule 2."""
@@ -29,7 +29,7 @@ Filters = NDArray[Any]
 
 def kernels_for(tensor: Tensor) -> Any:
     """The GPU's kernels, or None if the tensor is elsewhere."""
-    return import_module("sdcp_models.backends.gpu.sampling") if tensor.is_cuda else None
+    return import_module("sdcp_models.sampling.gpu_kernels") if tensor.is_cuda else None
 
 
 def _filter_table(filters: Filters, vocab: int) -> NDArray[np.float64]:

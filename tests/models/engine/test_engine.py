@@ -7,13 +7,13 @@ import numpy as np
 import pytest
 from safetensors.torch import load_file, save_file
 
+from sdcp_models.device_copies import download
 from sdcp_models.interface import wire
 from sdcp_models.interface.tensors import BadBatch, Tensors
 from sdcp_models.kv.block_tables import IDLE_LIMIT_S, KvCache
 from sdcp_models.kv.pages import PageAllocator
 from sdcp_models.loading.load import load
-from sdcp_models.sampling import decisions
-from sdcp_models.transfers import download
+from sdcp_models.sampling import sampler as decisions
 from tests import tiny_models
 from tests.models.client import Client, Recorder, positional, speculate, verify
 

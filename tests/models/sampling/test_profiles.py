@@ -9,8 +9,8 @@ from scipy.special import softmax
 
 from sdcp_models.interface.messages import SamplingParams
 from sdcp_models.sampling import profiles as sampling
-from sdcp_models.sampling.decisions import ROW, Method, row_for
 from sdcp_models.sampling.profiles import most_probable, pick
+from sdcp_models.sampling.sampler import ROW, Method, row_for
 
 
 def filters(profiles):

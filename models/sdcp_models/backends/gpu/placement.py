@@ -6,7 +6,6 @@ from typing import Any
 import torch
 
 from sdcp_models.backends.architecture import take_over_attention
-from sdcp_models.backends.gpu import sampling
 from sdcp_models.backends.gpu.compiler import check_compiler
 from sdcp_models.backends.gpu.fused import FusedRunner, is_llama_shaped, join_layers
 from sdcp_models.backends.gpu.general import GeneralRunner
@@ -19,6 +18,7 @@ from sdcp_models.backends.trial import Trial
 from sdcp_models.checkpoints.engines import EngineName
 from sdcp_models.errors import ModelError, first_line
 from sdcp_models.kv.pages import PAGE_TOKENS, pages_in
+from sdcp_models.sampling import gpu_kernels
 
 
 def place(model: Any, vocab: int, device: torch.device, options: LoadOptions) -> LoadedModel:
@@ -46,7 +46,7 @@ def place(model: Any, vocab: int, device: torch.device, options: LoadOptions) ->
         fuse = partial(FusedRunner, model, joined, pool, context) if joined else None
         runner = trial.choose(GeneralRunner(model, pool), fuse, context)
         if device.type == "cuda":
-            sampling.compile_now(device)
+            gpu_kernels.compile_now(device)
     number_type = str(dtype).removeprefix("torch.")
     return LoadedModel(
         runner=runner,

@@ -9,8 +9,8 @@ from numpy.typing import NDArray
 
 from sdcp_models.backends.architecture import AttentionLayer
 from sdcp_models.backends.runner import Span
+from sdcp_models.device_copies import download, staged
 from sdcp_models.kv.pages import PAGE_TOKENS
-from sdcp_models.transfers import download, staged
 
 LAYOUT = "gpu-1"
 """Stored pages are found by this, so any change to a page's bytes needs a new one."""

@@ -9,8 +9,8 @@ from torch import Tensor
 
 from sdcp_models.backends.batch import batch_of
 from sdcp_models.backends.runner import Span, positions_of, tokens_of
+from sdcp_models.device_copies import staged
 from sdcp_models.kv.pages import PAGE_TOKENS
-from sdcp_models.transfers import staged
 
 MAX_PASS_ROWS = 1024
 _WORDS_A_ROW = 8

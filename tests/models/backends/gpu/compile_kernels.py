@@ -9,11 +9,11 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from sdcp_models.backends.architecture import AttentionLayer
-from sdcp_models.backends.gpu import sampling
 from sdcp_models.backends.gpu.attention import Rotation, attend, group_rows
 from sdcp_models.backends.gpu.kernels import gate, normalize
 from sdcp_models.backends.gpu.pool import Pool
 from sdcp_models.backends.gpu.tables import TableBuffer
+from sdcp_models.sampling import gpu_kernels
 
 CPU = torch.device("cpu")
 SHAPES = {
@@ -52,12 +52,12 @@ def launch_a_layer(layer, dtype, turns, rows):
 
 def launch_sampling(rows):
     if rows == 8:
-        sampling.compile_now(CPU)
+        gpu_kernels.compile_now(CPU)
         return
     logits = torch.empty(rows + 1, 49_155)[1:, :49_152]
-    probs = sampling.distributions(logits, torch.empty(rows, 3))
-    sampling.pick(probs, torch.empty(rows, dtype=torch.float64))
-    sampling.pick_with_noise(probs, torch.empty(rows, dtype=torch.long))
+    probs = gpu_kernels.distributions(logits, torch.empty(rows, 3))
+    gpu_kernels.pick(probs, torch.empty(rows, dtype=torch.float64))
+    gpu_kernels.pick_with_noise(probs, torch.empty(rows, dtype=torch.long))
 
 
 def main():

@@ -11,7 +11,6 @@ import pytest
 import torch
 import triton
 
-from sdcp_models.backends.gpu import sampling as sampling_kernels
 from sdcp_models.backends.gpu.compiler import check_compiler
 from sdcp_models.backends.gpu.fused import FusedRunner
 from sdcp_models.backends.gpu.general import GeneralRunner
@@ -26,8 +25,9 @@ from sdcp_models.gpu_check.report import check_all, print_times
 from sdcp_models.gpu_check.subject import REAL_SHAPES, SMALL_SHAPE, Subject
 from sdcp_models.interface.messages import SamplingParams
 from sdcp_models.loading.load import INTERPRETER, load
+from sdcp_models.sampling import gpu_kernels as sampling_kernels
 from sdcp_models.sampling import profiles as sampling
-from sdcp_models.sampling.decisions import ROW, Decisions, Method, RowTable, row_for
+from sdcp_models.sampling.sampler import ROW, Decisions, Method, RowTable, row_for
 from tests import tiny_models
 from tests.models.backends.test_runners import assert_close, random_tokens
 from tests.models.client import Client, speculate

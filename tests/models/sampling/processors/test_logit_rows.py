@@ -20,7 +20,7 @@ from sdcp_models.interface.messages import (
     SamplingParams,
 )
 from sdcp_models.loading.load import load
-from sdcp_models.sampling.masks.threads import MaskThreads
+from sdcp_models.sampling.grammar.threads import MaskThreads
 from sdcp_models.sampling.processors import Preparations, Processor
 from tests import tiny_models
 from tests.models.client import Client, positional, speculate, verify

@@ -91,7 +91,7 @@ def test_a_draft_ends_where_its_masks_turn_slow_and_the_others_go_on(client, slo
 def test_a_mask_that_takes_too_long_fails_its_request_and_names_the_limit(
     client, slow, monkeypatch
 ):
-    monkeypatch.setattr("sdcp_models.sampling.masks.parser.MAX_MASK_S", 0.015)
+    monkeypatch.setattr("sdcp_models.sampling.grammar.parser.MAX_MASK_S", 0.015)
     slow.free = 2
     slow.go.set()
     fields = client.prepare(PROMPT, grammar=SLOW, bias=[(ids("a")[0], 100)])
@@ -129,7 +129,7 @@ def rests(monkeypatch):
     """The lengths of the rests that sessions have taken, which here take no time."""
     taken = []
     clock = SimpleNamespace(**vars(time) | {"sleep": taken.append})
-    monkeypatch.setattr("sdcp_models.sampling.masks.threads.time", clock)
+    monkeypatch.setattr("sdcp_models.sampling.grammar.threads.time", clock)
     return taken
 
 
@@ -189,10 +189,10 @@ def test_an_ambiguous_grammar_is_followed_outside_a_plain_sessions_passes(
         assert go.wait(30), "a forward pass waited for the grammar"
 
     clock = SimpleNamespace(**vars(time) | {"sleep": rest})
-    monkeypatch.setattr("sdcp_models.sampling.masks.threads.time", clock)
+    monkeypatch.setattr("sdcp_models.sampling.grammar.threads.time", clock)
     # With no top-up the credit runs out on a machine of any speed.
-    monkeypatch.setattr("sdcp_models.sampling.masks.threads.CREDIT_S", 0.001)
-    monkeypatch.setattr("sdcp_models.sampling.masks.threads._CREDIT_PER_STEP_S", 0)
+    monkeypatch.setattr("sdcp_models.sampling.grammar.threads.CREDIT_S", 0.001)
+    monkeypatch.setattr("sdcp_models.sampling.grammar.threads._CREDIT_PER_STEP_S", 0)
     fields = client.prepare(PROMPT, grammar="start: s\ns: w | s s\nw: /[a-z ]/")
     call, output = verify("s", [], PROMPT + ids("a" * 230), **fields), []
     try:

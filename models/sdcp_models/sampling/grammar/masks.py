@@ -9,8 +9,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from sdcp_models.errors import BadRequest, first_line
-from sdcp_models.sampling.masks.parser import Mask, Parser, Walk
-from sdcp_models.sampling.masks.threads import MaskThreads, Worker
+from sdcp_models.sampling.grammar.parser import Mask, Parser, Walk
+from sdcp_models.sampling.grammar.threads import MaskThreads, Worker
 
 
 class SessionMasks:

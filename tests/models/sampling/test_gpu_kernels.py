@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 import torch
 
-from sdcp_models.backends.gpu import sampling as kernels
 from sdcp_models.interface.messages import SamplingParams
 from sdcp_models.sampling import acceptance
+from sdcp_models.sampling import gpu_kernels as kernels
 from sdcp_models.sampling import profiles as sampling
 from tests.models.sampling.test_profiles import by_full_sort, distributions
 

@@ -15,10 +15,10 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from sdcp_models.device_copies import download, upload
 from sdcp_models.interface.messages import RUNNERS_UP, SamplingParams
 from sdcp_models.sampling import acceptance, profiles
 from sdcp_models.sampling.noise import perturbed
-from sdcp_models.transfers import download, upload
 
 FLAT_ROW_CONFIDENCE = 0.4
 """Rule 2 accepts wherever p and q overlap, which they do even when neither has a favourite."""
