@@ -7,8 +7,8 @@ import time
 from pathlib import Path
 from random import Random
 
-from sdcp.frontend.shards import Shards
-from sdcp.frontend.target import TargetTracker
+from sdcp.frontend.catalogue.target import TargetTracker
+from sdcp.frontend.sessions.shards import Shards
 from sdcp.protocol.extensions.resources import Instances
 from sdcp.protocol.extensions.wanted import Wanted
 from sdcp.protocol.wire import codec

@@ -12,7 +12,7 @@ from pathlib import Path
 import psutil
 from rich.progress import track
 
-from sdcp.frontend.contracts import default_contract
+from sdcp.frontend.sessions.contracts import default_contract
 from sdcp.protocol.extensions.resources import SessionRequest
 from sdcp.protocol.wire.messages import ContractSampling
 from tests.cluster.harness import Cluster, build_pair, eventually

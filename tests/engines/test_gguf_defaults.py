@@ -2,7 +2,7 @@
 
 import pytest
 
-from sdcp.frontend.defaults import Defaults
+from sdcp.frontend.catalogue.defaults import Defaults
 from sdcp_models.checkpoints.locating import find_checkpoint
 from tests.engines import models
 

@@ -11,7 +11,7 @@ from sdcp.cluster.models import repository
 from sdcp.cluster.models.selection import check_models
 from sdcp.cluster.settings.config import Local
 from sdcp.errors import UserError
-from sdcp.frontend.vocabulary import Vocabulary
+from sdcp.frontend.prompt.vocabulary import Vocabulary
 from sdcp_models.backends.llamacpp import library, repacking
 from sdcp_models.backends.load_options import LoadOptions
 from sdcp_models.backends.runner import Span

@@ -6,9 +6,9 @@ from contextlib import asynccontextmanager, suppress
 from functools import partial
 from random import Random
 
-from sdcp.frontend.contracts import default_contract
-from sdcp.frontend.fair_queue import FairQueue
-from sdcp.frontend.reader import SessionReader, retry
+from sdcp.frontend.sessions.contracts import default_contract
+from sdcp.frontend.sessions.fair_queue import FairQueue
+from sdcp.frontend.sessions.reader import SessionReader, retry
 from sdcp.protocol.extensions.resources import UNKNOWN_MODEL, SessionRequest
 from sdcp.protocol.wire.messages import (
     M_LIMIT,

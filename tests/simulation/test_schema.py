@@ -10,7 +10,7 @@ import cbor2
 import pycddl
 import pytest
 
-from sdcp.frontend.counting_routers import CountingRouters
+from sdcp.frontend.tenants.counting_routers import CountingRouters
 from sdcp.protocol.extensions.allowances import Amounts, Levels
 from sdcp.protocol.stored.catalogue import Catalogue, Version
 from sdcp.protocol.stored.records import Opening, Stored

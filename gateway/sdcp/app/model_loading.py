@@ -7,10 +7,10 @@ from sdcp.cluster.models.digests import named_drafters, named_model, with_config
 from sdcp.cluster.models.download import fetch, using
 from sdcp.cluster.settings.config import ApiModel, ModelOptions
 from sdcp.errors import UserError
-from sdcp.frontend.defaults import Defaults
-from sdcp.frontend.served_models import ServedModel
-from sdcp.frontend.target import TargetTracker
-from sdcp.frontend.vocabulary import Vocabulary
+from sdcp.frontend.catalogue.defaults import Defaults
+from sdcp.frontend.catalogue.served_models import ServedModel
+from sdcp.frontend.catalogue.target import TargetTracker
+from sdcp.frontend.prompt.vocabulary import Vocabulary
 from sdcp.protocol.extensions.wanted import Wanted
 from sdcp.protocol.stored.catalogue import Version
 from sdcp_models.checkpoints.checkpoint import Checkpoint

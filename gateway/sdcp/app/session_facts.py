@@ -6,7 +6,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime
 
-from sdcp.frontend.access import callers_of, owns
+from sdcp.frontend.tenants.access import callers_of, owns
 from sdcp.protocol.wire import codec
 from sdcp.protocol.wire.messages import Bytes16, Hash32, Message, Uint
 from sdcp.protocol.wire.problems import Malformed

@@ -22,8 +22,8 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
 from typing import Any, TypeVar
 
-from sdcp.frontend.access import Caller
-from sdcp.frontend.api_errors import ApiError
+from sdcp.frontend.errors import ApiError
+from sdcp.frontend.tenants.access import Caller
 
 T = TypeVar("T")
 

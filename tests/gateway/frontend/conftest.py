@@ -9,17 +9,17 @@ import openai
 import pytest
 from aiohttp.test_utils import TestClient, TestServer
 
-from sdcp.frontend import sending
-from sdcp.frontend import service as answer_service
-from sdcp.frontend.access import Keys
-from sdcp.frontend.api import Api
-from sdcp.frontend.defaults import Defaults
-from sdcp.frontend.planning import Conventions
-from sdcp.frontend.served_models import ServedModel, ServedModels
-from sdcp.frontend.service import AnswerService
-from sdcp.frontend.shards import Shards
-from sdcp.frontend.target import TargetTracker
-from sdcp.frontend.vocabulary import Vocabulary
+from sdcp.frontend.catalogue.defaults import Defaults
+from sdcp.frontend.catalogue.served_models import ServedModel, ServedModels
+from sdcp.frontend.catalogue.target import TargetTracker
+from sdcp.frontend.http import sending
+from sdcp.frontend.prompt.vocabulary import Vocabulary
+from sdcp.frontend.server.api import Api
+from sdcp.frontend.service import answer_service
+from sdcp.frontend.service.answer_service import AnswerService
+from sdcp.frontend.service.planning import Conventions
+from sdcp.frontend.sessions.shards import Shards
+from sdcp.frontend.tenants.access import Keys
 from sdcp.protocol.extensions.wanted import Wanted
 from sdcp.runtime.node import Node
 from sdcp.runtime.tuning import Timing

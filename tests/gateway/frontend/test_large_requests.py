@@ -12,18 +12,18 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from sdcp.frontend import body as body_module
-from sdcp.frontend import json_body
-from sdcp.frontend.access import ANYONE
-from sdcp.frontend.api_errors import ApiError
-from sdcp.frontend.chat.messages import MAX_MESSAGES, ChatMessage
-from sdcp.frontend.detokenizer import Detokenizer
-from sdcp.frontend.json_body import MAX_BODY_BYTES, MAX_ITEMS, MAX_KEYS
+from sdcp.frontend.answer.detokenizer import Detokenizer
+from sdcp.frontend.answer.steps import MAX_DELTA_TOKENS
+from sdcp.frontend.dialects.openai.fields import ChatRequest, CompletionRequest
+from sdcp.frontend.errors import ApiError
+from sdcp.frontend.http.sending import PerToken, json_fragments, to_json
 from sdcp.frontend.pacing import Workers
-from sdcp.frontend.prompts import tokenize
-from sdcp.frontend.requests import ChatRequest, CompletionRequest
-from sdcp.frontend.sending import PerToken, json_fragments, to_json
-from sdcp.frontend.steps import MAX_DELTA_TOKENS
+from sdcp.frontend.prompt.tokenizing import tokenize
+from sdcp.frontend.request import body as body_module
+from sdcp.frontend.request import json_body
+from sdcp.frontend.request.conversation import MAX_MESSAGES, ChatMessage
+from sdcp.frontend.request.json_body import MAX_BODY_BYTES, MAX_ITEMS, MAX_KEYS
+from sdcp.frontend.tenants.access import ANYONE
 from sdcp.protocol.wire.problems import BadContract
 from tests.gateway.frontend.stand_ins import CONTEXT, LONGEST_TOKEN
 

@@ -4,7 +4,7 @@ import asyncio
 
 import pytest
 
-from sdcp.frontend.reader import SessionReader
+from sdcp.frontend.sessions.reader import SessionReader
 from sdcp.protocol.stored.records import CANCELLED
 from sdcp.protocol.wire.identity import Role
 from sdcp.protocol.wire.messages import Action, Sampling

@@ -3,8 +3,8 @@
 import asyncio
 from functools import partial
 
-from sdcp.frontend.fair_queue import FairQueue
-from sdcp.frontend.reader import SessionReader
+from sdcp.frontend.sessions.fair_queue import FairQueue
+from sdcp.frontend.sessions.reader import SessionReader
 from sdcp.protocol.stored.records import CANCELLED
 from sdcp.protocol.wire.messages import Action
 from sdcp.runtime import metrics

@@ -6,7 +6,7 @@ import zlib
 import cbor2
 import pytest
 
-from sdcp.frontend.reader import SessionReader
+from sdcp.frontend.sessions.reader import SessionReader
 from sdcp.protocol.rules.audit import find_faults
 from sdcp.protocol.rules.session import Score, Session
 from sdcp.protocol.stored.packing import Packed

@@ -112,10 +112,10 @@ def _tokenized(
     A prompt that comes twice is kept once, so that none is both trained on and held out.
     """
     # Imported here, because transformers takes a second that no other command needs.
-    from sdcp.frontend.api_errors import ApiError
-    from sdcp.frontend.prompts import TooLong, chat_tokens
-    from sdcp.frontend.requests import Conversation
-    from sdcp.frontend.vocabulary import Vocabulary
+    from sdcp.frontend.dialects.openai.fields import Conversation
+    from sdcp.frontend.errors import ApiError
+    from sdcp.frontend.prompt.tokenizing import TooLong, chat_tokens
+    from sdcp.frontend.prompt.vocabulary import Vocabulary
 
     vocabulary = Vocabulary(target.folder)
     longest = min(_LONGEST_TEXT, *(model.context() or _LONGEST_TEXT for model in (target, draft)))

@@ -77,7 +77,7 @@ def try_drafters(
 
 
 def _check_has_chat_template(name: str) -> None:
-    from sdcp.frontend.vocabulary import Vocabulary  # transformers is slow to import.
+    from sdcp.frontend.prompt.vocabulary import Vocabulary  # transformers is slow to import.
 
     target = fetch(name, weights=False)
     with using(target.name):

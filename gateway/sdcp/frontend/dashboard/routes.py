@@ -11,12 +11,12 @@ from pathlib import PurePath
 
 from aiohttp import web
 
-from sdcp.frontend.access import CALLER
-from sdcp.frontend.api_errors import ApiError
 from sdcp.frontend.dashboard.overview import Overview
 from sdcp.frontend.dashboard.timelines import Timelines
-from sdcp.frontend.request_record import RECORD
-from sdcp.frontend.service import AnswerService
+from sdcp.frontend.errors import ApiError
+from sdcp.frontend.service.answer_service import AnswerService
+from sdcp.frontend.service.request_record import RECORD
+from sdcp.frontend.tenants.access import CALLER
 from sdcp.runtime.node import Node
 
 PAGE = "/dashboard"

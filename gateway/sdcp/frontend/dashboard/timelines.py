@@ -4,10 +4,10 @@ from collections import OrderedDict
 from contextlib import suppress
 from typing import Any
 
-from sdcp.frontend.access import Caller
-from sdcp.frontend.api_errors import ApiError, without_addresses
-from sdcp.frontend.metadata import kind_of
-from sdcp.frontend.service import AnswerService, no_such_answer
+from sdcp.frontend.answer.metadata import kind_of
+from sdcp.frontend.errors import ApiError, without_addresses
+from sdcp.frontend.service.answer_service import AnswerService, no_such_answer
+from sdcp.frontend.tenants.access import Caller
 from sdcp.protocol.extensions.activity import Rounds
 from sdcp.protocol.extensions.resources import Location
 from sdcp.protocol.wire.identity import parse_session_id

@@ -1,0 +1,170 @@
+"""An answer is all that one request generates: one or more choices, each of which is a session."""
+
+import asyncio
+from collections.abc import AsyncGenerator, Awaitable, Callable, Sequence
+from contextlib import suppress
+
+from sdcp.frontend.answer.choice import Choice, Rendering, Status
+from sdcp.frontend.answer.metadata import AnswerMetadata
+from sdcp.frontend.answer.steps import Delta
+from sdcp.frontend.dialects.openai.fields import SamplingFields
+from sdcp.frontend.errors import ApiError
+from sdcp.frontend.pacing import Turns
+from sdcp.frontend.prompt.vocabulary import Vocabulary
+from sdcp.frontend.sessions.reader import SessionReader
+from sdcp.protocol.wire.problems import SessionClosed
+
+
+class Answer:
+    def __init__(
+        self,
+        metadata: AnswerMetadata,
+        readers: Sequence[SessionReader],
+        rendering: Rendering,
+        vocabulary: Vocabulary,
+    ) -> None:
+        self.metadata = metadata
+        self.vocabulary = vocabulary
+        self.routers = readers[0].routers
+        self.options = readers[0].request.options
+        self._turns = Turns()
+        self.choices = [
+            Choice(index, reader, rendering, self._turns) for index, reader in enumerate(readers)
+        ]
+        self._readers = readers
+        self._creation: asyncio.Task[None] | None = None
+
+    @property
+    def status(self) -> Status:
+        return min((choice.status for choice in self.choices), key=list(Status).index)
+
+    @property
+    def prompt_tokens(self) -> int:
+        return sum(len(reader.request.prompt) for reader in self._readers[:: self.metadata.n])
+
+    @property
+    def cached_tokens(self) -> int:
+        """The prompt tokens that came from the cache for every choice of their prompt."""
+        cached, n = [choice.tally.cached for choice in self.choices], self.metadata.n
+        return sum(min(cached[first : first + n]) for first in range(0, len(cached), n))
+
+    @property
+    def is_created(self) -> bool:
+        task = self._creation
+        return task is None or (task.done() and not task.cancelled() and not task.exception())
+
+    def start_creating(self, check: Callable[[], Awaitable[None]]) -> asyncio.Task[None]:
+        """Await `check`, and create every choice's session. The task fails with any refusal."""
+        self._creation = asyncio.create_task(self._create(check))
+        return self._creation
+
+    def accept(self) -> None:
+        """The client gets status 200 now, so the sessions' creation must wait out any outage."""
+        for reader in self._readers:
+            reader.is_accepted = True
+
+    async def wait_until_created(self) -> None:
+        if self._creation:
+            await self._creation
+
+    async def _create(self, check: Callable[[], Awaitable[None]]) -> None:
+        async def create_in_turn(reader: SessionReader) -> None:
+            await self._turns.wait()  # Encoding a long prompt takes milliseconds for each choice.
+            await reader.create()
+
+        await check()
+        tasks = [asyncio.create_task(create_in_turn(reader)) for reader in self._readers]
+        try:
+            await asyncio.gather(*tasks)
+        finally:
+            for task in tasks:
+                task.cancel()
+
+    def abandon(self) -> None:
+        if self._creation:
+            self._creation.cancel()
+        for choice in self.choices:
+            choice.abandon()
+
+    async def suspend(self) -> None:
+        unfinished = (choice for choice in self.choices if choice.status == Status.IN_PROGRESS)
+        await asyncio.gather(*(choice.suspend() for choice in unfinished))
+
+    async def delete(self) -> None:
+        await asyncio.gather(*(reader.delete() for reader in self._readers))
+
+    def interrupt(self, error: ApiError) -> None:
+        for reader in self._readers:
+            reader.interrupt(error)
+
+    async def deltas(self, skip: Sequence[int]) -> AsyncGenerator[Delta]:
+        """Every choice's deltas as they arrive, leaving out choice i's first `skip[i]` steps."""
+        await self.wait_until_created()
+        streams = [choice.deltas(skip[choice.index]) for choice in self.choices]
+
+        async def next_of(index: int) -> Delta | None:
+            if (delta := await anext(streams[index], None)) is None:
+                _check_completed(self.choices[index])
+            return delta
+
+        waiting = {asyncio.create_task(next_of(index)) for index in range(len(streams))}
+        try:
+            while waiting:
+                done, _ = await asyncio.wait(waiting, return_when=asyncio.FIRST_COMPLETED)
+                waiting.remove(task := done.pop())
+                if delta := task.result():
+                    yield delta
+                    waiting.add(asyncio.create_task(next_of(delta.index)))
+        finally:
+            for task in waiting:
+                task.cancel()
+            await asyncio.gather(*waiting, return_exceptions=True)
+
+    async def whole(self) -> list[Delta]:
+        """Each choice in one delta, once all are complete."""
+        deltas = await self.so_far(until_ended=True)
+        self.check_completed()
+        return deltas
+
+    def check_completed(self) -> None:
+        for choice in self.choices:
+            _check_completed(choice)
+
+    async def so_far(self, until_ended: bool = False) -> list[Delta]:
+        return await asyncio.gather(*(choice.whole(until_ended) for choice in self.choices))
+
+    async def cancel(self) -> list[Delta]:
+        await asyncio.gather(*(reader.cancel() for reader in self._readers))
+        return await self.so_far(until_ended=True)
+
+    async def change_sampling(self, fields: SamplingFields) -> None:
+        """Override the request's sampling with these fields, in each choice that still runs."""
+        changed = False
+        if any(reader.is_suspended for reader in self._readers):
+            message = "This answer is suspended. Resume its stream before you change it."
+            raise ApiError(400, message, code="answer_suspended")
+        for request in (reader.request for reader in self._readers):
+            if request.contract.sampling is None:
+                message = (
+                    "This answer is greedy, and has no sampling to change. "
+                    "Ask with a seed or a temperature above 0."
+                )
+                raise ApiError(400, message, code="answer_is_greedy")
+            with suppress(SessionClosed):
+                await self.routers.change_policy(
+                    request.session, fields.applied_to(request.contract.sampling)
+                )
+                changed = True
+        if not changed:
+            raise ApiError(410, "This answer has ended.", code="answer_ended")
+
+
+def _check_completed(choice: Choice) -> None:
+    if choice.status == Status.CANCELLED:
+        # Not 409 or 5xx, which OpenAI's clients would answer by asking again.
+        message = "The answer was cancelled, or was suspended and not resumed in time."
+        raise ApiError(410, message, code="answer_cancelled")
+    if choice.client_error:
+        raise ApiError(400, choice.failure, code=choice.client_error)
+    if choice.status != Status.COMPLETED:
+        raise ApiError(500, f"The answer was not finished: {choice.failure}")

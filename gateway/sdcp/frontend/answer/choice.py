@@ -1,0 +1,196 @@
+"""Turns one session's tokens into the text, reasoning and tool calls of one choice.
+
+A choice is a fixed series of steps: one for each token, and then one for its finish reason. What a
+step yields depends on the tokens alone, never on how they were grouped into rounds or responses.
+That is what makes a stream resumable: any front end can replay the steps that the client already
+has without sending them, and then send exactly the rest.
+"""
+
+from collections.abc import AsyncGenerator, Callable, Sequence
+from contextlib import aclosing
+from dataclasses import dataclass
+from enum import StrEnum
+
+from sdcp.frontend.answer.detokenizer import Detokenizer, TokenBytes
+from sdcp.frontend.answer.steps import MAX_DELTA_TOKENS, Delta, Step
+from sdcp.frontend.answer.stopwatch import Stopwatch
+from sdcp.frontend.errors import ApiError
+from sdcp.frontend.formats.parser import Parts, ReplyFormat, ReplyParser
+from sdcp.frontend.pacing import Turns
+from sdcp.frontend.sessions.reader import SessionReader
+from sdcp.protocol.stored.records import CANCELLED
+from sdcp.protocol.wire.messages import Logprobs, Origin, Output, Tally
+from sdcp.speculation.prediction import Prediction
+
+
+class Status(StrEnum):
+    """An answer has the first of these that any of its choices has."""
+
+    IN_PROGRESS = "in_progress"
+    FAILED = "failed"
+    CANCELLED = "cancelled"
+    COMPLETED = "completed"
+
+
+@dataclass(frozen=True, slots=True)
+class Rendering:
+    """How tokens become steps. It is the same for every choice of an answer."""
+
+    token_bytes: TokenBytes
+    stop: Sequence[str] = ()
+    reply: ReplyFormat | None = None
+    echo: Callable[[SessionReader], AsyncGenerator[list[Step]]] | None = None
+    shows_output: bool = True
+
+
+class Choice:
+    """Each call of `deltas` or `whole` starts from the first token, so calls must not overlap."""
+
+    def __init__(
+        self, index: int, reader: SessionReader, rendering: Rendering, turns: Turns
+    ) -> None:
+        self.index = index
+        self.reader = reader
+        self.status = Status.IN_PROGRESS
+        self.failure = ""
+        self.client_error: str | None = None
+        """The error's code, if the failure is the client's fault."""
+        self.length = 0
+        self.reasoning_tokens = 0
+        self.prediction: Prediction | None = None
+        self.tally = Tally(rounds=0, proposed=0, accepted=0)
+        self.stopwatch: Stopwatch | None = None  # only at the front end that took the request
+        self._rendering = rendering
+        self._turns = turns
+
+    async def deltas(self, skip: int = 0, follow: bool = True) -> AsyncGenerator[Delta]:
+        """The steps after the first `skip`. With `follow`, this waits for tokens still to come.
+
+        If the session fails or is cancelled, the deltas end without a finish reason and `status`
+        says why.
+        """
+        await self._turns.wait()  # The reader starts by hashing the whole prompt.
+        self._restart()
+        end = 0
+        async with aclosing(self._runs_of_steps(follow)) as runs:
+            async for steps in runs:
+                start, end = end, end + len(steps)
+                self._record_progress()
+                if self.status != Status.IN_PROGRESS and skip > end + 1:
+                    raise ApiError(400, "Last-Event-ID lies beyond the answer.", "Last-Event-ID")
+                if unsent := steps[max(0, skip - start) :]:
+                    yield Delta(self.index, max(start, skip), unsent)
+                if self._ending:
+                    if skip <= end:
+                        yield Delta(self.index, end, [], self.finish_reason)
+                    return
+
+    async def whole(self, follow: bool) -> Delta:
+        steps = [step async for delta in self.deltas(0, follow) for step in delta.steps]
+        return Delta(self.index, 0, steps, self.finish_reason)
+
+    @property
+    def finish_reason(self) -> str | None:
+        has_calls = self._parser and self._parser.calls
+        return "tool_calls" if has_calls and self._ending == "stop" else self._ending
+
+    def abandon(self) -> None:
+        self.reader.abandon()
+        if self.stopwatch:
+            self.stopwatch.stop("abort")
+
+    async def suspend(self) -> None:
+        if self.stopwatch:
+            self.stopwatch.stop("abort")
+        await self.reader.suspend()
+
+    async def _runs_of_steps(self, follow: bool) -> AsyncGenerator[list[Step]]:
+        """Each run is short enough to render without a break."""
+        if self._rendering.echo:
+            async with aclosing(self._rendering.echo(self.reader)) as runs:
+                async for steps in runs:
+                    self._text_offset += sum(len(step.text) for step in steps)
+                    yield steps
+                    await self._turns.wait()
+        async with aclosing(self.reader.outputs(follow)) as outputs:
+            async for output in outputs:
+                while len(output.tokens) > MAX_DELTA_TOKENS:
+                    head = _part(output, slice(MAX_DELTA_TOKENS))
+                    yield self._take(head.model_copy(update={"final": False}))
+                    output = _part(output, slice(MAX_DELTA_TOKENS, None))
+                    await self._turns.wait()
+                yield self._take(output)
+
+    def _record_progress(self) -> None:
+        self.reader.count_through(self.length)
+        if self.stopwatch:
+            self.stopwatch.reach(self.length)
+            if self.status != Status.IN_PROGRESS:
+                unfinished = "error" if self.status == Status.FAILED else "abort"
+                self.stopwatch.stop(self._ending or unfinished)
+
+    def _restart(self) -> None:
+        rendering, request = self._rendering, self.reader.request
+        self.status, self.length, self.reasoning_tokens = Status.IN_PROGRESS, 0, 0
+        min_tokens = request.options.processors and request.options.processors.min_tokens
+        self._text = Detokenizer(rendering.token_bytes, rendering.stop, min_tokens or 0)
+        self._text_offset = 0
+        self._parser = ReplyParser(rendering.reply, request.session) if rendering.reply else None
+        if request.options.prediction:
+            self.prediction = Prediction(request.options.prediction)
+        self._logprobs: list[Logprobs] = []
+        self._ending: str | None = None
+
+    def _take(self, output: Output) -> list[Step]:
+        self.tally = output.tally or self.tally
+        self._logprobs += output.logprobs or []
+        origins = output.origins or bytes(len(output.tokens))
+        steps = []
+        for token, origin in zip(output.tokens, origins, strict=True):
+            if self._rendering.shows_output:
+                steps.append(self._step(token, Origin(origin)))
+            else:
+                self._ending = "length"
+            if self._ending:
+                self.status = Status.COMPLETED
+                self.reader.abandon()  # The verifier knows no stop strings, and would go on.
+                return steps
+        if output.final:
+            self.status = Status.CANCELLED if output.reason == CANCELLED else Status.FAILED
+            self.failure = output.reason or "the verifier gave no reason"
+            self.client_error = output.code
+        return steps
+
+    def _step(self, token: int, origin: Origin) -> Step:
+        contract, stream = self.reader.request.contract, self._text
+        self.length += 1
+        if self.prediction:
+            self.prediction.extend([token])
+        is_stop, is_last = token in contract.stop, self.length == contract.max_new
+        before = stream.tokens_released()
+        text = "" if is_stop else stream.push(token)
+        if is_stop or is_last:
+            text += stream.flush()
+        if is_stop or is_last or stream.stopped:
+            self._ending = "stop" if is_stop or stream.stopped else "length"
+        released = enumerate(self._logprobs[before : stream.tokens_released()], before)
+        places = [(stream.offsets[i], place) for i, place in released]
+        if is_stop and self._rendering.echo:
+            # Evaluation tools find the prompt's entries by counting back from the last one.
+            places += [(stream.length, place) for place in self._logprobs[self.length - 1 :][:1]]
+        places = [(self._text_offset + offset, place) for offset, place in places]
+        parts = self._parse(text)
+        return Step(token, origin, parts.text, places, parts.reasoning, parts.calls)
+
+    def _parse(self, text: str) -> Parts:
+        if not self._parser:
+            return Parts(text=text)
+        was_reasoning = self._parser.is_reasoning
+        parts = self._parser.push(text, is_last=self._ending is not None)
+        self.reasoning_tokens += bool(parts.reasoning or (was_reasoning and not parts.text))
+        return parts
+
+
+def _part(output: Output, which: slice) -> Output:
+    columns = {"tokens": output.tokens, "origins": output.origins, "logprobs": output.logprobs}
+    return output.model_copy(update={name: v[which] for name, v in columns.items() if v})

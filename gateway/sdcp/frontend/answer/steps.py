@@ -1,0 +1,50 @@
+"""What a choice is made of: a step for each token, and deltas, which are runs of steps."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from sdcp.frontend.formats.parser import ToolCall
+from sdcp.protocol.wire.messages import Logprobs, Origin
+
+MAX_DELTA_TOKENS = 32  # Rendering this many tokens is short enough to need no break.
+
+
+@dataclass(frozen=True, slots=True)
+class Step:
+    token: int
+    origin: Origin | None
+    """None for a token of an echoed prompt."""
+    text: str
+    logprobs: list[tuple[int, Logprobs]]
+    """Those of the tokens whose text this step completes, each with its offset in the text.
+
+    They are held back with the text, since they would otherwise reveal part of a stop string.
+    """
+    reasoning: str = ""
+    calls: Sequence[ToolCall] = ()
+
+
+@dataclass(frozen=True, slots=True)
+class Delta:
+    """Consecutive steps of one choice. In a stream, each delta is one chunk."""
+
+    index: int
+    start: int  # how many of the choice's steps came before
+    steps: list[Step] = field(default_factory=list)
+    finish_reason: str | None = None
+
+    @property
+    def end(self) -> int:
+        return self.start + len(self.steps) + (self.finish_reason is not None)
+
+    @property
+    def text(self) -> str:
+        return "".join(step.text for step in self.steps)
+
+    @property
+    def reasoning(self) -> str:
+        return "".join(step.reasoning for step in self.steps)
+
+    @property
+    def calls(self) -> list[ToolCall]:
+        return [call for step in self.steps for call in step.calls]

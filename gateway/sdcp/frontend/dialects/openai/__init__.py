@@ -1,0 +1,1 @@
+"""The fields, errors and replies that OpenAI's APIs have in common."""

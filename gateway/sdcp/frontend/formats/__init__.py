@@ -1,0 +1,1 @@
+"""The markup in which each family of models writes reasoning and tool calls."""

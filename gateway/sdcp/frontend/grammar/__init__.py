@@ -1,0 +1,1 @@
+"""The grammars that enforce structured output and tool calls."""

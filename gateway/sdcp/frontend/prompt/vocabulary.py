@@ -1,0 +1,104 @@
+"""The target model's tokenizer, chat template and stop tokens."""
+
+from collections.abc import Collection
+from pathlib import Path
+
+from tokenizers import Tokenizer
+from transformers import PreTrainedTokenizerFast  # unlike AutoTokenizer, this imports no torch
+
+from sdcp.frontend.answer.detokenizer import TokenBytes
+from sdcp.frontend.catalogue.defaults import eos_tokens
+from sdcp.frontend.grammar.building import Grammars
+from sdcp.frontend.prompt.template import ChatTemplate
+from sdcp_models.checkpoints.checkpoint import Checkpoint, read_json
+from sdcp_models.interface.token_bytes import TokenSpelling
+
+_CHUNK_CHARACTERS = 4096
+# Cutting a text changes the tokens next to the cut. This allows for far more than it ever does.
+_CUT_MARGIN_TOKENS = 256
+
+
+class Vocabulary:
+    def __init__(
+        self, folder: Path, chat_template: str | None = None, embedded: int | None = None
+    ) -> None:
+        """`embedded` is how many ids the model has embeddings for, if that may be fewer."""
+        self._tokenizer = PreTrainedTokenizerFast.from_pretrained(folder)
+        if chat_template is not None:
+            self._tokenizer.chat_template = chat_template
+        elif not self._tokenizer.chat_template and (file := folder / "chat_template.json").exists():
+            # A multimodal model may keep it there, where only transformers' processors look.
+            self._tokenizer.chat_template = read_json(file).get("chat_template")
+        self.backend: Tokenizer = self._tokenizer.backend_tokenizer
+        self.backend.no_truncation()  # some checkpoints were saved with it on
+        self.backend.no_padding()
+        self.size = embedded or len(self._tokenizer)
+        self.bytes_of = TokenSpelling(self.backend).bytes_of
+        self.chat_template = (
+            ChatTemplate(self._tokenizer) if self._tokenizer.chat_template else None
+        )
+        self._added = self.backend.get_added_tokens_decoder()
+        self.special = {t.content: token for token, t in self._added.items() if t.special}
+        self.grammars = Grammars(
+            folder / "tokenizer.json",
+            len(self._tokenizer),
+            {t.content: token for token, t in self._added.items()},
+        )
+        first = self._tokenizer.bos_token_id
+        self.start_tokens: list[int] = [first] if self.encode("")[:1] == [first] else []
+        """What `encode` puts before a text."""
+        self._longest_token = max(map(len, self.backend.get_vocab()))
+        decoder = self.backend.decoder
+        self._drops_first_space = bool(decoder and decoder.decode(["\u2581a"]) == "a")
+        declared = eos_tokens(Checkpoint(str(folder), folder).generation_config())
+        declared |= eos_tokens({"eos_token_id": self._tokenizer.eos_token_id})
+        self.stop_tokens = sorted(token for token in declared if 0 <= token < self.size)
+
+    def token_bytes(self, shown: Collection[str] = (), starts_a_text: bool = False) -> TokenBytes:
+        """What each token adds to a text. A special token adds nothing, unless it is `shown`.
+
+        SentencePiece puts a space before a text's first word. A text of its own, such as a chat's
+        reply, leaves that out, while one that continues a prompt keeps it.
+        """
+        hidden = {token for text, token in self.special.items() if text not in shown}
+        drops_space = starts_a_text and self._drops_first_space
+
+        def token_bytes(token: int, first: bool) -> bytes:
+            raw = b"" if token in hidden else self.bytes_of(token)
+            return raw.removeprefix(b" ") if first and drops_space else raw
+
+        return token_bytes
+
+    def encode(
+        self, text: str, add_special_tokens: bool = True, is_chat: bool = False
+    ) -> list[int]:
+        """`is_chat` says that the text was rendered by `chat_template`."""
+        tokenizer = self.backend
+        if is_chat and self.chat_template:
+            tokenizer = self.chat_template.control_tokens.tokenizer_for(text)
+        # Unlike the tokenizer's `encode`, this releases the GIL while it works.
+        (encoding,) = tokenizer.encode_batch_fast([text], add_special_tokens=add_special_tokens)
+        return encoding.ids
+
+    def tokens_at_least(self, text: str, enough: int, is_chat: bool = False) -> int:
+        """A lower bound on the text's tokens, found with work in proportion to `enough`.
+
+        The tokenizer needs over a hundred bytes of memory for each token, so a text that may be
+        far too long is counted in chunks first. Their sum is only an estimate, since each cut can
+        add tokens. Once it passes `enough`, the prefix read so far is tokenized in one piece, which
+        leaves a single cut to allow for. The result is 0 if the text may have fewer than `enough`.
+        """
+        estimate, threshold = 0, enough + 2 * _CUT_MARGIN_TOKENS
+        if len(text) <= threshold:
+            return 0
+        for end in range(_CHUNK_CHARACTERS, len(text), _CHUNK_CHARACTERS):
+            estimate += len(self.encode(text[end - _CHUNK_CHARACTERS : end], False, is_chat))
+            if estimate >= threshold:
+                # Some added tokens swallow all whitespace before them, so keep what follows it.
+                prefix = text[:end] + text[end:].lstrip()[: self._longest_token]
+                if (
+                    bound := len(self.encode(prefix, False, is_chat)) - _CUT_MARGIN_TOKENS
+                ) >= enough:
+                    return bound
+                threshold *= 2
+        return 0

@@ -1,0 +1,1 @@
+"""The web application, and the routes that generate nothing."""

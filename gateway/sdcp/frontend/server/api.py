@@ -1,0 +1,172 @@
+"""The front end's web application: who is admitted, its health, and the list of routes."""
+
+from collections.abc import Collection
+
+from aiohttp import web
+from aiohttp.typedefs import Handler
+
+from sdcp.frontend.dashboard.routes import OVERVIEW, Dashboard
+from sdcp.frontend.dialects.dialect import CompletionRoutes
+from sdcp.frontend.dialects.responses.routes import ResponseRoutes
+from sdcp.frontend.errors import ApiError, excerpt
+from sdcp.frontend.http.cors import Cors
+from sdcp.frontend.http.request_limit import RequestLimit
+from sdcp.frontend.request.json_body import MAX_BODY_BYTES
+from sdcp.frontend.server.model_routes import ModelRoutes
+from sdcp.frontend.server.tokenizer_routes import TokenizerRoutes
+from sdcp.frontend.service.answer_service import AnswerService
+from sdcp.frontend.service.request_record import RECORD, RequestRecord, route_of
+from sdcp.frontend.tenants.access import ANYONE, CALLER, Keys
+from sdcp.frontend.tenants.allowance import Allowances
+from sdcp.protocol.wire.problems import Problem
+from sdcp.runtime import metrics, tracing
+from sdcp.runtime.node import Node, now
+from sdcp.tenancy.tenants import Tenant
+
+
+class Api:
+    def __init__(
+        self,
+        node: Node,
+        service: AnswerService,
+        keys: Keys,
+        cors_origins: Collection[str] = (),
+        access_log: bool = True,
+        allowed_hosts: Collection[str] = (),
+    ) -> None:
+        self._node = node
+        self._service = service
+        self._models = service.models
+        self._keys = keys
+        self._allowances = Allowances(node)
+        self._dashboard = Dashboard(node, service, keys.required)
+        self._limit = RequestLimit(node.limits.requests, node.timing.receive_s)
+        self._cors = Cors(cors_origins, allowed_hosts, keys.required)
+        self._access_log = access_log
+
+    def application(self) -> web.Application:
+        middlewares = [self._record, _errors, self._cors.guard, self._admit]
+        application = web.Application(middlewares=middlewares, client_max_size=MAX_BODY_BYTES)
+        application.add_routes(
+            [
+                *CompletionRoutes(self._service).routes(),
+                *ResponseRoutes(self._service).routes(),
+                *TokenizerRoutes(self._service).routes(),
+                *ModelRoutes(self._service, self._node.timing.call_timeout_s).routes(),
+                web.get("/health", self._health),
+                *self._dashboard.routes(),
+            ]
+        )
+        application.on_response_prepare.append(_note_response)
+        application.on_response_prepare.append(self._cors.add_headers)
+        application.on_shutdown.append(self._close)
+        self._models.start()
+        self._node.every(self._node.timing.check_s, self._stop_revoked_keys)
+        return application
+
+    def fit(self) -> bool:
+        is_ready = any(model.target.ready for model in self._models.by_name.values())
+        return is_ready and not self._service.closing
+
+    def set_gauges(self) -> None:
+        metrics.requests_in_progress.set(self._limit.in_progress)
+        metrics.queued.set(self._service.queued())
+        metrics.model_available.clear()
+        for name in self._models.names_for(Tenant()):
+            model = self._models.by_name.get(name)
+            metrics.model_available.labels(name).set(bool(model and model.target.is_available))
+
+    async def _stop_revoked_keys(self) -> None:
+        self._service.open.interrupt_revoked(self._keys.is_revoked)
+
+    async def _close(self, _: web.Application) -> None:
+        """Let the requests in progress finish, and then hand on the answers that have not."""
+        service, timing = self._service, self._node.timing
+        service.closing, deadline = True, now() + timing.finish_s
+        await self._limit.wait_for_none(timing.finish_s)
+        await service.open.wait_for_background(deadline - now())
+        service.open.interrupt()
+        await self._limit.wait_for_none(timing.output_wait_s + timing.call_timeout_s)
+        await service.open.wait_for_routers()
+
+    @web.middleware
+    async def _record(self, request: web.Request, handler: Handler) -> web.StreamResponse:
+        names = list(self._models.by_name)
+        model = names[0] if len(names) == 1 else ""
+        record = request[RECORD] = RequestRecord(model, self._allowances.of(ANYONE))
+        # Probes and the live page ask every second, and would drown the rest.
+        if request.path == "/health" or request.path.startswith("/dashboard"):
+            return await handler(request)
+        route = route_of(request)
+        with tracing.serving(f"{request.method} {route}" if route else "unknown", request.headers):
+            try:
+                response = await handler(request)
+                record.status = response.status
+                return response
+            except Exception:
+                record.status = 500
+                raise
+            finally:
+                record.end(request, self._access_log, self._service.closing)
+
+    @web.middleware
+    async def _admit(self, request: web.Request, handler: Handler) -> web.StreamResponse:
+        if request.path == "/health" or request.path in self._dashboard.open_paths:
+            return await handler(request)
+        authorization = request.headers.get("Authorization", "")
+        caller = request[CALLER] = request[RECORD].caller = self._keys.caller(authorization)
+        request[RECORD].allowance = self._allowances.of(caller)
+        # The live page's overview is cheap, and matters most when the front end is full.
+        if request.path == OVERVIEW:
+            return await handler(request)
+        if (request.content_length or 0) > MAX_BODY_BYTES:
+            raise web.HTTPRequestEntityTooLarge(MAX_BODY_BYTES, request.content_length or 0)
+        # A cancellation or a deletion makes room, so no limit applies to it.
+        if not (request.path.endswith("/cancel") or request.method == "DELETE"):
+            self._limit.require_room(request[CALLER].tenant_id)
+        async with self._limit.counting(request[CALLER].tenant_id, request):
+            try:
+                return await handler(request)
+            finally:
+                self._service.open.end(request[RECORD])
+
+    async def _health(self, _: web.Request) -> web.Response:
+        catalogue = {"catalogue": progress} if (progress := self._models.progress()) else {}
+        try:
+            self._require_a_model()
+        except ApiError as error:
+            return web.json_response(error.body() | catalogue, status=503, headers=error.headers())
+        return web.json_response({"status": "ok", "requests": self._limit.in_progress} | catalogue)
+
+    def _require_a_model(self) -> None:
+        """One model that is down must not take the front end from the clients of the others."""
+        targets = [model.target for model in self._models.by_name.values()]
+        if not any(target.is_available for target in targets):
+            for target in targets:
+                target.require()
+            raise ApiError(503, "No verifier of any model is up.")
+
+
+async def _note_response(http: web.Request, response: web.StreamResponse) -> None:
+    if record := http.get(RECORD):  # aiohttp refuses some requests before any middleware runs.
+        record.status = response.status
+        record.has_sent_id = "X-Request-Id" in response.headers
+        response.headers.update(record.allowance.headers())
+    if http.path.startswith("/v1/"):
+        metrics.responses.labels(response.status).inc()
+
+
+@web.middleware
+async def _errors(request: web.Request, handler: Handler) -> web.StreamResponse:
+    try:
+        return await handler(request)
+    except (web.HTTPNotFound, web.HTTPMethodNotAllowed) as refusal:
+        message = f"There is no route {excerpt(f'{request.method} {request.path}')}."
+        if not request.path.startswith("/v1/"):
+            message += " A client's base URL must end in /v1."
+        error = ApiError(refusal.status, message, code="unknown_url")
+    except web.HTTPError as refusal:
+        error = ApiError(refusal.status, refusal.text or refusal.reason)
+    except (ApiError, Problem) as failure:
+        error = ApiError.of(failure)
+    return web.json_response(error.body(), status=error.status, headers=error.headers())

@@ -1,0 +1,88 @@
+"""`/tokenize` and `/detokenize`, in the form that vLLM gave them."""
+
+from collections.abc import Callable
+from functools import partial
+
+from aiohttp import web
+from pydantic import Field
+
+from sdcp.frontend.dialects.openai.fields import Conversation, Messages
+from sdcp.frontend.errors import ApiError
+from sdcp.frontend.http.sending import PerToken, send_json
+from sdcp.frontend.prompt.tokenizing import TooLong, chat_tokens, check_token_ids, text_tokens
+from sdcp.frontend.request.body import Body, Json
+from sdcp.frontend.service.answer_service import AnswerService
+from sdcp.frontend.tenants.access import CALLER
+
+_TOKENS_ALWAYS_ALLOWED = 1 << 17
+"""Callers count a text to learn whether it fits, so they may send more than the context holds."""
+
+
+class _Tokenize(Conversation):
+    model: str | None = None
+    prompt: str | None = None
+    messages: Messages = Field(default=[])
+    add_special_tokens: bool | None = None
+    return_token_strs: bool = False
+
+
+class _Detokenize(Body):
+    model: str | None = None
+    tokens: list[int] = Field(fail_fast=True)
+
+
+class TokenizerRoutes:
+    def __init__(self, service: AnswerService) -> None:
+        self._service = service
+
+    def routes(self) -> list[web.RouteDef]:
+        async def serve(
+            work: Callable[[web.Request, bytes], Json], http: web.Request
+        ) -> web.StreamResponse:
+            body = await self._service.read_body(http)
+            reply = await self._service.workers.run(http[CALLER], partial(work, http), body)
+            return await send_json(http, reply)
+
+        return [
+            web.post("/{v1:(?:v1/)?}tokenize", partial(serve, self._tokenize)),
+            web.post("/{v1:(?:v1/)?}detokenize", partial(serve, self._detokenize)),
+        ]
+
+    def _tokenize(self, http: web.Request, body: bytes) -> Json:
+        request = _Tokenize.parse(body)
+        model = self._service.model_for(request.model, http)
+        if (request.prompt is None) != bool(request.messages):
+            raise ApiError(400, "Give either prompt or messages.", "prompt")
+        if request.tools and not request.messages:
+            raise ApiError(400, "tools need messages, and not a prompt.", "tools")
+        vocabulary, context = model.vocabulary, max(model.target.require().contexts)
+        limit = max(context, _TOKENS_ALWAYS_ALLOWED)
+        try:
+            if request.prompt is None:
+                start = vocabulary.start_tokens if request.add_special_tokens else []
+                tokens = start + chat_tokens(request, vocabulary, limit + 1)
+            else:
+                adds = request.add_special_tokens is not False
+                tokens = text_tokens(request.prompt, vocabulary, limit + 1, "prompt", adds)
+        except TooLong as error:
+            raise ApiError(400, f"The text has over {limit} tokens.", error.param) from None
+        pieces = PerToken(map(vocabulary.backend.id_to_token, tokens))
+        return {
+            "count": len(tokens),
+            "max_model_len": context,
+            "tokens": PerToken(iter(tokens)),
+            "token_strs": pieces if request.return_token_strs else None,
+        }
+
+    def _detokenize(self, http: web.Request, body: bytes) -> Json:
+        request = _Detokenize.parse(body)
+        model = self._service.model_for(request.model, http)
+        vocabulary, limit = (
+            model.vocabulary,
+            max(*model.target.require().contexts, _TOKENS_ALWAYS_ALLOWED),
+        )
+        if len(request.tokens) > limit:
+            raise ApiError(400, f"There are over {limit} tokens.", "tokens")
+        check_token_ids(request.tokens, vocabulary, "tokens")
+        (text,) = vocabulary.backend.decode_batch([request.tokens], skip_special_tokens=False)
+        return {"prompt": text}
