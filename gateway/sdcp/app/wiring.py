@@ -15,8 +15,8 @@ from sdcp.cluster.settings.config import Config, required
 from sdcp.protocol.wire.identity import Role
 from sdcp.roles.cache.service import Cache
 from sdcp.roles.commit_log import CommitLogs
-from sdcp.roles.drafter.lookup import LookupModel
 from sdcp.roles.drafter.service import Drafter
+from sdcp.roles.drafter.sources.lookup import LookupModel
 from sdcp.roles.router.service import Router
 from sdcp.roles.verifier.service import Verifier
 from sdcp.runtime.node import Node

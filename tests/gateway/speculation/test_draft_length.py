@@ -3,7 +3,7 @@
 import pytest
 
 from sdcp.protocol.wire.messages import Cost
-from sdcp.roles.drafter.branches import choose_branches
+from sdcp.roles.drafter.sources.chooser import choose_branches
 from sdcp.speculation.draft_length import (
     Acceptance,
     RoundModel,

@@ -55,9 +55,9 @@ from sdcp.protocol.wire.problems import (
     StaleEpoch,
 )
 from sdcp.protocol.wire.q_rows import SPARSE_MEDIA_TYPE
-from sdcp.roles.drafter.draft_sequence import Draft
 from sdcp.roles.drafter.measurements import Measurements
 from sdcp.roles.drafter.progress import FreeDraft, Progress
+from sdcp.roles.drafter.sources.draft_model import Draft
 from sdcp.roles.instance import Instance
 from sdcp.rpc.peers import VerifierClient
 from sdcp.runtime import metrics

@@ -4,10 +4,10 @@ from dataclasses import dataclass, replace
 
 from sdcp.protocol.wire.digests import extend_digest, prompt_digest
 from sdcp.protocol.wire.messages import M_LIMIT, Assignment, Options
-from sdcp.roles.drafter.draft_sequence import DraftSequence
-from sdcp.roles.drafter.lookup import LookupIndex
 from sdcp.roles.drafter.measurements import Measurements
-from sdcp.roles.drafter.suffix_index import SuffixIndex
+from sdcp.roles.drafter.sources.draft_model import DraftSequence
+from sdcp.roles.drafter.sources.lookup import LookupIndex
+from sdcp.roles.drafter.sources.suffix_index import SuffixIndex
 from sdcp.roles.instance import Instance
 from sdcp.speculation.prediction import Prediction
 

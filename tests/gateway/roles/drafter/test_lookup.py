@@ -1,6 +1,6 @@
 import pytest
 
-from sdcp.roles.drafter.lookup import LookupIndex
+from sdcp.roles.drafter.sources.lookup import LookupIndex
 
 
 @pytest.mark.parametrize(

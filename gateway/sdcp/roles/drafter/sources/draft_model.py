@@ -7,7 +7,7 @@ from functools import partial
 from sdcp.protocol.rules.draws import noise_keys, noise_seed
 from sdcp.protocol.wire.messages import Assignment, Branch, Rule, Sampling
 from sdcp.protocol.wire.q_rows import QRows
-from sdcp.roles.drafter.branches import choose_branches
+from sdcp.roles.drafter.sources.chooser import choose_branches
 from sdcp.roles.instance import Instance
 from sdcp.roles.session_kv import SessionKv, sampling_params
 from sdcp_models.interface.features import GRAMMAR, PROCESSORS

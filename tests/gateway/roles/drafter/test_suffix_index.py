@@ -2,7 +2,7 @@ from random import Random
 
 import pytest
 
-from sdcp.roles.drafter.suffix_index import SuffixIndex
+from sdcp.roles.drafter.sources.suffix_index import SuffixIndex
 from sdcp.runtime.tuning import Limits
 
 OURS, THEIRS = b"ours".ljust(16), b"theirs".ljust(16)

@@ -1,0 +1,1 @@
+"""The sources of drafts, and the choice between them. Start at `source`."""
