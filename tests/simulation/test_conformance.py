@@ -19,7 +19,7 @@ from sdcp.protocol.wire.identity import Peer
 from sdcp.protocol.wire.messages import Action, Verdict
 from sdcp.protocol.wire.problems import Problem
 from sdcp.protocol.wire.q_rows import QRows
-from sdcp.roles.drafter.draft_loop import DraftLoop
+from sdcp.roles.drafter import proposer
 from sdcp.roles.router.instances import registry
 from sdcp.roles.verifier import target_sequence
 from sdcp.rpc.peers import VerifierClient
@@ -106,7 +106,7 @@ async def overlooks(action, propose, *args):
     return verdict.model_copy(update=action(verdict))
 
 
-async def gives_up(_, self, send):
+async def gives_up(_, timing, send):
     return await send(5)
 
 
@@ -131,7 +131,7 @@ BROKEN = {
     "drafter": [
         ("switching", altered(VerifierClient, "propose", partial(overlooks, never_stops))),
         ("limit", altered(VerifierClient, "propose", partial(overlooks, lambda _: {"m_cap": 8}))),
-        ("retrying", altered(DraftLoop, "_until_answered", gives_up)),
+        ("retrying", altered(proposer, "until_answered", gives_up)),
     ],
     "router": [
         ("expiry", (registry, "_expiry", lambda status: now() + 1000 * status.ttl_ms)),

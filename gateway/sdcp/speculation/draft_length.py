@@ -48,7 +48,7 @@ def _rows_s(cost: Cost, m: int) -> float:
 
 
 def is_saturated(cost: Cost) -> bool:
-    """Whether the batch is too full for any drafter to be worth trying."""
+    """Return whether the verifier's batch is too full for any drafter to be worth trying."""
     return _rows_s(cost, 1) > _SATURATED_SLOWDOWN * _rows_s(cost, 0)
 
 
@@ -91,9 +91,9 @@ class RoundModel:
         return floors
 
     def branch_floors(self, m: int, count: int, limit: int) -> list[float]:
-        """The chance of winning that each of `count` branches on m tokens needs to repay its row.
+        """Return the chance of winning at which each of `count` branches repays its row.
 
-        A branch that wins adds one token.
+        The branches are on a chain of m tokens, and one that wins adds one token.
         """
         rate = self.best_rate(limit)
         extra_s = (self.verify_s(rows + 1) - self.verify_s(rows) for rows in range(m, m + count))

@@ -3,7 +3,6 @@
 import pytest
 
 from sdcp.protocol.wire.messages import Cost
-from sdcp.roles.drafter.sources.chooser import choose_branches
 from sdcp.speculation.draft_length import (
     Acceptance,
     RoundModel,
@@ -11,7 +10,6 @@ from sdcp.speculation.draft_length import (
     is_saturated,
     pass_s,
 )
-from sdcp_models.interface.messages import DraftReply
 
 
 def cost(sessions):
@@ -39,14 +37,6 @@ def test_branches_get_dearer_past_the_spare_rows_and_never_pay_in_a_full_pass():
     assert floors == sorted(floors)
     assert floors[0] < 0.05 < 0.25 < floors[-1]
     assert min(round_model(0.8, 8).branch_floors(1, 6, 16)) > 0.5
-
-
-def test_the_likeliest_runners_up_become_branches_while_they_reach_their_floors():
-    chances = [0.3, 0.1, 0.01, 0.4, 0.05, 0]
-    reply = DraftReply([1, 2], [0.5, 0.5], runners_up=[*range(10, 16)])
-    reply.runner_up_confidences = chances
-    branches = choose_branches(reply, [0.05, 0.1, 0.15, 0.15])
-    assert [(branch.place, branch.token) for branch in branches] == [(0, 10), (1, 13)]
 
 
 def test_m_shrinks_as_sessions_fill_the_pass():

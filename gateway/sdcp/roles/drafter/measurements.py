@@ -1,10 +1,11 @@
 """A drafter's recent timings and acceptance over all its sessions, from which it plans rounds."""
 
 from collections import defaultdict, deque
+from collections.abc import Callable
 
 from sdcp.protocol.wire.messages import Cost
 from sdcp.runtime.node import now
-from sdcp.speculation.draft_length import Acceptance, RoundModel, pass_s
+from sdcp.speculation.draft_length import Acceptance, pass_s
 
 # Measurements are forgotten after this long. Otherwise a bad one that stops all drafting would
 # never be corrected.
@@ -43,7 +44,7 @@ class Measurements:
     def __init__(self) -> None:
         self._drafting = _Durations()
         self._overhead = _Durations()
-        """What a round trip takes beyond the cost that the verifier gives for its pass."""
+        """The time that a proposal's round trip takes beyond the verifier's pass."""
         self._acceptance = Acceptance(_OVERALL_DECAY)
         self._accepted_share = 0.0
         self._rounds = 0
@@ -54,19 +55,23 @@ class Measurements:
         return round(1000 * self._accepted_share) if self._rounds else None
 
     def initial_acceptance(self) -> Acceptance:
-        """A new session's estimate starts from the average over all sessions."""
+        """Start a new session's estimate at the average over all sessions."""
         self._forget_if_idle()
         return Acceptance(_SESSION_DECAY, self._acceptance.alpha)
 
-    def round_model(self, alpha: float, cost: Cost | None) -> RoundModel:
-        """If the verifier gives no cost, verifying is taken to last the measured round trip."""
+    def draft_s(self, cost: Cost | None) -> float:
+        """Estimate the draft model's time for one token."""
         step_s = pass_s(cost, 0) if cost else _ASSUMED_PASS_S
-        draft_s = self._drafting.usual(cost, _ASSUMED_SHARE * step_s)
-        overhead_s = self._overhead.usual(cost, _ASSUMED_SHARE * step_s if cost else step_s)
-        return RoundModel(alpha, draft_s, lambda m: overhead_s + (pass_s(cost, m) if cost else 0))
+        return self._drafting.usual(cost, _ASSUMED_SHARE * step_s)
 
-    def record_drafting(self, cost: Cost | None, seconds: float, m: int) -> None:
-        self._drafting.record(cost, seconds / m)
+    def verify_s(self, cost: Cost | None) -> Callable[[int], float]:
+        """Estimate the time to a verdict on m tokens. Without a cost, that ignores m."""
+        assumed_s = _ASSUMED_SHARE * pass_s(cost, 0) if cost else _ASSUMED_PASS_S
+        overhead_s = self._overhead.usual(cost, assumed_s)
+        return lambda m: overhead_s + (pass_s(cost, m) if cost else 0)
+
+    def record_drafting(self, cost: Cost | None, token_s: float) -> None:
+        self._drafting.record(cost, token_s)
 
     def record_round_trip(self, cost: Cost | None, seconds: float, m: int) -> None:
         self._overhead.record(cost, max(0, seconds - (pass_s(cost, m) if cost else 0)))

@@ -105,15 +105,14 @@ class Drafter(Instance):
             running.task.cancel()
 
     def _retire(self, loop: DraftLoop) -> None:
-        """Release the KV of a loop that has ended, unless the next assignment took it over."""
+        """Close an ended loop's sources of drafts, unless the next assignment took them over."""
         session = loop.assignment.session
         current = self._assigned.get(session)
         if current and current.loop is loop:
             del self._assigned[session]
         elif current and current.loop.progress is loop.progress:
             return
-        loop.progress.remember()
-        self.node.spawn(loop.progress.kv.release())
+        loop.progress.close()
 
     async def _check_verifier(self, uri: str) -> None:
         if uri in self._configured_verifiers or uri in self._registered_verifiers:
@@ -146,6 +145,6 @@ def _supersedes(new: Assignment, old: Assignment) -> bool:
 
 
 def _continues(new: Assignment, prompt: list[int], old: _Running) -> bool:
-    """Whether the KV built for the old assignment serves the new one."""
+    """Return whether the KV built for the old assignment serves the new one."""
     same_session = (new.contract, prompt) == (old.loop.assignment.contract, old.prompt)
     return same_session and new.committed >= old.loop.progress.committed

@@ -1,6 +1,6 @@
 import pytest
 
-from sdcp.roles.drafter.sources.lookup import LookupIndex
+from sdcp.roles.drafter.sources.lookup import PromptLookup
 
 
 @pytest.mark.parametrize(
@@ -15,7 +15,9 @@ from sdcp.roles.drafter.sources.lookup import LookupIndex
     ],
 )
 def test_the_guess_follows_the_longest_and_latest_match(text, guess):
-    whole, stepwise = LookupIndex(text.encode()), LookupIndex([])
+    whole, stepwise = PromptLookup(text.encode()), PromptLookup([])
     for token in text.encode():
         stepwise.extend([token])
-    assert whole.guess() == stepwise.guess() == list(guess.encode())
+    offer = whole.offer(None)
+    assert offer == stepwise.offer(None)
+    assert (offer.tokens if offer else []) == list(guess.encode())

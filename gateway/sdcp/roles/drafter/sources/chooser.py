@@ -1,24 +1,46 @@
-"""Which of the draft model's runners-up become branches of a draft tree."""
+"""Chooses the source of a round's draft, and the candidates that become branches of its tree.
 
-from collections.abc import Sequence
+The sources are asked in their order of precedence. The first offer that is more than a hint
+competes with the draft model's, and the one that yields more tokens a second wins. If the draft
+model wins, it gets the loser's tokens as its hint, or else the first hint that was offered.
+"""
 
-from sdcp.protocol.wire.messages import Branch
-from sdcp_models.interface.messages import RUNNERS_UP, DraftReply
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from itertools import accumulate
+from operator import mul
+
+from sdcp.roles.drafter.sources.source import Candidate, Draft, Plan, Source
+
+# A token that takes no model step is still charged this share of a round, so that a source that
+# keeps failing gets short drafts even where the verifier's rows seem to cost nothing.
+_KNOWN_TOKEN_SHARE = 0.002
 
 
-def choose_branches(reply: DraftReply, floors: Sequence[float]) -> list[Branch]:
-    """The likeliest runners-up, for as long as the k-th has a chance of at least the k-th floor.
+def choose_source(with_model: Plan, others: Iterable[Source]) -> Plan:
+    """Return another source's plan if it beats the draft model's, or else that one with a hint."""
+    estimate, limit, hint = with_model.estimate, with_model.limit, list[int]()
+    for source in others:
+        if not (offer := source.offer(with_model.cost)):
+            continue
+        if offer.is_hint:
+            hint = hint or offer.tokens
+            continue
+        token_s = offer.cost_s or _KNOWN_TOKEN_SHARE * estimate.verify_s(1)
+        rival = replace(estimate, alpha=offer.confidence, draft_s=token_s)
+        if rival.best_rate(limit) > estimate.best_rate(limit):
+            return with_model._replace(source=source, offer=offer, estimate=rival)
+        hint = offer.tokens or hint
+        break
+    return with_model._replace(hint=hint[:limit])
 
-    A branch wins if the draft is accepted up to its place, and the target then picks its token.
+
+def choose_branches(draft: Draft, floors: Sequence[float]) -> list[Candidate]:
+    """Keep the likeliest branches, for as long as the k-th's chance reaches the k-th floor.
+
+    A branch wins if the chain is accepted up to its place, and the target then picks its token.
     """
-    candidates, reach = [], 1.0
-    for place, confidence in enumerate(reply.confidences):
-        own = slice(place * RUNNERS_UP, (place + 1) * RUNNERS_UP)
-        pairs = zip(reply.runner_up_confidences[own], reply.runners_up[own], strict=True)
-        candidates += [(reach * chance, place, token) for chance, token in pairs]
-        reach *= confidence
-    return [
-        Branch(place=place, token=token)
-        for (chance, place, token), floor in zip(sorted(candidates)[::-1], floors, strict=False)
-        if chance >= floor
-    ]
+    reach = list(accumulate((link.confidence for link in draft.chain), mul, initial=1.0))
+    ranked = sorted(((reach[b.place] * b.confidence, b) for b in draft.branches), reverse=True)
+    pairs = zip(ranked, floors, strict=False)
+    return [branch for (chance, branch), floor in pairs if chance >= floor]

@@ -1,7 +1,9 @@
-"""Prompt lookup: what followed the last time that the text ended as it does now."""
+"""Prompt lookup, which guesses that the text goes on as it did the last time that it ended so."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
+from sdcp.protocol.wire.messages import Cost
+from sdcp.roles.drafter.sources.source import Offer, Source, match_confidence
 from sdcp.speculation.allowed_drafters import LOOKUP_DIGEST
 from sdcp_models.interface.messages import (
     AdoptReply,
@@ -13,27 +15,26 @@ from sdcp_models.interface.messages import (
     InfoRequest,
     Reply,
     Request,
-    SparseRows,
 )
 
 _INDEXED_LENGTHS = (3, 2, 1)
 _LONGEST_GUESS = 16
 
 
-class LookupIndex:
-    def __init__(self, tokens: Iterable[int]) -> None:
+class PromptLookup(Source):
+    def __init__(self, prompt: Sequence[int]) -> None:
         self._tokens: list[int] = []
         self._follower_at: dict[tuple[int, ...], int] = {}
-        self.extend(tokens)
+        self.extend(prompt)
 
-    def extend(self, tokens: Iterable[int]) -> None:
-        for token in tokens:
+    def extend(self, committed: Sequence[int]) -> None:
+        for token in committed:
             for length in _INDEXED_LENGTHS:
                 self._follower_at[tuple(self._tokens[-length:])] = len(self._tokens)
             self._tokens.append(token)
 
-    def guess(self) -> list[int]:
-        """As many tokens as matched: the longer a copy has run, the likelier it goes on."""
+    def offer(self, cost: Cost | None) -> Offer | None:
+        """Hint at as many tokens as matched, since a long copy is the likelier to go on."""
         tokens = self._tokens
         for length in _INDEXED_LENGTHS:
             if at := self._follower_at.get(tuple(tokens[-length:])):
@@ -42,12 +43,12 @@ class LookupIndex:
                     if tokens[at - 1 - matched] != tokens[-1 - matched]:
                         break
                     matched += 1
-                return tokens[at : at + matched]
-        return []
+                return Offer(tokens[at : at + matched], match_confidence(matched), is_hint=True)
+        return None
 
 
 class LookupModel:
-    """Stands in for a draft model, and proposes the hint that a real one would only check."""
+    """A draft model without weights, which drafts the hint that a real one would only check."""
 
     def __init__(self, tokenizer: bytes, vocab: int, vocabulary: str = "") -> None:
         self._info = InfoReply(
@@ -77,6 +78,5 @@ class LookupModel:
                 return AdoptReply(held=request.keep + len(request.tokens))
             case DraftRequest():
                 # A proposal may not be empty, and a wrong token costs the verifier next to nothing.
-                tokens = request.hint[: request.m] or request.tokens[-1:]
-                return DraftReply(tokens, q=SparseRows.one_hot(tokens) if request.draws else None)
+                return DraftReply(request.hint[: request.m] or request.tokens[-1:])
         return Done()

@@ -1,4 +1,4 @@
-"""Finds where a session's text ends as an earlier session's did, and what followed there.
+"""The suffix index, which drafts what followed where an earlier session's text ended the same way.
 
 Agents repeat their work, and the earlier answer is then a long draft that costs no model step. The
 index keeps the newest texts, prompts and answers alike, up to a number of tokens. A hash table maps
@@ -17,13 +17,12 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from sdcp.protocol.wire.messages import M_LIMIT
+from sdcp.protocol.wire.messages import M_LIMIT, Cost
+from sdcp.roles.drafter.sources.source import Offer, Source, match_confidence
+from sdcp.roles.session_kv import SessionKv
 
-SHORTEST_MATCH = 16
-"""Shorter ones are often chance, or a chat template's own text."""
-LONGEST_MATCH = 256
-"""Only this many of a session's last tokens are compared."""
-
+_SHORTEST_MATCH = 16  # A shorter match is often chance, or a chat template's own text.
+_LONGEST_MATCH = 256  # Only this many of a session's last tokens are compared.
 _LONGER_RUN = 64
 _SLOTS_PER_TOKEN = 4
 _MULTIPLIER = np.uint64(0x9E3779B97F4A7C15)
@@ -34,25 +33,20 @@ class Match:
     length: int
     following: list[int]
 
-    @property
-    def alpha(self) -> float:
-        """The longer two texts have agreed, the likelier it is that their next tokens do."""
-        return self.length / (self.length + 2)
-
 
 class SuffixIndex:
     def __init__(self, capacity_tokens: int) -> None:
         self.tokens_held = 0
         self._capacity = capacity_tokens
         self._texts: OrderedDict[int, tuple[bytes, NDArray[np.uint32]]] = OrderedDict()
-        """Authors and tokens, by number, the oldest first."""
+        """Each text's author and tokens, keyed by the text's number, the oldest first."""
         self._last_number = 0
         self._slots = np.zeros((_SLOTS_PER_TOKEN * capacity_tokens, 2), np.uint32)
-        """Each has a text's number, and the index of the token after the run."""
+        """Each slot holds a text's number, and the index of the token after the run."""
 
     def add(self, author: bytes, tokens: Sequence[int]) -> None:
         text = np.array(tokens[max(0, len(tokens) - self._capacity) :], np.uint32)
-        if len(text) <= SHORTEST_MATCH:
+        if len(text) <= _SHORTEST_MATCH:
             return
         self.tokens_held += len(text)
         while self.tokens_held > self._capacity:
@@ -66,7 +60,7 @@ class SuffixIndex:
     def match(self, author: bytes, tokens: Sequence[int]) -> Match | None:
         if not self._texts:
             return None
-        end = np.array(tokens[-LONGEST_MATCH:], np.uint32)
+        end = np.array(tokens[-_LONGEST_MATCH:], np.uint32)
         best = None
         for _, slots in self._slots_of_runs(author, end[-_LONGER_RUN:]):
             number, after = self._slots[slots[-1]].tolist()
@@ -76,18 +70,32 @@ class SuffixIndex:
             count = min(after, len(end))
             agrees = text[after - count : after] == end[len(end) - count :]
             length = int(np.logical_and.accumulate(agrees[::-1]).sum())
-            if length >= (best.length if best else SHORTEST_MATCH):
+            if length >= (best.length if best else _SHORTEST_MATCH):
                 best = Match(length, text[after : after + M_LIMIT].tolist())
         return best
 
     def _slots_of_runs(
         self, author: bytes, text: NDArray[np.uint32]
     ) -> Iterator[tuple[int, NDArray[np.uint64]]]:
-        """For each indexed length that fits in the text, the slot of every run of that length."""
+        """Yield each indexed length that fits in the text, with the slots of all such runs."""
         hashes, run = text.astype(np.uint64) + np.frombuffer(author, np.uint64, 1), 1
         while run < _LONGER_RUN and run < len(hashes):
             # Two neighbouring runs make one of twice the length.
             mixed = (hashes[:-run] ^ hashes[:-run] >> np.uint64(29)) * _MULTIPLIER
             hashes, run = mixed + hashes[run:], 2 * run
-            if run in (SHORTEST_MATCH, _LONGER_RUN):
+            if run in (_SHORTEST_MATCH, _LONGER_RUN):
                 yield run, (hashes * _MULTIPLIER >> np.uint64(16)) % np.uint64(len(self._slots))
+
+
+class EarlierTexts(Source):
+    """One session's use of the index, to which it adds its own text when it leaves."""
+
+    def __init__(self, index: SuffixIndex, author: bytes, text: SessionKv) -> None:
+        self._index, self._author, self._text = index, author, text
+
+    def offer(self, cost: Cost | None) -> Offer | None:
+        match = self._index.match(self._author, self._text.tokens)
+        return Offer(match.following, match_confidence(match.length)) if match else None
+
+    def close(self) -> None:
+        self._index.add(self._author, self._text.tokens)

@@ -1,0 +1,95 @@
+"""Plans a drafter's next round: whether to draft at all, from which source, and how many tokens.
+
+Drafting stops when the target would be faster alone, and the verifier then self-decodes for a
+period. An answer's edit of its prediction is usually short, so during one the period is only a few
+tokens, after which the drafter looks again.
+
+If the assignment allows trees, rows that the target's pass has to spare go to branches. Where rows
+are dear, the draft stays a chain.
+"""
+
+from dataclasses import replace
+
+from sdcp.protocol.extensions.activity import Alone
+from sdcp.protocol.wire.messages import Assignment, Sampling, SessionState, Verdict
+from sdcp.protocol.wire.problems import Conflict
+from sdcp.roles.drafter.measurements import Measurements
+from sdcp.roles.drafter.progress import Progress
+from sdcp.roles.drafter.sources.chooser import choose_branches, choose_source
+from sdcp.roles.drafter.sources.source import Draft, Offer, Plan
+from sdcp.speculation.draft_length import RoundModel, is_saturated, pass_s
+
+_SHORTEST_PERIOD = 4  # tokens
+
+
+class Planner:
+    def __init__(
+        self, measurements: Measurements, assignment: Assignment, progress: Progress, branches: int
+    ) -> None:
+        self._measurements = measurements
+        self._progress = progress
+        self._contract = contract = assignment.contract
+        self._most_branches = branches if assignment.trees else 0
+        self.may_back_off = assignment.cost is not None and contract.self_load is not None
+        # The fields below hold what the verifier said last.
+        self.cost = assignment.cost
+        self.sampling = assignment.sampling or contract.sampling or Sampling()
+        self._m_cap = assignment.m_init
+        self._low_rounds = 0
+
+    def follow(self, news: Verdict | SessionState) -> None:
+        self.sampling = news.sampling or self.sampling
+        if news.m_cap is not None:
+            self._m_cap = news.m_cap
+        if isinstance(news, Verdict):
+            self.cost, self._low_rounds = news.cost, news.low
+
+    def reason_to_back_off(self) -> Alone | None:
+        """Say why the target would be faster alone, if it would and the contract lets it be."""
+        if not (self.may_back_off and (cost := self.cost) and cost.pass_us):
+            return None
+        if is_saturated(cost):
+            return Alone.SATURATED
+        # One more low round would move down the fallback list, whose periods are long enough to
+        # miss the answer's return to the prediction.
+        if self._edit_length() and self._low_rounds >= max(1, self._contract.low_rounds - 1):
+            return Alone.DOES_NOT_PAY
+        # Sessions that share a target pass do best if they all draft or none does. So a session
+        # with a run of poor drafts goes by the drafter's average, and the fallback list handles it.
+        model, average = self._progress.model, self._measurements.initial_acceptance()
+        alpha = max(model.acceptance_with_forced.alpha, average.alpha)
+        plan = self._choose(model.offer(cost)._replace(confidence=alpha), self._contract.m_max)
+        return None if plan.estimate.beats(pass_s(cost, 0), plan.limit) else Alone.DOES_NOT_PAY
+
+    def period(self, reason: Alone) -> int | None:
+        """Return the number of tokens to back off for, or None to leave that to the verifier."""
+        if reason != Alone.SATURATED and (edit := self._edit_length()) is not None:
+            return max(_SHORTEST_PERIOD, edit // 2)
+        return None
+
+    def plan(self) -> Plan:
+        model, contract = self._progress.model, self._contract
+        if model.room < 1:
+            raise Conflict("the session has outgrown the draft model's context")
+        # The verifier adds a token of its own, so the last one needs no draft.
+        wanted = contract.max_new - self._progress.committed - 1
+        limit = max(1, min(contract.m_max, self._m_cap, model.room, wanted))
+        return self._choose(model.offer(self.cost), limit)
+
+    def prune(self, plan: Plan, draft: Draft) -> Draft:
+        """Drop the branches that would not repay their rows of the target's pass."""
+        if not draft.branches:
+            return draft
+        m = len(draft.chain)
+        most = min(self._most_branches, self._m_cap - m)
+        floors = plan.estimate.branch_floors(m, most, plan.limit)
+        return replace(draft, branches=choose_branches(draft, floors))
+
+    def _choose(self, of_model: Offer, limit: int) -> Plan:
+        verify_s = self._measurements.verify_s(self.cost)
+        estimate = RoundModel(of_model.confidence, of_model.cost_s, verify_s)
+        with_model = Plan(self._progress.model, of_model, estimate, limit, self.cost, hint=[])
+        return choose_source(with_model, self._progress.other_sources)
+
+    def _edit_length(self) -> int | None:
+        return self._progress.prediction.edit_length() if self._progress.prediction else None

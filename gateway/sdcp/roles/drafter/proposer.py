@@ -1,0 +1,112 @@
+"""Builds the proposal for a draft, publishes its q rows, and sends it until there is a verdict.
+
+A proposal that must be sent again always has the same tokens. Sampling anew, or dropping a token
+for its value, would bias the output under rule 2.
+"""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from contextlib import nullcontext
+from functools import partial
+from typing import TypeVar
+
+from sdcp.protocol.wire.messages import Assignment, Branch, Proposal, Rule, Verdict
+from sdcp.protocol.wire.problems import Limit, Problem, QUnavailable
+from sdcp.protocol.wire.q_rows import SPARSE_MEDIA_TYPE, QRows
+from sdcp.roles.drafter.measurements import Measurements
+from sdcp.roles.drafter.progress import Progress
+from sdcp.roles.drafter.sources.source import Draft
+from sdcp.roles.instance import Instance
+from sdcp.rpc.peers import VerifierClient
+from sdcp.runtime import metrics
+from sdcp.runtime.node import backoff, now
+from sdcp.runtime.ports import NoAnswer
+from sdcp.runtime.tuning import Timing
+from sdcp_models.interface.messages import SparseRows
+
+T = TypeVar("T")
+
+# Only routers and front ends use these fields of a status, so the verifier is spared decoding them.
+_LEFT_OUT_OF_PROPOSALS = dict.fromkeys(["features", "vocabulary", "name"])
+_REPUBLISH_TRIES = 3
+
+
+class Proposer:
+    def __init__(
+        self,
+        drafter: Instance,
+        measurements: Measurements,
+        assignment: Assignment,
+        progress: Progress,
+        verifier: VerifierClient,
+    ) -> None:
+        self._drafter = drafter
+        self._measurements = measurements
+        self._assignment = assignment
+        self._progress = progress
+        self._verifier = verifier
+
+    async def propose(self, draft: Draft, round_: int) -> tuple[Draft, Verdict]:
+        """Return the draft as it was judged, which is one token if it was over m_cap, and its
+        verdict. A proposal whose q rows went missing is sent again.
+        """
+        q, tries_left = self._q_rows(draft), _REPUBLISH_TRIES
+        while True:
+            try:
+                return draft, await self._publish_and_send(draft, q, round_)
+            except QUnavailable:
+                if not (tries_left := tries_left - 1):
+                    raise
+            except Limit:
+                if len(draft.chain) + len(draft.branches) == 1:
+                    raise
+                draft, q = Draft(draft.chain[:1]), q and q.head(1)
+
+    def _q_rows(self, draft: Draft) -> QRows | None:
+        if self._assignment.contract.rule != Rule.SAMPLING:
+            return None
+        q = draft.q or SparseRows.one_hot(draft.tokens)  # A token that was not sampled has q = 1.
+        return QRows(self._drafter.scheduler.info.vocab, q.lengths, q.ids, q.probs)
+
+    async def _publish_and_send(self, draft: Draft, q: QRows | None, round_: int) -> Verdict:
+        drafter, progress, started = self._drafter, self._progress, now()
+        lease = drafter.objects.leased(q.to_sparse(), SPARSE_MEDIA_TYPE) if q else nullcontext()
+        async with lease as q_rows:
+            proposal = Proposal(
+                session=self._assignment.session,
+                epoch=self._assignment.epoch,
+                round=round_,
+                drafter=drafter.node.uri,
+                base=progress.committed,
+                base_digest=progress.digest,
+                tokens=draft.tokens,
+                branches=[Branch(place=b.place, token=b.token) for b in draft.branches] or None,
+                q_rows=q_rows,
+                draft_kv=progress.model.reference(),
+                status=drafter.status().model_copy(update=_LEFT_OUT_OF_PROPOSALS),
+            )
+            send = partial(self._verifier.propose, proposal)
+            verdict = await until_answered(drafter.node.timing, send)
+        seconds, rows = now() - started, len(draft.chain) + len(draft.branches)
+        metrics.stage.labels("propose").observe(seconds)
+        self._measurements.record_round_trip(verdict.cost, seconds, rows)
+        return verdict
+
+
+async def until_answered(timing: Timing, send: Callable[[float], Awaitable[T]]) -> T:
+    """Repeat a call to the verifier. `send` is given the seconds to add to its time-out."""
+    deadline = now() + timing.abandon_s
+    pauses = backoff()
+    # The verifier holds each retry of a proposal until its round ends. Each retry waits longer
+    # than the last, so that few of them pile up behind a slow pass.
+    waits = backoff(timing.call_timeout_s, timing.model_timeout_s)
+    wait_s = 0.0
+    while True:
+        try:
+            return await send(wait_s)
+        except Problem as problem:
+            if not problem.transient or now() > deadline:
+                raise
+            if isinstance(problem, NoAnswer):
+                wait_s = next(waits)
+        await asyncio.sleep(next(pauses))

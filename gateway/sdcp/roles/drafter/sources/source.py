@@ -1,0 +1,94 @@
+"""The interface that every source of drafts has.
+
+Before each round a source makes an `Offer`, which takes no model step and says how likely its
+tokens are to be accepted and what each will cost. `chooser` picks one offer, and its source then
+makes the `Draft`. A draft consists of `Candidate`s, single tokens that each have a place, a
+confidence and a cost, so that candidates from different sources can be compared.
+
+To add a source, subclass `Source` in a file of this folder and list it in `Progress`.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from sdcp.protocol.wire.messages import Cost, Sampling, Verdict
+from sdcp.speculation.draft_length import RoundModel
+from sdcp_models.interface.messages import SparseRows
+
+
+class Offer(NamedTuple):
+    tokens: list[int]
+    """The tokens that the source already knows. A source that must compute them gives none."""
+    confidence: float
+    """The chance that a token is accepted if all before it are, which is the spec's alpha."""
+    cost_s: float = 0
+    """The time to draft one token."""
+    is_hint: bool = False
+    """A hint is too weak a guess to propose unchecked, and only saves the draft model passes."""
+
+
+class Candidate(NamedTuple):
+    """One token for one place of a draft, with a confidence and a cost as in `Offer`."""
+
+    place: int
+    token: int
+    confidence: float
+    cost_s: float = 0
+    is_forced: bool = False
+    """The grammar allows no other token at this place."""
+
+
+@dataclass(frozen=True, slots=True)
+class Draft:
+    chain: Sequence[Candidate]
+    branches: Sequence[Candidate] = ()
+    """Other tokens for places of the chain, which make the draft a tree."""
+    q: SparseRows | None = None
+    """The distributions from which the chain was sampled, under rule 2."""
+
+    @property
+    def tokens(self) -> list[int]:
+        return [candidate.token for candidate in self.chain]
+
+
+class Plan(NamedTuple):
+    """The offer that was chosen for a round, and what its source needs to draft."""
+
+    source: "Source"
+    offer: Offer
+    estimate: RoundModel
+    limit: int
+    """The most tokens that the chain may have."""
+    cost: Cost | None
+    hint: list[int]
+    """The tokens that another source expects next."""
+
+
+class Source(ABC):
+    """One session's source of drafts."""
+
+    @abstractmethod
+    def offer(self, cost: Cost | None) -> Offer | None:
+        """Say what the source has for the next round, given the cost of the verifier's pass."""
+
+    async def draft(self, plan: Plan, sampling: Sampling) -> Draft:
+        """Draft as many of the offered tokens as pay. A source that computes overrides this."""
+        offer, m = plan.offer, plan.estimate.best_m(plan.limit)
+        places = enumerate(offer.tokens[:m])
+        return Draft([Candidate(at, token, offer.confidence, offer.cost_s) for at, token in places])
+
+    def extend(self, committed: Sequence[int]) -> None:  # noqa: B027
+        """Follow the tokens that the verifier has committed, whichever source drafted them."""
+
+    def record(self, draft: Draft, verdict: Verdict) -> None:  # noqa: B027
+        """Learn from the verdict on one of this source's drafts."""
+
+    def close(self) -> None:  # noqa: B027
+        """Keep or free what the source holds, once the session has left this drafter."""
+
+
+def match_confidence(length: int) -> float:
+    """Estimate the chance that two texts which agree in `length` tokens also agree in the next."""
+    return length / (length + 2)
