@@ -11,7 +11,7 @@ from sdcp.protocol.wire import codec
 from sdcp.protocol.wire.messages import Bytes16, Hash32, Message, Uint
 from sdcp.protocol.wire.problems import Malformed
 from sdcp.roles.commit_log import CommitLogs
-from sdcp.roles.router.running.placements import Placements
+from sdcp.roles.router.placements import Placements
 from sdcp.tenancy.tenants import Tenant
 
 _READS_AT_ONCE = 32

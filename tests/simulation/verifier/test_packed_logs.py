@@ -15,7 +15,7 @@ from sdcp.protocol.wire import codec
 from sdcp.protocol.wire.identity import Role, to_base64url
 from sdcp.protocol.wire.problems import Malformed, Unavailable
 from sdcp.roles.commit_log import History, LogWriter
-from sdcp.roles.router.running.placements import Placement, Placements
+from sdcp.roles.router.placements import Placement, Placements
 from sdcp.runtime.ports import Put
 from tests.simulation.fakes.loop import Process
 from tests.simulation.fakes.models import OTHER_TARGET

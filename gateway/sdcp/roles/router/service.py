@@ -43,17 +43,17 @@ from sdcp.roles.router.allowances import Accounts
 from sdcp.roles.router.instances.catalogue import StoredCatalogue
 from sdcp.roles.router.instances.registry import Registry
 from sdcp.roles.router.instances.selection import Selection, load
-from sdcp.roles.router.instances.shares import Shares
+from sdcp.roles.router.placements import Outdated, Placement, Placements, Tracked
+from sdcp.roles.router.resting.archiver import Mover
 from sdcp.roles.router.resting.at_rest import AtRest
 from sdcp.roles.router.resting.janitor import Janitor
-from sdcp.roles.router.resting.mover import Mover
 from sdcp.roles.router.resting.stored_sessions import StoredSessions
 from sdcp.roles.router.resting.suspension import Suspension
 from sdcp.roles.router.running.assigner import Assigner, note_drafter_failure
 from sdcp.roles.router.running.checks import Checks
 from sdcp.roles.router.running.failover import Failover
-from sdcp.roles.router.running.placements import Outdated, Placement, Placements, Tracked
 from sdcp.roles.router.running.reconciler import Reconciler
+from sdcp.roles.router.work_sharing import Shares
 from sdcp.rpc.resources import Call, Resource, Resources
 from sdcp.runtime import metrics
 from sdcp.runtime.node import Node

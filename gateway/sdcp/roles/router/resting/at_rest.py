@@ -17,8 +17,8 @@ from sdcp.protocol.stored.records import CANCELLED, Record, Round
 from sdcp.protocol.wire.messages import Logprobs, Output
 from sdcp.protocol.wire.problems import NotFound
 from sdcp.protocol.wire.q_rows import DENSE_MEDIA_TYPE
+from sdcp.roles.router.placements import Placements, Tracked
 from sdcp.roles.router.resting.stored_sessions import StoredSessions
-from sdcp.roles.router.running.placements import Placements, Tracked
 from sdcp.roles.router.running.reconciler import Reconciler
 from sdcp.rpc.peers import VerifierClient
 from sdcp.rpc.resources import Call

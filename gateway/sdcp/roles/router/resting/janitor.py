@@ -5,9 +5,9 @@ from collections.abc import Iterable
 from itertools import takewhile
 
 from sdcp.roles.commit_log import ALL_CLUSTERS
-from sdcp.roles.router.instances.shares import Shares
-from sdcp.roles.router.resting.mover import Mover
-from sdcp.roles.router.running.placements import Placements, Tracked
+from sdcp.roles.router.placements import Placements, Tracked
+from sdcp.roles.router.resting.archiver import Mover
+from sdcp.roles.router.work_sharing import Shares
 from sdcp.runtime.node import Node, now
 from sdcp.runtime.ports import STORE_FULL, STORE_SHARED, Holds, NoAnswer
 

@@ -21,7 +21,7 @@ from sdcp.protocol.wire.problems import Malformed, NotFound, Problem, TooLarge, 
 from sdcp.protocol.wire.q_rows import DENSE_MEDIA_TYPE
 from sdcp.roles.cache_client.caches import Caches
 from sdcp.roles.commit_log import CommitLogs
-from sdcp.roles.router.instances.shares import Shares
+from sdcp.roles.router.work_sharing import Shares
 from sdcp.runtime.node import Node, about, now
 from sdcp.runtime.ports import Delete, Put, Request
 

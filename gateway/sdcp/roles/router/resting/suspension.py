@@ -20,9 +20,9 @@ from sdcp.protocol.stored.records import CANCELLED
 from sdcp.protocol.wire import codec
 from sdcp.protocol.wire.problems import Overloaded, Problem
 from sdcp.roles.router.instances.selection import Selection, load
-from sdcp.roles.router.instances.shares import Shares
-from sdcp.roles.router.running.placements import Outdated, Placement, Placements, Tracked
+from sdcp.roles.router.placements import Outdated, Placement, Placements, Tracked
 from sdcp.roles.router.running.reconciler import Reconciler
+from sdcp.roles.router.work_sharing import Shares
 from sdcp.rpc.resources import Call
 from sdcp.runtime.node import Node, now
 from sdcp.runtime.ports import Holds, Put

@@ -18,7 +18,7 @@ from sdcp.protocol.wire.problems import Conflict, Problem
 from sdcp.roles.cache_client.objects import Objects
 from sdcp.roles.router.instances.registry import Registry
 from sdcp.roles.router.instances.selection import Selection
-from sdcp.roles.router.running.placements import Outdated, Placement, Placements, Tracked
+from sdcp.roles.router.placements import Outdated, Placement, Placements, Tracked
 from sdcp.rpc.peers import DrafterClient, VerifierClient
 from sdcp.runtime import metrics
 from sdcp.runtime.node import Node, about, now

@@ -15,9 +15,9 @@ from sdcp.protocol.rules.features import SUMMARY
 from sdcp.protocol.wire.messages import StatusRole
 from sdcp.protocol.wire.problems import Problem
 from sdcp.roles.router.instances.registry import Registry
-from sdcp.roles.router.instances.shares import Shares
-from sdcp.roles.router.running.placements import Placements, Tracked
+from sdcp.roles.router.placements import Placements, Tracked
 from sdcp.roles.router.running.reconciler import Reconciler
+from sdcp.roles.router.work_sharing import Shares
 from sdcp.rpc.peers import VerifierClient
 from sdcp.runtime.node import Node, now
 

@@ -43,7 +43,7 @@ from sdcp.protocol.wire.problems import (
 from sdcp.roles.cache_client.objects import Objects
 from sdcp.roles.router.instances.registry import Registry
 from sdcp.roles.router.instances.selection import Selection, load
-from sdcp.roles.router.running.placements import Outdated, Placement, Placements, Tracked
+from sdcp.roles.router.placements import Outdated, Placement, Placements, Tracked
 from sdcp.rpc.peers import VerifierClient
 from sdcp.runtime import metrics
 from sdcp.runtime.node import Node, about, now

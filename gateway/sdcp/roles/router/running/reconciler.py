@@ -22,9 +22,9 @@ from contextlib import suppress
 from sdcp.protocol.rules.session import ACTIVE
 from sdcp.protocol.wire.messages import CLOSED, Action, SessionState
 from sdcp.protocol.wire.problems import NotFound, Problem, SessionClosed, StaleEpoch, Unavailable
+from sdcp.roles.router.placements import Outdated, Placements, Tracked
 from sdcp.roles.router.running.assigner import Assigner, note_drafter_failure
 from sdcp.roles.router.running.failover import Failover
-from sdcp.roles.router.running.placements import Outdated, Placements, Tracked
 from sdcp.runtime import metrics
 from sdcp.runtime.node import Node, about, now
 

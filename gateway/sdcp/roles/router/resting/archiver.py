@@ -12,9 +12,9 @@ from sdcp.protocol.stored.ended_session import StoredSession
 from sdcp.protocol.stored.records import Opening
 from sdcp.protocol.wire.messages import Logprobs
 from sdcp.protocol.wire.problems import Problem, Unavailable
+from sdcp.roles.router.placements import Placements, Tracked
 from sdcp.roles.router.resting.at_rest import AtRest
 from sdcp.roles.router.resting.stored_sessions import StoredSessions
-from sdcp.roles.router.running.placements import Placements, Tracked
 from sdcp.runtime.node import Node, now
 
 log = logging.getLogger(__name__)

@@ -13,7 +13,7 @@ from sdcp.protocol.stored.records import Fence, Opening
 from sdcp.protocol.wire import codec
 from sdcp.protocol.wire.problems import Malformed
 from sdcp.roles.router.instances.registry import StoredStatus
-from sdcp.roles.router.running.placements import Placement
+from sdcp.roles.router.placements import Placement
 from tests.gateway.protocol.samples import SESSION
 
 STORED = json.loads(Path(__file__).with_name("stored_v1.json").read_bytes())
