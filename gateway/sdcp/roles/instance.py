@@ -69,7 +69,7 @@ class Instance(ABC):
 
     def set_gauges(self) -> None:
         metrics.session_limit.set(self.node.limits.sessions)
-        waiting = min(self.sessions(), len(self.scheduler.waiting))
+        waiting = min(self.sessions(), len(self.scheduler.admission.waiting))
         metrics.running.set(self.sessions() - waiting)
         metrics.waiting.set(waiting)
         metrics.model_up.set(self.scheduler.health.healthy)

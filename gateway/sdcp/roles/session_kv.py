@@ -11,8 +11,7 @@ from sdcp.protocol.wire import codec
 from sdcp.protocol.wire.digests import pack_tokens
 from sdcp.protocol.wire.messages import Contract, Options, Processors, Sampling
 from sdcp.roles.instance import Instance
-from sdcp.roles.scheduling.failures import MAX_TRIES
-from sdcp.roles.scheduling.scheduler import ModelRefused
+from sdcp.roles.scheduling.failures import MAX_TRIES, ModelRefused
 from sdcp.roles.scheduling.sequence import Step, TokenSequence
 from sdcp.runtime.node import backoff
 from sdcp.runtime.ports import NoAnswer
@@ -116,8 +115,7 @@ class SessionKv:
         """
         health, pauses, failures = self._scheduler.health, backoff(0.005, 0.1), 0
         while self._prepare and not (self._is_prepared or self._sequence.released):
-            if not health.healthy:
-                raise NoAnswer("the model is not answering")
+            health.require()
             try:
                 (reply,) = await health.run([self._prepare])
             except NoAnswer as error:

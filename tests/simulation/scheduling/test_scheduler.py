@@ -6,8 +6,7 @@ from functools import partial
 import pytest
 
 from sdcp.protocol.wire.messages import Action
-from sdcp.roles.scheduling.failures import MAX_TRIES
-from sdcp.roles.scheduling.scheduler import ModelRefused
+from sdcp.roles.scheduling.failures import MAX_TRIES, ModelRefused
 from sdcp.roles.scheduling.sequence import Step, TokenSequence
 from sdcp.roles.scheduling.transfers import MAX_TRANSFER_BYTES
 from sdcp_models.interface.messages import PassRequest, ReleaseRequest, VerifyRequest
@@ -133,7 +132,7 @@ def test_shared_pages_count_once(shared_tokens, running):
             tokens = [9] * shared_tokens + [own] * (200 - shared_tokens)
             decode(scheduler, sequence_of(name, tokens, "scope"))
         await asyncio.sleep(0.01)
-        assert "".join(sequence.name for sequence in scheduler.running) == running
+        assert "".join(sequence.name for sequence in scheduler.admission.running) == running
 
     check()
 
@@ -161,7 +160,7 @@ async def test_an_idle_session_gives_its_memory_to_one_that_waits(world):
     idle, busy = sequence_of("idle", [1] * 100), sequence_of("busy", [2] * 100)
     await decode(scheduler, idle)
     await decode(scheduler, busy)
-    assert (list(scheduler.running), idle.num_computed) == ([busy], 0)
+    assert (list(scheduler.admission.running), idle.num_computed) == ([busy], 0)
 
 
 @story(drafters=[], limits=limits())

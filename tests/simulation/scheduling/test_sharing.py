@@ -118,10 +118,10 @@ async def test_short_prompts_pass_a_long_one_that_waits_for_memory_but_not_for_e
     waiting = decode(scheduler, long)
     for number in range(200 // 20):
         await decode(scheduler, short := sequence_of(str(number), [3] * 20))
-        assert long in scheduler.waiting
+        assert long in scheduler.admission.waiting
         scheduler.release(short)
     await decode(scheduler, sequence_of("late", [3] * 20))
-    assert long in scheduler.running
+    assert long in scheduler.admission.running
     await waiting
 
 
@@ -136,4 +136,4 @@ async def test_the_key_with_the_most_sessions_is_the_one_to_be_preempted(world):
         await decode(scheduler, sequence)
     sequences[0].append([1] * 220)
     await decode(scheduler, sequences[0])
-    assert [sequence.name for sequence in scheduler.running] == ["a", "c"]
+    assert [sequence.name for sequence in scheduler.admission.running] == ["a", "c"]

@@ -59,7 +59,8 @@ class SharedPrefixCache:
         self._offer(sequence, keep + reused, urgent=False)
         is_long = len(sequence.tokens) > _LONG_PROMPT_CHUNKS * self._scheduler.chunk_tokens
         # A GPU computes a prompt faster than its pages can be copied out between the passes.
-        self._offer(sequence, end, urgent=is_prefill and is_long and self._scheduler.on_cpu)
+        on_cpu = self._scheduler.info.device == "cpu"
+        self._offer(sequence, end, urgent=is_prefill and is_long and on_cpu)
 
     def on_release(self, sequence: TokenSequence) -> None:
         # The cache may have dropped the first pages while level 1 served them, so offer all again.

@@ -1,1 +1,1 @@
-"""Decides what a drafter's or a verifier's model runs next. Start at `scheduler`."""
+"""The choice of what a drafter's or a verifier's model runs next. Start at `scheduler`."""

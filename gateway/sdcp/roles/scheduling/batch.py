@@ -23,17 +23,19 @@ class Scheduled(NamedTuple):
 @dataclass(eq=False, slots=True)
 class Batch:
     releases: list[TokenSequence]
-    """The sequences whose KV the model may free. They go before the other requests."""
+    """The sequences whose KV the model frees before it runs the batch's other requests."""
     members: list[Scheduled] = field(default_factory=list)
     tokens: int = 0
     prefill_tokens: int = 0
     q_bytes: int = 0
     most_members: float = math.inf
-    """The least batch limit among its members, which is finite if one is suspected of a failure."""
+    """The limit on the batch's size, which is finite if a member is suspected of a failure."""
+    answered: list[TokenSequence] | None = None
+    """The sequences whose steps the batch finished, or None unless the batch has succeeded."""
 
-    def add(self, sequence: TokenSequence, room: int, chunk: int, most_members: float) -> bool:
-        """Add the sequence's step if it fits in `room` tokens, or else a chunk of its prefill."""
-        step, pending = sequence.step, sequence.num_pending
+    def add(self, sequence: TokenSequence, budget: int, chunk: int, most_members: float) -> bool:
+        """Add the sequence's step, or else a chunk of its prefill, within `budget` tokens."""
+        step, pending, room = sequence.step, sequence.num_pending, budget - self.tokens
         assert step is not None
         most_members = min(most_members, self.most_members)
         too_large = self.q_bytes + step.q_bytes > MAX_TRANSFER_BYTES

@@ -1,4 +1,4 @@
-"""Finds the session that makes a model fail, so that it ends alone.
+"""The search for the session that makes a model fail, so that no other session ends with it.
 
 A failed batch does not say which request was at fault. So each of its sessions is next tried in a
 batch half as large, until the one at fault fails alone. After a few such failures it is refused.
@@ -10,8 +10,20 @@ kills the model's process sends its session on a round of failovers, and that to
 import math
 from dataclasses import dataclass
 
+from cachetools import FIFOCache
+
+from sdcp.protocol.wire.problems import Problem
+
 MAX_TRIES = 4
-_MOST_REMEMBERED = 4096
+
+
+class ModelRefused(Problem):
+    """The model cannot run a session's request, and trying again will not help."""
+
+    def __init__(self, message: str, code: str | None = None) -> None:
+        super().__init__(message)
+        self.code = code
+        """The error code of the model's refusal, which is set only if the client is at fault."""
 
 
 @dataclass(slots=True)
@@ -24,23 +36,26 @@ class _Suspect:
 
 class Failures:
     def __init__(self) -> None:
-        self._suspects: dict[bytes, _Suspect] = {}
+        self._suspects: FIFOCache[bytes, _Suspect] = FIFOCache(4096)
 
     def batch_limit(self, session: bytes, length: int) -> float:
-        """The most sessions in a batch that may compute this one up to `length`."""
+        """Return the most sessions that a batch may hold if it computes this one up to `length`."""
         suspect = self._suspects.get(session)
         return suspect.batch_limit if suspect and length >= suspect.failed_at else math.inf
 
-    def is_hopeless(self, session: bytes) -> bool:
+    def refusal(self, session: bytes) -> ModelRefused | None:
+        """Return the error that ends a session once it has failed alone too often."""
         suspect = self._suspects.get(session)
-        return suspect is not None and suspect.tries_alone >= MAX_TRIES
+        if suspect is None or suspect.tries_alone < MAX_TRIES:
+            return None
+        return ModelRefused(
+            f"this request made it fail {MAX_TRIES} times; its server's log says why"
+        )
 
     def record_failure(self, session: bytes, length: int, batch_size: int) -> None:
         earlier = self._suspects.pop(session, None)
         tries = (earlier.tries_alone if earlier else 0) + (batch_size == 1)
         self._suspects[session] = _Suspect(max(1, batch_size // 2), length, tries)
-        if len(self._suspects) > _MOST_REMEMBERED:
-            del self._suspects[next(iter(self._suspects))]
 
     def record_success(self, session: bytes, length: int) -> None:
         # Computing the earlier part of a prompt again does not show that the fault has gone.

@@ -1,4 +1,4 @@
-"""Knows whether a model works. Every request to the model goes through here.
+"""The health of a model, as shown by its calls, all of which go through this module.
 
 An instance whose model is unhealthy withdraws its status, and routers then move all its sessions.
 That is costly, so one failed request decides nothing: it is followed by a check, and only a failed
@@ -30,6 +30,7 @@ from sdcp_models.interface.messages import (
 log = logging.getLogger(__name__)
 R = TypeVar("R", bound=Reply)
 
+NOT_ANSWERING = "the model is not answering"
 _STALLS_ALLOWED = 2
 _SLOWDOWN_ALLOWED = 10
 
@@ -43,15 +44,15 @@ def expect(kind: type[R], reply: Reply) -> R:
 class ModelHealth:
     def __init__(self, node: Node, model: Model) -> None:
         self.latest: InfoReply | None = None
-        """The model's last `info`. A gateway serves only the model that it saw first."""
+        """The model's last reply to `info`. A gateway serves only the model that it saw first."""
         self.trial: Callable[..., PassRequest] = partial(VerifyRequest, draft=[], rule=GREEDY)
-        """Builds the kind of request that the model serves, since it may refuse any other."""
+        """The kind of request that tests the model, which may refuse kinds it does not serve."""
         self._node = node
         self._model = model
         self._name_prefix = f"{node.uri} "
         self.healthy = False
         self._needs_trial = False
-        self._expected_s: list[float] = []  # for each call that has not returned
+        self._expected_s: list[float] = []  # Each call under way has one expected time.
         self._silent_since = 0.0
 
     @property
@@ -60,12 +61,17 @@ class ModelHealth:
             raise Unavailable("the model has not loaded yet")
         return self.latest
 
+    def require(self) -> None:
+        """Raise NoAnswer unless the model is healthy."""
+        if not self.healthy:
+            raise NoAnswer(NOT_ANSWERING)
+
     def new_name(self) -> str:
-        """A name for a session at the model, which shows that it is this gateway's."""
+        """Return a unique name for a session at the model. It starts with this gateway's URI."""
         return self._name_prefix + self._node.rng.randbytes(12).hex()
 
     async def run(self, requests: Sequence[Request], expected_s: float = 0) -> list[Reply]:
-        """Raises NoAnswer, whatever goes wrong, so that no caller is left waiting."""
+        """Call the model. Every failure is raised as NoAnswer, so no caller is left waiting."""
         if not self._expected_s:
             self._silent_since = now()
         self._expected_s.append(expected_s)
@@ -82,14 +88,14 @@ class ModelHealth:
         return replies
 
     async def probe(self) -> None:
-        """Called regularly, because Triton can report healthy after its Python process died."""
+        """Ask the model for `info`, since Triton can report healthy after its Python has died."""
         try:
             await self._examine()
         except NoAnswer:
             await self.check()
 
     async def check(self, after_failed_pass: bool = False) -> bool:
-        """After a failure: whether the model itself is sound, so that the fault lay elsewhere."""
+        """Examine the model after a failed call, and return whether the model itself is sound."""
         self._needs_trial |= after_failed_pass
         if self.healthy:
             try:
@@ -101,15 +107,12 @@ class ModelHealth:
         return self.healthy
 
     async def notice_hang(self) -> None:
-        if self.healthy and self._is_overdue():
-            log.warning("the model has not answered for %.0f s", now() - self._silent_since)
-            self.healthy = False
-
-    def _is_overdue(self) -> bool:
-        if not self._expected_s:
-            return False
         allowed_s = _STALLS_ALLOWED * self._node.timing.stall_s
-        return now() - self._silent_since > allowed_s + _SLOWDOWN_ALLOWED * sum(self._expected_s)
+        allowed_s += _SLOWDOWN_ALLOWED * sum(self._expected_s)
+        silent_s = now() - self._silent_since
+        if self.healthy and self._expected_s and silent_s > allowed_s:
+            log.warning("the model has not answered for %.0f s", silent_s)
+            self.healthy = False
 
     async def _examine(self) -> None:
         requests: list[Request] = [InfoRequest()]

@@ -20,7 +20,7 @@ class PassTimes:
         self.floor_s = 0.0
         self.row_s = 0.0
         self.recompute_s = 0.0
-        """What any draft adds to a pass, as the engine measured it."""
+        """The fixed time that a draft of any length adds to a pass, as the engine measured it."""
         self._recent: dict[int, deque[tuple[float, int]]] = defaultdict(lambda: deque(maxlen=7))
         self._usual: dict[int, tuple[float, float]] = {}
 
@@ -35,11 +35,11 @@ class PassTimes:
             self.row_s = min(self.row_s, self.floor_s / _OPTIMISTIC_ROWS)
 
     def expected_s(self, rows: int) -> float:
-        """A generous estimate for a pass. Before any pass has been timed, there is no bound."""
+        """Return a generous estimate of a pass's time, or infinity if no pass has been timed."""
         if not rows:
             return 0
         return self.floor_s + rows * self.row_s if self._usual else math.inf
 
     def has_timed(self, rows: int) -> bool:
-        """Whether a pass about this small has been seen. If not, the bounds may be far too high."""
+        """Return whether a pass this small has been timed. If not, `floor_s` may be too high."""
         return any(size <= rows.bit_length() + 1 for size in self._usual)

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 from sdcp_models.interface.hashes import PrefixHash, extend_page_hashes
-from sdcp_models.interface.messages import DraftRequest, Positional, VerifyRequest
+from sdcp_models.interface.messages import DraftRequest, Positional, Reply, VerifyRequest
 
 P = TypeVar("P", bound=Positional)
 
@@ -21,7 +21,7 @@ class Step:
     """What a session is waiting for: one request, after as much prefill as that needs."""
 
     request: Callable[..., VerifyRequest | DraftRequest] | None
-    """Builds the request from a position. None if the session wants only the prefill."""
+    """A function that builds the request, or None if the session wants only the prefill."""
     draft_tokens: int = 0
     """The rows that the request adds to a pass beyond the sequence's own tokens."""
     q_bytes: int = 0
@@ -34,7 +34,7 @@ class Step:
 @dataclass(eq=False, slots=True)
 class TokenSequence:
     name: str
-    """What the model calls it. It is unique, so a late release cannot hit a later sequence."""
+    """The sequence's name at the model. It is unique, so a late release cannot hit another."""
     session: bytes
     scope: str | None
     tokens: list[int]
@@ -42,15 +42,15 @@ class TokenSequence:
     owner: bytes = b""
     """Sequences with different owners take turns. An owner stands for an API key."""
     scores_prompt: bool = False
-    """Its steps compute the logprobs of a prompt, and so count as prefill."""
+    """Whether the sequence's steps compute a prompt's logprobs, and so count as prefill."""
     num_computed: int = 0
     """How many leading tokens have their KV in the model."""
     num_cached: int = 0
-    """How many of those came from a cache, and so needed no pass."""
+    """How many of the computed tokens came from a cache, and so needed no pass."""
     draft_in_kv: Sequence[int] | None = None
-    """After a step: the drafted tokens whose KV follows that of all of `tokens`."""
+    """The drafted tokens whose KV the last step left in the model, after that of `tokens`."""
     is_past_prompt: bool = False
-    """The model has held all its tokens once. A drafter may still fall behind, and catch up."""
+    """Whether the first prefill is over. A drafter that then falls behind counts as decoding."""
     page_hashes: list[bytes] = field(default_factory=list)
     prefix_hash: PrefixHash = field(default_factory=PrefixHash)
 
@@ -59,18 +59,18 @@ class TokenSequence:
     arrival: int = 0
     last_used_at: float = 0
     overtaken_by: int = 0
-    """The tokens of the sequences that were admitted while it was first in turn and did not fit."""
+    """How many tokens of others were admitted while this sequence had the turn but no room."""
     returns_quickly: bool = False
     in_flight: bool = False
     fetch: asyncio.Task[None] | None = None
-    """The search of the caches for its prefix. None before that, and once its KV is lost."""
+    """The search of the caches for the sequence's prefix. It is repeated if the KV is lost."""
     released: bool = False
 
     # The prefix cache's state.
     known_cached: bool = False
-    """A peer has said that the cache holds pages of this sequence."""
+    """Whether a peer has said that the cache holds pages of this sequence."""
     in_memory: bool = False
-    """Its pages stay in the model's own pool, since a cache would write them to its store."""
+    """Whether the sequence's pages stay in the model, since a cache would write them to disk."""
     pages_offered: int = 0
     pages_published: int = 0
 
@@ -94,10 +94,19 @@ class TokenSequence:
         return self.step is not None and self.step.misses > 1
 
     def request(self, kind: Callable[..., P], end: int) -> P:
-        """A request that keeps the computed tokens, and adds those up to `end`."""
+        """Build a request that keeps the computed tokens, and adds the rest up to `end`."""
         keep, self.draft_in_kv = self.num_computed, None
         prefix = self.prefix_hash.of(self.tokens, keep)
         return kind(self.name, keep, prefix, self.tokens[keep:end], self.scope)
+
+    def end_step(self, outcome: Reply | Exception | None) -> None:
+        step, self.step = self.step, None
+        if step is None or step.reply.done():
+            return
+        if isinstance(outcome, Exception):
+            step.reply.set_exception(outcome)
+        else:
+            step.reply.set_result(outcome)
 
     def append(self, committed: Sequence[int]) -> None:
         """Add committed tokens. The KV of a draft is kept for as far as the draft was right."""
@@ -125,7 +134,7 @@ class TokenSequence:
         self.is_past_prompt = False
 
     def hash_pages(self, page_tokens: int) -> list[bytes]:
-        """The prefix hash of each whole page. A sequence without a scope shares none."""
+        """Return the prefix hash of each whole page. A sequence without a scope has none."""
         if self.scope:
             extend_page_hashes(self.page_hashes, self.scope, self.tokens, page_tokens)
         return self.page_hashes

@@ -7,14 +7,27 @@ that they do not distort the measured time of a pass.
 import asyncio
 from collections import deque
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 from sdcp.roles.scheduling.health import ModelHealth
+from sdcp.roles.scheduling.sequence import TokenSequence
 from sdcp.runtime.ports import NoAnswer
 from sdcp_models.interface.messages import AdoptRequest, Reply, SaveRequest
 
 # Triton passes a call through shared memory, of which a container has 64 MB by default.
 MAX_TRANSFER_BYTES = 24 << 20
+
+
+class PrefixCache(Protocol):
+    """KV pages kept outside the model, by the cache gateways. It is like vLLM's KV connector."""
+
+    def worth_fetching(self, sequence: TokenSequence) -> bool: ...
+
+    async def fetch(self, sequence: TokenSequence) -> None:
+        """Load as much of the sequence's prefix into the model as the caches have."""
+
+    def on_computed(self, sequence: TokenSequence, keep: int, reused: int, end: int) -> None:
+        """Note that a request added tokens `keep` to `end`, and found `reused` of them cached."""
 
 
 class _Transfer(NamedTuple):
@@ -33,11 +46,9 @@ class Transfers:
         return len(self._queue)
 
     def submit(self, request: AdoptRequest | SaveRequest) -> asyncio.Future[Reply]:
-        if not self._health.healthy:
-            raise NoAnswer("the model is not answering")
-        size = (
-            len(request.kv) if isinstance(request, AdoptRequest) else self._health.info.page_bytes
-        )
+        self._health.require()
+        page_bytes = self._health.info.page_bytes
+        size = len(request.kv) if isinstance(request, AdoptRequest) else page_bytes
         self._queue.append(_Transfer(request, size, asyncio.get_running_loop().create_future()))
         self._wake_scheduler()
         return self._queue[-1].reply

@@ -8,10 +8,10 @@ from sdcp.roles.scheduling.sequence import TokenSequence
 
 class Turns:
     def __init__(self) -> None:
-        self._owners: dict[bytes, None] = {}  # an ordered set, whose first has the next turn
+        self._owners: dict[bytes, None] = {}  # The first owner has the next turn.
 
     def order(self, sequences: Iterable[TokenSequence]) -> list[TokenSequence]:
-        """Each owner's first sequence, then each one's second, and so on. A new owner goes last."""
+        """Return each owner's first sequence, then each one's second. A new owner goes last."""
         queues: dict[bytes, list[TokenSequence]] = {owner: [] for owner in self._owners}
         for sequence in sequences:
             queues.setdefault(sequence.owner, []).append(sequence)

@@ -58,7 +58,7 @@ from sdcp.protocol.wire.problems import (
 from sdcp.protocol.wire.q_rows import QRows
 from sdcp.roles.commit_log import LogWriter
 from sdcp.roles.instance import Instance
-from sdcp.roles.scheduling.scheduler import ModelRefused
+from sdcp.roles.scheduling.failures import ModelRefused
 from sdcp.roles.verifier.counting import count_round
 from sdcp.roles.verifier.journal import Journal
 from sdcp.roles.verifier.prompt_scorer import PromptScorer

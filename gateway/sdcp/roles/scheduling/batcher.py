@@ -1,0 +1,188 @@
+"""Batch building: which steps go in the model's next batch, and when that batch should leave.
+
+A batch holds at most `limits.batch_tokens` tokens. Decoding sequences go first. Prompts go in
+chunks of `limits.prefill_chunk`, and API keys take turns. While any session decodes, a batch takes
+about one chunk, and prompts get only the share of the time that `prefill_share` gives them.
+
+Unlike in vLLM, a sequence is not always ready: between two steps its session is away, committing
+tokens and getting the next draft. A small pass costs as much as a larger one, so a batch waits
+briefly for the sessions that usually come straight back. Once the ready sequences fill a pass
+there is nothing to wait for, and that batch is built and sent while the last still runs.
+"""
+
+import math
+
+from sdcp.protocol.wire.messages import M_LIMIT
+from sdcp.roles.scheduling.batch import Batch
+from sdcp.roles.scheduling.failures import Failures
+from sdcp.roles.scheduling.health import NOT_ANSWERING, ModelHealth
+from sdcp.roles.scheduling.pass_times import PassTimes
+from sdcp.roles.scheduling.prefill_share import PrefillShare
+from sdcp.roles.scheduling.sequence import DECODE_TOKENS, Step, TokenSequence
+from sdcp.roles.scheduling.turns import Turns
+from sdcp.runtime.node import Node, now
+from sdcp.runtime.ports import NoAnswer
+
+# A batch waits this share of a small pass for sessions that are on their way back.
+_WAIT_SHARE = 0.7
+# Decoding leaves this share of a batch to a prompt that is waiting, so that no prompt starves.
+_PREFILL_ROOM = 0.25
+
+
+class Batcher:
+    def __init__(
+        self,
+        node: Node,
+        health: ModelHealth,
+        times: PassTimes,
+        prefill_share: PrefillShare,
+        failures: Failures,
+    ) -> None:
+        self.ready: dict[TokenSequence, None] = {}
+        """The running sequences that have a step for the next batch, as an ordered set."""
+        self._node = node
+        self._health = health
+        self._times = times
+        self._prefill_share = prefill_share
+        self._failures = failures
+        self._turns = Turns()
+        self._expected_back: dict[TokenSequence, None] = {}
+        self._to_release: list[TokenSequence] = []
+
+    @property
+    def chunk_tokens(self) -> int:
+        """The size of a prefill chunk. On a GPU, a chunk fills a pass by default."""
+        limits, info = self._node.limits, self._health.info
+        if limits.prefill_chunk or info.device == "cpu":
+            return limits.cpu_chunk
+        return max(limits.cpu_chunk, info.batch_tokens - M_LIMIT)
+
+    @property
+    def wait_s(self) -> float:
+        """The longest that a batch waits for the sessions of the last one to come back."""
+        return _WAIT_SHARE * self._times.floor_s
+
+    # Sequences come and go
+
+    def replace_step(self, sequence: TokenSequence, step: Step) -> None:
+        self._end_step(sequence, None)
+        sequence.step = step
+        away_s = now() - sequence.last_used_at if sequence.arrival else 0
+        sequence.returns_quickly = away_s <= self.wait_s
+        self._expected_back.pop(sequence, None)
+
+    def queue(self, sequence: TokenSequence) -> None:
+        """Queue the sequence's step for the next batch, or end it if it is a finished prefill."""
+        step = sequence.step
+        if (
+            step
+            and not step.request
+            and (sequence.num_pending <= step.leave or sequence.goes_whole)
+        ):
+            self._end_step(sequence, None)
+        else:
+            self.ready[sequence] = None
+
+    def evict(self, sequence: TokenSequence) -> None:
+        """Leave the sequence out of batches, and have the next one free its KV."""
+        self.ready.pop(sequence, None)
+        self._expected_back.pop(sequence, None)
+        sequence.lose_kv()
+        self._to_release.append(sequence)
+
+    def on_ended(self, batch: Batch) -> None:
+        for member in batch.members:
+            member.sequence.in_flight = False
+        if batch.answered is None:
+            self._to_release += batch.releases
+        else:
+            self._expected_back = {s: None for s in batch.answered if s.returns_quickly}
+
+    # When a batch leaves
+
+    def has_work(self) -> bool:
+        return bool((self._to_release and self._health.healthy) or self._runnable())
+
+    def should_wait(self) -> bool:
+        """Return whether it pays to wait for sessions that were in the last batch."""
+        if not (self._expected_back and (runnable := self._runnable())):
+            return False
+        return not self._fills_a_pass(runnable)
+
+    def decoding_fills_a_pass(self) -> bool:
+        return self._fills_a_pass(
+            [s for s in self.ready if not (s.is_prefilling or s.scores_prompt)]
+        )
+
+    def _fills_a_pass(self, sequences: list[TokenSequence]) -> bool:
+        """Return whether more rows would no longer come free with the one read of the weights."""
+        rows = sum(s.num_pending + s.step.draft_tokens for s in sequences if s.step)
+        # At twice the time of that read, splitting the rows over two passes costs nothing more.
+        arithmetic_bound = rows * self._times.row_s >= 2 * self._times.floor_s > 0
+        return arithmetic_bound or (rows > 0 and rows >= self._batch_tokens())
+
+    def _runnable(self) -> list[TokenSequence]:
+        prompts_pause = self._prefill_share.is_used_up
+        return [s for s in self.ready if not (prompts_pause and s.is_in_prompt)]
+
+    # What a batch holds
+
+    def build(self, in_flight: list[Batch]) -> Batch | None:
+        """Take the next batch out of the ready sequences. Return None if it would be empty."""
+        for sequence in [s for s in self.ready if not s.step or s.step.reply.cancelled()]:
+            self._end_step(sequence, None)
+        if not self._health.healthy:
+            for sequence in list(self.ready):
+                self._end_step(sequence, NoAnswer(NOT_ANSWERING))
+            return None
+
+        # Two batches in flight may arrive in either order, so no sequence is ever in both.
+        batch = Batch([sequence for sequence in self._to_release if not sequence.in_flight])
+        self._to_release = [sequence for sequence in self._to_release if sequence.in_flight]
+        self._fill(batch, sum(earlier.prefill_tokens for earlier in in_flight))
+        return batch if batch.members or batch.releases else None
+
+    def _fill(self, batch: Batch, prefill_in_flight: int) -> None:
+        budget, runnable = self._batch_tokens(), self._runnable()
+        prompts = self._turns.order(s for s in runnable if s.is_in_prompt)
+        # These may fit only in an empty batch: a whole prompt, a suspect of a failure, and a step
+        # that scores a prompt, which cannot be cut to the room that decoding leaves.
+        first = [s for s in runnable if s.goes_whole or self._batch_limit(s) < math.inf]
+        first += [sequence for sequence in prompts[:1] if sequence.scores_prompt]
+        for sequence in first:
+            self._add(batch, sequence, budget)
+        decode_budget = budget - int(_PREFILL_ROOM * budget) if prompts else budget
+        for sequence in [sequence for sequence in runnable if not sequence.is_in_prompt]:
+            self._add(batch, sequence, decode_budget)
+        most = self.chunk_tokens if prompts and self._prefill_share.anyone_decodes() else budget
+        for sequence in prompts:
+            if batch.prefill_tokens + prefill_in_flight >= most:
+                break
+            self._add(batch, sequence, budget)
+        # The other prompts got only what the first left over, and so keep their place.
+        if prompts and prompts[0].in_flight:
+            self._turns.take(prompts[0])
+
+    def _batch_tokens(self) -> int:
+        """Return a batch's budget, which by default fits at least a chunk and the longest draft."""
+        least = self.chunk_tokens + M_LIMIT
+        return self._node.limits.batch_tokens or max(self._health.info.batch_tokens, least)
+
+    def _batch_limit(self, sequence: TokenSequence) -> float:
+        chunk = max(self.chunk_tokens, DECODE_TOKENS)
+        reach = len(sequence.tokens) if sequence.goes_whole else sequence.num_computed + chunk
+        return self._failures.batch_limit(sequence.session, reach)
+
+    def _add(self, batch: Batch, sequence: TokenSequence, budget: int) -> None:
+        if sequence not in self.ready:
+            return
+        try:
+            if batch.add(sequence, budget, self.chunk_tokens, self._batch_limit(sequence)):
+                sequence.in_flight = True
+                del self.ready[sequence]
+        except Exception as error:  # A bug in one session's request must not stop the loop.
+            self._end_step(sequence, error)
+
+    def _end_step(self, sequence: TokenSequence, error: Exception | None) -> None:
+        self.ready.pop(sequence, None)
+        sequence.end_step(error)
