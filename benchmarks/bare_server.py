@@ -1,6 +1,6 @@
-"""The floor: a server that makes one Triton call and one etcd transaction for each request.
+"""The least that a round can cost: a server that makes one Triton call and one etcd transaction.
 
-It uses the same libraries as a verifier, and none of its code.
+The server uses the same libraries as a verifier, and none of its code.
 """
 
 import itertools

@@ -31,7 +31,7 @@ class Client:
             return reply.status, reply.headers.get("X-Request-Id")
 
     async def stream(self, number, tokens, after=None, most_tokens=None):
-        """The token ids, and the last event's id. It hangs up once it has `most_tokens`."""
+        """Return the token ids and the last event's id, hanging up after `most_tokens`."""
         received, event_id = [], after
         headers = {"Last-Event-ID": after} if after else {}
         async with self._post(number, tokens, headers, stream=True) as reply:

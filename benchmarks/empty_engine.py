@@ -1,13 +1,10 @@
-"""A Triton model that runs the real engine over a runner that computes nothing.
-
-It imports whichever `sdcp_models` its Triton server finds, so the same file serves this checkout
-and the earlier release, and each speaks its own wire format.
-"""
+"""A Triton model that runs the real engine over a runner that computes nothing."""
 
 import torch
 
 from sdcp_models import triton_model
 from sdcp_models.backends.runner import LoadedModel
+from sdcp_models.engine.engine import Engine
 
 VOCAB = 64
 FAVOURITE = 7
@@ -25,9 +22,9 @@ class EmptyRunner:
         return self._logits[: sum(span.logit_rows for span in spans)]
 
 
-def load(*_, **__):
+def start_engine(*_, **__):
     torch.set_num_threads(1)
-    return LoadedModel(
+    model = LoadedModel(
         runner=EmptyRunner(),
         pool=None,
         device=torch.device("cpu"),
@@ -41,9 +38,10 @@ def load(*_, **__):
         weights_digest="00" * 32,
         tokenizer_digest="00" * 32,
     )
+    return Engine(model)
 
 
-triton_model.load = load
+triton_model.start_engine = start_engine
 
 
 class TritonPythonModel(triton_model.EngineModel):

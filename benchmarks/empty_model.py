@@ -6,18 +6,27 @@ import time
 import numpy as np
 import triton_python_backend_utils as triton
 
-INFO = {
-    "model": "00" * 32,
-    "tokenizer": "00" * 32,
-    "vocab": 1000,
-    "context": 10**6,
-    "pool_tokens": 10**9,
-    "pages_used": 0,
-    "pages_spare": 0,
-    "page_tokens": 16,
-    "page_bytes": 1,
-    "kv_format": "",
-}
+from sdcp_models.interface import as_arrays, as_json
+from sdcp_models.interface.features import rule_feature
+from sdcp_models.interface.messages import Done, InfoReply, VerifyReply
+from sdcp_models.interface.tensors import Tensors
+
+EMPTY = InfoReply(
+    model=bytes(32),
+    tokenizer=bytes(32),
+    vocab=1000,
+    context=10**6,
+    pool_tokens=10**9,
+    pages_used=0,
+    pages_spare=0,
+    page_tokens=16,
+    page_bytes=1,
+    kv_format="",
+    features=tuple(map(rule_feature, (1, 2, 65280))),
+    batch_tokens=240,
+    array_formats=(as_arrays.VERSION,),
+)
+(INFO,) = json.loads(as_json.encode_replies([EMPTY]).body)
 RESULTS = {"info": INFO, "verify": {"accepted": 0, "token": 1}}
 PASS_S = 0
 
@@ -27,9 +36,14 @@ class TritonPythonModel:
         return list(map(self._answer, requests))
 
     def _answer(self, request):
-        calls = json.loads(triton.get_input_tensor_by_name(request, "calls").as_numpy().tobytes())
-        if PASS_S and any(call["op"] == "verify" for call in calls):
-            time.sleep(PASS_S)
-        results = [RESULTS.get(call["op"], {}) for call in calls]
-        body = np.frombuffer(json.dumps(results).encode(), np.uint8)
-        return triton.InferenceResponse([triton.Tensor("results", body[None])])
+        sent = Tensors(triton.get_input_tensor_by_name(request, "calls").as_numpy().tobytes())
+        if as_arrays.matches(sent):
+            verifies = [call.op == "verify" for call in as_arrays.decode_requests(sent)]
+            if PASS_S and any(verifies):
+                time.sleep(PASS_S)
+            body = as_arrays.encode([VerifyReply(0, 1) if v else Done() for v in verifies]).body
+        else:  # The bare server sends JSON, as a gateway does for everything but a pass.
+            results = [RESULTS.get(call["op"], {}) for call in json.loads(sent.body)]
+            body = json.dumps(results).encode()
+        output = triton.Tensor("results", np.frombuffer(body, np.uint8)[None])
+        return triton.InferenceResponse([output])

@@ -23,7 +23,7 @@ async def cost(cluster, prompt_length, batch):
     before_s, before_bytes = cpu_s(), sum(map(peak_bytes, gateways))
     prompts = (random.choices(range(256), k=prompt_length) for _ in range(batch))
     await asyncio.gather(*(cluster.stream(prompt, TOKENS) for prompt in prompts))
-    await cluster.idle(within_s=600)  # which includes publishing the pages
+    await cluster.idle(within_s=600)  # This also waits until the pages are published.
     grown_mb = (sum(map(peak_bytes, gateways)) - before_bytes) / 1e6
     return {"CPU, s": round(cpu_s() - before_s, 2), "peak growth, MB": round(grown_mb, 1)}
 
@@ -37,7 +37,7 @@ def main():
         )
         sizes = {"target_kv_mb": 256, "draft_kv_mb": 256, "limits": {"sessions": 128}}
         for prompt, batch in [(p, b) for b in (BATCH, 10 * BATCH) for p in (PROMPT, 10 * PROMPT)]:
-            # A cluster for each, since a process keeps the memory that it once needed.
+            # Each size gets a new cluster, since a process keeps the memory that it once needed.
             with Cluster(tempfile.mkdtemp(dir=folder), target, [draft], **sizes) as cluster:
                 asyncio.run(cost(cluster, PROMPT, 1))
                 report[f"{batch} prompts of {prompt}"] = asyncio.run(cost(cluster, prompt, batch))

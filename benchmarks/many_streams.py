@@ -8,6 +8,7 @@ import asyncio
 import resource
 import shutil
 import subprocess
+import sys
 import tempfile
 import time
 import tomllib
@@ -23,11 +24,10 @@ from sdcp.cluster.local.plan import triton_repository
 from sdcp.roles.router.running.checks import OTHER_SHARES_EVERY
 from sdcp.runtime.tuning import Timing
 from tests.cluster.harness import Cluster, build_pair, free_port
-from tests.compatibility.driving import NEW
 
 VERIFIERS, SLOW_PASS_S, RETENTION_S = 4, 8, 5
 SHORT_ANSWERS, MOST_STREAMS = 1500, 2000
-WINDOW_S = OTHER_SHARES_EVERY  # so that it holds one of each kind of check
+WINDOW_S = OTHER_SHARES_EVERY  # A window this long holds one of each kind of check.
 
 
 def empty_the_models(cluster, pass_s):
@@ -45,14 +45,15 @@ def empty_the_models(cluster, pass_s):
 
 @contextmanager
 def another_router(cluster):
-    """Its process id. Nobody calls it, but it follows etcd and checks sessions as any does."""
+    """Run a router that follows etcd and checks sessions but gets no calls, and yield its pid."""
     name = f"router-{(port := free_port())}"
     config = tomllib.loads((cluster.home.run / "router-1.toml").read_text())
     config["uri"] = f"https://127.0.0.1:{port}"
     files = Authority(cluster.home.root / "certs/gateways").issue(name, "router", config["uri"])
     config["tls"] |= {"cert": str(files.cert), "key": str(files.key)}
     (file := cluster.home.run / f"{name}.toml").write_text(tomli_w.dumps(config))
-    with subprocess.Popen(NEW.command("serve", "router", "--config", file)) as process:
+    command = [sys.executable, "-m", "sdcp", "serve", "router", "--config", file]
+    with subprocess.Popen(command) as process:
         try:
             yield process.pid
         finally:
@@ -65,7 +66,7 @@ def cpu_ms(pid):
 
 
 async def ms_a_second(pids, window_s=WINDOW_S):
-    await asyncio.sleep(5)  # for new routers to start, and for the shares to settle
+    await asyncio.sleep(5)  # New routers must start, and the shares must settle.
     before = list(map(cpu_ms, pids))
     await asyncio.sleep(window_s)
     return [(cpu_ms(pid) - ms) / window_s for pid, ms in zip(pids, before, strict=True)]
@@ -80,7 +81,7 @@ async def open_streams(cluster, count, tokens, a_second):
 
 
 async def running_cost(cluster):
-    """Microseconds a second for each session. The model sleeps, so that the machine is idle."""
+    """Measure a router's microseconds a second for a session, while the model sleeps."""
     own = cluster.member("router-1").process.pid
     with ExitStack() as added:
         idle = await ms_a_second([own])
@@ -103,7 +104,7 @@ async def running_cost(cluster):
 
 
 async def lifetime_cost(cluster):
-    """Each router's milliseconds for a short answer, from its creation to its deletion."""
+    """Measure each router's milliseconds for a short answer, from creation to deletion."""
     pids = [router.process.pid for router in cluster.members("router")]
     idle = await ms_a_second(pids, 10)
     before, started = list(map(cpu_ms, pids)), time.monotonic()

@@ -28,7 +28,7 @@ NEIGHBOURS = {
 
 
 async def chunks(http, route, body):
-    """A new salt keeps every cache from helping."""
+    """Stream a request's chunks, under a new salt so that no cache helps."""
     common = {"stream": True, "temperature": 0, "cache_salt": uuid4().hex}
     async with http.post(route, json=common | body) as response:
         if not response.ok:
@@ -39,7 +39,7 @@ async def chunks(http, route, body):
 
 
 async def stream(http, tokens):
-    """The seconds to the first token, and the tokens a second after it."""
+    """Return the seconds to the first token, and the tokens a second after it."""
     messages = [{"role": "user", "content": STORY}]
     body = {"messages": messages, "max_tokens": tokens, "ignore_eos": True}
     started, arrivals = time.perf_counter(), []
@@ -78,7 +78,7 @@ async def main(url, tokens, head_start_s, neighbours):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("url")
-    parser.add_argument("--tokens", type=int, default=128, help="of the stream")
-    parser.add_argument("--head-start-s", type=float, default=5, help="of the neighbour")
+    parser.add_argument("--tokens", type=int, default=128, help="the length of the stream")
+    parser.add_argument("--head-start-s", type=float, default=5, help="the neighbour's lead")
     parser.add_argument("--neighbours", nargs="+", choices=NEIGHBOURS, default=list(NEIGHBOURS))
     asyncio.run(main(**vars(parser.parse_args())))

@@ -13,7 +13,7 @@ from tests.cluster.harness import Cluster, build_pair
 
 STREAMS = 32
 REPEATS = 3
-TOKENS = 120  # less than a chunk, so that no KV page is published
+TOKENS = 120  # This is less than a prefill chunk, so no KV page is published.
 FOLDED_WITHIN_S = 1.5
 
 
@@ -34,7 +34,7 @@ async def stored_kb(cluster):
 
 
 async def a_round(cluster, streams, temperature):
-    stored = await stored_kb(cluster)  # outside the counters, which would count its traffic
+    stored = await stored_kb(cluster)  # Read first, or the counters would count its traffic.
     before, started, rounds = counters(cluster), time.monotonic(), 0
     for _ in range(REPEATS):
         answers = await asyncio.gather(
@@ -52,7 +52,7 @@ async def a_round(cluster, streams, temperature):
 
 
 async def measure(cluster):
-    await a_round(cluster, STREAMS, 1)  # to warm up
+    await a_round(cluster, STREAMS, 1)  # This run only warms up.
     return {
         f"a round under rule {rule}, {streams} at once": await a_round(cluster, streams, rule - 1)
         for rule, streams in ((1, STREAMS), (2, STREAMS), (2, 1))
@@ -60,7 +60,7 @@ async def measure(cluster):
 
 
 async def answer_bytes(cluster):
-    """What a finished answer of 256 tokens leaves in etcd, with a drafter and without."""
+    """Measure what an answer of 256 tokens leaves in etcd, with a drafter and without."""
     left = {}
     for speculate in (True, False):
         before = await stored_kb(cluster)

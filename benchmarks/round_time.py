@@ -2,7 +2,6 @@
 
 import asyncio
 import json
-import os
 import shutil
 import subprocess
 import sys
@@ -13,31 +12,20 @@ from pathlib import Path
 from signal import SIGKILL
 from statistics import median
 
+from benchmarks.played_sessions import DRAFTER, open_session, proposal_after
 from sdcp.adapters.http_client import Http2Transport
 from sdcp.cluster.admin.certs import Authority
 from sdcp.cluster.local.plan import triton_repository
 from sdcp.protocol.wire import codec
-from sdcp.protocol.wire.messages import Assignment, Contract, Proposal, SessionOpen, Status
 from sdcp.protocol.wire.problems import Problem
-from sdcp.roles.commit_log import CommitLogs
 from sdcp.rpc.peers import VerifierClient
 from sdcp.runtime.ports import Request
 from tests.cluster.harness import Cluster, build_pair, eventually, free_port
 
-DRAFTER = "https://drafter.invalid"
 RUNS = 3
 ROUNDS = 300
 CALLERS = 32
-CONTRACT = Contract(
-    target=bytes(32),
-    tokenizer=bytes(32),
-    rule=1,
-    m_max=4,
-    max_new=10**5,
-    stop=[],
-    low_rounds=10**6,
-    fallback=[5],
-)
+DRAFT = [2, 3, 4, 5]
 
 
 class Bench:
@@ -51,21 +39,14 @@ class Bench:
         self._bare_uri = bare_uri
 
     async def session(self):
-        """A function that plays the session's next round."""
-        name = os.urandom(16)
-        terms = {"session": name, "epoch": 1, "contract": CONTRACT, "prompt": [1]}
-        log = CommitLogs(None, "local").reference(name)
-        state = await self._as_router.open(SessionOpen(**terms, commit_log=log))
-        peers = {"verifier": self._as_router.uri, "drafter": DRAFTER, "m_init": 4}
-        await self._as_router.assign(
-            Assignment(**terms, **peers, round=0, committed=0, digest=state.digest)
-        )
+        """Open a session, and return a function that plays its next round."""
+        state = await open_session(self._as_router, [1], max_new=10**5, stop=[], low_rounds=10**6)
 
         async def play():
             nonlocal state
-            state = await self._as_drafter.propose(_proposal(state), 0)
+            state = await self._as_drafter.propose(proposal_after(state, DRAFT), 0)
 
-        self._body = codec.encode(_proposal(state))
+        self._body = codec.encode(proposal_after(state, DRAFT))
         return play
 
     async def bare_round(self):
@@ -75,21 +56,8 @@ class Bench:
         assert response.status == 200
 
 
-def _proposal(state):
-    return Proposal(
-        session=state.session,
-        epoch=1,
-        round=state.round + 1,
-        drafter=DRAFTER,
-        base=state.committed,
-        base_digest=state.digest,
-        tokens=[2, 3, 4, 5],
-        status=Status(instance=DRAFTER, role=1, load=0, queue=0, ttl_ms=1000),
-    )
-
-
 async def median_ms(*plays):
-    """Of each, taken in turn."""
+    """Call the functions in turn, and return the median time of each."""
     times = [[] for _ in plays]
     for _ in range(ROUNDS):
         for play, own in zip(plays, times, strict=True):

@@ -81,7 +81,7 @@ async def stall_s(cluster, prefix):
 
 
 async def tokens_per_s(cluster, prefix):
-    """Without speculation, whose draft lengths differ from run to run."""
+    """Measure decoding without speculation, whose draft lengths differ from run to run."""
     answer = await cluster.stream(prefix, DECODED_TOKENS, speculate=False, cache_salt=next(_salts))
     await settle(cluster)
     return (DECODED_TOKENS - 1) / (answer.arrivals[-1] - answer.arrivals[0])

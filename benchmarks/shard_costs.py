@@ -21,7 +21,7 @@ SHARDS, INSTANCES_A_SHARD, POLLS = 100, 26, 10
 
 
 async def appends_a_second(console):
-    """With a fence and both guards, as a verifier sends them. The client has one core."""
+    """Append with a fence and both guards, as a verifier does, from a client on one core."""
     store, deadline = console.logs.store, time.monotonic() + SECONDS
 
     async def write():
@@ -39,7 +39,7 @@ async def appends_a_second(console):
 
 
 async def following_ms(console):
-    """Each poll is a real call to the one router, whose reply is swapped for a full shard's."""
+    """Time polls that really call the one router, but get a full shard's reply."""
     statuses = await console.routers.instances()
     full = Instances(instances=(statuses * INSTANCES_A_SHARD)[:INSTANCES_A_SHARD], catalogue=0)
     body, routers = codec.encode(full), console.config.routers
