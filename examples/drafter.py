@@ -14,7 +14,7 @@ TTL_MS = 3000
 
 
 def guess(text: list[int], most: int) -> list[int]:
-    """What followed the longest earlier match of the text's last few tokens."""
+    """Return what followed the longest earlier match of the text's last few tokens."""
     for length in (3, 2, 1):
         for start in reversed(range(len(text) - length)):
             if text[start : start + length] == text[-length:]:

@@ -69,28 +69,28 @@ class Client:
         self.uri = holder_of(self._tls.cert.read_bytes()).uri
         """This party's base URI, from its certificate."""
 
-    # As a router
+    # Calls that a router makes
 
     async def open(self, verifier: str, message: SessionOpen) -> SessionState:
         """Open a session, or resume it in a new epoch (sections 6.1 and 6.9)."""
         return await self._verifier(verifier).open(message)
 
     async def name_drafter(self, assignment: Assignment) -> SessionState:
-        """Tell the assignment's verifier. Do this before `assign` (section 6.1)."""
+        """Send an assignment to its verifier, which must come before `assign` (section 6.1)."""
         return await self._verifier(assignment.verifier).assign(assignment)
 
     async def assign(self, assignment: Assignment) -> None:
-        """Tell the assignment's drafter."""
+        """Send an assignment to its drafter (section 6.1)."""
         await DrafterClient(self._transport, assignment.drafter, self._timeout_s).assign(assignment)
 
     async def change_policy(self, verifier: str, policy: Policy) -> SessionState:
         """Change the sampling profile from a later round on (section 6.6)."""
         return await self._verifier(verifier).change_policy(policy)
 
-    # As a drafter or a verifier
+    # Calls that a drafter or a verifier makes
 
     async def report(self, router: str, status: Status) -> None:
-        """Repeat this within the status's `ttl_ms` (section 6.1)."""
+        """Send a status to a router, and again within its `ttl_ms` (section 6.1)."""
         await RouterClient(self._transport, router, self._timeout_s).report(status)
 
     async def notify(self, router: str, event: Event) -> None:
@@ -98,11 +98,11 @@ class Client:
         await Routers(self._transport, [router], self._timeout_s).notify(event)
 
     async def propose(self, verifier: str, proposal: Proposal) -> Verdict:
-        """After a transient problem, send the same proposal again (section 6.9)."""
+        """Get a proposal's verdict. After a transient problem, send it again (section 6.9)."""
         return await self._verifier(verifier).propose(proposal, 0)
 
     async def output(self, verifier: str, session: bytes, start: int = 1) -> Output:
-        """The committed tokens from index `start` on. The first is 1 (section 6.7)."""
+        """Read the committed tokens from index `start` on, counting from 1 (section 6.7)."""
         return await self._verifier(verifier).output(session, start, 0)
 
     def receiving_assignments(

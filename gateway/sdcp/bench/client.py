@@ -10,7 +10,6 @@ from typing import Any, Self
 import aiohttp
 
 from sdcp.errors import UserError
-from sdcp.speculation.allowed_drafters import LOOKUP_DIGEST
 
 Message = dict[str, Any]
 
@@ -21,7 +20,7 @@ def user_turn(text: str) -> Message:
 
 @dataclass(frozen=True, slots=True)
 class Endpoint:
-    url: str  # with or without /v1
+    url: str  # The URL may end in /v1 or not.
     key: str | None = None
     trust: aiohttp.Fingerprint | bool = True
 
@@ -31,12 +30,12 @@ class Reply:
     text: str
     tokens: int
     first_token_s: float
-    decoded_tokens: int  # those that came after the first text
+    decoded_tokens: int  # These tokens came after the first chunk of text.
     decode_s: float
     accepted: int
     drafted: int
-    prefilled_tokens: int  # those of the prompt that were not cached
-    passes: int  # of the target, or 0 if the server does not say
+    prefilled_tokens: int  # These tokens of the prompt were not cached.
+    passes: int  # The target's forward passes, or 0 if the server does not say.
 
 
 class ChatClient:
@@ -63,7 +62,7 @@ class ChatClient:
         options: Mapping[str, Any],
         on_text: Callable[[dict[str, Any]], None] = lambda _: None,
     ) -> Reply:
-        """`on_text` gets each chunk's choice, if that has any text."""
+        """Stream a chat completion, and pass each chunk's choice that has text to `on_text`."""
         body = {
             "model": await self._model_name(),
             "messages": messages,
@@ -93,16 +92,15 @@ class ChatClient:
         return _reply(content, arrivals, time.perf_counter() - started, usage)
 
     async def takes_salt(self) -> bool:
-        """Whether the server is known to keep the prompts of each `cache_salt` apart."""
+        """Return whether the server is known to keep the prompts of each `cache_salt` apart."""
         with suppress(UserError):
             return (await self._listed_model())["owned_by"] in ("sdcp", "vllm")
         return False
 
     async def drafters(self) -> dict[str, str]:
-        """The draft models that a request can choose from: what to call each, by its digest."""
+        """Return the names of the draft models that a request can choose, keyed by digest."""
         own = (await self._listed_model())["sdcp"] or {}
         names = {digest: name for name, digest in own.get("drafter_names", {}).items()}
-        names[LOOKUP_DIGEST.hex()] = "lookup"  # Release 0.2.0 tells no names.
         return {digest: names.get(digest, digest[:12]) for digest in own.get("drafters", ())}
 
     async def _model_name(self) -> str:
@@ -138,7 +136,7 @@ class ChatClient:
 
 
 def text_of(choice: dict[str, Any]) -> str:
-    """A chunk's reasoning, then its content, and then its tool calls."""
+    """Join the reasoning, the content and the tool calls of a chunk's choice, in that order."""
     delta = choice.get("delta", {})
     functions = [call.get("function") or {} for call in delta.get("tool_calls") or ()]
     parts = [delta.get("reasoning_content"), delta.get("content")]

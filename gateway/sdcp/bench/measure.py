@@ -25,9 +25,9 @@ class System:
     model: str | None = None
     speculate: bool = True
     text_only: bool = False
-    """It gets the prompts without their other fields, such as a prediction."""
+    """This system gets only a prompt's messages, and no other field such as a prediction."""
     drafter: str | None = None
-    """The digest of the only draft model that it may use."""
+    """The digest of the only draft model that this system may use."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -39,9 +39,9 @@ class Workload:
     runs: int
 
     def groups(self, streams: int) -> list[list[tuple[int, Prompt]]]:
-        """Groups that start together. The prompts repeat to fill the last one.
+        """Split the prompts into groups that start together, repeating some to fill the last.
 
-        Each comes with the number of times that it has come before.
+        Each prompt is paired with the number of times that it has come before.
         """
         supply = ((repeat, prompt) for repeat in count() for prompt in self.prompts)
         return [list(islice(supply, streams)) for _ in range(0, len(self.prompts), streams)]
@@ -82,7 +82,7 @@ class _Run:
 async def measure(
     systems: Sequence[System], workload: Workload, on_reply: Callable[[], None]
 ) -> list[dict[str, Any]]:
-    """A row for each number of streams and system. Each figure is the median over the runs."""
+    """Return a row for each number of streams and system, with the medians over the runs."""
 
     async def ask(
         client: ChatClient, system: System, run: _Run, repeat: int, prompt: Prompt
@@ -108,7 +108,7 @@ async def measure(
             turns = list(zip(clients, systems, runs, strict=True))
             for number in range(workload.runs):
                 for group in workload.groups(streams):
-                    turns.reverse()  # so that a drifting machine favours no system
+                    turns.reverse()  # A drifting machine then favours no system.
                     for client, system, own in turns:
                         await asyncio.sleep(max(_PAUSE_S * streams, _PAUSE_SHARE * took_s))
                         run, started = own[number], time.perf_counter()

@@ -16,9 +16,9 @@ _REQUEST_FIELDS = ("response_format", "prediction", "tools", "tool_choice")
 class Prompt:
     messages: Sequence[Message]
     fields: Mapping[str, Any] = field(default_factory=dict)
-    """What its request has besides the messages."""
+    """The request's other fields, such as `response_format`."""
     line: int = field(default=0, compare=False)
-    """Where in its file it was."""
+    """The prompt's line number in its file."""
 
 
 _BUILT_IN = [
@@ -32,7 +32,7 @@ BUILT_IN = [Prompt([user_turn(text)]) for text in _BUILT_IN]
 
 
 def read_prompts(file: Path) -> list[Prompt]:
-    """One JSON object a line, each with a "prompt" or "messages". Blank lines are skipped.
+    """Read one JSON object a line, each with a "prompt" or "messages", and skip blank lines.
 
     The keys of `_REQUEST_FIELDS` are sent with their prompt. Other keys are the user's notes.
     """

@@ -22,7 +22,7 @@ _PLOTTED = ("decode_tokens_per_s", "tokens_per_s", "first_token_s")
 
 
 def prepare_folder(folder: Path) -> None:
-    """Before the measuring, so that a long run is not lost."""
+    """Make sure before measuring that a report can be written, so that no long run is lost."""
     if importlib.util.find_spec("matplotlib") is None:
         raise UserError("The plot needs matplotlib. Run `pip install '.[plot]'`.")
     try:

@@ -15,16 +15,13 @@ from sdcp.conformance.rig import (
     Rig,
     first_digest,
     given,
+    other_than,
     require,
     same,
 )
 from sdcp.protocol.wire.digests import extend_digest
 from sdcp.protocol.wire.identity import Role, to_base64url
 from sdcp.protocol.wire.messages import CLOSED, Output, SessionState, Verdict
-
-
-def other_than(token: int) -> int:
-    return 2 if token == 1 else 1
 
 
 class DrivenSession:
@@ -71,7 +68,7 @@ class DrivenSession:
         return self.follow(await self.propose(tokens, **changes), tokens)
 
     def follow(self, reply: Reply, tokens: list[int]) -> Verdict:
-        """Checks what holds of every verdict."""
+        """Check what must hold of every verdict, and advance the session by it."""
         verdict = reply.message(Verdict)
         accepted, emitted = verdict.accepted, verdict.emitted
         self.advance(emitted, rounds=1)
@@ -92,6 +89,7 @@ class DrivenSession:
         self.round, self.digest = self.round + rounds, extend_digest(self.digest, tokens)
 
     async def certain_rows(self, tokens: list[int]) -> str:
+        """Publish q rows that give each token a probability of 1, and return their URI."""
         rows = np.zeros((len(tokens), given(self.rig.vocab, "--vocab")), "<f4")
         rows[range(len(tokens)), tokens] = 1
         return await self.rig.publish(self.drafter, rows.tobytes())
@@ -105,7 +103,7 @@ class DrivenSession:
         return await self.router.send("POST", self.rig.url, f"{self.path}/policy", policy)
 
     async def end(self) -> None:
-        """The spec has no way to cancel a session, so it is played out."""
+        """Play the session to its end, since the spec has no way to cancel one."""
         with suppress(Failed):
             while self.needs_ending and len(self.text) < self.contract["max_new"]:
                 state = await self.assign()
@@ -130,13 +128,17 @@ class Sessions:
         return await self.new(**terms).start()
 
     async def greedy_text(self) -> list[int]:
-        """Whatever is proposed, rule 1 emits the target's own tokens."""
+        """Find the target's greedy answer, which rule 1 emits whatever is proposed."""
         if not self.rig.greedy_text:
             session = await self.start()
             while len(session.text) < session.contract["max_new"]:
                 require((await session.play([1])).emitted, "a round committed nothing")
             self.rig.greedy_text = session.text
         return self.rig.greedy_text
+
+    def objects_for_rule_2(self) -> str:
+        """Return where q rows go, or skip the check if the suite cannot publish any."""
+        return given(self.rig.objects if self.rig.vocab else None, "--objects and --vocab")
 
     async def miss(self, session: DrivenSession) -> Verdict:
         return await session.play([other_than((await self.greedy_text())[len(session.text)])])

@@ -27,7 +27,6 @@ Map = dict[str, Any]
 PROMPT = [3, 5, 7, 11]
 UNKNOWN_KEY: Map = {"x-conformance": [1, {"nested": b"\0"}]}
 
-
 EXTENSIONS: dict[type[Message], set[str]] = {
     Assignment: {"assign_seq", "cost", "standby", "alpha_milli"},
     Output: {"committed", "digest", "tally", "reason", "origins", "logprobs"},
@@ -35,7 +34,7 @@ EXTENSIONS: dict[type[Message], set[str]] = {
     Status: {"model", "tokenizer", "context", "boot_id", "capacity", "features"},
     Verdict: {"sampling", "cost"},
 }
-"""Ours. Another implementation may use the same names for something else."""
+"""The keys that we add to the spec's messages. Another implementation may use them otherwise."""
 
 
 class Failed(Exception):
@@ -96,7 +95,7 @@ class Reply:
         return read(kind, self.response.content_type, self.response.body)
 
     def refusal(self) -> str:
-        """Any 4xx in Problem Details. Returns its type."""
+        """Require a 4xx reply in Problem Details, and return its type."""
         require(400 <= self.response.status < 500, f"expected a refusal, and got {self}")
         same("the media type", self.response.content_type.partition(";")[0], problems.MEDIA_TYPE)
         try:
@@ -122,7 +121,7 @@ class Party:
     async def send(
         self, method: str, url: str, path: str, body: Map | bytes | None = None, **query: str
     ) -> Reply:
-        """A map goes out in the order that it was built, which is not the deterministic one."""
+        """Send a request. A map keeps its own order of keys, and not the deterministic one."""
         content_type = "application/octet-stream" if isinstance(body, bytes) else codec.MEDIA_TYPE
         encoded = cbor2.dumps(body) if isinstance(body, dict) else body or b""
         request = Request(method, path, query, encoded, content_type if encoded else "")
@@ -144,7 +143,7 @@ class Rig:
     url: str
     transport_of: Callable[[Role, str], Transport]
     listen: Callable[[Role, Handler], AbstractAsyncContextManager[str]]
-    """Serves as that role, and yields its base URI."""
+    """A context that serves a handler in the given role, and yields the server's base URI."""
     timeout_s: float = 30
     target: bytes | None = None
     tokenizer: bytes | None = None
@@ -154,7 +153,7 @@ class Rig:
     router: str | None = None
     start_session: Callable[[], Awaitable[None]] | None = None
     greedy_text: list[int] = field(default_factory=list)
-    """What the verifier makes of PROMPT, once a check has found out."""
+    """The target's greedy answer to PROMPT, once a check has found it out."""
     _published: list[tuple[Party, str]] = field(default_factory=list)
 
     def party(self, role: Role, uri: str = "") -> Party:
@@ -190,7 +189,11 @@ class Rig:
             raise Failed(f"{otherwise} within {self.timeout_s:g} s") from None
 
 
+def other_than(token: int) -> int:
+    return 2 if token == 1 else 1
+
+
 def first_digest(contract: Map) -> bytes:
-    """d[0] of PROMPT, from the map itself (sections 4.1 and 4.2)."""
+    """Compute d[0] of PROMPT from a contract's raw map (sections 4.1 and 4.2)."""
     terms = sha256(b"SDCP-CONTRACT-1\0" + cbor2.dumps(contract, canonical=True)).digest()
     return sha256(b"SDCP-PREFIX-1\0" + terms + pack_tokens([len(PROMPT), *PROMPT])).digest()

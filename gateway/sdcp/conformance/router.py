@@ -43,14 +43,13 @@ class PlayedDrafter:
         return Response(204)
 
     async def report(self, ttl_ms: int = _TTL_MS) -> None:
-        """As the best drafter there could be."""
+        """Report a status with perfect acceptance, so that the router prefers this drafter."""
         status = self.party.status(1, ttl_ms) | {"accept_milli": 1000}
         (await self.party.report(self.rig.url, status)).status(204)
 
     async def get_assignment(self) -> Assignment:
-        """Its status expires soon afterwards."""
+        """Start sessions until one is assigned here. The drafter's status then soon expires."""
         start = given(self.rig.start_session, "--start-session")
-
         chosen = asyncio.Event()
 
         async def start_a_few() -> None:
@@ -74,7 +73,7 @@ class PlayedDrafter:
         return read(Assignment, request.content_type, request.body)
 
     async def probe(self, assignment: Assignment) -> Reply:
-        """A proposal that cannot commit. Its refusal shows whether we are the session's drafter."""
+        """Send a proposal that cannot commit, whose refusal shows whether we are the drafter."""
         message = {"session": assignment.session, "epoch": assignment.epoch, "round": 2**31}
         message |= {"drafter": self.party.uri, "base": 2**31, "base_digest": bytes(32)}
         message |= {"tokens": [1], "status": self.party.status(1)}

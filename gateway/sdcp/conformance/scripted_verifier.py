@@ -1,4 +1,4 @@
-"""The router and the verifier that the drafter under test works with."""
+"""The router and the verifier that the suite plays for the drafter under test."""
 
 import asyncio
 import os
@@ -35,7 +35,7 @@ def _response(message: Map) -> Response:
 
 
 class ScriptedVerifier:
-    """Of one session. Each proposal waits until a check answers it."""
+    """The verifier of one session, at which each proposal waits until a check answers it."""
 
     def __init__(self, rig: Rig) -> None:
         self.rig = rig
@@ -61,7 +61,7 @@ class ScriptedVerifier:
         return await self.next_proposal()
 
     async def next_proposal(self) -> Arrival:
-        """Checks what holds of every proposal."""
+        """Wait for the next proposal, and check what must hold of every proposal."""
         arrival = await self.rig.soon(self._arrivals.get(), "no proposal came")
         proposal = arrival.proposal
         same("epoch and round", (proposal.epoch, proposal.round), (3, self.round + 1))
@@ -88,7 +88,7 @@ class ScriptedVerifier:
         self.answer(_response(verdict | changes))
 
     def answer(self, response: Response) -> None:
-        """Every proposal that waits, since the later ones are retries."""
+        """Answer every proposal that is waiting, since the later ones are retries."""
         for arrival in self._waiting:
             if not arrival.answer.done():
                 arrival.answer.set_result(response)
@@ -117,7 +117,7 @@ async def scripted_verifier(rig: Rig) -> AsyncIterator[ScriptedVerifier]:
         party = rig.party(Role.VERIFIER, verifier.uri)
 
         async def register(ttl_ms: int) -> None:
-            """For a drafter that trusts only known verifiers. Full, so that it gets no work."""
+            """Register as a full verifier, which a drafter will trust and a router not use."""
             if rig.router:
                 status = party.status(2, ttl_ms, load=100) | {"context": 0}
                 (await party.report(rig.router, status)).status(204)

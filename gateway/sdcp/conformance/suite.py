@@ -22,7 +22,7 @@ class Result:
 
 
 class Suite(Generic[Stage]):
-    """Each check gets a fresh stage. A rule that the spec states as plain fact counts as MUST."""
+    """Checks that each get a fresh set-up. What the spec states as plain fact counts as MUST."""
 
     def __init__(self, set_up: Callable[[Rig], AbstractAsyncContextManager[Stage]]) -> None:
         self._set_up = set_up

@@ -16,6 +16,8 @@ _SETTINGS_FRAME = b"\4"
 
 @dataclass(frozen=True, slots=True)
 class Door:
+    """The server under test, with one certificate that it trusts and one that it does not."""
+
     url: str
     trusted: TlsFiles
     stranger: TlsFiles
@@ -29,7 +31,7 @@ class Door:
         return context
 
     async def knock(self, context: ssl.SSLContext, request: bytes) -> bytes | Exception:
-        """The start of the answer, or what came in its place."""
+        """Send raw bytes, and return the start of the server's answer or else the error."""
         address = urlsplit(self.url)
         try:
             async with asyncio.timeout(self.timeout_s):
@@ -49,7 +51,7 @@ class Door:
         return isinstance(answer, bytes) and answer[3:4] == _SETTINGS_FRAME
 
     async def why_closed(self) -> str | None:
-        """Even to a good client."""
+        """Say why even a trusted client gets no answer, or return None if it gets one."""
         answer = await self.knock(self.context(self.trusted), _HTTP_2_PREFACE)
         return (str(answer) or repr(answer)) if isinstance(answer, Exception) else None
 

@@ -2,8 +2,8 @@
 
 import asyncio
 
-from sdcp.conformance.driven_session import Sessions, driven_sessions, other_than
-from sdcp.conformance.rig import UNKNOWN_KEY, Map, given, require, same
+from sdcp.conformance.driven_session import Sessions, driven_sessions
+from sdcp.conformance.rig import UNKNOWN_KEY, Map, other_than, require, same
 from sdcp.conformance.suite import Suite
 from sdcp.protocol.rules.draws import Purpose, seeded_draw
 from sdcp.protocol.wire import problems
@@ -198,13 +198,13 @@ async def self_decoding(sessions: Sessions) -> None:
 
 @check("6.4", "Under rule 2, a proposal without q_rows is refused")
 async def q_required(sessions: Sessions) -> None:
-    given(sessions.rig.objects and sessions.rig.vocab, "--objects and --vocab")
+    sessions.objects_for_rule_2()
     (await (await sessions.start(rule=2, max_new=1)).propose([1])).refusal()
 
 
 @check("6.3", "Rows that cannot be fetched, or that exclude a token, commit nothing")
 async def q_preconditions(sessions: Sessions) -> None:
-    objects = given(sessions.rig.vocab and sessions.rig.objects, "--objects and --vocab")
+    objects = sessions.objects_for_rule_2()
     text = await sessions.greedy_text()
     session = await sessions.start(rule=2, max_new=2, sampling={"temperature_milli": 0})
     absent = f"{objects}/conformance-absent"
@@ -218,10 +218,10 @@ async def q_preconditions(sessions: Sessions) -> None:
 
 @check("6.4", "Under rule 2 with a seed, acceptance follows the specified draws")
 async def seeded_draws(sessions: Sessions) -> None:
-    given(sessions.rig.objects and sessions.rig.vocab, "--objects and --vocab")
+    sessions.objects_for_rule_2()
     best = (await sessions.greedy_text())[0]
     for seed in range(10):
-        # So hot that p is a fair coin between the two best tokens.
+        # The temperature is so high that p is a fair coin between the two best tokens.
         sampling = {"temperature_milli": 10**7, "top_k": 2, "seed": seed}
         session = await sessions.start(rule=2, max_new=2, sampling=sampling)
         verdict = await session.play([best])
@@ -233,7 +233,7 @@ async def seeded_draws(sessions: Sessions) -> None:
 
 @check("6.6", "A policy applies from its round on, and never to a round that has passed")
 async def policy(sessions: Sessions) -> None:
-    given(sessions.rig.objects and sessions.rig.vocab, "--objects and --vocab")
+    sessions.objects_for_rule_2()
     text = await sessions.greedy_text()
     session = await sessions.start(rule=2, max_new=12, sampling={"top_k": 1})
     (await session.change_policy(2, temperature_milli=10**7)).message(SessionState)

@@ -9,7 +9,8 @@ from sdcp.bench.measure import System, Workload, measure
 from sdcp.bench.prompts import Prompt
 
 
-async def test_no_prompt_comes_twice_under_one_salt():
+async def test_no_prompt_comes_twice_under_one_salt(monkeypatch):
+    monkeypatch.setattr("sdcp.bench.measure._PAUSE_S", 0)
     salts = Counter()
 
     async def models(_):

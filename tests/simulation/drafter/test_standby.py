@@ -172,7 +172,7 @@ async def test_with_a_peer_that_cannot_stand_by_the_router_starts_each_period(wo
 
 @story(routers=2, drafters=[USELESS])
 async def test_a_router_that_withdraws_standby_drafters_stalls_no_answer(world):
-    """A router of the first release does that, since it does not know `standby`."""
+    """A router that does not know `standby` withdraws the drafter during each period."""
     assigner = world.routers[1].gateway._reconciler._assigner
     ensure_progress = assigner.ensure_progress
     assigner._can_stand_by = lambda *_: False
