@@ -1,7 +1,6 @@
 """What changes the identity that a verifier reports, and what does not."""
 
 import json
-from dataclasses import replace
 
 import pytest
 
@@ -41,8 +40,6 @@ def test_each_configuration_and_arithmetic_has_its_own_identity_and_pages(
         infos.append(info_of(tiny(), precision="bf16"))
     assert len(set(map(identity_of, infos))) == len(infos)
     assert len({(info.model, info.kv_format) for info in infos}) == len(infos)
-    from_the_last_release = [replace(info, configuration="", arithmetic="") for info in infos]
-    assert len(set(map(identity_of, from_the_last_release))) == len(infos)
 
 
 def test_the_pool_the_threads_and_a_files_form_leave_the_identity_alone(tiny, tmp_path):

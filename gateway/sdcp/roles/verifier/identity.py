@@ -6,7 +6,6 @@ float32 on a CPU. So a verifier also reports those two, and one digest of all th
 for that digest, routers keep a session within it, and the session's fence records it.
 """
 
-import re
 from hashlib import sha256
 
 from sdcp.protocol.wire.messages import Status
@@ -14,15 +13,9 @@ from sdcp_models.interface.messages import InfoReply
 
 
 def with_identity(status: Status, info: InfoReply) -> Status:
-    if info.configuration:
-        configuration, arithmetic = info.configuration, info.arithmetic.split()
-    elif found := re.fullmatch(r"(.{1,64})/([0-9a-f]{64})", info.kv_format):
-        # A repository that release 0.2.0 built runs its own copy of the engine, whose KV format
-        # names the arithmetic and ends in the digest of config.json.
-        configuration, arithmetic = found[2], [found[1]]
-    else:
+    if not info.configuration:
         return status
-    digest = bytes.fromhex(configuration)
+    digest, arithmetic = bytes.fromhex(info.configuration), info.arithmetic.split()
     identity = sha256(info.model + digest + " ".join(arithmetic).encode()).digest()
     return status.model_copy(
         update={"identity": identity, "configuration": digest, "arithmetic": arithmetic}
