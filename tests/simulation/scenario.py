@@ -192,7 +192,7 @@ def is_idle(world):
     return not (
         any(not re.search("/(instances|routers|secrets)/", key) for key in world.database.entries)
         or any(m.gateway.sessions() or m.server.sessions() for m in instances)
-        or any(m.gateway._held for m in world.verifiers)
+        or any(m.gateway._held.all for m in world.verifiers)
         or any(m.gateway._placements.all for m in world.routers if not m.is_lost)
         or any(len(m.gateway.publisher) for m in instances)
         or any(m.gateway._memory.leased for m in world.caches)

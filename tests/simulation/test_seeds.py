@@ -12,7 +12,9 @@ from sdcp.protocol.stored.pages import Seal
 from sdcp.protocol.stored.records import PolicyChange
 from sdcp.roles.commit_log import LogWriter
 from sdcp.roles.router.instances.selection import Selection
-from sdcp.roles.verifier.live_session import LiveSession
+from sdcp.roles.verifier.commit import Committer
+from sdcp.roles.verifier.speculative_rounds import SpeculativeRounds
+from sdcp.roles.verifier.target_sequence import TargetSequence
 from tests.simulation import faults
 from tests.simulation.fakes.store import Database
 from tests.simulation.referee import Violation
@@ -44,14 +46,14 @@ def only_faults(monkeypatch, *kinds):
 
 def release_before_append(monkeypatch):
     async def commit(self, make_record):
-        async with self._log_lock:
+        async with self.lock:
             self.check_not_fenced()
             if record := make_record():
                 self._release(record)
                 await self.writer.append(record)
             return record
 
-    monkeypatch.setattr(LiveSession, "_commit", commit)
+    monkeypatch.setattr(Committer, "commit", commit)
 
 
 def no_epoch_guard(monkeypatch):
@@ -70,18 +72,17 @@ def no_epoch_guard(monkeypatch):
 
 
 def replay_draws_again(monkeypatch):
-    verify = LiveSession.verify
+    verify = SpeculativeRounds.verify
 
     async def redraw(self, proposal, sender):
         if not (replay := self._admit(proposal, sender)):
             return await verify(self, proposal, sender)
-        prefix = self.session.opening.prompt + self.session.output[: replay.committed - 1]
-        twin = LiveSession(self._verifier, self.session, self.writer, False, None, None)
-        twin._kv._sequence.tokens = prefix
-        token = (await twin._score(replay.round, self.session.sampling(replay.round))).token
+        session, twin = self._session, TargetSequence(self._verifier, self._committer, False)
+        twin._sequence.tokens = session.opening.prompt + session.output[: replay.committed - 1]
+        token = (await twin.score(replay.round, session.sampling(replay.round))).token
         return replay.model_copy(update={"emitted": [*replay.emitted[:-1], token]})
 
-    monkeypatch.setattr(LiveSession, "verify", redraw)
+    monkeypatch.setattr(SpeculativeRounds, "verify", redraw)
     only_faults(monkeypatch, faults._lose_verdicts)
 
 

@@ -7,7 +7,6 @@ from typing import NamedTuple
 
 from sdcp.protocol.extensions.activity import MAX_ROUNDS, Alone, RoundSummary
 from sdcp.protocol.stored.records import Record, Round
-from sdcp.protocol.wire.messages import Action
 from sdcp.runtime import metrics
 from sdcp.runtime.node import now
 
@@ -17,13 +16,13 @@ class Counts:
     """The sums over all of a verifier's sessions since it started."""
 
     totals: Counter[str] = field(default_factory=Counter)
-    """The members of the `Totals` message."""
+    """Counts of tokens, rounds and time, keyed by the fields of the `Totals` message."""
     alone: Counter[str] = field(default_factory=Counter)
     """Self-decoded tokens, by the reason for having no drafter."""
 
 
 class _Entry(NamedTuple):
-    """The members of a `RoundSummary`. One is kept for each round, and a tuple is far smaller."""
+    """One round's summary. Every round has one, and a tuple is far smaller than a message."""
 
     epoch: int
     drafter: str | None
@@ -37,30 +36,27 @@ class _Entry(NamedTuple):
 
 class Journal:
     def __init__(self, counts: Counts, earlier: Iterable[Record]) -> None:
-        self.alone = Alone.UNKNOWN
-        """Why the session self-decodes in its current period."""
         self._counts = counts
         self._entries = [_entry(record) for record in earlier if isinstance(record, Round)]
         self._last_drafter: str | None = None
         self._last_at = now()
 
-    def add(self, record: Round, plain_step_s: float, guessed: bool) -> None:
+    def add(self, record: Round, alone: Alone, plain_step_s: float, guessed: bool) -> None:
         """Note a committed round, beside the estimated time of a pass without drafts.
 
-        `guessed` says that the estimate comes from far larger passes. Only a round that follows
-        another of the same drafter is timed, because any other may have waited for an assignment.
+        `alone` says why a self-decoded round had no drafter, and `guessed` that the estimate comes
+        from far larger passes. Only a round that follows another of the same drafter is timed,
+        because any other may have waited for an assignment.
         """
         verdict, totals = record.verdict, self._counts.totals
         tokens, committed_at = len(verdict.emitted), now()
         us = round(1e6 * (committed_at - self._last_at))
-        self._entries.append(_entry(record, us, None if record.drafter else self.alone.value))
+        self._entries.append(_entry(record, us, None if record.drafter else alone.value))
         totals["tokens"] += tokens
         totals["proposed"] += record.m
         totals["accepted"] += verdict.accepted
         if record.drafter is None:
-            self._counts.alone[self.alone.value] += tokens
-        elif verdict.action == Action.SELF_DECODE:
-            self.alone = Alone.REJECTED
+            self._counts.alone[alone.value] += tokens
         if record.drafter and record.drafter == self._last_drafter:
             plain_us = round(1e6 * plain_step_s * tokens)
             totals["timed_rounds"] += 1

@@ -43,7 +43,7 @@ class PromptScorer(SessionKv):
         self._changed.notify()
 
     async def output(self, start: int) -> Output:
-        """As for a session's output, `start` counts from 1. That is the prompt's second token."""
+        """Return the prompt's logprobs from `start` on, where 1 is the prompt's second token."""
         await self._changed.wait_for(
             lambda: self._failure or len(self._logprobs) >= min(start, len(self._scored)),
             self._instance.node.timing.output_wait_s,

@@ -1,33 +1,39 @@
-"""One session's side of the target model: turns a draft into a verify request, and back."""
+"""One session's sequence in the target model, and the passes that score its drafts."""
 
+import asyncio
 from collections.abc import Sequence
 from functools import partial
 from typing import cast
 
 from sdcp.protocol.rules.draws import noise_keys, noise_seed, round_draws
-from sdcp.protocol.rules.session import Score, Session
+from sdcp.protocol.rules.session import Score
 from sdcp.protocol.wire.messages import Branch, Logprobs, Rule, Sampling
+from sdcp.protocol.wire.problems import Problem, SessionClosed
 from sdcp.protocol.wire.q_rows import QRows
 from sdcp.roles.instance import Instance
+from sdcp.roles.scheduling.failures import ModelRefused
 from sdcp.roles.scheduling.sequence import DECODE_TOKENS, Step
 from sdcp.roles.session_kv import SessionKv, sampling_params
+from sdcp.roles.verifier.commit import Committer
 from sdcp_models.interface.features import DRAFT_TREES
 from sdcp_models.interface.messages import AcceptanceRule, SparseRows, VerifyReply, VerifyRequest
 
 
 class TargetSequence(SessionKv):
-    def __init__(self, verifier: Instance, session: Session, known_cached: bool) -> None:
+    def __init__(self, verifier: Instance, committer: Committer, known_cached: bool) -> None:
+        session = self._session = committer.session
         prompt, options = session.opening.prompt, session.opening.options
-        processors = options.processors
         super().__init__(
-            verifier, session.id, session.contract, prompt, processors, options=options
+            verifier, session.id, session.contract, prompt, options.processors, options=options
         )
         self.extend(session.output)
         self._sequence.known_cached = known_cached
-        self._session = session
+        self._committer = committer
+        self.lock = asyncio.Lock()
+        """The lock gives the sequence to one prefill, round or self-decoding period at a time."""
 
     async def prefill(self) -> None:
-        """The prompt's last chunk travels with the first verify request, which saves a pass."""
+        """Prefill all but the last chunk, which saves a pass by going with the first round."""
         sequence = self._sequence
         leave = max(self._scheduler.chunk_tokens, DECODE_TOKENS)
         if not sequence.step and (sequence.known_cached or sequence.num_pending > leave):
@@ -40,6 +46,30 @@ class TargetSequence(SessionKv):
         draft: Sequence[int] = (),
         q: QRows | None = None,
         branches: Sequence[Branch] = (),
+    ) -> Score:
+        """Run a round's pass. An error that no retry would mend also fails the session."""
+        try:
+            return await self._score(round_, sampling, draft, q, branches)
+        except ModelRefused as refusal:
+            reason = str(refusal) if refusal.code else f"the target model failed: {refusal}"
+            await self._committer.fail(reason, refusal.code)
+            raise SessionClosed(str(refusal)) from refusal
+        except SessionClosed:
+            self._committer.check_not_fenced()
+            raise
+        except Exception as error:
+            # Anything else is a bug. Nobody would retry the pass, so the session would hang.
+            if not isinstance(error, Problem):
+                await self._committer.fail("the verifier failed, and its log says why")
+            raise
+
+    async def _score(
+        self,
+        round_: int,
+        sampling: Sampling,
+        draft: Sequence[int],
+        q: QRows | None,
+        branches: Sequence[Branch],
     ) -> Score:
         """Every random value is drawn here, once, so a pass that is tried again has one outcome."""
         session, m = self._session, len(draft)
