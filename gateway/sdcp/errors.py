@@ -6,7 +6,7 @@ from pydantic import ValidationError
 
 
 class UserError(Exception):
-    """Shown as one message, with no traceback. It says what is wrong and what to do."""
+    """An error that says what is wrong and what to do, and is shown with no traceback."""
 
     @classmethod
     def raise_together(cls, *checks: Callable[[], object]) -> None:
@@ -22,6 +22,6 @@ class UserError(Exception):
 
 
 def first_fault(error: ValidationError) -> tuple[str, str]:
-    """Where a value failed validation, and why."""
+    """Return the dotted name of the first field that failed validation, and the reason."""
     fault = error.errors(include_input=False, include_url=False)[0]
     return ".".join(map(str, fault["loc"])), fault["msg"].removeprefix("Value error, ")

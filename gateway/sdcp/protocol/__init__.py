@@ -1,1 +1,1 @@
-"""The protocol itself: values and transitions, with no I/O, clock or entropy."""
+"""SDCP's messages, stored formats and state transitions, with no I/O, clock or entropy."""

@@ -21,6 +21,7 @@ import asyncio
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from sdcp.protocol.rules.session import Session
 from sdcp.protocol.stored.packing import Packed, Packer, decode_value, ends_the_session, unpack
 from sdcp.protocol.stored.records import Fence, Opening, Record, Round
 from sdcp.protocol.wire import codec
@@ -30,19 +31,24 @@ from sdcp.protocol.wire.limits import MAX_RECORD_BYTES
 from sdcp.protocol.wire.problems import Malformed, StaleEpoch, TooLarge
 from sdcp.runtime import metrics
 from sdcp.runtime.node import backoff, now
-from sdcp.runtime.ports import Delete, Entry, Holds, NoAnswer, Put, Store
+from sdcp.runtime.ports import Delete, Holds, NoAnswer, Put, Store
 
 ALL_CLUSTERS = "/sdcp/"
-_FOLDED_AT_ONCE = 256  # values, after which other sessions get a turn
+_FOLDED_AT_ONCE = 256  # Packing yields to the event loop after this many values.
 
 
 @dataclass(frozen=True, slots=True)
 class History:
+    """A whole commit log, as it was read from etcd."""
+
     fence: Fence
     opening: Opening
     records: list[Record]
     keys: int
-    """How many keys the opening and the records take."""
+    """The number of etcd keys that the opening and the records take."""
+
+    def replay(self, session: bytes) -> Session:
+        return Session(session, self.fence.epoch, self.opening, self.records)
 
 
 def root_of(cluster: str) -> str:
@@ -54,7 +60,7 @@ def template_of(cluster: str) -> str:
 
 
 class CommitLogs:
-    """The logs of one cluster."""
+    """The commit logs of all of one cluster's sessions."""
 
     def __init__(self, store: Store, cluster: str) -> None:
         self.store = store
@@ -70,18 +76,18 @@ class CommitLogs:
         return f"{self.root}fences/{to_base64url(session)}"
 
     def record_key(self, session: bytes, number: int) -> str:
-        return f"{self._records_prefix(session)}{number:010}"
+        return f"{self.records_prefix(session)}{number:010}"
 
     def folded_key(self, session: bytes) -> str:
-        return f"{self._records_prefix(session)}folded"
+        return f"{self.records_prefix(session)}folded"
 
     def attachment_key(self, session: bytes) -> str:
         return f"{self.root}attachments/{to_base64url(session)}"
 
-    def _records_prefix(self, session: bytes) -> str:
+    def records_prefix(self, session: bytes) -> str:
         return f"{self.root}records/{to_base64url(session)}/"
 
-    # These return guards and writes, so that a router can put them in a transaction with its own.
+    # The next methods return guards and writes, which a router adds to its own transactions.
 
     def absent(self, session: bytes) -> Holds:
         return Holds(self.fence_key(session), None)
@@ -101,55 +107,60 @@ class CommitLogs:
     def deletion(self, session: bytes) -> list[Delete]:
         return [
             Delete(self.fence_key(session)),
-            Delete(self._records_prefix(session), prefix=True),
+            Delete(self.records_prefix(session), prefix=True),
             Delete(self.attachment_key(session)),
         ]
 
     # Reads
 
+    async def _get(self, kind: type[codec.M], key: str) -> codec.M | None:
+        entry = await self.store.get(key)
+        return codec.decode(kind, entry.value) if entry and entry.value else None
+
+    async def scan(self, session: bytes) -> tuple[Opening, Packed | list[bytes]] | None:
+        """Return a log's opening, and either its folded value or its other numbered values."""
+        entries, _ = await self.store.scan(self.records_prefix(session))
+        if not (values := [entry.value for entry in entries if entry.value]):
+            return None
+        if entries[-1].key != self.folded_key(session):
+            return codec.decode(Opening, values[0]), values[1:]
+        if (folded := codec.decode(Packed, values[-1])).opening is None:
+            raise Malformed("a folded log has no opening")
+        return folded.opening, folded.model_copy(update={"opening": None})
+
     async def fence(self, session: bytes) -> Fence | None:
-        entry = await self.store.get(self.fence_key(session))
-        return codec.decode(Fence, entry.value) if entry and entry.value else None
+        return await self._get(Fence, self.fence_key(session))
 
     async def opening(self, session: bytes) -> Opening | None:
-        entry = await self.store.get(self.record_key(session, 0))
-        if entry and entry.value:
-            return codec.decode(Opening, entry.value)
-        entry = await self.store.get(self.folded_key(session))
-        return codec.decode(Packed, entry.value).opening if entry and entry.value else None
+        if opening := await self._get(Opening, self.record_key(session, 0)):
+            return opening
+        folded = await self._get(Packed, self.folded_key(session))
+        return folded.opening if folded else None
 
     async def read(self, session: bytes) -> History | None:
         # The fence is read first. Earlier epochs cannot append once it is there, so the records
         # that are read after it include all of theirs.
-        if (fence := await self.fence(session)) is None:
+        if not (fence := await self.fence(session)) or not (log := await self.scan(session)):
             return None
-        entries, _ = await self.store.scan(self._records_prefix(session))
-        if not (values := _values(entries)):
-            return None
-        if entries[-1].key == self.folded_key(session):
-            opening, folded = _unfold(values[-1])
-            return History(fence, opening, unpack(session, opening, [folded]), 1)
-        opening = codec.decode(Opening, values[0])
-        records = unpack(session, opening, map(decode_value, values[1:]))
-        return History(fence, opening, records, len(values))
+        opening, rest = log
+        if isinstance(rest, Packed):
+            return History(fence, opening, unpack(session, opening, [rest]), 1)
+        records = unpack(session, opening, map(decode_value, rest))
+        return History(fence, opening, records, 1 + len(rest))
 
     async def attachment(self, session: bytes) -> bytes | None:
         entry = await self.store.get(self.attachment_key(session))
         return entry.value if entry else None
 
     async def whole(self, session: bytes) -> tuple[Opening, Packed] | None:
-        """The opening, and all the records in one value."""
-        entries, _ = await self.store.scan(self._records_prefix(session))
-        if not (values := _values(entries)):
+        """Return a log's opening, and all its other records packed into one value."""
+        if (log := await self.scan(session)) is None:
             return None
-        if entries[-1].key == self.folded_key(session):
-            opening, folded = _unfold(values[-1])
-            return opening, folded.model_copy(update={"opening": None})
-        opening = codec.decode(Opening, values[0])
-        return opening, await _pack(opening, values[1:])
+        opening, rest = log
+        return opening, rest if isinstance(rest, Packed) else await _pack(opening, rest)
 
     async def _last(self, session: bytes) -> Record | Packed | None:
-        entry = await self.store.last(self._records_prefix(session))
+        entry = await self.store.last(self.records_prefix(session))
         if not (entry and entry.value) or entry.key == self.record_key(session, 0):
             return None
         return decode_value(entry.value)
@@ -159,7 +170,7 @@ class CommitLogs:
         return last is not None and ends_the_session(last)
 
     async def committed(self, session: bytes) -> int:
-        """The number of output tokens so far."""
+        """Return the number of output tokens that a session has committed."""
         match await self._last(session):
             case None:
                 return 0
@@ -169,40 +180,13 @@ class CommitLogs:
         return sum(len(record.verdict.emitted) for record in records if isinstance(record, Round))
 
     async def last_revision(self, session: bytes) -> int:
-        entry = await self.store.last(self._records_prefix(session))
+        entry = await self.store.last(self.records_prefix(session))
         return entry.revision if entry else 0
 
     async def sessions(self) -> list[bytes]:
         prefix = f"{self.root}fences/"
         entries, _ = await self.store.scan(prefix)
         return [parse_session_id(entry.key.removeprefix(prefix)) for entry in entries]
-
-    # Folding
-
-    async def fold(self, session: bytes, guard: Holds, committed: int, digest: bytes) -> None:
-        """Put an ended log in one key, unless it is there already or would be too large for one."""
-        entries, _ = await self.store.scan(self._records_prefix(session))
-        if not entries or entries[-1].key == self.folded_key(session):
-            return
-        first, *values = _values(entries)
-        folded = (await _packer_of(values)).finish(
-            committed, digest, True, codec.decode(Opening, first)
-        )
-        put = Put(self.folded_key(session), codec.encode(folded))
-        if len(put.value) <= MAX_RECORD_BYTES:
-            # Every number starts with a zero. etcd refuses a put inside a range that is deleted.
-            numbered = Delete(f"{self._records_prefix(session)}0", prefix=True)
-            await self.store.transact([guard], [numbered, put])
-
-
-def _values(entries: Sequence[Entry]) -> list[bytes]:
-    return [entry.value for entry in entries if entry.value]
-
-
-def _unfold(value: bytes) -> tuple[Opening, Packed]:
-    if (folded := codec.decode(Packed, value)).opening is None:
-        raise Malformed("a folded log has no opening")
-    return folded.opening, folded
 
 
 async def _packer_of(values: Sequence[bytes]) -> Packer:
@@ -225,7 +209,7 @@ async def _pack(opening: Opening, values: Sequence[bytes]) -> Packed:
 
 
 class LogWriter:
-    """Appends for the owner of one epoch. The caller must not start two appends at once."""
+    """A verifier's handle for appending to one log in one epoch. Appends must not overlap."""
 
     def __init__(self, logs: CommitLogs, session: bytes, history: History) -> None:
         self._logs = logs
@@ -260,7 +244,17 @@ class LogWriter:
         self._next += 1
 
     async def fold(self, committed: int, digest: bytes) -> None:
-        await self._logs.fold(self._session, self._guard, committed, digest)
+        """Put an ended log in one key, unless it is there already or would be too large for one."""
+        logs, session = self._logs, self._session
+        opening, rest = await logs.scan(session) or (None, None)
+        if not isinstance(rest, list):
+            return
+        folded = (await _packer_of(rest)).finish(committed, digest, True, opening)
+        put = Put(logs.folded_key(session), codec.encode(folded))
+        if len(put.value) <= MAX_RECORD_BYTES:
+            # Every number starts with a zero. etcd refuses a put inside a range that is deleted.
+            numbered = Delete(f"{logs.records_prefix(session)}0", prefix=True)
+            await logs.store.transact([self._guard], [numbered, put])
 
     async def is_fenced(self) -> bool:
         entry = await self._logs.store.get(self._guard.key)
@@ -268,7 +262,7 @@ class LogWriter:
 
 
 def _one_value(records: Sequence[Record]) -> bytes:
-    """Several records must be rounds."""
+    """Encode the records of one append as one value. If there are several, all are rounds."""
     last = records[-1]
     if len(records) == 1:
         return codec.encode(last)

@@ -1,7 +1,8 @@
 """The calls that one gateway makes to another. A peer's error is raised here as a Problem."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
+from typing import Self
 
 from sdcp.protocol.extensions.activity import Activity, Alone, Rounds
 from sdcp.protocol.extensions.resources import (
@@ -32,6 +33,7 @@ from sdcp.protocol.wire.messages import (
     Verdict,
 )
 from sdcp.protocol.wire.problems import Overloaded, Problem, Unavailable, parse_problem
+from sdcp.runtime.node import Node
 from sdcp.runtime.ports import Request, Response, Transport
 
 _CROWDED_CALLS = 8
@@ -46,15 +48,15 @@ async def exchange(
     return response
 
 
-def _request(
-    method: str, path: str, message: Message | None = None, query: Mapping[str, str] | None = None
-) -> Request:
+def _request(method: str, path: str, message: Message | None = None, **query: object) -> Request:
+    """Build a request, leaving out the query parameters that are None."""
+    given = {name.rstrip("_"): str(value) for name, value in query.items() if value is not None}
     if message is None:
-        return Request(method, path, query or {})
-    return Request(method, path, query or {}, codec.encode(message), codec.MEDIA_TYPE)
+        return Request(method, path, given)
+    return Request(method, path, given, codec.encode(message), codec.MEDIA_TYPE)
 
 
-def _session_path(session: bytes, tail: str = "") -> str:
+def _path(session: bytes, tail: str = "") -> str:
     return f"sessions/{to_base64url(session)}{tail}"
 
 
@@ -63,6 +65,10 @@ class Client:
         self.uri = uri
         self._transport = transport
         self._timeout_s = timeout_s
+
+    @classmethod
+    def of(cls, node: Node, uri: str) -> Self:
+        return cls(node.transport, uri, node.timing.call_timeout_s)
 
     async def usage(self) -> Usage:
         return codec.decode_small(Usage, await self._send(_request("GET", "usage")))
@@ -76,44 +82,43 @@ class VerifierClient(Client):
         return await self._state("POST", "sessions", message)
 
     async def assign(self, assignment: Assignment) -> SessionState:
-        return await self._state("PUT", _session_path(assignment.session, "/drafter"), assignment)
+        return await self._state("PUT", _path(assignment.session, "/drafter"), assignment)
 
     async def change_policy(self, policy: Policy) -> SessionState:
-        return await self._state("POST", _session_path(policy.session, "/policy"), policy)
+        return await self._state("POST", _path(policy.session, "/policy"), policy)
 
     async def self_decode(self, session: bytes, tokens: int | None, reason: Alone) -> None:
-        query = {"reason": reason.value} | ({"tokens": str(tokens)} if tokens else {})
-        await self._send(_request("POST", _session_path(session, "/self-decode"), query=query))
+        path = _path(session, "/self-decode")
+        await self._send(_request("POST", path, reason=reason.value, tokens=tokens or None))
 
     async def state(self, session: bytes) -> SessionState:
-        return await self._state("GET", _session_path(session))
+        return await self._state("GET", _path(session))
 
     async def turn(self, session: bytes, wait_s: float) -> SessionState:
         """Return the state once the session is not self-decoding, or the verifier's wait is up."""
-        request = _request("GET", _session_path(session, "/turn"))
+        request = _request("GET", _path(session, "/turn"))
         return codec.decode(SessionState, await self._send(request, wait_s))
 
     async def cancel(self, session: bytes) -> SessionState:
-        return await self._state("DELETE", _session_path(session))
+        return await self._state("DELETE", _path(session))
 
     async def suspend(self, session: bytes) -> None:
-        await self._send(_request("POST", _session_path(session, "/suspend")))
+        await self._send(_request("POST", _path(session, "/suspend")))
 
     async def propose(self, proposal: Proposal, wait_s: float) -> Verdict:
         request = _request("POST", "proposals", proposal)
         return codec.decode(Verdict, await self._send(request, wait_s))
 
     async def output(self, session: bytes, start: int, wait_s: float) -> Output:
-        request = _request("GET", _session_path(session, "/output"), query={"from": str(start)})
+        request = _request("GET", _path(session, "/output"), from_=start)
         return codec.decode(Output, await self._send(request, wait_s))
 
     async def prompt_logprobs(self, session: bytes, start: int, wait_s: float) -> Output:
-        path = _session_path(session, "/prompt-logprobs")
-        request = _request("GET", path, query={"from": str(start)})
+        request = _request("GET", _path(session, "/prompt-logprobs"), from_=start)
         return codec.decode(Output, await self._send(request, wait_s))
 
     async def rounds(self, session: bytes, start: int) -> Rounds:
-        request = _request("GET", _session_path(session, "/rounds"), query={"from": str(start)})
+        request = _request("GET", _path(session, "/rounds"), from_=start)
         return codec.decode(Rounds, await self._send(request))
 
     async def status(self) -> Status:
@@ -135,7 +140,7 @@ class DrafterClient(Client):
 
     async def withdraw(self, session: bytes, assign_seq: int) -> None:
         path = f"assignments/{to_base64url(session)}"
-        await self._send(_request("DELETE", path, query={"assign_seq": str(assign_seq)}))
+        await self._send(_request("DELETE", path, assign_seq=assign_seq))
 
 
 class RouterClient(Client):
@@ -148,7 +153,7 @@ class RouterClient(Client):
 
 
 class Routers:
-    """Any router will do, and a call that fails at one goes on to the others.
+    """A client of all the routers. A call that fails at one router goes on to the others.
 
     The last byte of a session's id picks the router that is tried first. That shares the sessions
     out, and brings all the calls about one session to the router that has its opening in memory. A
@@ -159,20 +164,20 @@ class Routers:
         self._transport = transport
         self._listed = tuple(uris)
         self._uris = list(uris)
-        """The one that failed longest ago comes first."""
+        """The routers in the order in which they are tried, with the latest to fail at the end."""
         self._failed: dict[str, None] = {}
         self._calls = dict.fromkeys(uris, 0)
         self._timeout_s = timeout_s
 
     def is_crowded(self, session: bytes) -> bool:
-        """Whether the session's router has far more of our calls in progress than another."""
+        """Return whether a session's router has far more of our calls in progress than another."""
         calls = self._calls[self._listed[session[-1] % len(self._listed)]]
         return calls >= min(self._calls.values()) + _CROWDED_CALLS
 
-    # Each trial is about no session, and succeeds only at a router that can read the store.
+    # A trial of a failed router names no real session, and succeeds only if it can read etcd.
 
     async def try_failed_by_reading(self) -> None:
-        await self._try_failed(_request("GET", _session_path(NO_SESSION, "/request")))
+        await self._try_failed(_request("GET", _path(NO_SESSION, "/request")))
 
     async def try_failed_by_notifying(self) -> None:
         event = Event(
@@ -207,10 +212,8 @@ class Routers:
 
     async def create(self, request: SessionRequest) -> Location:
         # An answer's choices share a prompt, and only one router knows where it has sent that.
-        body = await self._send(
-            _request("POST", "sessions", request), request.group or request.session
-        )
-        return codec.decode(Location, body)
+        key = request.group or request.session
+        return codec.decode(Location, await self._send(_request("POST", "sessions", request), key))
 
     async def locate(self, session: bytes) -> Location:
         return codec.decode(Location, await self._about(session, "GET"))
@@ -222,17 +225,14 @@ class Routers:
         return codec.decode(Attachment, await self._about(session, "GET", "/attachment")).attachment
 
     async def output(self, session: bytes, start: int) -> Output:
-        return codec.decode(Output, await self._read_from(start, session, "/output"))
+        return codec.decode(Output, await self._about(session, "GET", "/output", from_=start))
 
     async def prompt_logprobs(self, session: bytes, start: int) -> Output:
-        return codec.decode(Output, await self._read_from(start, session, "/prompt-logprobs"))
+        body = await self._about(session, "GET", "/prompt-logprobs", from_=start)
+        return codec.decode(Output, body)
 
     async def rounds(self, session: bytes, start: int) -> Rounds:
-        return codec.decode(Rounds, await self._read_from(start, session, "/rounds"))
-
-    async def _read_from(self, start: int, session: bytes, tail: str) -> bytes:
-        request = _request("GET", _session_path(session, tail), query={"from": str(start)})
-        return await self._send(request, session)
+        return codec.decode(Rounds, await self._about(session, "GET", "/rounds", from_=start))
 
     async def stored(self, session: bytes) -> StoredSession:
         return StoredSession.from_bytes(session, await self._about(session, "GET", "/stored"))
@@ -241,8 +241,7 @@ class Routers:
         await self._about(session, "DELETE", "/stored")
 
     async def suspend(self, session: bytes, counted: int | None = None) -> None:
-        query = {} if counted is None else {"counted": str(counted)}
-        await self._send(_request("POST", _session_path(session, "/suspend"), query=query), session)
+        await self._about(session, "POST", "/suspend", counted=counted)
 
     async def resume(self, session: bytes) -> Location:
         return codec.decode(Location, await self._about(session, "POST", "/resume"))
@@ -254,9 +253,14 @@ class Routers:
         return codec.decode(SessionState, await self._about(session, "POST", "/policy", sampling))
 
     async def _about(
-        self, session: bytes, method: str, tail: str = "", message: Message | None = None
+        self,
+        session: bytes,
+        method: str,
+        tail: str = "",
+        body: Message | None = None,
+        **query: object,
     ) -> bytes:
-        return await self._send(_request(method, _session_path(session, tail), message), session)
+        return await self._send(_request(method, _path(session, tail), body, **query), session)
 
     def _in_order(self, session: bytes | None) -> list[str]:
         sound = [uri for uri in self._listed if uri not in self._failed]

@@ -1,4 +1,4 @@
-"""Routes a request to a role's handler: path, method, authorisation, body, errors."""
+"""The serving side of calls between gateways: routing, authorisation by role, and decoding."""
 
 import re
 from collections.abc import Awaitable, Callable, Collection, Sequence
@@ -23,7 +23,8 @@ def _holds_prompt(kind: type[Message]) -> bool:
 class Call(NamedTuple):
     peer: Peer
     request: Request
-    name: str  # what stood for {id} in the path
+    name: str
+    """The text that stood for {id} in the resource's path."""
 
     @property
     def session(self) -> bytes:

@@ -1,1 +1,1 @@
-"""What every gateway process is given: its ports to the world, its tuning, metrics and traces."""
+"""The runtime of every gateway process: I/O interfaces, tasks, tuning, metrics and traces."""

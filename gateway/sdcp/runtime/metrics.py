@@ -109,7 +109,7 @@ session_limit = _instance.gauge("session_limit", "The setting limits.sessions")
 model_up = _instance.gauge("model_up", "1 while Triton answers, with the model that it first had")
 kv_usage = _instance.gauge("kv_cache_usage_perc", "The share of the KV pool in use, from 0 to 1")
 prefix_queries = _instance.counter("prefix_cache_queries", "Prefix tokens that a model needed")
-prefix_hits = _instance.counter("prefix_cache_hits", "Those that its own pool had")
+prefix_hits = _instance.counter("prefix_cache_hits", "Prefix tokens found in the model's pool")
 pass_rows = _instance.histogram(
     "iteration_tokens", "Tokens in one Triton call", [2**n for n in range(11)]
 )
@@ -122,11 +122,13 @@ stage = _instance.histogram(
 
 _verifier = _Group()
 generation_tokens = _verifier.counter("generation_tokens", "Committed tokens")
-self_decoded_tokens = _verifier.counter("self_decoded_tokens", "Those of rounds with no draft")
-branch_tokens = _verifier.counter("branch_tokens", "Those that a branch of a draft tree supplied")
+self_decoded_tokens = _verifier.counter("self_decoded_tokens", "Tokens committed with no draft")
+branch_tokens = _verifier.counter("branch_tokens", "Tokens that a draft tree's branch supplied")
 drafts = _verifier.counter("spec_decode_num_drafts", "Proposals judged", drafter=[])
-draft_tokens = _verifier.counter("spec_decode_num_draft_tokens", "Their tokens", drafter=[])
-accepted_tokens = _verifier.counter("spec_decode_num_accepted_tokens", "Those accepted", drafter=[])
+draft_tokens = _verifier.counter("spec_decode_num_draft_tokens", "Proposed tokens", drafter=[])
+accepted_tokens = _verifier.counter(
+    "spec_decode_num_accepted_tokens", "Accepted tokens", drafter=[]
+)
 draft_tokens_at = _verifier.counter(
     "spec_decode_num_draft_tokens_per_pos", "Proposed tokens, by position from 0", position=[]
 )
@@ -141,7 +143,7 @@ timed_round_seconds = _verifier.counter(
     "timed_round_seconds", "Commit to commit, of rounds that followed another of the same drafter"
 )
 timed_plain_seconds = _verifier.counter(
-    "timed_plain_seconds", "The estimate for those rounds' tokens without drafts"
+    "timed_plain_seconds", "The estimate for the timed rounds' tokens without drafts"
 )
 escalations = _verifier.counter(
     "escalations",
@@ -153,7 +155,7 @@ sessions_fenced = _verifier.counter("sessions_fenced", "Sessions that another ve
 
 _cache = _Group()
 cache_used = _cache.gauge("cache_used_bytes", "What a level holds", "level")
-cache_budget = _cache.gauge("cache_budget_bytes", "What it may hold", "level")
+cache_budget = _cache.gauge("cache_budget_bytes", "What a level may hold", "level")
 cache_lookups = _cache.counter(
     "cache_lookups", "Pages that readers looked for, by where they were", found=[2, 3, "nowhere"]
 )

@@ -1,4 +1,4 @@
-"""What one gateway process is given, and how it runs work in the background.
+"""A gateway process's settings, clock, entropy and background tasks.
 
 Roles take the time from the event loop and entropy from `Node.rng`, and never iterate over a
 set. That is what lets the simulation replay them from a seed.
@@ -25,7 +25,7 @@ def now() -> float:
 
 
 def about(session: bytes, **facts: object) -> dict[str, object]:
-    """The fields of a log line. Never put tokens or text in one."""
+    """Return the fields of a log line about a session. Never put tokens or text in one."""
     return {"session": to_base64url(session), **facts}
 
 
@@ -36,10 +36,10 @@ def backoff(first_s: float = 0.02, most_s: float = 0.5) -> Iterator[float]:
 
 
 class Signal:
-    """Wakes everyone who is waiting at that moment."""
+    """A condition variable with no lock: `notify` wakes the tasks that wait at that moment."""
 
     def __init__(self) -> None:
-        self._waiters: dict[asyncio.Future[None], None] = {}  # in order of arrival
+        self._waiters: dict[asyncio.Future[None], None] = {}  # A dict keeps their order.
 
     def notify(self) -> None:
         for waiter in self._waiters:

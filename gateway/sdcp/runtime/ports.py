@@ -1,4 +1,4 @@
-"""All that the roles ask of the outside world. Adapters and the simulation implement it."""
+"""The interfaces through which roles do all I/O. Adapters and the simulation implement them."""
 
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -19,7 +19,7 @@ class NoAnswer(problems.Unavailable):
 @dataclass(frozen=True, slots=True)
 class Request:
     method: str
-    path: str  # relative to a base URI
+    path: str  # The path is relative to the peer's base URI.
     query: Mapping[str, str] = field(default_factory=dict)
     body: bytes = b""
     content_type: str = ""
@@ -46,13 +46,13 @@ class Transport(Protocol):
 
 class Monitored(Protocol):
     def fit(self) -> bool:
-        """Whether it can take new work."""
+        """Return whether the gateway can take new work."""
 
     def set_gauges(self) -> None: ...
 
 
 class Gateway(Monitored, Protocol):
-    """A role, as the server that hosts it sees it."""
+    """A router, drafter, verifier or cache, as the HTTP server that hosts it sees it."""
 
     def start(self) -> None: ...
 
@@ -68,13 +68,13 @@ class Gateway(Monitored, Protocol):
 @dataclass(frozen=True, slots=True)
 class Entry:
     key: str
-    value: bytes | None  # None in a watch means deleted
+    value: bytes | None  # A watch gives None for a key that was deleted.
     revision: int
 
 
 @dataclass(frozen=True, slots=True)
 class Holds:
-    """A guard: the key has this value, or with None, does not exist."""
+    """A transaction's guard: the key has this value or, with None, does not exist."""
 
     key: str
     value: bytes | None
@@ -96,7 +96,7 @@ class Delete:
 class Outcome:
     succeeded: bool
     revision: int
-    found: Mapping[str, Entry]  # after a failure, the guarded keys that exist
+    found: Mapping[str, Entry]  # A failed transaction returns the guarded keys that exist.
 
 
 STORE_FULL = "etcd is full, and takes no writes until its operator frees space"
@@ -108,18 +108,18 @@ STORE_SHARED = (
 
 
 class Store(Protocol):
-    """Reads are linearizable. Every method raises NoAnswer when the outcome is unknown."""
+    """A client of etcd. Reads are linearizable, and an unknown outcome raises NoAnswer."""
 
     @property
     def is_full(self) -> bool:
-        """Whether the latest write that was answered found no space. Reads and deletions go on."""
+        """The store is full if its last answered write found no space. Deletions still work."""
 
     async def revision(self) -> int: ...
 
     async def get(self, key: str) -> Entry | None: ...
 
     async def scan(self, prefix: str) -> tuple[list[Entry], int]:
-        """The entries under a prefix in key order, and the revision of that snapshot."""
+        """Return the entries under a prefix in key order, and the revision of that snapshot."""
 
     async def last(self, prefix: str) -> Entry | None: ...
 
@@ -128,13 +128,13 @@ class Store(Protocol):
     ) -> Outcome: ...
 
     def watch(self, prefix: str, after_revision: int) -> AsyncIterator[Entry]:
-        """Changes, until the watch is lost and NoAnswer is raised."""
+        """Yield each change under a prefix, and raise NoAnswer when the watch is lost."""
 
     async def may_hold_keys_outside(self, prefix: str) -> bool:
-        """It is also true if we are not allowed to look."""
+        """Return whether any key lies outside a prefix, or True if we are not allowed to look."""
 
     async def compact(self, revision: int) -> None:
-        """It is no error if another client has already done so."""
+        """Drop the history before a revision, unless another client already has."""
 
 
 # The object store: level 3 of the cache, and the stored answers
@@ -144,14 +144,14 @@ class Store(Protocol):
 class Listed:
     name: str
     size: int
-    age_s: float  # since it was written
+    age_s: float  # The age counts from when the object was written.
 
 
 class ObjectStore(Protocol):
-    """Every method raises NoAnswer when it fails."""
+    """A bucket or a folder of named objects. Every method raises NoAnswer when it fails."""
 
     def listing(self) -> AsyncIterator[Listed]:
-        """Every object, in any order."""
+        """Yield every object in the store, in any order."""
 
     async def get(self, name: str) -> bytes | None: ...
 
@@ -165,4 +165,4 @@ class ObjectStore(Protocol):
 
 class Model(Protocol):
     async def run(self, requests: Sequence[messages.Request]) -> list[messages.Reply]:
-        """Run the requests as one batch. Raises NoAnswer if the batch as a whole fails."""
+        """Run the requests as one batch, and raise NoAnswer if the batch as a whole fails."""

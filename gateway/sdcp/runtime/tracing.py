@@ -76,7 +76,7 @@ def outgoing_headers() -> dict[str, str]:
 
 @contextmanager
 def serving(name: str, headers: Mapping[str, str]) -> Iterator[trace.Span]:
-    """A span for a request, under the caller's if its headers name one."""
+    """Open a span for a request, under the caller's span if the headers name one."""
     if _tracer is None:
         yield trace.INVALID_SPAN
         return

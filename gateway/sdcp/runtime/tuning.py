@@ -1,4 +1,4 @@
-"""The times and bounds that every role works to. docs/configuration.md describes each."""
+"""The settings in the tables `timing` and `limits`. docs/configuration.md describes each."""
 
 from typing import Annotated, Literal
 

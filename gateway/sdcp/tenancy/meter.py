@@ -1,4 +1,4 @@
-"""How much of its limits a tenant has used. A router keeps the count, and front ends a copy.
+"""A tenant's use of its rate limits. A router keeps the count, and front ends a copy.
 
 Each rate is a leaky bucket that holds a minute's worth. A prompt is charged before its answer
 starts, and output tokens as they come, since a request need not say how many it wants. A running
@@ -35,7 +35,7 @@ class Bucket:
             self.level = level
 
     def wait_s(self, amount: int) -> float:
-        """It is rounded, or an error in the last digit would add a whole second to a header."""
+        """Return the wait until `amount` fits, rounded so that float error adds no whole second."""
         if not (self.limit and amount):
             return 0
         return max(0, round((self.level + amount - self.limit) * _MINUTE_S / self.limit, 9))
@@ -60,7 +60,7 @@ class Meter:
         self.requests.level, self.tokens.level = levels.requests / 1000, levels.tokens / 1000
 
     def add(self, requests: int, tokens: int) -> None:
-        """A negative number gives some back."""
+        """Charge the tenant for requests and tokens. A negative number is a refund."""
         self.requests.level += requests
         self.tokens.level += tokens
 

@@ -13,7 +13,7 @@ _FIELDS = ("name", "models", *_LIMITS, "operator")
 
 @dataclass(frozen=True, slots=True)
 class Tenant:
-    """None stands for no limit. Keys with the same name are one tenant, and share its limits."""
+    """The holder of all the API keys with one name. A limit of None means no limit."""
 
     name: str | None = None
     models: frozenset[str] | None = None
@@ -40,13 +40,13 @@ class Tenant:
 class KeyList:
     tenants: dict[str, Tenant]
     faults: dict[int, str]
-    """What is wrong with each bad line, by its number. No fault quotes what could be a key."""
+    """The error of each bad line, keyed by line number. No error quotes what could be a key."""
     is_blank: bool
     """A file with only a comment is not blank, and is the way to revoke every key."""
 
 
 def parse_key_list(text: str) -> KeyList:
-    """A bad line's key gets nothing, even if another line has it too."""
+    """Parse a file of API keys. A bad line's key is refused, even if another line has it too."""
     tenants: dict[str, Tenant] = {}
     faults: dict[int, str] = {}
     refused: list[str] = []

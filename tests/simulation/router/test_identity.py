@@ -5,10 +5,11 @@ import asyncio
 import pytest
 
 from sdcp.protocol.stored.records import Opening
+from sdcp.protocol.stored.routing import Placement
 from sdcp.protocol.wire.identity import Role
 from sdcp.protocol.wire.messages import SessionOpen
 from sdcp.protocol.wire.problems import Unavailable
-from sdcp.roles.router.placements import Placement, Placements
+from sdcp.roles.router.placements import Placements
 from sdcp.rpc.peers import VerifierClient
 from tests.simulation.scenario import greedy_answer, identity_of, session_request
 from tests.simulation.stories import ask, logs_of, story

@@ -139,11 +139,11 @@ async def test_an_answer_stays_in_etcd_until_a_write_has_succeeded(world):
     async def assert_waits_for(mend):
         before = await finished(world, request := stored_request(world))
         await asyncio.sleep(3 * TIMING.retention_s)
-        assert (await logs_of(world).sessions(), router._mover.overdue) == ([request.session], 1)
+        assert (await logs_of(world).sessions(), router._archiver.overdue) == ([request.session], 1)
         assert await fetch(world, request.session) == before
         mend()
         await asyncio.sleep(RETRIED_S)
-        assert (await logs_of(world).sessions(), router._mover.overdue) == ([], 0)
+        assert (await logs_of(world).sessions(), router._archiver.overdue) == ([], 0)
         assert await fetch(world, request.session) == before
 
     answers.full = True

@@ -11,11 +11,12 @@ from sdcp.protocol.rules.audit import find_faults
 from sdcp.protocol.rules.session import Score, Session
 from sdcp.protocol.stored.packing import Packed
 from sdcp.protocol.stored.records import Opening
+from sdcp.protocol.stored.routing import Placement
 from sdcp.protocol.wire import codec
 from sdcp.protocol.wire.identity import Role, to_base64url
 from sdcp.protocol.wire.problems import Malformed, Unavailable
 from sdcp.roles.commit_log import History, LogWriter
-from sdcp.roles.router.placements import Placement, Placements
+from sdcp.roles.router.placements import Placements
 from sdcp.runtime.ports import Put
 from tests.simulation.fakes.loop import Process
 from tests.simulation.fakes.models import OTHER_TARGET

@@ -1,4 +1,4 @@
-"""What a verifier tells of its work. None of it is stored, and none of it holds a token."""
+"""A verifier's statistics for the dashboard. They are not stored, and hold no tokens."""
 
 from enum import StrEnum
 from typing import Annotated, Final
@@ -11,7 +11,7 @@ MAX_ROUNDS: Final = 256
 
 
 class Alone(StrEnum):
-    """Why the target decodes without a drafter."""
+    """The reason why the target decodes without a drafter."""
 
     FIRST_TOKEN = "first_token"
     NOT_REQUESTED = "not_requested"
@@ -23,7 +23,7 @@ class Alone(StrEnum):
     UNKNOWN = "unknown"
 
 
-# A reason travels as text, so that a later release can add one.
+# A reason travels as text, so that one which the reader does not know is no error.
 _Reason = Annotated[str, Field(max_length=32)]
 
 
@@ -32,16 +32,16 @@ class Totals(Message):
     proposed: Uint = 0
     accepted: Uint = 0
     takeovers: Uint = 0
-    """Unfinished sessions that were opened here by a failover."""
+    """The number of unfinished sessions that a failover opened at this verifier."""
     # The rest count only rounds that followed another of the same drafter, because the time of
     # any other round includes a wait for an assignment.
     timed_rounds: Uint = 0
     timed_tokens: Uint = 0
     timed_us: Uint = 0
     plain_us: Uint = 0
-    """An estimate of what the target would have taken for those tokens without drafts."""
+    """The estimated time that the target would have taken for the timed tokens without drafts."""
     guessed_rounds: Uint = 0
-    """The rounds for which that estimate comes from far larger passes, and so is too high."""
+    """The number of rounds whose `plain_us` comes from far larger passes, and so is too high."""
 
 
 class Activity(Message):
@@ -61,7 +61,7 @@ class RoundSummary(Message):
     accepted: Uint
     emitted: Uint
     action: ActionCode
-    # The log has neither of these, so only the verifier that committed the round knows them.
+    # The log lacks the duration and the reason, so only the committing verifier knows them.
     us: Uint | None = None
     alone: _Reason | None = None
 
@@ -70,6 +70,6 @@ class Rounds(Message):
     epoch: Uint
     state: ActionCode
     round: Uint
-    """The last round that is committed."""
+    """The number of the session's last committed round."""
     rounds: Annotated[list[RoundSummary], Field(max_length=MAX_ROUNDS)]
     reason: str | None = None

@@ -1,4 +1,4 @@
-"""What a front end and a router tell each other of a tenant's limits. None of it is stored."""
+"""The messages by which front ends and a router enforce a tenant's rate limits together."""
 
 from typing import Final, Literal
 
@@ -7,7 +7,7 @@ from sdcp.protocol.wire.messages import Bytes16, Message, Uint
 REPORT_S: Final = 1
 """A front end reports this often while it has requests of the tenant in progress."""
 EXPIRY_S: Final = 10
-"""A front end that has been silent for this long is taken to have none."""
+"""A front end that has been silent for this long is taken to have no requests running."""
 
 
 class Amounts(Message):
@@ -24,7 +24,7 @@ class Amounts(Message):
 
 
 class Levels(Message):
-    """How full a tenant's two buckets are, in thousandths of a request and of a token."""
+    """The fill of a tenant's two leaky buckets, in thousandths of a request and of a token."""
 
     requests: Uint = 0
     tokens: Uint = 0
@@ -38,20 +38,20 @@ class Shortfall(Message):
 class AllowanceReport(Message):
     tenant: Bytes16
     front_end: Bytes16
-    """It is new at each start of the front end."""
+    """The sender's id, which is new each time that the front end starts."""
     seq: Uint
     limits: Amounts
-    """Requests and tokens are for a minute, and 0 stands for no limit."""
+    """The tenant's limits, with requests and tokens per minute, and 0 for no limit."""
     totals: Amounts
-    """All that this front end has counted, so that a lost or repeated report does no harm."""
+    """The front end's running totals, so that a lost or repeated report does no harm."""
     levels: Levels
-    """The front end's last knowledge, from which a router that is new to the tenant starts."""
+    """The last levels that the front end knew, from which a router new to the tenant starts."""
     wanted: Amounts
 
 
 class AllowanceReply(Message):
     levels: Levels
-    """They leave out what was wanted."""
+    """The tenant's bucket levels before the report's `wanted` is added."""
     running_elsewhere: Uint
     shortfall: Shortfall | None = None
-    """Without one, what was wanted is granted."""
+    """The limit that refuses the report's `wanted`, or None if that is granted."""

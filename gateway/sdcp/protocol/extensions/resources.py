@@ -1,4 +1,4 @@
-"""The messages of the resources that we add to the spec's."""
+"""Our own messages for creating and finding sessions, cache lookups, and gateways' usage."""
 
 from typing import Annotated
 
@@ -20,7 +20,7 @@ from sdcp.protocol.wire.messages import (
 
 MAX_ATTACHMENT_BYTES = 768 << 10
 UNKNOWN_MODEL = "unknown_model"
-"""The code of the refusal of a contract whose target and tokenizer no verifier has."""
+"""A router refuses a contract with this code if no verifier has its target and tokenizer."""
 
 Memo = Annotated[bytes, Field(max_length=64 << 10)]
 
@@ -33,16 +33,16 @@ class SessionRequest(Message):
     prompt: Tokens
     speculate: bool = True
     options: Options = Options()
-    memo: Memo | None = None  # the caller's own, stored with the session and never read by us
-    group: Bytes16 | None = None  # its sessions are all retained for as long as any is
+    memo: Memo | None = None  # These bytes are stored for the caller, and never interpreted.
+    group: Bytes16 | None = None  # A group's sessions are all retained for as long as any is.
     attachment: Annotated[bytes, Field(max_length=MAX_ATTACHMENT_BYTES)] | None = None
-    """Like the memo, but routers keep it out of memory and read it only when asked."""
+    """Bytes stored for the caller, which routers keep out of memory and read only when asked."""
     stored: bool | None = None
     """Whether the session moves to the object store when it has ended. If this is absent, it does
     if it has an attachment or runs in the background.
     """
     identity: Hash32 | None = None
-    """Only verifiers that report it get the session. Without it, the first verifier's is taken."""
+    """The model identity that the session's verifiers must have; by default, the first one's."""
 
 
 class Attachment(Message):
@@ -55,8 +55,8 @@ class Location(Message):
     verifier: Uri
     drafter: Uri | None = None
     finish: ActionCode | None = None
-    at_rest: bool | None = None  # no verifier holds it, and routers give its output
-    counted: Uint | None = None  # the tokens charged for, if no front end is counting the rest
+    at_rest: bool | None = None  # No verifier holds the session, and routers give its output.
+    counted: Uint | None = None  # This many tokens were charged for before the last reader left.
 
 
 class Locations(Message):
@@ -65,22 +65,22 @@ class Locations(Message):
 
 class Instances(Message):
     instances: list[Status]
-    catalogue: Uint | None = None  # its revision
+    catalogue: Uint | None = None  # This is the catalogue's revision.
 
 
 class Lookup(Message):
-    """Pages, in the order of their text."""
+    """A question to a cache about which KV pages it has, named in the order of their text."""
 
     names: list[str]
-    reading: bool  # or else about to publish those that are missing
+    reading: bool  # If this is false, the caller is about to publish the missing pages.
 
 
 class Found(Message):
-    levels: bytes  # for each name, 2, 3, or 0 if it is at neither
+    levels: bytes  # Each byte is a page's cache level, 2 or 3, or 0 if the page is missing.
 
 
 class Level(Message):
-    """Hits and misses count the pages of prompts."""
+    """The use of one cache level. Hits and misses count prompts' KV pages."""
 
     level: Uint
     used_bytes: Uint
@@ -90,7 +90,7 @@ class Level(Message):
 
 
 class Usage(Message):
-    """What a gateway holds at this moment."""
+    """A gateway's present load and memory use, as `sdcp status` shows them."""
 
     load: Percent = 0
     sessions: Uint = 0

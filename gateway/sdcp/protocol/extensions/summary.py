@@ -1,4 +1,4 @@
-"""How all of a verifier's running sessions are doing, in a form that is cheap to read."""
+"""The progress of all of a verifier's running sessions, in one message that is cheap to read."""
 
 import struct
 from collections.abc import Iterable
@@ -22,7 +22,7 @@ class Progress(NamedTuple):
 
 
 class Summary(Message):
-    """It leaves out the sessions that wait for a router."""
+    """The packed `Progress` of each of a verifier's sessions, except those that await a router."""
 
     sessions: bytes
 

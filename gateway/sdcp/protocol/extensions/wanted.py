@@ -1,4 +1,4 @@
-"""Which verifiers a model's name stands for."""
+"""The test of whether a verifier runs the model that a served name stands for."""
 
 from collections.abc import Collection
 from dataclasses import dataclass
@@ -8,7 +8,7 @@ from sdcp.protocol.wire.messages import Status, StatusRole
 
 @dataclass(frozen=True, slots=True)
 class Wanted:
-    """What settings, a repository or the catalogue say of the model behind a name.
+    """A description of a model, taken from settings, a model repository or the catalogue.
 
     Only a running verifier knows its whole identity, since its arithmetic depends on its machine.
     So files can name the weights, the configuration and at most a part of the arithmetic.
@@ -31,6 +31,6 @@ class Wanted:
 
 
 def describe_model(verifier: Status) -> str:
-    """For a message that tells an operator which digest to set, so that digest is whole."""
+    """Describe a verifier's model with its whole digest, which an operator can copy to settings."""
     digest = (verifier.identity or verifier.model or b"").hex()
     return f"{digest} ({' '.join(verifier.arithmetic)})" if verifier.arithmetic else digest

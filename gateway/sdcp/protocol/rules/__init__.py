@@ -1,1 +1,1 @@
-"""What a verifier may do with a session, and what it must then record. Start at `session`."""
+"""The protocol's decisions, as pure functions. Start at `session`, a session's state machine."""

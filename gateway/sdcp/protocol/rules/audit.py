@@ -1,4 +1,4 @@
-"""Checks that a commit log is one unbroken history."""
+"""The audit, which checks that a commit log is one unbroken history."""
 
 from collections.abc import Iterator, Sequence
 

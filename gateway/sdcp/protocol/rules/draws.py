@@ -17,10 +17,10 @@ class Purpose(IntEnum):
 
 @dataclass(frozen=True, slots=True)
 class Draws:
-    """Every uniform that one round can need: the model then accepts in a single call."""
+    """All the uniform random numbers that a round can need, so that one model call decides it."""
 
     acceptance: list[float]
-    token: list[float]  # token[a] picks the additional token after a accepted ones
+    token: list[float]  # `token[a]` picks the additional token after `a` accepted ones.
 
 
 def seeded_draw(seed: int, session: bytes, round_: int, i: int, purpose: Purpose) -> float:
@@ -30,13 +30,13 @@ def seeded_draw(seed: int, session: bytes, round_: int, i: int, purpose: Purpose
 
 
 def noise_keys(seed: int, first: int, count: int) -> list[int]:
-    """Rule 65280: the keys of the noise at `count` output indices, from `first` on."""
+    """Return the keys of the shared-noise rule's Gumbel noise at `count` indices from `first`."""
     texts = (b"SDCP-NOISE-1\0" + n.to_bytes(8) for n in range(first, first + count))
     return [int.from_bytes(hmac.digest(seed.to_bytes(8), text, "sha256")[:8]) for text in texts]
 
 
 def noise_seed(contract: Contract) -> int:
-    """A policy changes the profile, never the noise."""
+    """Return the shared-noise rule's seed, which is the contract's: no policy changes it."""
     if contract.sampling is None or contract.sampling.seed is None:
         raise BadContract(f"rule {contract.rule} needs a seed")
     return contract.sampling.seed

@@ -6,9 +6,9 @@ from sdcp.protocol.wire.messages import Action, Contract
 
 
 class Counters(NamedTuple):
-    c: int = 0  # consecutive low rounds
-    g: int = 0  # consecutive rounds that were not low
-    j: int = 0  # position in the fallback list
+    c: int = 0  # This many consecutive rounds were low.
+    g: int = 0  # This many consecutive rounds were not low.
+    j: int = 0  # The next escalation starts at this entry of the fallback list.
 
 
 def is_low(contract: Contract, accepted: int, m: int) -> bool:

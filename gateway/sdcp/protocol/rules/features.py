@@ -1,4 +1,4 @@
-"""What a session needs from an instance, and what an instance's status says that it can do.
+"""Feature negotiation: the features that a session needs, and those that an instance offers.
 
 An engine names its own features, such as its acceptance rules. The names here are the gateway's.
 """
@@ -22,7 +22,7 @@ SELF_DECODE = "self-decode"
 """The verifier decodes without a drafter when a router asks it to."""
 
 STANDBY = "standby"
-"""A drafter can stay assigned while the verifier decodes alone. Both must have this feature."""
+"""A drafter can stay assigned while the verifier decodes alone. Both instances must list this."""
 
 SUMMARY = "summary"
 """The verifier reports on all its sessions in one message."""
@@ -71,6 +71,9 @@ def is_named_in(drafter: Status, digests: Iterable[bytes] | None) -> bool:
 
 
 def suits(drafter: Status, verifiers: Iterable[Status]) -> bool:
-    """Fine-tunes often save their base's tokenizer again, which changes only its file's digest."""
+    """Return whether a drafter has the tokenizer or the vocabulary of any of these verifiers.
+
+    Fine-tunes often save their base's tokenizer again, which changes only its file's digest.
+    """
     own = {drafter.tokenizer, drafter.vocabulary} - {None}
     return any(own & {verifier.tokenizer, verifier.vocabulary} for verifier in verifiers)

@@ -59,7 +59,7 @@ SELF_DECODING = Action.SELF_DECODE
 
 
 def check_prompt(contract: Contract, prompt: Sequence[int], vocab: int) -> None:
-    """Drafters and verifiers both check this before any token reaches their model."""
+    """Refuse a contract or a prompt that is invalid, before any token reaches a model."""
     if contract.rule not in tuple(Rule):
         raise BadContract(f"acceptance rule {contract.rule} is not supported")
     if contract.rule == Rule.SHARED_NOISE:
@@ -114,7 +114,7 @@ class Session:
         self._assign_seq = -1
         self._policies: list[PolicyChange] = []
         self._verdicts: dict[int, tuple[str, Verdict, int]] = {}
-        """For each round that had a proposal: its drafter, its verdict and its M."""
+        """The drafter, the verdict and the draft length of each proposal, keyed by its round."""
         self._proposed = self._accepted = self._cached = 0
         self._period_tokens = 0
         self._period_limit: int | None = None
@@ -161,7 +161,7 @@ class Session:
         )
 
     def _alpha_milli(self) -> int | None:
-        """The share of drafted tokens accepted lately, for the first drafter after a failover."""
+        """Return the recent acceptance rate, from which the next drafter starts its estimate."""
         recent = list(islice(reversed(self._verdicts.values()), _ALPHA_ROUNDS))
         accepted = sum(verdict.accepted for _, verdict, _ in recent)
         rejected = sum(verdict.accepted < m for _, verdict, m in recent)
@@ -204,7 +204,7 @@ class Session:
         )
 
     def prompt_output(self, logprobs: list[Logprobs], start: int, failure: str | None) -> Output:
-        """A part of the prompt's logprobs so far. `failure` says why no more will come."""
+        """Return the prompt's logprobs from `start` on. `failure` says why no more will come."""
         scored = self.opening.prompt[1:]  # Nothing predicts the first token.
         end = min(len(logprobs), start - 1 + MAX_OUTPUT_TOKENS_WITH_LOGPROBS)
         reason = failure if end == len(logprobs) < len(scored) else None
@@ -252,7 +252,7 @@ class Session:
         self.phase = ACTIVE
 
     def begin_self_decoding(self, load: int, tokens: int | None = None) -> None:
-        """Start a period of at most `tokens`, and at most the contract's `self_max`."""
+        """Start to decode without a drafter, for at most `tokens` and the contract's `self_max`."""
         self.check_open()
         if self.phase == SELF_DECODING:
             return
@@ -271,7 +271,7 @@ class Session:
             raise StaleEpoch(f"the session is in epoch {self.epoch}, not {epoch}")
 
     def admit(self, proposal: Proposal, sender: str, vocab: int) -> Verdict | None:
-        """Do steps 1 to 4 of section 6.3. Return the verdict to replay, or None to go on."""
+        """Check a proposal (section 6.3, steps 1 to 4). Return the verdict of a retry, or None."""
         proposer, verdict, _ = self._verdicts.get(proposal.round, (None, None, 0))
         assigned = sender == self.drafter and (self.phase == ACTIVE or self.closed)
         # A drafter may ask again for its last verdict, even if that verdict unassigned it.
@@ -328,7 +328,7 @@ class Session:
         )
 
     def self_decoded(self, score: Score, load: int, earlier: Sequence[Round] = ()) -> Round:
-        """`earlier` are the self-decoded rounds before it that will be in the same append."""
+        """Return a self-decoded token's record, which follows `earlier` in the same append."""
         tokens = len(earlier) + 1
         limits = (self.contract.self_max, self._period_limit)
         spent = any(limit is not None and self._period_tokens + tokens >= limit for limit in limits)
@@ -351,7 +351,7 @@ class Session:
         )
 
     def change_policy(self, policy: Policy) -> PolicyChange | None:
-        """Return None for a retry of the last change."""
+        """Return the record of a new sampling policy, or None if it repeats the last one."""
         if policy.session != self.id:
             raise Malformed("the policy names another session")
         for last in self._policies[-1:]:

@@ -1,4 +1,4 @@
-"""Which weights each model name stands for, and where front ends find their vocabulary.
+"""The catalogue, which maps each served model name to its weights and its tokenizer.
 
 The whole catalogue is one value in the store. Whoever changes it raises its revision by one, and a
 router refuses any other revision, so of two changes that are made at once, one has to start over.
@@ -22,7 +22,7 @@ MAX_TOKENIZERS: Final = 64
 class Version(Message):
     model: Hash32
     identity: Hash32 | None = None
-    """Entries that release 0.2.0 wrote have none, and stand for the configuration at `source`."""
+    """The model's identity. A stored entry without one stands for the configuration at `source`."""
     tokenizer: Hash32
     vocabulary: Hash32 | None = None
     source: str
@@ -30,25 +30,25 @@ class Version(Message):
     created: Uint
     max_model_len: Positive | None = None
     chat_template: str | None = None
-    """Jinja text, in place of the model's own."""
+    """A Jinja chat template that replaces the model's own."""
     generation_config: bool = True
 
 
 class Named(Message):
     name: Annotated[str, Field(min_length=1, max_length=MAX_NAME_CHARACTERS)]
     current: Version | None = None
-    """None once the name is removed, which also hides a model of that name in the settings."""
+    """The version being served. A removed name has none, which also hides it in the settings."""
     earlier: Annotated[list[Version], Field(max_length=EARLIER_VERSIONS)] = Field(default=[])
-    """The newest first. Their answers may still be running, or be fetched."""
+    """The name's former versions, newest first, whose answers may still run or be fetched."""
     drafters: list[Hash32] | None = None
-    """The digests of the draft models that it names, unless it says nothing of them."""
+    """The digests of the draft models that this name may use, or None if any may do."""
 
     @property
     def versions(self) -> list[Version]:
         return [self.current, *self.earlier] if self.current else self.earlier
 
     def moved_to(self, version: Version | None, drafters: list[bytes] | None) -> Self:
-        """A removed name keeps its drafters, so that they do not become everyone's."""
+        """Point the name at a version. A removed name keeps its drafters, so they stay private."""
         members: dict[str, object] = {"drafters": drafters} if version else {}
         if version != self.current:
             earlier = [own.model_copy(update={"chat_template": None}) for own in self.versions]
@@ -62,7 +62,7 @@ class Catalogue(Stored):
     revision: Uint = 0
     models: Annotated[list[Named], Field(max_length=MAX_NAMES)] = Field(default=[])
     removed: list[str] | None = None
-    """These removed names have given up their places in `models`, and stay removed."""
+    """The removed names that no longer fit in `models`."""
     tokenizers: Annotated[list[Version], Field(max_length=MAX_TOKENIZERS)] | None = None
     """Stored answers outlast their versions' places in `models`, so one version for each tokenizer
     stays here, the newest first. No name stands for these.

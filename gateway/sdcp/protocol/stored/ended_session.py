@@ -24,10 +24,10 @@ class StoredSession(Stored):
     group: Bytes16 | None = None
     attachment: bytes | None = None
     prompt_logprobs: list[Logprobs] | None = None
-    """No commit log has these, and the model that computes them may be gone when they are read."""
+    """The prompt's logprobs, which no commit log has, and whose model may be gone when read."""
 
     def to_bytes(self) -> bytes:
-        """The checksum takes no key from etcd, so stored answers outlast the loss of its data."""
+        """Encode the session with a checksum that needs no key, so that it outlasts etcd's data."""
         content = codec.encode(self)
         return content + sha256(content).digest()
 

@@ -25,7 +25,7 @@ class Packed(Stored):
     digest: Hash32
     ended: bool
     opening: Opening | None = None
-    """Present if this is a whole log, which has been folded."""
+    """The log's opening record, which is present only if this value is a whole folded log."""
 
 
 class Packer:
@@ -34,7 +34,7 @@ class Packer:
         self._compressed = bytearray()
 
     def add(self, value: bytes) -> None:
-        """Take the next stored value, which may itself be packed."""
+        """Add the log's next stored value, which may itself be packed."""
         item = codec.parse(value)
         if item["kind"] == "round":
             for name in ("session", "round", "committed", "digest"):
@@ -64,7 +64,7 @@ def ends_the_session(last: Record | Packed) -> bool:
 
 
 def unpack(session: bytes, opening: Opening, values: Iterable[Record | Packed]) -> list[Record]:
-    """The records that a log's values stand for, as they were before any was packed."""
+    """Return the records that a log's values stand for, as they were before any was packed."""
     records: list[Record] = []
     position = 0, 0, prompt_digest(opening.contract, opening.prompt)
     for value in values:

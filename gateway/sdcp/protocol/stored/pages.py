@@ -1,4 +1,4 @@
-"""KV pages as they are named and stored. docs/storage.md describes both."""
+"""The names and the stored format of KV pages. docs/storage.md describes both."""
 
 import hmac
 
@@ -14,12 +14,12 @@ _VERSION = bytes([1])
 
 
 def scope_of(contract: Contract, session: bytes) -> str:
-    """A session whose contract names no scope shares with no other."""
+    """Return the scope in which a session shares KV pages. By default it shares with no other."""
     return (contract.scope or session).hex()
 
 
 class Seal:
-    """Without the secret, nobody can forge a page, or tell from its name what text it is for."""
+    """A key that names and signs KV pages, so that nobody else can forge one or guess its text."""
 
     def __init__(self, secret: bytes, model: bytes, kv_format: str) -> None:
         text = b"SDCP-PAGE-1\0" + model + kv_format.encode()
@@ -34,7 +34,7 @@ class Seal:
 
     def open(self, page: bytes, body: bytes) -> bytes:
         try:
-            # As bytes, since NumPy refuses some shapes.
+            # The tensors are read as bytes, since NumPy refuses some shapes.
             tensors = dict(deserialize(body))  # type: ignore[no-untyped-call]
             content, mac, version = (bytes(tensors[name]["data"]) for name in ("kv", "mac", "v"))
         except (SafetensorError, KeyError) as error:

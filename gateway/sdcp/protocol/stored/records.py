@@ -1,4 +1,4 @@
-"""What the commit log stores (section 6.8). Every value carries its format version, `v`."""
+"""The values of the commit log (section 6.8). Every value carries its format version, `v`."""
 
 from typing import Annotated, Any, Literal
 
@@ -26,16 +26,16 @@ class Stored(Message):
 
 
 class Fence(Stored):
-    """Who may append."""
+    """A session's current epoch, and the one verifier that may append to its log."""
 
     epoch: Uint
     owner: Uri
     identity: Hash32 | None = None
-    """That of the model which began the answer. A verifier with another must not continue it."""
+    """The identity of the model that began the answer. No other model may continue it."""
 
 
 class Secret(Stored):
-    """With which the verifiers seal their KV pages."""
+    """The key with which a cluster's verifiers name and sign their KV pages."""
 
     secret: Hash32
 
@@ -58,13 +58,14 @@ class Round(Stored):
 
     kind: Literal["round"] = "round"
     verdict: Verdict
-    drafter: Uri | None = None  # absent when self-decoded
+    drafter: Uri | None = None  # A self-decoded round has no drafter.
+    # These are the number of proposed tokens, and the escalation counters of section 6.5.2.
     m: Uint
     c: Uint
     g: Uint
     j: Uint
-    logprobs: list[Logprobs] | None = None  # one for each emitted token
-    cached: Uint | None = None  # in round 1: prompt tokens that needed no pass
+    logprobs: list[Logprobs] | None = None  # Each emitted token has one entry.
+    cached: Uint | None = None  # Round 1 counts the prompt tokens found in the prefix cache.
 
     def origins(self) -> list[Origin]:
         accepted = self.verdict.accepted
@@ -90,7 +91,7 @@ class Failure(Stored):
     """The API's error code, if the model refused the session for a fault of its client."""
 
     def client_error(self) -> str | None:
-        """Release 0.2.0 stored no code, and marked its one such fault by how the reason starts."""
+        """Return the API's error code. A stored failure may show it only by its reason's start."""
         is_unmarked = self.code is None and self.reason.startswith("No token can come next")
         return "no_token_left" if is_unmarked else self.code
 

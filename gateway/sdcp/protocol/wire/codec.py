@@ -1,4 +1,4 @@
-"""Messages to and from deterministic CBOR (RFC 8949, section 4.2.1)."""
+"""The encoding of messages as deterministic CBOR (RFC 8949, section 4.2.1), and their parsing."""
 
 import io
 from collections import defaultdict
@@ -23,10 +23,11 @@ _BYTES_HEADS = [bytes([2 << 5 | size[0], *size[1:]]) for size in _SMALL_INTEGERS
 
 
 def encode(message: Message) -> bytes:
-    """Encode the members that are present, as a map.
+    """Encode a message as a CBOR map of the members that are present.
 
-    cbor2 could encode a dump of the whole message, but it would encode and sort the keys anew
-    each time, which takes longer than all the rest. The commonest values come from tables.
+    `cbor2.dumps(message.model_dump(), canonical=True)` gives the same bytes, but it encodes and
+    sorts the keys each time. With cbor2 6.3 it takes twice as long for a verdict or a commit record
+    (7.5 against 3.7 microseconds, and 10.8 against 5.5), and each round sends one of each.
     """
     values, members = message.__dict__, []
     for name, key in _keys_in_order(type(message)):
@@ -46,7 +47,7 @@ def encode(message: Message) -> bytes:
 
 @cache
 def _keys_in_order(kind: type[Message]) -> list[tuple[str, bytes]]:
-    """Each member's name and its encoded key, sorted by the key's bytes."""
+    """Return each member's name and its encoded key, sorted by the key's bytes."""
     keys = {name: cbor2.dumps(field.alias or name) for name, field in kind.model_fields.items()}
     return sorted(keys.items(), key=lambda pair: pair[1])
 
@@ -71,7 +72,7 @@ def decode_small(kind: type[M], data: bytes) -> M:
 
 
 def _has_too_many_items(data: bytes) -> bool:
-    """However they nest, items are a flat series of heads, of which strings have a payload."""
+    """Count CBOR items without parsing. However they nest, their heads form one flat series."""
     at = 0
     for _ in range(MAX_ITEMS):
         major, short = divmod(data[at], 32)

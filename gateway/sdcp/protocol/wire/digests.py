@@ -27,13 +27,13 @@ def contract_digest(contract: Contract) -> bytes:
 
 
 def prompt_digest(contract: Contract, prompt: Sequence[int]) -> bytes:
-    """d[0]."""
+    """Return d[0], the start of the digest chain, which covers the contract and the prompt."""
     head = b"SDCP-PREFIX-1\0" + contract_digest(contract)
     return sha256(head + pack_tokens([len(prompt), *prompt])).digest()
 
 
 def extend_digest(digest: bytes, tokens: Iterable[int]) -> bytes:
-    """d[n + k], from d[n] and the next k tokens."""
+    """Return the digest chain's value d[n + k], given d[n] and the next k tokens."""
     for token in tokens:
         digest = sha256(digest + token.to_bytes(4)).digest()
     return digest

@@ -1,4 +1,4 @@
-"""Who a peer is, and how identifiers are spelled in paths."""
+"""The identifiers of peers and sessions, and their spelling in URL paths."""
 
 import base64
 import re
@@ -8,11 +8,11 @@ from typing import NamedTuple
 
 SESSION_ID_BYTES = 16
 NO_SESSION = bytes(SESSION_ID_BYTES)
-"""Gateways ask about this id to see whether a router works."""
+"""An id that no session has, which gateways ask about to see whether a router works."""
 
 
 class Role(StrEnum):
-    """The organisational unit of a certificate."""
+    """A peer's role, which its certificate gives as the organisational unit."""
 
     ROUTER = "router"
     DRAFTER = "drafter"
@@ -39,7 +39,7 @@ def from_base64url(text: str) -> bytes:
     return base64.urlsafe_b64decode(text + "=" * (-len(text) % 4))
 
 
-@lru_cache(maxsize=4096)  # a reader names its session again after every round
+@lru_cache(maxsize=4096)  # A reader names its session again after every round.
 def parse_session_id(text: str) -> bytes:
     session = from_base64url(text)
     if len(session) != SESSION_ID_BYTES:

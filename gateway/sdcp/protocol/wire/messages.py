@@ -20,7 +20,7 @@ MAX_GRAMMAR_CHARACTERS: Final = 256 << 10
 
 
 class Action(IntEnum):
-    """What follows a round. The same codes name a session's state."""
+    """The action that a verdict calls for. The same codes name a session's state."""
 
     CONTINUE = 0
     REDUCE = 1
@@ -33,15 +33,15 @@ class Action(IntEnum):
 class Rule(IntEnum):
     GREEDY = 1
     SAMPLING = 2
-    SHARED_NOISE = 65280  # ours, from the private range
+    SHARED_NOISE = 65280  # This rule is our extension, numbered in the private range.
 
 
 class Origin(IntEnum):
-    """Extension: how a committed token came about."""
+    """Extension: the source of a committed token."""
 
     ACCEPTED = 0
-    CORRECTED = 1  # the target's own, in place of a rejected one
-    ADDED = 2  # the target's own, after a draft that it accepted whole
+    CORRECTED = 1  # The target chose the token in place of a rejected one.
+    ADDED = 2  # The target chose the token after accepting a whole draft.
     SELF_DECODED = 3
 
 
@@ -56,7 +56,7 @@ _ACTIONS: Final = {int(action): action for action in Action}
 
 
 def _action(code: int) -> Action:
-    return _ACTIONS.get(code, Action.FAIL)  # section 5.2: an unknown action means "fail"
+    return _ACTIONS.get(code, Action.FAIL)  # Section 5.2 reads an unknown action as "fail".
 
 
 def _rung(code: int) -> int:
@@ -135,7 +135,7 @@ class Resume(Message):
 
 
 class Processors(Message):
-    """Extension: what changes the target's logits before the acceptance rule sees them."""
+    """Extension: logits processors, which apply to the target before the acceptance rule."""
 
     model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
 
@@ -150,17 +150,18 @@ class Processors(Message):
 
 
 class Options(Message):
-    """Extension: what a session asks beyond its contract, which admits no further members."""
+    """Extension: a session's settings that its contract, whose members are fixed, cannot hold."""
 
-    logprobs: Annotated[int, Field(ge=0, le=MAX_ALTERNATIVES)] | None = None  # of alternatives
-    background: bool = False  # it runs on with nobody reading
+    logprobs: Annotated[int, Field(ge=0, le=MAX_ALTERNATIVES)] | None = None
+    """The number of alternative tokens to report with each token's log probability."""
+    background: bool = False  # The session runs on while nobody reads its output.
     processors: Processors | None = None
-    prediction: Tokens | None = None  # the output that the caller expects
+    prediction: Tokens | None = None  # The caller expects this output, so it serves as a draft.
     prompt_logprobs: bool | None = None
-    author: Bytes16 | None = None  # sessions with the same one may be drafted from each other
-    in_memory: bool | None = None  # its KV pages must not reach a disk or a bucket
-    drafters: list[Hash32] | None = None  # the draft models that the session's model names
-    tenant: Bytes16 | None = None  # sessions with the same one share their turns at a model
+    author: Bytes16 | None = None  # One author's sessions may be drafted from each other's text.
+    in_memory: bool | None = None  # The session's KV pages must not reach a disk or a bucket.
+    drafters: list[Hash32] | None = None  # Only the draft models with these digests may be used.
+    tenant: Bytes16 | None = None  # One tenant's sessions share their turns at a model.
 
 
 class SessionOpen(Message):
@@ -176,12 +177,12 @@ class SessionOpen(Message):
 
 
 class Cost(Message):
-    """Extension: what a verifier's passes cost now, from which a drafter plans its rounds."""
+    """Extension: the time of a verifier's forward passes, by which a drafter plans its rounds."""
 
-    pass_us: Uint  # the least that a pass takes
-    row_us: Uint  # each position, once arithmetic is the limit
-    sessions: Uint  # how many share each pass
-    recompute_us: Uint | None = None  # what any draft adds, if the engine recomputes text for it
+    pass_us: Uint  # Every forward pass takes at least this long.
+    row_us: Uint  # Each token adds this much once a pass is compute-bound.
+    sessions: Uint  # This many sessions share each pass.
+    recompute_us: Uint | None = None  # A draft adds this if the engine recomputes text for it.
 
 
 class SessionState(Message):
@@ -199,7 +200,7 @@ class SessionState(Message):
     cost: Cost | None = None
     standby: bool | None = None
     alpha_milli: Permille | None = None
-    unread: bool | None = None  # nobody has asked for its output lately
+    unread: bool | None = None  # Nobody has asked for the session's output lately.
 
 
 class Assignment(Message):
@@ -221,8 +222,8 @@ class Assignment(Message):
     standby: bool | None = None
     alpha_milli: Permille | None = None
     options: Options | None = None
-    trees: bool | None = None  # the verifier takes proposals with branches
-    vocabulary: Hash32 | None = None  # the target's, if its tokenizer is not the drafter's file
+    trees: bool | None = None  # The verifier takes proposals with branches.
+    vocabulary: Hash32 | None = None  # The target has this vocabulary, under another tokenizer.
 
 
 class Status(Message):
@@ -236,15 +237,15 @@ class Status(Message):
     # Extension
     model: Hash32 | None = None
     tokenizer: Hash32 | None = None
-    vocabulary: Hash32 | None = None  # a digest of what its token ids mean
-    name: Annotated[str, Field(max_length=MAX_DRAFTER_NAME)] | None = None  # of a draft model
+    vocabulary: Hash32 | None = None  # This digest covers what the model's token ids mean.
+    name: Annotated[str, Field(max_length=MAX_DRAFTER_NAME)] | None = None
     context: Uint | None = None
     boot_id: Bytes16 | None = None
     capacity: Positive | None = None
     features: Features | None = None
-    identity: Hash32 | None = None  # a verifier's digest of `model` and the next two members
-    configuration: Hash32 | None = None  # a digest of the settings that change its logits
-    arithmetic: Features | None = None  # words for its engine, device and number types
+    identity: Hash32 | None = None  # This digest covers `model`, `configuration` and `arithmetic`.
+    configuration: Hash32 | None = None  # This digest covers the settings that change logits.
+    arithmetic: Features | None = None  # These words name the engine, device and number types.
 
 
 class Branch(Message):
@@ -287,12 +288,12 @@ class Verdict(Message):
 
 
 class Tally(Message):
-    """Extension: how speculation has gone for a session so far."""
+    """Extension: a session's counts of rounds and of proposed and accepted tokens so far."""
 
     rounds: Uint
     proposed: Uint
     accepted: Uint
-    cached: Uint = 0  # prompt tokens that needed no pass
+    cached: Uint = 0  # This many prompt tokens came from the prefix cache.
 
 
 class Logprobs(Message):
@@ -314,10 +315,10 @@ class Output(Message):
     digest: Hash32 | None = None
     tally: Tally | None = None
     reason: str | None = None
-    code: str | None = None  # with `reason`, if the failure is the client's fault
+    code: str | None = None  # A failure that is the client's fault has an API error code.
     origins: bytes | None = None
     logprobs: list[Logprobs] | None = None
-    busy: bool | None = None  # with no tokens: some are on their way, and no router need be asked
+    busy: bool | None = None  # Tokens are on their way, so the reader need not ask a router.
 
 
 class Event(Message):

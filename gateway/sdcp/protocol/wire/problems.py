@@ -23,7 +23,7 @@ class Problem(Exception):
 
     @property
     def transient(self) -> bool:
-        """Whether the same request may succeed later."""
+        """A transient error is one after which the same request may succeed."""
         return self.status in (408, 429) or self.status >= 500
 
     def members(self) -> dict[str, Any]:

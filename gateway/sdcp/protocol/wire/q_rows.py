@@ -22,13 +22,13 @@ class _Sparse(Message):
     v: Literal[1] = 1
     vocab: Annotated[int, Field(ge=1, lt=2**31)]
     lengths: Annotated[list[Positive], Field(max_length=M_LIMIT)]
-    ids: bytes  # little-endian int32
-    probs: bytes  # little-endian binary32
+    ids: bytes  # The token ids are little-endian int32.
+    probs: bytes  # The probabilities are little-endian binary32.
 
 
 @dataclass(frozen=True, slots=True)
 class QRows:
-    """The non-zero entries of each row, one row after another."""
+    """A proposal's draft distributions, as the non-zero entries of one row after another."""
 
     vocab: int
     lengths: list[int]
@@ -78,7 +78,7 @@ class QRows:
         return QRows(self.vocab, self.lengths[:rows], self.ids[:entries], self.probs[:entries])
 
     def check(self, tokens: list[int], vocab: int) -> None:
-        """Step 5 of section 6.3: each token could have been sampled from its row."""
+        """Check that each proposed token could have been sampled from its row (section 6.3)."""
         if self.vocab != vocab or len(self.lengths) != len(tokens):
             raise BadProposal(f"q_rows must hold {len(tokens)} rows of {vocab} values")
         if not (np.isfinite(self.probs) & (self.probs >= 0)).all():

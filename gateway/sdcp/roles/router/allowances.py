@@ -1,4 +1,4 @@
-"""Adds up what each tenant uses at all the front ends, so that its limits hold across them.
+"""The router adds up what each tenant uses at all the front ends, to enforce its rate limits.
 
 The counts are in memory alone. After a restart, the front ends' reports bring them back.
 """

@@ -1,4 +1,4 @@
-"""Where each session runs: a record in the store, and this router's copy of it.
+"""Reads and changes sessions' placements in etcd, and keeps this router's copy of them.
 
 Every change is a compare-and-swap, so of two routers that act at once, one wins.
 """
@@ -9,53 +9,18 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from sdcp.protocol.extensions.resources import Location, Memo
-from sdcp.protocol.stored.records import Fence, Opening, Stored
+from sdcp.protocol.extensions.resources import Location
+from sdcp.protocol.stored.records import Opening
+from sdcp.protocol.stored.routing import Placement
 from sdcp.protocol.wire import codec
 from sdcp.protocol.wire.identity import parse_session_id, to_base64url
-from sdcp.protocol.wire.messages import ActionCode, Bytes16, Hash32, Uint, Uri
 from sdcp.protocol.wire.problems import NotFound, Unavailable
 from sdcp.roles.commit_log import CommitLogs
+from sdcp.runtime import metrics
 from sdcp.runtime.node import now
 from sdcp.runtime.ports import Delete, Entry, Holds, Put
 
-_DELETED_AT_ONCE = 16  # sessions of four operations each, where etcd allows 128
-
-
-class Placement(Stored):
-    epoch: Uint
-    verifier: Uri
-    verifier_boot: Bytes16 | None = None
-    drafter: Uri | None = None
-    drafter_boot: Bytes16 | None = None
-    assign_seq: Uint = 0
-    identity: Hash32 | None = None
-    """The session moves only between verifiers that report this identity of its model."""
-    speculate: bool
-    memo: Memo | None = None
-    group: Bytes16 | None = None
-    stored: bool | None = None
-    """It moves to the object store when it has ended. Its request may not have said."""
-    suspended: bool | None = None
-    """Nobody reads the session, so no instance holds it."""
-    counted: Uint | None = None
-    """The output tokens that a front end had charged for when it stopped reading."""
-    cancelled: bool = False
-    finish: ActionCode | None = None
-
-    @property
-    def is_at_rest(self) -> bool:
-        return bool(self.suspended) or self.finish is not None
-
-    @property
-    def fence(self) -> Fence:
-        return Fence(epoch=self.epoch, owner=self.verifier, identity=self.identity)
-
-    @property
-    def instances(self) -> list[tuple[str, bytes | None]]:
-        """The URI and the boot id of its verifier, and of its drafter if it has one."""
-        drafter = [(self.drafter, self.drafter_boot)] if self.drafter else []
-        return [(self.verifier, self.verifier_boot), *drafter]
+_DELETED_AT_ONCE = 16  # A session takes four of the 128 operations that etcd allows.
 
 
 class Outdated(Unavailable):
@@ -84,11 +49,11 @@ class Tracked:
     needs_drafter: bool = False
     """The drafter in the placement is not working on the session, even if it is alive."""
     wants_standby: bool = False
-    """The next run is to choose a drafter to stand by while the verifier decodes alone."""
+    """The next reconcile must choose a drafter to stand by while the verifier decodes alone."""
     does_not_pay: bool = False
     """The drafter handed the session back because the target is faster alone."""
     drafter_failures: int = 0
-    """How many drafters have failed the session since its last round."""
+    """The number of drafters that have failed the session since its last round."""
     stalls: int = 0
     found_to_be_stored: bool | None = None
 
@@ -96,6 +61,13 @@ class Tracked:
     def is_being_repaired(self) -> bool:
         """A router has begun something that no verifier's summary would show."""
         return self.needs_drafter or self.wants_standby or self.placement.cancelled
+
+    def note_drafter_failure(self) -> None:
+        """Mark the drafter for replacement, as it stalled, refused or handed the session back."""
+        if not self.needs_drafter:
+            self.needs_drafter = True
+            self.drafter_failures += 1
+            metrics.drafter_setbacks.inc()
 
     def note_progress(self, round: int, busy: bool | None) -> None:
         if round > self.round and not self.needs_drafter:
@@ -122,12 +94,12 @@ class Placements:
         self.all: dict[bytes, Tracked] = {}
         self.running: dict[bytes, Tracked] = {}
         self.at_verifier: dict[str, dict[bytes, Tracked]] = {}
-        """The running ones again, by their verifier's URI."""
-        # These two are in the order of their sessions' `changed_at`.
+        """The running sessions, keyed by their verifier's URI and then by their id."""
+        # The suspended and the ended sessions are each kept in the order of `changed_at`.
         self.suspended: dict[bytes, Tracked] = {}
         self.ended: dict[bytes, Tracked] = {}
         self.instances: Counter[tuple[str, bytes | None]] = Counter()
-        """How many running sessions each process has, by its URI and its boot id."""
+        """The number of running sessions at each instance, keyed by its URI and its boot id."""
         self.logs = logs
         self._store = logs.store
         self._creating: dict[bytes, Placement] = {}
@@ -155,23 +127,19 @@ class Placements:
             self._forget(session)
             return
         placement = codec.decode(Placement, entry.value)
-        self._stop_counting(session)
+        self._unindex(session)
         if tracked and tracked.placement.suspended:
-            tracked.reached_at = now()  # No verifier had to answer for it meanwhile.
+            tracked.reached_at = now()  # No verifier had to answer during the suspension.
         tracked = self.all[session] = tracked or Tracked(session, placement, entry)
         tracked.placement, tracked.entry = placement, entry
         tracked.changed_at = tracked.progress_at = now()
-        self.ended.pop(session, None)
-        self.suspended.pop(session, None)
-        if placement.finish is None and not placement.suspended:
-            self.running[session] = tracked
-            self.at_verifier.setdefault(placement.verifier, {})[session] = tracked
-            for process in placement.instances:
-                self.instances[process] += 1
-        else:
-            self.running.pop(session, None)
+        if placement.is_at_rest:
             (self.suspended if placement.finish is None else self.ended)[session] = tracked
             tracked.opening = None
+        else:
+            self.running[session] = tracked
+            self.at_verifier.setdefault(placement.verifier, {})[session] = tracked
+            self.instances.update(placement.instances)
 
     def forget_missing(self, snapshot: Sequence[Entry], revision: int) -> None:
         present = {entry.key for entry in snapshot}
@@ -179,12 +147,13 @@ class Placements:
             self.observe(Entry(key, None, revision))
 
     def _forget(self, session: bytes) -> None:
-        self._stop_counting(session)
-        for sessions in (self.all, self.running, self.suspended, self.ended):
-            sessions.pop(session, None)
+        self._unindex(session)
+        self.all.pop(session, None)
 
-    def _stop_counting(self, session: bytes) -> None:
-        if tracked := self.running.get(session):
+    def _unindex(self, session: bytes) -> None:
+        self.suspended.pop(session, None)
+        self.ended.pop(session, None)
+        if tracked := self.running.pop(session, None):
             del (own := self.at_verifier[tracked.placement.verifier])[session]
             if not own:
                 del self.at_verifier[tracked.placement.verifier]
@@ -215,11 +184,6 @@ class Placements:
         if tracked.session in self.running:
             tracked.opening = opening
         return opening
-
-    async def attachment(self, session: bytes) -> bytes:
-        if not (attachment := await self.logs.attachment(session)):
-            raise NotFound("the session has no attachment")
-        return attachment
 
     async def is_stored(self, tracked: Tracked) -> bool:
         if tracked.placement.stored is not None:
@@ -291,7 +255,7 @@ class Placements:
         return new
 
     async def delete(self, *sessions: Tracked) -> None:
-        """Several share a transaction, which other routers then hear of in one message."""
+        """Delete sessions and their logs, in batches that other routers hear of in one message."""
         for first in range(0, len(sessions), _DELETED_AT_ONCE):
             batch = sessions[first : first + _DELETED_AT_ONCE]
             deletions = [Delete(tracked.entry.key) for tracked in batch]

@@ -4,8 +4,9 @@ from random import Random
 
 import pytest
 
+from sdcp.protocol.stored.routing import StoredStatus
 from sdcp.protocol.wire import codec
-from sdcp.roles.router.instances.registry import Registry, StoredStatus
+from sdcp.roles.router.instances.registry import Registry
 from sdcp.runtime.node import Node
 from sdcp.runtime.ports import Entry, NoAnswer
 from tests.gateway.frontend.stand_ins import verifier

@@ -10,10 +10,9 @@ from sdcp.protocol.rules.audit import find_faults
 from sdcp.protocol.rules.session import Session
 from sdcp.protocol.stored.packing import decode_value
 from sdcp.protocol.stored.records import Fence, Opening
+from sdcp.protocol.stored.routing import Placement, StoredStatus
 from sdcp.protocol.wire import codec
 from sdcp.protocol.wire.problems import Malformed
-from sdcp.roles.router.instances.registry import StoredStatus
-from sdcp.roles.router.placements import Placement
 from tests.gateway.protocol.samples import SESSION
 
 STORED = json.loads(Path(__file__).with_name("stored_v1.json").read_bytes())

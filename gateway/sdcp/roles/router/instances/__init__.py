@@ -1,1 +1,1 @@
-"""Which drafters, verifiers and routers are alive, and which of them suits a session."""
+"""The router's view of the drafters and verifiers, and its choice among them for a session."""

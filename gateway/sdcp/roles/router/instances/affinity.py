@@ -1,8 +1,9 @@
-"""Which instances probably have a prompt's first tokens in their prefix cache."""
+"""Prefix-aware routing: a guess at how much of a prompt each instance has in its prefix cache."""
 
-from collections import OrderedDict
 from collections.abc import Callable
 from itertools import takewhile
+
+from cachetools import LRUCache
 
 from sdcp.protocol.stored.records import Opening
 from sdcp.protocol.wire.messages import Status
@@ -12,19 +13,17 @@ _MOST_REMEMBERED = 100_000
 
 
 class Affinity:
-    """Guesses from where this router has sent prompts. A wrong guess costs a fetch or a prefill."""
+    """A record of where this router has sent prompts. A wrong guess costs a fetch or a prefill."""
 
     def __init__(self, chunk_tokens: int) -> None:
         self._chunk_tokens = chunk_tokens
-        self._sent: OrderedDict[tuple[str, bytes | None, bytes], None] = OrderedDict()
+        self._sent = LRUCache[tuple[str, bytes | None, bytes], None](_MOST_REMEMBERED)
 
     def note(self, opening: Opening, instance: Status) -> None:
-        for name in reversed(self._chunks(opening)):
-            key = instance.instance, instance.boot_id, name
-            self._sent[key] = None
-            self._sent.move_to_end(key)
-        while len(self._sent) > _MOST_REMEMBERED:
-            self._sent.popitem(last=False)
+        for name in reversed(
+            self._chunks(opening)
+        ):  # A prompt's end is forgotten before its start.
+            self._sent[instance.instance, instance.boot_id, name] = None
 
     def chunks_held(self, opening: Opening) -> Callable[[Status], int]:
         names = self._chunks(opening)

@@ -1,4 +1,4 @@
-"""Keeps the catalogue in the store for operators and front ends."""
+"""The router keeps the catalogue of model names in etcd, for operators and front ends."""
 
 from sdcp.protocol.stored.catalogue import Catalogue
 from sdcp.protocol.wire import codec
@@ -13,7 +13,7 @@ class StoredCatalogue:
     def __init__(self, store: Store, key: str) -> None:
         self.key = key
         self.revision = _UNKNOWN
-        """As the watch last showed it. It tells a front end when to read the catalogue again."""
+        """The last revision seen in etcd. A front end reads the catalogue again when it changes."""
         self._watched = Catalogue()
         self._store = store
 
@@ -31,16 +31,10 @@ class StoredCatalogue:
         new, entry = call.body(Catalogue), await self._store.get(self.key)
         if (old := _decode(entry)) == new:
             return  # This is a retry of a change that was made.
-        guard, put = (
-            Holds(self.key, entry.value if entry else None),
-            Put(self.key, codec.encode(new)),
-        )
-        if (
-            new.revision == old.revision + 1
-            and (await self._store.transact([guard], [put])).succeeded
-        ):
-            return
-        raise Conflict("the catalogue has changed since it was read")
+        guard = Holds(self.key, entry.value if entry else None)
+        put, is_next = Put(self.key, codec.encode(new)), new.revision == old.revision + 1
+        if not (is_next and (await self._store.transact([guard], [put])).succeeded):
+            raise Conflict("the catalogue has changed since it was read")
 
 
 def _decode(entry: Entry | None) -> Catalogue:

@@ -1,4 +1,4 @@
-"""Which drafters and verifiers are alive, as this router sees it (section 6.1).
+"""The drafters and verifiers that are alive, as this router sees it (section 6.1 of the spec).
 
 An instance is alive for `ttl_ms` after this router receives its status, by this router's clock.
 Routers also write each status that they receive to the store and watch each other's writes, so an
@@ -16,7 +16,7 @@ from dataclasses import dataclass
 from typing import TypeVar
 
 from sdcp.protocol.rules import features
-from sdcp.protocol.stored.records import Stored
+from sdcp.protocol.stored.routing import StoredStatus
 from sdcp.protocol.wire import codec
 from sdcp.protocol.wire.identity import to_base64url
 from sdcp.protocol.wire.messages import Contract, Status, StatusRole
@@ -30,18 +30,14 @@ MAX_TTL_S = 300
 _REMEMBERED_MODELS = 64
 
 
-class StoredStatus(Stored):
-    status: Status
-
-
 @dataclass(slots=True)
 class _Known:
     status: Status
     expires_at: float = 0
     first_hand_until: float = 0
-    """Until then the instance's own report to this router outranks any copy in the store."""
+    """The time until which the instance's own report to this router outranks any copy in etcd."""
     expected_until: float = 0
-    """The status is of unknown age, and a fresh one is due by then."""
+    """The time by which the instance must report, if its status was found in etcd at start-up."""
 
 
 class Registry:
@@ -57,7 +53,7 @@ class Registry:
     # Learning
 
     def report(self, status: Status) -> None:
-        """Take a status from the instance itself."""
+        """Record a status that an instance has sent to this router, and share it through etcd."""
         expires_at = _expiry(status)
         # A withdrawal must outlast the store's copy of the last report, which may arrive later.
         first_hand_until = expires_at if status.ttl_ms else now() + self._node.timing.status_ttl_s
@@ -67,7 +63,7 @@ class Registry:
             self._node.spawn(self._write(status))
 
     def observe(self, entry: Entry, fresh: bool) -> None:
-        """Take a status from the store. It is fresh if a watch has just seen it being written."""
+        """Record a status from etcd. It is `fresh` if a watch has just seen it being written."""
         if entry.value is None:
             return
         status = codec.decode(StoredStatus, entry.value).status
@@ -118,11 +114,11 @@ class Registry:
     # Asking
 
     def alive(self) -> list[Status]:
-        """The instances that may be given sessions."""
+        """Return the instances that may be given new sessions."""
         return [known.status for known in self._known.values() if now() < known.expires_at]
 
     def may_be_alive(self, uri: str, boot_id: bytes | None = None) -> bool:
-        """Whether the instance may keep its sessions, which it may until its report is overdue.
+        """Return whether an instance may keep its sessions, as it may until its report is overdue.
 
         Another boot id means that the process which had them has died, even within its TTL.
         """
@@ -137,14 +133,14 @@ class Registry:
         return known is not None and feature in features.offered_by(known.status)
 
     def expects_a_verifier(self) -> bool:
-        """Whether the store names a verifier that this router is still waiting to hear from."""
+        """Return whether etcd names a verifier that this router is still waiting to hear from."""
         return any(
             known.status.role == StatusRole.VERIFIER and now() < known.expected_until
             for known in self._known.values()
         )
 
     def is_foreign(self, contract: Contract) -> bool:
-        """Whether we have heard of verifiers, and never of one with the contract's model."""
+        """Return whether verifiers have reported, but never one with the contract's model."""
         return bool(self._served) and not any(
             model in (None, contract.target) and tokenizer in (None, contract.tokenizer)
             for model, tokenizer in self._served

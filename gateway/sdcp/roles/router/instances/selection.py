@@ -1,4 +1,4 @@
-"""Which of the living instances can serve a session, and which of those is best (section 6.1)."""
+"""Load balancing: the choice of a verifier and a drafter for a session (section 6.1)."""
 
 from collections import Counter
 from collections.abc import Callable
@@ -35,7 +35,7 @@ class Selection:
         placed: Counter[str],
         takeover: bool = False,
     ) -> list[Status]:
-        """The verifiers that can serve the whole session, the least loaded first."""
+        """Return the verifiers that can serve the whole session, the least loaded first."""
         suitable = [
             status
             for status in self._verifiers_of(opening.contract, identity)
@@ -47,9 +47,9 @@ class Selection:
     def successors(
         self, opening: Opening, identity: bytes | None, speculate: bool, placed: Counter[str]
     ) -> list[Status]:
-        """The verifiers that can continue a session.
+        """Return the verifiers that can take a session over from its log.
 
-        A session that release 0.2.0 stored has no identity. While its weights run under several,
+        A stored placement may have no identity. While the session's weights run under several,
         nothing shows which of them began the answer, so it waits.
         """
         if identity is None:
@@ -59,14 +59,15 @@ class Selection:
         return self.verifiers(opening, identity, speculate, placed, takeover=True)
 
     def readers(self, placed: Counter[str]) -> list[Status]:
-        """The verifiers that give an ended session's output whatever its model."""
-        able = filter(_reads_packed_logs, self._alive(StatusRole.VERIFIER))
+        """Return the verifiers that give an ended session's output whatever its model."""
+        verifiers = self._alive(StatusRole.VERIFIER)
+        able = (own for own in verifiers if features.PACKED_LOGS in features.offered_by(own))
         return sorted(able, key=lambda status: load(status, placed))
 
     def why_no_verifier(
         self, opening: Opening, identity: bytes | None, speculate: bool, takeover: bool = False
     ) -> Problem:
-        """The error for a session for which `verifiers` found none."""
+        """Return the error that explains why no verifier can serve a session."""
         verifiers = self._verifiers_of(opening.contract, identity)
         reasons = dict.fromkeys(
             _shortcoming(own, opening, speculate, takeover) for own in verifiers
@@ -78,7 +79,7 @@ class Selection:
         return Unavailable("no verifier of this model is up")
 
     def drafters(self, opening: Opening, committed: int, placed: Counter[str]) -> list[Status]:
-        """The drafters that suit the session and have room, ranked by acceptance and by load."""
+        """Return the drafters that suit the session and have room, by acceptance rate and load."""
         contract, net_load = opening.contract, self._net_load(opening, placed)
         verifiers = self._verifiers_of(contract)
         if (named := opening.options.drafters) is None:
@@ -104,7 +105,7 @@ class Selection:
         return sorted(suitable, key=lambda status: (-score(status), status.queue))
 
     def _net_load(self, opening: Opening, placed: Counter[str]) -> Callable[[Status], float]:
-        """An instance's load, less the prefill that it saves by holding part of the prompt."""
+        """Return a measure of load that credits an instance for its cached part of the prompt."""
         chunks_held = self.affinity.chunks_held(opening)
 
         def net_load(status: Status) -> float:
@@ -135,10 +136,6 @@ def load(status: Status, placed: Counter[str]) -> float:
 
 def _holds(status: Status, tokens: int) -> bool:
     return status.context is None or tokens <= status.context
-
-
-def _reads_packed_logs(verifier: Status) -> bool:
-    return features.PACKED_LOGS in features.offered_by(verifier)
 
 
 def _shortcoming(verifier: Status, opening: Opening, speculate: bool, takeover: bool) -> str | None:

@@ -1,4 +1,4 @@
-"""Moves ended sessions from etcd to the object store.
+"""The router moves ended sessions from etcd to the object store.
 
 A session leaves etcd only once a cache has confirmed that its store has it. If the router dies
 between the two steps, the next one writes the same object again.
@@ -22,12 +22,12 @@ log = logging.getLogger(__name__)
 _MOVED_AT_ONCE = 16
 
 
-class Mover:
+class Archiver:
     def __init__(
         self, node: Node, placements: Placements, at_rest: AtRest, stored: StoredSessions
     ) -> None:
         self.overdue = 0
-        """How many sessions the last run left in etcd."""
+        """The number of sessions that the last call to `move` had to leave in etcd."""
         self._timing = node.timing
         self._placements = placements
         self._at_rest = at_rest
@@ -35,7 +35,7 @@ class Mover:
         self._failed_at: dict[bytes, float] = {}
 
     async def move(self, due: Sequence[Tracked]) -> None:
-        """Those that have failed go last, so that one that can never move holds up no other."""
+        """Move sessions, earlier failures last, so that one that can never move blocks no other."""
         failed_at = {t.session: self._failed_at.get(t.session, -1) for t in due}
         self._failed_at, waiting = failed_at, sorted(due, key=lambda t: failed_at[t.session])
         failures: list[Problem] = []
@@ -65,7 +65,7 @@ class Mover:
         return None
 
     async def _gather(self, tracked: Tracked) -> StoredSession | None:
-        """Return None if another router has moved or deleted the session meanwhile."""
+        """Read a whole session from etcd. Return None if another router has removed it."""
         session, placement, logs = tracked.session, tracked.placement, self._placements.logs
         assert placement.finish is not None
         # The log is read last. If it is still there, then the attachment was not deleted before.
@@ -87,7 +87,7 @@ class Mover:
         )
 
     async def _prompt_logprobs(self, tracked: Tracked, opening: Opening) -> list[Logprobs] | None:
-        """If no verifier of the model comes back in time, the session is stored without them."""
+        """Fetch the prompt's logprobs. After `outage_s` without a verifier, settle for a part."""
         if not opening.options.prompt_logprobs:
             return None
         logprobs: list[Logprobs] = []

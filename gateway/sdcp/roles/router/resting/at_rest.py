@@ -1,14 +1,15 @@
-"""Serves the sessions that no verifier need hold: suspended and ended ones, from their logs.
+"""The router serves suspended and ended sessions from their logs, so no verifier need hold them.
 
 Each read tries etcd first and then the object store. A session is written there before it leaves
 etcd, so one of the two has it.
 """
 
-from collections import OrderedDict
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import TypeVar
+
+from cachetools import LRUCache
 
 from sdcp.protocol.extensions.activity import MAX_ROUNDS, Rounds, RoundSummary
 from sdcp.protocol.rules.session import Session
@@ -35,7 +36,7 @@ class _Replay:
     session: Session
     records: list[Record]
     prompt_logprobs: list[Logprobs] | None = None
-    """Only a session in the object store has these."""
+    """The prompt's log probabilities, which only a session in the object store has."""
 
 
 class AtRest:
@@ -46,12 +47,14 @@ class AtRest:
         self._placements = placements
         self._reconciler = reconciler
         self._stored = stored
-        self._replays: OrderedDict[bytes, _Replay] = OrderedDict()
+        self._replays = LRUCache[bytes, _Replay](_MOST_REPLAYS)
         """The ended sessions that were read last. A long one is read in many parts."""
 
     def or_stored(
         self, from_etcd: Callable[[Call], Awaitable[T]], from_store: Callable[[StoredSession], T]
     ) -> Callable[[Call], Awaitable[T]]:
+        """Make a handler that turns to the object store for a session that has left etcd."""
+
         async def handle(call: Call) -> T:
             with suppress(NotFound):
                 return await from_etcd(call)
@@ -83,9 +86,10 @@ class AtRest:
         if tracked.placement.finish is not None:
             await self._placements.change(tracked, lambda _: {"suspended": None})
         await self._reconciler.reconcile(tracked)
-        node, timing = self._node, self._node.timing
-        verifier = VerifierClient(node.transport, tracked.placement.verifier, timing.call_timeout_s)
-        return await verifier.prompt_logprobs(tracked.session, start, timing.output_wait_s)
+        verifier = VerifierClient.of(self._node, tracked.placement.verifier)
+        return await verifier.prompt_logprobs(
+            tracked.session, start, self._node.timing.output_wait_s
+        )
 
     async def stored_object(self, call: Call) -> Response:
         return Response(200, (await self._stored.read(call.session)).to_bytes(), DENSE_MEDIA_TYPE)
@@ -100,7 +104,7 @@ class AtRest:
         self._replays.pop(session, None)
 
     async def forget_replays(self) -> None:
-        """Another router may have deleted them."""
+        """Empty the cache of ended sessions, since another router may have deleted some."""
         self._replays.clear()
 
     async def _replay(self, session: bytes) -> _Replay:
@@ -111,9 +115,8 @@ class AtRest:
         has_ended = tracked is not None and tracked.placement.finish is not None
         if (history := await self._placements.logs.read(session)) is None:
             return await self._replay_stored(session)
-        replayed = Session(session, history.fence.epoch, history.opening, history.records)
-        replay = _Replay(replayed, history.records)
-        return self._keep_ended(replay) if has_ended or replayed.closed else replay
+        replay = _Replay(history.replay(session), history.records)
+        return self._keep_ended(replay) if has_ended or replay.session.closed else replay
 
     async def _replay_stored(self, session: bytes) -> _Replay:
         records = (stored := await self._stored.read(session)).records()
@@ -125,8 +128,6 @@ class AtRest:
         if failure := replay.session.fail(CANCELLED):
             replay.session.apply(failure)
         self._replays[replay.session.id] = replay
-        if len(self._replays) > _MOST_REPLAYS:
-            self._replays.popitem(last=False)
         return replay
 
 

@@ -1,4 +1,4 @@
-"""Keeps etcd from growing: ended sessions are moved or deleted, and history is compacted."""
+"""The router frees space in etcd: it archives or deletes ended sessions, and compacts history."""
 
 import logging
 from collections.abc import Iterable
@@ -6,8 +6,8 @@ from itertools import takewhile
 
 from sdcp.roles.commit_log import ALL_CLUSTERS
 from sdcp.roles.router.placements import Placements, Tracked
-from sdcp.roles.router.resting.archiver import Mover
-from sdcp.roles.router.work_sharing import Shares
+from sdcp.roles.router.resting.archiver import Archiver
+from sdcp.roles.router.work_sharing import WorkSharing
 from sdcp.runtime.node import Node, now
 from sdcp.runtime.ports import STORE_FULL, STORE_SHARED, Holds, NoAnswer
 
@@ -15,9 +15,11 @@ log = logging.getLogger(__name__)
 
 
 class Janitor:
-    def __init__(self, node: Node, placements: Placements, shares: Shares, mover: Mover) -> None:
-        self._shares = shares
-        self._mover = mover
+    def __init__(
+        self, node: Node, placements: Placements, sharing: WorkSharing, archiver: Archiver
+    ) -> None:
+        self._sharing = sharing
+        self._archiver = archiver
         self._timing = node.timing
         self._placements = placements
         self._logs = placements.logs
@@ -25,18 +27,18 @@ class Janitor:
         self._compaction_fault: str | None = None
         self._was_full = False
         self._quiet: dict[bytes, tuple[int, float]] = {}
-        """For each log without a placement: its last revision, and when that was first seen."""
+        """The last revision of each log that has no placement, and when that was first seen."""
 
     async def store_ended(self) -> None:
-        """Until `linger_s` has passed, a verifier holds the session, and may still fold its log."""
+        """Archive ended sessions after `linger_s`, until when a verifier may still fold the log."""
         ended = self._ended_for(
             min(self._timing.linger_s, self._timing.retention_s),
             among=(t for t in self._placements.ended.values() if t.placement.stored is not False),
         )
-        await self._mover.move([t for t in ended if await self._placements.is_stored(t)])
+        await self._archiver.move([t for t in ended if await self._placements.is_stored(t)])
 
     async def delete_ended(self) -> None:
-        """A session that no cache has taken stays in etcd for as long as it would in the store."""
+        """Delete expired sessions. One that awaits the object store stays for all of `stored_s`."""
         placements, expired_before = self._placements, now() - self._timing.stored_s
         due = [
             tracked
@@ -46,17 +48,14 @@ class Janitor:
         await placements.delete(*due)
 
     def _ended_for(self, seconds: float, among: Iterable[Tracked]) -> list[Tracked]:
-        """This router's share of the sessions whose whole group ended that long ago."""
-        ended_before, (own, routers) = now() - seconds, self._shares.position()
-        placements = self._placements
+        """Return this router's share of the sessions whose whole group ended `seconds` ago."""
+        ended_before, is_own = now() - seconds, self._sharing.own_sessions()
 
         def has_expired(tracked: Tracked) -> bool:
             return tracked.placement.finish is not None and tracked.changed_at < ended_before
 
-        expired = takewhile(has_expired, among)
-        due = [t for t in expired if _group(t)[-1] % routers == own]
-        if due:
-            retained = {_group(t) for t in placements.all.values() if not has_expired(t)}
+        if due := [t for t in takewhile(has_expired, among) if is_own(_group(t))]:
+            retained = {_group(t) for t in self._placements.all.values() if not has_expired(t)}
             due = [tracked for tracked in due if _group(tracked) not in retained]
         return due
 
@@ -76,7 +75,7 @@ class Janitor:
         self._quiet = quiet
 
     async def compact(self) -> None:
-        """Drop the history from before the last run, which leaves watchers a period to catch up.
+        """Drop etcd's history from before the last call, which leaves watchers time to catch up.
 
         etcd can compact only all of its keys, and another program may need the history of its own.
         """

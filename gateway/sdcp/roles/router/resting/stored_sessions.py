@@ -21,7 +21,7 @@ from sdcp.protocol.wire.problems import Malformed, NotFound, Problem, TooLarge, 
 from sdcp.protocol.wire.q_rows import DENSE_MEDIA_TYPE
 from sdcp.roles.cache_client.caches import Caches
 from sdcp.roles.commit_log import CommitLogs
-from sdcp.roles.router.work_sharing import Shares
+from sdcp.roles.router.work_sharing import WorkSharing
 from sdcp.runtime.node import Node, about, now
 from sdcp.runtime.ports import Delete, Put, Request
 
@@ -29,14 +29,14 @@ log = logging.getLogger(__name__)
 
 
 class StoredSessions:
-    def __init__(self, node: Node, logs: CommitLogs, caches: Caches, shares: Shares) -> None:
+    def __init__(self, node: Node, logs: CommitLogs, caches: Caches, sharing: WorkSharing) -> None:
         self._timing = node.timing
         self._etcd = logs.store
         self._marks = f"{logs.root}deleted/"
         self._caches = caches
-        self._shares = shares
+        self._sharing = sharing
         self._marked_at: dict[str, float] = {}
-        """For each mark of a deletion, when this router first saw it."""
+        """The time at which this router first saw each deletion mark, keyed by its etcd key."""
 
     async def write(self, stored: StoredSession) -> None:
         path = _path(stored.session)
@@ -82,15 +82,14 @@ class StoredSessions:
         self._marked_at = {mark.key: self._marked_at.get(mark.key, now()) for mark in marks}
         # A cache tries a write twice, and each try may take `model_timeout_s`.
         before = now() - self._timing.retention_s - 2 * self._timing.model_timeout_s
-        own, routers = self._shares.position()
+        is_own = self._sharing.own_sessions()
         for key, marked_at in self._marked_at.items():
             session = parse_session_id(key.removeprefix(self._marks))
-            is_due = marked_at < before and session[-1] % routers == own
-            if is_due and await self._delete_everywhere(session):
+            if marked_at < before and is_own(session) and await self._delete_everywhere(session):
                 await self._etcd.transact([], [Delete(key)])
 
     async def _delete_everywhere(self, session: bytes) -> bool:
-        """Return whether every cache has confirmed."""
+        """Delete a session's object at every cache, and return whether all have confirmed."""
 
         async def delete_at(cache: str) -> bool:
             with suppress(Problem):

@@ -1,4 +1,4 @@
-"""Suspends a session whose reader has gone, and resumes it when a reader comes back.
+"""The router suspends a session whose reader has gone, and resumes it when a reader comes back.
 
 A suspended session is only its placement and its commit log. Its verifier and its drafter drop it,
 so it takes no passes, no KV and no place among their sessions. To resume it is to clear the mark
@@ -11,40 +11,34 @@ within `timing.retention_s` is cancelled.
 """
 
 from contextlib import suppress
+from dataclasses import dataclass
 from itertools import takewhile
 from typing import Any
 
 from sdcp.protocol.extensions.resources import Location
-from sdcp.protocol.rules.session import Session
 from sdcp.protocol.stored.records import CANCELLED
+from sdcp.protocol.stored.routing import Placement
 from sdcp.protocol.wire import codec
 from sdcp.protocol.wire.problems import Overloaded, Problem
 from sdcp.roles.router.instances.selection import Selection, load
-from sdcp.roles.router.placements import Outdated, Placement, Placements, Tracked
+from sdcp.roles.router.placements import Outdated, Placements, Tracked
 from sdcp.roles.router.running.reconciler import Reconciler
-from sdcp.roles.router.work_sharing import Shares
+from sdcp.roles.router.work_sharing import WorkSharing
 from sdcp.rpc.resources import Call
 from sdcp.runtime.node import Node, now
 from sdcp.runtime.ports import Holds, Put
 
 
+@dataclass
 class Suspension:
-    def __init__(
-        self,
-        node: Node,
-        placements: Placements,
-        selection: Selection,
-        reconciler: Reconciler,
-        shares: Shares,
-    ) -> None:
-        self._node = node
-        self._placements = placements
-        self._selection = selection
-        self._reconciler = reconciler
-        self._shares = shares
+    _node: Node
+    _placements: Placements
+    _selection: Selection
+    _reconciler: Reconciler
+    _sharing: WorkSharing
 
     async def suspend(self, call: Call) -> None:
-        """A background session runs on, and only its count is kept."""
+        """Suspend a session unless it runs in the background, and save its count of tokens."""
         tracked, counted = await self._placements.find(call.session), call.number("counted")
         runs_on = (await self._placements.opening(tracked)).options.background
 
@@ -58,7 +52,7 @@ class Suspension:
             await self._reconciler.reconcile(tracked)
 
     async def resume(self, call: Call) -> Location:
-        """Only the call that takes the count from the placement gets it, so only one counts on."""
+        """Resume a session. Only one caller gets `counted`, so that no token is charged twice."""
         tracked = await self._placements.refresh(call.session)
         if tracked.placement.suspended and tracked.placement.finish is None:
             await self._require_room(tracked)
@@ -72,18 +66,18 @@ class Suspension:
         return tracked.location().model_copy(update={"counted": before.counted})
 
     async def cancel_expired(self) -> None:
-        before, (own, routers) = now() - self._node.timing.retention_s, self._shares.position()
+        before, is_own = now() - self._node.timing.retention_s, self._sharing.own_sessions()
         expired = takewhile(lambda t: t.changed_at < before, self._placements.suspended.values())
-        for tracked in [tracked for tracked in expired if tracked.session[-1] % routers == own]:
+        for tracked in [tracked for tracked in expired if is_own(tracked.session)]:
             with suppress(Outdated):
                 await self.cancel(tracked)
 
     async def cancel(self, tracked: Tracked) -> None:
-        """End the log here, since a verifier would start a prefill if it opened the session."""
+        """End a suspended session's log at the router, since a verifier would prefill to do so."""
         logs, placement = self._placements.logs, tracked.placement
         if not placement.suspended or (history := await logs.read(tracked.session)) is None:
             raise Outdated("the session has changed")
-        session = Session(tracked.session, history.fence.epoch, history.opening, history.records)
+        session = history.replay(tracked.session)
         guards, writes = [], []
         if failure := session.fail(CANCELLED):
             session.apply(failure)

@@ -1,4 +1,4 @@
-"""Sees that someone produces a session's tokens: a drafter, or the verifier alone (section 6.1).
+"""The router gives each session a drafter, or has its verifier decode alone (section 6.1).
 
 In the spec, a drafter leaves a session when the verifier starts to decode it alone, and the router
 assigns one again when that period ends. If both instances have our `standby` feature, the drafter
@@ -9,16 +9,18 @@ or its drafter fails. With any other peer, the router is asked at the end of eac
 
 import logging
 from contextlib import nullcontext, suppress
+from dataclasses import dataclass
 
 from sdcp.protocol.extensions.activity import Alone
 from sdcp.protocol.rules.features import PROPOSES_TREES, STANDBY
 from sdcp.protocol.rules.session import ACTIVE, SELF_DECODING
+from sdcp.protocol.stored.routing import Placement
 from sdcp.protocol.wire.messages import Assignment, SessionState, Status
 from sdcp.protocol.wire.problems import Conflict, Problem
 from sdcp.roles.cache_client.objects import Objects
 from sdcp.roles.router.instances.registry import Registry
 from sdcp.roles.router.instances.selection import Selection
-from sdcp.roles.router.placements import Outdated, Placement, Placements, Tracked
+from sdcp.roles.router.placements import Outdated, Placements, Tracked
 from sdcp.rpc.peers import DrafterClient, VerifierClient
 from sdcp.runtime import metrics
 from sdcp.runtime.node import Node, about, now
@@ -28,30 +30,15 @@ from sdcp_models.interface.features import DRAFT_TREES
 log = logging.getLogger(__name__)
 
 
-def note_drafter_failure(tracked: Tracked) -> None:
-    """The session's drafter stalled, refused it or handed it back, and is to be replaced."""
-    if not tracked.needs_drafter:
-        tracked.needs_drafter = True
-        tracked.drafter_failures += 1
-        metrics.drafter_setbacks.inc()
-
-
+@dataclass
 class Assigner:
-    def __init__(
-        self,
-        node: Node,
-        registry: Registry,
-        selection: Selection,
-        placements: Placements,
-        objects: Objects,
-    ) -> None:
-        self._node = node
-        self._registry = registry
-        self._selection = selection
-        self._placements = placements
-        self._objects = objects
+    _node: Node
+    _registry: Registry
+    _selection: Selection
+    _placements: Placements
+    _objects: Objects
 
-    def has_drafter(self, placement: Placement) -> bool:
+    def _has_drafter(self, placement: Placement) -> bool:
         drafter = placement.drafter
         return drafter is not None and self._registry.may_be_alive(drafter, placement.drafter_boot)
 
@@ -63,9 +50,9 @@ class Assigner:
         state: SessionState,
         moved: bool,
     ) -> None:
-        """`moved` says that the session has just failed over to this verifier."""
+        """Keep a session producing tokens. `moved` means the session has just failed over."""
         wants_standby, tracked.wants_standby = tracked.wants_standby or moved, False
-        has_drafter = self.has_drafter(placement) and not tracked.needs_drafter
+        has_drafter = self._has_drafter(placement) and not tracked.needs_drafter
         # A failover is not the drafter's fault, and the drafter still has the session's KV.
         keep = moved and has_drafter
         if state.state != SELF_DECODING:
@@ -89,7 +76,7 @@ class Assigner:
     def withdraw(self, tracked: Tracked, placement: Placement) -> None:
         """Tell the placement's drafter to drop the session, without waiting for its answer."""
         if placement.drafter is not None:
-            drafter = self._drafter(placement.drafter)
+            drafter = DrafterClient.of(self._node, placement.drafter)
             self._node.spawn(drafter.withdraw(tracked.session, placement.assign_seq))
 
     async def _start(
@@ -179,7 +166,7 @@ class Assigner:
                 sampling=position.sampling,
                 committed=position.committed,
                 digest=position.digest,
-                # The verifier has these two from the log, so a failover loses neither.
+                # The verifier has `m_cap` and alpha from the log, so a failover keeps them.
                 m_init=min(state.m_cap or opening.contract.m_max, opening.contract.m_max),
                 alpha_milli=state.alpha_milli,
                 assign_seq=placement.assign_seq,
@@ -202,14 +189,14 @@ class Assigner:
         except Problem as problem:
             facts = about(tracked.session, drafter=drafter.instance)
             log.info("the drafter refused: %r", problem, extra=facts)
-            note_drafter_failure(tracked)
+            tracked.note_drafter_failure()
             raise Outdated(str(problem)) from problem
 
     async def _send_to_drafter(
         self, assignment: Assignment, prompt: list[int], verifier: VerifierClient
     ) -> None:
-        """A long prompt or output travels by reference, through the cache."""
-        drafter = self._drafter(assignment.drafter)
+        """Send an assignment, with a long prompt or output by reference through the cache."""
+        drafter = DrafterClient.of(self._node, assignment.drafter)
 
         async def send(prompt: list[int] | str) -> None:
             changes = {"prompt": prompt, "committed_tokens": reference}
@@ -225,14 +212,14 @@ class Assigner:
         async with self._objects.leased_tokens(committed) if whole else nullcontext() as reference:
             await self._objects.send_prompt(prompt, send)
 
-    def _drafter(self, uri: str) -> DrafterClient:
-        return DrafterClient(self._node.transport, uri, self._node.timing.call_timeout_s)
-
 
 def _reason_to_self_decode(
     tracked: Tracked, placement: Placement, state: SessionState, drafters: int
 ) -> Alone | None:
-    """A verifier that gives no cost has backing off switched off, or is not one of ours."""
+    """Return why the verifier should decode without a drafter, or None if it should not.
+
+    A verifier that reports no cost has `limits.back_off` switched off, or is not one of ours.
+    """
     reasons = {
         Alone.NOT_REQUESTED: not placement.speculate,
         Alone.SATURATED: state.cost is not None and is_saturated(state.cost),

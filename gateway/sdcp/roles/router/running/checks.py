@@ -1,4 +1,4 @@
-"""Finds the sessions that need a router when no message says so, and has them reconciled.
+"""Periodic health checks, which find the sessions that need a repair when no message says so.
 
 Once in each `check_s`, a router asks each verifier of its share for a summary of all its sessions.
 One that is where its placement says and is advancing needs nothing more. The other verifiers are
@@ -9,6 +9,7 @@ change hands.
 """
 
 from contextlib import suppress
+from dataclasses import dataclass, field
 
 from sdcp.protocol.extensions.summary import Progress
 from sdcp.protocol.rules.features import SUMMARY
@@ -17,29 +18,23 @@ from sdcp.protocol.wire.problems import Problem
 from sdcp.roles.router.instances.registry import Registry
 from sdcp.roles.router.placements import Placements, Tracked
 from sdcp.roles.router.running.reconciler import Reconciler
-from sdcp.roles.router.work_sharing import Shares
+from sdcp.roles.router.work_sharing import WorkSharing
 from sdcp.rpc.peers import VerifierClient
 from sdcp.runtime.node import Node, now
 
-OTHER_SHARES_EVERY = 30  # checks
+OTHER_SHARES_EVERY = 30
+"""A router checks the other routers' verifiers once in this many checks."""
 
 
+@dataclass
 class Checks:
-    def __init__(
-        self,
-        node: Node,
-        registry: Registry,
-        shares: Shares,
-        placements: Placements,
-        reconciler: Reconciler,
-    ) -> None:
-        self._node = node
-        self._registry = registry
-        self._shares = shares
-        self._placements = placements
-        self._reconciler = reconciler
-        self._count = 0
-        self._asking: set[str] = set()
+    _node: Node
+    _registry: Registry
+    _sharing: WorkSharing
+    _placements: Placements
+    _reconciler: Reconciler
+    _count: int = 0
+    _asking: set[str] = field(default_factory=set)
 
     async def notice_lost_instances(self) -> None:
         placements, may_be_alive = self._placements, self._registry.may_be_alive
@@ -52,8 +47,8 @@ class Checks:
 
     async def check_sessions(self) -> None:
         self._count += 1
-        alive = self._registry.alive()
-        others = self._shares.of_others(s.instance for s in alive if s.role == StatusRole.VERIFIER)
+        verifiers = (s.instance for s in self._registry.alive() if s.role == StatusRole.VERIFIER)
+        others = self._sharing.verifiers_of_others(verifiers)
         skipped = others if self._count % OTHER_SHARES_EVERY else set()
         by_verifier = {
             uri: list(sessions.values())
@@ -77,7 +72,7 @@ class Checks:
                 self._node.spawn(self._check_verifier(uri, sessions, is_own=uri not in others))
 
     async def _check_verifier(self, uri: str, sessions: list[Tracked], is_own: bool) -> None:
-        verifier = VerifierClient(self._node.transport, uri, self._node.timing.call_timeout_s)
+        verifier = VerifierClient.of(self._node, uri)
         found: dict[bytes, Progress] = {}
         try:
             if self._registry.offers(uri, SUMMARY):
@@ -96,7 +91,7 @@ class Checks:
                 self._reconcile_if_due(tracked)
 
     def _reconcile_if_due(self, tracked: Tracked) -> None:
-        """A session that has just been created or reconciled is left to the router at work."""
+        """Reconcile a session in the background, unless it was just created or reconciled."""
         is_due = now() - tracked.checked_at >= self._node.timing.check_s / 2
         if is_due and not tracked.lock.locked():
             self._reconciler.reconcile_soon(tracked)

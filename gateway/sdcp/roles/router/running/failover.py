@@ -1,4 +1,4 @@
-"""Keeps a session open at a living verifier, and moves it when there is none (section 6.9).
+"""The router keeps each session open at a living verifier, moving it if need be (section 6.9).
 
 A session belongs to one verifier in each epoch. The session's commit log has a fence, which names
 the epoch and its owner, and the store accepts an append only while the fence names the writer.
@@ -27,10 +27,11 @@ hold the session, and sends the open.
 import asyncio
 import logging
 from contextlib import suppress
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
-from sdcp.protocol.rules.session import Session
+from sdcp.protocol.stored.routing import Placement
 from sdcp.protocol.wire.messages import Resume, SessionOpen, SessionState, Status, StatusRole
 from sdcp.protocol.wire.problems import (
     BadContract,
@@ -43,7 +44,7 @@ from sdcp.protocol.wire.problems import (
 from sdcp.roles.cache_client.objects import Objects
 from sdcp.roles.router.instances.registry import Registry
 from sdcp.roles.router.instances.selection import Selection, load
-from sdcp.roles.router.placements import Outdated, Placement, Placements, Tracked
+from sdcp.roles.router.placements import Outdated, Placements, Tracked
 from sdcp.rpc.peers import VerifierClient
 from sdcp.runtime import metrics
 from sdcp.runtime.node import Node, about, now
@@ -51,25 +52,14 @@ from sdcp.runtime.node import Node, about, now
 log = logging.getLogger(__name__)
 
 
+@dataclass
 class Failover:
-    def __init__(
-        self,
-        node: Node,
-        registry: Registry,
-        selection: Selection,
-        placements: Placements,
-        objects: Objects,
-    ) -> None:
-        self._node = node
-        self._registry = registry
-        self._selection = selection
-        self._placements = placements
-        self._logs = placements.logs
-        self._objects = objects
-        self._asking: dict[str, asyncio.Task[Status | None]] = {}
-
-    def verifier(self, uri: str) -> VerifierClient:
-        return VerifierClient(self._node.transport, uri, self._node.timing.call_timeout_s)
+    _node: Node
+    _registry: Registry
+    _selection: Selection
+    _placements: Placements
+    _objects: Objects
+    _asking: dict[str, asyncio.Task[Status | None]] = field(default_factory=dict)
 
     async def ensure_open(self, tracked: Tracked, new: bool) -> tuple[Placement, SessionState]:
         """Return where the session is open, and its state there. A `new` one is not open yet."""
@@ -113,7 +103,7 @@ class Failover:
         raise Unavailable("the session waits for a place at its verifier")
 
     async def _why_lost(self, placement: Placement) -> str | None:
-        """None if the session's verifier is up. All the sessions of one share a single question."""
+        """Return why a verifier is lost, or None if it is up. Its sessions share one call."""
         uri, boot_id = placement.verifier, placement.verifier_boot
         if self._registry.may_be_alive(uri, boot_id):
             return None
@@ -128,7 +118,7 @@ class Failover:
 
     async def _ask_for_status(self, uri: str) -> Status | None:
         try:
-            status = await self.verifier(uri).status()
+            status = await VerifierClient.of(self._node, uri).status()
         except Problem:
             return None
         finally:
@@ -138,8 +128,8 @@ class Failover:
         return status
 
     async def _check(self, tracked: Tracked, placement: Placement) -> SessionState | None:
-        """Return None if the verifier answers, but does not hold the session in this epoch."""
-        ask = partial(self.verifier(placement.verifier).state, tracked.session)
+        """Return the session's state, or None if its verifier does not hold it in this epoch."""
+        ask = partial(VerifierClient.of(self._node, placement.verifier).state, tracked.session)
         with suppress(NotFound, StaleEpoch):
             # The registry asks a second time before it counts the verifier as dead.
             state = await self._registry.call(placement.verifier, ask)
@@ -155,7 +145,7 @@ class Failover:
         suitable = self._selection.successors(opening, old.identity, old.speculate, placed)
         # An answer can still be fetched after its model has been replaced or removed.
         needs_model = opening.options.prompt_logprobs
-        if not (suitable or needs_model) and await self._logs.has_ended(tracked.session):
+        if not (suitable or needs_model) and await self._placements.logs.has_ended(tracked.session):
             suitable = self._selection.readers(placed)
         for status in suitable:
             if status.instance == but_not or (needs_room and load(status, placed) >= 100):
@@ -188,24 +178,25 @@ class Failover:
                 contract=opening.contract,
                 prompt=prompt,
                 options=opening.options,
-                commit_log=self._logs.reference(tracked.session),
+                commit_log=self._placements.logs.reference(tracked.session),
                 resume=resume,
             )
-            verifier = self.verifier(placement.verifier)
+            verifier = VerifierClient.of(self._node, placement.verifier)
             return await self._registry.call(verifier.uri, partial(verifier.open, message))
 
         return await self._objects.send_prompt(opening.prompt, send)
 
     async def _resume(self, tracked: Tracked) -> Resume:
-        if (history := await self._logs.read(tracked.session)) is None:
+        logs = self._placements.logs
+        if (history := await logs.read(tracked.session)) is None:
             raise Outdated("the session's commit log is gone")
-        session = Session(tracked.session, history.fence.epoch, history.opening, history.records)
+        session = history.replay(tracked.session)
         return Resume(
             round=session.round,
             committed=len(session.output),
             digest=session.digest,
             # The spec wants a URI of the tokens here. We give the log's, because the verifier reads
             # the log anyway, and a failover should not depend on a cache.
-            committed_tokens=self._logs.reference(tracked.session),
+            committed_tokens=logs.reference(tracked.session),
             target_kv=tracked.kv,
         )

@@ -1,4 +1,4 @@
-"""Brings a session from whatever state it is in to a running one (sections 6.1 and 6.9).
+"""The router brings a session from whatever state it is in to a running one (sections 6.1, 6.9).
 
 A router has one procedure for a session, `reconcile`, and it asks two questions. Is the session
 open at a living verifier? If not, `failover` opens it or moves it. Is someone producing its
@@ -18,13 +18,15 @@ usually finds nothing left to do.
 
 import logging
 from contextlib import suppress
+from dataclasses import dataclass, field
 
 from sdcp.protocol.rules.session import ACTIVE
 from sdcp.protocol.wire.messages import CLOSED, Action, SessionState
 from sdcp.protocol.wire.problems import NotFound, Problem, SessionClosed, StaleEpoch, Unavailable
 from sdcp.roles.router.placements import Outdated, Placements, Tracked
-from sdcp.roles.router.running.assigner import Assigner, note_drafter_failure
+from sdcp.roles.router.running.assigner import Assigner
 from sdcp.roles.router.running.failover import Failover
+from sdcp.rpc.peers import VerifierClient
 from sdcp.runtime import metrics
 from sdcp.runtime.node import Node, about, now
 
@@ -34,20 +36,14 @@ _ATTEMPTS = 4
 _MAX_STALL_DOUBLINGS = 3
 
 
+@dataclass
 class Reconciler:
-    def __init__(
-        self,
-        node: Node,
-        placements: Placements,
-        failover: Failover,
-        assigner: Assigner,
-    ) -> None:
-        self._node = node
-        self._placements = placements
-        self._failover = failover
-        self._assigner = assigner
-        self.worked_on: dict[bytes, Tracked] = {}
-        """The checks follow these up, whoever's share they are in, and then take them out."""
+    _node: Node
+    _placements: Placements
+    _failover: Failover
+    _assigner: Assigner
+    worked_on: dict[bytes, Tracked] = field(default_factory=dict)
+    """The sessions reconciled lately. The periodic checks follow them up, in any router's share."""
 
     def reconcile_soon(self, tracked: Tracked) -> None:
         """Reconcile in the background. Requests that come during one run share the next."""
@@ -73,7 +69,7 @@ class Reconciler:
             return None
         epoch_before = tracked.placement.epoch
         placement, state = await self._failover.ensure_open(tracked, new)
-        verifier = self._failover.verifier(placement.verifier)
+        verifier = VerifierClient.of(self._node, placement.verifier)
         tracked.reached_at, tracked.kv = now(), state.kv or tracked.kv
         if placement.cancelled and state.state not in CLOSED:
             state = await verifier.cancel(tracked.session)
@@ -97,21 +93,21 @@ class Reconciler:
         return state
 
     async def _let_go(self, tracked: Tracked) -> None:
-        """If the verifier does not hear this, it will report the session as unread."""
+        """Tell both instances to drop a session. A verifier that misses this reports it unread."""
         placement = tracked.placement
         self._assigner.withdraw(tracked, placement)
         with suppress(Problem):
-            await self._failover.verifier(placement.verifier).suspend(tracked.session)
+            await VerifierClient.of(self._node, placement.verifier).suspend(tracked.session)
 
     def _watch_progress(self, tracked: Tracked, state: SessionState) -> None:
-        """Count it as the drafter's failure if the verifier waits too long for a proposal."""
+        """Count a failure of the drafter if the verifier waits too long for a proposal."""
         tracked.note_progress(state.round, state.busy)
         # The limit doubles after each stall, in case drafters are only slow to prefill this prompt.
         limit_s = self._node.timing.stall_s * 2 ** min(tracked.stalls, _MAX_STALL_DOUBLINGS)
         if state.state == ACTIVE and now() - tracked.progress_at > limit_s:
             tracked.stalls += 1
             tracked.progress_at = now()
-            note_drafter_failure(tracked)
+            tracked.note_drafter_failure()
 
     async def _work(self, tracked: Tracked) -> None:
         try:
