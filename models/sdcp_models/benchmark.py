@@ -9,7 +9,7 @@ from statistics import median
 
 from sdcp_models.backends.cpu.codegen import host
 from sdcp_models.backends.cpu.fused import FusedRunner
-from sdcp_models.backends.cpu.limits import Action, fastest_read, peak_multiplications, time_ms
+from sdcp_models.backends.cpu.roofline import Action, fastest_read, peak_multiplications, time_ms
 from sdcp_models.backends.runner import LoadedModel, Span, forward_all
 from sdcp_models.errors import ModelError
 from sdcp_models.interface.precision import Precision

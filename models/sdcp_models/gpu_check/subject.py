@@ -10,7 +10,7 @@ from torch import Tensor
 from transformers import AutoModelForCausalLM, LlamaConfig
 
 from sdcp_models.backends.gpu.fused import FusedRunner
-from sdcp_models.backends.gpu.placement import place
+from sdcp_models.backends.gpu.loading import place
 from sdcp_models.backends.load_options import LoadOptions
 from sdcp_models.backends.trial import in_float32, stock_logits
 from sdcp_models.engine.engine import Engine

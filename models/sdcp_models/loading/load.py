@@ -11,10 +11,10 @@ from typing import Any
 
 import torch
 
-from sdcp_models.backends.architecture import check_configuration
 from sdcp_models.backends.llamacpp import loading as llamacpp
 from sdcp_models.backends.load_options import LoadOptions
 from sdcp_models.backends.runner import LoadedModel
+from sdcp_models.backends.transformers_model import check_configuration
 from sdcp_models.backends.vllm import loading as vllm
 from sdcp_models.checkpoints.checkpoint import Checkpoint, file_digest
 from sdcp_models.checkpoints.configuration import configuration_digest
@@ -27,7 +27,7 @@ from sdcp_models.checkpoints.engines import (
     model_digest,
 )
 from sdcp_models.checkpoints.locating import find_checkpoint
-from sdcp_models.checkpoints.memory import POOLS_SHARE, free_bytes, usual_pool_mb, wanted_pool_mb
+from sdcp_models.checkpoints.pool_size import POOLS_SHARE, free_bytes, usual_pool_mb, wanted_pool_mb
 from sdcp_models.checkpoints.start_cache import StartCache
 from sdcp_models.engine.engine import Engine, Executor
 from sdcp_models.errors import ModelError, NeedsVllm, first_line
@@ -168,7 +168,7 @@ def _place_natively(
     if on_cpu:
         return _on_cpu(checkpoint, tokenizer_size, options, _start_cache(options))
     # Each device's code imports a compiler that a machine of the other kind need not have.
-    from sdcp_models.backends.gpu.placement import place
+    from sdcp_models.backends.gpu.loading import place
 
     dtype = "bfloat16" if options.quantize else checkpoint.gpu_dtype()
     return place(*_read_model(checkpoint, dtype, tokenizer_size), device, options)
@@ -177,8 +177,8 @@ def _place_natively(
 def _on_cpu(
     checkpoint: Checkpoint, tokenizer_size: int, options: LoadOptions, cache: StartCache | None
 ) -> LoadedModel:
-    from sdcp_models.backends.cpu.passed_trial import PassedTrial
     from sdcp_models.backends.cpu.placement import place
+    from sdcp_models.backends.cpu.quick_start import PassedTrial
 
     passed = PassedTrial(cache, checkpoint, options) if cache else None
     if passed and (restored := passed.restore()):

@@ -18,7 +18,7 @@ from sdcp_models.checkpoints.engines import (
     gpus_used,
     has_nvidia_driver,
 )
-from sdcp_models.checkpoints.memory import usual_pool_mb, wanted_pool_mb
+from sdcp_models.checkpoints.pool_size import usual_pool_mb, wanted_pool_mb
 from sdcp_models.interface.precision import Precision
 
 Kind = Literal["target", "draft"]

@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 import torch
 
-from sdcp_models.backends.architecture import AttentionLayer, run_with_attention
 from sdcp_models.backends.batch import Batch, batch_of
 from sdcp_models.backends.cpu.codegen.intrinsics import LANES
 from sdcp_models.backends.cpu.codegen.layout import (
@@ -21,6 +20,7 @@ from sdcp_models.backends.cpu.codegen.layout import (
 from sdcp_models.backends.cpu.kernels.team import Team
 from sdcp_models.backends.cpu.pool import Pool
 from sdcp_models.backends.runner import Span, positions_of, tokens_of
+from sdcp_models.backends.transformers_model import AttentionLayer, run_with_attention
 
 
 class GeneralRunner:

@@ -6,7 +6,6 @@ from typing import Any
 
 import torch
 
-from sdcp_models.backends.architecture import AttentionLayer, take_over_attention
 from sdcp_models.backends.cpu.codegen.dot_tile import LEAST_WIDE_TILES, WIDE_TILE_ROWS
 from sdcp_models.backends.cpu.codegen.host import HAS_BF16, HAS_VNNI, TILE_ROWS, usable_cores
 from sdcp_models.backends.cpu.codegen.intrinsics import LANES
@@ -18,9 +17,10 @@ from sdcp_models.backends.cpu.kernels.team import Team
 from sdcp_models.backends.cpu.pool import LAYOUT, Pool, page_bytes
 from sdcp_models.backends.cpu.weights.llama_weights import LlamaWeights
 from sdcp_models.backends.cpu.weights.matrix import Arena
-from sdcp_models.backends.cpu.weights.modules import pack_matrix, pack_model
+from sdcp_models.backends.cpu.weights.packing import pack_matrix, pack_model
 from sdcp_models.backends.load_options import LoadOptions
 from sdcp_models.backends.runner import LoadedModel, Runner
+from sdcp_models.backends.transformers_model import AttentionLayer, take_over_attention
 from sdcp_models.backends.trial import Trial
 from sdcp_models.checkpoints.engines import EngineName
 from sdcp_models.errors import ModelError

@@ -6,10 +6,10 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from sdcp_models.backends.architecture import AttentionLayer
 from sdcp_models.backends.cpu.codegen.intrinsics import LANES
 from sdcp_models.backends.cpu.codegen.layout import Floats, Format, Op, Stage, allocate, round_up
 from sdcp_models.backends.cpu.codegen.tile import ELEMENT_BITS
+from sdcp_models.backends.transformers_model import AttentionLayer
 from sdcp_models.kv.pages import PAGE_TOKENS
 
 LAYOUT = "cpu-1"

@@ -11,8 +11,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from sdcp_models.backends.architecture import AttentionLayer
 from sdcp_models.backends.gpu.tables import Tables
+from sdcp_models.backends.transformers_model import AttentionLayer
 from sdcp_models.kv.pages import PAGE_TOKENS
 
 _TILE_LANES = 64

@@ -7,13 +7,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from sdcp_models.backends.architecture import rotary_table
 from sdcp_models.backends.gpu import graphs
 from sdcp_models.backends.gpu.attention import Rotation, attend, group_rows
 from sdcp_models.backends.gpu.kernels import gate, multiply, normalize
 from sdcp_models.backends.gpu.pool import Pool
 from sdcp_models.backends.gpu.tables import MAX_PASS_ROWS, TableBuffer, Tables
 from sdcp_models.backends.runner import Span
+from sdcp_models.backends.transformers_model import rotary_table
 
 Linear = tuple[Tensor, Tensor | None]
 

@@ -6,12 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sdcp_models.backends.architecture import AttentionLayer, run_with_attention
 from sdcp_models.backends.gpu.attention import Rotation, attend, group_rows
 from sdcp_models.backends.gpu.graphs import on_device
 from sdcp_models.backends.gpu.pool import Pool
 from sdcp_models.backends.gpu.tables import MAX_PASS_ROWS, TableBuffer
 from sdcp_models.backends.runner import Span
+from sdcp_models.backends.transformers_model import AttentionLayer, run_with_attention
 
 
 class GeneralRunner:

@@ -7,8 +7,8 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from sdcp_models.backends.architecture import AttentionLayer
 from sdcp_models.backends.runner import Span
+from sdcp_models.backends.transformers_model import AttentionLayer
 from sdcp_models.device_copies import download, staged
 from sdcp_models.kv.pages import PAGE_TOKENS
 

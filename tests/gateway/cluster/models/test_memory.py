@@ -15,10 +15,10 @@ from sdcp.cluster.models.servers import model_servers
 from sdcp.cluster.settings.config import LocalModel
 from sdcp.cluster.settings.loading import load_config
 from sdcp.errors import UserError
-from sdcp_models.backends.architecture import AttentionLayer
 from sdcp_models.backends.cpu.codegen.layout import Format
 from sdcp_models.backends.cpu.pool import page_bytes
-from sdcp_models.checkpoints import memory
+from sdcp_models.backends.transformers_model import AttentionLayer
+from sdcp_models.checkpoints import pool_size as memory
 from sdcp_models.checkpoints.checkpoint import WEIGHTS, Checkpoint
 from sdcp_models.kv.pages import PAGE_TOKENS, pages_in
 from sdcp_models.loading.load import load

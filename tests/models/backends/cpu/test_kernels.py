@@ -12,7 +12,6 @@ import torch
 from scipy.linalg import hadamard
 from scipy.special import softmax
 
-from sdcp_models.backends.architecture import AttentionLayer
 from sdcp_models.backends.batch import batch_of
 from sdcp_models.backends.cpu.codegen import host
 from sdcp_models.backends.cpu.codegen.intrinsics import LANES, exp, floats, load, store
@@ -27,10 +26,11 @@ from sdcp_models.backends.cpu.kernels.attention import scratch_floats
 from sdcp_models.backends.cpu.kernels.team import Team
 from sdcp_models.backends.cpu.pool import Pool
 from sdcp_models.backends.cpu.weights.matrix import Arena, Matrix
-from sdcp_models.backends.cpu.weights.modules import pack_matrix
-from sdcp_models.backends.cpu.weights.narrow import NarrowMatrix, NarrowPairedMatrix
+from sdcp_models.backends.cpu.weights.narrow_matrix import NarrowMatrix, NarrowPairedMatrix
+from sdcp_models.backends.cpu.weights.packing import pack_matrix
 from sdcp_models.backends.cpu.weights.rounded_matrix import Int8Matrix, PairedMatrix
 from sdcp_models.backends.runner import Span
+from sdcp_models.backends.transformers_model import AttentionLayer
 from sdcp_models.interface.precision import Precision
 
 EXACT_TYPES = [torch.bfloat16, torch.float16, torch.float32]

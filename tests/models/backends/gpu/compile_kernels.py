@@ -8,11 +8,11 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from sdcp_models.backends.architecture import AttentionLayer
 from sdcp_models.backends.gpu.attention import Rotation, attend, group_rows
 from sdcp_models.backends.gpu.kernels import gate, normalize
 from sdcp_models.backends.gpu.pool import Pool
 from sdcp_models.backends.gpu.tables import TableBuffer
+from sdcp_models.backends.transformers_model import AttentionLayer
 from sdcp_models.sampling import gpu_kernels
 
 CPU = torch.device("cpu")

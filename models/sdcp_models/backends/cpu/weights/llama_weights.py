@@ -8,11 +8,11 @@ import numpy as np
 import torch
 from safetensors.torch import load_file
 
-from sdcp_models.backends.architecture import rotary_table
 from sdcp_models.backends.cpu.codegen.layout import Floats
 from sdcp_models.backends.cpu.kernels.team import Team
 from sdcp_models.backends.cpu.weights.matrix import Matrix
-from sdcp_models.backends.cpu.weights.modules import PackedEmbedding, PackedLinear, pack_weights
+from sdcp_models.backends.cpu.weights.packing import PackedEmbedding, PackedLinear, pack_weights
+from sdcp_models.backends.transformers_model import rotary_table
 from sdcp_models.checkpoints.checkpoint import Checkpoint
 from sdcp_models.interface.precision import Precision
 

@@ -12,7 +12,7 @@ from torch import nn
 from sdcp_models.backends.cpu.codegen.host import HAS_BF16, NARROWS_WEIGHTS
 from sdcp_models.backends.cpu.kernels.team import Team
 from sdcp_models.backends.cpu.weights.matrix import Arena, Matrix
-from sdcp_models.backends.cpu.weights.narrow import NarrowMatrix, NarrowPairedMatrix
+from sdcp_models.backends.cpu.weights.narrow_matrix import NarrowMatrix, NarrowPairedMatrix
 from sdcp_models.backends.cpu.weights.rounded_matrix import Int8Matrix, PairedMatrix
 from sdcp_models.interface.precision import Precision
 

@@ -12,12 +12,12 @@ from dataclasses import astuple
 from importlib.metadata import version
 from pathlib import Path
 
-from sdcp_models.backends.architecture import AttentionLayer
 from sdcp_models.backends.cpu.fused import FusedRunner
 from sdcp_models.backends.cpu.placement import Placement
 from sdcp_models.backends.cpu.weights.llama_weights import LlamaWeights
 from sdcp_models.backends.load_options import LoadOptions
 from sdcp_models.backends.runner import LoadedModel, Span
+from sdcp_models.backends.transformers_model import AttentionLayer
 from sdcp_models.checkpoints.checkpoint import Checkpoint
 from sdcp_models.checkpoints.derived import file_state
 from sdcp_models.checkpoints.start_cache import StartCache
