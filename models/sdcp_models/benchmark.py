@@ -4,7 +4,6 @@ import argparse
 import time
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
-from pathlib import Path
 from statistics import median
 
 from sdcp_models.backends.cpu.codegen import host
@@ -12,6 +11,7 @@ from sdcp_models.backends.cpu.fused import FusedRunner
 from sdcp_models.backends.cpu.roofline import Action, fastest_read, peak_multiplications, time_ms
 from sdcp_models.backends.runner import LoadedModel, Span, forward_all
 from sdcp_models.errors import ModelError
+from sdcp_models.hardware import cpu_brand, usable_cores
 from sdcp_models.interface.precision import Precision
 from sdcp_models.kv.pages import pages_for
 from sdcp_models.loading.load import load as load_model
@@ -31,14 +31,14 @@ def main() -> None:
     arithmetic.add_argument(
         "--precision", choices=list(map(str, Precision)), default=Precision.EXACT
     )
-    parser.add_argument("--threads", type=int, default=host.usable_cores())
+    parser.add_argument("--threads", type=int, default=usable_cores())
     parser.add_argument("--context", type=int, default=128, help="tokens before each pass")
     parser.add_argument("--seconds", type=float, default=20, help="how long to measure")
     args = parser.parse_args()
     name = args.model or f"HuggingFaceTB/SmolLM2-{'135M' if args.draft else '1.7B'}-Instruct"
     precision = Precision.INT8 if args.draft else Precision(args.precision)
 
-    print(f"{_cpu_description()}, {args.threads} threads")
+    print(f"{cpu_brand()} ({host.CPU.name}), {args.threads} threads")
     started = time.perf_counter()
     try:
         model = load_model(
@@ -95,12 +95,6 @@ def _passes(model: LoadedModel, context: int) -> dict[int, Action]:
         )
         for rows in _ROWS
     }
-
-
-def _cpu_description() -> str:
-    lines = Path("/proc/cpuinfo").read_text().splitlines()
-    names = (line.partition(":")[2].strip() for line in lines if line.startswith("model name"))
-    return f"{next(names, 'CPU')} ({host.CPU_NAME})"
 
 
 if __name__ == "__main__":

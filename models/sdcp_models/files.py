@@ -1,5 +1,6 @@
-"""Atomic writes, for the gateways and the models alike."""
+"""Atomic writes, for the gateways and the models alike, and a digest of this package's code."""
 
+import hashlib
 import os
 import tempfile
 from collections.abc import Iterator
@@ -24,3 +25,10 @@ def atomic_write(path: Path) -> Iterator[BinaryIO]:
         Path(name).replace(path)
     finally:
         Path(name).unlink(missing_ok=True)
+
+
+def sources_digest(folder: str = "") -> str:
+    """Return a digest of the Python files under a folder of this package, for a cache's key."""
+    sources = sorted((Path(__file__).parent / folder).rglob("*.py"))
+    assert sources, f"there is no code in {folder}"
+    return hashlib.sha256(b"".join(file.read_bytes() for file in sources)).hexdigest()

@@ -7,7 +7,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from sdcp_models.backends.runner import Span
-from sdcp_models.kv.pages import pages_for
 
 GROUP = np.dtype([("row", "i8"), ("rows", "i8"), ("position", "i8"), ("first_page", "i8")])
 """Consecutive rows of one span, the unit of work for attention. `first_page` is where the span's
@@ -37,7 +36,7 @@ def batch_of(spans: Sequence[Span], group_rows: int) -> Batch:
             size = min(group_rows, length - first)
             groups.append((rows + first, size, span.start + first, len(pages)))
             parents.append(-1 if span.parent_page is None else span.parent_page)
-        pages += span.pages[: pages_for(span.start + length)]
+        pages += span.used_pages
         rows += length
         selected += range(rows - span.logit_rows, rows)
     tables = (np.array(values, np.int64) for values in (pages, selected, parents))

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from sdcp_models.interface.grammar import GrammarCompiler
 from sdcp_models.interface.messages import PassRequest
+from sdcp_models.kv.pages import pages_for
 
 
 @dataclass(frozen=True, slots=True)
@@ -29,6 +30,11 @@ class Span:
     """
     request: PassRequest | None = None
     """Whose tokens they are. vLLM needs its scope, and returns fewer logits if those suffice."""
+
+    @property
+    def used_pages(self) -> Sequence[int]:
+        """The pages that hold the text up to the span's last token."""
+        return self.pages[: pages_for(self.start + len(self.tokens))]
 
 
 class Runner(Protocol):

@@ -7,8 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from sdcp_models.checkpoints.checkpoint import Checkpoint
 from sdcp_models.checkpoints.engines import obstacle_to_native
-from sdcp_models.errors import NeedsVllm
+from sdcp_models.errors import ModelError, NeedsVllm
 
 ATTENTION_NAME = "sdcp"
 
@@ -37,6 +38,34 @@ Attend = Callable[[AttentionLayer, Tensor, Tensor, Tensor], Tensor]
 """From queries, keys and values, each `[1][heads][rows][width]`, to `[1][rows][heads][width]`."""
 
 
+def read_model(checkpoint: Checkpoint, dtype: str, tokenizer_size: int) -> tuple[Any, int]:
+    """Return the model as transformers builds it, and the size of its vocabulary."""
+    from transformers import AutoModelForCausalLM  # A quick start never imports transformers.
+
+    loaded: Any = AutoModelForCausalLM.from_pretrained(
+        checkpoint.folder,
+        dtype=dtype,
+        attn_implementation="eager",
+        output_loading_info=True,
+        trust_remote_code=False,
+    )
+    model, report = loaded
+    if report["missing_keys"]:
+        raise ModelError(f"its checkpoint lacks {min(report['missing_keys'])}")
+    # The trial would not reveal these faults. transformers has filled in config.json's defaults.
+    if obstacle := obstacle_to_native(model.config.get_text_config().to_dict()):
+        raise NeedsVllm(obstacle)
+    if not model.is_backend_compatible():
+        raise NeedsVllm("its definition in transformers does not let us replace its attention")
+    return model, min(tokenizer_size, model.config.get_text_config().vocab_size)
+
+
+def is_llama_shaped(model: Any) -> bool:
+    """Whether the model's layers are those that the fused runners implement."""
+    kinds = ("llama", "mistral", "qwen2", "qwen3")
+    return model.config.model_type in kinds and model.config.hidden_act == "silu"
+
+
 @torch.inference_mode()
 def run_with_attention(
     model: Any, attend: Attend, tokens: Tensor, positions: Tensor, logit_rows: Tensor
@@ -59,15 +88,6 @@ def rotary_table(rotary: Any, context: int) -> Tensor:
     cos, sin = rotary(positions.float(), positions)
     half = cos.shape[-1] // 2
     return torch.cat([cos[0, :, :half], sin[0, :, :half]], dim=1)
-
-
-def check_configuration(model: Any) -> None:
-    """Refuse what a short trial run would not reveal."""
-    # transformers fills in what config.json leaves out.
-    if obstacle := obstacle_to_native(model.config.get_text_config().to_dict()):
-        raise NeedsVllm(obstacle)
-    if not model.is_backend_compatible():
-        raise NeedsVllm("its definition in transformers does not let us replace its attention")
 
 
 def take_over_attention(model: Any, device: torch.device) -> list[AttentionLayer]:

@@ -15,6 +15,8 @@ from tempfile import TemporaryDirectory
 
 from huggingface_hub import cached_assets_path
 
+from sdcp_models.errors import first_line
+
 _PACKAGE_PARENT = Path(__file__).parents[2]
 
 
@@ -53,3 +55,12 @@ def run_module(name: str, *arguments: str | Path) -> subprocess.CompletedProcess
         text=True,
         errors="replace",
     )
+
+
+def module_main(work: Callable[..., None]) -> None:
+    """In a process that `run_module` started, call `work` with its paths, and print any error."""
+    try:
+        work(*map(Path, sys.argv[1:]))
+    except Exception as error:  # transformers and PEFT report a bad file with many kinds.
+        print(first_line(error))
+        sys.exit(1)

@@ -1,7 +1,6 @@
 """The engines that can run a model, and which checkpoints suit each. See docs/engines.md."""
 
 import math
-import os
 import re
 import shlex
 import sys
@@ -40,11 +39,6 @@ _CHANGE_THE_MODEL = (
 )
 _SUFFIXES = {"": 1, "k": 10**3, "K": 2**10, "m": 10**6, "M": 2**20}  # of vLLM's numbers
 _SPLIT_THE_MODEL = ("--tensor-parallel-size", "-tp", "--pipeline-parallel-size", "-pp")
-
-
-def has_nvidia_driver() -> bool:
-    """Whether the machine has a GPU that the user has not hidden from this process."""
-    return Path("/dev/nvidiactl").exists() and os.getenv("CUDA_VISIBLE_DEVICES") not in ("", "-1")
 
 
 def planned_arithmetic(

@@ -1,10 +1,6 @@
-"""How much of the host's memory is free, and how much a model's KV pool should take."""
+"""The default size of a model's KV pool, worked out from its config.json."""
 
 import math
-import re
-from collections.abc import Iterator
-from contextlib import suppress
-from pathlib import Path
 from typing import Any
 
 from sdcp_models.checkpoints.checkpoint import text_config
@@ -14,19 +10,8 @@ from sdcp_models.interface.precision import Precision
 POOLS_SHARE = 0.75
 """Pools that have no chosen size take at most this share of the memory beside the weights."""
 
-_ROOT = Path("/")
 _HEADROOM = 1.125
 """Beyond its text, a pool holds padding, draft trees, and on vLLM the blocks of rejected drafts."""
-# For each version of cgroups: its line in /proc/self/cgroup, its folder, and its two files.
-_CGROUPS = (
-    (r"^0::/(.*)", "sys/fs/cgroup", "memory.max", "memory.current"),
-    (
-        r"^\d+:memory:/(.*)",
-        "sys/fs/cgroup/memory",
-        "memory.limit_in_bytes",
-        "memory.usage_in_bytes",
-    ),
-)
 
 
 def usual_pool_mb(is_draft: bool) -> int:
@@ -53,26 +38,3 @@ def wanted_pool_mb(
     values = 2 * layers * (config.get("num_key_value_heads") or heads) * padded_width
     size = _HEADROOM * (context or 0) * values * (4 if is_float32 else 2)
     return max(usual_pool_mb(is_draft), math.ceil(size / 2**20))
-
-
-def free_bytes() -> int:
-    """What this process can still take, on its machine and within every cgroup above it."""
-    available = _sum_of("MemAvailable:", (_ROOT / "proc/meminfo").read_text("ascii")) << 10
-    return min([available, *_room_in_cgroups()])
-
-
-def _room_in_cgroups() -> Iterator[int]:
-    memberships = (_ROOT / "proc/self/cgroup").read_text("utf-8")
-    for line, mount, limit, usage in _CGROUPS:
-        for own in map(Path, re.findall(line, memberships, re.MULTILINE)):
-            for folder in (_ROOT / mount / group for group in (own, *own.parents)):
-                with suppress(OSError, ValueError):  # No such file, or "max", means no limit.
-                    room = int((folder / limit).read_bytes()) - int((folder / usage).read_bytes())
-                    # The usage counts cached files, which the kernel gives up on demand.
-                    stat = (folder / "memory.stat").read_text("ascii")
-                    total = "total_" if "total_active_file" in stat else ""
-                    yield room + _sum_of(f"{total}(?:in)?active_file", stat)
-
-
-def _sum_of(name: str, table: str) -> int:
-    return sum(map(int, re.findall(rf"^{name} +(\d+)", table, re.MULTILINE)))

@@ -19,6 +19,7 @@ from safetensors.numpy import save
 
 from sdcp_models.checkpoints.checkpoint import file_digest
 from sdcp_models.checkpoints.derived import file_state
+from sdcp_models.files import atomic_write
 
 _VERSION = 1
 _SETTLED_S = 2
@@ -44,12 +45,11 @@ class StartCache:
         return None
 
     def write(self, name: str, inputs: object, facts: Mapping[str, Any], arrays: Arrays) -> None:
-        text, file = json.dumps(facts), self._file(name)
-        partial = file.with_suffix(f".{os.getpid()}")  # Several servers may start at once.
+        text = json.dumps(facts)
         with suppress(OSError):
             self._folder.mkdir(parents=True, exist_ok=True)
-            partial.write_bytes(save(arrays, {"facts": text, "seal": _seal(inputs, text, arrays)}))
-            partial.replace(file)
+            with atomic_write(self._file(name)) as file:
+                file.write(save(arrays, {"facts": text, "seal": _seal(inputs, text, arrays)}))
 
     def file_digest(self, file: Path) -> str:
         name, before = f"digest of {file}", file_state(file)

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import replace
@@ -14,7 +14,7 @@ import torch
 from sdcp_models.backends.llamacpp import loading as llamacpp
 from sdcp_models.backends.load_options import LoadOptions
 from sdcp_models.backends.runner import LoadedModel
-from sdcp_models.backends.transformers_model import check_configuration
+from sdcp_models.backends.transformers_model import read_model
 from sdcp_models.backends.vllm import loading as vllm
 from sdcp_models.checkpoints.checkpoint import Checkpoint, file_digest
 from sdcp_models.checkpoints.configuration import configuration_digest
@@ -23,14 +23,14 @@ from sdcp_models.checkpoints.engines import (
     advise_vllm,
     check_settings,
     engine_for,
-    has_nvidia_driver,
     model_digest,
 )
 from sdcp_models.checkpoints.locating import find_checkpoint
-from sdcp_models.checkpoints.pool_size import POOLS_SHARE, free_bytes, usual_pool_mb, wanted_pool_mb
+from sdcp_models.checkpoints.pool_size import POOLS_SHARE, usual_pool_mb, wanted_pool_mb
 from sdcp_models.checkpoints.start_cache import StartCache
 from sdcp_models.engine.engine import Engine, Executor
 from sdcp_models.errors import ModelError, NeedsVllm, first_line
+from sdcp_models.hardware import free_bytes, gpu_index, has_nvidia_driver
 from sdcp_models.interface.grammar import GrammarCompiler
 from sdcp_models.interface.precision import Precision
 from sdcp_models.loading.pairing import drafter_for
@@ -39,9 +39,6 @@ INTERPRETER = "interpreter"
 """In place of a device: the GPU's kernels on the CPU, for tests. Needs TRITON_INTERPRET=1."""
 
 _LEAST_CAPABILITY = (8, 0)  # the first with bf16 arithmetic
-
-_Place = Callable[[Checkpoint, int, LoadOptions], LoadedModel]
-"""Puts a checkpoint on its device, given its tokenizer's size. Each engine has one."""
 
 
 def load(name: str, **options: Any) -> LoadedModel:
@@ -102,13 +99,15 @@ def _explained(name: str) -> Iterator[None]:
 
 
 def _load(engine: EngineName, checkpoint: Checkpoint, options: LoadOptions) -> LoadedModel:
-    cache = _start_cache(options)
+    others = {EngineName.VLLM: vllm.place, EngineName.LLAMACPP: llamacpp.place}
+    cache = StartCache(Path(options.start_cache)) if options.start_cache else None
     with _explained(checkpoint.name), ThreadPoolExecutor(1) as background:
         digest_of = cache.file_digest if cache else file_digest
         weights_digest = background.submit(checkpoint.weights_digest, digest_of)
         tokenizer_size = checkpoint.tokenizer_size()
         kv_mb = options.kv_mb or _pool_mb(engine, checkpoint, options)
-        placed = _PLACE[engine](checkpoint, tokenizer_size, replace(options, kv_mb=kv_mb))
+        place = others.get(engine, _place_natively)
+        placed = place(checkpoint, tokenizer_size, replace(options, kv_mb=kv_mb))
         rounded = Precision(options.precision).model_digest(weights_digest.result())
         return replace(
             placed,
@@ -140,16 +139,12 @@ def _pool_mb(engine: EngineName, checkpoint: Checkpoint, options: LoadOptions) -
     return min(wanted, step_mb * max(1, int(room_mb // step_mb)))
 
 
-def _start_cache(options: LoadOptions) -> StartCache | None:
-    return StartCache(Path(options.start_cache)) if options.start_cache else None
-
-
 def _device(name: str) -> torch.device:
     if name in ("cpu", INTERPRETER):
         return torch.device("cpu")
     if not torch.backends.cuda.is_built():  # type: ignore[no-untyped-call]
         raise ModelError(f"{name} needs a CUDA build of torch, and this is {torch.__version__}")
-    index, count = int(name.partition(":")[2] or 0), torch.cuda.device_count()
+    index, count = gpu_index(name), torch.cuda.device_count()
     if index >= count:
         raise ModelError(f"there is no {name}: the number of GPUs that CUDA finds is {count}")
     if torch.cuda.get_device_capability(index) < _LEAST_CAPABILITY:
@@ -165,50 +160,12 @@ def _place_natively(
         raise ModelError("a draft model takes no precision, since it is always rounded")
     if options.precision != Precision.EXACT and not on_cpu:
         raise ModelError(f"the precision {options.precision} is for a CPU, and not a GPU")
-    if on_cpu:
-        return _on_cpu(checkpoint, tokenizer_size, options, _start_cache(options))
     # Each device's code imports a compiler that a machine of the other kind need not have.
-    from sdcp_models.backends.gpu.loading import place
+    if on_cpu:
+        from sdcp_models.backends.cpu import loading as cpu
+
+        return cpu.place(checkpoint, tokenizer_size, options)
+    from sdcp_models.backends.gpu import loading as gpu
 
     dtype = "bfloat16" if options.quantize else checkpoint.gpu_dtype()
-    return place(*_read_model(checkpoint, dtype, tokenizer_size), device, options)
-
-
-def _on_cpu(
-    checkpoint: Checkpoint, tokenizer_size: int, options: LoadOptions, cache: StartCache | None
-) -> LoadedModel:
-    from sdcp_models.backends.cpu.placement import place
-    from sdcp_models.backends.cpu.quick_start import PassedTrial
-
-    passed = PassedTrial(cache, checkpoint, options) if cache else None
-    if passed and (restored := passed.restore()):
-        return restored
-    placed = place(*_read_model(checkpoint, checkpoint.exact_dtype(), tokenizer_size), options)
-    if passed:
-        passed.remember(placed)
-    return placed
-
-
-def _read_model(checkpoint: Checkpoint, dtype: str, tokenizer_size: int) -> tuple[Any, int]:
-    """The model as transformers builds it, and the size of its vocabulary."""
-    from transformers import AutoModelForCausalLM  # A quick start never imports transformers.
-
-    loaded: Any = AutoModelForCausalLM.from_pretrained(
-        checkpoint.folder,
-        dtype=dtype,
-        attn_implementation="eager",
-        output_loading_info=True,
-        trust_remote_code=False,
-    )
-    model, report = loaded
-    if report["missing_keys"]:
-        raise ModelError(f"its checkpoint lacks {min(report['missing_keys'])}")
-    check_configuration(model)
-    return model, min(tokenizer_size, model.config.get_text_config().vocab_size)
-
-
-_PLACE: dict[EngineName, _Place] = {
-    EngineName.NATIVE: _place_natively,
-    EngineName.VLLM: vllm.place,
-    EngineName.LLAMACPP: llamacpp.place,
-}
+    return gpu.place(*read_model(checkpoint, dtype, tokenizer_size), device, options)

@@ -5,7 +5,6 @@ Run as `python -m sdcp_models.loading.lora BASE ADAPTER FOLDER`. If it fails, it
 The changed weights stay in float32. Rounded to 16 bits, they would lose much of a small update.
 """
 
-import sys
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +14,8 @@ from transformers import AutoModelForCausalLM
 from sdcp_models.backends.trial import stock_logits
 from sdcp_models.checkpoints.adapter import saved_embedding_rows
 from sdcp_models.checkpoints.checkpoint import ADAPTER_WEIGHTS, GENERATION_CONFIG, Checkpoint
-from sdcp_models.errors import ModelError, first_line
+from sdcp_models.checkpoints.derived import module_main
+from sdcp_models.errors import ModelError
 
 _TEXT = range(40, 56)
 _TOLERANCE = 1e-3
@@ -82,8 +82,4 @@ def _with_adapter(model: Any, adapter: Path) -> Any:
 
 
 if __name__ == "__main__":
-    try:
-        merge(*map(Path, sys.argv[1:]))
-    except Exception as error:  # PEFT reports a bad adapter with many kinds of exception.
-        print(first_line(error))
-        sys.exit(1)
+    module_main(merge)

@@ -7,7 +7,6 @@ held-out answers.
 """
 
 import gc
-import os
 import random
 import shutil
 import signal
@@ -24,6 +23,7 @@ from transformers.utils.logging import disable_progress_bar
 from sdcp_models.checkpoints.checkpoint import INDEX
 from sdcp_models.checkpoints.locating import find_checkpoint
 from sdcp_models.errors import ModelError
+from sdcp_models.hardware import usable_cores
 from sdcp_models.interface.training import JOB_FILE, TrainingJob
 from sdcp_models.loading.load import load
 from sdcp_models.training.answers import Answer, answer_prompts
@@ -102,7 +102,7 @@ def _fine_tune(
     job: TrainingJob, work: WorkFolder, student: Student, answers: Sequence[Answer]
 ) -> float:
     """Return the number of epochs."""
-    torch.set_num_threads(len(os.sched_getaffinity(0)))
+    torch.set_num_threads(usable_cores())
     position = Position()
     if work.has_state:
         state, position = work.load_state()

@@ -2,14 +2,13 @@
 
 import json
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from sdcp_models.files import atomic_write
 from sdcp_models.interface.training import ANSWERS_FOLDER, STATE_FILE
 from sdcp_models.training.answers import Answer
 
@@ -40,25 +39,17 @@ class WorkFolder:
     def add(self, answer: Answer) -> None:
         self.answers[answer.index], self.answering_s = answer, self.elapsed_s()
         item = {"answer": asdict(answer), "seconds": self.answering_s}
-        with _written_whole(self._answers / f"{answer.index}.json") as file:
-            file.write_text(json.dumps(item), "utf-8")
+        with atomic_write(self._answers / f"{answer.index}.json") as file:
+            file.write(json.dumps(item).encode())
 
     @property
     def has_state(self) -> bool:
         return self._state.exists()
 
     def save_state(self, student: dict[str, Any], position: Position) -> None:
-        with _written_whole(self._state) as file:
+        with atomic_write(self._state) as file:
             torch.save({"student": student, "position": asdict(position)}, file)
 
     def load_state(self) -> tuple[dict[str, Any], Position]:
         state = torch.load(self._state, map_location="cpu", weights_only=True)
         return state["student"], Position(**state["position"])
-
-
-@contextmanager
-def _written_whole(file: Path) -> Iterator[Path]:
-    """A run that is killed meanwhile leaves the file as it was."""
-    partial = file.with_suffix(".partial")
-    yield partial
-    partial.replace(file)

@@ -9,6 +9,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
+from sdcp_models.backends.cpu import loading as cpu
 from sdcp_models.backends.cpu.weights.llama_weights import LlamaWeights
 from sdcp_models.checkpoints import start_cache
 from sdcp_models.checkpoints.checkpoint import file_digest
@@ -23,8 +24,8 @@ from tests.models.client import Client
 @pytest.fixture
 def start(tmp_path, monkeypatch):
     """Loads a model, and says whether transformers read it."""
-    reads, read = [], loading._read_model
-    monkeypatch.setattr(loading, "_read_model", lambda *args: reads.append(1) or read(*args))
+    reads, read = [], cpu.read_model
+    monkeypatch.setattr(cpu, "read_model", lambda *args: reads.append(1) or read(*args))
 
     def start(folder, **options):
         reads.clear()
@@ -52,8 +53,8 @@ def test_a_second_start_gives_the_same_model(tiny, start, name, options):
 
 def test_a_second_start_never_imports_transformers(tiny, start, tmp_path):
     start(tiny())
-    code = "import sys; from sdcp_models import engine, loading; "
-    code += "loading.load(sys.argv[1], kv_mb=1, start_cache=sys.argv[2]); "
+    code = "import sys; from sdcp_models.loading.load import load; "
+    code += "load(sys.argv[1], kv_mb=1, start_cache=sys.argv[2]); "
     code += "print('transformers' in sys.modules)"
     assert subprocess.check_output([sys.executable, "-c", code, tiny(), tmp_path / "cache"]) == (
         b"False\n"

@@ -41,7 +41,7 @@ from sdcp.cluster.local.logs import open_log
 from sdcp.cluster.local.plan import Plan, child_environment
 from sdcp.cluster.local.saved_models import SavedModels, recall, settings_for, with_models
 from sdcp.cluster.local.supervisor import remove_orphans, supervise
-from sdcp.cluster.models.precision_advice import advice, cpu_flags
+from sdcp.cluster.models.precision_advice import advice
 from sdcp.cluster.models.selection import Models
 from sdcp.cluster.models.servers import model_servers
 from sdcp.cluster.settings.config import Config, LocalModel
@@ -49,6 +49,7 @@ from sdcp.cluster.settings.loading import load_config
 from sdcp.cluster.settings.settings_file import SettingsFile
 from sdcp.errors import UserError
 from sdcp_models.checkpoints.hub import cached_revisions, keeping
+from sdcp_models.hardware import detect_cpu
 
 
 def up(
@@ -123,7 +124,7 @@ def up(
         targets = [model_servers(models.local, models.checkpoints)[0] for models in wanted]
         notes = [note for models in wanted for note in models.notes]
         for note in filter(
-            None, dict.fromkeys([*notes, *(advice(t, cpu_flags()) for t in targets)])
+            None, dict.fromkeys([*notes, *(advice(t, detect_cpu()) for t in targets)])
         ):
             err.print(note)
         if not detach:

@@ -5,7 +5,8 @@ from collections.abc import Mapping, Sequence
 from sdcp.cluster.models.servers import ModelServer
 from sdcp.errors import UserError
 from sdcp_models.checkpoints.engines import EngineName
-from sdcp_models.checkpoints.pool_size import POOLS_SHARE, free_bytes, usual_pool_mb
+from sdcp_models.checkpoints.pool_size import POOLS_SHARE, usual_pool_mb
+from sdcp_models.hardware import free_bytes
 
 _TRITON_MB = 600
 _GATEWAY_MB = 150

@@ -16,9 +16,9 @@ from sdcp_models.checkpoints.engines import (
     check_settings,
     engine_for,
     gpus_used,
-    has_nvidia_driver,
 )
 from sdcp_models.checkpoints.pool_size import usual_pool_mb, wanted_pool_mb
+from sdcp_models.hardware import gpu_index, has_nvidia_driver
 from sdcp_models.interface.precision import Precision
 
 Kind = Literal["target", "draft"]
@@ -71,7 +71,7 @@ class ModelServer:
     @property
     def gpus(self) -> set[int]:
         """The indices of the GPUs that it uses, if the machine has them."""
-        first = int(self.device.partition(":")[2] or 0)
+        first = gpu_index(self.device)
         count = 0 if self.device == "cpu" else gpus_used(self.engine_args)
         return set(range(first, first + count))
 

@@ -1,13 +1,11 @@
 """The fused runner: a whole pass of a Llama-shaped model as one program."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 import torch
 
 from sdcp_models.backends.batch import batch_of
-from sdcp_models.backends.cpu.codegen.intrinsics import LANES
 from sdcp_models.backends.cpu.codegen.layout import (
     GROUP_ROWS,
     MAX_PASS_ROWS,
@@ -25,16 +23,6 @@ from sdcp_models.backends.cpu.pool import Pool
 from sdcp_models.backends.cpu.weights.llama_weights import EMBEDDING, HEAD, LlamaWeights
 from sdcp_models.backends.cpu.weights.matrix import Arena
 from sdcp_models.backends.runner import Span, tokens_of
-
-
-def is_llama_shaped(model: Any, pool: Pool) -> bool:
-    config = model.config
-    return (
-        config.model_type in ("llama", "mistral", "qwen2", "qwen3")
-        and config.hidden_act == "silu"
-        and config.hidden_size % LANES == 0
-        and pool.layers[0].head_width % LANES == 0
-    )
 
 
 class FusedRunner:

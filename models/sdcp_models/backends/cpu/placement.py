@@ -1,40 +1,31 @@
-"""Puts a transformers model on the CPU's kernels."""
+"""The parts of a loaded model that a full start and a quick start have in common."""
 
 import logging
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 
 from sdcp_models.backends.cpu.codegen.dot_tile import LEAST_WIDE_TILES, WIDE_TILE_ROWS
-from sdcp_models.backends.cpu.codegen.host import HAS_BF16, HAS_VNNI, TILE_ROWS, usable_cores
+from sdcp_models.backends.cpu.codegen.host import HAS_BF16, HAS_VNNI, TILE_ROWS
 from sdcp_models.backends.cpu.codegen.intrinsics import LANES
 from sdcp_models.backends.cpu.codegen.layout import Format, round_up
-from sdcp_models.backends.cpu.fused import FusedRunner, is_llama_shaped
-from sdcp_models.backends.cpu.general import GeneralRunner
 from sdcp_models.backends.cpu.kernels.attention import scratch_floats
 from sdcp_models.backends.cpu.kernels.team import Team
 from sdcp_models.backends.cpu.pool import LAYOUT, Pool, page_bytes
-from sdcp_models.backends.cpu.weights.llama_weights import LlamaWeights
 from sdcp_models.backends.cpu.weights.matrix import Arena
-from sdcp_models.backends.cpu.weights.packing import pack_matrix, pack_model
+from sdcp_models.backends.cpu.weights.packing import pack_matrix
 from sdcp_models.backends.load_options import LoadOptions
 from sdcp_models.backends.runner import LoadedModel, Runner
-from sdcp_models.backends.transformers_model import AttentionLayer, take_over_attention
-from sdcp_models.backends.trial import Trial
+from sdcp_models.backends.transformers_model import AttentionLayer
 from sdcp_models.checkpoints.engines import EngineName
 from sdcp_models.errors import ModelError
+from sdcp_models.hardware import usable_cores
 from sdcp_models.interface.precision import Precision
 from sdcp_models.kv.pages import PAGE_TOKENS, pages_for, pages_in
 
 _log = logging.getLogger(__name__)
 
 _HAS_INSTRUCTIONS = {Precision.EXACT: True, Precision.BF16: HAS_BF16, Precision.INT8: HAS_VNNI}
-_ROUNDED_TOLERANCE = 0.1
-"""Where values are rounded, a difference in the last bit can move one by a whole step."""
-_DRAFT_TOLERANCE = 0.5
-"""A drafter's errors cost only speed, so nothing but a gross one refuses it."""
-_DEVICE = torch.device("cpu")
 
 
 class Placement:
@@ -69,7 +60,7 @@ class Placement:
         return LoadedModel(
             runner=runner,
             pool=pool,
-            device=_DEVICE,
+            device=torch.device("cpu"),
             runs_ahead=False,
             runs_branches=True,
             vocab=vocab,
@@ -80,24 +71,6 @@ class Placement:
             kv_format=kv_format,
             arithmetic=arithmetic,
         )
-
-
-def place(model: Any, vocab: int, options: LoadOptions) -> LoadedModel:
-    placement = Placement(options)
-    team, precision = placement.team, placement.precision
-    weight_bytes = pack_model(model, team, precision)
-    tolerance = 1e-3 if precision == Precision.EXACT else _ROUNDED_TOLERANCE
-    trial = Trial(model, vocab, _DEVICE, _DRAFT_TOLERANCE if options.quantize else tolerance)
-    layers = take_over_attention(model, _DEVICE)
-    pool = placement.make_pool(layers, model.config.get_text_config().max_position_embeddings)
-
-    def fuse() -> Runner:
-        return FusedRunner(LlamaWeights.of_model(model, placement.context), pool, team)
-
-    fuses = options.fuse and is_llama_shaped(model, pool)
-    general = GeneralRunner(model, pool, team)
-    runner = trial.choose(general, fuse if fuses else None, placement.context)
-    return placement.loaded(runner, pool, vocab, weight_bytes)
 
 
 def _check_product(precision: Precision, team: Team) -> None:

@@ -21,6 +21,7 @@ from sdcp_models.backends.transformers_model import AttentionLayer
 from sdcp_models.checkpoints.checkpoint import Checkpoint
 from sdcp_models.checkpoints.derived import file_state
 from sdcp_models.checkpoints.start_cache import StartCache
+from sdcp_models.files import sources_digest
 from sdcp_models.kv.pages import PAGE_TOKENS, pages_for
 
 _log = logging.getLogger(__name__)
@@ -28,17 +29,17 @@ _log = logging.getLogger(__name__)
 _TOKENS = PAGE_TOKENS + 2
 
 
-class PassedTrial:
-    def __init__(self, cache: StartCache, checkpoint: Checkpoint, options: LoadOptions) -> None:
-        self._cache, self._checkpoint, self._options = cache, checkpoint, options
+class QuickStart:
+    def __init__(self, checkpoint: Checkpoint, options: LoadOptions) -> None:
+        self._cache = StartCache(Path(options.start_cache))
+        self._checkpoint, self._options = checkpoint, options
         self._name = f"trial of {checkpoint.folder} {options.precision} {options.quantize}"
         # A short text cannot show every change in these, such as one to the sliding window.
-        sources = sorted(Path(__file__).parents[2].rglob("*.py"))
         self._inputs = [
             [file_state(file) for file in checkpoint.weight_files()],
             [checkpoint.config_digest(), checkpoint.tokenizer_digest()],
             [options.kv_mb, options.fuse, version("transformers")],
-            hashlib.sha256(b"".join(file.read_bytes() for file in sources)).hexdigest(),
+            sources_digest(),
         ]
 
     def remember(self, model: LoadedModel) -> None:

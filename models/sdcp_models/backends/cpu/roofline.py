@@ -83,11 +83,12 @@ def peak_multiplications(precision: Precision, pool: ThreadPoolExecutor, threads
     elif precision == Precision.BF16 and HAS_BF16:
         per_lane, emit_step = 2, emit_bfloat16_dot
 
-    def emit(_context: Any, builder: Any, _signature: Any, args: Any) -> None:
-        weights = builder.load(emit_pointer(builder, args[0], 0, kind), align=1)
-        ends = [emit_pointer(builder, args[0], LINE_BYTES * (1 + i), kind) for i in range(_CHAINS)]
+    @intrinsic(types.void, types.int64, types.int64)
+    def loop(builder: Any, memory: Any, steps: Any) -> None:
+        weights = builder.load(emit_pointer(builder, memory, 0, kind), align=1)
+        ends = [emit_pointer(builder, memory, LINE_BYTES * (1 + i), kind) for i in range(_CHAINS)]
         sums = [cgutils.alloca_once_value(builder, builder.load(end, align=1)) for end in ends]
-        with cgutils.for_range(builder, args[1]):
+        with cgutils.for_range(builder, steps):
             # Each sum is its own next operand, so that the compiler can hoist nothing.
             for cell in sums:
                 value = builder.load(cell)
@@ -95,7 +96,6 @@ def peak_multiplications(precision: Precision, pool: ThreadPoolExecutor, threads
         for cell, end in zip(sums, ends, strict=True):
             builder.store(builder.load(cell), end, align=1)
 
-    loop = intrinsic(lambda _, memory, steps: (types.void(types.int64, types.int64), emit))
     run = numba.njit(nogil=True)(lambda memory, steps: loop(memory, steps))
     memory = np.zeros((threads, LINE_BYTES * (1 + _CHAINS)), np.uint8)
 

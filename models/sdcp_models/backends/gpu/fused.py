@@ -28,12 +28,6 @@ class Layer(NamedTuple):
     down: Linear
 
 
-def is_llama_shaped(model: Any) -> bool:
-    config = model.config
-    kinds = ("llama", "mistral", "qwen2", "qwen3")
-    return config.model_type in kinds and config.hidden_act == "silu"
-
-
 def join_layers(model: Any) -> list[Layer]:
     """Matrices that read the same input become one, of which the model keeps views."""
 

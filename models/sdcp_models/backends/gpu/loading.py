@@ -6,14 +6,14 @@ from typing import Any
 import torch
 
 from sdcp_models.backends.gpu.compiler import check_compiler
-from sdcp_models.backends.gpu.fused import FusedRunner, is_llama_shaped, join_layers
+from sdcp_models.backends.gpu.fused import FusedRunner, join_layers
 from sdcp_models.backends.gpu.general import GeneralRunner
 from sdcp_models.backends.gpu.graphs import on_device
 from sdcp_models.backends.gpu.memory import Memory, working_bytes
 from sdcp_models.backends.gpu.pool import LAYOUT, Pool, page_bytes
 from sdcp_models.backends.load_options import LoadOptions
 from sdcp_models.backends.runner import LoadedModel
-from sdcp_models.backends.transformers_model import take_over_attention
+from sdcp_models.backends.transformers_model import is_llama_shaped, take_over_attention
 from sdcp_models.backends.trial import Trial
 from sdcp_models.checkpoints.engines import EngineName
 from sdcp_models.errors import ModelError, first_line

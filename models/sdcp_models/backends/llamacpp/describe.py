@@ -8,7 +8,6 @@ knows fewer of those names than llama.cpp, and guesses at the rest. So the two a
 
 import ctypes
 import json
-import sys
 from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
@@ -18,7 +17,8 @@ from tokenizers import Tokenizer
 
 from sdcp_models.backends.llamacpp.library import library, load_model, metadata
 from sdcp_models.checkpoints.checkpoint import CONFIG, GENERATION_CONFIG, TOKENIZER
-from sdcp_models.errors import ModelError, first_line
+from sdcp_models.checkpoints.derived import module_main
+from sdcp_models.errors import ModelError
 
 _CONFIG_KEYS = {
     "max_position_embeddings": "context_length",
@@ -132,8 +132,4 @@ def _tokenize(vocab: Any, text: str) -> list[int]:
 
 
 if __name__ == "__main__":
-    try:
-        describe(Path(sys.argv[1]), Path(sys.argv[2]))
-    except Exception as error:  # transformers reports a bad file with many kinds of exception.
-        print(first_line(error))
-        sys.exit(1)
+    module_main(describe)

@@ -11,7 +11,7 @@ from the cache, and where they go when their sequence is needed for another sess
 
 from collections import OrderedDict
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
 import numpy as np
 import torch
@@ -20,7 +20,7 @@ from torch import Tensor
 
 from sdcp_models.backends.llamacpp.context import END, Context
 from sdcp_models.backends.runner import Span
-from sdcp_models.kv.pages import PAGE_TOKENS, pages_for
+from sdcp_models.kv.pages import PAGE_TOKENS
 
 
 @dataclass(slots=True)
@@ -64,9 +64,8 @@ class LlamaRunner:
     def _decode(self, spans: Sequence[Span]) -> NDArray[np.float32]:
         sequences: list[int] = []
         for span in spans:
-            used = span.pages[: pages_for(span.start + len(span.tokens))]
             sequences.append(self._choose_sequence(span, sequences))
-            self._fill(sequences[-1], replace(span, pages=used))
+            self._fill(sequences[-1], span)
         return self._context.decode(spans, sequences)
 
     def _choose_sequence(self, span: Span, taken: list[int]) -> int:
@@ -92,7 +91,7 @@ class LlamaRunner:
     def _fill(self, sequence: int, span: Span) -> None:
         """Give the sequence the span's pages, and cut it off where the span starts."""
         held = self._held[sequence]
-        for index, page in enumerate(span.pages):
+        for index, page in enumerate(span.used_pages):
             if page in held:
                 continue
             if resident := self._resident.get(page):
@@ -105,7 +104,7 @@ class LlamaRunner:
             self._resident.setdefault(page, _Page(index)).holders.add(sequence)
             held.add(page)
         # Another holder of a page that is about to change would keep its old cells.
-        for page in span.pages[span.start // PAGE_TOKENS :]:
+        for page in span.used_pages[span.start // PAGE_TOKENS :]:
             for other in self._resident[page].holders - {sequence}:
                 self._let_go(other, page)
         self._context.remove(sequence, span.start, END)

@@ -1,12 +1,12 @@
 """From `engine_args` and the model's parameters to llama.cpp's own."""
 
-import os
 from argparse import ArgumentParser, BooleanOptionalAction, Namespace
 from typing import Any, NoReturn
 
 from sdcp_models.backends.llamacpp.library import library
 from sdcp_models.backends.load_options import LoadOptions
 from sdcp_models.errors import ModelError
+from sdcp_models.hardware import gpu_index, usable_cores
 
 _KV_TYPES = ("f32", "f16", "q8_0", "q5_1", "q5_0", "q4_1", "q4_0")
 _FLASH_ATTENTION = {"auto": -1, "off": 0, "on": 1}  # llama_flash_attn_type in llama.h
@@ -39,8 +39,8 @@ def model_parameters(flags: Namespace, device: str) -> Any:
         parameters.n_gpu_layers and llama.llama_supports_gpu_offload()
     ):
         raise ModelError("a GPU needs the device auto or cuda, and a llama.cpp built for it")
-    if index := device.partition(":")[2]:
-        parameters.split_mode, parameters.main_gpu = llama.LLAMA_SPLIT_MODE_NONE, int(index)
+    if ":" in device:  # Without an index, llama.cpp splits the model over all GPUs.
+        parameters.split_mode, parameters.main_gpu = llama.LLAMA_SPLIT_MODE_NONE, gpu_index(device)
     return parameters
 
 
@@ -50,8 +50,7 @@ def context_parameters(flags: Namespace, options: LoadOptions) -> Any:
     parameters.n_ctx = _SMALLEST_CONTEXT
     parameters.n_batch = parameters.n_ubatch = flags.ubatch_size
     parameters.n_seq_max = llama.llama_max_parallel_sequences()
-    threads = options.threads or len(os.sched_getaffinity(0))
-    parameters.n_threads = parameters.n_threads_batch = threads
+    parameters.n_threads = parameters.n_threads_batch = options.threads or usable_cores()
     parameters.flash_attn_type = _FLASH_ATTENTION[flags.flash_attn]
     parameters.type_k = getattr(llama, f"GGML_TYPE_{flags.cache_type_k.upper()}")
     parameters.type_v = getattr(llama, f"GGML_TYPE_{flags.cache_type_v.upper()}")

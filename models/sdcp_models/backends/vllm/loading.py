@@ -21,6 +21,7 @@ from sdcp_models.checkpoints.engines import (
     suits_batch_invariant_vllm,
 )
 from sdcp_models.errors import ModelError
+from sdcp_models.hardware import gpu_index
 from sdcp_models.interface.messages import GREEDY, VerifyRequest
 from sdcp_models.kv.pages import PAGE_TOKENS
 
@@ -81,7 +82,7 @@ def _environment(options: LoadOptions) -> dict[str, str]:
     environment = {"VLLM_CPU_OMP_THREADS_BIND": os.getenv("VLLM_CPU_OMP_THREADS_BIND", "nobind")}
     if options.threads:
         environment["OMP_NUM_THREADS"] = str(options.threads)
-    if first := int(options.device.partition(":")[2] or 0):
+    if first := gpu_index(options.device):
         visible = os.getenv("CUDA_VISIBLE_DEVICES")
         gpus = visible.split(",") if visible else map(str, range(first + 64))
         # CUDA reads this list up to the first GPU that does not exist.

@@ -17,7 +17,7 @@ from sdcp_models.backends.runner import Span
 from sdcp_models.backends.vllm.process import VllmProcess
 from sdcp_models.errors import BadRequest
 from sdcp_models.interface.messages import GREEDY, PassRequest, VerifyRequest
-from sdcp_models.kv.pages import PAGE_TOKENS, pages_for
+from sdcp_models.kv.pages import PAGE_TOKENS
 
 _WHOLE = -1
 _SPARE_LOGITS = 8
@@ -70,7 +70,7 @@ class VllmRunner:
     def _text(self, span: Span) -> bytes:
         """Write the span's tokens to its pages, and return the text up to their end."""
         end = span.start + len(span.tokens)
-        pages = np.array(span.pages[: pages_for(end)])
+        pages = np.array(span.used_pages)
         index, offset = np.divmod(np.arange(span.start, end), PAGE_TOKENS)
         self._tokens[pages[index], offset] = span.tokens
         return bytes(self._tokens[pages].ravel()[:end].tobytes())

@@ -15,10 +15,11 @@ from sdcp.cluster.models.servers import model_servers
 from sdcp.cluster.settings.config import LocalModel
 from sdcp.cluster.settings.loading import load_config
 from sdcp.errors import UserError
+from sdcp_models import hardware
 from sdcp_models.backends.cpu.codegen.layout import Format
 from sdcp_models.backends.cpu.pool import page_bytes
 from sdcp_models.backends.transformers_model import AttentionLayer
-from sdcp_models.checkpoints import pool_size as memory
+from sdcp_models.checkpoints import pool_size
 from sdcp_models.checkpoints.checkpoint import WEIGHTS, Checkpoint
 from sdcp_models.kv.pages import PAGE_TOKENS, pages_in
 from sdcp_models.loading.load import load
@@ -32,7 +33,7 @@ SHAPES = {"big": (24, 32, 32, 3_422_777_952), "small": (30, 9, 3, 269_060_552)}
 @pytest.fixture
 def machine(tmp_path, monkeypatch):
     """A function that sets how much memory is free, and any files of cgroups."""
-    monkeypatch.setattr(memory, "_ROOT", tmp_path)
+    monkeypatch.setattr(hardware, "_ROOT", tmp_path)
 
     def machine(free, cgroup="0::/", files=None):
         own = {"proc/meminfo": f"MemAvailable:   {int(free) >> 10} kB", "proc/self/cgroup": cgroup}
@@ -161,14 +162,14 @@ def test_a_cgroups_limit_bounds_what_is_free(machine, cgroup, folder, limit, usa
     files = {limit: 8 * GIB, usage: 5 * GIB, "stat": stat.format(GIB)}
     files = {f"{folder}/memory.{name}": text for name, text in files.items()}
     machine(20 * GIB, cgroup, files | {"pod/box/memory.max": "max"})
-    assert memory.free_bytes() == 5 * GIB
+    assert hardware.free_bytes() == 5 * GIB
     machine(GIB, cgroup)
-    assert memory.free_bytes() == GIB
+    assert hardware.free_bytes() == GIB
 
 
 def test_a_server_on_its_own_sizes_its_pool_likewise(machine, tmp_path, monkeypatch):
     monkeypatch.setattr("sdcp_models.backends.cpu.pool._READY_SHARE", 0)
-    monkeypatch.setattr(memory, "usual_pool_mb", lambda _: 4)
+    monkeypatch.setattr(pool_size, "usual_pool_mb", lambda _: 4)
     monkeypatch.setattr("sdcp_models.loading.load.usual_pool_mb", lambda _: 4)
     short = tiny_models.build(tmp_path / "short")
     long = tiny_models.reconfigured(short, tmp_path / "long", max_position_embeddings=40_000)

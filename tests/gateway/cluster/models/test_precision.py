@@ -8,9 +8,10 @@ from sdcp.cluster.models.precision_advice import advice
 from sdcp.cluster.models.servers import model_servers
 from sdcp.cluster.settings.loading import load_config
 from sdcp.errors import UserError
+from sdcp_models.hardware import Cpu
 
-ZEN_3 = {"avx2"}
-ZEN_4 = {"avx2", "avx512_bf16", "avx512_vnni"}
+ZEN_3 = Cpu("znver3", frozenset({"avx2"}))
+ZEN_4 = Cpu("znver4", frozenset({"avx2", "avx512f", "avx512bf16", "avx512vnni"}))
 
 
 def servers(precision, device="cpu", weight_bytes=3 << 30):
@@ -38,15 +39,15 @@ def test_a_precision_that_cannot_be_had_is_refused(precision, device, words):
 
 
 @pytest.mark.parametrize(
-    ("precision", "flags", "words"),
+    ("precision", "cpu", "words"),
     [
         ("exact", ZEN_3, "int8 would be much faster"),
         ("bf16", ZEN_3, "no bfloat16 dot products"),
         ("int8", ZEN_3, "no VNNI"),
     ],
 )
-def test_advice(precision, flags, words):
-    assert words in advice(servers(precision)[0], flags)
+def test_advice(precision, cpu, words):
+    assert words in advice(servers(precision)[0], cpu)
 
 
 def test_there_is_no_advice_where_nothing_would_be_gained():

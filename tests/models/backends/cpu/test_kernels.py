@@ -244,7 +244,7 @@ def run_python(folder, settings, *args):
 
 @pytest.mark.parametrize("cpu", [GENERIC, AVX2], ids=["generic", "avx2"])
 def test_on_other_cpus(pytestconfig, cpu):
-    if cpu is AVX2 and "+avx2" not in host.FEATURES:
+    if cpu is AVX2 and "avx2" not in host.FEATURES:
         pytest.skip("this CPU cannot run AVX2 code")
     run_python(pytestconfig.rootpath, cpu, "-m", "pytest", __file__, "-k", "not other_cpus")
 

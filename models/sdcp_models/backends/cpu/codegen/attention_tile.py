@@ -31,6 +31,7 @@ that each load of a factor serves two products. Elsewhere the second address of 
 """
 
 _VECTOR, _BITS, _HALVES = (ir.VectorType(element, LANES) for element in (F32, I32, I16))
+_ONE, _PAIR = types.int64, types.UniTuple(types.int64, 2)
 
 
 @kernel
@@ -38,24 +39,18 @@ def vector_bytes(format: int) -> int:
     return LINE_BYTES if format == Format.FLOAT32 else LINE_BYTES // 2
 
 
-@intrinsic
+@intrinsic(types.void, _ONE, _ONE, _PAIR, _ONE, _PAIR, _ONE, _PAIR)
 def accumulate(
-    _: Any, format: Any, rows: Any, vectors: Any, count: Any, ahead: Any, factors: Any, sums: Any
-) -> Any:
-    """sums[rows][16] += factors[rows][:count] @ vectors[count][16], for 1 to TILE_ROWS rows.
+    builder: Any, format: Any, rows: Any, runs: Any, count: Any, ahead: Any, factors: Any, sums: Any
+) -> None:
+    """Add factors[rows][:count] @ runs[count][16] to sums[rows][16], for 1 to TILE_ROWS rows.
 
-    As many vectors are prefetched from `ahead`. That, `vectors` and `sums` are pairs of addresses,
-    one for each run. A caller that has only one run left gives it twice, and it is added once.
+    As many vectors are prefetched from `ahead`. `runs`, `ahead` and `sums` are pairs of
+    addresses, one for each run. A caller with one run left gives it twice, and it is added once.
     """
-
-    def emit(_context: Any, builder: Any, _signature: Any, args: Any) -> None:
-        format, rows, vectors, count, ahead, factors, sums = args
-        runs = (cgutils.unpack_tuple(builder, pair)[:RUNS] for pair in (vectors, ahead, sums))
-        formats = Format.FLOAT32, Format.BFLOAT16
-        emit_for_each_shape(builder, formats, _emit_tile, format, rows, count, factors, *runs)
-
-    one, pair = types.int64, types.UniTuple(types.int64, 2)
-    return types.void(one, one, pair, one, pair, one, pair), emit
+    pairs = (cgutils.unpack_tuple(builder, pair)[:RUNS] for pair in (runs, ahead, sums))
+    formats = Format.FLOAT32, Format.BFLOAT16
+    emit_for_each_shape(builder, formats, _emit_tile, format, rows, count, factors, *pairs)
 
 
 def _emit_tile(builder: Any, format: Format, rows: int, *args: Any) -> None:

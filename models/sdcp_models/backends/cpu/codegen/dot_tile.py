@@ -79,45 +79,33 @@ Cells = dict[tuple[int, int], Any]
 """A pointer for each row and each half of a panel. A second panel's halves are 2 and 3."""
 
 
-@intrinsic
-def dot_tile(_: Any, format: Any, rows: Any, operands: Any) -> Any:
-    """As `multiply_tile`, for activations in the layout of rounding.py."""
-
-    def emit(_context: Any, builder: Any, _signature: Any, args: Any) -> None:
-        operands = Operands(*cgutils.unpack_tuple(builder, args[2]))
-        emit_for_each_shape(builder, _BLOCK_BYTES, _emit_tile, *args[:2], operands)
-
-    return types.void(types.int64, types.int64, OPERANDS), emit
+@intrinsic(types.void, types.int64, types.int64, OPERANDS)
+def dot_tile(builder: Any, format: Any, rows: Any, packed: Any) -> None:
+    """Compute sums[rows][PANEL_COLUMNS] = x @ panel, for `x` in the layout of rounding.py."""
+    operands = Operands(*cgutils.unpack_tuple(builder, packed))
+    emit_for_each_shape(builder, _BLOCK_BYTES, _emit_tile, format, rows, operands)
 
 
-@intrinsic
-def wide_tile(_: Any, rows: Any, operands: Any) -> Any:
-    """sums[2][rows][PANEL_COLUMNS], for an int8 panel and the next, and up to WIDE_TILE_ROWS."""
-
-    def emit(_context: Any, builder: Any, _signature: Any, args: Any) -> None:
-        operands = Operands(*cgutils.unpack_tuple(builder, args[1]))
-        formats = [Format.INT8] if HAS_WIDE_TILES else []
-        emit_tile = partial(_emit_tile, panels=2)
-        shape = I64(int(Format.INT8)), args[0]
-        emit_for_each_shape(builder, formats, emit_tile, *shape, operands, most_rows=WIDE_TILE_ROWS)
-
-    return types.void(types.int64, OPERANDS), emit
+@intrinsic(types.void, types.int64, OPERANDS)
+def wide_tile(builder: Any, rows: Any, packed: Any) -> None:
+    """Compute sums[2][rows][PANEL_COLUMNS] from two int8 panels, for up to WIDE_TILE_ROWS rows."""
+    operands = Operands(*cgutils.unpack_tuple(builder, packed))
+    formats = [Format.INT8] if HAS_WIDE_TILES else []
+    emit_tile = partial(_emit_tile, panels=2)
+    shape = I64(int(Format.INT8)), rows
+    emit_for_each_shape(builder, formats, emit_tile, *shape, operands, most_rows=WIDE_TILE_ROWS)
 
 
-@intrinsic
-def widen_panel(_: Any, source: Any, target: Any, depth: Any) -> Any:
+@intrinsic(types.void, types.int64, types.int64, types.int64)
+def widen_panel(builder: Any, source: Any, target: Any, depth: Any) -> None:
     """Copy a panel of BFLOAT12_PAIRS as BFLOAT16_PAIRS."""
-
-    def emit(_context: Any, builder: Any, _signature: Any, args: Any) -> None:
-        with cgutils.for_range(builder, builder.udiv(args[2], I64(2 * GROUP_STEPS))) as loop:
-            done = builder.mul(loop.index, I64(GROUP_STEPS * PANEL_COLUMNS))
-            narrow = builder.add(args[0], builder.mul(done, I64(3)))
-            wide = builder.add(args[1], builder.mul(done, I64(4)))
-            for step, half in product(range(GROUP_STEPS), (0, 1)):
-                words = _emit_narrow_weights(builder, narrow, step, half)
-                builder.store(words, emit_pointer(builder, wide, _offset_of(step, half), WORDS))
-
-    return types.void(types.int64, types.int64, types.int64), emit
+    with cgutils.for_range(builder, builder.udiv(depth, I64(2 * GROUP_STEPS))) as loop:
+        done = builder.mul(loop.index, I64(GROUP_STEPS * PANEL_COLUMNS))
+        narrow = builder.add(source, builder.mul(done, I64(3)))
+        wide = builder.add(target, builder.mul(done, I64(4)))
+        for step, half in product(range(GROUP_STEPS), (0, 1)):
+            words = _emit_narrow_weights(builder, narrow, step, half)
+            builder.store(words, emit_pointer(builder, wide, _offset_of(step, half), WORDS))
 
 
 def _offset_of(step: int, half: int) -> int:

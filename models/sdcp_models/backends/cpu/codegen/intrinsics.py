@@ -5,6 +5,7 @@ All of it is target-independent LLVM IR: on a CPU with narrower registers LLVM s
 
 import operator
 from collections.abc import Callable
+from functools import partial, wraps
 from typing import Any, TypeVar, cast
 
 import numba
@@ -37,8 +38,20 @@ def kernel(function: _Function) -> _Function:
     return cast(_Function, numba.njit(_nrt=False, **options)(function))
 
 
-def intrinsic(definition: Callable[..., Any]) -> Callable[..., Any]:
-    return cast(Callable[..., Any], numba_intrinsic(prefer_literal=True)(definition))
+def intrinsic(result: Any, *parameters: Any) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    """Make a function that emits LLVM IR callable from kernels, with these Numba types.
+
+    The function gets an IR builder, and then the caller's arguments as LLVM values.
+    """
+
+    def define(emit: Callable[..., Any]) -> Any:
+        @wraps(emit)  # Numba reads the number of arguments from the signature.
+        def resolve(*_: Any) -> Any:
+            return result(*parameters), lambda _context, builder, _sig, args: emit(builder, *args)
+
+        return numba_intrinsic(resolve)
+
+    return define
 
 
 class _VectorType(types.Type):  # type: ignore[misc]
@@ -64,8 +77,9 @@ def emit_fma(builder: Any, a: Any, b: Any, c: Any) -> Any:
 
 
 def emit_prefetch(builder: Any, address: Any) -> None:
+    """Start reading a cache line. Any address is safe."""
     pointer = builder.inttoptr(address, I8.as_pointer())
-    # For reading, into every cache level, as data.
+    # The constants ask for a read of data, into every cache level.
     emit_call(builder, "llvm.prefetch.p0", ir.VoidType(), pointer, I32(0), I32(3), I32(1))
 
 
@@ -93,82 +107,53 @@ _define_operator(operator.truediv, "fdiv")
 _FLOATS = types.CPointer(types.float32)
 
 
-def _pointer_to(element: Any) -> Callable[..., Any]:
-    """An intrinsic that turns a byte address into a pointer."""
-
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        return builder.inttoptr(args[0], context.get_value_type(signature.return_type))
-
-    return intrinsic(lambda _, address: (types.CPointer(element)(types.int64), emit))
+def _pointer_to(element: Any, kind: Any) -> Callable[..., Any]:
+    """Make an intrinsic that turns a byte address into a pointer."""
+    define = intrinsic(types.CPointer(element), types.int64)
+    return define(lambda builder, address: builder.inttoptr(address, kind.as_pointer()))
 
 
-floats, int16s, int32s = map(_pointer_to, (types.float32, types.int16, types.int32))
+floats = _pointer_to(types.float32, F32)
+int16s, int32s = _pointer_to(types.int16, I16), _pointer_to(types.int32, I32)
 
 
-@intrinsic
-def load(_: Any, pointer: Any, index: Any) -> Any:
-    def emit(_context: Any, builder: Any, _signature: Any, args: Any) -> Any:
-        return builder.load(_vector_at(builder, *args), align=4)
-
-    return _VECTOR(_FLOATS, types.int64), emit
+@intrinsic(_VECTOR, _FLOATS, types.int64)
+def load(builder: Any, pointer: Any, index: Any) -> Any:
+    return builder.load(_vector_at(builder, pointer, index), align=4)
 
 
-@intrinsic
-def store(_: Any, pointer: Any, index: Any, vector: Any) -> Any:
-    def emit(_context: Any, builder: Any, _signature: Any, args: Any) -> None:
-        builder.store(args[2], _vector_at(builder, *args[:2]), align=4)
-
-    return types.void(_FLOATS, types.int64, _VECTOR), emit
+@intrinsic(types.void, _FLOATS, types.int64, _VECTOR)
+def store(builder: Any, pointer: Any, index: Any, vector: Any) -> None:
+    builder.store(vector, _vector_at(builder, pointer, index), align=4)
 
 
-def _narrow_store(element: Any, emit_bits: Callable[[Any, Any], Any]) -> Callable[..., Any]:
-    """An intrinsic that stores the low bits of each lane, after `emit_bits`, at a byte address."""
-
-    def emit(_context: Any, builder: Any, _signature: Any, args: Any) -> None:
-        kind = ir.VectorType(element, LANES)
-        narrow = builder.trunc(emit_bits(builder, builder.bitcast(args[1], _BITS_IR)), kind)
-        builder.store(narrow, emit_pointer(builder, args[0], 0, kind), align=1)
-
-    return intrinsic(lambda _, address, vector: (types.void(types.int64, _VECTOR), emit))
+def _emit_store_low_bits(builder: Any, address: Any, bits: Any, element: Any) -> None:
+    kind = ir.VectorType(element, LANES)
+    builder.store(builder.trunc(bits, kind), emit_pointer(builder, address, 0, kind), align=1)
 
 
-def _emit_bfloat16_bits(builder: Any, bits: Any) -> Any:
-    """Round to the nearest, and a tie to even."""
-    sixteen = _BITS_IR([16] * LANES)
+@intrinsic(types.void, types.int64, _VECTOR)
+def store_low_bytes(builder: Any, address: Any, vector: Any) -> None:
+    _emit_store_low_bits(builder, address, builder.bitcast(vector, _BITS_IR), I8)
+
+
+@intrinsic(types.void, types.int64, _VECTOR)
+def store_bfloat16(builder: Any, address: Any, vector: Any) -> None:
+    """Store each lane as the nearest bfloat16. A tie rounds to even."""
+    bits, sixteen = builder.bitcast(vector, _BITS_IR), _BITS_IR([16] * LANES)
     is_odd = builder.and_(builder.lshr(bits, sixteen), _BITS_IR([1] * LANES))
-    return builder.lshr(builder.add(builder.add(bits, is_odd), _BITS_IR([0x7FFF] * LANES)), sixteen)
+    rounded = builder.add(builder.add(bits, is_odd), _BITS_IR([0x7FFF] * LANES))
+    _emit_store_low_bits(builder, address, builder.lshr(rounded, sixteen), I16)
 
 
-store_low_bytes = _narrow_store(I8, lambda _, bits: bits)
-store_bfloat16 = _narrow_store(I16, _emit_bfloat16_bits)
+def _emit_maximum(builder: Any, a: Any, b: Any) -> Any:
+    """Take the larger of each pair of lanes, or `b` where either is NaN."""
+    return builder.select(builder.fcmp_ordered(">", a, b), a, b)
 
 
-@intrinsic
-def splat(_: Any, value: Any) -> Any:
-    def emit(_context: Any, builder: Any, _signature: Any, args: Any) -> Any:
-        return emit_splat(builder, args[0])
-
-    return _VECTOR(types.float32), emit
-
-
-@intrinsic
-def fma(_: Any, a: Any, b: Any, c: Any) -> Any:
-    """a * b + c."""
-
-    def emit(_context: Any, builder: Any, _signature: Any, args: Any) -> Any:
-        return emit_fma(builder, *args)
-
-    return _VECTOR(_VECTOR, _VECTOR, _VECTOR), emit
-
-
-@intrinsic
-def maximum(_: Any, a: Any, b: Any) -> Any:
-    """The larger of each pair of lanes; `b` where either is NaN."""
-
-    def emit(_context: Any, builder: Any, _signature: Any, args: Any) -> Any:
-        return builder.select(builder.fcmp_ordered(">", *args), *args)
-
-    return _VECTOR(_VECTOR, _VECTOR), emit
+splat = intrinsic(_VECTOR, types.float32)(lambda builder, value: emit_splat(builder, value))
+fma = intrinsic(_VECTOR, _VECTOR, _VECTOR, _VECTOR)(emit_fma)
+maximum = intrinsic(_VECTOR, _VECTOR, _VECTOR)(_emit_maximum)
 
 
 def _emit_swap(builder: Any, vector: Any, distance: int) -> Any:
@@ -176,9 +161,9 @@ def _emit_swap(builder: Any, vector: Any, distance: int) -> Any:
     return builder.shuffle_vector(vector, vector, partners)
 
 
-@intrinsic
+@numba_intrinsic(prefer_literal=True)  # type: ignore[untyped-decorator]
 def swap(_: Any, vector: Any, distance: Any) -> Any:
-    """Each lane takes the value of the lane whose index differs in the bit `distance`."""
+    """Give each lane the value of the lane whose index differs in `distance`, a constant bit."""
 
     def emit(_context: Any, builder: Any, _signature: Any, args: Any) -> Any:
         return _emit_swap(builder, args[0], distance.literal_value)
@@ -186,26 +171,18 @@ def swap(_: Any, vector: Any, distance: Any) -> Any:
     return _VECTOR(_VECTOR, distance), emit
 
 
-@intrinsic
-def lane(_: Any, vector: Any, index: Any) -> Any:
-    def emit(_context: Any, builder: Any, _signature: Any, args: Any) -> Any:
-        return builder.extract_element(*args)
-
-    return types.float32(_VECTOR, types.int64), emit
+@intrinsic(types.float32, _VECTOR, types.int64)
+def lane(builder: Any, vector: Any, index: Any) -> Any:
+    return builder.extract_element(vector, index)
 
 
-@intrinsic
-def hadamard(_: Any, vector: Any) -> Any:
-    """The product with the 16 by 16 Hadamard matrix of ones and minus ones."""
-
-    def emit(_context: Any, builder: Any, _signature: Any, args: Any) -> Any:
-        result = args[0]
-        for distance in (8, 4, 2, 1):
-            signs = _VECTOR_IR([-1.0 if lane & distance else 1.0 for lane in range(LANES)])
-            result = emit_fma(builder, result, signs, _emit_swap(builder, result, distance))
-        return result
-
-    return _VECTOR(_VECTOR), emit
+@intrinsic(_VECTOR, _VECTOR)
+def hadamard(builder: Any, vector: Any) -> Any:
+    """Multiply the vector by the 16 by 16 Hadamard matrix of ones and minus ones."""
+    for distance in (8, 4, 2, 1):
+        signs = _VECTOR_IR([-1.0 if lane & distance else 1.0 for lane in range(LANES)])
+        vector = emit_fma(builder, vector, signs, _emit_swap(builder, vector, distance))
+    return vector
 
 
 def _emit_fold(builder: Any, vector: Any, combine: Callable[[Any, Any], Any]) -> Any:
@@ -214,31 +191,20 @@ def _emit_fold(builder: Any, vector: Any, combine: Callable[[Any, Any], Any]) ->
     return builder.extract_element(vector, I32(0))
 
 
-@intrinsic
-def lane_sum(_: Any, vector: Any) -> Any:
-    def emit(_context: Any, builder: Any, _signature: Any, args: Any) -> Any:
-        return _emit_fold(builder, args[0], builder.fadd)
-
-    return types.float32(_VECTOR), emit
+@intrinsic(types.float32, _VECTOR)
+def lane_sum(builder: Any, vector: Any) -> Any:
+    return _emit_fold(builder, vector, builder.fadd)
 
 
-@intrinsic
-def lane_max(_: Any, vector: Any) -> Any:
-    def emit(_context: Any, builder: Any, _signature: Any, args: Any) -> Any:
-        return _emit_fold(
-            builder, args[0], lambda a, b: builder.select(builder.fcmp_ordered(">", a, b), a, b)
-        )
-
-    return types.float32(_VECTOR), emit
+@intrinsic(types.float32, _VECTOR)
+def lane_max(builder: Any, vector: Any) -> Any:
+    return _emit_fold(builder, vector, partial(_emit_maximum, builder))
 
 
-@intrinsic
-def _low_bits_as_exponent(_: Any, vector: Any) -> Any:
-    def emit(_context: Any, builder: Any, _signature: Any, args: Any) -> Any:
-        shifted = builder.shl(builder.bitcast(args[0], _BITS_IR), _BITS_IR([23] * LANES))
-        return builder.bitcast(shifted, _VECTOR_IR)
-
-    return _VECTOR(_VECTOR), emit
+@intrinsic(_VECTOR, _VECTOR)
+def _low_bits_as_exponent(builder: Any, vector: Any) -> Any:
+    shifted = builder.shl(builder.bitcast(vector, _BITS_IR), _BITS_IR([23] * LANES))
+    return builder.bitcast(shifted, _VECTOR_IR)
 
 
 @kernel
@@ -258,46 +224,24 @@ def exp(x: Vector) -> Vector:
     return series * _low_bits_as_exponent(shifted)
 
 
-@intrinsic
-def prefetch(_: Any, address: Any) -> Any:
-    """Start reading a cache line. Any address is safe."""
-
-    def emit(_context: Any, builder: Any, _signature: Any, args: Any) -> None:
-        emit_prefetch(builder, args[0])
-
-    return types.void(types.int64), emit
-
-
-@intrinsic
-def atomic_add(_: Any, address: Any, amount: Any) -> Any:
+@intrinsic(types.int64, types.int64, types.int64)
+def atomic_add(builder: Any, address: Any, amount: Any) -> Any:
     """Add to an int64 and return its former value."""
-
-    def emit(_context: Any, builder: Any, _signature: Any, args: Any) -> Any:
-        pointer = builder.inttoptr(args[0], I64.as_pointer())
-        return builder.atomic_rmw("add", pointer, args[1], "acq_rel")
-
-    return types.int64(types.int64, types.int64), emit
+    return builder.atomic_rmw("add", builder.inttoptr(address, I64.as_pointer()), amount, "acq_rel")
 
 
-@intrinsic
-def atomic_load(_: Any, address: Any) -> Any:
-    def emit(_context: Any, builder: Any, _signature: Any, args: Any) -> Any:
-        pointer = builder.inttoptr(args[0], I64.as_pointer())
-        return builder.load_atomic(pointer, "acquire", 8, typ=I64)
-
-    return types.int64(types.int64), emit
+@intrinsic(types.int64, types.int64)
+def atomic_load(builder: Any, address: Any) -> Any:
+    return builder.load_atomic(builder.inttoptr(address, I64.as_pointer()), "acquire", 8, typ=I64)
 
 
-@intrinsic
-def pause(_: Any) -> Any:
+@intrinsic(types.void)
+def pause(builder: Any) -> None:
     """Tell the core that this is a spin loop."""
-
-    def emit(_context: Any, builder: Any, _signature: Any, _args: Any) -> None:
-        if IS_X86:
-            emit_call(builder, "llvm.x86.sse2.pause", ir.VoidType())
-
-    return types.void(), emit
+    if IS_X86:
+        emit_call(builder, "llvm.x86.sse2.pause", ir.VoidType())
 
 
+prefetch = intrinsic(types.void, types.int64)(emit_prefetch)
 sched_yield = types.ExternalFunction("sched_yield", types.int32())
 usleep = types.ExternalFunction("usleep", types.int32(types.uint32))

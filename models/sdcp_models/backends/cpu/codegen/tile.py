@@ -75,15 +75,11 @@ class Operands(NamedTuple):
 OPERANDS = types.NamedUniTuple(types.int64, len(Operands._fields), Operands)
 
 
-@intrinsic
-def multiply_tile(_: Any, format: Any, rows: Any, operands: Any) -> Any:
-    """sums[rows][PANEL_COLUMNS] = x @ panel, for 1 to TILE_ROWS rows of blocked activations."""
-
-    def emit(_context: Any, builder: Any, _signature: Any, args: Any) -> None:
-        operands = Operands(*cgutils.unpack_tuple(builder, args[2]))
-        emit_for_each_shape(builder, ELEMENT_BITS, _emit_tile, *args[:2], operands)
-
-    return types.void(types.int64, types.int64, OPERANDS), emit
+@intrinsic(types.void, types.int64, types.int64, OPERANDS)
+def multiply_tile(builder: Any, format: Any, rows: Any, packed: Any) -> None:
+    """Compute sums[rows][PANEL_COLUMNS] = x @ panel, for 1 to TILE_ROWS rows of blocked `x`."""
+    operands = Operands(*cgutils.unpack_tuple(builder, packed))
+    emit_for_each_shape(builder, ELEMENT_BITS, _emit_tile, format, rows, operands)
 
 
 def emit_prefetched_bytes(builder: Any, operands: Operands, weights: Any) -> Any:

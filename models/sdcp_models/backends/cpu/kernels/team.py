@@ -6,11 +6,9 @@ threads, so one that wakes late or loses its core delays the rest by at most the
 After a program the threads stay awake for a moment, and then sleep.
 """
 
-import hashlib
 import threading
 import weakref
 from collections.abc import Callable
-from pathlib import Path
 from queue import SimpleQueue
 from typing import Any
 
@@ -40,6 +38,7 @@ from sdcp_models.backends.cpu.kernels.dense import (
     panels_per_task,
     select,
 )
+from sdcp_models.files import sources_digest
 
 _SPINS = 200
 _YIELDS = 2000
@@ -164,10 +163,7 @@ def _run_stages(
 
 
 def _entry_point() -> Callable[..., None]:
-    sources = b"".join(
-        file.read_bytes() for file in sorted(Path(__file__).parents[1].rglob("*.py"))
-    )
-    version = hashlib.sha256(sources).hexdigest()
+    version = sources_digest("backends/cpu/codegen"), sources_digest("backends/cpu/kernels")
 
     def work(
         program: Any,
