@@ -106,7 +106,7 @@ async def overlooks(action, propose, *args):
     return verdict.model_copy(update=action(verdict))
 
 
-async def gives_up(_, timing, send):
+async def gives_up(_, node, send):
     return await send(5)
 
 

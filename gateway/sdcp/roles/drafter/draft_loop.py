@@ -26,7 +26,6 @@ from sdcp.protocol.wire.problems import (
     StaleBase,
     StaleEpoch,
 )
-from sdcp.roles.drafter.measurements import Measurements
 from sdcp.roles.drafter.planner import Planner
 from sdcp.roles.drafter.progress import Progress
 from sdcp.roles.drafter.proposer import Proposer, until_answered
@@ -40,22 +39,16 @@ _GOES_ON = (Action.CONTINUE, Action.REDUCE)
 
 
 class DraftLoop:
-    def __init__(
-        self,
-        drafter: Instance,
-        measurements: Measurements,
-        assignment: Assignment,
-        progress: Progress,
-    ) -> None:
+    def __init__(self, drafter: Instance, assignment: Assignment, progress: Progress) -> None:
         self.assignment = assignment
         self.progress = progress
         self._drafter = drafter
-        self._timing = timing = drafter.node.timing
+        self._node = node = drafter.node
         self._round = assignment.round
-        transport, limits = drafter.node.transport, drafter.node.limits
-        self._verifier = VerifierClient(transport, assignment.verifier, timing.call_timeout_s)
-        self._planner = Planner(measurements, assignment, progress, limits.branches)
-        self._proposer = Proposer(drafter, measurements, assignment, progress, self._verifier)
+        timeout_s = node.timing.call_timeout_s
+        self._verifier = VerifierClient(node.transport, assignment.verifier, timeout_s)
+        self._planner = Planner(assignment, progress, node.limits.branches)
+        self._proposer = Proposer(drafter, assignment, progress, self._verifier)
 
     async def run(self, committed: list[int]) -> None:
         """Draft until the session ends or moves on. On any other failure, hand it back."""
@@ -104,18 +97,16 @@ class DraftLoop:
         session, tokens = self.assignment.session, self._planner.period(reason)
         try:
             await until_answered(
-                self._timing, lambda _: self._verifier.self_decode(session, tokens, reason)
+                self._node, lambda _: self._verifier.self_decode(session, tokens, reason)
             )
         except Conflict:  # The verifier's load is over the contract's `self_load`.
             self._planner.may_back_off = False
 
     async def _wait_for_turn(self) -> None:
         """Wait while the verifier decodes alone, and then catch up with it."""
-        session, wait_s = self.assignment.session, self._timing.output_wait_s
+        session, wait_s = self.assignment.session, self._node.timing.output_wait_s
         while True:
-            state = await until_answered(
-                self._timing, lambda _: self._verifier.turn(session, wait_s)
-            )
+            state = await until_answered(self._node, lambda _: self._verifier.turn(session, wait_s))
             if state.state in CLOSED or state.epoch != self.assignment.epoch:
                 raise SessionClosed("the session has ended or moved")
             if state.state != SELF_DECODING:
@@ -164,7 +155,7 @@ class DraftLoop:
         self.progress.extend(tokens)
 
     async def _catch_up(self, committed: int, digest: bytes) -> None:
-        progress, wait_s = self.progress, self._timing.output_wait_s
+        progress, wait_s = self.progress, self._node.timing.output_wait_s
         while (missing := committed - progress.committed) > 0:
             start = progress.committed + 1
             output = await self._verifier.output(self.assignment.session, start, wait_s)

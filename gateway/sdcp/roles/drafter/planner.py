@@ -13,7 +13,6 @@ from dataclasses import replace
 from sdcp.protocol.extensions.activity import Alone
 from sdcp.protocol.wire.messages import Assignment, Sampling, SessionState, Verdict
 from sdcp.protocol.wire.problems import Conflict
-from sdcp.roles.drafter.measurements import Measurements
 from sdcp.roles.drafter.progress import Progress
 from sdcp.roles.drafter.sources.chooser import choose_branches, choose_source
 from sdcp.roles.drafter.sources.source import Draft, Offer, Plan
@@ -23,10 +22,8 @@ _SHORTEST_PERIOD = 4  # tokens
 
 
 class Planner:
-    def __init__(
-        self, measurements: Measurements, assignment: Assignment, progress: Progress, branches: int
-    ) -> None:
-        self._measurements = measurements
+    def __init__(self, assignment: Assignment, progress: Progress, branches: int) -> None:
+        self._measurements = progress.measurements
         self._progress = progress
         self._contract = contract = assignment.contract
         self._most_branches = branches if assignment.trees else 0

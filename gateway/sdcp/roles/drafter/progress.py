@@ -22,6 +22,7 @@ class Progress:
         prompt: list[int],
     ) -> None:
         options = assignment.options or Options()
+        self.measurements = measurements
         self.committed = 0
         self.digest = prompt_digest(assignment.contract, prompt)
         self.model = DraftModel(drafter, measurements, assignment, prompt)

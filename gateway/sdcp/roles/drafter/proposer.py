@@ -13,15 +13,13 @@ from typing import TypeVar
 from sdcp.protocol.wire.messages import Assignment, Branch, Proposal, Rule, Verdict
 from sdcp.protocol.wire.problems import Limit, Problem, QUnavailable
 from sdcp.protocol.wire.q_rows import SPARSE_MEDIA_TYPE, QRows
-from sdcp.roles.drafter.measurements import Measurements
 from sdcp.roles.drafter.progress import Progress
 from sdcp.roles.drafter.sources.source import Draft
 from sdcp.roles.instance import Instance
 from sdcp.rpc.peers import VerifierClient
 from sdcp.runtime import metrics
-from sdcp.runtime.node import backoff, now
+from sdcp.runtime.node import Node, backoff, now
 from sdcp.runtime.ports import NoAnswer
-from sdcp.runtime.tuning import Timing
 from sdcp_models.interface.messages import SparseRows
 
 T = TypeVar("T")
@@ -35,20 +33,19 @@ class Proposer:
     def __init__(
         self,
         drafter: Instance,
-        measurements: Measurements,
         assignment: Assignment,
         progress: Progress,
         verifier: VerifierClient,
     ) -> None:
         self._drafter = drafter
-        self._measurements = measurements
         self._assignment = assignment
         self._progress = progress
         self._verifier = verifier
 
     async def propose(self, draft: Draft, round_: int) -> tuple[Draft, Verdict]:
-        """Return the draft as it was judged, which is one token if it was over m_cap, and its
-        verdict. A proposal whose q rows went missing is sent again.
+        """Return the draft that was judged, and its verdict.
+
+        A draft that is over m_cap is cut to one token. Lost q rows are published again.
         """
         q, tries_left = self._q_rows(draft), _REPUBLISH_TRIES
         while True:
@@ -85,16 +82,16 @@ class Proposer:
                 draft_kv=progress.model.reference(),
                 status=drafter.status().model_copy(update=_LEFT_OUT_OF_PROPOSALS),
             )
-            send = partial(self._verifier.propose, proposal)
-            verdict = await until_answered(drafter.node.timing, send)
+            verdict = await until_answered(drafter.node, partial(self._verifier.propose, proposal))
         seconds, rows = now() - started, len(draft.chain) + len(draft.branches)
         metrics.stage.labels("propose").observe(seconds)
-        self._measurements.record_round_trip(verdict.cost, seconds, rows)
+        progress.measurements.record_round_trip(verdict.cost, seconds, rows)
         return verdict
 
 
-async def until_answered(timing: Timing, send: Callable[[float], Awaitable[T]]) -> T:
+async def until_answered(node: Node, send: Callable[[float], Awaitable[T]]) -> T:
     """Repeat a call to the verifier. `send` is given the seconds to add to its time-out."""
+    timing = node.timing
     deadline = now() + timing.abandon_s
     pauses = backoff()
     # The verifier holds each retry of a proposal until its round ends. Each retry waits longer

@@ -92,7 +92,7 @@ class Drafter(Instance):
             progress = running.loop.progress
         else:
             progress = Progress(self, self._measurements, self.suffixes, assignment, prompt)
-        loop = DraftLoop(self, self._measurements, assignment, progress)
+        loop = DraftLoop(self, assignment, progress)
         task = self.node.spawn(loop.run(committed))
         self._assigned[assignment.session] = _Running(loop, prompt, task)
         task.add_done_callback(lambda _: self._retire(loop))

@@ -24,7 +24,7 @@ class Offer(NamedTuple):
     confidence: float
     """The chance that a token is accepted if all before it are, which is the spec's alpha."""
     cost_s: float = 0
-    """The time to draft one token."""
+    """The seconds that the source needs to draft one token."""
     is_hint: bool = False
     """A hint is too weak a guess to propose unchecked, and only saves the draft model passes."""
 
@@ -67,7 +67,7 @@ class Plan(NamedTuple):
 
 
 class Source(ABC):
-    """One session's source of drafts."""
+    """A source of drafts for one session."""
 
     @abstractmethod
     def offer(self, cost: Cost | None) -> Offer | None:
