@@ -94,7 +94,6 @@ class RunState(BaseModel):
     members: list[Member]
     waiting_for: list[str]  # empty once the cluster has answered
     notes: list[str] = []  # what `sdcp up` prints then
-    takes_models: bool = False  # The supervisor of release 0.2.0 knows only orders to scale.
 
 
 @dataclass(frozen=True, slots=True)

@@ -60,7 +60,7 @@ def audit(
 
 async def _vocabulary_of(history: History, admin: AdminClient) -> Checkpoint:
     tokenizer = history.opening.contract.tokenizer
-    with suppress(Problem):  # The routers may be down, or have no catalogue.
+    with suppress(Problem):  # The routers may be down.
         for version in (await admin.routers.catalogue()).versions_with(tokenizer):
             with suppress(UserError):  # Its folder may have been changed or deleted.
                 check_tokenizer(checkpoint := fetch(version.source, False), version)

@@ -30,7 +30,7 @@ from sdcp.cluster.admin.client import AdminClient
 from sdcp.cluster.admin.model_listing import list_models
 from sdcp.cluster.home import Home
 from sdcp.cluster.local import preflight
-from sdcp.cluster.local.control_file import AddModel, RemoveModel, check_takes_models, place_order
+from sdcp.cluster.local.control_file import AddModel, RemoveModel, check_supervised, place_order
 from sdcp.cluster.local.saved_models import absolute_source
 from sdcp.cluster.models.digests import named_drafters, named_model
 from sdcp.cluster.models.download import fetch
@@ -115,7 +115,7 @@ def add(
 def _start(model: LocalModel) -> None:
     from sdcp.app.model_loading import read_texts  # It takes seconds to import.
 
-    check_takes_models(home := Home.from_environment())
+    check_supervised(home := Home.from_environment())
     models = preflight.check_model(model)
     read_texts(models.checkpoints[model.target], model)
     for note in models.notes:
@@ -154,8 +154,7 @@ def remove(name: str, config: ConfigFile = None) -> None:
     if config:
         with_admin(config, partial(_withdraw, name))
     else:
-        check_takes_models(home := Home.from_environment())
-        place_order(home, RemoveModel(remove=name))
+        place_order(Home.from_environment(), RemoveModel(remove=name))
     out.print(f"{name} takes no new requests.")
 
 

@@ -6,7 +6,7 @@ import typer
 
 from sdcp.cli.common import err, out
 from sdcp.cluster.home import Home
-from sdcp.cluster.local.control_file import Scale, check_takes_models, place_order
+from sdcp.cluster.local.control_file import Scale, place_order
 from sdcp.errors import UserError
 from sdcp.protocol.wire.identity import Role
 
@@ -28,9 +28,6 @@ def scale(
         )
     if name == Role.VERIFIER and not count:
         raise UserError("A cluster needs a verifier. `sdcp down` stops it.")
-    home = Home.from_environment()
-    if model is not None:
-        check_takes_models(home)
     with err.status("Waiting for models to load, or for sessions to move."):
-        place_order(home, Scale(role=Role(name), count=count, model=model))
+        place_order(Home.from_environment(), Scale(role=Role(name), count=count, model=model))
     out.print(f"{model or 'The cluster'} has {count} {name}{'s' * (count != 1)}.")

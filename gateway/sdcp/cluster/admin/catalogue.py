@@ -11,7 +11,7 @@ from sdcp.protocol.stored.catalogue import Catalogue, Version
 from sdcp.protocol.wire import codec
 from sdcp.protocol.wire.limits import MAX_MESSAGE_BYTES
 from sdcp.protocol.wire.messages import Status
-from sdcp.protocol.wire.problems import Conflict, NotFound
+from sdcp.protocol.wire.problems import Conflict
 from sdcp.rpc.peers import Routers
 from sdcp_models.checkpoints.checkpoint import Checkpoint
 
@@ -42,16 +42,9 @@ def check_tokenizer(checkpoint: Checkpoint, version: Version) -> None:
             raise UserError(f"{checkpoint.name} has another tokenizer than those weights.")
 
 
-async def read_catalogue(routers: Routers) -> Catalogue:
-    try:
-        return await routers.catalogue()
-    except NotFound:
-        raise UserError("A router is of a release that has no catalogue. Upgrade it.") from None
-
-
 async def change_catalogue(routers: Routers, change: Callable[[Catalogue], Catalogue]) -> Catalogue:
     for _ in range(_ATTEMPTS):
-        if (new := change(old := await read_catalogue(routers))) == old:
+        if (new := change(old := await routers.catalogue())) == old:
             return old
         new = new.model_copy(update={"revision": old.revision + 1})
         if len(codec.encode(new)) > MAX_MESSAGE_BYTES:

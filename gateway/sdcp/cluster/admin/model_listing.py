@@ -4,7 +4,6 @@ from collections.abc import Collection, Sequence
 from contextlib import suppress
 from typing import Any
 
-from sdcp.cluster.admin.catalogue import read_catalogue
 from sdcp.cluster.admin.client import AdminClient
 from sdcp.cluster.models.digests import named_drafters, named_model, with_configuration
 from sdcp.cluster.models.download import fetch
@@ -18,7 +17,7 @@ from sdcp.speculation.allowed_drafters import allowed_drafters
 
 
 async def list_models(admin: AdminClient) -> list[dict[str, Any]]:
-    catalogue, statuses = await read_catalogue(admin.routers), await admin.instances()
+    catalogue, statuses = await admin.routers.catalogue(), await admin.instances()
     return describe_models(admin.config.api, catalogue, statuses)
 
 

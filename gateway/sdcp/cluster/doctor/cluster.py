@@ -3,7 +3,6 @@
 import asyncio
 from collections.abc import Sequence
 
-from sdcp.cluster.admin.catalogue import read_catalogue
 from sdcp.cluster.admin.client import AdminClient
 from sdcp.cluster.admin.instances import Instance, is_readable
 from sdcp.cluster.admin.model_listing import describe_models
@@ -79,11 +78,11 @@ class _Survey:
         """Whether the cluster has a catalogue or several models, which are then checked."""
         admin, report = self._admin, self._report
         try:
-            catalogue = await read_catalogue(admin.routers)
+            catalogue = await admin.routers.catalogue()
             if not (admin.config.api.models or catalogue.models):
                 return False
             statuses = await admin.instances()
-        except (Problem, UserError):
+        except Problem:
             return False
         for row in describe_models(admin.config.api, catalogue, statuses):
             weights = f"{row['verifiers']} verifiers have the weights {(row['digest'] or '?')[:12]}"

@@ -37,7 +37,6 @@ class Digests:
     model: str
     tokenizer: str
     configuration: str
-    """It is empty in a repository that release 0.2.0 built."""
 
 
 async def check_model(
@@ -80,9 +79,8 @@ async def check_repository(folder: Path | None, servers: dict[str, Triton]) -> R
             tokenizers[kind] = served.tokenizer
             if folder:
                 own = built[kind]
-                if served != Digests(
-                    own.model, own.tokenizer, own.configuration or served.configuration
-                ):
+                configuration = own.configuration or served.configuration
+                if served != Digests(own.model, own.tokenizer, configuration):
                     raise UserError(
                         f"{triton.address} serves other weights, settings or tokenizer than "
                         f"{folder} holds. Load that repository there."

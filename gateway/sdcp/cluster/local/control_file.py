@@ -8,7 +8,7 @@ from typing import Literal
 
 from pydantic import BaseModel, TypeAdapter
 
-from sdcp.cluster.home import NO_SUPERVISOR, Home, RunState, replace_file
+from sdcp.cluster.home import NO_SUPERVISOR, Home, replace_file
 from sdcp.cluster.settings.config import LocalModel
 from sdcp.errors import UserError
 from sdcp.protocol.wire.identity import Role
@@ -41,15 +41,14 @@ Order = Scale | AddModel | RemoveModel
 _ORDERS = TypeAdapter[Order](Order)
 
 
-def check_takes_models(home: Home) -> None:
-    if not _supervised_state(home).takes_models:
-        raise UserError("An earlier release started this cluster, with one model. Start it again.")
+def check_supervised(home: Home) -> None:
+    if not home.running_state().supervisor.find():
+        raise UserError(NO_SUPERVISOR)
 
 
 def place_order(home: Home, order: Order) -> list[str]:
     """Return once it has been carried out, with what the user should know of it."""
-    if not any(member.metrics for member in _supervised_state(home).members):
-        raise UserError("sdcp 0.1 started this cluster, and takes no orders. Start it again first.")
+    check_supervised(home)
     with (home.run / "scale.lock").open("w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
         _await_outcome(home)  # An interrupted command may have left an order.
@@ -73,15 +72,9 @@ def close_order(home: Home, order: Order, failure: str = "", notes: Sequence[str
 
 def _await_outcome(home: Home) -> Order | None:
     while (order := _read(home)) and not order.done:
-        _supervised_state(home)
+        check_supervised(home)
         time.sleep(_POLL_S)
     return order
-
-
-def _supervised_state(home: Home) -> RunState:
-    if not (state := home.running_state()).supervisor.find():
-        raise UserError(NO_SUPERVISOR)
-    return state
 
 
 def _read(home: Home) -> Order | None:

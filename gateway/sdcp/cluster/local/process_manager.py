@@ -125,7 +125,6 @@ class ProcessManager:
             members=self.members,
             waiting_for=self.waiting_for,
             notes=self.notes,
-            takes_models=True,
         )
         if state != self._home.read_state():
             self._home.write_state(state)

@@ -128,8 +128,6 @@ def remove_orphans(home: Home) -> bool:
     """Kill what a supervisor that was itself killed has left. Return whether there was any."""
     orphans = list(home.labelled_processes())
     members = state.members if (state := home.read_state()) else []
-    # The processes of release 0.2.0 have no label, and are known only from the state file.
-    orphans += [(m.name, m.process) for m in members if m.process and m.find()]
     for _, orphan in orphans:
         kill_group(orphan.pid)
         if process := orphan.find():  # A stub is not the leader of its group.

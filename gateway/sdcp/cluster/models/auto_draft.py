@@ -51,9 +51,7 @@ def small_sibling(target: Checkpoint) -> Checkpoint:
         sibling = find_checkpoint(names[0], weights=False)
         if not sibling.shares_vocabulary(target):
             raise CheckpointError("it has another vocabulary")
-        # Release 0.2.0 gave this drafter to its whole family, and deployments expect it there.
-        is_default = sibling.name == DEFAULT_DRAFT
-        if not is_default and 0 < _size(target) < _LEAST_SIZE_RATIO * _size(sibling):
+        if 0 < _size(target) < _LEAST_SIZE_RATIO * _size(sibling):
             raise CheckpointError("it is not much smaller than the target")
     except CheckpointError as error:
         raise NoSibling(f"{names[0]} cannot draft: {error}") from error

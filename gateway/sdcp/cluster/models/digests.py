@@ -34,10 +34,9 @@ def named_model(api: ApiModel, checkpoint: Checkpoint, setting: str = "api.model
 
 
 def with_configuration(digest: bytes, checkpoint: Checkpoint) -> Wanted:
-    """A repository that release 0.2.0 built reports the digest of its whole config.json."""
+    """Pair a digest of weights, or of an identity, with the checkpoint's configuration."""
     with using(checkpoint.name):
-        digests = configuration_digest(checkpoint), checkpoint.config_digest()
-    return Wanted(digest, [bytes.fromhex(own) for own in digests])
+        return Wanted(digest, [bytes.fromhex(configuration_digest(checkpoint))])
 
 
 def _weights_digest(checkpoint: Checkpoint) -> str:

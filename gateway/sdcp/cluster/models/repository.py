@@ -50,8 +50,9 @@ class BuiltModel(BaseModel):
     model: str
     tokenizer: str
     configuration: str = ""
+    """The configuration's digest. A stored manifest may lack this and `arithmetic`."""
     arithmetic: list[str] = []
-    """The words of its arithmetic that the build settled. Release 0.2.0 lacks these two."""
+    """The part of the model's arithmetic, such as "cpu", that is already known at the build."""
 
 
 class _Description(BuiltModel):
@@ -164,7 +165,7 @@ def write_tokenizer(
 
 
 def model_of_tokenizer(folder: Path) -> BuiltModel | None:
-    """Release 0.2.0 described the model only in the manifest."""
+    """Read which model a tokenizer folder is for. A stored one may have only its manifest."""
     if (folder / _DESCRIPTION).is_file():
         return _read(_Description, folder / _DESCRIPTION)
     if folder.match(TOKENIZER) and (folder.parents[2] / MANIFEST).is_file():

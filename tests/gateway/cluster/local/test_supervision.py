@@ -75,12 +75,12 @@ def test_down_needs_no_state_file_and_spares_another_home(tmp_path, start):
     assert not stop_cluster(home)
 
 
-def test_down_ends_the_unlabelled_processes_of_the_first_release(tmp_path, start):
-    home, supervisor, etcd = Home(tmp_path), start({}), start({})
-    ids = [ProcessId.of(process.pid).model_dump() for process in (supervisor, etcd)]
-    member = {"name": "etcd-1", "role": "etcd", "uri": "", "cert": "", "key": "", "process": ids[1]}
-    state = {"version": 1, "supervisor": ids[0], "members": [member], "waiting_for": []}
+def test_down_ends_the_supervisor_of_a_state_file_without_the_optional_members(tmp_path, start):
+    home, supervisor = Home(tmp_path), start({})
+    member = {"name": "etcd-1", "role": "etcd", "uri": "", "cert": "", "key": ""}
+    state = {"version": 1, "members": [member], "waiting_for": []}
+    state["supervisor"] = ProcessId.of(supervisor.pid).model_dump()
     home.run.mkdir()
     (home.run / "state.json").write_text(json.dumps(state))
     assert stop_cluster(home)
-    assert (supervisor.poll(), etcd.poll()) == (-15, -9)
+    assert supervisor.poll() == -15

@@ -50,15 +50,13 @@ def test_the_digest_comes_from_the_setting_the_build_or_the_weights(model, tmp_p
         assert named(folder, model_digest="AB" * 32).digest == b"\xab" * 32
 
 
-def test_a_repository_of_the_last_release_still_names_its_model(model, tmp_path):
+def test_a_manifest_without_the_optional_members_still_names_its_model(model, tmp_path):
     built, manifest = build(model, tmp_path / "built"), tmp_path / "built/manifest.json"
     (built / "sdcp-model.json").unlink()
     stored = json.loads(manifest.read_text())
     del stored["models"]["target"]["arithmetic"], stored["models"]["target"]["configuration"]
     manifest.write_text(json.dumps(stored))
-    whole_file = sha256((model / "config.json").read_bytes()).digest()
     assert named(built).admits(verifier_of(model))
-    assert named(built).admits(verifier_of(model, "cpu-1/float32/exact", configuration=whole_file))
 
 
 def test_a_front_end_never_takes_whichever_weights_are_up(model):
