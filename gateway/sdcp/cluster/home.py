@@ -19,6 +19,7 @@ import psutil
 from pydantic import BaseModel, ValidationError
 
 from sdcp.errors import UserError
+from sdcp_models.files import atomic_write
 
 _LABEL = "SUPERVISED_BY_SDCP"  # A name that began with SDCP_ would be read as a setting.
 NO_SUPERVISOR = (
@@ -32,18 +33,9 @@ def private_opener(path: str, flags: int) -> int:
     return os.open(path, flags, 0o600)
 
 
-def replace_file(path: Path, text: str, durable: bool = False) -> None:
-    """Write atomically: a reader sees the old content or the new.
-
-    With `durable`, that also holds after a power cut.
-    """
-    temporary = path.with_suffix(".new")
-    with open(temporary, "w", encoding="utf-8", opener=private_opener) as file:
-        file.write(text)
-        if durable:
-            file.flush()
-            os.fsync(file.fileno())
-    temporary.replace(path)
+def replace_file(path: Path, text: str) -> None:
+    with atomic_write(path) as file:
+        file.write(text.encode())
 
 
 class ProcessId(BaseModel):
@@ -164,7 +156,7 @@ class Home:
     def read_state(self) -> RunState | None:
         try:
             return RunState.model_validate_json((self.run / "state.json").read_bytes())
-        except (FileNotFoundError, ValidationError):  # A power cut can leave the file empty.
+        except (FileNotFoundError, ValidationError):
             return None
 
     def running_state(self) -> RunState:

@@ -44,13 +44,13 @@ def supervisor_log(cluster):
 
 @contextmanager
 def full_disk(cluster):
-    """The state file is written under another name first, which now leads to a full device."""
-    temporary = cluster.home.run / "state.new"
-    temporary.symlink_to("/dev/full")
+    """Every write of the state fails, since it begins with a file whose place a folder now has."""
+    (targets := cluster.home.run / "prometheus-targets.json").unlink()
+    targets.mkdir()
     try:
         yield
     finally:
-        temporary.unlink()
+        targets.rmdir()
 
 
 async def restart_unrecorded(cluster, name):

@@ -3,9 +3,8 @@
 import ipaddress
 import os
 import stat
-import tempfile
 from collections.abc import Sequence
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
 
@@ -18,6 +17,7 @@ from sdcp.adapters.tls import pem
 from sdcp.adapters.tls.files import TlsFiles
 from sdcp.cluster.settings.addresses import Address
 from sdcp.errors import UserError
+from sdcp_models.files import atomic_write
 
 CA_DAYS = 3650
 CERTIFICATE_DAYS = 365
@@ -135,26 +135,17 @@ def _save(
 ) -> None:
     """Both are written before either is replaced, so that a full disk leaves the old pair."""
     encoding, plain = serialization.Encoding.PEM, serialization.NoEncryption()
-    files = [
-        (key_path, key.private_bytes(encoding, serialization.PrivateFormat.PKCS8, plain), 0o600),
+    files = [  # The last is replaced first, so a CA's certificate never exists without its key.
         (cert_path, certificate.public_bytes(encoding), 0o644),
+        (key_path, key.private_bytes(encoding, serialization.PrivateFormat.PKCS8, plain), 0o600),
     ]
-    staged: dict[Path, Path] = {}
-    try:
+    with ExitStack() as replacements:
         for path, content, mode in files:
-            target = path.resolve()
-            descriptor, name = tempfile.mkstemp(prefix=".new-", dir=target.parent)
-            staged[Path(name)] = target
-            with os.fdopen(descriptor, "wb") as file:
-                file.write(content)
-                file.flush()
-                _copy_access(target, descriptor, mode)
-                os.fsync(descriptor)
-        for new, target in staged.items():
-            new.replace(target)
-    finally:
-        for new in staged:
-            new.unlink(missing_ok=True)
+            file = replacements.enter_context(atomic_write(path.resolve()))
+            file.write(content)
+            file.flush()
+            _copy_access(path, file.fileno(), mode)
+            os.fsync(file)  # A full disk may show only here, while both old files are in place.
 
 
 def _copy_access(old: Path, descriptor: int, default_mode: int) -> None:

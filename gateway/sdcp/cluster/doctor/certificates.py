@@ -29,6 +29,11 @@ def check_holder(certificate: x509.Certificate, name: str, role: str, uri: str |
 
 
 def check_chain(files: TlsFiles) -> None:
+    """Check that signatures lead from the certificate to a CA in the bundle that is in date.
+
+    `cryptography`'s own verifier applies the rules of the web's PKI. Whatever its extension
+    policies, it refuses chains that TLS accepts, such as one under an Ed25519 CA.
+    """
     authorities = read_chain(files.ca)
     chain = read_chain(files.cert)
     for link, following in zip(chain, [*chain[1:], None], strict=True):

@@ -48,7 +48,7 @@ class SavedModels(BaseModel):
 
     def write(self, file: Path) -> None:
         # What a model leaves unset, it inherits from the cluster.
-        replace_file(file, self.model_dump_json(indent=1, exclude_unset=True), durable=True)
+        replace_file(file, self.model_dump_json(indent=1, exclude_unset=True))
 
     @property
     def is_changed(self) -> bool:

@@ -138,6 +138,17 @@ def test_the_same_command_renews_and_keeps_the_ca_and_the_permissions(tmp_path):
     assert [stat.S_IMODE(key.stat().st_mode) for key in keys] == [0o640, 0o600]
 
 
+def test_a_renewal_follows_a_link_and_keeps_the_owner(files, tmp_path):
+    files.key.symlink_to(real := files.key.rename(tmp_path / "elsewhere.key"))
+    owner = (1, 2) if os.geteuid() == 0 else (os.geteuid(), os.getegid())
+    os.chown(real, *owner)
+    before = real.read_bytes()
+    reissue(files)
+    assert files.key.is_symlink()
+    assert real.read_bytes() != before
+    assert (real.stat().st_uid, real.stat().st_gid) == owner
+
+
 def test_a_full_disk_leaves_the_old_pair(files, monkeypatch):
     before, listing, room = files.read(), sorted(files.ca.parent.iterdir()), [None]
 

@@ -1,14 +1,17 @@
 """The faults that `sdcp doctor` finds without a cluster."""
 
 import ssl
+import subprocess
 
 import pytest
 import tomli_w
 from aiohttp import web
 from aiohttp.test_utils import RawTestServer
 
+from sdcp.adapters.tls.files import TlsFiles
 from sdcp.cluster.admin.certs import Authority
 from sdcp.cluster.admin.instances import Instance, described_in
+from sdcp.cluster.doctor.certificates import check_chain
 from sdcp.cluster.doctor.gateway import check_files
 from sdcp.cluster.doctor.report import Report
 from sdcp.cluster.doctor.stores import check_store
@@ -37,6 +40,31 @@ def test_a_gateways_certificate(tmp_path, issued, swapped, level, words):
         tls = tls.model_copy(update={swapped: getattr(other, swapped)})
     check_files(report := Report(), Instance("cache-1", Role.CACHE, Config(uri=URI, tls=tls)))
     assert [(f.level, words in f.text) for f in report.findings] == [(level, True)]
+
+
+def test_a_chain_through_an_intermediate_to_an_ed25519_ca(tmp_path):
+    def issue(name, *issuer):
+        command = [
+            "openssl",
+            "req",
+            "-x509",
+            "-newkey",
+            "ed25519",
+            "-nodes",
+            "-subj",
+            f"/CN={name}",
+        ]
+        command += ["-out", f"{name}.pem", "-keyout", f"{name}.key", *issuer]
+        subprocess.run(command, cwd=tmp_path, check=True, capture_output=True)
+        return tmp_path / f"{name}.pem"
+
+    root, middle = issue("root"), issue("middle", "-CA", "root.pem", "-CAkey", "root.key")
+    leaf = issue("leaf", "-CA", "middle.pem", "-CAkey", "middle.key")
+    files = TlsFiles(ca=root, cert=leaf, key=leaf.with_suffix(".key"))
+    with pytest.raises(UserError, match="was not signed by"):
+        check_chain(files)
+    leaf.write_bytes(leaf.read_bytes() + middle.read_bytes())
+    check_chain(files)
 
 
 def test_a_machine_need_not_hold_the_operators_key(tmp_path):
