@@ -27,7 +27,7 @@ from sdcp.cli.common import (
 from sdcp.cli.running_cluster import with_admin
 from sdcp.cluster.admin.catalogue import change_catalogue, check_tokenizer, version_at
 from sdcp.cluster.admin.client import AdminClient
-from sdcp.cluster.admin.model_listing import list_models
+from sdcp.cluster.admin.models import list_models
 from sdcp.cluster.home import Home
 from sdcp.cluster.local import preflight
 from sdcp.cluster.local.control_file import AddModel, RemoveModel, check_supervised, place_order

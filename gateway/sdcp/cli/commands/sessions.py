@@ -8,7 +8,7 @@ from typing import Annotated, Any
 
 import typer
 
-from sdcp.app.session_facts import Facts, read_facts
+from sdcp.app.sessions import Facts, read_facts
 from sdcp.cli.common import AsJson, ConfigFile, out, print_table
 from sdcp.cli.running_cluster import with_admin
 from sdcp.cluster.admin.client import AdminClient

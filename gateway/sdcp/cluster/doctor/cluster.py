@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from sdcp.cluster.admin.client import AdminClient
 from sdcp.cluster.admin.instances import Instance, is_readable
-from sdcp.cluster.admin.model_listing import describe_models
+from sdcp.cluster.admin.models import describe_models
 from sdcp.cluster.doctor import gateway, stores
 from sdcp.cluster.doctor.report import Report
 from sdcp.cluster.doctor.triton import SAME_TOKENIZER, check_model

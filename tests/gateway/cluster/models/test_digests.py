@@ -7,7 +7,7 @@ from hashlib import sha256
 import pytest
 
 from sdcp.app.model_loading import model_of_catalogue, model_of_settings
-from sdcp.cluster.admin.model_listing import describe_models
+from sdcp.cluster.admin.models import describe_models
 from sdcp.cluster.models import repository
 from sdcp.cluster.models.digests import named_model
 from sdcp.cluster.settings.config import Api, Local

@@ -7,7 +7,7 @@ from dataclasses import replace
 import pytest
 
 from sdcp.app.model_loading import model_of_settings
-from sdcp.cluster.admin.model_listing import describe_models
+from sdcp.cluster.admin.models import describe_models
 from sdcp.cluster.models import repository
 from sdcp.cluster.settings.config import Api, ApiModel, Local
 from sdcp.frontend.catalogue.served_models import ServedModel
