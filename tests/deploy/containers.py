@@ -11,7 +11,7 @@ import pytest
 from cryptography import x509
 from cryptography.x509.oid import NameOID
 
-from sdcp.cli.commands import serve
+from sdcp.app import gateway
 from sdcp.cli.main import build_app
 from sdcp.cluster.models.digests import named_model
 from sdcp.cluster.models.download import fetch
@@ -48,7 +48,7 @@ def settings_of(arguments, environment, mounts):
     """Runs `sdcp serve` through every check that it makes before it binds a port."""
     with (
         mock.patch.dict(os.environ, {k: outside(v, mounts) for k, v in environment.items()}),
-        mock.patch.object(serve, "check_settings", wraps=serve.check_settings) as check,
+        mock.patch.object(gateway, "check_settings", wraps=gateway.check_settings) as check,
         mock.patch.object(Address, "check_free", side_effect=AboutToListen),
         pytest.raises(AboutToListen),
     ):

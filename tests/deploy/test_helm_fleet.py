@@ -6,7 +6,7 @@ from unittest import mock
 import kubernetes_validate
 import pytest
 
-from sdcp.cli.commands.serve import check_settings
+from sdcp.app.gateway import check_settings
 from sdcp.cluster.models import repository
 from sdcp.cluster.settings.config import Local
 from sdcp.cluster.settings.loading import load_config

@@ -1,20 +1,30 @@
-"""What etcd holds about sessions beyond their locations, for `sdcp sessions`."""
+"""Reads what `sdcp sessions` and `sdcp audit` show, from the routers and the commit logs."""
 
 import asyncio
+import sys
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime
+from typing import Any
 
+from sdcp.cluster.admin.client import AdminClient
+from sdcp.cluster.admin.instances import is_readable
+from sdcp.cluster.settings.api_security import read_keys
+from sdcp.errors import UserError
 from sdcp.frontend.tenants.access import callers_of, owns
+from sdcp.protocol.extensions.resources import Location
+from sdcp.protocol.rules.session import Session
 from sdcp.protocol.wire import codec
-from sdcp.protocol.wire.messages import Bytes16, Hash32, Message, Uint
-from sdcp.protocol.wire.problems import Malformed
-from sdcp.roles.commit_log import CommitLogs
+from sdcp.protocol.wire.identity import to_base64url
+from sdcp.protocol.wire.messages import Action, Bytes16, Hash32, Message, Uint
+from sdcp.protocol.wire.problems import Malformed, NotFound, Problem
+from sdcp.roles.commit_log import CommitLogs, History
 from sdcp.roles.router.placements import Placements
 from sdcp.tenancy.tenants import Tenant
 
 _READS_AT_ONCE = 32
+_ENDINGS: dict[int | None, str] = {Action.FINISH: "finished", Action.FAIL: "failed"}
 
 
 class _Memo(Message):
@@ -27,25 +37,25 @@ class _Memo(Message):
 
 
 @dataclass(slots=True)
-class Facts:
+class _Facts:
     tokens: int
     started: str | None = None
     key: str | None = None
     model: str | None = None
 
 
-async def read_facts(
+async def _read_facts(
     logs: CommitLogs, sessions: Sequence[bytes], keys: Mapping[str, Tenant]
-) -> dict[bytes, Facts]:
+) -> dict[bytes, _Facts]:
     stored, turns = Placements(logs), asyncio.Semaphore(_READS_AT_ONCE)
     for entry in (await logs.store.scan(stored.prefix))[0]:
         stored.observe(entry)
     placements = {session: tracked.placement for session, tracked in stored.all.items()}
     named = [caller for caller in callers_of(keys) if caller.tenant.name]
 
-    async def read(session: bytes) -> Facts:
+    async def read(session: bytes) -> _Facts:
         async with turns:
-            facts = Facts(await logs.committed(session))
+            facts = _Facts(await logs.committed(session))
         own = placements.get(session)
         first = own and placements.get(own.group or session)
         with suppress(Malformed):  # Another caller than our front end has a memo of its own kind.
@@ -58,3 +68,61 @@ async def read_facts(
         return facts
 
     return dict(zip(sessions, await asyncio.gather(*map(read, sessions)), strict=True))
+
+
+def describe_session(key: bytes, history: History) -> dict[str, Any]:
+    replayed = Session(key, history.fence.epoch, history.opening, history.records)
+    tally = replayed.tally()
+    return {
+        "session": to_base64url(key),
+        "state": _ENDINGS.get(replayed.phase, "running"),
+        "reason": replayed.failure_reason,
+        "epoch": replayed.epoch,
+        "verifier": history.fence.owner,
+        "target": replayed.contract.target.hex(),
+        "rule": replayed.contract.rule,
+        "sampling": replayed.sampling(replayed.round + 1).model_dump(exclude_none=True),
+        "prompt_tokens": len(history.opening.prompt),
+        "committed": len(replayed.output),
+        "max_new": replayed.contract.max_new,
+        **tally.model_dump(),
+        "digest": replayed.digest.hex(),
+        "tokens": replayed.output,
+    }
+
+
+async def read_history(admin: AdminClient, session: bytes) -> History:
+    if history := await admin.logs.read(session):
+        return history
+    try:
+        stored = await admin.routers.stored(session)
+    except NotFound:
+        raise UserError(
+            f"Session {to_base64url(session)} has no commit log. Unless it is a stored answer's, "
+            f"an ended session is deleted after {admin.config.timing.retention_s:g} seconds."
+        ) from None
+    return History(stored.fence, stored.opening, stored.records(), keys=0)
+
+
+async def list_sessions(admin: AdminClient) -> list[dict[str, Any]]:
+    locations, config = await admin.routers.sessions(), admin.config
+    facts: dict[bytes, _Facts] = {}
+    # The settings of a cluster may name files that an operator's machine does not have.
+    if config.etcd and is_readable(config.etcd.tls.key):
+        keys: dict[str, Tenant] = {}
+        with suppress(UserError):
+            keys = read_keys(config.api)
+        try:
+            facts = await _read_facts(admin.logs, [own.session for own in locations], keys)
+        except (UserError, Problem, OSError) as error:
+            print(f"sdcp: no start times, keys or tokens: {error}", file=sys.stderr)
+    return [_summary(location, facts.get(location.session)) for location in locations]
+
+
+def _summary(location: Location, facts: _Facts | None) -> dict[str, Any]:
+    return {
+        "session": to_base64url(location.session),
+        "state": _ENDINGS.get(location.finish, "suspended" if location.at_rest else "running"),
+        **location.model_dump(include={"epoch", "verifier", "drafter"}),
+        **{name: getattr(facts, name, None) for name in ("started", "key", "tokens", "model")},
+    }

@@ -7,7 +7,7 @@ from typing import Annotated, Any
 import typer
 from rich.text import Text
 
-from sdcp.bench.client import ChatClient, Message, Reply, text_of
+from sdcp.bench.client import ChatClient, Endpoint, Message, Reply, text_of
 from sdcp.cli.common import err, out
 
 MaxTokens = Annotated[int, typer.Option(min=1)]
@@ -31,17 +31,20 @@ _STYLES = {
 
 @dataclass(frozen=True, slots=True)
 class Terminal:
+    server: Endpoint
+    model: str | None
     max_tokens: int
     temperature: float
     seed: int | None
     speculate: bool
     show_rounds: bool
 
-    async def show_answer(self, client: ChatClient, messages: list[Message]) -> Reply:
-        try:
-            return await client.ask(messages, self._options(), _show_choice)
-        finally:
-            print(flush=True)
+    async def show_answer(self, messages: list[Message]) -> Reply:
+        async with ChatClient(self.server, self.model) as client:
+            try:
+                return await client.ask(messages, self._options(), _show_choice)
+            finally:
+                print(flush=True)
 
     def show_figures(self, reply: Reply) -> None:
         figures = [f"{reply.tokens} tokens", f"first after {reply.first_token_s:.2f} s"]

@@ -287,7 +287,7 @@ def test_flags_beat_variables_which_beat_the_file(tmp_path, monkeypatch):
     file.write_bytes(b"\xef\xbb\xbf[local]\r\n\r\nverifiers = 2\r\nrouters = 2\r\nthreads = 2\r\n")
     monkeypatch.setenv("SDCP_LOCAL__ROUTERS", "3")
     monkeypatch.setenv("SDCP_LOCAL__THREADS", "3")
-    local = load_config(file, {"local": {"threads": 4, "routers": None}}).local
+    local = load_config(file, {"local.threads": 4}).local
     assert (local.verifiers, local.routers, local.threads) == (2, 3, 4)
 
 

@@ -1,30 +1,20 @@
-"""`sdcp audit`."""
+"""The `sdcp audit` command."""
 
-import json
-from contextlib import suppress
-from functools import partial
 from typing import Annotated, Any
 
 import typer
 from tokenizers import Tokenizer
 from tokenizers.decoders import DecodeStream
 
-from sdcp.cli.commands.sessions import (
-    IDS_MAY_START_WITH_A_DASH,
-    SessionId,
-    read_history,
-    session_id,
-)
-from sdcp.cli.common import AsJson, ConfigFile, out, print_table
+from sdcp.app.sessions import read_history
+from sdcp.cli.commands.sessions import IDS_MAY_START_WITH_A_DASH, SessionId, session_id
+from sdcp.cli.common import AsJson, ConfigFile, out, print_json, print_table
 from sdcp.cli.running_cluster import with_admin
-from sdcp.cluster.admin.catalogue import check_tokenizer
-from sdcp.cluster.admin.client import AdminClient
-from sdcp.cluster.models.download import fetch
+from sdcp.cluster.admin.catalogue import find_tokenizer
 from sdcp.errors import UserError
 from sdcp.protocol.rules.audit import find_faults
 from sdcp.protocol.stored.records import Failure, PolicyChange, Record, Round
 from sdcp.protocol.wire.messages import Action
-from sdcp.protocol.wire.problems import Problem
 from sdcp.roles.commit_log import History
 from sdcp_models.checkpoints.checkpoint import Checkpoint
 
@@ -44,9 +34,11 @@ def audit(
     faults = list(find_faults(key, history.fence, history.opening, history.records))
     rows = [_row(record) for record in history.records]
     if text:
-        _add_text(rows, history, with_admin(config, partial(_vocabulary_of, history)))
+        digest = history.opening.contract.tokenizer
+        files = with_admin(config, lambda a: find_tokenizer(a.routers, a.config.api, digest))
+        _add_text(rows, history, files)
     if as_json:
-        print(json.dumps({"records": rows, "faults": faults}, indent=2))
+        print_json({"records": rows, "faults": faults})
     else:
         # A model's text is quoted, so that it can neither break a line nor steer the terminal.
         shown = [row | {"text": repr(row["text"])} if "text" in row else row for row in rows]
@@ -56,20 +48,6 @@ def audit(
         raise UserError("The log is damaged: " + "; ".join(faults[:10]))
     if not as_json:
         out.print(f"\nThe digest chain holds over {len(rows)} records.")
-
-
-async def _vocabulary_of(history: History, admin: AdminClient) -> Checkpoint:
-    tokenizer = history.opening.contract.tokenizer
-    with suppress(Problem):  # The routers may be down.
-        for version in (await admin.routers.catalogue()).versions_with(tokenizer):
-            with suppress(UserError):  # Its folder may have been changed or deleted.
-                check_tokenizer(checkpoint := fetch(version.source, False), version)
-                return checkpoint
-    models = [model.model for model in admin.config.api.all_models()]
-    for model in models:
-        if (checkpoint := fetch(model, weights=False)).tokenizer_digest() == tokenizer.hex():
-            return checkpoint
-    raise UserError(f"The session has another tokenizer than {', '.join(models)}.")
 
 
 def _add_text(rows: list[dict[str, Any]], history: History, checkpoint: Checkpoint) -> None:

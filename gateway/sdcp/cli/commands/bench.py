@@ -1,10 +1,9 @@
-"""`sdcp bench`."""
+"""The `sdcp bench` command."""
 
 import asyncio
-import json
 from dataclasses import replace
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 from rich.progress import Progress
@@ -13,16 +12,23 @@ from sdcp.bench.client import ChatClient, Endpoint
 from sdcp.bench.measure import System, Workload, measure
 from sdcp.bench.prompts import BUILT_IN, read_prompts
 from sdcp.bench.report import COLUMNS, prepare_folder, write_report
-from sdcp.cli.common import ApiUrl, AsJson, ModelName, err, print_table
+from sdcp.cli.common import (
+    PROMPTS_FILE,
+    ApiUrl,
+    AsJson,
+    Limit,
+    ModelName,
+    Runs,
+    err,
+    print_rows,
+)
 from sdcp.cli.running_cluster import endpoint
 from sdcp.errors import UserError
 
 
 def bench(
     url: ApiUrl = None,
-    prompts: Annotated[
-        Path | None, typer.Option(help='JSON lines, each with a "prompt" or "messages".')
-    ] = None,
+    prompts: Annotated[Path | None, PROMPTS_FILE] = None,
     model: ModelName = None,
     baseline: Annotated[bool, typer.Option("--baseline", help="Also without speculation.")] = False,
     drafters: Annotated[
@@ -34,8 +40,8 @@ def bench(
     streams: Annotated[list[int] | None, typer.Option(min=1, help="At once. May repeat.")] = None,
     max_tokens: Annotated[int, typer.Option(min=1)] = 128,
     temperature: Annotated[float, typer.Option(min=0)] = 0,
-    limit: Annotated[int | None, typer.Option(min=1, help="Use only the first prompts.")] = None,
-    runs: Annotated[int, typer.Option(min=1, help="Report the median of this many.")] = 1,
+    limit: Limit = None,
+    runs: Runs = 1,
     report: Annotated[Path | None, typer.Option(help="A folder for a table and a plot.")] = None,
     as_json: AsJson = False,
 ) -> None:
@@ -52,16 +58,17 @@ def bench(
     if report:
         prepare_folder(report)
     workload = Workload(texts, streams or [1], max_tokens, temperature, runs)
-    with Progress(console=err, transient=True) as progress:
-        task = progress.add_task("Measuring", total=len(systems) * workload.requests)
-        results = asyncio.run(measure(systems, workload, lambda: progress.advance(task)))
-    if as_json:
-        print(json.dumps(results, indent=2))
-    else:
-        print_table(list(COLUMNS.values()), [[row[key] for key in COLUMNS] for row in results])
+    results = asyncio.run(measure_with_progress(workload, systems))
+    print_rows(COLUMNS, results, as_json)
     if report:
         write_report(report, results)
         err.print(f"The table and the plot are in {report}.")
+
+
+async def measure_with_progress(workload: Workload, systems: list[System]) -> list[dict[str, Any]]:
+    with Progress(console=err, transient=True) as progress:
+        task = progress.add_task("Measuring", total=len(systems) * workload.requests)
+        return await measure(systems, workload, lambda: progress.advance(task))
 
 
 async def _with_each_drafter(system: System) -> list[System]:

@@ -1,4 +1,4 @@
-"""`sdcp certs`."""
+"""The `sdcp certs` command."""
 
 import re
 from contextlib import suppress

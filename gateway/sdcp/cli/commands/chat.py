@@ -1,4 +1,4 @@
-"""`sdcp chat`."""
+"""The `sdcp chat` command."""
 
 import asyncio
 import readline  # noqa: F401  (gives `input` its line editing and history)
@@ -8,7 +8,7 @@ from typing import Annotated
 
 import typer
 
-from sdcp.bench.client import ChatClient, Message, Reply, user_turn
+from sdcp.bench.client import user_turn
 from sdcp.cli.common import ApiUrl, ModelName, err
 from sdcp.cli.running_cluster import endpoint
 from sdcp.cli.terminal import MaxTokens, Seed, ShowRounds, Speculate, Temperature, Terminal
@@ -26,14 +26,8 @@ def chat(
     show_rounds: ShowRounds = False,
 ) -> None:
     """Chat in the terminal. Ctrl-C stops an answer, /reset starts afresh, and Ctrl-D leaves."""
-    terminal = Terminal(max_tokens, temperature, seed, speculate, show_rounds)
-    server = endpoint(url)
+    terminal = Terminal(endpoint(url), model, max_tokens, temperature, seed, speculate, show_rounds)
     opening = [{"role": "system", "content": system}] if system else []
-
-    async def ask(messages: list[Message]) -> Reply:
-        async with ChatClient(server, model) as client:
-            return await terminal.show_answer(client, messages)
-
     history = opening
     for line in _lines():
         if line == "/reset":
@@ -41,7 +35,7 @@ def chat(
             continue
         asked = [*history, user_turn(line)]
         try:
-            reply = asyncio.run(ask(asked))
+            reply = asyncio.run(terminal.show_answer(asked))
         except KeyboardInterrupt:
             err.print("Stopped. That turn is forgotten.", style="dim")
         except UserError as error:

@@ -1,4 +1,4 @@
-"""`sdcp down`."""
+"""The `sdcp down` command."""
 
 from sdcp.cli.common import out
 from sdcp.cluster.home import Home

@@ -1,184 +1,86 @@
-"""`sdcp draft`."""
+"""The `sdcp draft` command."""
 
-import fcntl
-import json
-import math
-import os
-import random
-import sys
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
-from hashlib import sha256
+from functools import partial
 from pathlib import Path
 from typing import Annotated
 
 import typer
-from pydantic import ValidationError
 
-from sdcp.bench.prompts import Prompt, read_prompts
-from sdcp.cli.commands.draft_try import try_drafters
-from sdcp.cli.common import err, valid_flag
-from sdcp.cluster.home import replace_file
-from sdcp.cluster.local.preflight import installed_version
-from sdcp.cluster.models.download import fetch, using, with_weights
-from sdcp.cluster.models.servers import target_device
-from sdcp.cluster.settings.config import DEFAULT_DRAFT, DEFAULT_TARGET, LOOKUP, device_name
-from sdcp.errors import UserError
-from sdcp_models.checkpoints.checkpoint import Checkpoint
-from sdcp_models.interface.precision import Precision
-from sdcp_models.interface.training import (
-    ANSWERS_FOLDER,
-    JOB_FILE,
-    STATE_FILE,
-    WORK_FOLDER,
-    TrainingData,
-    TrainingJob,
+from sdcp.app.draft_trial import rank_drafters
+from sdcp.app.training import start_training
+from sdcp.bench.measure import Workload
+from sdcp.bench.prompts import BUILT_IN, read_prompts
+from sdcp.cli.commands.bench import measure_with_progress
+from sdcp.cli.common import (
+    PROMPTS_FILE,
+    AsJson,
+    ConfigFile,
+    Limit,
+    Runs,
+    err,
+    print_rows,
+    valid_flag,
 )
+from sdcp.cli.flags import (
+    CHAT_TEMPLATE,
+    ENGINE,
+    PRECISION,
+    TARGET,
+    CpuPrecision,
+    Given,
+    OneDevice,
+    setting_flags,
+)
+from sdcp.cluster.settings.config import DEFAULT_DRAFT, DEFAULT_TARGET, device_name
+from sdcp.cluster.settings.loading import load_config
+from sdcp_models.interface.precision import Precision
 
 app = typer.Typer(help="Choose or improve a draft model.", no_args_is_help=True)
-app.command("try")(try_drafters)
 
-_FEWEST_PROMPTS = 10
-_MOST_HELD_OUT = 40
-_LONGEST_TEXT = 4096
+_COLUMNS = {
+    "draft": "draft",
+    "speed_up": "speed-up",
+    "decoding_speed_up": "in decoding",
+    "acceptance": "acceptance",
+    "tokens_per_pass": "tokens a pass",
+}
+
+
+@app.command("try")
+@setting_flags(TARGET, PRECISION, ENGINE, CHAT_TEMPLATE)
+def try_drafters(
+    draft: Annotated[list[str], typer.Option(help="A draft model, auto or lookup. May repeat.")],
+    flags: Given,
+    device: Annotated[str | None, typer.Option(help="auto, cpu, cuda or cuda:N.")] = None,
+    prompts: Annotated[Path | None, PROMPTS_FILE] = None,
+    max_tokens: Annotated[int, typer.Option(min=1, help="Of each answer.")] = 128,
+    temperature: Annotated[float, typer.Option(min=0)] = 0,
+    limit: Limit = None,
+    runs: Runs = 1,
+    config: ConfigFile = None,
+    as_json: AsJson = False,
+) -> None:
+    """Rank draft models by their speed-up of a target, on a cluster that is started for this."""
+    texts = (read_prompts(prompts) if prompts else BUILT_IN)[:limit]
+    workload = Workload(texts, [1], max_tokens, temperature, runs)
+    drafts = list(dict.fromkeys(draft))
+    flags |= {"local.drafts": drafts, "local.drafters": len(drafts)}
+    flags |= {"local.devices": [device]} if device else {}
+    measure = partial(measure_with_progress, workload)
+    print_rows(_COLUMNS, rank_drafters(load_config(config, flags), measure, err.print), as_json)
 
 
 @app.command()
 def train(
-    prompts: Annotated[Path, typer.Option(help='JSON lines, each with a "prompt" or "messages".')],
+    prompts: Annotated[Path, PROMPTS_FILE],
     out: Annotated[Path, typer.Option(help="The folder to write the new model to.")],
     target: Annotated[str, typer.Option(help="A hub name or a folder.")] = DEFAULT_TARGET,
     draft: Annotated[str, typer.Option(help="The model to start from.")] = DEFAULT_DRAFT,
     minutes: Annotated[float, typer.Option(min=0.01, help="About the most that it takes.")] = 60,
     max_tokens: Annotated[int, typer.Option(min=1, help="Of each answer.")] = 256,
-    device: Annotated[str, typer.Option(help="auto, cpu, cuda or cuda:N.")] = "auto",
-    precision: Annotated[
-        Precision, typer.Option(help="The target's arithmetic on a CPU.")
-    ] = Precision.EXACT,
+    device: OneDevice = "auto",
+    precision: CpuPrecision = Precision.EXACT,
 ) -> None:
     """Train a draft model on a target's answers to your prompts. Run it again to resume."""
-    device = target_device(valid_flag("--device", device_name, device), precision)
-    installed_version("torch", "Training", "models")
-    if not math.isfinite(minutes):
-        raise UserError(f"--minutes must be a number, and not {minutes}.")
-    work = out.resolve() / WORK_FOLDER
-    is_empty = not out.exists() or (out.is_dir() and not any(out.iterdir()))
-    if not (is_empty or (work / JOB_FILE).exists()):
-        raise UserError(f"{out} is already there. Remove it, or pass another --out.")
-    if draft == LOOKUP:
-        raise UserError(f"{LOOKUP} has no weights to train. Pass a model as --draft.")
-    models = {name: fetch(name, weights=False) for name in dict.fromkeys([target, draft])}
-    if len({_vocabulary_digest(model) for model in models.values()}) > 1:
-        raise UserError(f"Training needs one vocabulary, and {draft} and {target} have two.")
-    if gguf := [name for name, checkpoint in models.items() if checkpoint.is_gguf()]:
-        raise UserError(f"Training needs safetensors weights, and {gguf[0]} is GGUF.")
-    given = read_prompts(prompts)
-    tokens, stop = _tokenized(prompts, given, models[target], models[draft], max_tokens)
-    err.print(f"Read {len(tokens)} different prompts. Loading the models.")
-    teacher, student = with_weights(models[target]), with_weights(models[draft])
-    data = TrainingData(
-        target=teacher.weights_digest(),
-        precision=precision,
-        max_tokens=max_tokens,
-        stop=stop,
-        prompts=tokens,
-        held_out=min(_MOST_HELD_OUT, len(tokens) // 5),
-    )
-    as_given = json.dumps([(prompt.messages, prompt.fields) for prompt in given])
-    job = TrainingJob(
-        data=data,
-        prompts_digest=sha256(as_given.encode()).hexdigest(),
-        draft_digest=student.weights_digest(),
-        target=teacher.folder,
-        draft=student.folder,
-        device=device,
-        minutes=minutes,
-    )
-    with _locked(work):
-        _write_job(work, job)
-        os.execv(sys.executable, [sys.executable, "-P", "-m", "sdcp_models.training", str(work)])
-
-
-def _vocabulary_digest(model: Checkpoint) -> str:
-    with using(model.name):
-        return model.vocabulary_digest()
-
-
-def _tokenized(
-    file: Path, given: Sequence[Prompt], target: Checkpoint, draft: Checkpoint, max_tokens: int
-) -> tuple[list[list[int]], list[int]]:
-    """The prompts as the API would tokenize them, in a fixed random order, and the stop tokens.
-
-    A prompt that comes twice is kept once, so that none is both trained on and held out.
-    """
-    # Imported here, because transformers takes a second that no other command needs.
-    from sdcp.frontend.dialects.openai.fields import Conversation
-    from sdcp.frontend.errors import ApiError
-    from sdcp.frontend.prompt.tokenizing import TooLong, chat_tokens
-    from sdcp.frontend.prompt.vocabulary import Vocabulary
-
-    vocabulary = Vocabulary(target.folder)
-    longest = min(_LONGEST_TEXT, *(model.context() or _LONGEST_TEXT for model in (target, draft)))
-    if max_tokens >= longest:
-        raise UserError(
-            f"--max-tokens must be below {longest}, the longest text that is trained on."
-        )
-    unique = set()
-    for prompt in given:
-        place = f"{file}, line {prompt.line}"
-        if "response_format" in prompt.fields:
-            raise UserError(f"{place}: training does not follow a response_format. Remove it.")
-        # A prediction changes no answer.
-        fields = {name: value for name, value in prompt.fields.items() if name != "prediction"}
-        try:
-            chat = Conversation.parse(json.dumps({"messages": prompt.messages} | fields).encode())
-            if (calls := chat.allowed_calls()) and calls.must_be_enforced:
-                raise UserError(f"{place}: training does not follow strict tools or a forced call.")
-            unique.add(tuple(chat_tokens(chat, vocabulary, longest - max_tokens + 1)))
-        except TooLong as error:
-            fault = f"the prompt and --max-tokens together are over {longest} tokens"
-            raise UserError(f"{place}: {fault}.") from error
-        except ApiError as error:
-            raise UserError(f"{place}: {error}") from error
-    if len(unique) < _FEWEST_PROMPTS:
-        need = f"Training needs {_FEWEST_PROMPTS}, and gains little from fewer than some hundreds."
-        raise UserError(f"{file} has {len(unique)} different prompts. {need}")
-    return random.Random(0).sample(sorted(map(list, unique)), len(unique)), vocabulary.stop_tokens
-
-
-@contextmanager
-def _locked(work: Path) -> Iterator[None]:
-    """The training process inherits the lock, and holds it until it ends."""
-    with ExitStack() as undo:
-        try:
-            work.mkdir(mode=0o700, parents=True, exist_ok=True)  # It holds users' prompts.
-            undo.callback(os.close, lock := os.open(work, os.O_RDONLY))
-            os.set_inheritable(lock, True)
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            yield
-        except BlockingIOError:
-            raise UserError(f"Another run is using {work}.") from None
-        except OSError as error:
-            raise UserError(f"Cannot write to {work}: {error.strerror}.") from error
-
-
-def _write_job(work: Path, job: TrainingJob) -> None:
-    """A run that has begun keeps its prompts, and refuses what would spoil its work so far."""
-    file, advice = work / JOB_FILE, f"Remove {work.parent}, or pass another --out."
-    if any(work.glob(f"{ANSWERS_FOLDER}/*.json")):
-        try:
-            earlier = TrainingJob.model_validate_json(file.read_bytes())
-        except ValidationError as error:
-            raise UserError(f"{file} cannot be read. {advice}") from error
-        changes = {
-            "--prompts": job.prompts_digest != earlier.prompts_digest,
-            "--target": (job.data.target, job.data.stop)
-            != (earlier.data.target, earlier.data.stop),
-            "--precision": job.data.precision != earlier.data.precision,
-            "--max-tokens": job.data.max_tokens != earlier.data.max_tokens,
-            "--draft": job.draft_digest != earlier.draft_digest and (work / STATE_FILE).exists(),
-        }
-        if flags := [flag for flag, differs in changes.items() if differs]:
-            raise UserError(f"The unfinished run had another {' and '.join(flags)}. {advice}")
-        job = job.model_copy(update={"data": earlier.data})
-    replace_file(file, job.model_dump_json())
+    device = valid_flag("--device", device_name, device)
+    start_training(prompts, out, target, draft, minutes, max_tokens, device, precision, err.print)

@@ -1,8 +1,8 @@
-"""`sdcp generate`."""
+"""The `sdcp generate` command."""
 
 import asyncio
 
-from sdcp.bench.client import ChatClient, Reply, user_turn
+from sdcp.bench.client import user_turn
 from sdcp.cli.common import ApiUrl, ModelName
 from sdcp.cli.running_cluster import endpoint
 from sdcp.cli.terminal import MaxTokens, Seed, ShowRounds, Speculate, Temperature, Terminal
@@ -19,11 +19,5 @@ def generate(
     show_rounds: ShowRounds = False,
 ) -> None:
     """Stream the answer to one prompt. The figures go to standard error."""
-    terminal = Terminal(max_tokens, temperature, seed, speculate, show_rounds)
-    server = endpoint(url)
-
-    async def ask() -> Reply:
-        async with ChatClient(server, model) as client:
-            return await terminal.show_answer(client, [user_turn(prompt)])
-
-    terminal.show_figures(asyncio.run(ask()))
+    terminal = Terminal(endpoint(url), model, max_tokens, temperature, seed, speculate, show_rounds)
+    terminal.show_figures(asyncio.run(terminal.show_answer([user_turn(prompt)])))

@@ -1,4 +1,4 @@
-"""`sdcp logs`."""
+"""The `sdcp logs` command."""
 
 import os
 from typing import Annotated

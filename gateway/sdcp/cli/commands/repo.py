@@ -1,4 +1,4 @@
-"""`sdcp repo`."""
+"""The `sdcp repo` command."""
 
 import asyncio
 from pathlib import Path
@@ -7,12 +7,24 @@ from typing import Annotated
 import typer
 
 from sdcp.adapters.tls.files import TlsFiles
-from sdcp.cli.common import Engine, EngineArgs, VllmPython, out, valid_flag
+from sdcp.cli.common import (
+    out,
+    valid_flag,
+)
+from sdcp.cli.flags import (
+    ENGINE,
+    ENGINE_OPTIONS,
+    CpuPrecision,
+    Given,
+    OneDevice,
+    setting_flags,
+)
 from sdcp.cli.running_cluster import print_report
 from sdcp.cluster.doctor.triton import check_repository
 from sdcp.cluster.models import repository
 from sdcp.cluster.settings.addresses import host_and_port
 from sdcp.cluster.settings.config import AUTO, DEFAULT_TARGET, Local, Triton, device_name
+from sdcp.cluster.settings.loading import from_flags
 from sdcp.errors import UserError
 from sdcp_models.interface.precision import Precision
 
@@ -20,30 +32,20 @@ app = typer.Typer(help="Build and check model repositories for Triton.", no_args
 
 
 @app.command()
+@setting_flags(ENGINE, *ENGINE_OPTIONS)
 def build(
     folder: Annotated[Path, typer.Argument(metavar="DIR", help="Made if it is missing.")],
     target: Annotated[str, typer.Option(help="A hub name, folder or GGUF file.")] = DEFAULT_TARGET,
     draft: Annotated[str, typer.Option(help="The same, auto, or lookup for none.")] = AUTO,
-    device: Annotated[str, typer.Option(help="auto, cpu, cuda or cuda:N.")] = "auto",
-    precision: Annotated[
-        Precision, typer.Option(help="The target's arithmetic on a CPU.")
-    ] = Precision.EXACT,
-    engine: Engine = None,
-    engine_args: EngineArgs = None,
-    vllm_python: VllmPython = None,
+    device: OneDevice = "auto",
+    precision: CpuPrecision = Precision.EXACT,
+    *,
+    flags: Given,
 ) -> None:
     """Write a model repository, with code and weights, that a stock Triton server loads."""
     device = valid_flag("--device", device_name, device)
-    local = Local(
-        target=target,
-        drafts=[draft],
-        devices=[device],
-        precision=precision,
-        engine=engine,
-        engine_args=engine_args or "",
-        vllm_python=vllm_python,
-    )
-    manifest = repository.build(folder, local, out.print)
+    own = {"target": target, "drafts": [draft], "devices": [device], "precision": precision}
+    manifest = repository.build(folder, from_flags(Local, flags | own), out.print)
     for name, model in manifest.models.items():
         out.print(f"{folder / name}: {model.source}, with the digest {model.model[:12]}")
     if "draft" not in manifest.models:

@@ -1,4 +1,4 @@
-"""`sdcp scale`."""
+"""The `sdcp scale` command."""
 
 from typing import Annotated
 

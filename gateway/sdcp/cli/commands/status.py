@@ -1,11 +1,10 @@
-"""`sdcp status`."""
+"""The `sdcp status` command."""
 
-import json
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from sdcp.cli.common import AsJson, ConfigFile, err, out, print_table
+from sdcp.cli.common import AsJson, ConfigFile, err, out, print_json, print_table
 from sdcp.cli.running_cluster import with_admin
 from sdcp.cluster.admin.instances import Instance, described_in
 from sdcp.cluster.home import NO_SUPERVISOR, Home, Member
@@ -30,7 +29,7 @@ def status(config: ConfigFile = None, as_json: AsJson = False) -> None:
     cluster = with_admin(config, lambda admin: admin.describe(members))
     cluster["supervisor"] = supervisor.pid if supervisor else None
     if as_json:
-        print(json.dumps(cluster, indent=2))
+        print_json(cluster)
         return
     if cluster["api"]:
         out.print(f"API: {cluster['api']}/v1\n")

@@ -4,14 +4,14 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 
-from sdcp.cluster.models.download import using
-from sdcp.cluster.settings.config import ModelOptions
+from sdcp.cluster.models.download import fetch, using
+from sdcp.cluster.settings.config import Api, ModelOptions
 from sdcp.errors import UserError
 from sdcp.protocol.stored.catalogue import Catalogue, Version
 from sdcp.protocol.wire import codec
 from sdcp.protocol.wire.limits import MAX_MESSAGE_BYTES
 from sdcp.protocol.wire.messages import Status
-from sdcp.protocol.wire.problems import Conflict
+from sdcp.protocol.wire.problems import Conflict, Problem
 from sdcp.rpc.peers import Routers
 from sdcp_models.checkpoints.checkpoint import Checkpoint
 
@@ -53,3 +53,17 @@ async def change_catalogue(routers: Routers, change: Callable[[Catalogue], Catal
             await routers.replace_catalogue(new)
             return new
     raise UserError("Others keep changing the catalogue. Try again.")
+
+
+async def find_tokenizer(routers: Routers, api: Api, tokenizer: bytes) -> Checkpoint:
+    """Find the files of the tokenizer with this digest, in the catalogue or the settings."""
+    with suppress(Problem):  # The routers may be down.
+        for version in (await routers.catalogue()).versions_with(tokenizer):
+            with suppress(UserError):  # Its folder may have been changed or deleted.
+                check_tokenizer(checkpoint := fetch(version.source, False), version)
+                return checkpoint
+    models = [model.model for model in api.all_models()]
+    for model in models:
+        if (checkpoint := fetch(model, weights=False)).tokenizer_digest() == tokenizer.hex():
+            return checkpoint
+    raise UserError(f"The session has another tokenizer than {', '.join(models)}.")

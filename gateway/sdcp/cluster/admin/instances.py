@@ -6,12 +6,15 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
+from sdcp.adapters.tls import pem
 from sdcp.cluster.home import Home, Member
 from sdcp.cluster.settings.addresses import Address
 from sdcp.cluster.settings.config import Api, Config, required
 from sdcp.cluster.settings.layers import build
-from sdcp.cluster.settings.loading import instance_configs
+from sdcp.cluster.settings.loading import instance_configs, load_config
 from sdcp.cluster.settings.settings_file import SettingsFile
+from sdcp.cluster.settings.tls_files import read_chain
+from sdcp.errors import UserError
 from sdcp.protocol.wire.identity import Role
 
 
@@ -86,7 +89,7 @@ def _usable(role: Role, config: Config) -> Config:
     return config
 
 
-def running_in(home: Home) -> list[Instance]:
+def _running_in(home: Home) -> list[Instance]:
     def instance(name: str, role: Role, metrics: str | None = None) -> Instance:
         config = build(Config, [SettingsFile(home.run / f"{name}.toml").shared])
         return Instance(name, role, config.model_copy(update={"metrics": metrics}), True)
@@ -94,3 +97,17 @@ def running_in(home: Home) -> list[Instance]:
     members = [member for member in home.running_state().members if member.role in tuple(Role)]
     gateways = [instance(member.name, Role(member.role), member.metrics) for member in members]
     return [*gateways, instance("operator", Role.OPERATOR)]
+
+
+def find_instances(file: Path | None) -> list[Instance]:
+    """Return the gateways that the settings describe, or else those of the local cluster."""
+    if file and (instances := described_in(file)):
+        return instances
+    settings = load_config(file)
+    if settings.tls:
+        roles = pem.roles(read_chain(settings.tls.cert)[0])
+        if len(roles) != 1 or roles[0] not in tuple(Role):
+            raise UserError(f"{settings.tls.cert} names no role. Make one with `sdcp certs`.")
+        return [Instance(roles[0], Role(roles[0]), settings, surely_here=True)]
+    home = Home.from_environment()
+    return _running_in(home) if home.live_state() else []

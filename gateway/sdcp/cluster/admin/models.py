@@ -2,18 +2,21 @@
 
 from collections.abc import Collection, Sequence
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
+from sdcp.cluster.admin.catalogue import change_catalogue, check_tokenizer, version_at
 from sdcp.cluster.admin.client import AdminClient
 from sdcp.cluster.models.digests import named_drafters, named_model, with_configuration
-from sdcp.cluster.models.download import fetch
+from sdcp.cluster.models.download import absolute_source, fetch
 from sdcp.cluster.settings.config import Api, ApiModel
 from sdcp.errors import UserError
-from sdcp.protocol.extensions.wanted import Wanted
+from sdcp.protocol.extensions.wanted import Wanted, describe_model
 from sdcp.protocol.rules.features import is_named_in, suits
 from sdcp.protocol.stored.catalogue import Catalogue, Version
 from sdcp.protocol.wire.messages import Status, StatusRole
 from sdcp.speculation.allowed_drafters import allowed_drafters
+from sdcp_models.checkpoints.checkpoint import Checkpoint
 
 
 async def list_models(admin: AdminClient) -> list[dict[str, Any]]:
@@ -106,3 +109,29 @@ def _served(
         "verifiers": len(verifiers),
         "drafters": sorted(drafters),
     }
+
+
+async def add_model(admin: AdminClient, model: ApiModel, checkpoint: Checkpoint) -> None:
+    """Give a name, in the catalogue, to weights whose verifiers are already running."""
+    name = model.served_name
+    wanted = named_model(model, checkpoint, "--digest")
+    verifiers = [s for s in await admin.instances() if s.role == StatusRole.VERIFIER]
+    own = list(filter(wanted.admits, verifiers))
+    if len({status.identity for status in own}) != 1:
+        fault = "Verifiers with different logits have" if own else "No verifier has"
+        choices = ", ".join(sorted(set(map(describe_model, own or verifiers)))) or "none"
+        raise UserError(
+            f"{fault} the weights {wanted.digest.hex()} as {model.model} configures them. Start "
+            f"the right ones, or choose among those that are up with --digest: {choices}."
+        )
+    version = version_at(own[0], absolute_source(model.model), model)
+    check_tokenizer(checkpoint, version)
+    drafters = named_drafters(model.model, model.draft_digests)
+    await change_catalogue(admin.routers, lambda old: old.with_version(name, version, drafters))
+
+
+async def remove_model(admin: AdminClient, name: str) -> None:
+    names = [row["name"] for row in await list_models(admin) if row["name"]]
+    if name not in names:
+        raise UserError(f"No model is called {name}. The models are: {', '.join(names)}.")
+    await change_catalogue(admin.routers, partial(Catalogue.with_version, name=name, version=None))

@@ -10,7 +10,6 @@ from sdcp.cluster.doctor import gateway, stores
 from sdcp.cluster.doctor.report import Report
 from sdcp.cluster.doctor.triton import SAME_TOKENIZER, check_model
 from sdcp.cluster.models.download import fetch
-from sdcp.cluster.settings.config import Config
 from sdcp.errors import UserError
 from sdcp.protocol.rules.features import suits
 from sdcp.protocol.wire.identity import Role
@@ -20,18 +19,20 @@ from sdcp.roles.commit_log import root_of
 from sdcp.rpc.peers import RouterClient
 
 
-async def check_cluster(instances: Sequence[Instance], caller: Config | None) -> Report:
-    """`caller` has the certificate with which we call the gateways."""
+async def check_cluster(instances: Sequence[Instance]) -> Report:
     report = Report()
     for instance in instances:
         gateway.check_files(report, instance)
+    able = [i for i in instances if i.is_here and i.config.tls and is_readable(i.config.tls.key)]
     with report.checking("cluster"):
-        if caller is None:
+        if not able:
             raise UserError(
                 "No key for calling the gateways is on this machine. Add a table with "
                 'role = "operator" to the file, and put its certificate here.'
             )
-        async with AdminClient(caller) as admin:
+        # An operator's certificate shows the most, and any gateway's shows nearly as much.
+        caller = min(able, key=lambda instance: instance.role != Role.OPERATOR)
+        async with AdminClient(caller.config) as admin:
             await _Survey(report, admin, instances).run()
     return report
 

@@ -7,6 +7,7 @@ import signal
 import subprocess
 import time
 from contextlib import nullcontext, suppress
+from pathlib import Path
 
 import psutil
 
@@ -34,19 +35,8 @@ class Child:
         self._hang: asyncio.Task[str] | None = None
 
     def start(self) -> None:
-        label = self._home.process_label(self.member.name)
-        with open_log(self._log) as output:
-            self._log_start = output.tell()
-            # It gets a process group of its own, so that Ctrl-C reaches only the supervisor, and
-            # so that one signal ends a Triton server together with its stub.
-            self._process = subprocess.Popen(
-                self._launch.command,
-                env=child_environment() | self._launch.environment | label,
-                stdin=subprocess.DEVNULL,
-                stdout=output,
-                stderr=output,
-                start_new_session=True,
-            )
+        environment = self._launch.environment | self._home.process_label(self.member.name)
+        self._process, self._log_start = spawn(self._launch.command, environment, self._log)
         self.member.process = ProcessId.of(self._process.pid)
         self._started_at = time.monotonic()
         self._restart_at = None
@@ -129,6 +119,25 @@ class Child:
             return f"exited with {code}"
         names = {number.value: number.name for number in signal.Signals}
         return f"was ended by {names.get(-code, f'signal {-code}')}"
+
+
+def spawn(
+    command: list[str], environment: dict[str, str], log: Path
+) -> tuple[subprocess.Popen[bytes], int]:
+    """Start a process that appends to a log. Return it, and the offset where its output begins."""
+    with open_log(log) as output:
+        log_start = output.tell()
+        # With a process group of its own, the process gets no Ctrl-C that was meant for us, and
+        # one signal ends a Triton server together with its stub.
+        process = subprocess.Popen(
+            command,
+            env=child_environment() | environment,
+            stdin=subprocess.DEVNULL,
+            stdout=output,
+            stderr=output,
+            start_new_session=True,
+        )
+    return process, log_start
 
 
 def kill_group(leader: int) -> None:

@@ -12,6 +12,7 @@ from typing import Any, Literal, Self
 from pydantic import BaseModel, ValidationError
 
 from sdcp.cluster.home import replace_file
+from sdcp.cluster.models.download import absolute_source
 from sdcp.cluster.settings.config import Config, Deployment, LocalModel, ModelOptions
 from sdcp.errors import UserError
 
@@ -112,12 +113,6 @@ def with_models(settings: Config, models: Sequence[LocalModel]) -> Config:
     local = settings.local.model_copy(update=own)
     api = settings.api.model_copy(update=first.options())
     return settings.model_copy(update={"local": local, "api": api})
-
-
-def absolute_source(source: str) -> str:
-    """Make a path absolute, and leave a hub name. Links stay, as a reader's may differ."""
-    path = Path(source).expanduser()
-    return str(path.absolute()) if path.exists() else source
 
 
 def _for_any_folder(model: LocalModel) -> LocalModel:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from pathlib import Path
 
 from sdcp.errors import UserError
 from sdcp_models.checkpoints.checkpoint import Checkpoint, CheckpointError
@@ -27,3 +28,9 @@ def with_weights(checkpoint: Checkpoint) -> Checkpoint:
         if not checkpoint.missing_files(weights=True):
             return checkpoint
     return fetch(checkpoint.name, weights=True)
+
+
+def absolute_source(source: str) -> str:
+    """Make a path absolute, and leave a hub name. Links stay, as a reader's may differ."""
+    path = Path(source).expanduser()
+    return str(path.absolute()) if path.exists() else source

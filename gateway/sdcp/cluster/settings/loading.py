@@ -5,7 +5,7 @@ import os
 import re
 from collections.abc import Mapping
 from difflib import get_close_matches
-from functools import cache, partial
+from functools import cache, partial, reduce
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -25,6 +25,8 @@ _FLAGS = {
     "triton.address": "triton",
     "api.name": "served-model-name",
     "api.keys_file": "api-keys",
+    "api.model_digest": "digest",
+    "api.draft_digests": "draft-digest",
     "api.tls.cert": "tls-cert",
     "api.tls.key": "tls-key",
     "local.drafts": "draft",
@@ -45,11 +47,11 @@ def load_config(
     role: Role = Role.OPERATOR,
     instance: str | None = None,
 ) -> Config:
-    """`flags` is nested like the file, and one that is None was not given.
+    """Merge the file, the variables and `flags`, whose keys are settings such as "api.port".
 
-    `role` and `instance` pick a table, if the file describes a cluster.
+    If the file describes a cluster, `role` and `instance` pick one of its tables.
     """
-    layers, overrides = [], [_variables(), Layer(_given(flags or {}), _flag)]
+    layers, overrides = [], [_variables(), Layer(_nested(flags or {}), flag_for)]
     if file:
         settings = SettingsFile(file)
         layers = [settings.shared]
@@ -62,14 +64,15 @@ def load_config(
 
 
 def from_flags(kind: type[S], flags: Mapping[str, Any]) -> S:
-    """For the flags of `sdcp model add`, which are one model's settings."""
-    names = {"drafts": "draft", "devices": "device", "draft_devices": "draft-device"}
-    names |= {"model_digest": "digest", "draft_digests": "draft-digest"}
+    """Build one table from flags alone. Only the last key of each setting counts."""
+    places = {setting.rpartition(".")[2]: tuple(setting.split(".")) for setting in flags}
+    values = dict(zip(places, flags.values(), strict=True))
+    return build(kind, [Layer(values, lambda place: flag_for(places[str(place[0])]))])
 
-    def spell(place: Place) -> str:
-        return "--" + names.get(key := str(place[0]), key.replace("_", "-"))
 
-    return build(kind, [Layer(_given(flags), spell)])
+def flag_for(place: Place) -> str:
+    keys = [key for key in place if isinstance(key, str)]
+    return "--" + _FLAGS.get(".".join(keys), keys[-1].replace("_", "-"))
 
 
 def instance_configs(file: SettingsFile) -> dict[str, Config]:
@@ -108,11 +111,9 @@ def _variable(place: Place) -> str:
     return "SDCP_" + "__".join(key for key in place if isinstance(key, str)).upper()
 
 
-def _flag(place: Place) -> str:
-    keys = [key for key in place if isinstance(key, str)]
-    return "--" + _FLAGS.get(".".join(keys), keys[-1].replace("_", "-"))
-
-
-def _given(flags: Mapping[str, Any]) -> dict[str, Any]:
-    nested = {k: (_given(v) or None) if isinstance(v, Mapping) else v for k, v in flags.items()}
-    return {name: value for name, value in nested.items() if value is not None}
+def _nested(flags: Mapping[str, Any]) -> dict[str, Any]:
+    tables: dict[str, Any] = {}
+    for setting, value in flags.items():
+        *parents, key = setting.split(".")
+        reduce(lambda table, name: table.setdefault(name, {}), parents, tables)[key] = value
+    return tables

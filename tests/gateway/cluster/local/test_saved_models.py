@@ -18,7 +18,7 @@ def up(file):
     """A function that starts with these settings, makes the changes, and gives what it started."""
 
     def up(changes=None, name=None, **local):
-        settings = load_config(None, {"local": local, "api": {"name": name}})
+        settings = load_config(None, {"local": local} | ({"api.name": name} if name else {}))
         saved, note = recall(file, settings)
         started = {m.served_name: m for m in settings_for(saved, settings).local_models()}
         for own, target in (changes or {}).items():

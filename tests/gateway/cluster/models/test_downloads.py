@@ -10,8 +10,8 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 import pytest
 from huggingface_hub import constants, hf_hub_download
 
-from sdcp.cli.commands.up import _prepare
 from sdcp.cluster.home import Home
+from sdcp.cluster.local.start import prepare
 from sdcp.cluster.models.digests import named_model
 from sdcp.cluster.models.download import fetch
 from sdcp.cluster.settings.config import Api
@@ -177,7 +177,7 @@ def up(hub, tmp_path):
     def up(target=NAME):
         local = TINY | {"target": target, "drafts": ["lookup"]}
         settings = load_config(None, {"local": local, "api": {"port": free_port()}})
-        saved, _, (models,) = _prepare(home, settings)
+        saved, _, (models,) = prepare(home, settings, print)
         saved.write(home.saved_models)
         return models.checkpoints[target].folder.name
 

@@ -127,7 +127,7 @@ def test_a_fault_in_a_variable_or_a_flag_is_not_blamed_on_the_file(file, monkeyp
     with pytest.raises(UserError, match=r"^--router: a base URI"):
         load_config(file, {"routers": ["r"]}, Role.CACHE)
     with pytest.raises(UserError, match=r"^--tls-key: this is needed"):
-        load_config(None, {"api": {"tls": {"cert": "c", "key": None}}})
+        load_config(None, {"api.tls.cert": "c"})
     monkeypatch.setenv("SDCP_LIMITS__SESIONS", "3")
     monkeypatch.setenv("SDCP_ROUTRES", "[]")
     monkeypatch.setenv("SDCP_ROUTER_SERVICE_HOST", "set by Kubernetes")

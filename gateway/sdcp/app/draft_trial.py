@@ -1,18 +1,13 @@
-"""`sdcp draft try`."""
+"""Compares draft models for `sdcp draft try`, on a temporary local cluster."""
 
 import asyncio
-import json
+from collections.abc import Awaitable, Callable
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Annotated, Any
-
-import typer
-from rich.progress import Progress
+from typing import Any
 
 from sdcp.bench.client import Endpoint
-from sdcp.bench.measure import System, Workload, measure
-from sdcp.bench.prompts import BUILT_IN, read_prompts
-from sdcp.cli.common import AsJson, ChatTemplate, ConfigFile, Engine, err, print_table
+from sdcp.bench.measure import System
 from sdcp.cluster.admin.client import AdminClient
 from sdcp.cluster.home import Home
 from sdcp.cluster.local import preflight
@@ -22,58 +17,23 @@ from sdcp.cluster.local.supervisor import supervise
 from sdcp.cluster.models.download import fetch, using
 from sdcp.cluster.settings.addresses import free_loopback_address
 from sdcp.cluster.settings.config import Config
-from sdcp.cluster.settings.loading import load_config
 from sdcp.errors import UserError
-from sdcp_models.interface.precision import Precision
 
-_COLUMNS = {
-    "draft": "draft",
-    "speed_up": "speed-up",
-    "decoding_speed_up": "in decoding",
-    "acceptance": "acceptance",
-    "tokens_per_pass": "tokens a pass",
-}
+Rows = list[dict[str, Any]]
+Measure = Callable[[list[System]], Awaitable[Rows]]
 
 
-def try_drafters(
-    draft: Annotated[list[str], typer.Option(help="A draft model, auto or lookup. May repeat.")],
-    target: Annotated[str | None, typer.Option(help="A hub name, folder or GGUF file.")] = None,
-    prompts: Annotated[
-        Path | None, typer.Option(help='JSON lines, each with a "prompt" or "messages".')
-    ] = None,
-    max_tokens: Annotated[int, typer.Option(min=1, help="Of each answer.")] = 128,
-    temperature: Annotated[float, typer.Option(min=0)] = 0,
-    limit: Annotated[int | None, typer.Option(min=1, help="Use only the first prompts.")] = None,
-    runs: Annotated[int, typer.Option(min=1, help="Report the median of this many.")] = 1,
-    device: Annotated[str | None, typer.Option(help="auto, cpu, cuda or cuda:N.")] = None,
-    precision: Annotated[
-        Precision | None, typer.Option(help="The target's arithmetic on a CPU.")
-    ] = None,
-    engine: Engine = None,
-    chat_template: ChatTemplate = None,
-    config: ConfigFile = None,
-    as_json: AsJson = False,
-) -> None:
-    """Rank draft models by their speed-up of a target, on a cluster that is started for this."""
-    texts = (read_prompts(prompts) if prompts else BUILT_IN)[:limit]
-    workload = Workload(texts, [1], max_tokens, temperature, runs)
-    drafts = list(dict.fromkeys(draft))
-    local = {"target": target, "drafts": drafts, "drafters": len(drafts), "precision": precision}
-    local |= {"engine": engine, "devices": [device] if device else None}
-    settings = load_config(config, {"local": local, "api": {"chat_template": chat_template}})
+def rank_drafters(settings: Config, measure: Measure, say: Callable[[str], None]) -> Rows:
+    """Return each draft model's figures, with the greatest speed-up first."""
     if not settings.api.chat_template:
         _check_has_chat_template(settings.local.target)
     (models,) = preflight.prepare(settings := _in_private(settings))
-    err.print(*models.notes, "Starting a cluster and loading the models.", sep="\n")
+    say("\n".join([*models.notes, "Starting a cluster and loading the models."]))
     with TemporaryDirectory(prefix="sdcp-") as folder:
         (home := Home(Path(folder))).create()
         plan = Plan(home, settings, [models])
-        rows = asyncio.run(_on_cluster(home, plan, settings, models.local.drafts, workload))
-    rows.sort(key=lambda row: -row["speed_up"])
-    if as_json:
-        print(json.dumps(rows, indent=2))
-    else:
-        print_table(list(_COLUMNS.values()), [[row[key] for key in _COLUMNS] for row in rows])
+        rows = asyncio.run(_on_cluster(home, plan, settings, models.local.drafts, measure))
+    return sorted(rows, key=lambda row: -row["speed_up"])
 
 
 def _check_has_chat_template(name: str) -> None:
@@ -90,7 +50,7 @@ def _check_has_chat_template(name: str) -> None:
 
 
 def _in_private(settings: Config) -> Config:
-    """So that it can run beside the cluster that the same file describes."""
+    """Change the settings so that they share no port or store with a running cluster."""
     address = free_loopback_address()._asdict()
     api = settings.api.model_copy(update=address | {"keys_file": None, "tls": None})
     local = settings.local.model_copy(update={"models": []})
@@ -98,12 +58,12 @@ def _in_private(settings: Config) -> Config:
 
 
 async def _on_cluster(
-    home: Home, plan: Plan, settings: Config, drafts: list[str], workload: Workload
-) -> list[dict[str, Any]]:
+    home: Home, plan: Plan, settings: Config, drafts: list[str], measure: Measure
+) -> Rows:
     ready, saved = asyncio.Event(), SavedModels.unchanged(settings)
     supervising = supervise(home, plan, saved, lambda left: None if left else ready.set())
     cluster = asyncio.create_task(supervising)
-    measuring = asyncio.create_task(_compare(home, plan, ready, drafts, workload))
+    measuring = asyncio.create_task(_compare(home, plan, ready, drafts, measure))
     await asyncio.wait([cluster, measuring], return_when=asyncio.FIRST_COMPLETED)
     if not measuring.done():
         measuring.cancel()
@@ -115,8 +75,8 @@ async def _on_cluster(
 
 
 async def _compare(
-    home: Home, plan: Plan, ready: asyncio.Event, drafts: list[str], workload: Workload
-) -> list[dict[str, Any]]:
+    home: Home, plan: Plan, ready: asyncio.Event, drafts: list[str], measure: Measure
+) -> Rows:
     await ready.wait()
     async with AdminClient(plan.operator) as admin:
         described = await admin.describe(home.running_state().members)
@@ -124,9 +84,7 @@ async def _compare(
     api = Endpoint(plan.operator.api.url)
     systems = [System("plain", api, speculate=False)]
     systems += [System(name, api, drafter=own) for name, own in zip(drafts, digests, strict=True)]
-    with Progress(console=err, transient=True) as progress:
-        task = progress.add_task("Measuring", total=len(systems) * workload.requests)
-        plain, *results = await measure(systems, workload, lambda: progress.advance(task))
+    plain, *results = await measure(systems)
 
     def ratio(result: dict[str, Any], figure: str) -> float:
         return float(round(result[figure] / (plain[figure] or 1), 2))
