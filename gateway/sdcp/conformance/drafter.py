@@ -1,4 +1,4 @@
-"""The checks of a drafter."""
+"""The conformance checks of a drafter."""
 
 from sdcp.conformance.rig import UNKNOWN_KEY, Failed, Skipped, given, require, same
 from sdcp.conformance.scripted_verifier import ScriptedVerifier, scripted_verifier

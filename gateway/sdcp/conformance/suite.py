@@ -1,4 +1,4 @@
-"""What a check is, and how a list of them is run."""
+"""A list of conformance checks, and the loop that runs them and gives their results."""
 
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import AbstractAsyncContextManager

@@ -1,4 +1,4 @@
-"""The checks of a verifier."""
+"""The conformance checks of a verifier."""
 
 import asyncio
 

@@ -1,4 +1,4 @@
-"""Which draft models may draft for each of a cluster's models.
+"""The rule for which draft models may draft for each of a cluster's models.
 
 A drafter reads the prompts that it drafts for, and its drafts show what it was trained on. So a
 model uses only the draft models that it names, even while it is the only one: another model's

@@ -1,4 +1,4 @@
-"""How many tokens to draft (section 6.2), and whether drafting pays at all."""
+"""The formulas for how many tokens to draft (section 6.2), and whether drafting pays at all."""
 
 import math
 from collections.abc import Callable

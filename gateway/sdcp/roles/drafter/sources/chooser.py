@@ -18,7 +18,7 @@ _KNOWN_TOKEN_SHARE = 0.002
 
 
 def choose_source(with_model: Plan, others: Iterable[Source]) -> Plan:
-    """Return another source's plan if it beats the draft model's, or else that one with a hint."""
+    """Return another source's plan if it is faster, or else the draft model's plan with a hint."""
     estimate, limit, hint = with_model.estimate, with_model.limit, list[int]()
     for source in others:
         if not (offer := source.offer(with_model.cost)):

@@ -30,7 +30,7 @@ class Offer(NamedTuple):
 
 
 class Candidate(NamedTuple):
-    """One token for one place of a draft, with a confidence and a cost as in `Offer`."""
+    """A token for one place of a draft, with its chance of acceptance and its drafting time."""
 
     place: int
     token: int
