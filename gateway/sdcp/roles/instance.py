@@ -1,4 +1,4 @@
-"""What drafters and verifiers share: a model, status reports (section 6.1) and draining."""
+"""The base of the drafter and the verifier: a model, status reports (section 6.1) and draining."""
 
 import asyncio
 from abc import ABC, abstractmethod
@@ -25,7 +25,7 @@ _REPORTS_PER_TTL = 4
 _EVENT_PAUSES_S = (0.05, 0.25, 1)
 
 
-@lru_cache(maxsize=1)  # Every round of a batch asks for the same one.
+@lru_cache(maxsize=1)  # Every round of a batch asks for the same cost.
 def _cost(floor_s: float, row_s: float, recompute_s: float, sessions: int) -> Cost:
     return Cost(
         pass_us=round(1e6 * floor_s),
@@ -54,17 +54,17 @@ class Instance(ABC):
 
     @abstractmethod
     def sessions(self) -> int:
-        """The number of unfinished sessions at this instance."""
+        """Return the number of unfinished sessions at this instance."""
 
     @abstractmethod
     def features(self) -> list[str]:
-        """What the instance lists in its status: its engine's features, and its own."""
+        """Return the features that the instance lists in its status: its engine's, and its own."""
 
     def accept_milli(self) -> int | None:
         return None
 
     def fit(self) -> bool:
-        """Whether routers should count on this instance."""
+        """Return whether routers should count on this instance."""
         return self.scheduler.health.healthy and not self.draining
 
     def set_gauges(self) -> None:
@@ -80,8 +80,8 @@ class Instance(ABC):
         return min(100, 100 * self.sessions() // self.node.limits.sessions)
 
     def cost(self) -> Cost | None:
-        """What a pass costs, for drafters and routers to plan with. With `limits.back_off` unset
-        they are told nothing, and so speculate whether or not it pays.
+        """Return what a pass costs, for drafters and routers to plan with. With `limits.back_off`
+        unset they are told nothing, and so speculate whether or not it pays.
         """
         return self.measured_cost() if self.node.limits.back_off else None
 

@@ -1,4 +1,4 @@
-"""A session's hold on its instance's model. The drafter and the verifier each add their request."""
+"""One session's KV in its instance's model. The drafter and the verifier each subclass it."""
 
 import asyncio
 from collections.abc import Callable, Sequence
@@ -36,7 +36,7 @@ def sampling_params(sampling: Sampling) -> SamplingParams:
 
 
 def prepare_request(processors: Processors, contract: Contract) -> PrepareRequest:
-    """The name is a digest, so that a grammar is tried once for all the sessions that have it."""
+    """Build a request to compile logits processors, named by digest so sessions share the work."""
     members = processors.model_dump(exclude_none=True, exclude={"logit_bias"})
     bias = sorted((processors.logit_bias or {}).items())
     stop = [token for token in contract.stop if token < 2**32]
@@ -107,7 +107,7 @@ class SessionKv:
             await asyncio.sleep(next(pauses))
 
     async def _prepare_processors(self) -> None:
-        """Ask until the model has compiled the grammar. It goes on serving other sessions.
+        """Poll the model until it has compiled the grammar, while it serves other sessions.
 
         A failed call is treated as the scheduler treats a failed pass: it is tried again a few
         times if the model is sound, so that one lost call costs a session neither its drafter nor

@@ -1,1 +1,1 @@
-"""The cache role: level 2 in memory and level 3 in an object store. Readers check its data."""
+"""The cache role, which keeps KV pages, q rows and stored answers. Its readers check its data."""

@@ -21,7 +21,7 @@ log = logging.getLogger(__name__)
 
 # A session's id is in hexadecimal here, since some file systems ignore the case of a name.
 _NAME = re.compile(r"[0-9a-f]{32}")
-_SWEEPS_PER_LIFETIME = 720  # which is one an hour by default
+_SWEEPS_PER_LIFETIME = 720  # By default, that is one sweep an hour.
 _DELETED_AT_ONCE = 16
 
 

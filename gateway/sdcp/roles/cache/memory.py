@@ -1,4 +1,4 @@
-"""Level 2: objects in memory, under one byte budget."""
+"""Level 2 of the cache: leased objects and KV pages in memory, under one byte budget."""
 
 from collections import OrderedDict, deque
 from dataclasses import dataclass
@@ -20,15 +20,15 @@ class Leased:
 
 
 class Memory:
-    """A leased object stays until its lease ends. Pages fill whatever room those leave."""
+    """A leased object stays until its lease ends. KV pages fill the room that is left."""
 
     def __init__(self, budget_bytes: int, page_lifetime_s: float) -> None:
         self.budget_bytes = budget_bytes
         self._page_lifetime_s = page_lifetime_s
         self.leased: dict[str, Leased] = {}
         self.leased_bytes = 0
-        self._pages: OrderedDict[str, bytes] = OrderedDict()  # The oldest use comes first.
-        self._kept_at: OrderedDict[str, float] = OrderedDict()  # The oldest comes first.
+        self._pages: OrderedDict[str, bytes] = OrderedDict()  # These are in LRU order.
+        self._kept_at: OrderedDict[str, float] = OrderedDict()  # The oldest page comes first.
         self._page_bytes = 0
         self._wanted_once: deque[str] = deque(maxlen=_REMEMBERED_READS)
 

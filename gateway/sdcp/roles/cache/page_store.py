@@ -1,9 +1,11 @@
-"""Level 3: pages in an object store, under a byte budget and for a limited time."""
+"""Level 3 of the cache: KV pages in an object store, under a byte budget and a time limit."""
 
 import asyncio
 import logging
 import re
 from collections import OrderedDict
+from collections.abc import Iterator
+from contextlib import contextmanager
 from itertools import takewhile
 
 from sdcp.runtime import metrics
@@ -27,9 +29,9 @@ class PageStore:
         self.faults = 0
         self.readable = self.writable = False
         self._store = store
-        self._sizes: OrderedDict[str, int] = OrderedDict()  # The oldest use comes first.
+        self._sizes: OrderedDict[str, int] = OrderedDict()  # These are in LRU order.
         self._lifetime_s = lifetime_s
-        self._written_at: dict[str, float] = {}  # The oldest comes first.
+        self._written_at: dict[str, float] = {}  # The oldest page comes first.
         self._writing: dict[str, None] = {}
         self._making_room = asyncio.Lock()
 
@@ -60,7 +62,7 @@ class PageStore:
             self.writable = True
 
     async def expire(self) -> None:
-        """Use does not prolong a page's life. One that is still wanted is published again."""
+        """Delete old pages, however lately used. A page that is still wanted is published again."""
         before = now() - self._lifetime_s
         for name, _ in list(takewhile(lambda page: page[1] < before, self._written_at.items())):
             if self.writable:
@@ -84,27 +86,26 @@ class PageStore:
         busy = name in self._writing or len(self._writing) >= _MOST_WRITES
         if not self.writable or busy or name in self._sizes:
             return
-        self._writing[name] = None
-        try:
+        with self._changing(name, "write"):
             if await self._make_room(len(body)):
                 await self._store.put(name, body)
                 self._sizes[name], self._written_at[name] = len(body), now()
-        except NoAnswer as error:
-            self.writable = False
-            self._note_fault("write", error)
-        finally:
-            self._writing.pop(name, None)
 
     async def discard(self, name: str) -> None:
         if name in self._sizes:
-            self._writing[name] = None
-            try:
+            with self._changing(name, "delete"):
                 await self._delete(name)
-            except NoAnswer as error:
-                self.writable = False
-                self._note_fault("delete", error)
-            finally:
-                self._writing.pop(name, None)
+
+    @contextmanager
+    def _changing(self, name: str, action: str) -> Iterator[None]:
+        self._writing[name] = None
+        try:
+            yield
+        except NoAnswer as error:
+            self.writable = False
+            self._note_fault(action, error)
+        finally:
+            self._writing.pop(name, None)
 
     async def _make_room(self, size: int) -> bool:
         """Evict pages until `size` bytes fit, and reserve them. Return whether they fit."""

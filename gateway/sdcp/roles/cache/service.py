@@ -1,4 +1,4 @@
-"""The cache's resources: leased objects, KV pages and stored answers."""
+"""The cache's HTTP resources: leased objects, KV pages and stored answers."""
 
 import asyncio
 from collections import Counter
@@ -54,7 +54,7 @@ class Cache:
         return await self.resources.handle(peer, request)
 
     async def drain(self) -> None:
-        """There is nothing to hand on: pages are in the store, and drafters republish q rows."""
+        """A cache stops at once: its pages are in the store, and drafters republish q rows."""
 
     def fit(self) -> bool:
         """A cache still serves q rows and the pages in its memory while its store is away."""

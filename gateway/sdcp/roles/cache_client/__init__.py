@@ -1,1 +1,1 @@
-"""The cache gateways as the other roles use them: for KV pages, q rows and long prompts."""
+"""The other roles' client of the cache gateways, for KV pages, q rows and long prompts."""

@@ -13,7 +13,7 @@ from sdcp.runtime.ports import NoAnswer, Request, Response
 
 log = logging.getLogger(__name__)
 
-_PROBE = Request("GET", "objects/probe")  # any answer will do
+_PROBE = Request("GET", "objects/probe")  # Any answer, even a 404, shows that a cache is up.
 
 
 class Caches:
@@ -26,8 +26,8 @@ class Caches:
         self._down: dict[str, None] = {}
 
     def ranked(self, name: str) -> list[str]:
-        """The caches that are up, the one that should keep this name first. This is rendezvous
-        hashing, so every gateway agrees, and losing a cache moves only its own names.
+        """Return the caches that are up, led by the one that should keep this name. The order is by
+        rendezvous hashing, so every gateway agrees, and losing a cache moves only its own names.
         """
         # A cache is scored by its place in the list, so it keeps its pages if its address changes.
         scored = ((sha256(f"{i} {name}".encode()).digest(), c) for i, c in enumerate(self.uris))

@@ -30,7 +30,7 @@ class Objects:
 
     @asynccontextmanager
     async def leased(self, body: bytes, content_type: str) -> AsyncIterator[str]:
-        """A reference to the body, which is released afterwards, even after a cancellation."""
+        """Put the body in a cache and yield its URI. The lease ends even after a cancellation."""
         publishing = self._node.spawn(self._publish(body, content_type))
 
         async def release() -> None:
@@ -43,7 +43,7 @@ class Objects:
 
     @asynccontextmanager
     async def leased_tokens(self, tokens: list[int]) -> AsyncIterator[str | None]:
-        """A reference to the tokens, or None if no cache takes them."""
+        """Put the tokens in a cache and yield their URI, or yield None if no cache takes them."""
         async with AsyncExitStack() as stack:
             reference = None
             with suppress(Problem):
@@ -74,7 +74,7 @@ class Objects:
         return QRows.from_dense(response.body, vocab)
 
     async def tokens(self, tokens: list[int] | str) -> list[int]:
-        """The tokens of a message, whether it holds them or refers to them."""
+        """Return a message's tokens, fetching them from a cache if the message has only a URI."""
         if isinstance(tokens, list):
             return tokens
         try:

@@ -1,8 +1,11 @@
-"""Fetches a prefix's pages, for as long as that is quicker than computing them."""
+"""The loader that fetches a prefix's KV pages for as long as that is quicker than prefill."""
 
 import asyncio
+import math
 from collections.abc import Awaitable, Callable, Sequence
 from itertools import takewhile
+
+from cachetools import TTLCache
 
 from sdcp.roles.cache_client.stored_pages import StoredPages
 from sdcp.roles.scheduling.scheduler import Scheduler
@@ -12,7 +15,7 @@ from sdcp.runtime.node import Node, now
 _MEMORY_S = 60
 _NEWEST_WEIGHT = 0.3
 _MOST_AT_ONCE = 8
-_GROUP_BYTES = 8 << 20  # small enough for the allocators on the way to reuse their buffers
+_GROUP_BYTES = 8 << 20  # A group is small enough for allocators on its way to reuse their buffers.
 
 
 class PageLoader:
@@ -20,9 +23,9 @@ class PageLoader:
         self._node = node
         self._scheduler = scheduler
         self._stored = stored
-        # For each level of the cache: how long a page takes to fetch, and when that was measured.
-        self._page_s: dict[int, tuple[float, float]] = {}
-        self._loading: dict[bytes, asyncio.Event] = {}  # by the hash of the load's first page
+        self._page_s: TTLCache[int, float] = TTLCache(math.inf, _MEMORY_S, timer=now)
+        """The usual time to fetch a page, keyed by the level of the cache that has it."""
+        self._loading: dict[bytes, asyncio.Event] = {}  # The key is a load's first page.
 
     async def load(
         self, hashes: Sequence[bytes], adopt: Callable[[list[bytes]], Awaitable[bool]]
@@ -69,13 +72,9 @@ class PageLoader:
     def _is_quicker_than_prefill(self, level: int) -> bool:
         computing_s = self._scheduler.times.row_s * self._scheduler.info.page_tokens
         unknown = not computing_s or self._node.limits.kv_cache == "always"
-        return unknown or self._usual_s(level) < computing_s
-
-    def _usual_s(self, level: int) -> float:
-        seconds, at = self._page_s.get(level, (0, 0))
-        return seconds if now() - at < _MEMORY_S else 0
+        return unknown or self._page_s.get(level, 0) < computing_s
 
     def _record(self, level: int, seconds: float) -> None:
         # The average starts from zero, so that one group that waited for a pass decides nothing.
-        usual_s = self._usual_s(level)
-        self._page_s[level] = usual_s + _NEWEST_WEIGHT * (seconds - usual_s), now()
+        usual_s = self._page_s.get(level, 0)
+        self._page_s[level] = usual_s + _NEWEST_WEIGHT * (seconds - usual_s)

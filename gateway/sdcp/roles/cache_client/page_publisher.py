@@ -1,4 +1,4 @@
-"""Copies KV pages from the model to the cache, without slowing the sessions that are running.
+"""The publisher, which copies KV pages from the model to the cache without slowing any session.
 
 Pages wait in a backlog. While any session runs, the worker pauses after each page for long enough
 that publishing takes only `limits.publish_share` of the time. Nothing waits for a page to be
@@ -6,11 +6,11 @@ published, and one that never is will be computed again if it is wanted.
 """
 
 import asyncio
-from collections import OrderedDict
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from itertools import islice
 
+from cachetools import FIFOCache
 from opentelemetry import context
 
 from sdcp.protocol.wire.problems import Problem
@@ -36,7 +36,7 @@ class PagePublisher:
         self._stored = stored
         self._sessions = sessions
         self._backlog: dict[bytes, None] = {}
-        self._published: OrderedDict[bytes, None] = OrderedDict()
+        self.published: FIFOCache[bytes, None] = FIFOCache(_MOST_HASHES)
         self._publishing_now = 0
         self._worker: asyncio.Task[None] | None = None
         self._next_turn_at = 0.0
@@ -44,11 +44,8 @@ class PagePublisher:
     def __len__(self) -> int:
         return len(self._backlog) + self._publishing_now
 
-    def has_published(self, page: bytes) -> bool:
-        return page in self._published
-
     def offer(self, hashes: Sequence[bytes]) -> None:
-        """Queue pages that the model holds. Those that the cache has already are skipped."""
+        """Queue pages that the model holds. A page that the cache has already is skipped."""
         if not self._stored.usable:
             return
         self._backlog |= dict.fromkeys(hashes[: _MOST_HASHES - len(self._backlog)])
@@ -61,9 +58,8 @@ class PagePublisher:
         """
         count = 0
         if self._stored.usable and self._sessions() <= 1:
-            count = max(
-                0, _MOST_BYTES_AT_ONCE // self._scheduler.info.page_bytes - self._publishing_now
-            )
+            most = _MOST_BYTES_AT_ONCE // self._scheduler.info.page_bytes
+            count = max(0, most - self._publishing_now)
         for page in hashes[:count]:
             self._publishing_now += 1
             self._node.spawn(self._publish(page)).add_done_callback(self._on_published_now)
@@ -73,14 +69,14 @@ class PagePublisher:
         self._publishing_now -= 1
 
     async def _work(self) -> None:
-        # It works for every session, so it leaves the trace of the one that happened to start it.
+        # The worker serves every session, so it leaves the trace of the one that started it.
         context.attach(context.Context())
         while hashes := list(islice(self._backlog, _HASHES_A_LOOKUP)):
             await self._wait_for_turn()
             levels = await self._stored.levels(hashes, reading=False)
             for page, level in zip(hashes, levels, strict=True):
                 if level:
-                    self._note_published(page)
+                    self.published[page] = None
                 elif self._stored.usable:
                     await self._wait_for_turn()
                     await self._publish(page)
@@ -100,11 +96,6 @@ class PagePublisher:
             if isinstance(reply, SaveReply) and reply.kv:
                 started = now()
                 await self._stored.put(page, reply.kv)
-                self._note_published(page)
+                self.published[page] = None
                 cost_s = _COST_PER_PUT * (now() - started)
                 self._next_turn_at = now() + cost_s / self._node.limits.publish_share
-
-    def _note_published(self, page: bytes) -> None:
-        self._published[page] = None
-        if len(self._published) > _MOST_HASHES:
-            self._published.popitem(last=False)

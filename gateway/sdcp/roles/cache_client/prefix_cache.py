@@ -1,4 +1,4 @@
-"""Joins a scheduler to the cache: fetches a sequence's prefix, and publishes what it computes."""
+"""A scheduler's link to the cache, which fetches prefixes and publishes newly computed pages."""
 
 from contextlib import suppress
 from functools import partial
@@ -21,7 +21,7 @@ _LONG_PROMPT_CHUNKS = 4
 
 class SharedPrefixCache:
     """A sequence of one prefill chunk or less is cheaper to compute than to look for, so it is
-    neither fetched nor published. One that must stay in memory is fetched, but never published.
+    neither fetched nor published. An `in_memory` sequence is fetched, but never published.
     """
 
     def __init__(
@@ -31,7 +31,7 @@ class SharedPrefixCache:
         self._stored = stored
         self._publisher = publisher
         self._loader = PageLoader(node, scheduler, stored)
-        self._hit_tokens = self._missed_tokens = 0  # of prompts, at level 1
+        self._hit_tokens = self._missed_tokens = 0  # These count prompt tokens at level 1.
 
     def worth_fetching(self, sequence: TokenSequence) -> bool:
         least = 1 if sequence.known_cached else self._scheduler.chunk_tokens
@@ -67,9 +67,9 @@ class SharedPrefixCache:
         self._publisher.offer(sequence.page_hashes[: sequence.pages_offered])
 
     def reference(self, sequence: TokenSequence) -> str | None:
-        """The URI of the last page of the longest prefix that is known to be in the cache."""
+        """Return the URI of the last page of the longest prefix that is known to be cached."""
         hashes, published = sequence.page_hashes, sequence.pages_published
-        while published < len(hashes) and self._publisher.has_published(hashes[published]):
+        while published < len(hashes) and hashes[published] in self._publisher.published:
             published += 1
         sequence.pages_published = published
         if published:

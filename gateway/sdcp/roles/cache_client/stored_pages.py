@@ -22,7 +22,7 @@ _NEWEST_WEIGHT = 0.2
 class StoredPages:
     def __init__(self, node: Node, caches: Caches, scheduler: Scheduler) -> None:
         self.secret: bytes | None = None
-        self.bytes_per_s: float | None = None  # of one transfer
+        self.bytes_per_s: float | None = None  # This is the mean rate of a single transfer.
         self._node = node
         self._caches = caches
         self._scheduler = scheduler
@@ -36,7 +36,7 @@ class StoredPages:
         return "/".join(self._place(page))
 
     async def levels(self, pages: Sequence[bytes], reading: bool) -> list[int]:
-        """The level at which each page is, or 0 if it is at none. A look-up marks the pages as
+        """Return each page's level in the cache, or 0 for a miss. A look-up marks the pages as
         used, in such an order that a prefix is evicted from its end.
         """
         seal, asked = self._seal(), defaultdict(list)

@@ -62,7 +62,7 @@ class Admission:
         """Preempt until the running sequences fit in the KV pool, and admit those that then do."""
         while self.pool_is_outgrown():
             self._preempt(self._idle() or self._newest_of_busiest_key(), on_preempted)
-        blocked: TokenSequence | None = None  # This is the first in turn that did not fit.
+        blocked: TokenSequence | None = None  # This is the first sequence that had no room.
         most_tokens = math.inf
         for sequence in self._turns.order(self.waiting):
             tokens = len(sequence.tokens)
@@ -99,7 +99,7 @@ class Admission:
         return next((s for s in self.running if not s.step and s.last_used_at < before), None)
 
     def _newest_of_busiest_key(self) -> TokenSequence:
-        """Preempting the newest sequence means that the oldest can always finish."""
+        """Pick a sequence to preempt. Taking a key's newest lets the oldest always finish."""
         counts = Counter(sequence.owner for sequence in self.running)
         return max(self.running, key=lambda sequence: (counts[sequence.owner], sequence.arrival))
 

@@ -62,7 +62,7 @@ class Batcher:
         """The longest that a batch waits for the sessions of the last one to come back."""
         return _WAIT_SHARE * self._times.floor_s
 
-    # Sequences come and go
+    # The queue
 
     def replace_step(self, sequence: TokenSequence, step: Step) -> None:
         self._end_step(sequence, None)
@@ -115,9 +115,9 @@ class Batcher:
         )
 
     def _fills_a_pass(self, sequences: list[TokenSequence]) -> bool:
-        """Return whether more rows would no longer come free with the one read of the weights."""
+        """Return whether these steps are so many that adding rows would slow their pass."""
         rows = sum(s.num_pending + s.step.draft_tokens for s in sequences if s.step)
-        # At twice the time of that read, splitting the rows over two passes costs nothing more.
+        # Once arithmetic takes twice as long as reading the weights, a second pass costs no more.
         arithmetic_bound = rows * self._times.row_s >= 2 * self._times.floor_s > 0
         return arithmetic_bound or (rows > 0 and rows >= self._batch_tokens())
 

@@ -53,7 +53,7 @@ class Executor:
     last_ended_at: float = 0
 
     async def run(self, batch: Batch, runs_alone: bool) -> None:
-        """Run the batch. Its pass is timed only if it `runs_alone`, and so waits behind none."""
+        """Send a batch and apply its replies. Only a batch that waits behind no other is timed."""
         requests: list[Request] = [ReleaseRequest(sequence.name) for sequence in batch.releases]
         requests += [member.request for member in batch.members]
         started = now()

@@ -39,7 +39,7 @@ class Failures:
         self._suspects: FIFOCache[bytes, _Suspect] = FIFOCache(4096)
 
     def batch_limit(self, session: bytes, length: int) -> float:
-        """Return the most sessions that a batch may hold if it computes this one up to `length`."""
+        """Return the largest batch in which a session may be computed up to `length` tokens."""
         suspect = self._suspects.get(session)
         return suspect.batch_limit if suspect and length >= suspect.failed_at else math.inf
 

@@ -4,7 +4,7 @@ import math
 from collections import defaultdict, deque
 from statistics import median_low
 
-# Until a pass this large has been seen, assume that it is free, so that one gets tried.
+# Until a pass of this many rows has been timed, its rows count as free, so that one gets tried.
 _OPTIMISTIC_ROWS = 16
 
 

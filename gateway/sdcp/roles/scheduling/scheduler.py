@@ -62,7 +62,7 @@ class Scheduler:
         self._node.every(self._node.timing.check_s, self._run)
 
     def submit(self, sequence: TokenSequence, step: Step) -> asyncio.Future[Any]:
-        """Ask for a step. It replaces an unfinished prefill, as a drafter's first draft may."""
+        """Queue a step for the sequence, in place of any prefill that has not finished."""
         if sequence.released:
             raise SessionClosed("the session has ended")
         if refusal := self._failures.refusal(sequence.session):

@@ -16,6 +16,15 @@ round, and a drafter's has two after a round that accepted the whole draft.
 """
 
 
+def settle(reply: asyncio.Future[Any], outcome: Reply | Exception | None) -> None:
+    if reply.done():
+        return
+    if isinstance(outcome, Exception):
+        reply.set_exception(outcome)
+    else:
+        reply.set_result(outcome)
+
+
 @dataclass(slots=True)
 class Step:
     """What a session is waiting for: one request, after as much prefill as that needs."""
@@ -88,8 +97,8 @@ class TokenSequence:
 
     @property
     def goes_whole(self) -> bool:
-        """Two misses in one step mean that another gateway's sessions keep evicting this one
-        between its chunks. It is then sent whole, since a request that keeps nothing cannot miss.
+        """Whether the prompt must go in one request, which keeps no KV and so cannot miss. Two
+        misses in one step mean that another gateway's sessions keep evicting it between chunks.
         """
         return self.step is not None and self.step.misses > 1
 
@@ -101,12 +110,8 @@ class TokenSequence:
 
     def end_step(self, outcome: Reply | Exception | None) -> None:
         step, self.step = self.step, None
-        if step is None or step.reply.done():
-            return
-        if isinstance(outcome, Exception):
-            step.reply.set_exception(outcome)
-        else:
-            step.reply.set_result(outcome)
+        if step:
+            settle(step.reply, outcome)
 
     def append(self, committed: Sequence[int]) -> None:
         """Add committed tokens. The KV of a draft is kept for as far as the draft was right."""

@@ -6,11 +6,11 @@ that they do not distort the measured time of a pass.
 
 import asyncio
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple, Protocol
 
 from sdcp.roles.scheduling.health import ModelHealth
-from sdcp.roles.scheduling.sequence import TokenSequence
+from sdcp.roles.scheduling.sequence import TokenSequence, settle
 from sdcp.runtime.ports import NoAnswer
 from sdcp_models.interface.messages import AdoptRequest, Reply, SaveRequest
 
@@ -61,13 +61,10 @@ class Transfers:
             if not (transfer := self._queue.popleft()).reply.cancelled():
                 batch.append(transfer)
                 room -= transfer.size_bytes
+        replies: Sequence[Reply | NoAnswer]
         try:
             replies = await self._health.run([t.request for t in batch]) if batch else []
         except NoAnswer as error:
-            for transfer in batch:
-                if not transfer.reply.cancelled():
-                    transfer.reply.set_exception(NoAnswer(str(error)))
-        else:
-            for transfer, reply in zip(batch, replies, strict=True):
-                if not transfer.reply.cancelled():
-                    transfer.reply.set_result(reply)
+            replies = [NoAnswer(str(error)) for _ in batch]
+        for transfer, reply in zip(batch, replies, strict=True):
+            settle(transfer.reply, reply)

@@ -1,1 +1,1 @@
-"""The verifier: the only party that commits output."""
+"""The verifier, which is the only role that commits output. Start at `live_session`."""

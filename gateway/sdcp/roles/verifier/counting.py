@@ -11,7 +11,7 @@ from sdcp.protocol.wire.messages import LADDER, Action
 from sdcp.runtime import metrics
 
 _unreported: Counter[tuple[str, int, int]] = Counter()
-"""The number of proposals, by their drafter, their tokens and their accepted tokens."""
+"""Counts of proposals that the metrics lack, keyed by drafter, length and tokens accepted."""
 
 
 def count_round(record: Round) -> None:

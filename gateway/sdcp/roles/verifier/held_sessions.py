@@ -58,7 +58,7 @@ class HeldSessions:
                 continue
             # A busy session will soon append, which also finds a fence.
             check_s = timing.stall_s if live.is_busy() else timing.check_s
-            # Our routers suspend an unread session long before this, but the spec's need not.
+            # Our routers suspend an unread session long before this, but other routers may not.
             if live.readers.have_gone() and now() - live.readers.read_at > timing.abandon_s:
                 chores[key] = spawn(live.committer.fail("abandoned: nobody read the output"))
             elif now() - max(live.changed_at, live.fence_read_at) > check_s:
@@ -73,7 +73,7 @@ async def _fold(live: LiveSession) -> None:
 
 
 async def _look_for_fence(live: LiveSession) -> None:
-    """Read the session's fence, since an idle session has no failed append to learn of it by."""
+    """Read the fence, since an idle session makes no append that would show a takeover."""
     live.fence_read_at = now()
     if await live.committer.writer.is_fenced():
         live.fence()

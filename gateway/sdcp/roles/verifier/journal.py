@@ -18,7 +18,7 @@ class Counts:
     totals: Counter[str] = field(default_factory=Counter)
     """Counts of tokens, rounds and time, keyed by the fields of the `Totals` message."""
     alone: Counter[str] = field(default_factory=Counter)
-    """Self-decoded tokens, by the reason for having no drafter."""
+    """Counts of self-decoded tokens, keyed by the reason for having no drafter."""
 
 
 class _Entry(NamedTuple):

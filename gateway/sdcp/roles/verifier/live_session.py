@@ -52,7 +52,7 @@ class LiveSession:
         self.rounds = SpeculativeRounds(verifier, self.committer, self._target)
         self.decoder = SelfDecoder(verifier, self.committer, self._target)
         self.readers = Readers(verifier, self.committer)
-        # `HeldSessions` goes by these three to drop the session, look for a fence and fold the log.
+        # `HeldSessions` uses these to drop the session, look for a fence and fold the log.
         self.changed_at = self.fence_read_at = now()
         self.folded = False
         self._verifier = verifier

@@ -32,8 +32,8 @@ class PromptScorer(SessionKv):
         self.task = verifier.node.spawn(self._score())
 
     def stop(self) -> None:
-        """Give up the rest of the prompt. That is final only if the session has failed: otherwise
-        its readers ask again, here or at a successor.
+        """Stop scoring the prompt. Unless the session has failed, its readers then ask again, at
+        this verifier or at a successor.
         """
         if self.task.cancel():
             self._fail(self._session.failure_reason)

@@ -43,14 +43,14 @@ class SelfDecoder:
         self._task: asyncio.Task[None] | None = None
 
     def begin_period(self, tokens: int | None, reason: Alone, standby: bool) -> None:
-        """Start a period, unless one is running. With `standby`, the drafter stays assigned."""
+        """Start self-decoding, unless it has begun. With `standby`, the drafter stays assigned."""
         if self._session.phase != SELF_DECODING:
             self._session.begin_self_decoding(self._verifier.load(), tokens)
             self._session.standby = standby
             self.run_period(reason)
 
     def run_period(self, reason: Alone) -> None:
-        """Decode for the period that the session has entered."""
+        """Start the task that decodes, once the session has entered its self-decoding phase."""
         self.reason = reason
         if not self._task or self._task.done():
             self._task = self._node.spawn(self._decode())
@@ -58,7 +58,7 @@ class SelfDecoder:
             self._verifier.announce(self._session.event(reason.value))
 
     def end_standby_period(self) -> None:
-        """Go on without a router: with the standby drafter, or alone while drafts cannot pay."""
+        """Return to the standby drafter, or self-decode again if the target is saturated."""
         if (cost := self._verifier.cost()) and is_saturated(cost):
             with suppress(Conflict):  # The load may be over the contract's `self_load`.
                 self.begin_period(None, Alone.SATURATED, standby=True)
@@ -89,8 +89,8 @@ class SelfDecoder:
         return _Pass(sampling, self._node.spawn(self._target.score(round_, sampling)))
 
     async def _gather_rounds(self, score: Score) -> tuple[list[Round], _Pass | None]:
-        """Return this score's round and those that come in time to share its append, and the pass
-        that has begun after them. An answer's first token waits for no other.
+        """Return the self-decoded rounds that come in time to share one append, and the pass that
+        has begun after them. An answer's first token waits for no other.
         """
         session, records = self._session, list[Round]()
         deadline = now() + (self._node.timing.batch_s if session.round else 0)

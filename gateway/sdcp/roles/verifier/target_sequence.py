@@ -48,8 +48,15 @@ class TargetSequence(SessionKv):
         branches: Sequence[Branch] = (),
     ) -> Score:
         """Run a round's pass. An error that no retry would mend also fails the session."""
+        # Branches change no token, so an engine that takes none scores the draft without them.
+        takes_branches = DRAFT_TREES in self._scheduler.info.features
+        pairs = [(b.place, b.token) for b in branches if b.place < len(draft) and takes_branches]
+        q_bytes = q.ids.nbytes + q.probs.nbytes if q else 0
         try:
-            return await self._score(round_, sampling, draft, q, branches)
+            request = partial(self._request(round_, sampling, draft, q), branches=pairs)
+            reply: VerifyReply = await self._run(request, len(draft) + len(pairs), q_bytes)
+            places = [Logprobs(ids=ids, values=values) for ids, values in reply.logprobs()]
+            branch_token = None if reply.branch is None else pairs[reply.branch][1]
         except ModelRefused as refusal:
             reason = str(refusal) if refusal.code else f"the target model failed: {refusal}"
             await self._committer.fail(reason, refusal.code)
@@ -62,44 +69,29 @@ class TargetSequence(SessionKv):
             if not isinstance(error, Problem):
                 await self._committer.fail("the verifier failed, and its log says why")
             raise
+        cached = self._sequence.num_cached if round_ == 1 else None
+        return Score(reply.accepted, reply.token, places or None, cached or None, branch_token)
 
-    async def _score(
-        self,
-        round_: int,
-        sampling: Sampling,
-        draft: Sequence[int],
-        q: QRows | None,
-        branches: Sequence[Branch],
-    ) -> Score:
+    def _request(
+        self, round_: int, sampling: Sampling, draft: Sequence[int], q: QRows | None
+    ) -> partial[VerifyRequest]:
         """Every random value is drawn here, once, so a pass that is tried again has one outcome."""
-        session, m = self._session, len(draft)
-        rule, logprobs = session.contract.rule, session.opening.options.logprobs
-        # Branches change no token, so an engine that takes none scores the draft without them.
-        takes_branches = DRAFT_TREES in self._scheduler.info.features
-        pairs = [(b.place, b.token) for b in branches if b.place < m and takes_branches]
+        session, rule = self._session, self._session.contract.rule
         request = partial(
             VerifyRequest,
             draft=list(draft),
-            branches=pairs,
             rule=cast(AcceptanceRule, int(rule)),
             sampling=None if rule == Rule.GREEDY else sampling_params(sampling),
-            logprobs=logprobs,
+            logprobs=session.opening.options.logprobs,
         )
         if rule == Rule.SAMPLING:
             unseeded = self._instance.node.rng.random
-            draws = round_draws(sampling.seed, session.id, round_, m, unseeded)
+            draws = round_draws(sampling.seed, session.id, round_, len(draft), unseeded)
             rows = q and SparseRows(q.lengths, q.ids, q.probs)
-            request = partial(
-                request, accept_draws=draws.acceptance, token_draws=draws.token, q=rows
-            )
-        elif rule == Rule.SHARED_NOISE:
+            return partial(request, accept_draws=draws.acceptance, token_draws=draws.token, q=rows)
+        if rule == Rule.SHARED_NOISE:
             # The sequence is ahead of the log while a self-decoded token is being appended.
             first = len(self) - self._prompt_length + 1
-            keys = noise_keys(noise_seed(session.contract), first, m + 1)
-            request = partial(request, noise_keys=keys)
-        q_bytes = q.ids.nbytes + q.probs.nbytes if q else 0
-        reply: VerifyReply = await self._run(request, m + len(pairs), q_bytes)
-        places = [Logprobs(ids=ids, values=values) for ids, values in reply.logprobs()]
-        cached = self._sequence.num_cached if round_ == 1 else None
-        branch_token = None if reply.branch is None else pairs[reply.branch][1]
-        return Score(reply.accepted, reply.token, places or None, cached or None, branch_token)
+            keys = noise_keys(noise_seed(session.contract), first, len(draft) + 1)
+            return partial(request, noise_keys=keys)
+        return request
