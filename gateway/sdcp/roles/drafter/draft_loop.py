@@ -29,7 +29,7 @@ from sdcp.protocol.wire.problems import (
 from sdcp.roles.drafter.planner import Planner
 from sdcp.roles.drafter.progress import Progress
 from sdcp.roles.drafter.proposer import Proposer, until_answered
-from sdcp.roles.instance import Instance
+from sdcp.roles.model_gateway.instance import Instance
 from sdcp.rpc.peers import VerifierClient
 from sdcp.runtime.node import about
 

@@ -7,7 +7,7 @@ from sdcp.roles.drafter.sources.draft_model import DraftModel
 from sdcp.roles.drafter.sources.lookup import PromptLookup
 from sdcp.roles.drafter.sources.prediction import PredictedText
 from sdcp.roles.drafter.sources.suffix_index import EarlierTexts, SuffixIndex
-from sdcp.roles.instance import Instance
+from sdcp.roles.model_gateway.instance import Instance
 
 
 class Progress:

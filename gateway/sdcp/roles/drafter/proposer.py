@@ -15,7 +15,7 @@ from sdcp.protocol.wire.problems import Limit, Problem, QUnavailable
 from sdcp.protocol.wire.q_rows import SPARSE_MEDIA_TYPE, QRows
 from sdcp.roles.drafter.progress import Progress
 from sdcp.roles.drafter.sources.source import Draft
-from sdcp.roles.instance import Instance
+from sdcp.roles.model_gateway.instance import Instance
 from sdcp.rpc.peers import VerifierClient
 from sdcp.runtime import metrics
 from sdcp.runtime.node import Node, backoff, now

@@ -23,7 +23,7 @@ from sdcp.roles.drafter.draft_loop import DraftLoop
 from sdcp.roles.drafter.measurements import Measurements
 from sdcp.roles.drafter.progress import Progress
 from sdcp.roles.drafter.sources.suffix_index import SuffixIndex
-from sdcp.roles.instance import Instance
+from sdcp.roles.model_gateway.instance import Instance
 from sdcp.roles.scheduling.prefill_share import DRAFTER_SHARE
 from sdcp.rpc.resources import Call, Resource, Resources
 from sdcp.runtime.node import Node

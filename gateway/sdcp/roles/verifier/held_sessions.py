@@ -7,7 +7,7 @@ from sdcp.protocol.extensions.summary import Summary
 from sdcp.protocol.rules.session import Session
 from sdcp.protocol.wire.problems import NotFound
 from sdcp.roles.commit_log import History, LogWriter
-from sdcp.roles.instance import Instance
+from sdcp.roles.model_gateway.instance import Instance
 from sdcp.roles.verifier.journal import Counts, Journal
 from sdcp.roles.verifier.live_session import LiveSession
 from sdcp.runtime.node import now

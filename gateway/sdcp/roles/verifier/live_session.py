@@ -20,7 +20,7 @@ from sdcp.protocol.rules.session import ACTIVE, AWAITING_DRAFTER, SELF_DECODING,
 from sdcp.protocol.stored.records import Record, Round
 from sdcp.protocol.wire.messages import Action, SessionState
 from sdcp.roles.commit_log import LogWriter
-from sdcp.roles.instance import Instance
+from sdcp.roles.model_gateway.instance import Instance
 from sdcp.roles.verifier.commit import Committer
 from sdcp.roles.verifier.counting import count_round
 from sdcp.roles.verifier.journal import Journal

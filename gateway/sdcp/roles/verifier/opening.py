@@ -10,7 +10,7 @@ from sdcp.protocol.stored.records import Fence, Opening
 from sdcp.protocol.wire.messages import SessionOpen
 from sdcp.protocol.wire.problems import BadContract, Conflict, Overloaded, StaleEpoch, Unavailable
 from sdcp.roles.commit_log import CommitLogs, History, LogWriter
-from sdcp.roles.instance import Instance
+from sdcp.roles.model_gateway.instance import Instance
 from sdcp.roles.verifier.held_sessions import HeldSessions
 from sdcp.roles.verifier.live_session import LiveSession
 

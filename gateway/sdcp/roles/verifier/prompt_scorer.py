@@ -11,9 +11,9 @@ from functools import partial
 
 from sdcp.protocol.rules.session import Session
 from sdcp.protocol.wire.messages import M_LIMIT, Logprobs, Output
-from sdcp.roles.instance import Instance
+from sdcp.roles.model_gateway.instance import Instance
+from sdcp.roles.model_gateway.session_kv import SessionKv
 from sdcp.roles.scheduling.failures import ModelRefused
-from sdcp.roles.session_kv import SessionKv
 from sdcp.runtime.node import Signal
 from sdcp.runtime.ports import NoAnswer
 from sdcp_models.interface.messages import ACCEPT_ALL, VerifyReply, VerifyRequest

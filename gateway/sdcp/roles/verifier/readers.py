@@ -6,7 +6,7 @@ Each is a long poll, which is answered when there is news or after `timing.outpu
 from sdcp.protocol.rules.session import SELF_DECODING
 from sdcp.protocol.wire.messages import Action, Output
 from sdcp.protocol.wire.problems import NotFound, Unavailable
-from sdcp.roles.instance import Instance
+from sdcp.roles.model_gateway.instance import Instance
 from sdcp.roles.verifier.commit import Committer
 from sdcp.roles.verifier.prompt_scorer import PromptScorer
 from sdcp.runtime.node import Signal, now

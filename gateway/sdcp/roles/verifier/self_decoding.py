@@ -16,7 +16,7 @@ from sdcp.protocol.rules.session import SELF_DECODING, Score
 from sdcp.protocol.stored.records import Round
 from sdcp.protocol.wire.messages import Action, Sampling
 from sdcp.protocol.wire.problems import Conflict
-from sdcp.roles.instance import Instance
+from sdcp.roles.model_gateway.instance import Instance
 from sdcp.roles.verifier.commit import Committer
 from sdcp.roles.verifier.target_sequence import TargetSequence
 from sdcp.runtime.node import now

@@ -22,7 +22,7 @@ from sdcp.protocol.wire.messages import (
 )
 from sdcp.protocol.wire.problems import Malformed, NotAssigned
 from sdcp.roles.commit_log import CommitLogs
-from sdcp.roles.instance import Instance
+from sdcp.roles.model_gateway.instance import Instance
 from sdcp.roles.verifier.counting import report_proposals
 from sdcp.roles.verifier.held_sessions import HeldSessions
 from sdcp.roles.verifier.identity import with_identity

@@ -13,7 +13,7 @@ from sdcp.protocol.stored.records import Round
 from sdcp.protocol.wire.messages import Proposal, Rule, Verdict
 from sdcp.protocol.wire.problems import Overloaded
 from sdcp.protocol.wire.q_rows import QRows
-from sdcp.roles.instance import Instance
+from sdcp.roles.model_gateway.instance import Instance
 from sdcp.roles.verifier.commit import Committer
 from sdcp.roles.verifier.target_sequence import TargetSequence
 from sdcp.runtime import metrics

@@ -10,10 +10,10 @@ from sdcp.protocol.rules.session import Score
 from sdcp.protocol.wire.messages import Branch, Logprobs, Rule, Sampling
 from sdcp.protocol.wire.problems import Problem, SessionClosed
 from sdcp.protocol.wire.q_rows import QRows
-from sdcp.roles.instance import Instance
+from sdcp.roles.model_gateway.instance import Instance
+from sdcp.roles.model_gateway.session_kv import SessionKv, sampling_params
 from sdcp.roles.scheduling.failures import ModelRefused
 from sdcp.roles.scheduling.sequence import DECODE_TOKENS, Step
-from sdcp.roles.session_kv import SessionKv, sampling_params
 from sdcp.roles.verifier.commit import Committer
 from sdcp_models.interface.features import DRAFT_TREES
 from sdcp_models.interface.messages import AcceptanceRule, SparseRows, VerifyReply, VerifyRequest

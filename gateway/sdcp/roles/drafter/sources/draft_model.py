@@ -18,8 +18,8 @@ from sdcp.protocol.rules.draws import noise_keys, noise_seed
 from sdcp.protocol.wire.messages import Assignment, Cost, Rule, Sampling, Verdict
 from sdcp.roles.drafter.measurements import Measurements
 from sdcp.roles.drafter.sources.source import Candidate, Draft, Offer, Plan, Source
-from sdcp.roles.instance import Instance
-from sdcp.roles.session_kv import SessionKv, sampling_params
+from sdcp.roles.model_gateway.instance import Instance
+from sdcp.roles.model_gateway.session_kv import SessionKv, sampling_params
 from sdcp.runtime import metrics
 from sdcp.runtime.node import now
 from sdcp_models.interface.features import GRAMMAR, PROCESSORS

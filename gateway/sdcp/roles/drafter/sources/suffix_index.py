@@ -19,7 +19,7 @@ from numpy.typing import NDArray
 
 from sdcp.protocol.wire.messages import M_LIMIT, Cost
 from sdcp.roles.drafter.sources.source import Offer, Source, match_confidence
-from sdcp.roles.session_kv import SessionKv
+from sdcp.roles.model_gateway.session_kv import SessionKv
 
 _SHORTEST_MATCH = 16  # A shorter match is often chance, or a chat template's own text.
 _LONGEST_MATCH = 256  # Only this many of a session's last tokens are compared.

@@ -10,7 +10,7 @@ from sdcp.protocol.stored.pages import scope_of
 from sdcp.protocol.wire import codec
 from sdcp.protocol.wire.digests import pack_tokens
 from sdcp.protocol.wire.messages import Contract, Options, Processors, Sampling
-from sdcp.roles.instance import Instance
+from sdcp.roles.model_gateway.instance import Instance
 from sdcp.roles.scheduling.failures import MAX_TRIES, ModelRefused
 from sdcp.roles.scheduling.sequence import Step, TokenSequence
 from sdcp.runtime.node import backoff

@@ -1,0 +1,1 @@
+"""What the drafter and the verifier share, as the two gateways that each drive a model."""
