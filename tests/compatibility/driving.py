@@ -1,4 +1,4 @@
-"""Drives any release as its users do, through the `sdcp` command and the OpenAI API."""
+"""These helpers drive any release as its users do, through the `sdcp` command and the OpenAI API."""
 
 import json
 import os
@@ -80,7 +80,7 @@ def request(max_tokens, **options):
 
 
 def tokens_of(*replies):
-    """The tokens of a whole answer, or of the chunks of a stream."""
+    """Return the tokens of a whole answer, or of the chunks of a stream."""
     return [token for reply in replies for c in reply["choices"] for token in c["token_ids"]]
 
 
@@ -119,7 +119,7 @@ class Completions:
         raise AssertionError("the answer ended without a token")
 
     async def resume(self, event, chunk):
-        """Takes what `begin` returned, and gives all the answer's tokens once it has ended."""
+        """Take what `begin` returned, and give all the answer's tokens once it has ended."""
         async with self._open(f"/{chunk['id']}?stream=true", last_event=event) as reply:
             return tokens_of(chunk, *[later async for _, later in _events(reply)])
 

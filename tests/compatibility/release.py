@@ -21,22 +21,14 @@ from pathlib import Path
 import psutil
 
 COMMIT = "c9a8b0a"
-"""The first release, which the benchmarks compare with."""
 LATER_COMMIT = "cd27d7f"
 CHECKOUT = Path(__file__).resolve().parents[2]
 _KEEP_OPEN = '__import__("os").open(__file__, 0)  # This copy is from an earlier release.\n'
 
 
-def folder_of(commit: str) -> Path:
-    return CHECKOUT / "build" / f"release-{commit}"
-
-
-RELEASE = folder_of(COMMIT)
-
-
-def release_python(commit: str = COMMIT) -> Path:
-    """An interpreter that imports `sdcp` and `sdcp_models` from the release."""
-    release = folder_of(commit)
+def release_python(commit: str) -> Path:
+    """Return an interpreter that imports `sdcp` and `sdcp_models` from the release."""
+    release = CHECKOUT / "build" / f"release-{commit}"
     environment = release / ".venv"
     path_file = Path(sysconfig.get_path("purelib", "venv", {"base": environment})) / "release.pth"
     recipe = f"# {sha256(Path(__file__).read_bytes()).hexdigest()}"
@@ -47,7 +39,7 @@ def release_python(commit: str = COMMIT) -> Path:
         # The file is written last, so a folder that is half made, moved or outdated is made again.
         if not path_file.exists() or path_file.read_text() != paths:
             shutil.rmtree(release, ignore_errors=True)
-            _unpack_sources(commit)
+            _unpack_sources(commit, release)
             venv.create(environment, symlinks=True)
             path_file.write_text(paths)
     return environment / "bin" / "python"
@@ -59,7 +51,7 @@ def runs_the_release(pid: int) -> bool:
     return any(file.name == "__init__.py" and _KEEP_OPEN in file.read_text() for file in files)
 
 
-def _unpack_sources(commit):
+def _unpack_sources(commit, release):
     archive = subprocess.run(["git", "archive", commit], cwd=CHECKOUT, capture_output=True)
     if archive.returncode:
         raise RuntimeError(
@@ -67,7 +59,7 @@ def _unpack_sources(commit):
             f"({archive.stderr.decode().strip()}). In a shallow clone, fetch it with "
             "`git fetch --unshallow`. Without a clone, make one with `git clone`."
         )
-    (release := folder_of(commit)).mkdir()
+    release.mkdir()
     subprocess.run(["tar", "-x", "-C", release], input=archive.stdout, check=True)
     for package in ("gateway/sdcp", "models/sdcp_models"):
         with (release / package / "__init__.py").open("a") as source:

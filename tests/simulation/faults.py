@@ -49,7 +49,7 @@ async def _crash(world, machine, duration_s):
 
 
 async def _lose_a_router(world, *_):
-    """It never comes back, so the others must take over its share."""
+    """Kill a router for good, so the others must take over its share."""
     if len(left := [router for router in world.routers if not router.is_lost]) > 1:
         (router := world.rng.choice(left)).is_lost = True
         world.kill(router, silently=world.rng.random() < 0.5)
@@ -91,7 +91,7 @@ async def _cut_off_from_all_but_clients(world, machine, duration_s):
 
 
 async def _lose_verdicts(world, _, duration_s):
-    """Now and then, so that drafters retry rounds that are already committed."""
+    """Drop verdicts now and then, so that drafters retry rounds that are already committed."""
     links = [(v.uri, d.uri) for v in world.verifiers for d in world.drafters]
     for _ in range(round(10 * duration_s) + 1):
         await _cut(world, links, 0.1)
@@ -121,7 +121,7 @@ def lose_one_call(router, callee, method, reset):
 
 
 async def _stop_standing_by(world, *_):
-    """Until its next restart, a drafter does without the feature, as one of the spec's does."""
+    """Until its next restart, a drafter does without the feature, like a peer of the spec."""
     if world.drafters and (machine := world.rng.choice(world.drafters)).gateway:
         drop_feature(machine, "standby")
 

@@ -57,7 +57,7 @@ def session_request(rng, max_new, temperature_milli=0, speculate=True, prompt_le
 
 @asynccontextmanager
 async def reading(node, routers, request):
-    """A client's request, as a front end serves it."""
+    """Create a session and yield its reader, as a front end does for a client."""
     reader = SessionReader(node, routers, request)
     await reader.create()
     try:
@@ -89,7 +89,7 @@ def greedy_answer(request):
 
 
 async def read_prompt_logprobs(node, routers, session):
-    """All of them, across failovers, and the last message. The referee checks their values."""
+    """Return all of a prompt's logprobs, read across failovers, and the last message."""
     logprobs = []
     while True:
         try:
@@ -111,7 +111,7 @@ async def read_prompt_logprobs(node, routers, session):
 
 
 def simulate(seed, verbose=False):
-    """Returns a checksum of every message's time and path."""
+    """Run one seed, and return a checksum of every message's time and path."""
     rng = Random(seed)
     drafters = [
         {"error": rng.choice([0, 0.2, 0.5, 1]), "context": rng.choice([24, 256, 256])}

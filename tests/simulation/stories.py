@@ -1,4 +1,4 @@
-"""What the stories share. A story tests one behaviour on a quiet simulated cluster."""
+"""The helpers of stories. A story tests one behaviour on a quiet simulated cluster."""
 
 import asyncio
 from functools import wraps
@@ -33,7 +33,7 @@ def story(**cluster):
 
 
 async def ask(world, request, meanwhile=None):
-    """The tokens and the final message. `meanwhile` is awaited after the first tokens."""
+    """Return the tokens and the last output. `meanwhile` runs after the first tokens."""
     tokens = []
     async with reading(*world.front_end(), request) as answer:
         async for output in answer.outputs():
@@ -54,7 +54,7 @@ async def rounds_of(world, request):
 
 
 async def restart_verifiers(world, **facts):
-    """On model servers of another kind."""
+    """Restart every verifier on a model server that has these attributes."""
     for machine in world.verifiers:
         world.kill(machine)
         vars(machine.server).update(facts)

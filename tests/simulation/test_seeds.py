@@ -94,6 +94,7 @@ def policy_forgotten_in_failover(monkeypatch):
         rebuild(self, session_id, epoch, opening, rounds)
 
     monkeypatch.setattr(Session, "__init__", forgetful)
+    only_faults(monkeypatch, faults._crash_everything)
 
 
 def unknown_append_taken_for_success(monkeypatch):
@@ -106,11 +107,12 @@ def unknown_append_taken_for_success(monkeypatch):
             task.result()
 
     monkeypatch.setattr(LogWriter, "append", hopeful)
+    only_faults(monkeypatch, faults._lose_etcd)
 
 
 def pages_taken_on_trust(monkeypatch):
     monkeypatch.setattr(Seal, "_mac", lambda *_: b"")
-    only_faults(monkeypatch, faults._damage_the_cache, faults._crash_triton)
+    only_faults(monkeypatch, faults._damage_the_cache, faults._crash_everything)
 
 
 def failover_by_weights_alone(monkeypatch):
