@@ -102,7 +102,7 @@ def _tokenized(
     A prompt that comes twice is kept once, so that none is both trained on and held out.
     """
     # Imported here, because transformers takes a second that no other command needs.
-    from sdcp.frontend.dialects.openai.fields import Conversation
+    from sdcp.frontend.dialects.openai.conversation import ConversationFields
     from sdcp.frontend.errors import ApiError
     from sdcp.frontend.prompt.tokenizing import TooLong, chat_tokens
     from sdcp.frontend.prompt.vocabulary import Vocabulary
@@ -121,7 +121,8 @@ def _tokenized(
         # A prediction changes no answer.
         fields = {name: value for name, value in prompt.fields.items() if name != "prediction"}
         try:
-            chat = Conversation.parse(json.dumps({"messages": prompt.messages} | fields).encode())
+            body = json.dumps({"messages": prompt.messages} | fields).encode()
+            chat = ConversationFields.parse(body).conversation()
             if (calls := chat.allowed_calls()) and calls.must_be_enforced:
                 raise UserError(f"{place}: training does not follow strict tools or a forced call.")
             unique.add(tuple(chat_tokens(chat, vocabulary, longest - max_tokens + 1)))

@@ -3,7 +3,7 @@
 import logging
 import re
 from collections.abc import Callable
-from typing import Any, Self
+from typing import Self
 
 from sdcp.protocol.extensions.resources import UNKNOWN_MODEL
 from sdcp.protocol.wire.problems import BadContract, Problem, TooLarge
@@ -16,12 +16,6 @@ _ADDRESS = re.compile(
     r"|(^|\s)/(?!v1/)[\w.-]+/",
     re.IGNORECASE,
 )
-_TYPES = {
-    401: "authentication_error",
-    429: "rate_limit_error",
-    500: "server_error",
-    503: "server_error",
-}
 
 
 def excerpt(text: str, characters: int = 80) -> str:
@@ -79,8 +73,3 @@ class ApiError(Exception):
         if self.status == 401:
             return {"WWW-Authenticate": "Bearer"}
         return {"Retry-After": "1"} if self.status in (429, 503) else {}
-
-    def body(self) -> dict[str, Any]:
-        kind = _TYPES.get(self.status, "invalid_request_error")
-        error = {"message": str(self), "type": kind, "param": self.param, "code": self.code}
-        return {"error": error}

@@ -12,10 +12,10 @@ from aiohttp.test_utils import TestClient, TestServer
 from sdcp.frontend.catalogue.defaults import Defaults
 from sdcp.frontend.catalogue.served_models import ServedModel, ServedModels
 from sdcp.frontend.catalogue.target import TargetTracker
+from sdcp.frontend.dialects import dialect
 from sdcp.frontend.http import sending
 from sdcp.frontend.prompt.vocabulary import Vocabulary
 from sdcp.frontend.server.api import Api
-from sdcp.frontend.service import answer_service
 from sdcp.frontend.service.answer_service import AnswerService
 from sdcp.frontend.service.planning import Conventions
 from sdcp.frontend.sessions.shards import Shards
@@ -88,15 +88,15 @@ async def http(node, service):
 @pytest.fixture
 def short_waits(monkeypatch, node):
     node.timing = Timing(finish_s=0.05)
-    for module in (sending, answer_service):
+    for module in (sending, dialect):
         monkeypatch.setattr(module, "KEEP_ALIVE_S", 0.02)
 
 
 @pytest.fixture
 def serving(node, service):
     @asynccontextmanager
-    async def serving(keys=""):
-        application = Api(node, service, Keys(parse_keys(keys))).application()
+    async def serving(keys="", **options):
+        application = Api(node, service, Keys(parse_keys(keys)), **options).application()
         async with TestClient(TestServer(application, handler_cancellation=True)) as http:
             yield http
 

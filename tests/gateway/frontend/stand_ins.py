@@ -7,6 +7,7 @@ from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers, 
 from transformers import PreTrainedTokenizerFast
 
 from sdcp.protocol.extensions.resources import Attachment, Instances, Location, SessionRequest
+from sdcp.protocol.stored.catalogue import Catalogue
 from sdcp.protocol.wire import codec
 from sdcp.protocol.wire.digests import extend_digest, prompt_digest
 from sdcp.protocol.wire.identity import parse_session_id
@@ -55,7 +56,7 @@ class Backend:
 
     def __init__(self):
         self.verifiers = [verifier()]
-        self.catalogue = None
+        self.catalogue = Catalogue()
         self.sessions = {}
         self.deleted = []
         self.script = None
@@ -75,9 +76,7 @@ class Backend:
     async def send(self, uri, request, timeout_s):
         match request.method, request.path.split("/"):
             case "GET", ["instances"]:
-                reply = Instances(
-                    instances=self.verifiers, catalogue=self.catalogue and self.catalogue.revision
-                )
+                reply = Instances(instances=self.verifiers, catalogue=self.catalogue.revision)
             case "GET", ["catalogue"]:
                 reply = self.catalogue
             case "POST", ["sessions"]:

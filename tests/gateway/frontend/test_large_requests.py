@@ -2,7 +2,6 @@
 
 import asyncio
 import gc
-import io
 import json
 import threading
 from collections import Counter
@@ -14,47 +13,24 @@ from hypothesis import strategies as st
 
 from sdcp.frontend.answer.detokenizer import Detokenizer
 from sdcp.frontend.answer.steps import MAX_DELTA_TOKENS
-from sdcp.frontend.dialects.openai.fields import ChatRequest, CompletionRequest
+from sdcp.frontend.dialects.chat.request import ChatRequest
+from sdcp.frontend.dialects.completions.request import CompletionRequest
 from sdcp.frontend.errors import ApiError
 from sdcp.frontend.http.sending import PerToken, json_fragments, to_json
 from sdcp.frontend.pacing import Workers
 from sdcp.frontend.prompt.tokenizing import tokenize
 from sdcp.frontend.request import body as body_module
 from sdcp.frontend.request import json_body
-from sdcp.frontend.request.conversation import MAX_MESSAGES, ChatMessage
-from sdcp.frontend.request.json_body import MAX_BODY_BYTES, MAX_ITEMS, MAX_KEYS
+from sdcp.frontend.request.conversation import MAX_MESSAGES, Turn
+from sdcp.frontend.request.json_body import MAX_ITEMS, MAX_KEYS
 from sdcp.frontend.tenants.access import ANYONE
 from sdcp.protocol.wire.problems import BadContract
+from tests.gateway.frontend.posting import CHAT, COMPLETIONS, HELLO, compact, post, spy
 from tests.gateway.frontend.stand_ins import CONTEXT, LONGEST_TOKEN
 
-CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
 EMPTY = {"role": "user", "content": ""}
-HELLO = {"messages": [{"role": "user", "content": "Hello"}], "max_tokens": 1}
 DIGITS = "7" * (CONTEXT * len(LONGEST_TOKEN) - 1)
 HUGE = "k" * 4_000_000
-
-
-def compact(value):
-    return json.dumps(value, separators=(",", ":")).encode()
-
-
-async def post(http, route, body):
-    body = body if isinstance(body, bytes) else compact(body)
-    assert len(body) <= MAX_BODY_BYTES
-    response = await http.post(route, data=io.BytesIO(body))
-    return response.status, await response.json()
-
-
-def spy(monkeypatch, owner, name, note):
-    """A list that gains `note(*arguments)` at each call of a function."""
-    calls, original = [], getattr(owner, name)
-
-    def noting(*arguments, **options):
-        calls.append(note(*arguments))
-        return original(*arguments, **options)
-
-    monkeypatch.setattr(owner, name, noting)
-    return calls
 
 
 # Bodies
@@ -104,7 +80,7 @@ def test_strings_are_told_from_syntax_wherever_a_slice_ends(strings, slice_bytes
 
 
 async def test_a_body_is_parsed_and_tokenized_off_the_event_loop(http, vocabulary, monkeypatch):
-    steps = [(body_module, "parse_object"), (ChatMessage, "for_template"), (vocabulary, "encode")]
+    steps = [(body_module, "parse_object"), (Turn, "for_template"), (vocabulary, "encode")]
     threads = [spy(monkeypatch, *step, lambda *_: threading.current_thread()) for step in steps]
     assert (await post(http, CHAT, HELLO))[0] == 200
     assert (await post(http, f"{CHAT}/x/sampling", {}))[0] == 404
@@ -174,7 +150,7 @@ def test_only_the_first_bad_tool_has_its_faults_listed():
 
 
 async def test_more_calls_than_the_context_holds_are_not_rendered(http, monkeypatch):
-    rendered = spy(monkeypatch, ChatMessage, "for_template", id)
+    rendered = spy(monkeypatch, Turn, "for_template", id)
     message = {"role": "assistant", "tool_calls": [{"function": {"name": "f"}}] * CONTEXT}
     _, reply = await post(http, CHAT, {"messages": [message]})
     assert (reply["error"]["code"], rendered) == ("context_length_exceeded", [])
@@ -251,15 +227,15 @@ RUNS = st.tuples(
 @given(st.lists(RUNS, min_size=1, max_size=4))
 def test_a_prompt_that_just_fits_gets_the_tokenizers_own_tokens(vocabulary, runs):
     text = "".join(piece * count for piece, count in runs)
-    tokens, request = vocabulary.backend.encode(text).ids, CompletionRequest(prompt=text)
-    assert tokenize(request, vocabulary, context=len(tokens) + 1) == [tokens]
+    tokens = vocabulary.backend.encode(text).ids
+    assert tokenize([text], vocabulary, context=len(tokens) + 1) == [tokens]
     with pytest.raises(ApiError, match=f"has {len(tokens)} tokens"):
-        tokenize(request, vocabulary, context=len(tokens))
+        tokenize([text], vocabulary, context=len(tokens))
 
 
 @pytest.mark.parametrize("text", [" \t" * 9000 + "<end>", "<end>" + " \t" * 9000], ids=len)
 def test_whitespace_that_a_token_swallows_does_not_count(vocabulary, text):
-    (tokens,) = tokenize(CompletionRequest(prompt=text), vocabulary, context=2)
+    (tokens,) = tokenize([text], vocabulary, context=2)
     assert tokens == [vocabulary.special["<end>"]]
 
 

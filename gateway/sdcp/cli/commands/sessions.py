@@ -22,7 +22,7 @@ _COLUMNS = ["session", "state", "epoch", "verifier", "drafter", "started", "key"
 
 def session_id(text: str) -> bytes:
     try:
-        return parse_session_id(re.sub("^(chatcmpl-|cmpl-|resp_)(?=.{22}$)", "", text.strip()))
+        return parse_session_id(re.sub("^[a-z]+[-_](?=.{22}$)", "", text.strip()))
     except ValueError:
         raise UserError(f"{text!r} is not a session id. `sdcp sessions` lists them.") from None
 

@@ -3,31 +3,38 @@
 import asyncio
 from collections.abc import AsyncGenerator, Awaitable, Callable, Sequence
 from contextlib import suppress
+from functools import partial
 
 from sdcp.frontend.answer.choice import Choice, Rendering, Status
+from sdcp.frontend.answer.echo import prompt_steps
 from sdcp.frontend.answer.metadata import AnswerMetadata
 from sdcp.frontend.answer.steps import Delta
-from sdcp.frontend.dialects.openai.fields import SamplingFields
 from sdcp.frontend.errors import ApiError
 from sdcp.frontend.pacing import Turns
 from sdcp.frontend.prompt.vocabulary import Vocabulary
+from sdcp.frontend.request.sampling import SamplingPolicy
 from sdcp.frontend.sessions.reader import SessionReader
 from sdcp.protocol.wire.problems import SessionClosed
 
 
 class Answer:
     def __init__(
-        self,
-        metadata: AnswerMetadata,
-        readers: Sequence[SessionReader],
-        rendering: Rendering,
-        vocabulary: Vocabulary,
+        self, metadata: AnswerMetadata, readers: Sequence[SessionReader], vocabulary: Vocabulary
     ) -> None:
         self.metadata = metadata
         self.vocabulary = vocabulary
         self.routers = readers[0].routers
         self.options = readers[0].request.options
         self._turns = Turns()
+        markers = metadata.reply.markers if metadata.reply else []
+        shown = vocabulary.special if metadata.special_tokens else markers
+        rendering = Rendering(
+            vocabulary.token_bytes(shown, metadata.starts_a_text),
+            metadata.stop,
+            metadata.reply,
+            echo=partial(prompt_steps, vocabulary) if metadata.echo else None,
+            shows_output=metadata.echo != "alone",
+        )
         self.choices = [
             Choice(index, reader, rendering, self._turns) for index, reader in enumerate(readers)
         ]
@@ -120,25 +127,19 @@ class Answer:
                 task.cancel()
             await asyncio.gather(*waiting, return_exceptions=True)
 
-    async def whole(self) -> list[Delta]:
-        """Each choice in one delta, once all are complete."""
-        deltas = await self.so_far(until_ended=True)
-        self.check_completed()
-        return deltas
-
     def check_completed(self) -> None:
         for choice in self.choices:
             _check_completed(choice)
 
-    async def so_far(self, until_ended: bool = False) -> list[Delta]:
-        return await asyncio.gather(*(choice.whole(until_ended) for choice in self.choices))
+    async def so_far(self, follow: bool) -> list[Delta]:
+        """Return each choice as one delta. With `follow`, wait until all of them have ended."""
+        return await asyncio.gather(*(choice.whole(follow) for choice in self.choices))
 
-    async def cancel(self) -> list[Delta]:
+    async def cancel(self) -> None:
         await asyncio.gather(*(reader.cancel() for reader in self._readers))
-        return await self.so_far(until_ended=True)
 
-    async def change_sampling(self, fields: SamplingFields) -> None:
-        """Override the request's sampling with these fields, in each choice that still runs."""
+    async def change_sampling(self, policy: SamplingPolicy) -> None:
+        """Override the request's sampling with `policy`, in each choice that still runs."""
         changed = False
         if any(reader.is_suspended for reader in self._readers):
             message = "This answer is suspended. Resume its stream before you change it."
@@ -152,7 +153,7 @@ class Answer:
                 raise ApiError(400, message, code="answer_is_greedy")
             with suppress(SessionClosed):
                 await self.routers.change_policy(
-                    request.session, fields.applied_to(request.contract.sampling)
+                    request.session, policy.applied_to(request.contract.sampling)
                 )
                 changed = True
         if not changed:

@@ -11,12 +11,13 @@ from contextlib import aclosing
 from dataclasses import dataclass
 from enum import StrEnum
 
-from sdcp.frontend.answer.detokenizer import Detokenizer, TokenBytes
+from sdcp.frontend.answer.detokenizer import Detokenizer
 from sdcp.frontend.answer.steps import MAX_DELTA_TOKENS, Delta, Step
 from sdcp.frontend.answer.stopwatch import Stopwatch
 from sdcp.frontend.errors import ApiError
 from sdcp.frontend.formats.parser import Parts, ReplyFormat, ReplyParser
 from sdcp.frontend.pacing import Turns
+from sdcp.frontend.prompt.vocabulary import TokenBytes
 from sdcp.frontend.sessions.reader import SessionReader
 from sdcp.protocol.stored.records import CANCELLED
 from sdcp.protocol.wire.messages import Logprobs, Origin, Output, Tally
@@ -82,12 +83,12 @@ class Choice:
                     yield Delta(self.index, max(start, skip), unsent)
                 if self._ending:
                     if skip <= end:
-                        yield Delta(self.index, end, [], self.finish_reason)
+                        yield Delta(self.index, end, [], self.finish_reason, self._text.stopped_at)
                     return
 
     async def whole(self, follow: bool) -> Delta:
         steps = [step async for delta in self.deltas(0, follow) for step in delta.steps]
-        return Delta(self.index, 0, steps, self.finish_reason)
+        return Delta(self.index, 0, steps, self.finish_reason, self._text.stopped_at)
 
     @property
     def finish_reason(self) -> str | None:
@@ -171,8 +172,8 @@ class Choice:
         text = "" if is_stop else stream.push(token)
         if is_stop or is_last:
             text += stream.flush()
-        if is_stop or is_last or stream.stopped:
-            self._ending = "stop" if is_stop or stream.stopped else "length"
+        if is_stop or is_last or stream.stopped_at:
+            self._ending = "stop" if is_stop or stream.stopped_at else "length"
         released = enumerate(self._logprobs[before : stream.tokens_released()], before)
         places = [(stream.offsets[i], place) for i, place in released]
         if is_stop and self._rendering.echo:

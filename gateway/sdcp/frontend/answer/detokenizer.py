@@ -2,10 +2,9 @@
 
 import codecs
 from bisect import bisect_right
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
-TokenBytes = Callable[[int, bool], bytes]
-"""The bytes that a token adds to a text, given whether it is the first to add any."""
+from sdcp.frontend.prompt.vocabulary import TokenBytes
 
 
 class Detokenizer:
@@ -15,7 +14,8 @@ class Detokenizer:
         self, token_bytes: TokenBytes, stop_strings: Sequence[str], min_tokens: int = 0
     ) -> None:
         """A stop string that ends within the first `min_tokens` tokens is ordinary text."""
-        self.stopped = False
+        self.stopped_at: str | None = None
+        """The stop string that has ended the text."""
         self.length = 0
         """The characters decoded so far, those that are held back included."""
         self.offsets: list[int] = []
@@ -40,7 +40,7 @@ class Detokenizer:
 
     def flush(self) -> str:
         """What was held back, once no more tokens will come. Half of a character is dropped."""
-        if self.stopped:
+        if self.stopped_at:
             return ""
         text = self._release(self._held, more_to_come=False)
         self._released_length += 1  # so that the tokens of that half count as released
@@ -53,9 +53,10 @@ class Detokenizer:
     def _release(self, text: str, more_to_come: bool) -> str:
         may_stop = more_to_come and len(self.offsets) > self._min_tokens
         # A match that lies wholly in the held text came within `min_tokens`, and stays text.
-        places = (text.find(s, max(0, len(self._held) - len(s) + 1)) for s in self._stop_strings)
-        if may_stop and (found := [at for at in places if at >= 0]):
-            self.stopped, cut = True, min(found)
+        held, stops = len(self._held), self._stop_strings
+        places = ((text.find(stop, max(0, held - len(stop) + 1)), stop) for stop in stops)
+        if may_stop and (found := [place for place in places if place[0] >= 0]):
+            cut, self.stopped_at = min(found)
         else:
             cut = self._start_of_possible_stop(text) if more_to_come else len(text)
         self._held = text[cut:]

@@ -1,64 +1,65 @@
 """What any front end needs, besides the tokens, to render an answer as the first one did."""
 
-from enum import StrEnum
 from hashlib import sha256
-from typing import Any, Literal, Self
+from typing import Any, Literal
+
+from pydantic import model_validator
 
 from sdcp.frontend.formats.parser import ReplyFormat
-from sdcp.protocol.wire.identity import SESSION_ID_BYTES, to_base64url
+from sdcp.frontend.request.generation import Echo, Notes
+from sdcp.protocol.wire.identity import SESSION_ID_BYTES, parse_session_id, to_base64url
 from sdcp.protocol.wire.messages import Bytes16, Hash32, Message, Positive, Uint
+from sdcp.protocol.wire.problems import NotFound
 
-
-class Kind(StrEnum):
-    """The API that an answer belongs to. The value is what its ids start with."""
-
-    CHAT = "chatcmpl-"
-    COMPLETION = "cmpl-"
-    RESPONSE = "resp_"
-
-
-def kind_of(answer_id: str) -> Kind:
-    return next((kind for kind in Kind if answer_id.startswith(kind)), Kind.COMPLETION)
+_FLAGS_OF_VERSION_1 = ("include_usage", "continuous_usage", "token_ids", "origins")
+_ID_CHARACTERS = len(to_base64url(bytes(SESSION_ID_BYTES)))
 
 
 class AnswerMetadata(Message):
-    """It is stored in the `memo` of the answer's first session, which routers keep for us."""
+    """The `memo` of an answer's first session, which routers store for the front ends."""
 
-    v: Literal[1, 2] = 1
+    v: Literal[3] = 3
+    id_prefix: str
     first_session: Bytes16
     owner: Hash32
-    chat: bool
     model: str
     created: Uint
     prompts: Positive
     n: Positive
     stop: list[str]
-    include_usage: bool
-    continuous_usage: bool
-    token_ids: bool
-    origins: bool
-    # The rest came with version 2.
-    response: bool | None = None
+    starts_a_text: bool  # The output does not continue the prompt's last word or message.
+    notes: Notes  # Only the dialect reads these.
     reply: ReplyFormat | None = None
-    continues: bool | None = None  # the reply goes on from the last message
-    special_tokens: bool | None = None  # they are shown
-    echo: Literal["before", "alone"] | None = None  # the prompt is shown
-    unstored: bool | None = None  # the request said `store: false`
+    special_tokens: bool | None = None  # Special tokens are shown in the text.
+    echo: Echo | None = None
+    unstored: bool | None = None  # The request said `store: false`.
 
-    def with_members(self, **members: Any) -> Self:
-        """Add those that have a value. A memo without any stays at version 1."""
-        given = {name: value for name, value in members.items() if value}
-        return self.model_copy(update=given | {"v": 2}) if given else self
-
-    @property
-    def kind(self) -> Kind:
-        return Kind.RESPONSE if self.response else Kind.CHAT if self.chat else Kind.COMPLETION
+    @model_validator(mode="before")
+    @classmethod
+    def _read_versions_1_and_2(cls, memo: Any) -> Any:
+        """Stored memos of those versions have flags for their dialect and for its notes."""
+        if not (isinstance(memo, dict) and memo.get("v") in (1, 2)):
+            return memo
+        is_chat = bool(memo.get("chat"))
+        return memo | {
+            "v": 3,
+            "id_prefix": "resp_" if memo.get("response") else "chatcmpl-" if is_chat else "cmpl-",
+            "starts_a_text": is_chat and not memo.get("continues"),
+            "notes": {name: True for name in _FLAGS_OF_VERSION_1 if memo.get(name)},
+        }
 
     @property
     def id(self) -> str:
-        return self.kind + to_base64url(self.first_session)
+        return self.id_prefix + to_base64url(self.first_session)
 
     def sessions(self) -> list[bytes]:
-        """The id of each choice's session. They derive from the first, so they need no storing."""
+        """Return the id of each choice's session. All derive from the first, so none is stored."""
         texts = (self.first_session + i.to_bytes(4) for i in range(1, self.prompts * self.n))
         return [self.first_session, *(sha256(text).digest()[:SESSION_ID_BYTES] for text in texts)]
+
+
+def first_session_of(answer_id: str) -> bytes:
+    try:
+        return parse_session_id(answer_id[-_ID_CHARACTERS:])
+    except ValueError:
+        raise NotFound("not an answer's id") from None

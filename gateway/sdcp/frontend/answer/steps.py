@@ -31,7 +31,8 @@ class Delta:
     index: int
     start: int  # how many of the choice's steps came before
     steps: list[Step] = field(default_factory=list)
-    finish_reason: str | None = None
+    finish_reason: str | None = None  # In a choice's last delta: stop, length or tool_calls.
+    stop_string: str | None = None  # the one that ended the choice, if any did
 
     @property
     def end(self) -> int:

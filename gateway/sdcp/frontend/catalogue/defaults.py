@@ -7,20 +7,14 @@ from typing import Any, Self, TypeVar
 
 from pydantic import Field, field_validator
 
-from sdcp.frontend.dialects.openai.fields import (
-    ChatRequest,
-    CompletionRequest,
-    Decoding,
-    Positive,
-    StopStrings,
-)
-from sdcp.frontend.dialects.responses.request import ResponseRequest
 from sdcp.frontend.errors import ApiError
-from sdcp.frontend.request.body import Body
+from sdcp.frontend.prompt.vocabulary import eos_tokens
+from sdcp.frontend.request.body import Body, Positive
+from sdcp.frontend.request.sampling import SamplingParams, StopStrings
 from sdcp.protocol.wire.messages import MAX_BIASES
 from sdcp_models.interface.messages import BAN
 
-_Request = TypeVar("_Request", bound=Decoding)
+_Params = TypeVar("_Params", bound=SamplingParams)
 
 _SAMPLING = {
     *("temperature", "top_p", "top_k", "min_p"),
@@ -92,7 +86,7 @@ class Defaults:
             return json.dumps({name: generation_config.get(name) for name in names}).encode()
 
         try:
-            sampling = Decoding.parse(only(*sorted(_SAMPLING))).model_dump(exclude_unset=True)
+            sampling = SamplingParams.parse(only(*sorted(_SAMPLING))).model_dump(exclude_unset=True)
             stored = _Stored.parse(only(*_Stored.model_fields, *_Stored.no_op_values))
         except ApiError as error:
             raise ValueError(str(error)) from error
@@ -108,18 +102,19 @@ class Defaults:
             raise ValueError(f"suppress_tokens and bad_words_ids ban over {MAX_BIASES} tokens.")
         return cls(sampling, stored.max_new_tokens, suppressed, stored.min_new_tokens)
 
-    def fill(self, request: _Request) -> _Request:
+    def fill(self, request: _Params, max_tokens: int | None = None) -> _Params:
+        """Copy a request's parameters, with defaults for the unset ones and the model's bans."""
         given = request.model_fields_set
         if "repeat_penalty" in given:
             given = given | {"repetition_penalty"}
         missing = {name: value for name, value in self.sampling.items() if name not in given}
         if self.min_tokens and "min_tokens" not in given:
             # A client that asks for a shorter answer has done nothing wrong.
-            limit = _token_limit(request) or self.token_limit
+            limit = max_tokens or self.token_limit
             missing["min_tokens"] = min(self.min_tokens, limit or self.min_tokens)
         return request.model_copy(update=missing | {"logit_bias": self._with_bans(request)})
 
-    def _with_bans(self, request: Decoding) -> dict[str, float]:
+    def _with_bans(self, request: SamplingParams) -> dict[str, float]:
         biases = {int(token): bias for token, bias in request.logit_bias.items()}
         biases |= dict.fromkeys(sorted(self.suppressed), BAN)
         if len(biases) > MAX_BIASES:
@@ -129,12 +124,6 @@ class Defaults:
             )
             raise ApiError(400, message, "logit_bias")
         return {str(token): bias for token, bias in biases.items()}
-
-
-def _token_limit(request: Decoding) -> int | None:
-    if isinstance(request, ChatRequest | CompletionRequest):
-        return request.token_limit() or request.default_token_limit
-    return request.max_output_tokens if isinstance(request, ResponseRequest) else None
 
 
 def _in_sequence(sampling: Mapping[str, Any], sequence: str) -> dict[str, Any]:
@@ -150,8 +139,3 @@ def _in_sequence(sampling: Mapping[str, Any], sequence: str) -> dict[str, Any]:
         raise ValueError(f"{_SEQUENCE} has the order {';'.join(used)}, which is not supported.")
     left_out = {key for name, (key, _) in _SAMPLERS.items() if name not in names}
     return {key: value for key, value in sampling.items() if key not in left_out}
-
-
-def eos_tokens(generation_config: Mapping[str, Any]) -> set[int]:
-    eos = generation_config.get("eos_token_id")
-    return {token for token in (eos if isinstance(eos, list) else [eos]) if type(token) is int}

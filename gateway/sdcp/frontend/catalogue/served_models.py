@@ -154,9 +154,7 @@ class ServedModels:
         try:
             revision = (await first.refresh()).catalogue
             async with self._refreshing:
-                if revision is None:  # The router is of a release that has no catalogue.
-                    self._adopt(self._catalogue or Catalogue())
-                elif self._catalogue is None or revision != self._catalogue.revision:
+                if self._catalogue is None or revision != self._catalogue.revision:
                     self._adopt(await first.routers.catalogue())
         finally:
             await self._catch_up()

@@ -10,16 +10,14 @@ from collections import Counter, deque
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import Any
 
 from sdcp.frontend.dashboard.payoff import judge
+from sdcp.frontend.request.body import Json
 from sdcp.protocol.extensions.activity import Activity
 from sdcp.protocol.wire.messages import Status, StatusRole
 from sdcp.protocol.wire.problems import Problem
 from sdcp.rpc.peers import RouterClient, VerifierClient
 from sdcp.runtime.node import Node, now
-
-Json = dict[str, Any]
 
 PERIOD_S = 1
 HISTORY_S = 120

@@ -14,9 +14,8 @@ from aiohttp import web
 from sdcp.frontend.dashboard.overview import Overview
 from sdcp.frontend.dashboard.timelines import Timelines
 from sdcp.frontend.errors import ApiError
+from sdcp.frontend.http.sending import RECORD
 from sdcp.frontend.service.answer_service import AnswerService
-from sdcp.frontend.service.request_record import RECORD
-from sdcp.frontend.tenants.access import CALLER
 from sdcp.runtime.node import Node
 
 PAGE = "/dashboard"
@@ -86,7 +85,7 @@ class Dashboard:
             "model": name,
             "models": names,
             "chat": served[name].vocabulary.chat_template is not None,
-            "answers": service.recent.listing(http[CALLER]),
+            "answers": service.recent.listing(http[RECORD].caller),
             "available": served[name].target.is_available,
             "operator": tenant.is_operator,
         }
@@ -104,7 +103,9 @@ class Dashboard:
 
     async def _rounds(self, http: web.Request) -> web.Response:
         choice, start = _number(http, "choice"), _number(http, "from")
-        body = await self._timelines.read(http[CALLER], http.match_info["name"], choice, start)
+        body = await self._timelines.read(
+            http[RECORD].caller, http.match_info["name"], choice, start
+        )
         return web.json_response(body, headers=_HEADERS)
 
 

@@ -1,22 +1,20 @@
 """The rounds of an answer, for the live page's timeline. Only its owner may read them."""
 
-from collections import OrderedDict
 from contextlib import suppress
 from typing import Any
 
-from sdcp.frontend.answer.metadata import kind_of
+from cachetools import LRUCache
+
+from sdcp.frontend.answer.metadata import first_session_of
 from sdcp.frontend.errors import ApiError, without_addresses
 from sdcp.frontend.service.answer_service import AnswerService, no_such_answer
 from sdcp.frontend.tenants.access import Caller
 from sdcp.protocol.extensions.activity import Rounds
 from sdcp.protocol.extensions.resources import Location
-from sdcp.protocol.wire.identity import parse_session_id
 from sdcp.protocol.wire.messages import Action
 from sdcp.protocol.wire.problems import NotFound, Problem
 from sdcp.rpc.peers import VerifierClient
 from sdcp.runtime.node import Node
-
-_MAX_FOLLOWED = 256
 
 
 class Timelines:
@@ -24,7 +22,7 @@ class Timelines:
         self._node = node
         self._service = service
         # Locations are remembered, so that no router is asked while a session advances.
-        self._followed: OrderedDict[tuple[Caller, str, int], tuple[Location, int]] = OrderedDict()
+        self._followed: LRUCache[tuple[Caller, str, int], tuple[Location, int]] = LRUCache(256)
 
     async def read(self, caller: Caller, name: str, choice: int, start: int) -> dict[str, Any]:
         """The rounds from `start` on. During a failover, `state` is "unreachable"."""
@@ -43,8 +41,6 @@ class Timelines:
             # A verifier with no new rounds may have been replaced, so its location is dropped.
             if found.rounds:
                 self._followed[key] = location, choices
-                if len(self._followed) > _MAX_FOLLOWED:
-                    self._followed.popitem(last=False)
             facts = {"verifier": location.verifier, "choices": choices}
             facts["state"] = Action(found.state).name.lower()
             body = found.model_dump(exclude_none=True) | facts
@@ -60,13 +56,12 @@ class Timelines:
         except Problem:
             if not location.at_rest:
                 raise
-        answer_id = self._service.recent.answer_id(name, caller)
-        first_session = parse_session_id(answer_id.removeprefix(kind_of(answer_id)))
+        first_session = first_session_of(self._service.recent.answer_id(name, caller))
         return await self._service.shards.of(first_session).routers.rounds(location.session, start)
 
     async def _locate(self, caller: Caller, name: str, choice: int) -> tuple[Location, int]:
         answer_id = self._service.recent.answer_id(name, caller)
-        metadata, _ = await self._service.owned(answer_id, kind_of(answer_id), caller)
+        metadata, _ = await self._service.owned(answer_id, caller)
         if choice >= len(sessions := metadata.sessions()):
             raise ApiError(400, f"The choices run from 0 to {len(sessions) - 1}.", "choice")
         routers = self._service.shards.of(metadata.first_session).routers

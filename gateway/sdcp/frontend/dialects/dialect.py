@@ -1,106 +1,105 @@
-"""The routes of chat and completions, and those of their answers."""
+"""What a dialect is: the translation between one public API and the neutral front end.
 
-from collections.abc import Sequence
+    body --translate--> GenerationRequest --AnswerService--> Answer --Writer--> JSON or SSE
+
+A dialect turns a request's body into a `GenerationRequest`, and its `Writer` turns the answer's
+`Delta` events into a reply. Nothing between the two knows which dialect asked. To add one, subclass
+`Dialect` and `Writer` in a folder of its own, and list it in `DIALECTS` in server/api.py.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import AsyncGenerator, Callable, Mapping
+from typing import ClassVar
 
 from aiohttp import web
 
 from sdcp.frontend.answer.answer import Answer
-from sdcp.frontend.answer.metadata import Kind
-from sdcp.frontend.answer.position import Position, events
-from sdcp.frontend.answer.steps import Delta
-from sdcp.frontend.dialects.openai.choices import CompletionBuilder
-from sdcp.frontend.dialects.openai.fields import ChatRequest, CompletionRequest, SamplingFields
-from sdcp.frontend.http.sending import send_events, send_json, wants_a_stream
+from sdcp.frontend.answer.position import LAST_EVENT_ID, Position
+from sdcp.frontend.errors import ApiError
+from sdcp.frontend.http.sending import KEEP_ALIVE_S, RECORD, read_body, send_events, send_json
+from sdcp.frontend.request.body import Json
 from sdcp.frontend.service.answer_service import AnswerService
 from sdcp.frontend.service.planning import Plan
-from sdcp.frontend.service.request_record import RECORD
-from sdcp.frontend.tenants.access import CALLER
+from sdcp.frontend.service.request_record import RequestRecord
 from sdcp.runtime.node import now
 
-_ROUTE = "/v1/{chat:(?:chat/)?}completions"
+
+class Writer(ABC):
+    """Renders one answer in a dialect's JSON and server-sent events."""
+
+    def __init__(self, answer: Answer) -> None:
+        self.answer = answer
+
+    @abstractmethod
+    async def whole(self, follow: bool) -> Json:
+        """Render the answer so far or, with `follow`, once it has ended in any way."""
+
+    @abstractmethod
+    def events(self, after: Position | None) -> AsyncGenerator[bytes]:
+        """Yield the framed events that follow a position. A failure must become an event too."""
+
+    async def reply(self) -> Json:
+        """Render the reply to the request that started the answer, or raise its failure."""
+        reply = await self.whole(follow=True)
+        self.answer.check_completed()
+        return reply
 
 
-class CompletionRoutes:
+class Dialect(ABC):
+    path: ClassVar[str]
+    """The route that generates. Every error at or below it gets this dialect's shape."""
+    id_prefix: ClassVar[str]
+    """The start of this dialect's answer ids: lower-case letters, and then `-` or `_`."""
+    field_names: ClassVar[Mapping[str, str]] = {}
+    """The dialect's names for the neutral fields that it spells differently."""
+    key_header: ClassVar[str | None] = None
+    """A header in which clients may send their API key, in place of `Authorization`."""
+
     def __init__(self, service: AnswerService) -> None:
-        self._service = service
+        self.service = service
+
+    @abstractmethod
+    async def plan(
+        self, record: RequestRecord, body: bytes
+    ) -> tuple[Plan, Callable[[Answer], Writer]]:
+        """Have `service.plan` translate a body, and say how its answer is to be written."""
+
+    @abstractmethod
+    async def find(self, http: web.Request, answer_id: str, body: bytes | None = None) -> Writer:
+        """Find an earlier request's answer. A client that resumes may repeat that one's `body`."""
+
+    @abstractmethod
+    def error_body(self, error: ApiError) -> Json: ...
 
     def routes(self) -> list[web.RouteDef]:
-        return [
-            web.post(_ROUTE, self._generate),
-            web.get(_ROUTE + "/{id}", self._fetch, allow_head=False),
-            web.delete(_ROUTE + "/{id}", self._delete),
-            web.post(_ROUTE + "/{id}/cancel", self._cancel),
-            web.post(_ROUTE + "/{id}/sampling", self._change_sampling),
-        ]
+        return [web.post(self.path, self._generate)]
+
+    async def read_body(self, http: web.Request) -> bytes:
+        return await read_body(http, self.service.node.timing.receive_s)
+
+    async def follow(self, http: web.Request, writer: Writer) -> web.StreamResponse:
+        """Stream an earlier request's answer, from the client's Last-Event-ID if it sent one."""
+        answer, event_id = writer.answer, http.headers.get(LAST_EVENT_ID)
+        after = Position.within(answer, event_id) if event_id else None
+        await self.service.open.follow(http[RECORD], answer)
+        return await send_events(http, writer.events(after), answer.metadata.id)
 
     async def _generate(self, http: web.Request) -> web.StreamResponse:
-        body = await self._service.read_body(http)
-        if event_id := http.headers.get("Last-Event-ID"):
-            answer, stream = await self._find(http, Position.parse(event_id).answer), True
-            await self._service.open.follow(http[RECORD], answer)
-        else:
-            answer, stream = await self._start(http, body)
-        if stream:
-            return await self._stream(http, answer, Position.within(answer, event_id))
-        return await self._reply(http, answer, await answer.whole())
-
-    async def _start(self, http: web.Request, body: bytes) -> tuple[Answer, bool]:
-        service, asked_at = self._service, now()
-        await http[RECORD].admit()
-
-        def plan_for(body: bytes) -> Plan:
-            kind = ChatRequest if http.match_info["chat"] else CompletionRequest
-            request = kind.parse(body)
-            planner = service.planner(service.model_for(request.model, http))
-            return planner.plan(request, http[CALLER])
-
-        plan = await service.workers.run(http[CALLER], plan_for, body)
-        return await service.start(plan, http, asked_at), plan.stream
-
-    async def _fetch(self, http: web.Request) -> web.StreamResponse:
-        stream = wants_a_stream(http)
-        answer = await self._find(http, http.match_info["id"])
-        if not (event_id := http.headers.get("Last-Event-ID")):
-            self._service.require_fetchable(answer)
-        if event_id or stream:
-            await self._service.open.follow(http[RECORD], answer)
-            return await self._stream(http, answer, Position.within(answer, event_id))
-        self._service.open.add(http[RECORD], answer)
-        return await self._reply(http, answer, await answer.so_far())
-
-    async def _cancel(self, http: web.Request) -> web.StreamResponse:
-        answer = await self._find(http, http.match_info["id"])
-        deltas = await answer.cancel()
-        self._service.open.add(http[RECORD], answer)  # One that is not stored is then deleted.
-        return await self._reply(http, answer, deltas)
-
-    async def _delete(self, http: web.Request) -> web.StreamResponse:
-        await self._service.delete(name := http.match_info["id"], kind := _kind(http), http[CALLER])
-        deleted = "chat.completion.deleted" if kind == Kind.CHAT else "text_completion.deleted"
-        return await send_json(http, {"id": name, "object": deleted, "deleted": True})
-
-    async def _change_sampling(self, http: web.Request) -> web.StreamResponse:
-        body = await self._service.read_body(http)
-        fields = await self._service.workers.run(http[CALLER], SamplingFields.parse, body)
-        answer = await self._find(http, http.match_info["id"])
-        await answer.change_sampling(fields)
-        return await self._reply(http, answer, await answer.so_far())
-
-    async def _find(self, http: web.Request, answer_id: str) -> Answer:
-        return await self._service.find(answer_id, _kind(http), http[CALLER])
-
-    async def _reply(
-        self, http: web.Request, answer: Answer, deltas: Sequence[Delta]
-    ) -> web.StreamResponse:
-        builder = CompletionBuilder(answer)
-        return await send_json(http, builder.whole(deltas), answer.metadata.id)
-
-    async def _stream(
-        self, http: web.Request, answer: Answer, position: Position
-    ) -> web.StreamResponse:
-        builder = CompletionBuilder(answer)
-        return await send_events(http, events(answer, builder, position), answer.metadata.id)
-
-
-def _kind(http: web.Request) -> Kind:
-    return Kind.CHAT if http.match_info["chat"] else Kind.COMPLETION
+        record, body, asked_at = http[RECORD], await self.read_body(http), now()
+        if event_id := http.headers.get(LAST_EVENT_ID):
+            writer = await self.find(http, Position.parse(event_id).answer, body)
+            return await self.follow(http, writer)
+        await record.admit()
+        try:
+            plan, writer_of = await self.plan(record, body)
+            # A stream that waits long in the queue must begin, or a proxy would hang up on it. It
+            # begins as late as it may, because a refusal after that can only be an event, and
+            # clients repeat a request only if its status says so.
+            wait_s = KEEP_ALIVE_S if plan.stream else None
+            writer = writer_of(await self.service.start(plan, record, asked_at, wait_s))
+        except ApiError as error:
+            error.param = self.field_names.get(error.param or "", error.param)
+            raise
+        if plan.stream:
+            return await send_events(http, writer.events(None), plan.metadata.id)
+        return await send_json(http, await writer.reply(), plan.metadata.id)

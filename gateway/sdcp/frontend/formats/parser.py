@@ -45,7 +45,7 @@ class ReplyFormat(Message):
 @dataclass(frozen=True, slots=True)
 class ToolCall:
     index: int
-    id: str
+    id: str  # Each dialect puts its own prefix before this.
     name: str
     arguments: str
 
@@ -125,7 +125,7 @@ class ReplyParser:
         for name, arguments in calls:
             # Every front end must give a call the same id, so that a stream can be resumed.
             digest = sha256(b"call\0" + self._session + self.calls.to_bytes(4)).hexdigest()
-            parts.calls.append(ToolCall(self.calls, f"call_{digest[:24]}", name, arguments))
+            parts.calls.append(ToolCall(self.calls, digest[:24], name, arguments))
             self.calls += 1
 
 

@@ -8,6 +8,7 @@ sub-grammar for the answer and for each tool's arguments.
 import json
 import logging
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -15,8 +16,9 @@ from sdcp.frontend.errors import ApiError, excerpt
 from sdcp.frontend.formats.call_formats import PYTHON_TAG, SMOLLM2, CallFormat
 from sdcp.frontend.formats.parser import END_THINK, THINK, ReplyFormat
 from sdcp.frontend.grammar.checking import CheckerFailed, GrammarChecker
+from sdcp.frontend.grammar.structured import grammar_of, json_grammar
 from sdcp.frontend.request.body import Json
-from sdcp.frontend.request.constraints import StructuredFields, json_grammar
+from sdcp.frontend.request.constraints import StructuredOutputs
 from sdcp.frontend.request.tools import AllowedCalls
 from sdcp.protocol.wire.messages import MAX_GRAMMAR_CHARACTERS
 from sdcp_models.interface.grammar import GrammarCompiler
@@ -49,16 +51,19 @@ class Grammars:
         }
 
     def build(
-        self, request: StructuredFields, calls: AllowedCalls | None, reply: ReplyFormat
+        self,
+        constraints: Mapping[str, StructuredOutputs],
+        calls: AllowedCalls | None,
+        reply: ReplyFormat,
     ) -> Grammar | None:
-        """None if the request leaves the model free."""
-        fields, answer = list(constraints := request.constraints()), None
+        """Return the session's grammar, or None if the request leaves the model free."""
+        fields = list(constraints)
         if len(fields) > 1:
             raise ApiError(400, f"Give only one of {' and '.join(fields)}.", fields[0])
         if not (fields or (calls and calls.must_be_enforced)):
             return None
         try:
-            answer = constraints[fields[0]].as_grammar() if fields else None
+            answer = grammar_of(constraints[fields[0]]) if fields else None
         except (ValueError, RecursionError) as error:
             raise Grammar("", fields).refusal(str(error)) from error
         grammars = [answer]

@@ -16,7 +16,9 @@ from aiohttp import web
 
 from sdcp.frontend.answer.steps import MAX_DELTA_TOKENS
 from sdcp.frontend.errors import ApiError
-from sdcp.frontend.service.request_record import RECORD
+from sdcp.frontend.service.request_record import RequestRecord
+
+RECORD = web.RequestKey("record", RequestRecord)
 
 KEEP_ALIVE_S = 10  # the longest silence in a stream; proxies commonly hang up after 30 s or more
 
@@ -71,12 +73,6 @@ async def read_body(http: web.Request, wait_s: float) -> bytes:
         raise ApiError(408, f"The body did not arrive within {wait_s:g} seconds.") from None
     except (ConnectionResetError, web.RequestPayloadError):
         raise ApiError(400, "The body was cut short, or its encoding is broken.") from None
-
-
-def wants_a_stream(http: web.Request) -> bool:
-    if (stream := http.query.get("stream", "false")) not in ("true", "false"):
-        raise ApiError(400, "stream must be true or false.", "stream")
-    return stream == "true"
 
 
 async def send_json(http: web.Request, value: Any, answer_id: str = "") -> web.StreamResponse:

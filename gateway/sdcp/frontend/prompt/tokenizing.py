@@ -1,12 +1,13 @@
 """Turns a request's prompts into tokens, and refuses those that leave no room for an answer."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 
-from sdcp.frontend.dialects.openai.fields import CompletionRequest, Conversation
 from sdcp.frontend.errors import ApiError, excerpt
 from sdcp.frontend.prompt.template import ChatTemplate
 from sdcp.frontend.prompt.vocabulary import Vocabulary
 from sdcp.frontend.request.body import Json
+from sdcp.frontend.request.conversation import Conversation
+from sdcp.frontend.request.generation import Prompt
 
 
 class TooLong(ApiError):
@@ -21,34 +22,38 @@ class TooLong(ApiError):
 
 
 def tokenize(
-    request: Conversation | CompletionRequest, vocabulary: Vocabulary, context: int
+    prompt: Conversation | Sequence[Prompt], vocabulary: Vocabulary, context: int
 ) -> list[list[int]]:
-    if isinstance(request, Conversation):
-        field, prompts = "messages", [chat_tokens(request, vocabulary, context)]
+    if isinstance(prompt, Conversation):
+        field, prompts = "messages", [chat_tokens(prompt, vocabulary, context)]
     else:
-        field, prompts = "prompt", []
-        for prompt in request.prompt:
-            if not prompt:
-                raise ApiError(400, "The prompt is empty.", field)
-            if isinstance(prompt, str):
-                prompt = text_tokens(prompt, vocabulary, context, field, add_special_tokens=True)
-            elif len(prompt) >= context:
-                raise TooLong(str(len(prompt)), context, field)
-            check_token_ids(prompt, vocabulary, field)
-            prompts.append(prompt)
+        field, prompts = "prompt", [_raw_tokens(raw, vocabulary, context) for raw in prompt]
     if not all(prompts):
         raise ApiError(400, "The prompt is empty.", field)
     return prompts
+
+
+def _raw_tokens(prompt: Prompt, vocabulary: Vocabulary, context: int) -> list[int]:
+    if not prompt:
+        raise ApiError(400, "The prompt is empty.", "prompt")
+    if isinstance(prompt, str):
+        return text_tokens(prompt, vocabulary, context, "prompt", add_special_tokens=True)
+    if len(prompt) >= context:
+        raise TooLong(str(len(prompt)), context, "prompt")
+    check_token_ids(prompt, vocabulary, "prompt")
+    return prompt
 
 
 def chat_tokens(chat: Conversation, vocabulary: Vocabulary, context: int) -> list[int]:
     if (template := vocabulary.chat_template) is None:
         raise ApiError(400, "This model has no chat template: use /v1/completions.", "model")
     # Each call takes a token, and so does even an empty message.
-    if (least := sum(len(message.tool_calls) or 1 for message in chat.messages)) >= context:
+    if (least := sum(len(turn.calls) or 1 for turn in chat.turns)) >= context:
         raise TooLong(f"at least {least}", context, "messages")
     variables = _effort_variables(chat.reasoning_effort, template) | chat.chat_template_kwargs
-    text = template.render(chat.turns(), chat.shown_tools(), variables, **chat.prompt_ending())
+    text = template.render(
+        chat.for_template(), chat.shown_tools(), variables, **chat.prompt_ending()
+    )
     # A chat template has already written whatever start token the model wants.
     return text_tokens(text, vocabulary, context, "messages", add_special_tokens=False)
 

@@ -1,17 +1,19 @@
 """The target model's tokenizer, chat template and stop tokens."""
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
+from typing import Any
 
 from tokenizers import Tokenizer
 from transformers import PreTrainedTokenizerFast  # unlike AutoTokenizer, this imports no torch
 
-from sdcp.frontend.answer.detokenizer import TokenBytes
-from sdcp.frontend.catalogue.defaults import eos_tokens
 from sdcp.frontend.grammar.building import Grammars
 from sdcp.frontend.prompt.template import ChatTemplate
 from sdcp_models.checkpoints.checkpoint import Checkpoint, read_json
 from sdcp_models.interface.token_bytes import TokenSpelling
+
+TokenBytes = Callable[[int, bool], bytes]
+"""The bytes that a token adds to a text, given whether it is the first to add any."""
 
 _CHUNK_CHARACTERS = 4096
 # Cutting a text changes the tokens next to the cut. This allows for far more than it ever does.
@@ -102,3 +104,8 @@ class Vocabulary:
                     return bound
                 threshold *= 2
         return 0
+
+
+def eos_tokens(generation_config: Mapping[str, Any]) -> set[int]:
+    eos = generation_config.get("eos_token_id")
+    return {token for token in (eos if isinstance(eos, list) else [eos]) if type(token) is int}

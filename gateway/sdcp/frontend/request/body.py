@@ -3,13 +3,14 @@
 from collections.abc import Collection, Mapping
 from typing import Annotated, Any, ClassVar, Self
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError, model_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 from pydantic_core import ErrorDetails
 
 from sdcp.frontend.errors import ApiError, excerpt
 from sdcp.frontend.request.json_body import parse_object
 
 Json = dict[str, Any]
+Positive = Annotated[int, Field(ge=1)]
 
 _MAX_NAMED_FAULTS = 16
 

@@ -1,96 +1,104 @@
-"""The messages of a conversation."""
+"""The conversation of a neutral request: its messages, its tools and the template's options."""
 
+from collections.abc import Sequence
 from contextlib import suppress
-from typing import Annotated, Any, Literal, Self
+from dataclasses import dataclass, field
+from typing import Literal
 
-from pydantic import AfterValidator, ConfigDict, Field, field_validator, model_validator
-
-from sdcp.frontend.request.body import Body, Json, Text
+from sdcp.frontend.errors import ApiError, excerpt
+from sdcp.frontend.request.body import Json
 from sdcp.frontend.request.constraints import within_depth
 from sdcp.frontend.request.json_body import parse_object
+from sdcp.frontend.request.tools import AllowedCalls, Function, ToolChoice
 
 MAX_MESSAGES = 32768
 
 
-class HistoryBody(Body):
-    """Clients send their history back with keys of their own, such as ids, which we ignore."""
+@dataclass(frozen=True, slots=True)
+class Call:
+    """A tool call that the assistant made earlier in the conversation."""
 
-    model_config = ConfigDict(extra="ignore")
-
-
-class CalledFunction(HistoryBody):
+    id: str
     name: str
-    arguments: str | Annotated[Json, AfterValidator(within_depth)] = ""
+    arguments: str | Json
 
-    def parsed_arguments(self) -> Any:
-        """Templates expect an object. Any other text is shown as the model wrote it."""
-        if isinstance(self.arguments, str):
+    def for_template(self) -> Json:
+        """Templates expect the arguments as an object. Text that is not one is shown as it is."""
+        arguments = self.arguments
+        if isinstance(arguments, str):
             with suppress(ValueError):
-                return within_depth(parse_object(self.arguments.encode() or b"{}"))
-        return self.arguments
+                arguments = within_depth(parse_object(arguments.encode() or b"{}"))
+        function = {"name": self.name, "arguments": arguments}
+        return {"id": self.id, "type": "function", "function": function}
 
 
-class PastCall(HistoryBody):
-    id: str = ""
-    type: Literal["function"] = "function"
-    function: CalledFunction
+@dataclass(slots=True)
+class Turn:
+    """One message of a conversation."""
 
-    def for_template(self) -> Json:
-        function = {"name": self.function.name, "arguments": self.function.parsed_arguments()}
-        return {"id": self.id, "type": self.type, "function": function}
-
-
-class ChatMessage(HistoryBody):
-    no_op_values = {"prefix": (False,), "partial": (False,), "images": ([],), "tools": ([],)}
-
-    role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: Text | None = None
+    role: Literal["system", "user", "assistant", "tool"]
+    content: str | None = None
     name: str | None = None
-    tool_calls: list[PastCall] = Field(default=[], fail_fast=True)
-    tool_call_id: str | None = None
-    reasoning_content: str | None = None
-    reasoning: Any = None
-    refusal: str | None = None
-    audio: None = None
-    function_call: None = None
-    # Other servers read these, and answer differently for them.
-    prefix: None = None
-    partial: None = None
-    images: None = None
-    tools: None = None
-
-    @field_validator("audio", "function_call", "images", "tools", mode="plain")
-    @classmethod
-    def _refuse(cls, _: Any) -> None:
-        raise ValueError("is not supported")
-
-    @field_validator("prefix", "partial", mode="plain")
-    @classmethod
-    def _refuse_to_continue(cls, _: Any) -> None:
-        raise ValueError("is not supported. Set continue_final_message in the request")
-
-    @model_validator(mode="after")
-    def _suits_its_role(self) -> Self:
-        if self.role != "assistant" and self.content is None:
-            raise ValueError("content is required")
-        if self.role != "assistant" and self.tool_calls:
-            raise ValueError("only an assistant's message has tool_calls")
-        return self
-
-    @property
-    def is_empty(self) -> bool:
-        return self.content is None and not (self.tool_calls or self.refusal)
+    calls: list[Call] = field(default_factory=list)
+    call_id: str | None = None
+    """In a tool's result, the id of the call that it answers."""
+    reasoning: str | None = None
 
     def for_template(self) -> Json:
-        """Templates test for keys, so one without a value is left out."""
-        reasoning = self.reasoning_content or self.reasoning
+        """Templates test for keys, so a key without a value is left out."""
         optional = {
             "name": self.name,
-            "tool_calls": [call.for_template() for call in self.tool_calls],
-            "tool_call_id": self.tool_call_id,
-            "reasoning_content": isinstance(reasoning, str) and reasoning,
+            "tool_calls": [call.for_template() for call in self.calls],
+            "tool_call_id": self.call_id,
+            "reasoning_content": self.reasoning,
         }
-        return {
-            "role": self.role.replace("developer", "system"),
-            "content": "\n".join(filter(None, (self.content, self.refusal))),
-        } | {key: value for key, value in optional.items() if value}
+        given = {key: value for key, value in optional.items() if value}
+        return {"role": self.role, "content": self.content or ""} | given
+
+
+@dataclass(frozen=True, slots=True)
+class Conversation:
+    turns: Sequence[Turn]
+    tools: Sequence[Function] = ()
+    tool_choice: ToolChoice = field(default_factory=lambda: ToolChoice(mode="auto"))
+    parallel_tool_calls: bool = True
+    add_generation_prompt: bool | None = None
+    continue_final_message: bool = False
+    chat_template_kwargs: Json = field(default_factory=dict)
+    reasoning_effort: str | None = None
+
+    def for_template(self) -> list[Json]:
+        """Return the messages, less the empty ones that the answer does not continue."""
+        continued = self.turns[-1] if self.continue_final_message and self.turns else None
+        kept = [t for t in self.turns if t is continued or t.content is not None or t.calls]
+        if not kept:
+            raise ApiError(400, "No message has any content.", "messages")
+        return [turn.for_template() for turn in kept]
+
+    def prompt_ending(self) -> dict[str, bool]:
+        """Return the flags that end the prompt with a new turn's opening, or inside the last."""
+        continues, opens = self.continue_final_message, self.add_generation_prompt
+        if continues and opens:
+            message = "continue_final_message and add_generation_prompt cannot both be true."
+            raise ApiError(400, message, "continue_final_message")
+        opens = not continues if opens is None else opens
+        return {"continue_final_message": continues, "add_generation_prompt": opens}
+
+    def shown_tools(self) -> Sequence[Function]:
+        """Return the tools to put in the prompt. A model that sees tools tries to call them."""
+        return [] if self.tool_choice.mode == "none" else self.tools
+
+    def allowed_calls(self) -> AllowedCalls | None:
+        choice, shown = self.tool_choice, self.shown_tools()
+        functions = [f for f in shown if choice.names is None or f.name in choice.names]
+        if unknown := set(choice.names or ()) - {tool.name for tool in self.tools}:
+            message = f"tool_choice names {excerpt(min(unknown))}, which is not among the tools."
+            raise ApiError(400, message, "tool_choice")
+        if not functions:
+            if choice.mode == "required" or shown:
+                raise ApiError(400, "tool_choice leaves no tool to call.", "tool_choice")
+            return None
+        required = choice.mode == "required"
+        several = self.parallel_tool_calls and not choice.is_one_function
+        is_narrowed = len(functions) < len(shown) or any(f.strict for f in functions)
+        return AllowedCalls(functions, required, several, required or is_narrowed or not several)

@@ -1,27 +1,33 @@
 """The front end's web application: who is admitted, its health, and the list of routes."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
 from sdcp.frontend.dashboard.routes import OVERVIEW, Dashboard
-from sdcp.frontend.dialects.dialect import CompletionRoutes
-from sdcp.frontend.dialects.responses.routes import ResponseRoutes
+from sdcp.frontend.dialects.chat.routes import Chat
+from sdcp.frontend.dialects.completions.routes import Completions
+from sdcp.frontend.dialects.dialect import Dialect
+from sdcp.frontend.dialects.openai.routes import error_body
+from sdcp.frontend.dialects.responses.routes import Responses
 from sdcp.frontend.errors import ApiError, excerpt
 from sdcp.frontend.http.cors import Cors
 from sdcp.frontend.http.request_limit import RequestLimit
+from sdcp.frontend.http.sending import RECORD
 from sdcp.frontend.request.json_body import MAX_BODY_BYTES
 from sdcp.frontend.server.model_routes import ModelRoutes
 from sdcp.frontend.server.tokenizer_routes import TokenizerRoutes
 from sdcp.frontend.service.answer_service import AnswerService
-from sdcp.frontend.service.request_record import RECORD, RequestRecord, route_of
-from sdcp.frontend.tenants.access import ANYONE, CALLER, Keys
+from sdcp.frontend.service.request_record import RequestRecord
+from sdcp.frontend.tenants.access import ANYONE, Keys
 from sdcp.frontend.tenants.allowance import Allowances
 from sdcp.protocol.wire.problems import Problem
 from sdcp.runtime import metrics, tracing
 from sdcp.runtime.node import Node, now
 from sdcp.tenancy.tenants import Tenant
+
+DIALECTS: Sequence[type[Dialect]] = (Chat, Completions, Responses)
 
 
 class Api:
@@ -33,10 +39,12 @@ class Api:
         cors_origins: Collection[str] = (),
         access_log: bool = True,
         allowed_hosts: Collection[str] = (),
+        dialects: Sequence[type[Dialect]] = DIALECTS,
     ) -> None:
         self._node = node
         self._service = service
         self._models = service.models
+        self._dialects = [dialect(service) for dialect in dialects]
         self._keys = keys
         self._allowances = Allowances(node)
         self._dashboard = Dashboard(node, service, keys.required)
@@ -45,14 +53,13 @@ class Api:
         self._access_log = access_log
 
     def application(self) -> web.Application:
-        middlewares = [self._record, _errors, self._cors.guard, self._admit]
+        middlewares = [self._record, self._errors, self._cors.guard, self._admit]
         application = web.Application(middlewares=middlewares, client_max_size=MAX_BODY_BYTES)
         application.add_routes(
             [
-                *CompletionRoutes(self._service).routes(),
-                *ResponseRoutes(self._service).routes(),
+                *(route for dialect in self._dialects for route in dialect.routes()),
                 *TokenizerRoutes(self._service).routes(),
-                *ModelRoutes(self._service, self._node.timing.call_timeout_s).routes(),
+                *ModelRoutes(self._service).routes(),
                 web.get("/health", self._health),
                 *self._dashboard.routes(),
             ]
@@ -97,7 +104,8 @@ class Api:
         # Probes and the live page ask every second, and would drown the rest.
         if request.path == "/health" or request.path.startswith("/dashboard"):
             return await handler(request)
-        route = route_of(request)
+        # The route is logged in place of the path, which holds whatever the client typed.
+        route = resource.canonical if (resource := request.match_info.route.resource) else None
         with tracing.serving(f"{request.method} {route}" if route else "unknown", request.headers):
             try:
                 response = await handler(request)
@@ -107,14 +115,35 @@ class Api:
                 record.status = 500
                 raise
             finally:
-                record.end(request, self._access_log, self._service.closing)
+                has_hung_up = request.transport is None or request.transport.is_closing()
+                was_left = has_hung_up or self._service.closing
+                record.end(request.method, route, self._access_log, was_left)
+
+    @web.middleware
+    async def _errors(self, request: web.Request, handler: Handler) -> web.StreamResponse:
+        try:
+            return await handler(request)
+        except (web.HTTPNotFound, web.HTTPMethodNotAllowed) as refusal:
+            message = f"There is no route {excerpt(f'{request.method} {request.path}')}."
+            if not request.path.startswith("/v1/"):
+                message += " A client's base URL must end in /v1."
+            error = ApiError(refusal.status, message, code="unknown_url")
+        except web.HTTPError as refusal:
+            error = ApiError(refusal.status, refusal.text or refusal.reason)
+        except (ApiError, Problem) as failure:
+            error = ApiError.of(failure)
+        dialect = self._dialect_of(request)
+        body = dialect.error_body(error) if dialect else error_body(error)
+        return web.json_response(body, status=error.status, headers=error.headers())
 
     @web.middleware
     async def _admit(self, request: web.Request, handler: Handler) -> web.StreamResponse:
         if request.path == "/health" or request.path in self._dashboard.open_paths:
             return await handler(request)
-        authorization = request.headers.get("Authorization", "")
-        caller = request[CALLER] = request[RECORD].caller = self._keys.caller(authorization)
+        authorization, dialect = request.headers.get("Authorization", ""), self._dialect_of(request)
+        if dialect and dialect.key_header and (key := request.headers.get(dialect.key_header)):
+            authorization = f"Bearer {key}"
+        caller = request[RECORD].caller = self._keys.caller(authorization)
         request[RECORD].allowance = self._allowances.of(caller)
         # The live page's overview is cheap, and matters most when the front end is full.
         if request.path == OVERVIEW:
@@ -123,19 +152,23 @@ class Api:
             raise web.HTTPRequestEntityTooLarge(MAX_BODY_BYTES, request.content_length or 0)
         # A cancellation or a deletion makes room, so no limit applies to it.
         if not (request.path.endswith("/cancel") or request.method == "DELETE"):
-            self._limit.require_room(request[CALLER].tenant_id)
-        async with self._limit.counting(request[CALLER].tenant_id, request):
+            self._limit.require_room(caller.tenant_id)
+        async with self._limit.counting(caller.tenant_id, request):
             try:
                 return await handler(request)
             finally:
                 self._service.open.end(request[RECORD])
+
+    def _dialect_of(self, request: web.Request) -> Dialect | None:
+        return next((own for own in self._dialects if request.path.startswith(own.path)), None)
 
     async def _health(self, _: web.Request) -> web.Response:
         catalogue = {"catalogue": progress} if (progress := self._models.progress()) else {}
         try:
             self._require_a_model()
         except ApiError as error:
-            return web.json_response(error.body() | catalogue, status=503, headers=error.headers())
+            body = error_body(error) | catalogue
+            return web.json_response(body, status=503, headers=error.headers())
         return web.json_response({"status": "ok", "requests": self._limit.in_progress} | catalogue)
 
     def _require_a_model(self) -> None:
@@ -154,19 +187,3 @@ async def _note_response(http: web.Request, response: web.StreamResponse) -> Non
         response.headers.update(record.allowance.headers())
     if http.path.startswith("/v1/"):
         metrics.responses.labels(response.status).inc()
-
-
-@web.middleware
-async def _errors(request: web.Request, handler: Handler) -> web.StreamResponse:
-    try:
-        return await handler(request)
-    except (web.HTTPNotFound, web.HTTPMethodNotAllowed) as refusal:
-        message = f"There is no route {excerpt(f'{request.method} {request.path}')}."
-        if not request.path.startswith("/v1/"):
-            message += " A client's base URL must end in /v1."
-        error = ApiError(refusal.status, message, code="unknown_url")
-    except web.HTTPError as refusal:
-        error = ApiError(refusal.status, refusal.text or refusal.reason)
-    except (ApiError, Problem) as failure:
-        error = ApiError.of(failure)
-    return web.json_response(error.body(), status=error.status, headers=error.headers())

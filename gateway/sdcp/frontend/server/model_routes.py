@@ -6,16 +6,15 @@ from contextlib import suppress
 from aiohttp import web
 
 from sdcp.frontend.catalogue.served_models import ServedModel
+from sdcp.frontend.http.sending import RECORD
 from sdcp.frontend.request.body import Json
 from sdcp.frontend.service.answer_service import AnswerService
-from sdcp.frontend.service.request_record import RECORD
 from sdcp.protocol.wire.problems import Problem
 
 
 class ModelRoutes:
-    def __init__(self, service: AnswerService, timeout_s: float) -> None:
+    def __init__(self, service: AnswerService) -> None:
         self._service = service
-        self._timeout_s = timeout_s
 
     def routes(self) -> list[web.RouteDef]:
         return [web.get("/v1/models", self._list), web.get("/v1/models/{model:.+}", self._show)]
@@ -29,13 +28,13 @@ class ModelRoutes:
 
     async def _show(self, http: web.Request) -> web.Response:
         is_fresh = await self._refresh()
-        model = self._service.model_for(http.match_info["model"], http)
+        model = self._service.model_for(http.match_info["model"], http[RECORD])
         return web.json_response(_describe(model, is_fresh))
 
     async def _refresh(self) -> bool:
         """Contexts are looked up afresh, since the verifiers may have restarted with others."""
         with suppress(Problem, TimeoutError):
-            async with asyncio.timeout(self._timeout_s):
+            async with asyncio.timeout(self._service.node.timing.call_timeout_s):
                 await self._service.models.refresh()
                 return True
         return False

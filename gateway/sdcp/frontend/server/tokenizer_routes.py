@@ -6,19 +6,19 @@ from functools import partial
 from aiohttp import web
 from pydantic import Field
 
-from sdcp.frontend.dialects.openai.fields import Conversation, Messages
+from sdcp.frontend.dialects.openai.conversation import ConversationFields, Messages
 from sdcp.frontend.errors import ApiError
-from sdcp.frontend.http.sending import PerToken, send_json
+from sdcp.frontend.http.sending import RECORD, PerToken, read_body, send_json
 from sdcp.frontend.prompt.tokenizing import TooLong, chat_tokens, check_token_ids, text_tokens
 from sdcp.frontend.request.body import Body, Json
 from sdcp.frontend.service.answer_service import AnswerService
-from sdcp.frontend.tenants.access import CALLER
+from sdcp.frontend.service.request_record import RequestRecord
 
 _TOKENS_ALWAYS_ALLOWED = 1 << 17
 """Callers count a text to learn whether it fits, so they may send more than the context holds."""
 
 
-class _Tokenize(Conversation):
+class _Tokenize(ConversationFields):
     model: str | None = None
     prompt: str | None = None
     messages: Messages = Field(default=[])
@@ -36,21 +36,21 @@ class TokenizerRoutes:
         self._service = service
 
     def routes(self) -> list[web.RouteDef]:
-        async def serve(
-            work: Callable[[web.Request, bytes], Json], http: web.Request
-        ) -> web.StreamResponse:
-            body = await self._service.read_body(http)
-            reply = await self._service.workers.run(http[CALLER], partial(work, http), body)
-            return await send_json(http, reply)
-
         return [
-            web.post("/{v1:(?:v1/)?}tokenize", partial(serve, self._tokenize)),
-            web.post("/{v1:(?:v1/)?}detokenize", partial(serve, self._detokenize)),
+            web.post("/{v1:(?:v1/)?}tokenize", partial(self._serve, self._tokenize)),
+            web.post("/{v1:(?:v1/)?}detokenize", partial(self._serve, self._detokenize)),
         ]
 
-    def _tokenize(self, http: web.Request, body: bytes) -> Json:
+    async def _serve(
+        self, work: Callable[[RequestRecord, bytes], Json], http: web.Request
+    ) -> web.StreamResponse:
+        record, body = http[RECORD], await read_body(http, self._service.node.timing.receive_s)
+        reply = await self._service.workers.run(record.caller, partial(work, record), body)
+        return await send_json(http, reply)
+
+    def _tokenize(self, record: RequestRecord, body: bytes) -> Json:
         request = _Tokenize.parse(body)
-        model = self._service.model_for(request.model, http)
+        model = self._service.model_for(request.model, record)
         if (request.prompt is None) != bool(request.messages):
             raise ApiError(400, "Give either prompt or messages.", "prompt")
         if request.tools and not request.messages:
@@ -60,7 +60,7 @@ class TokenizerRoutes:
         try:
             if request.prompt is None:
                 start = vocabulary.start_tokens if request.add_special_tokens else []
-                tokens = start + chat_tokens(request, vocabulary, limit + 1)
+                tokens = start + chat_tokens(request.conversation(), vocabulary, limit + 1)
             else:
                 adds = request.add_special_tokens is not False
                 tokens = text_tokens(request.prompt, vocabulary, limit + 1, "prompt", adds)
@@ -74,13 +74,11 @@ class TokenizerRoutes:
             "token_strs": pieces if request.return_token_strs else None,
         }
 
-    def _detokenize(self, http: web.Request, body: bytes) -> Json:
+    def _detokenize(self, record: RequestRecord, body: bytes) -> Json:
         request = _Detokenize.parse(body)
-        model = self._service.model_for(request.model, http)
-        vocabulary, limit = (
-            model.vocabulary,
-            max(*model.target.require().contexts, _TOKENS_ALWAYS_ALLOWED),
-        )
+        model = self._service.model_for(request.model, record)
+        vocabulary = model.vocabulary
+        limit = max(*model.target.require().contexts, _TOKENS_ALWAYS_ALLOWED)
         if len(request.tokens) > limit:
             raise ApiError(400, f"There are over {limit} tokens.", "tokens")
         check_token_ids(request.tokens, vocabulary, "tokens")

@@ -6,34 +6,33 @@ needed to render it is stored with that session, so any front end can serve any 
 
 import asyncio
 from collections import defaultdict
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from functools import partial
-
-from aiohttp import web
+from typing import TypeVar
 
 from sdcp.frontend.answer.answer import Answer
-from sdcp.frontend.answer.choice import Rendering
-from sdcp.frontend.answer.echo import prompt_steps
-from sdcp.frontend.answer.metadata import AnswerMetadata, Kind
+from sdcp.frontend.answer.metadata import AnswerMetadata, first_session_of
 from sdcp.frontend.catalogue.served_models import ServedModel, ServedModels
 from sdcp.frontend.errors import ApiError
-from sdcp.frontend.http.sending import KEEP_ALIVE_S, read_body
 from sdcp.frontend.pacing import Workers
 from sdcp.frontend.prompt.vocabulary import Vocabulary
+from sdcp.frontend.request.generation import GenerationRequest
 from sdcp.frontend.service.open_answers import OpenAnswers
 from sdcp.frontend.service.planning import Conventions, Plan, Planner
 from sdcp.frontend.service.recent import RecentAnswers
-from sdcp.frontend.service.request_record import RECORD
+from sdcp.frontend.service.request_record import RequestRecord
 from sdcp.frontend.sessions.fair_queue import FairQueue
 from sdcp.frontend.sessions.reader import SessionReader, retry
 from sdcp.frontend.sessions.shards import Shards
-from sdcp.frontend.tenants.access import CALLER, Caller, owns
+from sdcp.frontend.tenants.access import Caller, owns
 from sdcp.protocol.extensions.resources import SessionRequest
 from sdcp.protocol.wire import codec
-from sdcp.protocol.wire.identity import parse_session_id
 from sdcp.protocol.wire.problems import NotFound
 from sdcp.rpc.peers import Routers
 from sdcp.runtime.node import Node
+
+T = TypeVar("T")
 
 _DAY_S = 24 * 3600
 
@@ -48,26 +47,41 @@ class AnswerService:
         self.recent = RecentAnswers(node.timing.retention_s)
         self.open = OpenAnswers(node)
         self.closing = False
-        self._node = node
+        self.node = node
         self._conventions = conventions
         self._queues: dict[tuple[Routers, bytes], FairQueue] = defaultdict(FairQueue)
         """Each shard has one for each model, so that a full model holds up no other."""
 
-    def model_for(self, name: str | None, http: web.Request) -> ServedModel:
-        """Any thread may call this."""
-        record = http[RECORD]
-        model = self.models.named(name, record.allowance.tenant)
-        record.model = model.name
-        return model
+    def model_for(self, name: str | None, record: RequestRecord) -> ServedModel:
+        """Look up a request's model once, so that it keeps one version. Any thread may ask."""
+        if record.served is None:
+            record.served = self.models.named(name, record.allowance.tenant)
+            record.model = record.served.name
+        return record.served
 
-    def planner(self, model: ServedModel) -> Planner:
-        return Planner(self._node, model, self.shards, self._conventions)
+    async def plan(
+        self,
+        record: RequestRecord,
+        id_prefix: str,
+        translate: Callable[[bytes], GenerationRequest],
+        body: bytes,
+        more_bytes: int = 0,
+    ) -> Plan:
+        """Translate and plan a body on a worker thread. `more_bytes` is as in `Workers.run`."""
 
-    async def read_body(self, http: web.Request) -> bytes:
-        return await read_body(http, self._node.timing.receive_s)
+        def plan(body: bytes) -> Plan:
+            request = translate(body)
+            model = self.model_for(request.model, record)
+            planner = Planner(model, self.shards, self._conventions, self.node.limits.choices)
+            return planner.plan(request, record.caller, id_prefix)
 
-    async def start(self, plan: Plan, http: web.Request, asked_at: float) -> Answer:
-        record, caller = http[RECORD], http[CALLER]
+        return await self.workers.run(record.caller, plan, body, more_bytes)
+
+    async def start(
+        self, plan: Plan, record: RequestRecord, asked_at: float, wait_s: float | None
+    ) -> Answer:
+        """Create an answer's sessions. After `wait_s`, a refusal comes from its deltas instead."""
+        caller = record.caller
 
         async def check_grammar() -> None:
             if plan.grammar:
@@ -79,10 +93,7 @@ class AnswerService:
         record.shard = self.shards.of(plan.metadata.first_session).name
         creation = await record.start(answer, check_grammar, asked_at)
         self.open.add(record, answer)
-        # A stream that waits long for that check or in the queue must begin, or a proxy would hang
-        # up on it. It begins as late as it may, because a refusal after that can only be an event,
-        # and clients repeat a request only if its status says so.
-        await asyncio.wait([creation], timeout=KEEP_ALIVE_S if plan.stream else None)
+        await asyncio.wait([creation], timeout=wait_s)
         if creation.done():
             creation.result()
         answer.accept()
@@ -92,9 +103,9 @@ class AnswerService:
     def queued(self) -> int:
         return sum(map(len, self._queues.values()))
 
-    async def find(self, answer_id: str, kind: Kind, caller: Caller) -> Answer:
+    async def find(self, answer_id: str, id_prefix: str, caller: Caller) -> Answer:
         with suppress(NotFound):
-            metadata, first = await self.owned(answer_id, kind, caller)
+            metadata, first = await self.owned(answer_id, caller, id_prefix)
             vocabulary = await self.models.vocabulary_of(metadata.model, first.contract.tokenizer)
             if vocabulary is None:
                 # The catalogue may have yet to be read, which is not the client's fault.
@@ -102,55 +113,52 @@ class AnswerService:
                     f"This front end has no tokenizer of the answer's model, {metadata.model}."
                 )
                 raise ApiError(503, message, code="model_unavailable")
-            recall = partial(self._recall, first.session)
+            recall = partial(self._retry, self.shards.of(first.session).routers.recall)
             others = await asyncio.gather(*map(recall, metadata.sessions()[1:]))
             answer = self._answer(metadata, [first, *others], vocabulary, caller)
             await asyncio.gather(*(choice.reader.find() for choice in answer.choices))
             return answer
-        raise no_such_answer(self._node)
+        raise no_such_answer(self.node)
 
     def require_fetchable(self, answer: Answer) -> None:
         if answer.metadata.unstored:
-            raise no_such_answer(self._node)
+            raise no_such_answer(self.node)
 
-    async def delete(self, answer_id: str, kind: Kind, caller: Caller) -> None:
+    async def delete(self, answer_id: str, id_prefix: str, caller: Caller) -> None:
         try:
-            metadata, _ = await self.owned(answer_id, kind, caller)
+            metadata, _ = await self.owned(answer_id, caller, id_prefix)
         except NotFound:
-            raise no_such_answer(self._node) from None
-        routers, timeout_s = (
-            self.shards.of(metadata.first_session).routers,
-            self._node.timing.stall_s,
-        )
-        first, *others = (partial(routers.delete, session) for session in metadata.sessions())
-        await asyncio.gather(*(retry(delete, timeout_s) for delete in others))
+            raise no_such_answer(self.node) from None
+        first, *others = metadata.sessions()
+        delete = partial(self._retry, self.shards.of(first).routers.delete)
+        await asyncio.gather(*map(delete, others))
         # The first goes last, so that a request that failed halfway can be repeated.
-        await retry(first, timeout_s)
+        await delete(first)
 
     async def attachment(self, answer: Answer) -> bytes:
         self.require_fetchable(answer)
-        read = partial(answer.routers.attachment, answer.metadata.first_session)
         try:
-            return await retry(read, self._node.timing.stall_s)
+            return await self._retry(answer.routers.attachment, answer.metadata.first_session)
         except NotFound:
-            raise no_such_answer(self._node) from None
+            raise no_such_answer(self.node) from None
 
     async def owned(
-        self, answer_id: str, kind: Kind, caller: Caller
+        self, answer_id: str, caller: Caller, id_prefix: str = ""
     ) -> tuple[AnswerMetadata, SessionRequest]:
-        """An answer's metadata and first session. Raises NotFound unless it is the caller's."""
-        session = _first_session(answer_id, kind)
-        first = await self._recall(session, session)
+        """Return an answer's metadata and first session. Raises NotFound unless it is the caller's.
+
+        With `id_prefix`, the answers of other dialects are not found either.
+        """
+        if not answer_id.startswith(id_prefix):
+            raise NotFound("the id is another dialect's")
+        session = first_session_of(answer_id)
+        first = await self._retry(self.shards.of(session).routers.recall, session)
         metadata = codec.decode(AnswerMetadata, first.memo) if first.memo else None
         if not (metadata and metadata.id == answer_id):
             raise NotFound("the session is not an answer's first")
         if not owns(caller, first.session, metadata.owner):
             raise NotFound("the answer has another owner")
         return metadata, first
-
-    async def _recall(self, first_session: bytes, session: bytes) -> SessionRequest:
-        recall = partial(self.shards.of(first_session).routers.recall, session)
-        return await retry(recall, self._node.timing.stall_s)
 
     def _answer(
         self,
@@ -162,19 +170,11 @@ class AnswerService:
         routers = self.shards.of(metadata.first_session).routers
         queue = self._queues[routers, sessions[0].contract.target]
         in_turn = partial(queue.run, caller.tenant_id)
-        readers = [SessionReader(self._node, routers, session, in_turn) for session in sessions]
-        markers = metadata.reply.markers if metadata.reply else []
-        rendering = Rendering(
-            vocabulary.token_bytes(
-                vocabulary.special if metadata.special_tokens else markers,
-                starts_a_text=metadata.chat and not metadata.continues,
-            ),
-            metadata.stop,
-            metadata.reply,
-            echo=partial(prompt_steps, vocabulary) if metadata.echo else None,
-            shows_output=metadata.echo != "alone",
-        )
-        return Answer(metadata, readers, rendering, vocabulary)
+        readers = [SessionReader(self.node, routers, session, in_turn) for session in sessions]
+        return Answer(metadata, readers, vocabulary)
+
+    async def _retry(self, call: Callable[[bytes], Awaitable[T]], session: bytes) -> T:
+        return await retry(partial(call, session), self.node.timing.stall_s)
 
 
 def no_such_answer(node: Node) -> ApiError:
@@ -185,10 +185,3 @@ def no_such_answer(node: Node) -> ApiError:
         f"is not kept, and any other for {node.timing.retention_s:g} seconds after it ends."
     )
     return ApiError(404, message, code="answer_not_found")
-
-
-def _first_session(answer_id: str, kind: Kind) -> bytes:
-    try:
-        return parse_session_id(answer_id.removeprefix(kind))
-    except ValueError:
-        raise NotFound("not an answer's id") from None

@@ -29,7 +29,7 @@ class Stopping(ApiError):
             answer_id = answer.metadata.id
             advice = (
                 f"The answer {answer_id} is kept. Send the request again with the Last-Event-ID of "
-                f"your last event, or with {Position.within(answer, None)} if you have had none."
+                f"your last event, or with {Position.start_of(answer)} if you have had none."
             )
         super().__init__(503, f"This front end is stopping. {advice}", code="front_end_stopping")
         self._answer_id = answer_id
@@ -110,7 +110,7 @@ class OpenAnswers:
         # verifiers know no stop strings, so a front end must end the session at one.
         counts = any(choice.reader.counted is not None for choice in answer.choices)
         if counts or (answer.metadata.stop and not self._is_read_on(answer)):
-            reading = self._read_on[answer] = self._node.spawn(answer.so_far(until_ended=True))
+            reading = self._read_on[answer] = self._node.spawn(answer.so_far(follow=True))
             reading.add_done_callback(lambda _: self._read_on.pop(answer))
             record.background = reading if counts else None
 

@@ -8,12 +8,12 @@ import logging
 from collections.abc import Awaitable, Callable
 from typing import Any
 
-from aiohttp import web
 from opentelemetry import trace
 
 from sdcp.frontend.answer.answer import Answer
 from sdcp.frontend.answer.choice import Status
 from sdcp.frontend.answer.stopwatch import Stopwatch
+from sdcp.frontend.catalogue.served_models import ServedModel
 from sdcp.frontend.errors import excerpt
 from sdcp.frontend.tenants.access import ANYONE
 from sdcp.frontend.tenants.allowance import Allowance
@@ -40,6 +40,7 @@ class RequestRecord:
         self._read: Answer | None = None
         self.shard: str | None = None
         self.background: asyncio.Task[Any] | None = None
+        self.served: ServedModel | None = None
         self.model = model
         """Empty until it is known which of several the request is for."""
         self._arrived_at = now()
@@ -95,8 +96,9 @@ class RequestRecord:
         self.allowance.charge(tokens)
         metrics.key_tokens.labels(self._key, self.model, "completion").inc(tokens)
 
-    def end(self, http: web.Request, is_logged: bool, is_stopping: bool) -> None:
-        facts = {"method": excerpt(http.method), "route": route_of(http)}
+    def end(self, method: str, route: str | None, is_logged: bool, was_left: bool) -> None:
+        """`was_left` says that the client has hung up, or that this front end is stopping."""
+        facts = {"method": excerpt(method), "route": route}
         span = trace.get_current_span()
 
         def finish(was_left: bool) -> None:
@@ -114,7 +116,7 @@ class RequestRecord:
         if self.background:
             self.background.add_done_callback(lambda task: finish(task.cancelled()))
         else:
-            finish(is_stopping or http.transport is None or http.transport.is_closing())
+            finish(was_left)
         if span.is_recording():
             tracing.describe(span, self.status, facts | self._facts() | {"outcome": self._ended_as})
 
@@ -156,12 +158,3 @@ class RequestRecord:
                 "completion_tokens": self._output_tokens,
             }
         return facts
-
-
-def route_of(http: web.Request) -> str | None:
-    """It is logged in place of the path, which holds whatever the client typed."""
-    resource, chat = http.match_info.route.resource, http.match_info.get("chat", "")
-    return resource.canonical.replace("{chat}", chat) if resource else None
-
-
-RECORD = web.RequestKey("record", RequestRecord)

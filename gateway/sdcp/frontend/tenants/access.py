@@ -2,12 +2,10 @@
 
 import hmac
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from hashlib import sha256
 from typing import Any
-
-from aiohttp import web
 
 from sdcp.frontend.errors import ApiError
 from sdcp.tenancy.tenants import Tenant
@@ -31,7 +29,6 @@ class Caller:
 
 
 ANYONE = Caller(b"", Tenant(), (b"",))
-CALLER = web.RequestKey("caller", Caller)
 
 
 class Keys:
@@ -88,7 +85,7 @@ def owns(caller: Caller, session: bytes, owner: bytes) -> bool:
     )
 
 
-def scope(caller: Caller, salt: str, end_user: list[Any]) -> bytes:
+def scope(caller: Caller, salt: str, end_user: Sequence[Any]) -> bytes:
     """Cached prefixes are shared only within a scope. So neither timing nor the count of cached
     tokens confirms a guess at the prompt of another key, or of another named end user.
     """

@@ -11,7 +11,7 @@ from sdcp.frontend.answer.choice import Choice, Rendering
 from sdcp.frontend.errors import ApiError
 from sdcp.frontend.pacing import Turns
 from sdcp.protocol.wire.messages import Logprobs, Options, Output
-from tests.gateway.frontend.answer.test_detokenizer import ids, token_bytes
+from tests.gateway.frontend.answer.byte_tokens import ids, token_bytes
 from tests.gateway.protocol.samples import SESSION, contract
 
 STOP_TOKEN = 9999

@@ -3,32 +3,14 @@
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from tokenizers import Tokenizer, decoders, models, pre_tokenizers
-from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 from sdcp.frontend.answer.detokenizer import Detokenizer
-
-BYTE_OF = {character: byte for byte, character in bytes_to_unicode().items()}
-ALPHABET = sorted(pre_tokenizers.ByteLevel.alphabet())
-PIECES = [*ALPHABET, "DE", "DEF", "HI"]
-TOKENIZER = Tokenizer(
-    models.BPE({p: i for i, p in enumerate(PIECES)}, [("D", "E"), ("DE", "F"), ("H", "I")])
-)
-TOKENIZER.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
-TOKENIZER.decoder = decoders.ByteLevel()
-
-
-def token_bytes(token, first):
-    return bytes(map(BYTE_OF.get, TOKENIZER.id_to_token(token) or ""))
+from tests.gateway.frontend.answer.byte_tokens import PIECES, TOKENIZER, ids, token_bytes
 
 
 def stream(tokens, stop_strings=()):
     text = Detokenizer(token_bytes, stop_strings)
-    return [text.push(token) for token in tokens if not text.stopped] + [text.flush()]
-
-
-def ids(text):
-    return TOKENIZER.encode(text).ids
+    return [text.push(token) for token in tokens if not text.stopped_at] + [text.flush()]
 
 
 @pytest.mark.parametrize(

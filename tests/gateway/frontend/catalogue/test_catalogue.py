@@ -5,20 +5,18 @@ import threading
 from collections import Counter
 
 import pytest
-from aiohttp.test_utils import TestClient, TestServer
 
 from sdcp.errors import UserError
 from sdcp.frontend.catalogue.served_models import ServedModel, ServedModels
 from sdcp.frontend.catalogue.target import TargetTracker
 from sdcp.frontend.prompt.vocabulary import Vocabulary
-from sdcp.frontend.server.api import Api
 from sdcp.frontend.sessions.shards import Shards
-from sdcp.frontend.tenants.access import Keys
 from sdcp.protocol.extensions.wanted import Wanted
-from sdcp.protocol.stored.catalogue import MAX_NAMES, Catalogue, Version
+from sdcp.protocol.stored.catalogue import MAX_NAMES, Version
 from sdcp.protocol.wire.messages import StatusRole
 from sdcp.protocol.wire.problems import Unavailable
-from sdcp.tenancy.tenants import Tenant, parse_keys
+from sdcp.tenancy.tenants import Tenant
+from tests.gateway.frontend.posting import ask
 from tests.gateway.frontend.stand_ins import (
     OTHER_WEIGHTS,
     TOKENIZER,
@@ -65,7 +63,7 @@ def publish(backend, service):
     async def publish(name, version, wait=True):
         if version:
             backend.verifiers.append(verifier(version.model, tokenizer=version.tokenizer))
-        old = backend.catalogue or Catalogue()
+        old = backend.catalogue
         new = old.with_version(name, version).model_copy(update={"revision": old.revision + 1})
         backend.catalogue = new
         await service.models.refresh()
@@ -73,12 +71,6 @@ def publish(backend, service):
             await asyncio.gather(*service.models._loading.values())
 
     return publish
-
-
-async def ask(http, model, **fields):
-    body = {"model": model, "prompt": [1], "max_tokens": 1} | fields
-    response = await http.post("/v1/completions", json=body)
-    return response.status, await response.json()
 
 
 async def weights_for(http, backend, model):
@@ -178,11 +170,10 @@ async def test_without_the_first_model_a_request_must_name_one_of_several(http, 
     assert (status, reply["error"]["message"]) == (400, "Name a model. The models are: a, b.")
 
 
-async def test_a_key_sees_and_uses_only_its_models(node, service, backend, publish):
+async def test_a_key_sees_and_uses_only_its_models(serving, backend, publish):
     await publish("tuned", FINE_TUNE)
-    api = Api(node, service, Keys(parse_keys("key models=tuned")))
-    headers = {"Authorization": "Bearer key"}
-    async with TestClient(TestServer(api.application()), headers=headers) as http:
+    async with serving("key models=tuned") as http:
+        http.session.headers["Authorization"] = "Bearer key"
         assert await weights_for(http, backend, "tuned") == OTHER_WEIGHTS
         status, unknown = await ask(http, "nope")
         assert (status, unknown["error"]["message"][-11:]) == (404, "are: tuned.")

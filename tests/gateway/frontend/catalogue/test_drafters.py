@@ -17,7 +17,7 @@ from sdcp.protocol.stored.catalogue import Catalogue, Version
 from sdcp.protocol.wire.messages import StatusRole
 from sdcp.speculation.allowed_drafters import LOOKUP_DIGEST
 from tests import tiny_models
-from tests.gateway.frontend.catalogue.test_catalogue import ask
+from tests.gateway.frontend.posting import ask
 from tests.gateway.frontend.stand_ins import OTHER_WEIGHTS, TOKENIZER, WEIGHTS, verifier
 
 PUBLIC, PRIVATE = b"\x0a" * 32, b"\x0b" * 32

@@ -3,7 +3,7 @@
 import pytest
 
 from sdcp.frontend.catalogue.defaults import Defaults
-from sdcp.frontend.dialects.openai.fields import Decoding
+from sdcp.frontend.request.sampling import SamplingParams
 from sdcp_models.backends.llamacpp.describe import sampling_config
 
 USUAL = "penalties;dry;top_n_sigma;top_k;typ_p;top_p;min_p;xtc;temperature"
@@ -58,5 +58,5 @@ def test_one_that_we_cannot_apply_is_named(header):
 )
 def test_the_penalty_covers_the_last_tokens_as_in_llama_cpp(last_n, expected):
     defaults = defaults_of(penalty_repeat="1.100000", penalty_last_n=last_n)
-    processors = defaults.fill(Decoding.parse(b'{"min_p": 0.1}')).processors(None)
+    processors = defaults.fill(SamplingParams.parse(b'{"min_p": 0.1}')).processors(None)
     assert (processors.repetition_penalty, processors.repetition_window) == expected

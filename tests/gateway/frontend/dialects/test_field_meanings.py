@@ -2,8 +2,8 @@
 
 import pytest
 
-from tests.gateway.frontend.formats.test_tools import tool
-from tests.gateway.frontend.test_large_requests import CHAT, COMPLETIONS, HELLO, post
+from tests.gateway.frontend.posting import CHAT, COMPLETIONS, HELLO, post
+from tests.gateway.frontend.tool_calls import tool
 
 RESPONSES = "/v1/responses"
 BODIES = {CHAT: HELLO, COMPLETIONS: {"prompt": "a"}, RESPONSES: {"input": "a"}}

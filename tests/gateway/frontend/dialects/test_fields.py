@@ -7,19 +7,13 @@ import threading
 
 import openai
 import pytest
-from aiohttp.test_utils import TestClient, TestServer
 
-from sdcp.frontend.answer.metadata import AnswerMetadata
 from sdcp.frontend.grammar import checking as grammar_check
-from sdcp.frontend.server.api import Api
-from sdcp.frontend.tenants.access import Keys
-from sdcp.protocol.wire import codec
 from sdcp.protocol.wire.messages import Processors
-from sdcp.tenancy.tenants import parse_keys
 from sdcp_models.interface.messages import NO_TOKEN_LEFT
-from tests.gateway.frontend.formats.test_tools import tool
+from tests.gateway.frontend.posting import CHAT, COMPLETIONS, HELLO, post, spy
 from tests.gateway.frontend.stand_ins import verifier
-from tests.gateway.frontend.test_large_requests import CHAT, COMPLETIONS, HELLO, post, spy
+from tests.gateway.frontend.tool_calls import tool
 
 chatml = pytest.mark.parametrize("family", ["smollm2"])
 
@@ -95,7 +89,6 @@ async def test_what_changes_nothing_changes_nothing(http, backend):
             other.contract,
             other.options,
         )
-    assert codec.decode(AnswerMetadata, plain[0].memo).v == 1
 
 
 async def test_one_error_names_every_field_at_fault(http):
@@ -368,13 +361,12 @@ async def test_max_tokens_may_be_zero_only_with_echo(client):
 # Browsers
 
 
-async def test_a_preflight_needs_a_listed_origin_and_no_key(node, service):
-    api = Api(node, service, Keys(parse_keys("key")), ["https://app.example"])
+async def test_a_preflight_needs_a_listed_origin_and_no_key(serving):
     asks = {
         "Access-Control-Request-Method": "POST",
         "Access-Control-Request-Headers": "authorization",
     }
-    async with TestClient(TestServer(api.application())) as http:
+    async with serving("key", cors_origins=["https://app.example"]) as http:
         listed = await http.options(CHAT, headers=asks | {"Origin": "https://app.example"})
         other = await http.options(CHAT, headers=asks | {"Origin": "https://app.example.org"})
         keyless = await http.post(CHAT, json=HELLO, headers={"Origin": "https://app.example"})

@@ -1,10 +1,11 @@
-"""Which request responses are taken, and what the others are told."""
+"""Which request bodies are taken, and what the others are told."""
 
 import json
 
 import pytest
 
-from sdcp.frontend.dialects.openai.fields import ChatRequest, CompletionRequest
+from sdcp.frontend.dialects.chat.request import ChatRequest
+from sdcp.frontend.dialects.completions.request import CompletionRequest
 from sdcp.frontend.errors import ApiError
 
 HELLO = {"messages": [{"role": "user", "content": "Hello"}]}
@@ -65,7 +66,7 @@ def test_a_body_that_is_no_json_object(body):
 def test_text_parts_are_joined():
     parts = [{"type": "text", "text": "a"}, {"type": "text", "text": "b"}]
     (message,) = parse(messages=[{"role": "developer", "content": parts}]).messages
-    assert message.for_template() == {"role": "system", "content": "a\nb"}
+    assert message.translate().for_template() == {"role": "system", "content": "a\nb"}
 
 
 @pytest.mark.parametrize(

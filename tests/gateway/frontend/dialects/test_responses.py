@@ -2,13 +2,9 @@
 
 import openai
 import pytest
-from aiohttp.test_utils import TestServer
 from pydantic import BaseModel
 
-from sdcp.frontend.server.api import Api
-from sdcp.frontend.tenants.access import Keys
-from sdcp.tenancy.tenants import parse_keys
-from tests.gateway.frontend.formats.test_tools import CITY, ONE, OSLO
+from tests.gateway.frontend.tool_calls import CITY, ONE, OSLO
 
 pytestmark = pytest.mark.parametrize("family", ["qwen3"])
 
@@ -98,10 +94,10 @@ async def test_a_response_that_was_not_stored_cannot_be_found(client, backend, s
     assert refusal.value.code == "previous_response_not_found"
 
 
-async def test_a_response_is_only_for_the_key_that_asked_for_it(node, service, say):
+async def test_a_response_is_only_for_the_key_that_asked_for_it(serving, say):
     say("Hi.")
     async with (
-        TestServer(Api(node, service, Keys(parse_keys("mine\ntheirs"))).application()) as server,
+        serving("mine\ntheirs") as server,
         openai.AsyncOpenAI(base_url=str(server.make_url("/v1")), api_key="mine") as mine,
     ):
         name = (await mine.responses.create(**ASK)).id

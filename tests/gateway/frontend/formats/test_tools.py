@@ -11,17 +11,10 @@ from transformers.utils.chat_parsing import ResponseParser
 
 from sdcp.frontend.service.planning import Conventions
 from sdcp_models.interface.grammar import GrammarCompiler
-from tests.gateway.frontend.test_large_requests import spy
+from tests.gateway.frontend.posting import spy
+from tests.gateway.frontend.tool_calls import CITY, ONE, OSLO, RIO, TWO, tool
 
 QUESTION = [{"role": "user", "content": "Weather?"}]
-CITY = {
-    "type": "object",
-    "properties": {"city": {"type": "string", "maxLength": 4}},
-    "required": ["city"],
-    "additionalProperties": False,
-}
-OSLO, RIO = '{"city": "Oslo"}', '{"city":"Rio", "n": 1.10}'
-ONE, TWO = (f'{{"name": "weather", "arguments": {city}}}' for city in (OSLO, RIO))
 TWO_CALLS = {
     "hermes": f"Let me see.\n<tool_call>\n{ONE}\n</tool_call>\n<tool_call>\n{TWO}\n</tool_call>",
     "smollm2": f"Let me see.<tool_call>[{ONE},\n{TWO}]</tool_call>",
@@ -31,10 +24,6 @@ TWO_CALLS = {
 }
 TWO_CALLS["qwen3"] = TWO_CALLS["hermes"]
 every_family = pytest.mark.parametrize("family", TWO_CALLS)
-
-
-def tool(name="weather", parameters=CITY, **members):
-    return {"type": "function", "function": {"name": name, "parameters": parameters} | members}
 
 
 async def ask(client, messages=QUESTION, **fields):

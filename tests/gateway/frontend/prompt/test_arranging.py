@@ -2,7 +2,7 @@
 
 import pytest
 
-from sdcp.frontend.dialects.openai.fields import Conversation
+from sdcp.frontend.dialects.openai.conversation import ConversationFields
 from sdcp.frontend.errors import ApiError
 from sdcp.frontend.prompt.tokenizing import chat_tokens
 from sdcp.frontend.prompt.vocabulary import Vocabulary
@@ -40,8 +40,10 @@ def message(text):
 def render(tokenizer_folder):
     def render(source, conversation, **fields):
         vocabulary = Vocabulary(tokenizer_folder("plain"), source)
-        chat = Conversation(messages=list(map(message, conversation.split())), **fields)
-        return b"".join(map(vocabulary.bytes_of, chat_tokens(chat, vocabulary, 4096))).decode()
+        chat = ConversationFields(messages=list(map(message, conversation.split())), **fields)
+        return b"".join(
+            map(vocabulary.bytes_of, chat_tokens(chat.conversation(), vocabulary, 4096))
+        ).decode()
 
     return render
 

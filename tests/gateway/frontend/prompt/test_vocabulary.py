@@ -5,9 +5,9 @@ from tokenizers import Tokenizer, decoders, models, processors
 from transformers import PreTrainedTokenizerFast
 
 from sdcp.frontend.answer.detokenizer import Detokenizer
-from sdcp.frontend.dialects.openai.fields import ChatRequest, CompletionRequest
 from sdcp.frontend.prompt.tokenizing import tokenize
 from sdcp.frontend.prompt.vocabulary import Vocabulary
+from sdcp.frontend.request.conversation import Conversation, Turn
 
 PIECES = ["<s>", "▁a", "a", "▁", "<0xC3>", "<0xA9>"]
 
@@ -34,9 +34,8 @@ def vocabulary(tmp_path):
 
 
 def test_a_prompt_has_exactly_one_start_token(vocabulary):
-    chat = ChatRequest(messages=[{"role": "user", "content": "a"}])
-    for request in (chat, CompletionRequest(prompt="a")):
-        assert tokenize(request, vocabulary, context=10) == [[0, 2]]
+    for prompt in (Conversation([Turn("user", "a")]), ["a"]):
+        assert tokenize(prompt, vocabulary, context=10) == [[0, 2]]
 
 
 def test_the_bytes_of_sentencepiece_tokens(vocabulary):

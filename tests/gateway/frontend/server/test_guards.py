@@ -1,26 +1,16 @@
 """What other sites' pages may ask, and what clients may learn of the cluster."""
 
 import pytest
-from aiohttp.test_utils import TestClient, TestServer
 
-from sdcp.frontend.server.api import Api
-from sdcp.frontend.tenants.access import Keys
 from sdcp.protocol.extensions.activity import Rounds, RoundSummary
 from sdcp.protocol.extensions.resources import UNKNOWN_MODEL
 from sdcp.protocol.wire import codec
 from sdcp.protocol.wire.problems import BadContract
 from sdcp.runtime.ports import NoAnswer, Response
-from sdcp.tenancy.tenants import parse_keys
 from tests.gateway.frontend.stand_ins import URI
 
 BODY = '{"prompt": "a", "max_tokens": 2}'
 OTHER = "https://other.example"
-
-
-def serving(node, service, keys="", **options):
-    return TestClient(
-        TestServer(Api(node, service, Keys(parse_keys(keys)), **options).application())
-    )
 
 
 async def verdict(http, method="POST", path="/v1/completions", **headers):
@@ -53,14 +43,14 @@ async def test_curl_and_the_live_page_need_no_listing(http, host):
     assert await verdict(http, Host=host, Origin=f"http://{host}") == 200
 
 
-async def test_a_listing_or_a_key_lets_them_in(node, service):
+async def test_a_listing_or_a_key_lets_them_in(serving):
     headers = {"Origin": OTHER, "Host": "LLM.example:8080"}
-    async with serving(node, service, cors_origins=[OTHER], allowed_hosts=["llm.example"]) as http:
+    async with serving(cors_origins=[OTHER], allowed_hosts=["llm.example"]) as http:
         assert await verdict(http, **headers) == 200
         asks = {"Access-Control-Request-Method": "DELETE"}
         preflight = await http.options("/v1/responses/x", headers=headers | asks)
         assert "DELETE" in preflight.headers["Access-Control-Allow-Methods"]
-        async with serving(node, service, "key") as guarded:
+        async with serving("key") as guarded:
             assert await verdict(guarded, Authorization="Bearer key", **headers) == 200
 
 
@@ -68,9 +58,7 @@ async def test_a_listing_or_a_key_lets_them_in(node, service):
     ("fields", "sees_all"),
     [("", True), ("name=x operator=true", True), ("name=x", False), ("operator=false", False)],
 )
-async def test_only_an_operator_sees_the_cluster_on_the_page(
-    node, service, backend, fields, sees_all
-):
+async def test_only_an_operator_sees_the_cluster_on_the_page(serving, backend, fields, sees_all):
     summary = RoundSummary(epoch=1, drafter=URI, m=2, accepted=1, emitted=2, action=5)
     rounds = Rounds(epoch=1, state=5, round=1, rounds=[summary], reason=f"{URI} failed")
     send = backend.send
@@ -81,7 +69,7 @@ async def test_only_an_operator_sees_the_cluster_on_the_page(
         return await send(uri, request, timeout_s)
 
     backend.send = send_rounds
-    async with serving(node, service, f"key {fields}") as http:
+    async with serving(f"key {fields}") as http:
         http.session.headers["Authorization"] = "Bearer key"
         answer = (await (await http.post("/v1/completions", data=BODY)).json())["id"]
         cluster = await http.get("/dashboard/data/cluster")

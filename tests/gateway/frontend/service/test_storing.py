@@ -5,12 +5,8 @@ import json
 
 import openai
 import pytest
-from aiohttp.test_utils import TestServer
 
-from sdcp.frontend.server.api import Api
-from sdcp.frontend.tenants.access import Keys
 from sdcp.runtime.ports import NoAnswer
-from sdcp.tenancy.tenants import parse_keys
 
 CHAT = "/v1/chat/completions"
 HELLO = {"model": "tiny", "messages": [{"role": "user", "content": "Hello"}], "max_tokens": 20}
@@ -60,9 +56,9 @@ async def test_deleting_a_chat_removes_every_choice_and_the_first_last(client, b
             await again(chat.id)
 
 
-async def test_only_its_owner_deletes_a_response(node, service, backend):
+async def test_only_its_owner_deletes_a_response(serving, backend):
     async with (
-        TestServer(Api(node, service, Keys(parse_keys("mine\ntheirs"))).application()) as server,
+        serving("mine\ntheirs") as server,
         openai.AsyncOpenAI(base_url=str(server.make_url("/v1")), api_key="mine") as mine,
     ):
         name = (await mine.responses.create(**ASK)).id

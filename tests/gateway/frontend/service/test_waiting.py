@@ -9,7 +9,8 @@ from aiohttp import web
 from aiohttp.test_utils import TestClient, TestServer
 
 from sdcp.frontend.http import sending
-from sdcp.frontend.service.request_record import RECORD, RequestRecord
+from sdcp.frontend.http.sending import RECORD
+from sdcp.frontend.service.request_record import RequestRecord
 from sdcp.protocol.extensions.resources import UNKNOWN_MODEL
 from sdcp.protocol.wire.problems import BadContract, Overloaded, Unavailable
 from sdcp.runtime.ports import Response

@@ -199,7 +199,7 @@ async def test_an_answer_survives_a_change_of_its_key_or_its_name(serve, before,
 
 
 async def test_an_answer_that_only_a_key_owns_is_open_to_the_keys_of_its_name(serve, backend):
-    """Release 0.2.0 stored such owners."""
+    """In memos of versions 1 and 2, both halves of the owner may stand for the key."""
     api = await serve("a name=x\nb name=x\nc name=y\nd")
     made = await (await api.ask("a", "/v1/responses", input="x", max_output_tokens=5)).json()
     first = backend.last

@@ -1,62 +1,103 @@
-"""Renders an answer as the JSON of chat and completions."""
+"""What chat and completions share: replies that are lists of choices, whole or in chunks."""
 
-from collections.abc import Iterable, Sequence
+from abc import abstractmethod
+from collections.abc import AsyncGenerator, Iterable, Sequence
+from contextlib import aclosing
+from typing import ClassVar, Literal
 
-from sdcp.frontend.answer.answer import Answer
+from aiohttp import web
+
+from sdcp.frontend.answer.position import Position
 from sdcp.frontend.answer.steps import Delta
-from sdcp.frontend.answer.usage import usage_of
-from sdcp.frontend.http.sending import PerToken
+from sdcp.frontend.answer.usage import Usage
+from sdcp.frontend.dialects.dialect import Writer
+from sdcp.frontend.dialects.openai.fields import ChoiceFields, SamplingChange
+from sdcp.frontend.dialects.openai.routes import OpenAiDialect, error_body
+from sdcp.frontend.errors import ApiError
+from sdcp.frontend.http.sending import RECORD, PerToken, send_json, to_json
 from sdcp.frontend.request.body import Json
+from sdcp.frontend.request.generation import GenerationRequest
+from sdcp.frontend.service.planning import Plan
+from sdcp.frontend.service.request_record import RequestRecord
 from sdcp.protocol.wire.messages import Logprobs
+from sdcp.protocol.wire.problems import Problem
 
-_ROLE = {"role": "assistant"}
+Form = Literal["whole", "opening", "chunk"]
+"""Where a choice stands: in a whole reply, in a stream's first chunk for it, or in a later one."""
 
 
-class CompletionBuilder:
-    def __init__(self, answer: Answer) -> None:
-        self._answer = answer
-        self._metadata = answer.metadata
-        self._vocabulary = answer.vocabulary
+class ChoicesWriter(Writer):
+    whole_object: ClassVar[str]
+    chunk_object: ClassVar[str]
 
-    def whole(self, deltas: Sequence[Delta]) -> Json:
-        choices = (self._choice(delta, "message", _ROLE) for delta in deltas)
-        body = self._body("chat.completion", choices, usage_of(self._answer))
-        return body | {"status": self._answer.status}
+    @abstractmethod
+    def content(self, delta: Delta, form: Form) -> Json:
+        """Return the member of a choice that holds its text."""
 
-    def opening(self, index: int) -> Json:
-        """A choice's first chunk, which has the role and no text."""
-        return self.chunk(Delta(index, 0), _ROLE)
+    @abstractmethod
+    def logprobs(self, places: Sequence[tuple[int, Logprobs]]) -> Json:
+        """Return a choice's `logprobs`, given each token's offset in the text and its values."""
 
-    def chunk(self, delta: Delta, role: Json | None = None) -> Json:
-        usage = usage_of(self._answer) if self._metadata.continuous_usage else None
-        return self._body(
-            "chat.completion.chunk", [self._choice(delta, "delta", role or {})], usage
-        )
+    async def whole(self, follow: bool) -> Json:
+        choices = (self._choice(delta, "whole") for delta in await self.answer.so_far(follow))
+        return self._body(self.whole_object, choices, True) | {"status": self.answer.status}
 
-    def usage_chunk(self) -> Json:
-        return self._body("chat.completion.chunk", [], usage_of(self._answer))
+    async def events(self, after: Position | None) -> AsyncGenerator[bytes]:
+        """Every event has data, because the openai package fails on an event without any."""
+        answer, position = self.answer, after or Position.start_of(self.answer)
+        try:
+            async with aclosing(answer.deltas([max(0, n - 1) for n in position.steps])) as deltas:
+                async for delta in deltas:
+                    # The openai package's stream helper needs every choice opened, in order, first.
+                    for index in [index for index, sent in enumerate(position.steps) if not sent]:
+                        position.steps[index] = 1
+                        yield _event(self._chunk(Delta(index, 0), "opening"), position)
+                    position.steps[delta.index] = 1 + delta.end
+                    yield _event(self._chunk(delta, "chunk"), position)
+            if "include_usage" in answer.metadata.notes and not position.usage:
+                position.usage = True
+                yield _event(self._body(self.chunk_object, [], True), position)
+        except (ApiError, Problem) as error:
+            yield _event(error_body(ApiError.of(error)))
+        yield b"data: [DONE]\n\n"
 
-    def _body(self, chat_object: str, choices: Iterable[Json], usage: Json | None) -> Json:
-        metadata = self._metadata
-        return {
+    def entries(self, logprobs: Logprobs) -> list[Json]:
+        """Return the committed token's entry, and then those of the most likely tokens.
+
+        The first token of an echoed prompt has no entries.
+        """
+        pieces = map(self.answer.vocabulary.bytes_of, logprobs.ids)
+        return [
+            {"token": raw.decode(errors="backslashreplace"), "logprob": value, "bytes": list(raw)}
+            for raw, value in zip(pieces, logprobs.values, strict=False)
+        ]
+
+    def _chunk(self, delta: Delta, form: Form) -> Json:
+        has_usage = "continuous_usage" in self.answer.metadata.notes
+        return self._body(self.chunk_object, [self._choice(delta, form)], has_usage)
+
+    def _body(self, kind: str, choices: Iterable[Json], has_usage: bool) -> Json:
+        metadata = self.answer.metadata
+        body = {
             "id": metadata.id,
-            "object": chat_object if metadata.chat else "text_completion",
+            "object": kind,
             "created": metadata.created,
             "model": metadata.model,
             "choices": choices,
-        } | ({"usage": usage} if usage or metadata.include_usage else {})
+        }
+        if has_usage or "include_usage" in metadata.notes:
+            body["usage"] = _usage(Usage.of(self.answer)) if has_usage else None
+        return body
 
-    def _choice(self, delta: Delta, chat_member: str, role: Json) -> Json:
-        metadata = self._metadata
-        choice: Json = {"index": delta.index}
-        if metadata.chat:
-            choice[chat_member] = role | _message(delta, is_chunk=chat_member == "delta")
-        else:
-            choice["text"] = delta.text
-        choice |= {"logprobs": self._logprobs(delta), "finish_reason": delta.finish_reason}
-        if metadata.token_ids:
+    def _choice(self, delta: Delta, form: Form) -> Json:
+        notes, logprobs = self.answer.metadata.notes, None
+        if self.answer.options.logprobs is not None:
+            logprobs = self.logprobs([place for step in delta.steps for place in step.logprobs])
+        choice = {"index": delta.index} | self.content(delta, form)
+        choice |= {"logprobs": logprobs, "finish_reason": delta.finish_reason}
+        if "token_ids" in notes:
             choice["token_ids"] = PerToken(s.token for s in delta.steps if s.origin is not None)
-        if metadata.origins:
+        if "origins" in notes:
             choice["origins"] = PerToken(
                 {"text": step.reasoning + step.text, "origin": step.origin.name.lower()}
                 for step in delta.steps
@@ -64,48 +105,47 @@ class CompletionBuilder:
             )
         return choice
 
-    def _logprobs(self, delta: Delta) -> Json | None:
-        if self._answer.options.logprobs is None:
-            return None
-        places = [place for step in delta.steps for place in step.logprobs]
-        rows = (self._entries(logprobs) for _, logprobs in places)
-        if self._metadata.chat:
-            return {"content": PerToken(own | {"top_logprobs": best} for own, *best in rows)}
-        return {
-            "tokens": PerToken(self._text_of(logprobs.ids[0]) for _, logprobs in places),
-            "token_logprobs": PerToken(next(iter(logprobs.values), None) for _, logprobs in places),
-            "top_logprobs": PerToken(
-                {entry["token"]: entry["logprob"] for entry in row[1:] + row[:1]} or None
-                for row in rows
-            ),
-            "text_offset": PerToken(offset for offset, _ in places),
-        }
 
-    def _text_of(self, token: int) -> str:
-        return self._vocabulary.bytes_of(token).decode(errors="backslashreplace")
-
-    def _entries(self, logprobs: Logprobs) -> list[Json]:
-        """The committed token's entry, and then those of the most likely tokens.
-
-        The first token of an echoed prompt has none.
-        """
-        pieces = map(self._vocabulary.bytes_of, logprobs.ids)
-        return [
-            {"token": raw.decode(errors="backslashreplace"), "logprob": value, "bytes": list(raw)}
-            for raw, value in zip(pieces, logprobs.values, strict=False)
-        ]
+def _event(data: Json, position: Position | None = None) -> bytes:
+    return ((f"id: {position}\n" if position else "") + f"data: {to_json(data)}\n\n").encode()
 
 
-def _message(delta: Delta, is_chunk: bool) -> Json:
-    text, reasoning, calls = delta.text, delta.reasoning, delta.calls
-    message: Json = {"content": None if calls and not (text or is_chunk) else text}
-    if reasoning:  # Clients know the field by one name or the other.
-        message |= {"reasoning_content": reasoning, "reasoning": reasoning}
-    if calls:
-        message["tool_calls"] = [
-            ({"index": call.index} if is_chunk else {})
-            | {"id": call.id, "type": "function"}
-            | {"function": {"name": call.name, "arguments": call.arguments}}
-            for call in calls
-        ]
-    return message
+def _usage(usage: Usage) -> Json:
+    details = {
+        "accepted_prediction_tokens": usage.predicted,
+        "rejected_prediction_tokens": usage.unused_prediction,
+    }
+    if usage.reasoning is not None:
+        details["reasoning_tokens"] = usage.reasoning
+    return {
+        "prompt_tokens": usage.prompt,
+        "completion_tokens": usage.output,
+        "total_tokens": usage.prompt + usage.output,
+        "prompt_tokens_details": {"cached_tokens": usage.cached},
+        "completion_tokens_details": details,
+        "sdcp": usage.speculation,
+    }
+
+
+class ChoicesDialect(OpenAiDialect):
+    request: ClassVar[type[ChoiceFields]]
+    writer: ClassVar[type[ChoicesWriter]]
+
+    def routes(self) -> list[web.RouteDef]:
+        return [*super().routes(), web.post(self.path + "/{id}/sampling", self._change_sampling)]
+
+    async def plan(self, record: RequestRecord, body: bytes) -> tuple[Plan, type[Writer]]:
+        def translate(body: bytes) -> GenerationRequest:
+            return self.request.parse(body).translate()
+
+        return await self.service.plan(record, self.id_prefix, translate, body), self.writer
+
+    async def find(self, http: web.Request, answer_id: str, body: bytes | None = None) -> Writer:
+        return self.writer(await self.service.find(answer_id, self.id_prefix, http[RECORD].caller))
+
+    async def _change_sampling(self, http: web.Request) -> web.StreamResponse:
+        body = await self.read_body(http)
+        policy = await self.service.workers.run(http[RECORD].caller, SamplingChange.parse, body)
+        writer = await self.find(http, http.match_info["id"])
+        await writer.answer.change_sampling(policy)
+        return await send_json(http, await writer.whole(follow=False), writer.answer.metadata.id)

@@ -1,1 +1,1 @@
-"""The Responses API. A request becomes a chat, and the chat's one choice becomes output items."""
+"""OpenAI's Responses API."""

@@ -1,22 +1,19 @@
-"""The body of a request for a response, and the chat that it stands for."""
+"""The body of a request for a response."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field, field_validator
 
-from sdcp.frontend.dialects.openai.fields import ChatRequest, Decoding, Positive, TemplateFields
+from sdcp.frontend.catalogue.defaults import Defaults
+from sdcp.frontend.dialects.openai.conversation import CalledFunction, HistoryBody, PromptFields
+from sdcp.frontend.dialects.openai.fields import CommonFields
+from sdcp.frontend.dialects.openai.structured import ResponseFormat
 from sdcp.frontend.errors import ApiError, excerpt
-from sdcp.frontend.request.body import Body, Json, Text, at_most
-from sdcp.frontend.request.constraints import ResponseFormat
-from sdcp.frontend.request.conversation import (
-    MAX_MESSAGES,
-    CalledFunction,
-    ChatMessage,
-    HistoryBody,
-    PastCall,
-)
-from sdcp.frontend.request.tools import ToolFields
+from sdcp.frontend.request.body import Body, Json, Positive, Text, at_most
+from sdcp.frontend.request.conversation import MAX_MESSAGES, Call, Turn
+from sdcp.frontend.request.generation import GenerationRequest
 
 
 class MessageItem(HistoryBody):
@@ -77,9 +74,9 @@ class ReasoningOptions(Body):
     effort: str | None = None
 
 
-class ResponseRequest(Decoding, ToolFields, TemplateFields):
+class ResponseRequest(CommonFields, PromptFields):
     # `max_tool_calls` limits only hosted tools.
-    ignored = (*Decoding.ignored, "max_tool_calls")
+    ignored = (*CommonFields.ignored, "max_tool_calls")
     no_op_values = {
         "truncation": ("disabled",),
         "top_logprobs": (0,),
@@ -112,7 +109,7 @@ class ResponseRequest(Decoding, ToolFields, TemplateFields):
 
         return list(map(nested, tools)) if isinstance(tools, list) else tools
 
-    def as_chat(self, earlier: Sequence[Item]) -> ChatRequest:
+    def translate(self, earlier: Sequence[Item]) -> GenerationRequest:
         """`earlier` is the conversation up to the end of the previous response."""
         if self.background and not self.store:
             raise ApiError(400, "A background response must be stored.", "store")
@@ -125,23 +122,20 @@ class ResponseRequest(Decoding, ToolFields, TemplateFields):
         if self.reasoning.effort and self.reasoning_effort:
             message = "Give only one of reasoning.effort and reasoning_effort."
             raise ApiError(400, message, "reasoning.effort")
-        messages = _messages([*earlier, *self.input])
-        if self.instructions:
-            messages.insert(0, ChatMessage(role="system", content=self.instructions))
-        shared = set(ResponseRequest.model_fields) & set(ChatRequest.model_fields)
-        fields: Json = {name: getattr(self, name) for name in shared}
-        fields |= {
-            "messages": messages,
-            "max_tokens": self.max_output_tokens,
-            "reasoning_effort": self.reasoning.effort or self.reasoning_effort,
-            "sdcp": self.sdcp.model_copy(update={"background": True} if self.background else {}),
-        }
+        turns = [Turn("system", self.instructions)] if self.instructions else []
+        conversation = self.conversation_of(turns + _turns([*earlier, *self.input]))
+        effort = self.reasoning.effort or self.reasoning_effort
+        fields = self
         if self.text.format.type != "text":
-            fields["response_format"] = self.text.format
-        return ChatRequest.model_construct(**fields)
+            fields = self.model_copy(update={"response_format": self.text.format})
+        return replace(
+            fields.request_for(replace(conversation, reasoning_effort=effort)),
+            max_tokens=self.max_output_tokens,
+            background=self.background or self.sdcp.background,
+        )
 
-    def settings(self) -> Json:
-        """What a response repeats of its request."""
+    def settings(self, defaults: Defaults) -> Json:
+        """Return the fields that a response repeats of its request, with the model's defaults."""
         choice, text = self.tool_choice, self.text.format
         tool_choice: str | Json = choice.mode
         if choice.names is not None:
@@ -150,15 +144,8 @@ class ResponseRequest(Decoding, ToolFields, TemplateFields):
             tool_choice = named[0] if choice.is_one_function else tool_choice
         schema = text.json_schema.model_dump(by_alias=True) if text.json_schema else {}
         repeated = {"instructions", "previous_response_id", "max_output_tokens", "background"}
-        repeated |= {
-            "store",
-            "metadata",
-            "parallel_tool_calls",
-            "temperature",
-            "top_p",
-            "reasoning",
-        }
-        return self.model_dump(include=repeated) | {
+        repeated |= {"store", "metadata", "parallel_tool_calls", "reasoning"}
+        return defaults.fill(self).model_dump(include=repeated | {"temperature", "top_p"}) | {
             "tools": [{"type": "function"} | tool.function.model_dump() for tool in self.tools],
             "tool_choice": tool_choice,
             "text": {"format": {"type": text.type} | schema},
@@ -166,32 +153,31 @@ class ResponseRequest(Decoding, ToolFields, TemplateFields):
         }
 
 
-def _messages(items: Sequence[Item]) -> list[ChatMessage]:
-    """An assistant's reasoning, text and calls are separate items, and one message in a chat."""
-    messages: list[ChatMessage] = []
+def _turns(items: Sequence[Item]) -> list[Turn]:
+    """An assistant's reasoning, text and calls are separate items, which make one turn."""
+    turns: list[Turn] = []
     names: dict[str, str] = {}
     for item in items:
         if isinstance(item, ResultItem):
-            answers: Json = {"tool_call_id": item.call_id, "name": names.get(item.call_id)}
-            messages.append(ChatMessage(role="tool", content=item.output, **answers))
+            turns.append(Turn("tool", item.output, names.get(item.call_id), call_id=item.call_id))
             continue
         if isinstance(item, MessageItem) and item.role != "assistant":
-            messages.append(ChatMessage(role=item.role, content=item.content))
+            turns.append(Turn("user" if item.role == "user" else "system", item.content))
             continue
-        if not (messages and _belongs_to(messages[-1], item)):
-            messages.append(ChatMessage(role="assistant", tool_calls=[]))
+        if not (turns and _belongs_to(turns[-1], item)):
+            turns.append(Turn("assistant"))
         if isinstance(item, CallItem):
             names[item.call_id] = item.name
-            messages[-1].tool_calls.append(PastCall(id=item.call_id, function=item))
+            turns[-1].calls.append(Call(item.call_id, item.name, item.arguments))
         elif isinstance(item, MessageItem):
-            messages[-1].content = (messages[-1].content or "") + item.content
+            turns[-1].content = (turns[-1].content or "") + item.content
         else:
-            messages[-1].reasoning_content = item.content
-    return messages
+            turns[-1].reasoning = item.content
+    return turns
 
 
-def _belongs_to(message: ChatMessage, item: Item) -> bool:
-    if message.role != "assistant" or isinstance(item, ReasoningItem):
+def _belongs_to(turn: Turn, item: Item) -> bool:
+    if turn.role != "assistant" or isinstance(item, ReasoningItem):
         return False
     # Text after a call stays in its turn, since a result must come right after that turn.
-    return isinstance(item, CallItem) or message.content is None or bool(message.tool_calls)
+    return isinstance(item, CallItem) or turn.content is None or bool(turn.calls)

@@ -33,10 +33,6 @@ def encode(settings: Json, items: Sequence[Item]) -> bytes:
     return data
 
 
-def settings_in(attachment: bytes) -> Json:
-    return decode(attachment).settings
-
-
 def decode(attachment: bytes, output: Sequence[Json] = ()) -> StoredRequest:
     """With the response's `output`, the result's `input` is the conversation up to its end."""
     members = json.loads(attachment)
