@@ -10,7 +10,7 @@ from pathlib import Path
 _ROOT = Path("/")
 _NO_AVX_IN_NUMBA = ("corei7-avx", "core-avx-i", "sandybridge", "ivybridge", "nocona")
 """Numba generates no AVX instructions for these CPUs, unless NUMBA_ENABLE_AVX is set."""
-# For each version of cgroups: its line in /proc/self/cgroup, its folder, and its two files.
+# Each version of cgroups has a line in /proc/self/cgroup, a folder, and files for limit and usage.
 _CGROUPS = (
     (r"^0::/(.*)", "sys/fs/cgroup", "memory.max", "memory.current"),
     (

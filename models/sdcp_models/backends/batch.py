@@ -9,8 +9,8 @@ from numpy.typing import NDArray
 from sdcp_models.backends.runner import Span
 
 GROUP = np.dtype([("row", "i8"), ("rows", "i8"), ("position", "i8"), ("first_page", "i8")])
-"""Consecutive rows of one span, the unit of work for attention. `first_page` is where the span's
-pages start in `Batch.pages`.
+"""A group is consecutive rows of one span, and the unit of work for attention. `first_page` is
+where the span's pages start in `Batch.pages`.
 """
 
 
@@ -21,7 +21,7 @@ class Batch(NamedTuple):
     selected: NDArray[np.int64]
     """The rows that need logits."""
     parent_pages: NDArray[np.int64]
-    """For each group, its span's `parent_page`, or -1."""
+    """The `parent_page` of each group's span, or -1 where there is none."""
 
 
 def batch_of(spans: Sequence[Span], group_rows: int) -> Batch:

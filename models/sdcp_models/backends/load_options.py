@@ -6,7 +6,7 @@ from dataclasses import dataclass
 @dataclass(frozen=True, slots=True)
 class LoadOptions:
     kv_mb: float
-    """With 0, the pool is sized from the model and the memory that is free."""
+    """The KV pool's size. With 0, it follows from the model and the free memory."""
     device: str = "cpu"
     threads: int = 0
     kv_share: float = 0
@@ -18,6 +18,6 @@ class LoadOptions:
     fuse: bool = True
     start_cache: str = ""
     engine: str = ""
-    """A value of `EngineName`. Without one, the checkpoint's format decides."""
+    """The engine, as a value of `EngineName`. If it is empty, the checkpoint's format decides."""
     engine_args: str = ""
     vllm_python: str = ""

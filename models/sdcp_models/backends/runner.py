@@ -23,13 +23,13 @@ class Span:
     pages: Sequence[int]
     """The session's pages in order, enough for all positions up to the span's last."""
     logit_rows: int
-    """How many of the last tokens need logits."""
+    """The number of the span's last tokens that need logits."""
     parent_page: int | None = None
-    """For a branch of a draft tree, which is one token: the page that has the positions before
-    that token on its last page. The runner copies them, after any earlier span has written them.
+    """A branch of a draft tree is one token, with a last page of its own. The runner copies that
+    page's earlier positions from this page, after any earlier span has written them.
     """
     request: PassRequest | None = None
-    """Whose tokens they are. vLLM needs its scope, and returns fewer logits if those suffice."""
+    """The request behind the span. vLLM needs its cache scope, and may return only top logits."""
 
     @property
     def used_pages(self) -> Sequence[int]:
@@ -39,7 +39,7 @@ class Span:
 
 class Runner(Protocol):
     max_rows: int
-    """The most tokens in one pass. It bounds the memory for activations, and is large enough that
+    """The most tokens in one pass. This bounds the memory for activations, and is large enough that
     reading the weights is a small part of such a pass.
     """
 
@@ -56,11 +56,11 @@ class PageStore(Protocol):
     """The KV pool, as the other levels of the cache see it."""
 
     def read(self, pages: Sequence[int]) -> list[NDArray[np.uint8]]:
-        """Each is valid until its page is next written."""
+        """Return each page's bytes, which are valid until that page is next written."""
         ...
 
     def write(self, pages: Sequence[int], contents: NDArray[np.uint8]) -> None:
-        """`contents` holds the pages end to end."""
+        """Fill the pages from `contents`, which holds their bytes end to end."""
         ...
 
 
@@ -69,7 +69,7 @@ class LoadedModel:
     runner: Runner
     pool: PageStore
     device: torch.device
-    """Where its logits are."""
+    """The device that holds the runner's logits."""
     runs_ahead: bool
     """Whether a wait for the device costs so much that a draft's passes are all queued at once."""
     vocab: int
@@ -78,11 +78,11 @@ class LoadedModel:
     pages_total: int
     weight_bytes: int
     page_bytes: int
-    """0 if pages cannot leave the pool."""
+    """The size of one page's KV, or 0 if pages cannot leave the pool."""
     kv_format: str
-    """Two models can exchange pages if these are equal."""
+    """The name of the pages' layout. Two models can exchange pages if their names are equal."""
     arithmetic: tuple[str, ...] = ()
-    """Words for the engine, the device and the number types. They are part of its identity."""
+    """The names of the engine, the device and the dtypes, which are part of a model's identity."""
     weights_digest: str = ""
     configuration_digest: str = ""
     tokenizer_digest: str = ""
@@ -91,15 +91,15 @@ class LoadedModel:
     runs_branches: bool = False
     """Whether the runner takes spans with a `parent_page`."""
     runs_on: str | None = None
-    """The device of its passes, if that is another."""
+    """The device that runs the passes, if it may differ from `device`."""
     plain_step_s: float = 0
     """The time of a pass of one token, if a pass with a draft takes far longer."""
     recompute_s: float = 0
-    """How much longer."""
+    """The extra time of a pass with a draft, for which vLLM recomputes part of a block."""
     on_discard: Callable[[int], None] = lambda _: None
-    """Is told of each page whose contents will never be read again."""
+    """The engine calls this with each page whose contents will never be read again."""
     check: Callable[[], None] = lambda: None
-    """Raises if the model can no longer run a pass."""
+    """A health check, which raises if the model can no longer run a pass."""
 
 
 def tokens_of(spans: Sequence[Span], drawn: Tensor | None = None) -> list[int]:
@@ -111,7 +111,7 @@ def positions_of(spans: Sequence[Span]) -> list[int]:
 
 
 def forward_all(runner: Runner, spans: Sequence[Span], drawn: Tensor | None = None) -> Tensor:
-    """`runner.forward` for spans of any length."""
+    """Run spans of any length, in as many passes as the runner's `max_rows` requires."""
     size = runner.max_rows
     if sum(len(span.tokens) for span in spans) <= size:
         return runner.forward(spans, drawn)

@@ -1,4 +1,4 @@
-"""The hook that gives a transformers model our attention, and what we require of that model."""
+"""Reads a model with transformers, and gives it our paged attention, on a CPU or a GPU."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -31,11 +31,13 @@ class AttentionLayer:
     head_width: int
     scaling: float
     window: int
-    """How many positions a query sees, its own included; 0 for all."""
+    """The number of positions that a query sees, its own included. 0 means no sliding window."""
 
 
 Attend = Callable[[AttentionLayer, Tensor, Tensor, Tensor], Tensor]
-"""From queries, keys and values, each `[1][heads][rows][width]`, to `[1][rows][heads][width]`."""
+"""An attention function. It takes queries, keys and values, each `[1][heads][rows][width]`, and
+returns `[1][rows][heads][width]`.
+"""
 
 
 def read_model(checkpoint: Checkpoint, dtype: str, tokenizer_size: int) -> tuple[Any, int]:
@@ -70,7 +72,7 @@ def is_llama_shaped(model: Any) -> bool:
 def run_with_attention(
     model: Any, attend: Attend, tokens: Tensor, positions: Tensor, logit_rows: Tensor
 ) -> Tensor:
-    """One pass in which `attend`, handed down as a keyword, serves each attention layer in turn."""
+    """Run one forward pass, in which `attend` computes each attention layer in turn."""
     output = model(
         tokens[None],
         position_ids=positions[None],
@@ -83,7 +85,7 @@ def run_with_attention(
 
 
 def rotary_table(rotary: Any, context: int) -> Tensor:
-    """For each position, the model's own float32 cosines and then its sines."""
+    """Tabulate the model's RoPE in float32: for each position, the cosines and then the sines."""
     positions = torch.arange(context, device=rotary.inv_freq.device)[None]
     cos, sin = rotary(positions.float(), positions)
     half = cos.shape[-1] // 2
@@ -91,7 +93,7 @@ def rotary_table(rotary: Any, context: int) -> Tensor:
 
 
 def take_over_attention(model: Any, device: torch.device) -> list[AttentionLayer]:
-    """Install the hook, and find the model's attention layers by running it on one token."""
+    """Replace the model's attention, and find its attention layers by running it on one token."""
     from transformers import AttentionInterface  # A quick start never imports transformers.
 
     AttentionInterface.register(ATTENTION_NAME, _attention)

@@ -23,7 +23,7 @@ _log = logging.getLogger(__name__)
 
 _TOKENS = PAGE_TOKENS + 4
 _LAST_PASS_TOKENS = 6
-"""The last pass starts on the first page and ends on the second."""
+"""The trial's last pass starts on the first page and ends on the second."""
 _ROUNDING_MARGIN = 3
 """Two sound 16-bit runs round differently, so one may stray further than the other."""
 
@@ -80,7 +80,7 @@ class Trial:
 
 @torch.inference_mode()
 def stock_logits(model: Any, tokens: Sequence[int], device: torch.device, rows: int = 0) -> Tensor:
-    """The logits that transformers computes for the last `rows` tokens, or for all of them."""
+    """Return transformers' own logits for the last `rows` tokens, or for all if `rows` is 0."""
     ids = torch.tensor([tokens], device=device)
     logits: Tensor = model(ids, use_cache=False, logits_to_keep=rows).logits[0]
     return logits.float()

@@ -69,7 +69,7 @@ def folder_for(adapter: Checkpoint, base: Checkpoint, weights: bool) -> Path:
 
 
 def saved_embedding_rows(adapter: Path) -> int | None:
-    """An adapter that was trained with added tokens holds the whole of the longer table."""
+    """Count the rows of the embedding table that an adapter trained with added tokens holds."""
     try:
         with safe_open(adapter / ADAPTER_WEIGHTS, "numpy") as tensors:
             tables = filter(_EMBEDDINGS.search, tensors.keys())

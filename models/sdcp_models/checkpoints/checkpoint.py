@@ -22,7 +22,7 @@ ADAPTER_WEIGHTS = "adapter_model.safetensors"
 
 
 class CheckpointError(Exception):
-    """Why a model's files cannot be used. The message is a clause to follow the model's name."""
+    """A model's files cannot be used. The message is a clause to follow the model's name."""
 
 
 def file_digest(path: Path) -> str:
@@ -38,7 +38,7 @@ def read_json(file: Path) -> dict[str, Any]:
 
 
 def text_config(config: dict[str, Any]) -> dict[str, Any]:
-    """A multimodal model keeps its language part's settings in a table of their own."""
+    """Return the language model's settings, which a multimodal model keeps in `text_config`."""
     return config | (config.get("text_config") or {})
 
 
@@ -47,7 +47,7 @@ def is_gguf_name(name: str) -> bool:
 
 
 def gguf_part_names(name: str) -> list[str]:
-    """A large model is split into files that end in -00001-of-00003.gguf, and so on."""
+    """List all parts of a GGUF file, whose names end in -00001-of-00003.gguf and so on if split."""
     if not (found := re.fullmatch(r"(.*)-\d{5}-of-(\d{5})\.gguf", name)):
         return [name]
     return [f"{found[1]}-{n:05}-of-{found[2]}.gguf" for n in range(1, int(found[2]) + 1)]
@@ -64,12 +64,12 @@ class Checkpoint:
         return [name for name in needed if name not in present]
 
     def text_files(self) -> list[Path]:
-        """Its configuration, tokenizer and chat template, and code that vLLM may be told to run."""
+        """List the configuration, tokenizer, chat template and any code that vLLM may run."""
         kinds = ("*.json", "*.jinja", "additional_chat_templates/*.jinja", "*.py")
         return sorted(file for kind in kinds for file in self.folder.glob(kind))
 
     def copy(self, files: Iterable[Path], folder: Path) -> None:
-        """Only their contents: in the hub's cache they are links, which only the owner may read."""
+        """Copy only the files' contents: the hub's cache has links that only its owner may read."""
         for file in files:
             copy = folder / file.relative_to(self.folder)
             copy.parent.mkdir(parents=True, exist_ok=True)
@@ -80,7 +80,7 @@ class Checkpoint:
         return any(self.folder.glob("*.gguf")) and not any(self.folder.glob("*.safetensors"))
 
     def weight_files(self) -> list[Path]:
-        """The files that its engine loads, in name order."""
+        """List the files of weights that an engine loads, in name order."""
         return [self.folder / name for name in self._weight_names()]
 
     def _weight_names(self) -> list[str]:
@@ -98,7 +98,7 @@ class Checkpoint:
             raise CheckpointError(f"its {INDEX} is damaged ({error!r})") from error
 
     def weight_bytes(self) -> int:
-        """The size of the weights that are on this machine, which is 0 before their download."""
+        """Return the size of the weights on this machine, which is 0 before their download."""
         pattern = "*.gguf" if self.is_gguf() else "*.safetensors"
         return sum(file.stat().st_size for file in self.folder.glob(pattern))
 
@@ -112,7 +112,7 @@ class Checkpoint:
         return self.folder / TOKENIZER
 
     def config_digest(self) -> str:
-        """The same weights give other KV under, say, another rotary base."""
+        """Hash config.json, since the same weights give other KV under, say, another RoPE base."""
         return file_digest(self.folder / CONFIG)
 
     def config(self) -> dict[str, Any]:
@@ -133,7 +133,7 @@ class Checkpoint:
         return {"eos_token_id": config.get("eos_token_id")} | own
 
     def context(self) -> int | None:
-        """The longest text, if config.json gives it under one of the usual names."""
+        """Return the model's context length, if config.json has it under a usual name."""
         config = text_config(self.config())
         return config.get("max_position_embeddings") or config.get("n_positions")
 
@@ -141,17 +141,17 @@ class Checkpoint:
         return int(self._tokenizer().get_vocab_size(with_added_tokens=True))
 
     def vocab(self) -> int:
-        """How many ids have both a token and an embedding."""
+        """Count the token ids that have both a token and an embedding."""
         size = self.tokenizer_size()
         return min(size, int(text_config(self.config()).get("vocab_size") or size))
 
     def vocabulary_digest(self) -> str:
-        """Of each id's token. Unlike the file's digest, it stays when the file is saved again."""
+        """Hash the map of tokens to ids, which stays the same when the file is saved again."""
         tokens = json.dumps(self._tokenizer().get_vocab(), sort_keys=True)
         return hashlib.sha256(tokens.encode()).hexdigest()
 
     def shares_vocabulary(self, other: "Checkpoint") -> bool:
-        """Whether each id is the same token in both, apart from special and added tokens."""
+        """Whether each id is the same token in both tokenizers, apart from added tokens."""
         if self.tokenizer_digest() == other.tokenizer_digest():
             return True
         both = self._tokenizer(), other._tokenizer()
@@ -165,18 +165,18 @@ class Checkpoint:
     def _tokenizer(self) -> Tokenizer:
         try:
             return Tokenizer.from_file(str(self.tokenizer_file()))
-        except Exception as error:  # The library raises no narrower kind.
+        except Exception as error:  # The tokenizers library raises no narrower kind.
             raise CheckpointError(f"its {TOKENIZER} is damaged ({error})") from error
 
     def exact_dtype(self) -> str:
-        """The narrowest torch type that holds every weight. config.json can be wrong about it."""
+        """Name the narrowest dtype that holds every weight. config.json can be wrong about it."""
         floats = self._float_types()
         if floats == {"BF16"}:
             return "bfloat16"
         return "float16" if floats == {"F16"} else "float32"
 
     def gpu_dtype(self) -> str:
-        """As in transformers, config.json decides for a checkpoint of mixed types."""
+        """Name the dtype to use on a GPU. As in transformers, config.json settles mixed dtypes."""
         config = text_config(self.config())
         named = config.get("dtype") or config.get("torch_dtype")
         is_mixed = len(self._float_types()) > 1

@@ -41,7 +41,7 @@ def configuration_digest(checkpoint: Checkpoint) -> str:
 
 
 def _relevant(config: dict[str, Any]) -> dict[str, Any]:
-    """A null stays, because it can turn off what a missing key leaves on, such as a window."""
+    """Keep the keys that affect logits. A null stays, since it can turn off a default window."""
     kept = {key: value for key, value in config.items() if not _IRRELEVANT.fullmatch(key)}
     # Version 5 of transformers saves the rotary settings in one table, and version 4 apart.
     rope = {"rope_theta": kept.pop("rope_theta", None)}

@@ -21,20 +21,20 @@ _PACKAGE_PARENT = Path(__file__).parents[2]
 
 
 def file_state(file: Path) -> list[int]:
-    """This differs once the file has been written or replaced, even with its old dates restored."""
+    """Return numbers that change when the file is written or replaced, even if it is backdated."""
     status = file.stat()
     return [status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns]
 
 
 def derived_path(kind: str, version: int, sources: Iterable[Path]) -> Path:
-    """The folder is another one once any of the sources has changed."""
+    """Name the folder to derive from `sources`. The name changes when any of them does."""
     files = [(str(file), *file_state(file)) for file in sources]
     key = json.dumps([version, *files])
     return cached_assets_path("sdcp", kind) / sha256(key.encode()).hexdigest()[:32]
 
 
 def make_once(folder: Path, fill: Callable[[Path], None]) -> Path:
-    """The folder appears whole or not at all."""
+    """Create the folder with `fill`, unless it exists. It appears whole or not at all."""
     if not folder.is_dir():
         with TemporaryDirectory(dir=folder.parent) as scratch:
             (staging := Path(scratch, "model")).mkdir()
@@ -45,7 +45,7 @@ def make_once(folder: Path, fill: Callable[[Path], None]) -> Path:
 
 
 def run_module(name: str, *arguments: str | Path) -> subprocess.CompletedProcess[str]:
-    """In a process of its own, since it imports torch, and may crash on a bad file."""
+    """Run a module in a child process, for work that imports torch or may crash on a bad file."""
     # A built model repository has its own copy of this package.
     search = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), str(_PACKAGE_PARENT)]))
     return subprocess.run(

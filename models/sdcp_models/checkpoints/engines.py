@@ -22,7 +22,7 @@ class EngineName(StrEnum):
     LLAMACPP = "llamacpp"
 
 
-# The flags of either engine that give a model another distribution. The others only place it.
+# These flags of vLLM and llama.cpp change a model's distribution. The others only place it.
 _CHANGE_THE_MODEL = (
     ("--dtype",),
     ("--quantization", "-q"),
@@ -44,7 +44,7 @@ _SPLIT_THE_MODEL = ("--tensor-parallel-size", "-tp", "--pipeline-parallel-size",
 def planned_arithmetic(
     engine: EngineName, device: str, config: dict[str, Any], engine_args: str
 ) -> list[str]:
-    """The words of a model's arithmetic that its parameters settle. Loading it adds the rest."""
+    """Return the part of `LoadedModel.arithmetic` that is known before the model is loaded."""
     words = [engine.value]
     if device != "auto":
         words.append("cpu" if device == "cpu" else "gpu")
@@ -54,7 +54,7 @@ def planned_arithmetic(
 
 
 def _longrope_factors(config: dict[str, Any], engine_args: str) -> str | None:
-    """vLLM rotates every position by the long factors, unless its context is short enough."""
+    """Name the LongRoPE factors that vLLM will use: the long ones, unless its context is short."""
     config = text_config(config)
     rope = config.get("rope_parameters") or config.get("rope_scaling") or {}
     kinds = {rope.get("rope_type"), rope.get("type")}
@@ -70,7 +70,7 @@ def _longrope_factors(config: dict[str, Any], engine_args: str) -> str | None:
 
 
 def model_digest(weights_digest: str, engine_args: str) -> str:
-    """A session never fails over to a verifier that rounds or configures its model otherwise."""
+    """Mix the flags that change logits into the digest, so that no failover changes the model."""
     changes = []
     for word, value in _flags(engine_args).items():
         flag, dot, key = word.partition(".")  # vLLM also takes `--hf-overrides.KEY VALUE`.
@@ -83,13 +83,13 @@ def model_digest(weights_digest: str, engine_args: str) -> str:
 
 
 def gpus_used(engine_args: str) -> int:
-    """How many GPUs vLLM splits the weights over."""
+    """Count the GPUs that vLLM splits the weights over."""
     sizes = [size for flag, size in _flags(engine_args).items() if flag in _SPLIT_THE_MODEL]
     return math.prod(max(1, int(size)) for size in sizes if size.isdecimal())
 
 
 def _flags(engine_args: str) -> dict[str, str]:
-    """Each flag with the words that follow it. Checking them is left to the engine."""
+    """Map each flag to the words that follow it. Checking them is left to the engine."""
     flags: dict[str, list[str]] = {}
     values: list[str] = []
     for word in shlex.split(engine_args):
@@ -102,7 +102,7 @@ def _flags(engine_args: str) -> dict[str, str]:
 
 
 def engine_for(checkpoint: Checkpoint, chosen: EngineName | None) -> EngineName:
-    """The engine that will run it. Raises CheckpointError if the chosen one cannot."""
+    """Return the engine for the checkpoint. Raise CheckpointError if `chosen` cannot run it."""
     if checkpoint.is_gguf():
         return engine_for_gguf(chosen)
     if chosen == EngineName.LLAMACPP:
@@ -119,7 +119,7 @@ def engine_for_gguf(chosen: EngineName | None) -> EngineName:
 
 
 def check_settings(engine: EngineName, precision: Precision, engine_args: str) -> None:
-    """Raises CheckpointError for a setting that belongs to another engine."""
+    """Raise CheckpointError for a setting that belongs to another engine."""
     if engine != EngineName.NATIVE and precision != Precision.EXACT:
         raise CheckpointError(f"the precision {precision} is the native engine's, not {engine}'s")
     try:
@@ -140,7 +140,7 @@ def advise_vllm(obstacle: str, name: str) -> str:
 
 
 def obstacle_to_native(config: dict[str, Any]) -> str | None:
-    """What config.json shows, so that nobody downloads weights to hear it. Loading finds more."""
+    """Say why the native engine cannot run a model, as far as its config.json alone shows."""
     config = text_config(config)
     rope = config.get("rope_parameters") or config.get("rope_scaling") or {}
     if config.get("quantization_config"):
@@ -157,8 +157,8 @@ def obstacle_to_native(config: dict[str, Any]) -> str | None:
 
 
 def suits_batch_invariant_vllm(config: dict[str, Any]) -> bool:
-    """In that mode vLLM refuses recurrent layers, may turn off its prefix cache for latent
-    attention, and unpacks all of an AWQ model's weights in every pass.
+    """vLLM's batch-invariant mode refuses recurrent layers, may turn off the prefix cache for
+    latent attention, and unpacks all of an AWQ model's weights in every pass.
     """
     config = text_config(config)
     is_awq = (config.get("quantization_config") or {}).get("quant_method") == "awq"
@@ -167,7 +167,7 @@ def suits_batch_invariant_vllm(config: dict[str, Any]) -> bool:
 
 
 def _other_layers(config: dict[str, Any]) -> set[str]:
-    """The kinds of layer that it has besides plain attention."""
+    """Return the model's kinds of layer other than full and sliding-window attention."""
     if kinds := set(config.get("layer_types") or ()) - {"full_attention", "sliding_attention"}:
         return kinds
     is_recurrent = any(key.startswith(("mamba_", "ssm_")) or key == "state_size" for key in config)

@@ -60,9 +60,9 @@ _keeping: ContextVar[tuple[Mapping[str, str], dict[str, str]]] = ContextVar("kee
 
 @contextmanager
 def keeping(revisions: Mapping[str, str]) -> Iterator[dict[str, str]]:
-    """Within the block, these hub names mean these commits, and any other means the latest.
+    """Pin hub names to the commits in `revisions` within the block. Other names get the latest.
 
-    It yields a dictionary that receives the commit of each name that is used.
+    The dictionary that is yielded receives the commit of each name that the block uses.
     """
     used: dict[str, str] = {}
     token = _keeping.set((revisions, used))
@@ -73,7 +73,7 @@ def keeping(revisions: Mapping[str, str]) -> Iterator[dict[str, str]]:
 
 
 def cached_revisions() -> dict[str, str]:
-    """The commit of each repository whose weights were last downloaded as its `main`."""
+    """Map each hub repository whose weights are cached as its `main` to that commit."""
     found = {}
     for reference in Path(constants.HF_HUB_CACHE).glob("models--*/refs/main"):
         snapshot = reference.parents[1] / "snapshots" / reference.read_text("ascii")
@@ -84,7 +84,7 @@ def cached_revisions() -> dict[str, str]:
 
 
 def download(name: str, weights: bool) -> Path:
-    """The model's folder in the hub's cache, or its file for OWNER/REPOSITORY/FILE.gguf."""
+    """Return the model's folder in the hub's cache, or its file for OWNER/REPOSITORY/FILE.gguf."""
     revisions, used = _keeping.get(({}, {}))
     revision = revisions.get(name) or revisions.get("/".join(name.split("/")[:2]))
     try:
@@ -120,7 +120,7 @@ def _download(name: str, revision: str | None, weights: bool) -> Path:
 
 
 def published_digest(file: Path) -> str:
-    """The SHA-256 of a file that a snapshot in the hub's cache lacks, without downloading it."""
+    """Ask the hub for the SHA-256 of a file that a cached snapshot lacks, downloading nothing."""
     place = _IN_SNAPSHOT.search(str(file))
     if not place:
         raise CheckpointError(f"it has no {file.name}")
@@ -136,7 +136,7 @@ def published_digest(file: Path) -> str:
 
 
 def _hub_answers(name: str, revision: str | None, file: str = CONFIG) -> bool:
-    """Ask once. Without a network, a download would retry each optional file for half a minute."""
+    """Ask the hub for a file once. Offline, a download would retry each file for half a minute."""
     with suppress(Exception):
         url = hf_hub_url(name, file, revision=revision)
         get_hf_file_metadata(url, timeout=constants.HF_HUB_ETAG_TIMEOUT)
@@ -153,7 +153,7 @@ def _fetch_gguf(name: str, revision: str | None) -> Path:
 
 
 def _refuse_gguf_repository(name: str) -> None:
-    """Such a repository has a file for each quantisation, and only the user can choose."""
+    """Raise if the repository holds GGUF files, since only the user can choose a quantisation."""
     files = []
     with suppress(Exception):  # Some mirrors serve no listing.
         files = sorted({gguf_part_names(f)[0] for f in list_repo_files(name) if is_gguf_name(f)})
@@ -173,7 +173,7 @@ def _fetch_files(name: str, revision: str | None, weights: bool) -> Path:
 
 
 def _fetch_adapter(name: str, revision: str | None) -> Path | None:
-    """A LoRA adapter's repository has no weights of the base, and often no config.json."""
+    """Download a repository that has a LoRA adapter and no config.json, if this is one."""
     try:
         with disable_progress_bars():
             folder = Path(hf_hub_download(name, ADAPTER_CONFIG, revision=revision)).parent
@@ -188,7 +188,7 @@ def _fetch_adapter(name: str, revision: str | None) -> Path | None:
 def _fetch_by_name(name: str, revision: str | None, weights: bool) -> Path:
     with disable_progress_bars():
         folder = Path(hf_hub_download(name, CONFIG, revision=revision)).parent
-        # These go before the tokenizer, so that the cache does not look complete without them.
+        # The optional files go first, so that the cache never looks complete without them.
         _fetch_optional(name, revision, folder, _OPTIONAL_FILES)
         if (folder / ADAPTER_CONFIG).exists():
             # Whether full weights lie beside the adapter decides what it means.

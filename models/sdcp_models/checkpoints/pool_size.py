@@ -15,7 +15,7 @@ _HEADROOM = 1.125
 
 
 def usual_pool_mb(is_draft: bool) -> int:
-    """Even if a model's context needs less, its pool should hold many short sessions."""
+    """Return the least default size of a KV pool, which holds many short sessions."""
     return 256 if is_draft else 2048
 
 
@@ -26,7 +26,7 @@ def wanted_pool_mb(
     precision: Precision,
     is_draft: bool,
 ) -> int:
-    """The size of a pool in host memory that holds a text of `context` tokens."""
+    """Return the size of a KV pool in host memory that holds a text of `context` tokens."""
     config = text_config(config)
     layers = config.get("num_hidden_layers") or config.get("n_layer") or 0
     heads = config.get("num_attention_heads") or config.get("n_head") or 1

@@ -33,7 +33,7 @@ class StartCache:
         self._folder = folder
 
     def read(self, name: str, inputs: object) -> tuple[dict[str, Any], Arrays] | None:
-        """The entry of this name, if it was worked out from these inputs."""
+        """Return the named entry's facts and arrays, if it was worked out from these inputs."""
         with (
             suppress(OSError, SafetensorError, LookupError, TypeError, ValueError),
             safe_open(self._file(name), "numpy") as entry,

@@ -1,4 +1,4 @@
-"""Each check returns what it found and the most that it allows. Its docstring is its label."""
+"""The checks of the GPU's results. Each returns what it found and the most that it allows."""
 
 import warnings
 from collections.abc import Callable
@@ -26,7 +26,7 @@ Finding = tuple[float, float]
 
 
 def _pages(subject: Subject, number: int) -> list[int]:
-    """The pages of one of four texts. They lie between the others', in falling order."""
+    """Return the pages of one of four texts. They lie between the others', in falling order."""
     count = pages_for(max(subject.shape.text_lengths))
     return [4 * page + number for page in reversed(range(count))]
 
@@ -49,7 +49,6 @@ def _distance(first: Tensor, second: Tensor) -> float:
 
 
 def reference(subject: Subject) -> Finding:
-    """Each text alone, against float32 transformers: logits differ by"""
     logits = [
         _run(subject, span(subject, number)) for number in range(3) for span in (_head, _tail)
     ]
@@ -57,7 +56,6 @@ def reference(subject: Subject) -> Finding:
 
 
 def batching(subject: Subject) -> Finding:
-    """A prefill between two verifications in one pass: logits differ by"""
     _run(subject, _head(subject, 0), _head(subject, 2))
     whole = Span(subject.texts[1], 0, _pages(subject, 3), TAIL)
     logits = _run(subject, _tail(subject, 0), whole, _tail(subject, 2))
@@ -65,7 +63,6 @@ def batching(subject: Subject) -> Finding:
 
 
 def rollback(subject: Subject) -> Finding:
-    """After a wrong turn that is rolled back: logits differ by"""
     tail = _tail(subject, 1)
     _run(subject, _head(subject, 1))
     straight = _run(subject, tail)
@@ -74,7 +71,6 @@ def rollback(subject: Subject) -> Finding:
 
 
 def graphs(subject: Subject) -> Finding:
-    """Every bucket, full and with a row of padding, against eager mode: logits differ by"""
     runner, text, pages = subject.runner, subject.texts[0], _pages(subject, 0)
     recorded, distances = runner.graphs, []
     sizes = {size - spare for size in recorded for spare in (0, 1)} - {0}
@@ -89,7 +85,6 @@ def graphs(subject: Subject) -> Finding:
 
 
 def moved_pages(subject: Subject) -> Finding:
-    """On pages that have been to the host and back: logits differ by"""
     pool, head, elsewhere = subject.model.pool, _head(subject, 1), _pages(subject, 3)[::-1]
     _run(subject, head)
     count = pages_for(len(head.tokens))
@@ -99,7 +94,6 @@ def moved_pages(subject: Subject) -> Finding:
 
 
 def sampling(subject: Subject) -> Finding:
-    """Every rule and profile, against the CPU on the same logits: tokens that differ,"""
     vocab, rng = subject.model.vocab, np.random.default_rng(0)
     profiles = [
         SamplingParams(),
@@ -125,7 +119,6 @@ def sampling(subject: Subject) -> Finding:
 
 
 def speculation(subject: Subject) -> Finding:
-    """Greedy rounds of drafting and verifying: a token falls short of the reference's best by"""
     engine, text, keep = Engine(subject.model), list(subject.texts[2]), 0
     for _ in range(3):
         [drafted] = execute(
@@ -142,7 +135,6 @@ def speculation(subject: Subject) -> Finding:
 
 
 def synchronisations(subject: Subject) -> Finding:
-    """A call that drafts, samples and verifies waits for the device this often:"""
     a, b, c, d = (position(session, subject.texts[2], 0) for session in "abcd")
     profile = SamplingParams(top_k=50, top_p=0.9)
     requests = (
@@ -164,5 +156,18 @@ def synchronisations(subject: Subject) -> Finding:
 
 
 Check = Callable[[Subject], Finding]
-CHECKS: list[Check] = [reference, batching, rollback, graphs, moved_pages, speculation]
-GPU_CHECKS: list[Check] = [sampling, synchronisations]
+CHECKS: dict[Check, str] = {
+    reference: "Each text alone, against float32 transformers: logits differ by",
+    batching: "A prefill between two verifications in one pass: logits differ by",
+    rollback: "After a wrong turn that is rolled back: logits differ by",
+    graphs: "Every bucket, full and with a row of padding, against eager mode: logits differ by",
+    moved_pages: "On pages that have been to the host and back: logits differ by",
+    speculation: (
+        "Greedy rounds of drafting and verifying: a token falls short of the reference's best by"
+    ),
+}
+"""Each check, and the words that the report prints before its finding."""
+GPU_CHECKS: dict[Check, str] = {
+    sampling: "Every rule and profile, against the CPU on the same logits: tokens that differ,",
+    synchronisations: "A call that drafts, samples and verifies waits for the device this often:",
+}

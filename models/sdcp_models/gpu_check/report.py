@@ -36,7 +36,7 @@ class Report:
 
 
 def check_all(device: torch.device) -> bool:
-    """Return whether every result is right. A time that misses its aim fails nothing."""
+    """Check the native engine, and return whether every result is right. Timings fail nothing."""
     report = Report()
     if device.type != "cuda":
         _check_shape(report, SMALL_SHAPE, device, None)
@@ -79,11 +79,10 @@ def _check_shape(
     print(f"\n{shape.name}", flush=True)
     with report.attempt("loading"):
         subject = Subject(shape, device)
-        for check in CHECKS + GPU_CHECKS if bandwidth else CHECKS:
+        for check, label in (CHECKS | GPU_CHECKS if bandwidth else CHECKS).items():
             with report.attempt(check.__name__):
                 found, allowed = check(subject)
-                text = f"{check.__doc__} {found:.3g}, of {allowed:.3g} allowed"
-                report.add(found <= allowed, text)
+                report.add(found <= allowed, f"{label} {found:.3g}, of {allowed:.3g} allowed")
         if bandwidth:
             with report.attempt("timing"):
                 print_times(subject, bandwidth, speed.Workload())

@@ -23,7 +23,7 @@ from sdcp_models.interface.messages import (
     VerifyRequest,
 )
 
-_PROBE_BYTES = 2 << 30  # This is far more than any cache holds.
+_PROBE_BYTES = 2 << 30  # The probe is far larger than any cache.
 _DRAFTS = 4
 _SAMPLING = {
     "greedy": None,
@@ -42,7 +42,7 @@ class Workload:
 
 
 def bytes_per_s(device: torch.device) -> float:
-    """The better of a plain read and a copy, which counts its bytes both ways."""
+    """Measure memory bandwidth as the better of a read and a copy, whose bytes count both ways."""
     memory = torch.rand(_PROBE_BYTES // 4, device=device)
     first, second = memory.chunk(2)
 
@@ -56,7 +56,7 @@ def bytes_per_s(device: torch.device) -> float:
 
 
 def decode_times(model: LoadedModel, workload: Workload) -> Iterator[tuple[str, float]]:
-    """Yield names and seconds. Each session has a text of its own, so no pages are shared."""
+    """Yield the name and seconds of each kind of decoding call. No sessions share pages."""
     engine, rng = Engine(model), np.random.default_rng(0)
     shape = max(workload.batch_sizes), workload.context_tokens
     texts = rng.integers(model.vocab, size=shape).tolist()

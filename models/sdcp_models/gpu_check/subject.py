@@ -1,4 +1,4 @@
-"""Models with seeded random weights, and what stock transformers makes of them."""
+"""Models with seeded random weights, and their reference logits from stock transformers."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -52,7 +52,7 @@ REAL_SHAPES = (
         aims={"verify 4 drafts, greedy, batch 1": 1.4},
     ),
 )
-# This one is fp16, because the interpreter truncates to bf16 where a GPU would round.
+# The small model is fp16, because the interpreter truncates to bf16 where a GPU would round.
 SMALL_SHAPE = Shape("A small Llama", _llama(300, 64, 96, 2, 2), (12, 18, 9), 4, 1, torch.float16)
 SMALL_VLLM_SHAPE = Shape("A small Llama", _llama(300, 512, 512, 2, 8), kv_mb=8)
 
@@ -77,19 +77,19 @@ class Subject:
         """A runner may stray from float32 half as far again as stock transformers in 16 bits."""
 
     def reference(self, tokens: Sequence[int], rows: int) -> Tensor:
-        """The float32 logits of the last `rows` tokens."""
+        """Return transformers' float32 logits for the last `rows` tokens."""
         with in_float32(self._stock):
             return stock_logits(self._stock, tokens, self.model.device, rows)
 
 
 def position(session: str, text: list[int], keep: int) -> dict[str, Any]:
-    """The fields of a request that keeps `keep` tokens of `text`, and adds the rest."""
+    """Return the fields of a request that keeps `keep` tokens of `text`, and adds the rest."""
     prefix = PrefixHash().of(text, keep)
     return {"session": session, "keep": keep, "prefix": prefix, "tokens": text[keep:]}
 
 
 def execute(engine: Engine, *requests: Request) -> list[Any]:
-    """Return the replies. A request that did no work must not pass a check or be timed."""
+    """Run the requests, and raise if one did no work, so that it passes no check or timing."""
     replies = engine.execute(requests)
     for reply in replies:
         if isinstance(reply, Miss | Refusal):
@@ -98,7 +98,7 @@ def execute(engine: Engine, *requests: Request) -> list[Any]:
 
 
 def random_model(config: Any, dtype: torch.dtype, device: torch.device) -> Any:
-    """The weights are scaled so that every layer matters, and logits span several units."""
+    """Build a model whose random weights make every layer matter, and logits span several units."""
     with device:
         model = AutoModelForCausalLM.from_config(  # type: ignore[no-untyped-call]
             config, dtype=dtype, attn_implementation="eager"

@@ -25,7 +25,7 @@ _LAST = 136
 
 
 class VllmSubject:
-    """A text's rows of logits, from rounds and from plain steps, and what the rounds cost."""
+    """A random model on vLLM, whose logits from rounds and from plain steps are checked."""
 
     def __init__(self, shape: Shape, device: torch.device, python: Path, flags: str) -> None:
         stock = random_model(LlamaConfig(**shape.settings), shape.dtype, device)
@@ -65,7 +65,7 @@ class VllmSubject:
         yield True, f"With whole rows of logits, {times}"
 
     def _passes(self, rows: int) -> tuple[list[torch.Tensor], float, int]:
-        """Each pass's logits, their median time, and the most tokens that one computed."""
+        """Return each pass's logits, their median time, and the most tokens that one computed."""
         runner, pages = self._runner, range(pages_for(len(self._text)))
         forward_all(runner, [Span(self._text[:_FIRST], 0, pages, 0)])
         found, seconds, computed = [], [], []

@@ -1,1 +1,1 @@
-"""From a model's name to an engine that is ready to serve."""
+"""Finds a named model, loads it on the right backend, and gives it an engine."""

@@ -1,4 +1,4 @@
-"""From a model's name to a runner that has been checked and warmed up."""
+"""Chooses a model's backend, device and pool size, and loads the model there."""
 
 import os
 import re
@@ -36,18 +36,18 @@ from sdcp_models.interface.precision import Precision
 from sdcp_models.loading.pairing import drafter_for
 
 INTERPRETER = "interpreter"
-"""In place of a device: the GPU's kernels on the CPU, for tests. Needs TRITON_INTERPRET=1."""
+"""For tests, this device runs the GPU's kernels on the CPU. It needs TRITON_INTERPRET=1."""
 
-_LEAST_CAPABILITY = (8, 0)  # the first with bf16 arithmetic
+_LEAST_CAPABILITY = (8, 0)  # Ampere is the first GPU with bf16 arithmetic.
 
 
 def load(name: str, **options: Any) -> LoadedModel:
-    """Load a hub name or a folder. Raises ModelError, with one sentence, if that cannot be done."""
+    """Load a hub name or a folder. Raise ModelError, with one sentence, if that cannot be done."""
     return _load_anywhere(_locate(name, weights=True), LoadOptions(**options))
 
 
 def start_engine(name: str, drafts_for: str = "", **options: Any) -> Executor:
-    """`drafts_for` names the target, of which a draft model needs only the small files."""
+    """Load a model and give it an engine. A draft model names its target in `drafts_for`."""
     checkpoint = _locate(name, weights=True)
     target = _locate(drafts_for, weights=False) if drafts_for else None
     model = _load_anywhere(checkpoint, LoadOptions(**options))

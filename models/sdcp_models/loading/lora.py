@@ -19,13 +19,13 @@ from sdcp_models.errors import ModelError
 
 _TEXT = range(40, 56)
 _TOLERANCE = 1e-3
-"""As a share of the largest logit."""
+"""The error that merging may cause, as a share of the largest logit."""
 _SPARE_COPIES = (
     ".modules_to_save.weight",
     ".original_module.weight",
     ".lm_head.token_adapter.trainable_tokens_delta",
 )
-"""PEFT saves these beside a resized or tied embedding table, and never reads them."""
+"""PEFT saves these tensors beside a resized or tied embedding table, and never reads them."""
 _CPU = torch.device("cpu")
 
 
@@ -37,7 +37,7 @@ def merge(base: Path, adapter: Path, folder: Path) -> None:
 
 
 def _save_merged(base: Path, adapter: Path, folder: Path) -> torch.Tensor:
-    """Returns the logits that PEFT computes with the adapter unmerged."""
+    """Save the merged model, and return the logits that PEFT computes before the merge."""
     tuned = _with_adapter(_read(base), adapter)
     expected = stock_logits(tuned, _TEXT, _CPU)
     model = tuned.merge_and_unload()
@@ -49,7 +49,7 @@ def _save_merged(base: Path, adapter: Path, folder: Path) -> torch.Tensor:
             parameter.data = narrow
     generation = folder / GENERATION_CONFIG
     defaults = generation.read_bytes() if generation.exists() else b"{}"
-    model.generation_config = None  # transformers refuses to save some that it reads.
+    model.generation_config = None  # transformers refuses to save some settings that it reads.
     model.can_generate = lambda: False
     model.save_pretrained(folder)
     generation.write_bytes(defaults)

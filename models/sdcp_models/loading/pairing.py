@@ -18,7 +18,7 @@ from sdcp_models.interface.grammar import GrammarCompiler
 
 def drafter_for(target: Checkpoint, own: Checkpoint, model: LoadedModel) -> Executor:
     if not own.shares_vocabulary(target):
-        # It imports transformers, which other drafters can start without.
+        # This module imports transformers, which other drafters can start without.
         from sdcp_models.text_drafting.engine import TextDrafter
 
         return TextDrafter(target, own, model)
@@ -35,7 +35,7 @@ def drafter_for(target: Checkpoint, own: Checkpoint, model: LoadedModel) -> Exec
 
 
 class _Widened:
-    """Reads the target's extra tokens as the model's own last one, and never drafts them."""
+    """A runner that reads the target's extra tokens as its own last one, and never drafts them."""
 
     def __init__(self, runner: Runner, own_vocab: int, vocab: int) -> None:
         self.max_rows = runner.max_rows

@@ -69,7 +69,7 @@ def _answer(job: TrainingJob, work: WorkFolder) -> None:
     missing = [index for index in range(len(data.prompts)) if index not in work.answers]
 
     def goes_on() -> bool:
-        """However short the time, the held-out answers and one other are whole."""
+        """Go on while there is time, and until the held-out answers and one other are whole."""
         if any(index not in work.answers for index in range(data.held_out + 1)):
             return True
         return work.elapsed_s() < seconds
@@ -101,7 +101,7 @@ def _score(
 def _fine_tune(
     job: TrainingJob, work: WorkFolder, student: Student, answers: Sequence[Answer]
 ) -> float:
-    """Return the number of epochs."""
+    """Train the student until the time or the epochs run out, and return the epochs done."""
     torch.set_num_threads(usable_cores())
     position = Position()
     if work.has_state:

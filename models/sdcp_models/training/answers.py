@@ -1,4 +1,4 @@
-"""The target's greedy answers to the prompts, with its best tokens at each place."""
+"""The target's greedy answers to the prompts, with its top tokens at each position."""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -14,15 +14,15 @@ from sdcp_models.kv.pages import pages_for
 _BEST_TOKENS = 12
 _MOST_SESSIONS = 48
 _SCOPE = "training"
-"""All prompts share one, so that a common system message is computed once."""
+"""All prompts share one cache scope, so that a common system message is computed once."""
 
 
 @dataclass(slots=True)
 class Answer:
     index: int
-    """Which prompt it answers."""
+    """The index of the prompt that is answered."""
     ids: list[list[int]] = field(default_factory=list)
-    """For each place, the target's best tokens. The first is the one that it wrote."""
+    """The target's top tokens at each position. The first is the one that it wrote."""
     logprobs: list[list[float]] = field(default_factory=list)
 
     @property

@@ -1,7 +1,7 @@
 """Fine-tunes the draft model towards the target's probabilities along the target's own answers.
 
-Those are the only texts that a drafter is ever asked to continue. The target's best few tokens at
-a place teach more than the one that it wrote, which matters when there are few answers.
+Those are the only texts that a drafter is ever asked to continue. The target's top few tokens at a
+position teach more than the one that it wrote, which matters when there are few answers.
 """
 
 from collections.abc import Sequence
@@ -16,7 +16,9 @@ from sdcp_models.training.answers import Answer
 _STEP_TOKENS = 512
 """An update covers at least this many tokens of answers."""
 _TEMPERATURE = 0.7
-"""It sharpens the target's probabilities, since a greedy request accepts only the best token."""
+"""This temperature sharpens the target's probabilities, since greedy requests accept only its
+best token.
+"""
 _RELATIVE_RATE = 1e-3
 """The peak learning rate, as a share of the typical weight, which can differ tenfold by model."""
 _WARM_UP = 0.05
@@ -40,7 +42,7 @@ class Student:
         )
 
     def step(self, answers: Sequence[Answer], start: int, progress: float) -> tuple[int, float]:
-        """Make one update from `answers[start:]`. Return how many it took, and their loss.
+        """Make one update from `answers[start:]`. Return how many answers it used, and the loss.
 
         `progress` runs from 0 to 1 over the whole training, and sets the learning rate.
         """

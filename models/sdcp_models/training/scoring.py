@@ -14,7 +14,7 @@ from sdcp_models.training.answers import Answer
 @dataclass(frozen=True, slots=True)
 class Agreement:
     matches: list[list[bool]]
-    """For each place of each answer, whether the drafter's first choice is the target's."""
+    """Whether the drafter's first choice is the target's, at each position of each answer."""
 
     @property
     def tokens(self) -> int:
@@ -25,7 +25,7 @@ class Agreement:
         return sum(map(sum, self.matches)) / self.tokens
 
     def tokens_per_pass(self, m: int) -> float:
-        """With m drafted tokens in every round."""
+        """Return the tokens committed per target pass, if every round drafts m tokens."""
         passes = 0
         for matches in self.matches:
             done = 0

@@ -1,4 +1,4 @@
-"""What a run has done so far, kept on disk so that the same command can go on from there."""
+"""A training run's progress, kept on disk so that the same command can resume it."""
 
 import json
 import time
@@ -29,11 +29,11 @@ class WorkFolder:
         stored = [json.loads(file.read_bytes()) for file in self._answers.glob("*.json")]
         self.answers = {item["answer"]["index"]: Answer(**item["answer"]) for item in stored}
         self.answering_s: float = max((item["seconds"] for item in stored), default=0)
-        """The time that the target had spent when it finished the last of those."""
+        """The time that the target had spent when it finished its latest answer."""
         self._started = time.monotonic() - self.answering_s
 
     def elapsed_s(self) -> float:
-        """The time since the run began, without any for which it was stopped."""
+        """Return the time since the run began, less any time for which it was stopped."""
         return time.monotonic() - self._started
 
     def add(self, answer: Answer) -> None:

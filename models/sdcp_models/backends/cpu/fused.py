@@ -1,4 +1,4 @@
-"""The fused runner: a whole pass of a Llama-shaped model as one program."""
+"""The fused runner: a whole pass of a Llama-shaped model as one program of kernel stages."""
 
 from collections.abc import Sequence
 
@@ -26,12 +26,10 @@ from sdcp_models.backends.runner import Span, tokens_of
 
 
 class FusedRunner:
-    """Reads the same packed matrices as the general runner."""
-
     max_rows = MAX_PASS_ROWS
 
     def __init__(self, weights: LlamaWeights, pool: Pool, team: Team) -> None:
-        # The program holds bare addresses into both.
+        # The program holds bare addresses into the weights and the pool, so both must stay alive.
         self.weights = weights
         self.pool = pool
         self._team = team
@@ -65,7 +63,7 @@ class FusedRunner:
         sizes = [(s["width"] * s["depth"], "selected" in s) for s in stages if "depth" in s]
         self._row_multiplications = sum(size for size, _ in sizes)
         self.prefill_multiplications = sum(size for size, selected in sizes if not selected)
-        """Those of the matrix products for one token that needs no logits."""
+        """The multiply-adds in the matrix products of one token that needs no logits."""
 
     def forward(self, spans: Sequence[Span], drawn: torch.Tensor | None = None) -> torch.Tensor:
         batch = batch_of(spans, GROUP_ROWS)
@@ -110,9 +108,9 @@ class FusedRunner:
         ]
 
     def _ending(self, last_layer: str) -> list[Stage]:
-        """After the last attention, only the rows that need logits matter."""
+        """Return the stages after the last attention, which run only the rows that need logits."""
         mixed, hidden = self._queries, self._selected
-        logits = np.zeros(0, np.float32)  # Each pass sets this target.
+        logits = np.zeros(0, np.float32)  # `forward` puts a new array here for each pass.
         return [
             {"op": Op.SELECT, "source": self._mixed, "target": mixed, "width": self._mixed_width},
             {"op": Op.SELECT, "source": self._hidden, "target": hidden, "width": self._width},
@@ -122,7 +120,7 @@ class FusedRunner:
         ]
 
     def _products(self, source: Floats, *products: tuple[str, Floats, Output]) -> list[Stage]:
-        """Products of one source, each a matrix, its target, and what is done with the target."""
+        """Return the stages that multiply `source` by each named matrix, into its target."""
         matrices = self.weights.matrices
         stages = matrices[products[0][0]].rounding(source, self._rounded)
         source = self._rounded if stages else source

@@ -21,7 +21,7 @@ from sdcp_models.interface.precision import Precision
 _ROUNDED_TOLERANCE = 0.1
 """Where values are rounded, a difference in the last bit can move one by a whole step."""
 _DRAFT_TOLERANCE = 0.5
-"""A drafter's errors cost only speed, so nothing but a gross one refuses it."""
+"""A drafter's errors cost only speed, so only a gross error fails its trial."""
 _DEVICE = torch.device("cpu")
 
 

@@ -43,7 +43,7 @@ class Placement:
         self._kv_type = Format.FLOAT32 if precision == Precision.EXACT else Format.BFLOAT16
 
     def make_pool(self, layers: Sequence[AttentionLayer], longest_text: int) -> Pool:
-        """This also settles `context`."""
+        """Allocate the KV pool, and set `context` to the longest text that fits in it."""
         self._pages = pages_in(self._kv_mb, page_bytes(layers, self._kv_type))
         self.context = min(longest_text, self._pages * PAGE_TOKENS)
         head_width = round_up(max(layer.head_width for layer in layers), LANES)
@@ -74,7 +74,7 @@ class Placement:
 
 
 def _check_product(precision: Precision, team: Team) -> None:
-    """The trial's reference uses the packed matrices too, so it cannot show that they are wrong."""
+    """Check the matrix kernels against torch. The trial cannot, since its reference uses them."""
     generator = torch.Generator().manual_seed(0)
     for shape in ((70, 2 * TILE_ROWS - 1), (128, LEAST_WIDE_TILES * WIDE_TILE_ROWS + 1)):
         weight, x = (torch.randn(rows, 200, generator=generator) for rows in shape)

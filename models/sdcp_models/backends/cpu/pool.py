@@ -13,13 +13,13 @@ from sdcp_models.backends.transformers_model import AttentionLayer
 from sdcp_models.kv.pages import PAGE_TOKENS
 
 LAYOUT = "cpu-1"
-"""Stored pages are found by this, so any change to a page's bytes needs a new one."""
+"""Stored pages are keyed by this name, so any change to a page's bytes needs a new name."""
 
 _SKEW_BYTES = 4096
-"""Added to a large page, so that one head's pages do not all compete for the same cache sets."""
+"""Padding after a large page, so that one head's pages do not compete for the same cache sets."""
 
 _READY_SHARE = 0.25
-"""Faulted in at the start, so that a standby's first failover does not wait for the kernel."""
+"""This share of the pool is touched at start-up, so that a first failover meets no page faults."""
 
 
 def page_bytes(layers: Sequence[AttentionLayer], format: Format) -> int:
@@ -33,7 +33,7 @@ def _content_bytes(layers: Sequence[AttentionLayer], format: Format) -> int:
 
 
 class Pool:
-    """Keys and values. A page is contiguous across layers, so use touches few pages."""
+    """The KV pool. A page is contiguous across layers, so unused pages take no physical memory."""
 
     def __init__(self, layers: Sequence[AttentionLayer], pages: int, format: Format) -> None:
         self.layers = layers
@@ -62,7 +62,7 @@ class Pool:
         target: Floats,
         rotary: Floats | None = None,
     ) -> list[Stage]:
-        """Attention in layer `index`, on blocked activations whose heads are padded to 16."""
+        """Return one layer's attention stages, for blocked activations with heads padded to 16."""
         layer = self.layers[index]
         shared = {
             "pool": self._memory[_content_bytes(self.layers[:index], self._format) :],

@@ -34,7 +34,8 @@ class QuickStart:
         self._cache = StartCache(Path(options.start_cache))
         self._checkpoint, self._options = checkpoint, options
         self._name = f"trial of {checkpoint.folder} {options.precision} {options.quantize}"
-        # A short text cannot show every change in these, such as one to the sliding window.
+        # A short text's logits miss some changes, such as a wider sliding window, so these are
+        # compared too.
         self._inputs = [
             [file_state(file) for file in checkpoint.weight_files()],
             [checkpoint.config_digest(), checkpoint.tokenizer_digest()],

@@ -43,7 +43,7 @@ def time_ms(action: Action) -> float:
 
 
 def fastest_read(size: int, pool: ThreadPoolExecutor, threads: int) -> Action:
-    """The best of several access patterns, on huge pages, with every thread."""
+    """Return an action that reads `size` bytes on all threads, in the fastest pattern found."""
     memory = allocate(size)
     memory.fill(1)
     read = numba.njit(nogil=True)(_read)
@@ -74,7 +74,7 @@ def _read(address: int, size: int, streams: int, ahead: int) -> float:
 
 
 def peak_multiplications(precision: Precision, pool: ThreadPoolExecutor, threads: int) -> float:
-    """Multiply-adds a second, from a loop of nothing but this precision's instructions."""
+    """Measure multiply-adds a second, in a loop of nothing but this precision's instructions."""
     kind, emit_step, per_lane = SUMS, _emit_multiply_add, 1
     if precision == Precision.INT8 and ADDS_IN_16_BITS:
         kind, emit_step, per_lane = WORDS, _emit_group, 4 * GROUP_STEPS
@@ -111,6 +111,6 @@ def _emit_multiply_add(builder: Any, sums: Any, weights: Any, x: Any) -> Any:
 
 
 def _emit_group(builder: Any, sums: Any, weights: Any, x: Any) -> Any:
-    """The weights differ from step to step, or the compiler would compute one product."""
+    """Emit int8 steps without VNNI. Their weights differ, or the compiler would merge them."""
     steps = [builder.add(weights, WORDS([step] * HALF)) for step in range(GROUP_STEPS)]
     return builder.add(sums, emit_short_dot(builder, x, steps, [x] * GROUP_STEPS))

@@ -19,12 +19,12 @@ _TILE_LANES = 64
 """A lane is one query head of one row. Heads that share keys share a tile, to read them once."""
 _MOST_SPLITS = 16
 _PAGE = tl.constexpr(PAGE_TOKENS)
-_NO_SCORE = tl.constexpr(-1e30)  # finite, so that a split that sees no key yields no NaN
+_NO_SCORE = tl.constexpr(-1e30)  # A finite score gives no NaN in a split that sees no key.
 _INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 
 
 class Rotation(NamedTuple):
-    """What a layer does to its queries and keys after projecting them."""
+    """The RoPE table and RMS norms that a layer applies to its projected queries and keys."""
 
     table: Tensor | None = None
     norms: Tensor | None = None
@@ -92,7 +92,7 @@ def _store(
     inside = columns < WIDTH
     source = projected + (row * (HEADS + 2 * KV_HEADS) + head) * WIDTH
     x = tl.load(source + columns, inside, 0.0).to(tl.float32)
-    if rotary is not None:  # noqa: SIM102  (one is decided when compiling, the other when running)
+    if rotary is not None:  # noqa: SIM102  (this test is made when compiling, the next when running)
         if head < HEADS + KV_HEADS:
             half: tl.constexpr = WIDTH // 2
             others = (columns + half) % WIDTH
@@ -115,7 +115,7 @@ def _store(
 
 @triton.jit
 def _dot(a: tl.tensor, b: tl.tensor) -> tl.tensor:
-    if _INTERPRETED:  # which holds bf16 as integers
+    if _INTERPRETED:  # The interpreter holds bf16 as integers.
         return tl.dot(a.to(tl.float32), b.to(tl.float32), input_precision="ieee")
     else:  # noqa: RET505  (both branches would be compiled)
         return tl.dot(a, b, input_precision="ieee")
@@ -139,7 +139,7 @@ def _attend(
     LANES: tl.constexpr,
     KEYS: tl.constexpr,
 ) -> None:
-    """One group's queries of one KV head, against every n-th tile of its keys."""
+    """Attend from one group's queries of one KV head to one split, or every n-th tile, of keys."""
     group, kv_head = groups + 4 * tl.program_id(0), tl.program_id(1)
     split, splits = tl.program_id(2), tl.num_programs(2)
     rows = tl.load(group + 1).to(tl.int32)
@@ -186,7 +186,7 @@ def _attend(
     tl.store(scales + 2 * parts + 1, total, live)
 
 
-@triton.jit(do_not_specialize=["splits"])  # so that no size of pass has to wait for the compiler
+@triton.jit(do_not_specialize=["splits"])  # No new size of pass has to wait for the compiler.
 def _merge(
     sums: tl.tensor,
     scales: tl.tensor,
@@ -198,7 +198,7 @@ def _merge(
     SPLITS: tl.constexpr,
 ) -> None:
     row = tl.program_id(0)
-    if tl.load(row_pages + row) < 0:  # padding, which no group has written
+    if tl.load(row_pages + row) < 0:  # The row is padding, which no group has written.
         return
     head = row * tl.num_programs(1) + tl.program_id(1)
     columns, used = tl.arange(0, BLOCK), tl.arange(0, SPLITS) < splits

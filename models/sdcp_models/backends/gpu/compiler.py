@@ -1,4 +1,4 @@
-"""The Triton language builds a small C module to launch its kernels, when they first run."""
+"""Checks for the C compiler with which the Triton language builds its kernels' launcher."""
 
 import os
 import shutil
@@ -11,7 +11,7 @@ from sdcp_models.errors import ModelError
 
 
 def check_compiler() -> None:
-    """Say what that build lacks now, because its own error comes late and names no remedy."""
+    """Raise if a C compiler or Python.h is missing. Triton's own error is late and unhelpful."""
     if triton.knobs.build.impl:  # The host program has supplied its own way to build.
         return
     need = "the GPU's kernels need a C compiler"
@@ -20,7 +20,7 @@ def check_compiler() -> None:
             raise ModelError(f"{need}, and CC names {named!r}, which is not a program")
     elif not (shutil.which("gcc") or shutil.which("clang")):
         raise ModelError(f"{need}; install gcc or clang, or name one in CC")
-    # This is where the Triton language looks, and then where the compiler itself does.
+    # The Triton language looks for headers in the first folder, and the compiler in the others.
     folders = [sysconfig.get_path("include", "posix_prefix")]
     for variable in ("CPATH", "C_INCLUDE_PATH"):
         folders += filter(None, os.environ.get(variable, "").split(os.pathsep))

@@ -29,7 +29,7 @@ class Layer(NamedTuple):
 
 
 def join_layers(model: Any) -> list[Layer]:
-    """Matrices that read the same input become one, of which the model keeps views."""
+    """Concatenate each layer's matrices that read the same input. The model keeps views of them."""
 
     def joined(layer: Any) -> Layer:
         attention, mlp = layer.self_attn, layer.mlp
@@ -82,7 +82,7 @@ class FusedRunner:
             self._pool.await_pages(spans)
             tables = self._tables.fill(spans, size, drawn)
             hidden = self.graphs[size]() if size in self.graphs else self._decode(tables)
-            # Outside the graph, where the number of logit rows needs no bucket.
+            # The head runs outside the graph, so that the number of logit rows needs no bucket.
             return multiply(hidden.index_select(0, tables.selected), self._head)
 
     def _decode(self, tables: Tables) -> Tensor:

@@ -15,7 +15,7 @@ from sdcp_models.backends.transformers_model import AttentionLayer, run_with_att
 
 
 class GeneralRunner:
-    """Without graphs: a model's own code may branch on values, as a mixture of experts does."""
+    """This runner has no CUDA graphs: a model's code may branch on values, as in expert routing."""
 
     max_rows = MAX_PASS_ROWS
 

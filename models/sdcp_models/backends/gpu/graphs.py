@@ -6,18 +6,18 @@ import torch
 from torch import Tensor
 
 BUCKETS = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 192, 256)
-"""A pass is padded to the next of these. A larger one takes longer than launching it does."""
+"""A pass is padded to the next of these sizes. A larger pass gains nothing from a graph."""
 
 Work = Callable[[], Tensor]
 
 
 def on_device(device: torch.device) -> torch.cuda.device:
-    """Kernels go to the thread's current GPU, and Triton may call us on any thread."""
+    """Make `device` the thread's current GPU, since the Triton server may call on any thread."""
     return torch.cuda.device(device.index if device.type == "cuda" else -1)
 
 
 class Recorder:
-    """Its graphs share their memory, so a result is valid only until the next replay of any."""
+    """A recorder's graphs share memory, so a result is valid only until any of them is replayed."""
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
@@ -26,15 +26,15 @@ class Recorder:
             self._stream = torch.cuda.Stream(device)  # type: ignore[no-untyped-call]
 
     def record(self, work: Work) -> Work:
-        """The interpreter has no graphs, and calls `work` again, on the same tensors."""
+        """Capture `work` as a CUDA graph and return its replay. Without a GPU, return `work`."""
         if self._device.type != "cuda":
             return work
-        # Once before, because kernels are compiled and cuBLAS allocates at their first use.
+        # The work runs once first, because kernels compile and cuBLAS allocates at first use.
         self._stream.wait_stream(torch.cuda.current_stream(self._device))
         with torch.cuda.stream(self._stream):
             work()
         graph = torch.cuda.CUDAGraph()
-        # This begins by waiting for the whole device.
+        # The capture begins by waiting for the whole device.
         with torch.cuda.graph(graph, self._memory, self._stream, capture_error_mode="thread_local"):
             result = work()
 

@@ -9,7 +9,7 @@ _GATE_BLOCK = 1024
 
 
 def multiply(rows: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """`rows @ weight.T + bias`, with the sums left in float32."""
+    """Return `rows @ weight.T + bias`, with the sums left in float32."""
     if rows.is_cpu or rows.dtype == torch.float32:
         product = rows.float() @ weight.float().T
     else:
@@ -27,7 +27,7 @@ def normalize(hidden: Tensor, change: Tensor | None, weight: Tensor, epsilon: fl
 
 
 def gate(both: Tensor, dtype: torch.dtype) -> Tensor:
-    """SiLU of each row's first half, times its second."""
+    """Return the SiLU of each row's first half, times its second half."""
     rows, width = len(both), both.shape[1] // 2
     target = both.new_empty(rows, width, dtype=dtype)
     _gate[rows, triton.cdiv(width, _GATE_BLOCK)](both, target, width, _GATE_BLOCK)

@@ -65,7 +65,7 @@ def place(model: Any, vocab: int, device: torch.device, options: LoadOptions) ->
 
 
 def check_device(device: torch.device) -> None:
-    """After a fault, CUDA fails every later call, but only one that waits for the GPU shows it."""
+    """Raise if the GPU has had a fault, which only a call that waits for the GPU reveals."""
     try:
         torch.ones(1, device=device).item()
     except RuntimeError as error:

@@ -10,13 +10,13 @@ from sdcp_models.backends.load_options import LoadOptions
 from sdcp_models.errors import ModelError
 from sdcp_models.kv.pages import PAGE_TOKENS, pages_in
 
-_MOST_PAGES = 1 << 20  # each also costs the host some bookkeeping
+_MOST_PAGES = 1 << 20  # Each page also costs the host some bookkeeping.
 _LEAST_TOKENS = 1024
 _ADVICE = "use another device, a smaller model, or fewer models on this one"
 
 
 def working_bytes(vocab: int) -> int:
-    """For graphs, cuBLAS and sampling, and the logits of the largest pass."""
+    """Estimate the memory for graphs, cuBLAS, sampling and the logits of the largest pass."""
     return (1 << 30) + 4 * MAX_PASS_ROWS * vocab
 
 
@@ -40,9 +40,9 @@ class Memory:
             )
 
     def pool_pages(self, options: LoadOptions, weights: int, working: int, page_bytes: int) -> int:
-        """Once the weights are in place.
+        """Size the KV pool, once the weights are on the GPU.
 
-        The share is not of what is free right now, which depends on who else has loaded so far.
+        `kv_share` is not a share of what is free now, which depends on who else has loaded so far.
         """
         room = max(0, self.free - working)
         if not options.kv_share:

@@ -1,4 +1,4 @@
-"""The KV pool in the GPU's memory, and its pages' way to and from the host."""
+"""The KV pool in the GPU's memory, and the copies of its pages to and from the host."""
 
 from collections.abc import Sequence
 from itertools import accumulate
@@ -13,7 +13,7 @@ from sdcp_models.device_copies import download, staged
 from sdcp_models.kv.pages import PAGE_TOKENS
 
 LAYOUT = "gpu-1"
-"""Stored pages are found by this, so any change to a page's bytes needs a new one."""
+"""Stored pages are keyed by this name, so any change to a page's bytes needs a new name."""
 
 
 def page_bytes(layers: Sequence[AttentionLayer], dtype: torch.dtype) -> int:
@@ -49,7 +49,7 @@ class Pool:
             return download([self._bytes[page] for page in pages], self.device)
 
     def write(self, pages: Sequence[int], contents: NDArray[np.uint8]) -> None:
-        """Returns once the pages are in pinned memory."""
+        """Start copying the pages to the GPU, and return once they are in pinned memory."""
         source = staged(contents, torch.uint8, self.device).view(len(pages), -1)
         self._copies.wait_stream(self._streams.current_stream(self.device))
         with self._streams.stream(self._copies):
@@ -58,7 +58,7 @@ class Pool:
         self._arriving.update(pages)
 
     def await_pages(self, spans: Sequence[Span]) -> None:
-        """Have the device, and not the host, wait for those that are still on their way in."""
+        """Make the GPU, and not the host, wait for any of the spans' pages still being copied."""
         if self._arriving and not all(self._arriving.isdisjoint(span.pages) for span in spans):
             self._streams.current_stream(self.device).wait_stream(self._copies)
             self._arriving.clear()

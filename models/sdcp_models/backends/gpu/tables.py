@@ -1,4 +1,4 @@
-"""What the kernels know of a pass, at addresses that depend only on its size."""
+"""A pass's tokens, positions and page tables on the GPU, at fixed addresses for CUDA graphs."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -23,7 +23,7 @@ class Tables(NamedTuple):
     """The page that takes each row's keys and values; -1 for a row of padding."""
     selected: Tensor
     groups: Tensor
-    """As many as there are rows, of which the spare ones are empty."""
+    """The groups of rows for attention, padded with empty groups to one for each row."""
     pages: Tensor
 
 

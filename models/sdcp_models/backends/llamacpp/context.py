@@ -19,7 +19,7 @@ from sdcp_models.backends.runner import Span
 from sdcp_models.errors import ModelError
 
 END = -1
-"""As the end of a range: all later positions."""
+"""A range that ends at END includes all later positions."""
 
 _BYTES = ctypes.POINTER(ctypes.c_uint8)
 
@@ -42,7 +42,7 @@ class Context:
         self._llama.llama_free(self._handle)
 
     def decode(self, spans: Sequence[Span], sequences: Sequence[int]) -> NDArray[np.float32]:
-        """One pass, in which each span continues its sequence. Returns the rows of logits."""
+        """Run one pass, in which each span continues its sequence, and return the logit rows."""
         batch, row = self._batch, 0
         for span, sequence in zip(spans, sequences, strict=True):
             first_with_logits = len(span.tokens) - span.logit_rows
@@ -71,7 +71,7 @@ class Context:
             self._llama.llama_memory_seq_rm(self._memory, twin, start, end)
 
     def save(self, sequence: int, start: int, end: int) -> NDArray[np.uint8]:
-        """The cells of a range, with their positions, in llama.cpp's format for a saved state."""
+        """Return a range's cells and their positions, in llama.cpp's format for a saved state."""
         llama, scratch = self._llama, self._scratch
         self._share(sequence, scratch, start, end)
         state = np.empty(llama.llama_state_seq_get_size(self._handle, scratch), np.uint8)
@@ -83,7 +83,7 @@ class Context:
         return state
 
     def restore(self, sequence: int, state: NDArray[np.uint8]) -> None:
-        """Add saved cells. They go through a spare sequence, since loading a state empties one."""
+        """Add saved cells to a sequence, through a spare one, which loading a state empties."""
         llama, scratch, address = self._llama, self._scratch, state.ctypes.data_as(_BYTES)
         if not llama.llama_state_seq_set_data(self._handle, address, len(state), scratch):
             raise RuntimeError(f"llama.cpp could not restore a page ({first_error()})")

@@ -67,7 +67,10 @@ def describe(file: Path, folder: Path) -> None:
 
 
 def sampling_config(header: Callable[[str], str]) -> dict[str, Any]:
-    """A setting that transformers lacks keeps its GGUF name, by which a front end refuses it."""
+    """Translate a GGUF header's sampling defaults into those of generation_config.json.
+
+    A setting that transformers lacks keeps its GGUF name, by which a front end refuses it.
+    """
     # To llama.cpp, a negative temperature or top-k is the same as 0.
     config: dict[str, Any] = {
         name: max(0, float(text))
@@ -113,7 +116,7 @@ def _save_tokenizer(file: Path, folder: Path, vocab: Any, size: int) -> None:
 
 
 def _variants(saved: dict[str, Any]) -> Iterator[Tokenizer]:
-    """The tokenizer as it was converted, and then with the steps that transformers leaves out."""
+    """Yield the tokenizer as converted, and then with each step that transformers leaves out."""
     yield Tokenizer.from_str(json.dumps(saved))
     # Llama 3 takes a word that is in the vocabulary whole, though no merges lead to it.
     whole_words = saved["model"] | {"ignore_merges": True}

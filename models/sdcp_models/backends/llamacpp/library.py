@@ -10,15 +10,15 @@ from typing import Any
 from sdcp_models.errors import ModelError
 
 VERSION = "0.3.38"
-"""Of llama-cpp-python. Its structures and saved states change from one release to the next."""
+"""The required llama-cpp-python, whose structures and saved states change with each release."""
 
 _log = logging.getLogger(__name__)
 _INSTALL = "run `make install-llamacpp`, or install sdcp with its extra `llamacpp`"
-# The values of ggml_log_level in ggml.h.
+# These are values of ggml_log_level in ggml.h.
 _WARNING, _ERROR = 3, 4
 
 _errors: list[str] = []
-_callbacks: list[Any] = []  # C holds no reference to them.
+_callbacks: list[Any] = []  # This list keeps alive the callbacks that C code calls.
 
 
 @cache
@@ -46,7 +46,7 @@ def _on_message(level: int, text: bytes, _: object) -> None:
 
 
 def first_error() -> str:
-    """The first that llama.cpp has logged since the last call. Its functions return no reason."""
+    """Return the first error that llama.cpp logged since the last call. Its API gives no reason."""
     return _errors.pop() if _errors else "it gave no reason"
 
 
@@ -57,7 +57,7 @@ def load_model(file: Path, parameters: Any) -> Any:
 
 
 def metadata(model: Any, key: str) -> str:
-    """A short value from the file's header, as text. It is empty if the file has none."""
+    """Return a short value from the GGUF header as text, or "" if the file has none."""
     value = ctypes.create_string_buffer(256)
     library().llama_model_meta_val_str(model, key.encode(), value, len(value))
     return value.value.decode(errors="replace")

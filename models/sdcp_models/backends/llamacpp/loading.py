@@ -1,4 +1,4 @@
-"""From a GGUF file to a runner."""
+"""Loads a GGUF file with llama.cpp."""
 
 import math
 import shlex
@@ -40,7 +40,7 @@ def place(checkpoint: Checkpoint, tokenizer_size: int, options: LoadOptions) -> 
     runner.forward([Span([0], 0, [0], 1)])
     runner.discard(0)
     kv_types = f"{flags.cache_type_k}/{flags.cache_type_v}"
-    # Its CPU and GPU kernels round differently, and so do those for repacked weights.
+    # llama.cpp's kernels for a CPU, a GPU and repacked weights all round differently.
     arithmetic = [
         EngineName.LLAMACPP.value,
         "gpu" if on_gpu else "cpu",
@@ -76,8 +76,8 @@ def _check_kind(model: Any) -> None:
 
 
 def _check_longrope(model: Any, pool_tokens: int, page_bytes: int) -> None:
-    """llama.cpp picks such a model's rotary factors by the size of its pool. All verifiers must
-    pick alike, so the pool must be large enough for the long ones.
+    """llama.cpp picks a LongRoPE model's factors by the size of its pool. All verifiers must pick
+    alike, so the pool must be large enough for the long factors.
     """
     scaling = f"{metadata(model, 'general.architecture')}.rope.scaling"
     if (
@@ -91,7 +91,7 @@ def _check_longrope(model: Any, pool_tokens: int, page_bytes: int) -> None:
 
 
 def _measure_page(model: Any, parameters: Any) -> int:
-    """Each architecture has a layout of its own, so one page is computed and saved."""
+    """Find a page's size by computing and saving one, since layouts differ by architecture."""
     context = Context(model, parameters)
     context.decode([Span([0] * PAGE_TOKENS, 0, [], 0)], [0])
     page_bytes = len(context.save(0, 0, PAGE_TOKENS))

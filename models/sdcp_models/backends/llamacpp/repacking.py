@@ -32,7 +32,7 @@ def is_harmless(file: Path, options: LoadOptions) -> bool:
 
 
 def _largest_difference(file: Path, threads: int) -> float:
-    """Between a text's logits from one pass, and from a pass for each token."""
+    """Compare a text's logits from one pass with those from a pass for each token."""
     flags, options = Flags().parse_args(["--repack"]), LoadOptions(0, threads=threads, device="cpu")
     model = load_model(file, model_parameters(flags, options.device))
     context = Context(model, context_parameters(flags, options))

@@ -26,7 +26,7 @@ from sdcp_models.kv.pages import PAGE_TOKENS
 @dataclass(slots=True)
 class _Page:
     index: int
-    """Its place in any text that has it."""
+    """The page's place in the block table of any session that has it."""
     holders: set[int] = field(default_factory=set)
 
     @property
@@ -40,7 +40,7 @@ class LlamaRunner:
         self._context = context
         self._resident: dict[int, _Page] = {}
         self._saved: dict[int, NDArray[np.uint8]] = {}
-        # The pages that each sequence holds. The least recently used sequence comes first.
+        # This maps each sequence to its pages. The least recently used sequence comes first.
         self._held = OrderedDict((number, set[int]()) for number in range(context.sequences))
 
     def forward(self, spans: Sequence[Span], drawn: Tensor | None = None) -> Tensor:
@@ -69,7 +69,7 @@ class LlamaRunner:
         return self._context.decode(spans, sequences)
 
     def _choose_sequence(self, span: Span, taken: list[int]) -> int:
-        """One that holds no page but the span's, and as much of its text as any does."""
+        """Pick a sequence that holds only the span's pages, and as much of its text as any."""
         own = set(span.pages)
         last = next((page for page in reversed(span.pages) if page in self._resident), None)
         holders = set() if last is None else self._resident[last].holders

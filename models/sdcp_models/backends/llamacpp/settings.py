@@ -1,4 +1,4 @@
-"""From `engine_args` and the model's parameters to llama.cpp's own."""
+"""Translates `engine_args` and the load options into llama.cpp's parameters."""
 
 from argparse import ArgumentParser, BooleanOptionalAction, Namespace
 from typing import Any, NoReturn
@@ -14,7 +14,7 @@ _SMALLEST_CONTEXT = 256  # llama.cpp rounds a context up to a multiple of this
 
 
 class Flags(ArgumentParser):
-    """Those of llama-server that apply here."""
+    """The parser of `engine_args`, which takes the flags of llama-server that apply here."""
 
     def __init__(self) -> None:
         super().__init__(add_help=False, allow_abbrev=False)

@@ -1,4 +1,4 @@
-"""From a checkpoint to a running vLLM that has passed a trial."""
+"""Starts vLLM on a checkpoint, and checks it with a short trial."""
 
 import os
 import shlex
@@ -32,7 +32,7 @@ cached in the rest, and would otherwise push out the text of a running session."
 _TIMINGS = 3
 _TRIAL_ROWS = 5
 _TRIAL_TOLERANCE = 0.25
-"""Of the logits' spread. Rounding stays well below it, and another position's row is near 1."""
+"""The error allowed, in standard deviations of the logits. A wrong position's row is near 1."""
 
 
 def place(checkpoint: Checkpoint, tokenizer_size: int, options: LoadOptions) -> LoadedModel:
@@ -78,7 +78,7 @@ def place(checkpoint: Checkpoint, tokenizer_size: int, options: LoadOptions) -> 
 
 
 def _environment(options: LoadOptions) -> dict[str, str]:
-    # Bound to cores, its threads could not move aside for the drafter and the gateways.
+    # If bound to cores, vLLM's threads could not move aside for the drafter and the gateways.
     environment = {"VLLM_CPU_OMP_THREADS_BIND": os.getenv("VLLM_CPU_OMP_THREADS_BIND", "nobind")}
     if options.threads:
         environment["OMP_NUM_THREADS"] = str(options.threads)
@@ -91,7 +91,7 @@ def _environment(options: LoadOptions) -> dict[str, str]:
 
 
 def _wishes(checkpoint: Checkpoint, options: LoadOptions) -> dict[str, Any]:
-    """The fields of the worker's `Wishes`."""
+    """Return the fields of `Wishes` in worker.py."""
     return {
         "device": options.device,
         "batch_invariant": suits_batch_invariant_vllm(checkpoint.config()),
@@ -122,7 +122,7 @@ def _trial(runner: VllmRunner, vocab: int, context: int, block_tokens: int) -> N
 
 
 def _time_passes(runner: VllmRunner, context: int, block_tokens: int) -> tuple[float, float]:
-    """A greedy plain step, and a round that recomputes half a block, as the average one does."""
+    """Time a plain decoding step, and a round that recomputes half a block, as the average does."""
     start = min(block_tokens // 2, context - _TIMINGS - 2)
     pages = range(context)
     request = VerifyRequest("timing", 0, "", [0], draft=[], rule=GREEDY)

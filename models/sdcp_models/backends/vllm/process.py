@@ -46,7 +46,7 @@ class VllmProcess:
         return self._process.pid
 
     def call(self, method: str, *arguments: Any) -> Any:
-        """Once one call has failed, all do. The Triton server must then be restarted."""
+        """Call a method of the worker. After one failure all calls fail, until Triton restarts."""
         return self._exchange((method, arguments))
 
     def close(self) -> None:

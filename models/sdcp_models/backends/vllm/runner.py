@@ -21,11 +21,11 @@ from sdcp_models.kv.pages import PAGE_TOKENS
 
 _WHOLE = -1
 _SPARE_LOGITS = 8
-"""Beyond those that matter, so that ties and padding ids seldom hide one."""
+"""vLLM is asked for this many extra top logits, so that ties and padding ids seldom hide one."""
 
 
 def logits_that_matter(request: PassRequest | None) -> int | None:
-    """How many of a row's best logits decide the reply, or None if any of them may."""
+    """Return how many of a row's top logits decide the reply, or None if any logit may."""
     if not isinstance(request, VerifyRequest) or request.processors or request.logprobs is not None:
         return None
     if request.rule == GREEDY or (request.sampling and request.sampling.temperature == 0):
@@ -38,7 +38,7 @@ class VllmRunner:
         self.max_rows = max_rows
         self.process = process
         self.tokens_computed = 0
-        """By vLLM, in all passes so far."""
+        """The number of tokens that vLLM has computed in all passes so far."""
         self._vocab = vocab
         self._tokens = np.zeros((pages_total, PAGE_TOKENS), np.int32)
 
@@ -80,7 +80,7 @@ class VllmRunner:
         return (need or 0) + _SPARE_LOGITS if is_small else _WHOLE
 
     def _shows_best(self, ids: NDArray[Any], logits: NDArray[Any], need: int) -> bool:
-        """Whether each row has that many real tokens that beat every token which it leaves out."""
+        """Whether each row has `need` real tokens that beat every token which it leaves out."""
         beats = (logits > logits.min(1, keepdims=True, initial=np.inf)) & (ids < self._vocab)
         return bool((beats.sum(1) >= need).all())
 
@@ -101,6 +101,6 @@ class VllmRunner:
 
 
 def _salt(request: PassRequest | None) -> str:
-    """vLLM shares blocks between texts of one salt, so each scope has its own."""
+    """Give each cache scope its own `cache_salt`, since vLLM shares blocks within a salt."""
     owner = request and ((request.scope,) if request.scope is not None else (None, request.session))
     return sha256(ascii(owner).encode()).hexdigest()

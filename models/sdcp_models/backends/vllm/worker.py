@@ -37,7 +37,7 @@ _FIXED = {
     "skip_tokenizer_init": True,
     "disable_log_stats": True,
 }
-# These would be ignored, or would change the logits in a way that the model's digest misses.
+# These options would be ignored, or would change the logits without changing the model's digest.
 _REFUSED = (
     *("model", "tokenizer", "revision", "hf_config_path", "served_model_name", "load_format"),
     *("generation_config", "override_generation_config", "logits_processors", "enable_lora"),
@@ -54,20 +54,20 @@ _OPEN_FOR_CALLS = 8
 
 
 class Refusal(Exception):
-    """Why this model cannot be served, as a clause to follow its name."""
+    """The model cannot be served. The message is a clause to follow the model's name."""
 
 
 @dataclass
 class Wishes:
-    """What the model's parameters ask for. vLLM's own flags override them."""
+    """The settings that come from the Triton model's parameters. vLLM's flags override them."""
 
     device: str
     batch_invariant: bool
     pool_bytes: int
     pool_share: float
-    """On a GPU, unless it is 0: the KV pool's share of the memory that the next two leave."""
+    """The KV pool's share of a GPU's spare memory. With 0, `pool_bytes` sizes the pool."""
     weight_bytes: int
-    """On each GPU."""
+    """The size of the weights on each GPU."""
     others_bytes: int
 
     def memory_flags(self, gpu_bytes: int | None) -> dict[str, Any]:
@@ -86,13 +86,13 @@ class Question:
     tokens: bytes
     """The whole text, as int32."""
     new_tokens: int
-    """How many of them are new since the session's last question."""
+    """The number of the text's tokens that are new since the session's last question."""
     salt: str
     rows: int
     width: int
-    """How many of each row's best logits are wanted, or -1 for all."""
+    """The number of top logits that are wanted from each row, or -1 for all."""
     continues: bool = False
-    """Whether it was sent as more input for an open request."""
+    """Whether the question was sent as more input for an open request."""
     found: list[tuple[NDArray[Any], NDArray[Any]]] = field(default_factory=list)
     """The ids and logits of the rows that have come so far, from the last row backwards."""
 
@@ -124,14 +124,14 @@ class Worker:
         self._names = map(str, count())
         self._calls = 0
         self._open: dict[tuple[str, bytes], tuple[str, int]] = {}
-        """By salt and text: an open request's name, and the call that last used it."""
+        """Each open request's name and the call that last used it, keyed by salt and text."""
         self._computed = 0
 
     def facts(self) -> dict[str, Any]:
         config = self._engine.vllm_config
         # vLLM's own count of tokens assumes texts so long that sliding windows save most blocks.
         pool = self._engine.engine_core.engine_core.scheduler.kv_cache_config
-        # Release 0.32 has a group's block size in its `kv_cache_spec`.
+        # vLLM 0.32 has a group's block size in its `kv_cache_spec`.
         groups = [getattr(group, "kv_cache_spec", group) for group in pool.kv_cache_groups]
         blocks_a_token = sum(1 / group.block_size for group in groups)
         return {
@@ -149,7 +149,7 @@ class Worker:
         self._engine.model_executor.check_health()
 
     def forward(self, *fields: tuple[Any, ...]) -> tuple[list[tuple[bytes, bytes]], int]:
-        """Each question's ids and logits, and how many tokens vLLM computed for them all."""
+        """Return each question's ids and logits, and how many tokens vLLM computed for them all."""
         self._calls, self._computed = self._calls + 1, 0
         questions = [Question(*values) for values in fields]
         batches = [questions]
@@ -207,7 +207,7 @@ class Worker:
                 silent_steps = 0
 
     def _make_room(self, waiting: dict[str, Question]) -> None:
-        """Open requests keep their blocks while they wait, and vLLM never preempts them."""
+        """Close all open requests to free their blocks, since vLLM never preempts them."""
         self._close(older_than=self._calls + 1)
         stuck = [name for name, question in waiting.items() if question.continues]
         self._engine.engine_core.abort_requests(stuck)
@@ -219,7 +219,7 @@ class Worker:
         self._computed -= cached
         if last_row is None:
             return
-        # Release 0.32 may take wanted positions from its cache, and their rows then hold
+        # vLLM 0.32 may take wanted positions from its cache, and their rows then hold
         # uninitialised memory. They stay missing, and are asked for with a shorter text.
         earlier_rows = min(question.missing, question.end - cached) - 1
         # The first column repeats the token that came next.
@@ -248,7 +248,7 @@ def _last_row(step: Any, index: int, question: Question) -> Any:
         return None
     if hasattr(step, "packed_logprobs"):
         return step.packed_logprobs.slice_request(index)
-    return step.outputs[index].new_logprobs  # This is where release 0.32 has them.
+    return step.outputs[index].new_logprobs  # vLLM 0.32 keeps the logprobs here.
 
 
 def start(model: str, arguments: list[str], wished: dict[str, Any]) -> Worker:

@@ -81,7 +81,7 @@ def test_the_reduced_check_passes(capsys):
 
 def test_a_check_that_raises_fails_and_the_next_still_runs(monkeypatch, capsys):
     monkeypatch.setattr(report, "Subject", lambda *_: None)
-    monkeypatch.setattr(report, "CHECKS", [lambda _: 1 / 0, lambda _: (0, 0)])
+    monkeypatch.setattr(report, "CHECKS", {lambda _: 1 / 0: "", lambda _: (0, 0): ""})
     assert not check_all(CPU)
     printed = capsys.readouterr().out
     assert printed.index("FAIL") < printed.index("ZeroDivisionError") < printed.index("  ok  ")

@@ -63,7 +63,7 @@ from sdcp_models.backends.cpu.codegen.tile import (
 
 INT8_BLOCK_BYTES = (BLOCK + 2) * PANEL_COLUMNS
 GROUP_STEPS = 4
-"""The steps in one turn of the loop. For int8, they cover one group of rounding.py."""
+"""The dot products in one turn of the inner loop. In int8 they cover a group of 16 activations."""
 
 HAS_WIDE_TILES = HAS_VNNI and HALF == 16
 WIDE_TILE_ROWS = TILE_ROWS // 2
@@ -76,7 +76,7 @@ if HAS_BF16:
     _BLOCK_BYTES[Format.BFLOAT12_PAIRS] = BLOCK * PANEL_COLUMNS * 3 // 2
 
 Cells = dict[tuple[int, int], Any]
-"""A pointer for each row and each half of a panel. A second panel's halves are 2 and 3."""
+"""A tile's sums, as a pointer for each row and panel half. A second panel's halves are 2 and 3."""
 
 
 @intrinsic(types.void, types.int64, types.int64, OPERANDS)
@@ -195,7 +195,7 @@ def _emit_int8_block(
 
 
 class _Group:
-    """Emits one turn of a block's loop."""
+    """The code generator for one turn of a block's inner loop, which has GROUP_STEPS steps."""
 
     def __init__(
         self,

@@ -25,13 +25,13 @@ _BFLOATS = ir.VectorType(_BFloat(), 2 * HALF)
 
 
 def emit_bfloat16_dot(builder: Any, sums: Any, weights: Any, x: Any) -> Any:
-    """Add the products of two pairs of bfloat16."""
+    """In each lane, add the dot product of a pair of bfloat16 weights and of activations."""
     pair = (builder.bitcast(part, _BFLOATS) for part in (weights, x))
     return emit_call(builder, f"llvm.x86.avx512bf16.dpbf16ps.{_BITS}", SUMS, sums, *pair)
 
 
 def emit_byte_dot(builder: Any, sums: Any, weights: Any, x: Any) -> Any:
-    """Add the products of four unsigned bytes of weights and four signed ones of activations."""
+    """In each lane, add the dot product of four uint8 weights and four int8 activations."""
     if HAS_VNNI:
         return emit_call(builder, f"llvm.x86.avx512.vpdpbusd.{_BITS}", WORDS, sums, weights, x)
     wide = ir.VectorType(I32, 4 * HALF)
@@ -46,7 +46,7 @@ def emit_byte_dot(builder: Any, sums: Any, weights: Any, x: Any) -> Any:
 
 
 def emit_short_dot(builder: Any, start: Any, weights: Sequence[Any], x: Sequence[Any]) -> Any:
-    """The sum of several byte dot products, added up in 16 bits and widened once at the end.
+    """Add up several 8-bit dot products in 16 bits, and widen the sum once at the end.
 
     Each half of a lane starts from its half of `start`, and takes two of every four products.
     rounding.py bounds the integers so that a pair of products never saturates. A sum may wrap

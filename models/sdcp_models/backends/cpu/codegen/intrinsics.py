@@ -209,14 +209,14 @@ def _low_bits_as_exponent(builder: Any, vector: Any) -> Any:
 
 @kernel
 def exp(x: Vector) -> Vector:
-    """e**x to float32 precision: exactly 0 from -88 down, and saturating at 88."""
+    """Compute e**x to float32 precision. It is exactly 0 from -88 down, and saturates at 88."""
     x = maximum(splat(-88), x)
     x = splat(0) - maximum(splat(-88), splat(0) - x)
     # Adding 1.5 * 2**23 rounds x / ln 2 to an integer n and leaves n + 127 in the low bits.
     shift = splat(1.5 * 2**23 + 127)
     shifted = fma(x, splat(1.4426950408889634), shift)
     n = shifted - shift
-    # ln 2 in two parts; the first is short enough for its product with n to be exact.
+    # ln 2 is split in two parts. The first is short enough for its product with n to be exact.
     rest = fma(n, splat(2.1219444005469057e-4), fma(n, splat(-0.693359375), x))
     series = splat(1 / 5040)
     for coefficient in (1 / 720, 1 / 120, 1 / 24, 1 / 6, 1 / 2, 1.0, 1.0):

@@ -42,7 +42,7 @@ class Format(IntEnum):
 
 
 class Output(IntEnum):
-    """What a matrix product does with its target."""
+    """The ways in which a matrix product writes to its target buffer."""
 
     STORE = 0
     ADD = 1
@@ -53,14 +53,14 @@ class Output(IntEnum):
 STAGE = np.dtype(
     [
         ("op", "i8"),
-        ("overlaps", "i8"),  # may start before the previous stage has finished
-        ("selected", "i8"),  # works on the rows that need logits, not on all
+        ("overlaps", "i8"),  # The stage may start before the previous one has finished.
+        ("selected", "i8"),  # The stage works only on the rows that need logits.
         ("source", "i8"),
         ("target", "i8"),
         ("width", "i8"),  # the target's columns
         ("weights", "i8"),
-        ("format", "i8"),  # of the weights, or of the KV
-        # MULTIPLY
+        ("format", "i8"),  # the format of the weights, or of the KV
+        # MULTIPLY uses these fields.
         ("depth", "i8"),
         ("panel_bytes", "i8"),
         ("scale", "i8"),
@@ -68,9 +68,9 @@ STAGE = np.dtype(
         ("outlier_starts", "i8"),
         ("bias", "i8"),
         ("output", "i8"),
-        # NORMALIZE, and attention that normalises its heads
+        # NORMALIZE uses this field, as does attention that normalises its heads.
         ("epsilon", "f8"),
-        # STORE_KV and ATTEND
+        # STORE_KV and ATTEND use these fields.
         ("values", "i8"),
         ("rotary", "i8"),
         ("pool", "i8"),
@@ -82,14 +82,16 @@ STAGE = np.dtype(
         ("scaling", "f8"),
     ]
 )
-"""One step of a program. Buffers are byte addresses, 0 for none; the builder keeps them alive."""
+"""A stage is one step of a program. Its buffers are byte addresses, or 0 for none, and whoever
+builds the program keeps them alive.
+"""
 
 Stage = dict[str, Any]
 Program = NDArray[np.void]
 
 
 def program(*stages: Stage) -> Program:
-    """Stages from their non-zero fields. An array stands for its address."""
+    """Build a table of stages from their non-zero fields. An array stands for its address."""
     table = np.zeros(len(stages), STAGE)
     for record, fields in zip(table, stages, strict=True):
         for name, value in fields.items():
@@ -99,7 +101,7 @@ def program(*stages: Stage) -> Program:
 
 @kernel
 def at(rows: int, row: int, column: int) -> int:
-    """The index of an element of blocked activations."""
+    """Return the index of an element in blocked activations that have `rows` rows."""
     return (column // LANES * rows + row) * LANES + column % LANES
 
 
@@ -108,7 +110,7 @@ def round_up(value: int, multiple: int) -> int:
 
 
 def to_blocked(matrix: Floats) -> Floats:
-    """`[rows][columns]` as blocked activations, padded with zero columns."""
+    """Convert `[rows][columns]` to blocked activations, padded with zero columns."""
     rows, columns = matrix.shape
     if columns % LANES:
         matrix = np.pad(matrix, ((0, 0), (0, -columns % LANES)))
@@ -120,9 +122,9 @@ def from_blocked(blocked: Floats) -> Floats:
 
 
 def allocate(size_bytes: int) -> NDArray[np.uint8]:
-    """Zeroed memory on huge pages, which takes up no space until it is touched."""
+    """Allocate zeroed memory on huge pages, which takes up no space until it is touched."""
     mapping = mmap.mmap(-1, size_bytes + HUGE_PAGE_BYTES, flags=mmap.MAP_PRIVATE)
-    # Not every kernel has transparent huge pages.
+    # Not every Linux kernel has transparent huge pages.
     with suppress(OSError):
         mapping.madvise(mmap.MADV_HUGEPAGE)
     memory = np.frombuffer(mapping, np.uint8)

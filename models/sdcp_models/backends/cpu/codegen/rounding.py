@@ -49,8 +49,8 @@ WEIGHT_OFFSET = 128
 SCALE_AT, BLOCK_START_AT, GROUP_STARTS_AT, INT8_ROW_BYTES = BLOCK, BLOCK + 4, BLOCK + 8, BLOCK + 24
 BFLOAT16_ROW_BYTES = BLOCK * 2
 
-# It also bounds the sum of a pair of activations. Rounding adds at most 1 to that, and 255 * 128 is
-# below 2**15.
+# This bounds each integer, and also the sum of a pair of activations. Rounding adds at most 1 to
+# that sum, and 255 * 128 is below 2**15.
 _LARGEST_INTEGER = 127
 # A dot product is at most the product of its vectors' lengths. Rounding adds at most 1.42 to the
 # length of eight values, and 161.42 * 202.42 is below 2**15.
@@ -76,7 +76,7 @@ def bfloat16_at(rounded: int, rows: int, row: int, column: int) -> float:
 
 @kernel
 def round_block(stage: Record, rows: int, index: int) -> None:
-    """One block of every row, since these lie together in both the source and the target."""
+    """Round one block of every row, since these lie together in both the source and the target."""
     first = index * BLOCK
     for row in range(rows):
         block = (
@@ -107,7 +107,7 @@ def _rotate(block: Block) -> Block:
 
 @kernel
 def _scale_of(block: Block, longest: int, bounds_pairs: bool) -> float:
-    """The least scale that keeps a rotated block within the bounds above.
+    """Return the least scale at which no 16-bit sum over a rotated block can overflow.
 
     If such a block holds a NaN it holds nothing else, so its scale is NaN too.
     """
@@ -131,7 +131,7 @@ def _magnitudes(values: Vector) -> Vector:
 
 @kernel
 def _short_sums(group: Vector) -> Vector:
-    """In each lane, the total of the eight lanes that share a 16-bit sum with it."""
+    """Give each lane the total of the eight lanes that share a 16-bit sum with it."""
     group = group + swap(group, 1)
     group = group + swap(group, 4)
     return group + swap(group, 8)

@@ -40,11 +40,11 @@ ELEMENT_BITS = {
     Format.FLOAT32: 32,
 }
 
-# The 12-bit format of narrow.py.
+# These constants define the 12-bit format of weights/narrow_matrix.py.
 KEPT_BITS = 0x87FF
 SHARED_BITS = 0x3800
 FOURTH_WEIGHT = ((0, 4, 0x0780), (1, 8, 0x0078), (2, 11, 0x0007), (2, -1, 0x8000))
-"""Its pieces: the word that holds one, how far to the left it lies there, and its own bits."""
+"""Every fourth weight is stored in pieces, each given as (word, shift to the left, mask)."""
 
 _BLOCKS_AHEAD = 3
 _UNROLL = 4
@@ -54,22 +54,22 @@ WORDS = ir.VectorType(I32, HALF)
 
 
 class Operands(NamedTuple):
-    """Byte addresses and sizes. Inside an intrinsic, they are LLVM values."""
+    """A tile's byte addresses and sizes. Inside an intrinsic, they are LLVM values."""
 
     panel: Any
     panel_bytes: Any
     depth: Any
     x: Any
     x_stride: Any
-    """From one block of activations to the next."""
+    """The distance in bytes from one block of activations to the next."""
     sums: Any
-    """It must be aligned to a cache line."""
+    """The address of the tile's result, which must be aligned to a cache line."""
     ahead: Any
     """The start of a panel's worth of memory that this panel's tiles prefetch between them."""
     ahead_done: Any
-    """How much of that the earlier tiles have prefetched."""
+    """The bytes from `ahead` on that the earlier tiles have prefetched."""
     ahead_step: Any
-    """How much more of it this tile prefetches for each line of weights that it reads."""
+    """The bytes that this tile prefetches for each cache line of weights that it reads."""
 
 
 OPERANDS = types.NamedUniTuple(types.int64, len(Operands._fields), Operands)
@@ -83,15 +83,15 @@ def multiply_tile(builder: Any, format: Any, rows: Any, packed: Any) -> None:
 
 
 def emit_prefetched_bytes(builder: Any, operands: Operands, weights: Any) -> Any:
-    """How much of `ahead` has been prefetched by the time that a tile reads at `weights`."""
+    """Compute how many bytes from `ahead` on are prefetched when a tile reads at `weights`."""
     lines_read = builder.udiv(builder.sub(weights, operands.panel), I64(LINE_BYTES))
     return builder.add(operands.ahead_done, builder.mul(lines_read, operands.ahead_step))
 
 
 def emit_weights_prefetch(builder: Any, operands: Operands, weights: Any, size_bytes: int) -> None:
-    """The prefetches that go with reading this many bytes at `weights`, one for each line.
+    """Emit one prefetch for each cache line of the `size_bytes` that are read at `weights`.
 
-    In streams, `ahead` is cut into as many parts as there are lines, and each part gets one.
+    With PREFETCHES_IN_STREAMS, the memory at `ahead` is cut into a part for each prefetch.
     """
     lines = -(-size_bytes // LINE_BYTES)
     offset, stride = emit_prefetched_bytes(builder, operands, weights), operands.ahead_step
@@ -178,7 +178,7 @@ def _emit_block_prefetch(builder: Any, rows: int, block: Any, lane: Any) -> None
 
 
 def _emit_widen(builder: Any, format: Format, address: Any, offset: int) -> list[Any]:
-    """One step of a panel as two float32 vectors."""
+    """Load a panel's weights at one depth as two float32 vectors."""
 
     def halves(element: Any) -> list[Any]:
         kind, size = ir.VectorType(element, HALF), HALF * ELEMENT_BITS[format] // 8
@@ -198,13 +198,13 @@ def _emit_widen(builder: Any, format: Format, address: Any, offset: int) -> list
 
 
 def emit_split(builder: Any, words: Any) -> list[Any]:
-    """Each word holds a bfloat16 column of either half, so widening is one shift or one mask."""
+    """Widen the two bfloat16 in each 32-bit word to two float32 vectors, by a shift and a mask."""
     low, high = builder.shl(words, _words(16)), builder.and_(words, _words(0xFFFF0000))
     return [builder.bitcast(low, SUMS), builder.bitcast(high, SUMS)]
 
 
 def emit_restore(builder: Any, address: Any, step: int) -> Any:
-    """One of four steps of 12-bit weights, as bfloat16 words."""
+    """Restore one of four steps of 12-bit weights to pairs of bfloat16."""
 
     def stored(word: int) -> Any:
         return builder.load(emit_pointer(builder, address, word * 4 * HALF, WORDS), align=1)
@@ -220,7 +220,7 @@ def emit_restore(builder: Any, address: Any, step: int) -> Any:
 
 
 def _emit_half_to_float(builder: Any, bits: Any) -> Any:
-    """Move the fields into place, then correct the exponent's bias. Exact for finite values."""
+    """Widen float16 by moving its fields and correcting its exponent. Finite values are exact."""
     fields = builder.and_(builder.shl(builder.sext(bits, WORDS), _words(13)), _words(0x8FFFE000))
     return builder.fmul(builder.bitcast(fields, SUMS), SUMS([2.0**112] * HALF))
 

@@ -38,7 +38,7 @@ _TILE_BYTES = TILE_ROWS * LINE_BYTES
 
 
 def scratch_floats(head_width: int, pages: int) -> int:
-    """Room for `attend`'s queries, sums and scores."""
+    """Count the floats that one thread needs for `attend`'s queries, sums and scores."""
     return TILE_ROWS * (2 * head_width + pages * PAGE_TOKENS)
 
 
@@ -156,7 +156,7 @@ def _score(
     queries: int,
     scores: int,
 ) -> None:
-    """scores[page][query][token], for the pages of positions `start` up to `stop`."""
+    """Compute scores[page][query][token], for the pages of positions `start` up to `stop`."""
     last, block_bytes = (stop - 1) // PAGE_TOKENS, LANES * vector_bytes(stage.format)
     for page in range(start // PAGE_TOKENS, last + 1, RUNS):
         other = min(page + RUNS - 1, last)
@@ -217,7 +217,10 @@ def _mix_values(
     weights: int,
     sums: int,
 ) -> None:
-    """sums[head_width / 16][query][16]. Slots from `stop` on may hold another session's NaN."""
+    """Sum the weighted values into sums[head_width / 16][query][16].
+
+    Slots from `stop` on are not read, since they may hold another session's NaN.
+    """
     for index in range(0, TILE_ROWS * stage.head_width, LANES):
         store(floats(sums), index, splat(0))
     last, blocks = (stop - 1) // PAGE_TOKENS, stage.head_width // LANES

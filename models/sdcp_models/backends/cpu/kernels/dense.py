@@ -33,7 +33,7 @@ _PREFETCH_BYTES = 8192
 _LEAST_TILES_TO_WIDEN, _MOST_DEPTH_TO_WIDEN = 3, 1 << 15
 _SUMS_FLOATS = TILE_ROWS * PANEL_COLUMNS
 SCRATCH_FLOATS = _SUMS_FLOATS + _MOST_DEPTH_TO_WIDEN * PANEL_COLUMNS // 2
-"""What `multiply` needs: a tile's sums, and then a panel of bfloat16."""
+"""The scratch memory that `multiply` needs: a tile's sums, and then a panel of bfloat16."""
 
 
 @kernel
@@ -44,7 +44,7 @@ def panels_per_task(stage: Record, rows: int) -> int:
 
 @kernel
 def multiply(stage: Record, rows: int, task: int, is_last: bool, scratch: int) -> None:
-    """The columns of one panel or two, for all rows.
+    """Compute one or two panels of a matrix product's columns, for all rows.
 
     Each tile prefetches a share of the next task's weights, so that memory is read all the time,
     and not only while the first tile runs. Without PREFETCHES_IN_STREAMS, a single tile prefetches
@@ -134,7 +134,7 @@ def _write_tile(stage: Record, rows: int, first: int, count: int, start: int, su
 
 @kernel
 def normalize(stage: Record, rows: int, row: int) -> None:
-    """RMS normalisation of one row."""
+    """Apply RMSNorm to one row."""
     source = floats(stage.source)
     squares = splat(0)
     for block in range(stage.width // LANES):
@@ -149,7 +149,7 @@ def normalize(stage: Record, rows: int, row: int) -> None:
 
 @kernel
 def select(stage: Record, batch: Batch, row: int) -> None:
-    """Copy one of the rows that need logits."""
+    """Copy one of the rows that need logits into a buffer that holds only such rows."""
     for column in range(0, stage.width, LANES):
         value = load(floats(stage.source), at(batch.rows, batch.selected[row], column))
         store(floats(stage.target), at(len(batch.selected), row, column), value)

@@ -44,7 +44,7 @@ _SPINS = 200
 _YIELDS = 2000
 _NAP_US = 50
 _LINGERING_YIELDS = 5000
-"""A few milliseconds. In a virtual machine, waking an idle core can take as long."""
+"""A thread stays awake a few milliseconds, since a virtual machine can take as long to wake it."""
 _SMALL_PROGRAM = 1 << 20
 """Below this many multiplications, waking a thread costs more than it saves."""
 
@@ -67,9 +67,9 @@ class Team:
             self._scratch = np.zeros((self.threads, size), np.uint8)
 
     def run(self, program: Program, batch: Batch, multiplications: int) -> None:
-        """Return once every task is done. `multiplications` is a rough size of the work."""
+        """Run the program to its end. `multiplications` is a rough size of the work."""
         helpers = self._inboxes if multiplications >= _SMALL_PROGRAM else []
-        # Fresh counters, so that a thread that arrives after the end finds nothing to claim.
+        # The counters are new, so that a thread that arrives after the end finds nothing to claim.
         counters = np.zeros((len(helpers) + 2, len(program) + LINE_BYTES // 8), np.int64)
         begun = self._programs_begun
         job = (program, *batch, counters, self._scratch, begun, int(begun[0]) + 1)
@@ -134,7 +134,11 @@ def _wait(counter: int, value: int) -> None:
 def _run_stages(
     program: Program, batch: Batch, counters: NDArray[np.int64], scratch: int, thread: int
 ) -> None:
-    """`counters` has a row of claims by stage for each share; the last row counts done tasks."""
+    """Claim and run tasks, stage by stage, as one of the team's threads.
+
+    Each thread's share has a row of `counters`, with the tasks claimed in each stage. The last row
+    counts the tasks that are done.
+    """
     shares = len(counters) - 1
     base: Any = np.int64(counters.ctypes.data)
     done = base + shares * counters.strides[0]

@@ -21,11 +21,11 @@ EMBEDDING, HEAD = "model.embed_tokens", "lm_head"
 
 @dataclass(frozen=True, slots=True)
 class LlamaWeights:
-    """Each is found by the name of its module."""
+    """A Llama-shaped model's weights, keyed by the names of their modules in transformers."""
 
     matrices: Mapping[str, Matrix]
     biases: Mapping[str, Floats]
-    """Each is as wide as its packed matrix."""
+    """The biases, each padded to the width of its packed matrix."""
     norms: Mapping[str, Floats]
     epsilon: float
     rotary: Floats
@@ -36,7 +36,7 @@ class LlamaWeights:
 
     @classmethod
     def of_model(cls, model: Any, context: int) -> Self:
-        """It shares the matrices of a model that has been packed."""
+        """Collect the weights of a model that `pack_model` has packed, copying no matrix."""
         modules = dict(model.named_modules())
         linear = {n: m for n, m in modules.items() if isinstance(m, PackedLinear)}
         tables = {n: m for n, m in modules.items() if isinstance(m, PackedEmbedding)}
@@ -62,7 +62,7 @@ class LlamaWeights:
         rotary: Floats,
         is_tied: bool,
     ) -> Self:
-        """`is_tied` says that the head is the embedding, even if the checkpoint has it twice."""
+        """Pack the weights from their files. With `is_tied`, the embedding is also the head."""
         stored = {k: v for file in checkpoint.weight_files() for k, v in load_file(file).items()}
         dtype = getattr(torch, checkpoint.exact_dtype())
         weights = {k.removesuffix(".weight"): v for k, v in stored.items() if k.endswith(".weight")}
@@ -76,6 +76,6 @@ class LlamaWeights:
             for name, matrix in matrices.items()
             if (bias := stored.get(f"{name}.bias")) is not None
         }
-        # Each is a copy, so that nothing holds on to the mapped file.
+        # The norms are copied, so that nothing holds on to the mapped file.
         norms = {k: v.float().numpy().copy() for k, v in weights.items() if v.ndim == 1}
         return cls(matrices, biases, norms, epsilon, rotary)

@@ -34,7 +34,7 @@ _PACKED_AT_ONCE = 8 * PANEL_COLUMNS
 
 
 class Arena:
-    """Memory in large slabs, so that small matrices lie on huge pages too."""
+    """An allocator that cuts up large slabs, so that small matrices lie on huge pages too."""
 
     def __init__(self) -> None:
         self._spare: NDArray[np.uint8] = np.zeros(0, np.uint8)
@@ -50,7 +50,7 @@ class Arena:
 
 
 class Matrix:
-    """A `[columns][depth]` weight, held exactly."""
+    """A `[columns][depth]` weight matrix, packed into panels without rounding."""
 
     depth_multiple = LANES
 
@@ -61,7 +61,7 @@ class Matrix:
         depth = round_up(self.depth, LANES)
         self.memory = arena.take(self.width * depth * weight.itemsize)
 
-        # A view as [panel][half][column][depth]. bfloat16 interleaves the two halves.
+        # The memory is viewed as [panel][half][column][depth]. bfloat16 interleaves the two halves.
         panels, half = self.memory.view(element), PANEL_COLUMNS // 2
         if self.format == Format.BFLOAT16:
             columns = panels.reshape(-1, depth, half, 2).transpose(0, 3, 2, 1)
@@ -76,12 +76,12 @@ class Matrix:
             part = torch.nn.functional.pad(part, (0, 0, 0, -len(part) % PANEL_COLUMNS))
         columns = self._columns[first // PANEL_COLUMNS :][: len(part) // PANEL_COLUMNS]
         panels = torch.from_numpy(columns).view(part.dtype)
-        # Half by half, or torch would copy interleaved halves two elements at a time.
+        # Copy each half apart, or torch would copy interleaved halves two elements at a time.
         for half in (0, 1):
             panels[:, half] = part.reshape(panels.shape)[:, half]
 
     def look_up(self, ids: Sequence[int]) -> Floats:
-        """Rows of the weight as given, which lets tied embeddings share the head's memory."""
+        """Unpack these tokens' embeddings, so that tied embeddings can share the head's memory."""
         rows = np.empty((len(ids), self.depth), np.float32)
         for row, token in zip(rows, ids, strict=True):
             panel, column = divmod(token, PANEL_COLUMNS)
@@ -93,7 +93,7 @@ class Matrix:
         return rows
 
     def rounding(self, source: Floats, spare: Floats) -> list[Stage]:
-        """The stage, if one is needed, that puts into `spare` what a product reads for `source`."""
+        """Return the stage that rounds `source` into `spare`, if this format needs one."""
         return []
 
     def stage(self, source: Floats, target: Floats, output: Output) -> Stage:
@@ -110,7 +110,7 @@ class Matrix:
         }
 
     def multiply(self, x: Floats, team: Team) -> Floats:
-        """`x @ weight.T`."""
+        """Return `x @ weight.T`."""
         product = np.empty((len(x), self.width), np.float32)
         if len(x):
             source = to_blocked(x)

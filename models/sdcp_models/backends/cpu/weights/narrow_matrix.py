@@ -23,10 +23,10 @@ from sdcp_models.backends.cpu.weights.matrix import Arena, Matrix
 from sdcp_models.backends.cpu.weights.rounded_matrix import RoundedMatrix
 
 MAX_OUTLIER_SHARE = 1 / 500
-"""Past this, the corrections would cost more time than the narrower reads save."""
+"""With more outliers than this, correcting them would cost more time than 12-bit reads save."""
 
 _BIAS = 127
-# For a column's largest exponent. Within this range, scaling by a power of two is exact.
+# If a column's largest exponent is within this range, scaling by a power of two is exact.
 _LOWEST_TOP, _HIGHEST_TOP = 16, _BIAS + 16
 
 Bits = NDArray[np.uint16]
@@ -48,7 +48,7 @@ class NarrowMatrix(Matrix):
         scale = np.where(tops > 0, 2.0 ** (tops - _BIAS), 0)
         padding = (0, self.width - self.columns)
         self._scale: Floats = np.pad(scale, padding).astype(np.float32)
-        # Rows of (column in its panel, depth, what the words hold, the true weight), by column.
+        # An outlier is (column in its panel, depth, what the words hold, the true weight).
         self._outliers = np.zeros((int(outliers.sum()), 4), np.float32)
         self._starts = np.concatenate([[0], np.pad(outliers, padding).cumsum()])
         self._panel_starts = self._starts[::PANEL_COLUMNS].astype(np.float32)
@@ -56,7 +56,7 @@ class NarrowMatrix(Matrix):
 
     @staticmethod
     def _arrange(panels: Bits, depths: Depths) -> tuple[Bits, Depths]:
-        """A view as `[panel][half][column][run][2][3]`, and the depths as `[run][2][4]`.
+        """View the words as `[panel][half][column][run][2][3]`, and the depths as `[run][2][4]`.
 
         A run is eight weights of a column: two sets of four, each in three words.
         """
@@ -65,7 +65,7 @@ class NarrowMatrix(Matrix):
 
     @classmethod
     def of(cls, weight: torch.Tensor, arena: Arena) -> Self | None:
-        """None for weights that do not suit the format."""
+        """Pack a weight matrix in 12 bits, or return None if it does not suit the format."""
         if weight.dtype != torch.bfloat16:
             return None
         bits = weight.detach().contiguous().view(torch.uint16).numpy()
@@ -91,7 +91,7 @@ class NarrowMatrix(Matrix):
 
 
 class NarrowPairedMatrix(NarrowMatrix, RoundedMatrix):
-    """For the bfloat16 dot product, which takes two weights that follow one another in a column."""
+    """12-bit weights for the bfloat16 dot product, which takes a column's weights in pairs."""
 
     format = Format.BFLOAT12_PAIRS
 
@@ -103,7 +103,7 @@ class NarrowPairedMatrix(NarrowMatrix, RoundedMatrix):
 
 @numba.njit(nogil=True, cache=True)  # type: ignore[untyped-decorator]
 def _survey(bits: Bits) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
-    """Each column's largest exponent (0 if it is all zero, -1 if unusable), and its outliers."""
+    """Find each column's top exponent (0 if all zero, -1 if unusable), and count its outliers."""
     tops, outliers = np.zeros(len(bits), np.int64), np.zeros(len(bits), np.int64)
     for column in range(len(bits)):
         weights, largest = bits[column], np.uint16(0)

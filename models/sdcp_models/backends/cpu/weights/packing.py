@@ -19,7 +19,7 @@ from sdcp_models.interface.precision import Precision
 K = TypeVar("K")
 
 _MAX_PACKING_THREADS = 4
-"""Each holds one weight twice for a moment."""
+"""Packing uses few threads, since each holds one matrix twice for a moment."""
 
 
 class PackedLinear(nn.Module):
@@ -53,13 +53,13 @@ def pack_model(model: nn.Module, team: Team, precision: Precision) -> int:
     """Replace the layers that we know, make the rest float32, and return the bytes packed."""
     from transformers.pytorch_utils import Conv1D  # A quick start never imports transformers.
 
-    # Exact types only: a subclass may compute something else.
+    # Subclasses are left alone, since they may compute something else.
     layers: dict[str, Any] = {
         name: layer
         for name, layer in model.named_modules()
         if type(layer) in (nn.Linear, Conv1D, nn.Embedding)
     }
-    # Keyed by address, so that tied layers share one matrix.
+    # The weights are keyed by address, so that tied layers share one matrix.
     weights = {
         layer.weight.data_ptr(): layer.weight.T if type(layer) is Conv1D else layer.weight
         for layer in layers.values()
@@ -77,7 +77,7 @@ def pack_model(model: nn.Module, team: Team, precision: Precision) -> int:
         else:
             model.set_submodule(name, PackedLinear(matrix, layer.bias, team))
     for parameter in model.parameters():
-        # Always a copy, so that nothing holds on to the mapped file.
+        # The parameter is always copied, so that nothing holds on to the mapped file.
         parameter.data = parameter.data.to(torch.float32, copy=True)
     model.float()
     return sum(matrix.memory.nbytes for matrix in matrices.values())
@@ -89,7 +89,7 @@ def pack_weights(
     precision: Precision,
     still_needed: Collection[K] = (),
 ) -> dict[K, Matrix]:
-    """The weights that are not still needed must never be read again."""
+    """Pack each weight, and free the memory of the originals that are not `still_needed`."""
     arena = Arena()
 
     def pack(key: K) -> Matrix:

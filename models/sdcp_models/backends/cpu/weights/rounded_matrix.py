@@ -46,7 +46,7 @@ class RoundedMatrix(Matrix):
         ]
 
     def _panel(self, weight: torch.Tensor, panel: int) -> torch.Tensor:
-        """One panel's weights as `[columns][blocks][64]`, padded with zeros."""
+        """Return one panel's weights as `[columns][blocks][64]`, padded with zeros."""
         part = weight.detach()[panel * PANEL_COLUMNS :][:PANEL_COLUMNS]
         padded = pad(part, (0, -self.depth % BLOCK, 0, PANEL_COLUMNS - len(part)))
         return padded.contiguous().view(PANEL_COLUMNS, -1, BLOCK)
