@@ -29,7 +29,7 @@ _LAST_WRITES_S = 1  # `Api` has waited for the requests in progress before this 
 
 
 async def serve_api(settings: Config, host: str, port: int) -> None:
-    signal.signal(signal.SIGHUP, signal.SIG_IGN)  # until there are keys to reload
+    signal.signal(signal.SIGHUP, signal.SIG_IGN)  # There are no keys to reload yet.
     # Each request in the queue holds a connection, and the usual soft limit is only 1,024 files.
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
@@ -52,7 +52,7 @@ async def serve_api(settings: Config, host: str, port: int) -> None:
         handler_cancellation=True,  # a client that hangs up stops its answer at once
         access_log=None,
         shutdown_timeout=_LAST_WRITES_S,
-        keepalive_timeout=settings.timing.idle_s,  # which also ends headers that never finish
+        keepalive_timeout=settings.timing.idle_s,  # This also times out unfinished headers.
     )
     stop = asyncio.Event()
 

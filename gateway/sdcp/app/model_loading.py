@@ -51,7 +51,7 @@ def _tracker(checkpoint: Checkpoint, wanted: Wanted, limit: int | None) -> Targe
 
 
 def _defaults(checkpoint: Checkpoint, is_used: bool) -> Defaults:
-    stored = checkpoint.generation_config()  # A damaged one would also lose the stop tokens.
+    stored = checkpoint.generation_config()  # Read it even if unused, for the stop tokens.
     try:
         defaults = Defaults.of(stored if is_used else {}, checkpoint.vocab())
     except ValueError as error:

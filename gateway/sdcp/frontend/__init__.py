@@ -1,1 +1,1 @@
-"""The OpenAI-compatible front end."""
+"""The front end, which serves the public HTTP APIs and reads answers from the cluster."""

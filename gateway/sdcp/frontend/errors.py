@@ -1,4 +1,4 @@
-"""Errors in the shape that OpenAI's clients expect."""
+"""The errors that clients see, before a dialect gives them its own JSON shape."""
 
 import logging
 import re
@@ -19,13 +19,13 @@ _ADDRESS = re.compile(
 
 
 def excerpt(text: str, characters: int = 80) -> str:
-    """At most one line of a text that came from a client, for quoting in an error."""
+    """Cut a client's text to at most one short line, for quoting in an error."""
     line = "".join(text[:characters].splitlines()[:1])
     return text if line == text else f"{line}..."
 
 
 def without_addresses(cause: str) -> str:
-    """A failure's cause as a client may read it. One that names an address goes only to the log.
+    """Return a failure's cause for a client to read. A cause that names an address is only logged.
 
     All of such a text is withheld, since a library's own words may repeat the host in any form.
     """
@@ -46,7 +46,7 @@ class ApiError(Exception):
 
     @classmethod
     def of(cls, problem: Problem | Self) -> Self:
-        """What a client is told of a failure, which may be another gateway's."""
+        """Convert a failure, which may be another gateway's, to the error that a client gets."""
         if not isinstance(problem, Problem):
             return problem
         if problem.code == UNKNOWN_MODEL:

@@ -32,7 +32,7 @@ _LARGE_BODY_BYTES = 256 << 10
 
 
 class Workers:
-    """One thread for each size class of body: under 16 KiB, under 64 KiB, and so on by fours.
+    """Worker threads, one for each size of body: under 16 KiB, under 64 KiB, and so on.
 
     A request therefore queues only behind others of about its own size, and however many large
     bodies arrive, only one of each class is expanded in memory at a time.
@@ -44,7 +44,7 @@ class Workers:
     async def run(
         self, caller: Caller, work: Callable[[bytes], T], body: bytes, more_bytes: int = 0
     ) -> T:
-        """`more_bytes` is the size of whatever else the work reads."""
+        """Run `work(body)` on a thread. `more_bytes` is the size of whatever else it reads."""
         size = len(body) + more_bytes
         size_class = ((size // _SMALL_BODY_BYTES).bit_length() + 1) // 2
         task = partial(work, body)
@@ -88,7 +88,7 @@ class _SharedThread:
 
 
 def _unseen_by_the_collector(work: Callable[[], T]) -> T:
-    """Whichever thread ends first restarts the collector, so a flood cannot keep it off."""
+    """Pause the garbage collector. Any call that ends restarts it, so no flood keeps it off."""
     gc.disable()
     try:
         return work()
@@ -102,7 +102,7 @@ def _unseen_by_the_collector(work: Callable[[], T]) -> T:
 
 
 class Turns:
-    """Lets at most one of the tasks that share it go on in each iteration of the event loop."""
+    """A gate that lets one of its waiting tasks go on in each iteration of the event loop."""
 
     def __init__(self) -> None:
         self._lock = asyncio.Lock()

@@ -1,4 +1,7 @@
-"""An answer is all that one request generates: one or more choices, each of which is a session."""
+"""An answer is all that one request generates: one or more choices, each of which is a session.
+
+Dialects read it as a stream of deltas (see steps.py). A failure is raised as an ApiError.
+"""
 
 import asyncio
 from collections.abc import AsyncGenerator, Awaitable, Callable, Sequence
@@ -51,7 +54,7 @@ class Answer:
 
     @property
     def cached_tokens(self) -> int:
-        """The prompt tokens that came from the cache for every choice of their prompt."""
+        """Count the prompt tokens that every choice of their prompt found in the cache."""
         cached, n = [choice.tally.cached for choice in self.choices], self.metadata.n
         return sum(min(cached[first : first + n]) for first in range(0, len(cached), n))
 
@@ -105,7 +108,7 @@ class Answer:
             reader.interrupt(error)
 
     async def deltas(self, skip: Sequence[int]) -> AsyncGenerator[Delta]:
-        """Every choice's deltas as they arrive, leaving out choice i's first `skip[i]` steps."""
+        """Yield every choice's deltas as they arrive, less choice i's first `skip[i]` steps."""
         await self.wait_until_created()
         streams = [choice.deltas(skip[choice.index]) for choice in self.choices]
 

@@ -25,7 +25,7 @@ from sdcp.speculation.prediction import Prediction
 
 
 class Status(StrEnum):
-    """An answer has the first of these that any of its choices has."""
+    """A choice's status. An answer has the first status in this list that any choice has."""
 
     IN_PROGRESS = "in_progress"
     FAILED = "failed"
@@ -35,7 +35,7 @@ class Status(StrEnum):
 
 @dataclass(frozen=True, slots=True)
 class Rendering:
-    """How tokens become steps. It is the same for every choice of an answer."""
+    """The rules by which tokens become steps, which are the same for all of an answer's choices."""
 
     token_bytes: TokenBytes
     stop: Sequence[str] = ()
@@ -60,12 +60,12 @@ class Choice:
         self.reasoning_tokens = 0
         self.prediction: Prediction | None = None
         self.tally = Tally(rounds=0, proposed=0, accepted=0)
-        self.stopwatch: Stopwatch | None = None  # only at the front end that took the request
+        self.stopwatch: Stopwatch | None = None  # Only the request that starts a choice times it.
         self._rendering = rendering
         self._turns = turns
 
     async def deltas(self, skip: int = 0, follow: bool = True) -> AsyncGenerator[Delta]:
-        """The steps after the first `skip`. With `follow`, this waits for tokens still to come.
+        """Yield the steps after the first `skip`. With `follow`, wait for tokens still to come.
 
         If the session fails or is cancelled, the deltas end without a finish reason and `status`
         says why.
@@ -106,7 +106,7 @@ class Choice:
         await self.reader.suspend()
 
     async def _runs_of_steps(self, follow: bool) -> AsyncGenerator[list[Step]]:
-        """Each run is short enough to render without a break."""
+        """Yield the steps in runs that are short enough to render without pausing the loop."""
         if self._rendering.echo:
             async with aclosing(self._rendering.echo(self.reader)) as runs:
                 async for steps in runs:

@@ -8,7 +8,7 @@ from sdcp.frontend.prompt.vocabulary import TokenBytes
 
 
 class Detokenizer:
-    """Holds back half of a character, and text that may yet turn out to be a stop string."""
+    """A decoder that holds back an incomplete character, and text that may become a stop string."""
 
     def __init__(
         self, token_bytes: TokenBytes, stop_strings: Sequence[str], min_tokens: int = 0
@@ -19,7 +19,7 @@ class Detokenizer:
         self.length = 0
         """The characters decoded so far, those that are held back included."""
         self.offsets: list[int] = []
-        """For each token, where the character of its first byte starts."""
+        """For each token, the offset in the text of the character that holds its first byte."""
         self._token_bytes = token_bytes
         self._stop_strings = stop_strings
         self._min_tokens = min_tokens
@@ -39,15 +39,15 @@ class Detokenizer:
         return self._release(self._held + piece, more_to_come=True)
 
     def flush(self) -> str:
-        """What was held back, once no more tokens will come. Half of a character is dropped."""
+        """Release the held text after the last token. An incomplete character is dropped."""
         if self.stopped_at:
             return ""
         text = self._release(self._held, more_to_come=False)
-        self._released_length += 1  # so that the tokens of that half count as released
+        self._released_length += 1  # The tokens of that character count as released too.
         return text
 
     def tokens_released(self) -> int:
-        """How many tokens have had all of their text released."""
+        """Count the tokens whose text has all been released."""
         return bisect_right(self._token_ends, self._released_length)
 
     def _release(self, text: str, more_to_come: bool) -> str:

@@ -1,4 +1,4 @@
-"""The steps of a prompt, which come before the answer's in a completion with `echo`."""
+"""The steps of an echoed prompt, which come before those of the generated tokens."""
 
 from collections.abc import AsyncGenerator
 

@@ -1,4 +1,4 @@
-"""What any front end needs, besides the tokens, to render an answer as the first one did."""
+"""The stored facts that any front end needs, besides the tokens, to render an answer alike."""
 
 from hashlib import sha256
 from typing import Any, Literal
@@ -28,7 +28,7 @@ class AnswerMetadata(Message):
     n: Positive
     stop: list[str]
     starts_a_text: bool  # The output does not continue the prompt's last word or message.
-    notes: Notes  # Only the dialect reads these.
+    notes: Notes  # Only the answer's dialect reads its notes.
     reply: ReplyFormat | None = None
     special_tokens: bool | None = None  # Special tokens are shown in the text.
     echo: Echo | None = None
@@ -37,7 +37,7 @@ class AnswerMetadata(Message):
     @model_validator(mode="before")
     @classmethod
     def _read_versions_1_and_2(cls, memo: Any) -> Any:
-        """Stored memos of those versions have flags for their dialect and for its notes."""
+        """A stored memo of version 1 or 2 has flags in place of `id_prefix` and `notes`."""
         if not (isinstance(memo, dict) and memo.get("v") in (1, 2)):
             return memo
         is_chat = bool(memo.get("chat"))

@@ -15,7 +15,7 @@ _NOT_OURS = "Last-Event-ID must be the id of an event of this answer."
 
 @dataclass(slots=True)
 class Position:
-    """How much of an answer a client has been sent. As a string, it is an event's id."""
+    """A client's place in an answer's stream. As a string, it is the id of an event."""
 
     answer: str
     steps: list[int]

@@ -1,4 +1,4 @@
-"""What a choice is made of: a step for each token, and deltas, which are runs of steps."""
+"""The neutral events of an answer: a step for each token, and deltas, which are runs of steps."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -13,10 +13,10 @@ MAX_DELTA_TOKENS = 32  # Rendering this many tokens is short enough to need no b
 class Step:
     token: int
     origin: Origin | None
-    """None for a token of an echoed prompt."""
+    """The source of the token, such as an accepted draft, or None in an echoed prompt."""
     text: str
     logprobs: list[tuple[int, Logprobs]]
-    """Those of the tokens whose text this step completes, each with its offset in the text.
+    """The logprobs of the tokens whose text this step completes, each with its offset in the text.
 
     They are held back with the text, since they would otherwise reveal part of a stop string.
     """
@@ -32,7 +32,7 @@ class Delta:
     start: int  # how many of the choice's steps came before
     steps: list[Step] = field(default_factory=list)
     finish_reason: str | None = None  # In a choice's last delta: stop, length or tool_calls.
-    stop_string: str | None = None  # the one that ended the choice, if any did
+    stop_string: str | None = None  # the stop string that ended the choice, if any did
 
     @property
     def end(self) -> int:

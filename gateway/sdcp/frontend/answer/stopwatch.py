@@ -11,7 +11,7 @@ class Stopwatch:
         self._stopped = False
 
     def reach(self, length: int) -> None:
-        """Note that the choice has `length` tokens. Tokens that are read again do not count."""
+        """Record that the choice has `length` tokens. Tokens that are read again do not count."""
         if self._stopped or length <= self._length:
             return
         if self._length:

@@ -1,45 +1,26 @@
 """The token counts of an answer."""
 
-from typing import NamedTuple, Self
-
 from sdcp.frontend.answer.answer import Answer
 from sdcp.frontend.answer.choice import Choice, Status
 
 
-class Usage(NamedTuple):
-    prompt: int
-    cached: int
-    output: int
-    """The generated tokens and, as OpenAI bills them, the unused tokens of a prediction."""
-    reasoning: int | None
-    """The generated tokens that were reasoning, or None if the reply cannot have any."""
-    predicted: int
-    """The tokens of the request's prediction that appeared in the answer."""
-    unused_prediction: int
-    speculation: dict[str, int]
-    """The figures that every dialect shows as `usage.sdcp`."""
-
-    @classmethod
-    def of(cls, answer: Answer) -> Self:
+class Usage:
+    def __init__(self, answer: Answer) -> None:
         choices, reply = answer.choices, answer.metadata.reply
         generated = sum(choice.length for choice in choices)
         accepted = sum(choice.tally.accepted for choice in choices)
-        unused = sum(map(_unused_prediction, choices))
-        reasoning = sum(choice.reasoning_tokens for choice in choices)
-        return cls(
-            prompt=answer.prompt_tokens,
-            cached=answer.cached_tokens,
-            output=generated + unused,
-            reasoning=reasoning if reply and reply.reasoning else None,
-            predicted=sum(choice.prediction.appeared for choice in choices if choice.prediction),
-            unused_prediction=unused,
-            speculation={
-                "rounds": sum(choice.tally.rounds for choice in choices),
-                "generated_tokens": generated,
-                "accepted_draft_tokens": accepted,
-                "rejected_draft_tokens": sum(c.tally.proposed for c in choices) - accepted,
-            },
-        )
+        self.prompt, self.cached = answer.prompt_tokens, answer.cached_tokens
+        self.used_prediction = sum(c.prediction.appeared for c in choices if c.prediction)
+        self.unused_prediction = sum(map(_unused_prediction, choices))
+        self.output = generated + self.unused_prediction  # OpenAI bills both as output.
+        self.may_reason = bool(reply and reply.reasoning)
+        self.reasoning = sum(choice.reasoning_tokens for choice in choices)
+        self.speculation = {  # Every dialect shows these figures as `usage.sdcp`.
+            "rounds": sum(choice.tally.rounds for choice in choices),
+            "generated_tokens": generated,
+            "accepted_draft_tokens": accepted,
+            "rejected_draft_tokens": sum(choice.tally.proposed for choice in choices) - accepted,
+        }
 
 
 def _unused_prediction(choice: Choice) -> int:

@@ -1,4 +1,4 @@
-"""What a model's `generation_config.json` adds to each request: defaults, and banned tokens."""
+"""The sampling defaults and banned tokens that a model's `generation_config.json` sets."""
 
 import json
 from collections.abc import Mapping
@@ -20,7 +20,7 @@ _SAMPLING = {
     *("temperature", "top_p", "top_k", "min_p"),
     *("repetition_penalty", "presence_penalty", "frequency_penalty", "repeat_last_n"),
 }
-"""The keys that vLLM reads, and one of llama.cpp's.
+"""The generation settings that become defaults: those that vLLM reads, and one of llama.cpp's.
 
 Like vLLM, we do not follow `do_sample` or `max_length`.
 """
@@ -37,11 +37,11 @@ _SAMPLERS = {
 _OUR_ORDER = ("penalties", "temperature", "min_p", "top_k", "top_p")
 _ALIASES = {"temp": "temperature", "nucleus": "top_p"}
 _IDLE_SAMPLERS = {"dry", "top_n_sigma", "typ_p", "typ", "typical", "typical_p", "xtc"}
-"""A GGUF file can turn on only `xtc`, and is then refused for that."""
+"""Samplers that do nothing here. A GGUF file can turn on only `xtc`, and is then refused."""
 
 
 class _Stored(Body):
-    # These change what transformers or llama.cpp generates, and we do not implement them.
+    # These keys change what transformers or llama.cpp generates, and we do not implement them.
     no_op_values = {
         **dict.fromkeys(("begin_suppress_tokens", "force_words_ids", "constraints"), ([],)),
         **dict.fromkeys(("no_repeat_ngram_size", "encoder_no_repeat_ngram_size"), (0,)),
@@ -50,7 +50,7 @@ class _Stored(Body):
         **dict.fromkeys(("forced_bos_token_id", "forced_eos_token_id", "top_h", "dola_layers"), ()),
         **dict.fromkeys(("exponential_decay_length_penalty", "watermarking_config"), ()),
         "encoder_repetition_penalty": (1,),
-        "min_length": (0, 1),  # It counts the prompt too.
+        "min_length": (0, 1),  # This length includes the prompt.
         "sequence_bias": ([], {}),
         "token_healing": (False,),
         "general.sampling.mirostat": (0,),
@@ -80,7 +80,7 @@ class Defaults:
 
     @classmethod
     def of(cls, generation_config: Mapping[str, Any], vocab: int | None = None) -> Self:
-        """Raises ValueError for a value that a request could not have, or that we cannot apply."""
+        """Read the settings. Raises ValueError for a value that is invalid or cannot be applied."""
 
         def only(*names: str) -> bytes:
             return json.dumps({name: generation_config.get(name) for name in names}).encode()

@@ -45,14 +45,14 @@ class ServedModel:
     target: TargetTracker
     defaults: Defaults = field(default_factory=Defaults)
     version: Version | None = None
-    """None for a model of the settings."""
+    """The model's version in the catalogue, or None if the model comes from the settings."""
     created: int = field(default_factory=lambda: int(time.time()))
     drafters: list[bytes] | None = None
-    """The digests of the draft models that its settings or its repository name."""
+    """The digests of the draft models that the model's settings or repository name."""
 
 
 Load = Callable[[str, Version], ServedModel]
-"""It runs on a thread, and raises UserError."""
+"""A function that loads a version of a name. It runs on a thread, and may raise UserError."""
 
 
 class ServedModels:
@@ -66,7 +66,7 @@ class ServedModels:
     ) -> None:
         self._default = default
         self.by_name = {model.name: model for model in of_settings}
-        """This is replaced and never changed, because threads read it."""
+        """The loaded models. Threads read this dictionary, so it is replaced and never changed."""
         self._node = node
         self._shards = shards
         self._of_settings = of_settings
@@ -102,7 +102,7 @@ class ServedModels:
         return model
 
     async def vocabulary_of(self, name: str, tokenizer: bytes) -> Vocabulary | None:
-        """The one in which to render an answer that was started under this name."""
+        """Find the vocabulary in which to render an answer that was started under this name."""
         models = sorted([*self.by_name.values(), *self._of_settings], key=lambda m: m.name != name)
         for model in models:
             if tokenizer in model.target.known_tokenizers:
@@ -120,14 +120,14 @@ class ServedModels:
         return None
 
     def works_for(self, name: str, status: Status) -> bool:
-        """Whether an instance serves the name, or finishes answers of an earlier version."""
+        """Say whether an instance serves the name, or finishes answers of its earlier version."""
         if (model := self.by_name.get(name)) and model.target.is_served_by(status):
             return True
         wanted = (Wanted(version.identity or version.model) for version in self._versions_of(name))
         return any(own.admits(status) for own in wanted)
 
     def progress(self) -> dict[str, Any] | None:
-        """The catalogue's revision, and the places in it of the names not yet served as it says."""
+        """Return the catalogue's revision, and the indexes of its names that are yet to load."""
         if not (self._catalogue and self._catalogue.revision):
             return None
         behind = self._behind()
@@ -162,7 +162,7 @@ class ServedModels:
     def start(self) -> None:
         self._shards.start()
         self._node.every(self._node.timing.check_s, self.refresh)
-        if self._shards.are_several:  # The first one may hang, and hold up `refresh`.
+        if self._shards.are_several:  # The first shard may hang, and hold up `refresh`.
             self._node.every(self._node.timing.check_s, self._catch_up)
 
     async def _catch_up(self) -> None:
@@ -179,7 +179,7 @@ class ServedModels:
         self._serve(kept)
 
     def _serve(self, models: Mapping[str, ServedModel]) -> None:
-        """Clients take the first that is listed for the default, so the order must not vary."""
+        """Clients take the first model listed for the default, so the order must not vary."""
         order = [
             self._default,
             *(own.name for own in self._of_settings),

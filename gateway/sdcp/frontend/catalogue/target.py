@@ -1,4 +1,4 @@
-"""Which model a name is answered from, and how long an answer its verifiers can hold.
+"""Tracks the verifiers that answer for a model's name, and how long an answer they can hold.
 
 A name stands for one identity: weights, a configuration and arithmetic. The front end asks routers
 for that identity with each session. The tokenizer cannot stand in for the weights, because all the
@@ -27,9 +27,9 @@ log = logging.getLogger(__name__)
 @dataclass(frozen=True, slots=True)
 class Target:
     digest: bytes
-    """That of the weights, for the contract."""
+    """The digest of the target's weights, for the contract."""
     identity: bytes | None
-    """None if the verifiers report none."""
+    """The digest of weights, configuration and arithmetic, if the verifiers report one."""
     contexts: Sequence[int]
     """For each verifier, the most tokens that one session can hold, the prompt included."""
 
@@ -43,21 +43,21 @@ class TargetTracker:
         max_context: int | None = None,
     ) -> None:
         self.tokenizer = tokenizer
-        """The digest for new contracts."""
+        """The tokenizer's digest, for new contracts."""
         self.known_tokenizers = {tokenizer}
-        """The digests of all the files that are known to hold our vocabulary."""
+        """The digests of all the tokenizer files that are known to hold this vocabulary."""
         self._vocabulary = vocabulary
         self._max_context = max_context
         self.has_verifier = False
         """Whether the last list of instances had a verifier of the model."""
         self.draft_models: Sequence[str] = ()
-        """The digests, in hexadecimal, of the draft models in that list that suit it."""
+        """The hexadecimal digests of the draft models that are up and suit this model."""
         self.known_draft_models: set[str] = set()
-        """Those, and the ones of earlier lists."""
+        """The digests of every allowed draft model that has been seen since start-up."""
         self.draft_names: Mapping[str, str] = {}
-        """The digest of each that has told its name."""
+        """The digests of the draft models that report a name, keyed by that name."""
         self.allowed_drafters: list[bytes] | None = None
-        """The only draft models that may see this model's prompts, unless all may."""
+        """The only draft models that may see this model's prompts, or None if all may."""
         self._wanted = wanted
         self._identity: bytes | None = None
         # The target, or the reason why there is none. It is one attribute because threads read it.
@@ -153,7 +153,7 @@ class TargetTracker:
 def max_new_tokens(
     contexts: Sequence[int], prompt_tokens: int, asked: int | None, default: int | None
 ) -> int:
-    """An answer's token limit. At least one of the contexts must be longer than the prompt.
+    """Return an answer's token limit. At least one context must be longer than the prompt.
 
     A session can fail over only to a verifier that holds its prompt and its whole limit. So where
     the client sets no limit, we take one that suits every verifier that has room for the prompt.

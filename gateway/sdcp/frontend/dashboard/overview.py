@@ -50,14 +50,14 @@ class Overview:
         self._router_uris = routers
         self._is_shown = is_shown
         self._timeout_s = node.timing.call_timeout_s / 2
-        self._routers: dict[str, bool] = {}  # whether each answered
+        self._routers: dict[str, bool] = {}  # whether each router answered
         self._instances: dict[str, _Instance] = {}
         self._history: deque[_Interval] = deque()
         self._sampling: asyncio.Task[Json] | None = None
         self._began_at = self._sampled_at = -float("inf")
         self._taken_over_at = -float("inf")
         self._changed_at = -float("inf")
-        """When an instance was last seen to come or go."""
+        """The time at which an instance was last seen to come or go."""
 
     async def current(self) -> Json:
         if not self._sampling or (self._sampling.done() and now() - self._began_at >= PERIOD_S):
@@ -126,7 +126,7 @@ class Overview:
         try:
             activity = await client.activity()
         except Problem as problem:
-            if problem.transient:  # Any other problem means that it has no such resource.
+            if problem.transient:  # Any other problem means that it reports no activity.
                 verifier.state = "silent"
             return
         before, verifier.activity, verifier.state = verifier.activity, activity, "up"
@@ -150,7 +150,7 @@ class Overview:
         } | {name: interval.totals[name] for name in counts}
 
     def _payoff(self) -> Json:
-        """Whether speculation paid in the `JUDGED_S` seconds up to the last decoded token.
+        """Judge whether speculation paid in the `JUDGED_S` seconds up to the last decoded token.
 
         Work from before an instance came or went is left out, since its cause may no longer hold.
         """
@@ -162,7 +162,7 @@ class Overview:
         return judge(totals, alone) | {"ago_s": round(self._sampled_at - last)}
 
     def _work(self, verifiers: list[_Instance]) -> str:
-        """Whether answers are running, are interrupted by the loss of their verifier, or none."""
+        """Say whether answers are running, or are interrupted by the loss of their verifier."""
         holders = [v for v in verifiers if v.activity and v.activity.sessions]
         if any(verifier.state == "up" for verifier in holders):
             return "running"

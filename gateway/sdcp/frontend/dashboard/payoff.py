@@ -1,4 +1,4 @@
-"""Whether speculation pays, judged from what the verifiers did in a stretch of time."""
+"""Judges whether speculation pays, from what the verifiers did in a stretch of time."""
 
 from collections import Counter
 from typing import Any
@@ -11,7 +11,7 @@ _EVEN_WITHIN = 0.05
 
 
 def judge(totals: Counter[str], alone: Counter[str]) -> dict[str, Any]:
-    """The result's `state` is pays, may_pay, even, loses, off or idle.
+    """Return a judgement whose `state` is pays, may_pay, even, loses, off or idle.
 
     Loses and off have a `reason`. `alone` counts the tokens that the target decoded without a
     draft, by the reason for that.

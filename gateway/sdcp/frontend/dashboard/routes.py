@@ -16,7 +16,6 @@ from sdcp.frontend.dashboard.timelines import Timelines
 from sdcp.frontend.errors import ApiError
 from sdcp.frontend.http.sending import RECORD
 from sdcp.frontend.service.answer_service import AnswerService
-from sdcp.runtime.node import Node
 
 PAGE = "/dashboard"
 OVERVIEW = f"{PAGE}/data/cluster"
@@ -33,7 +32,7 @@ _POLICY = [
     "base-uri 'none'",
     "form-action 'none'",
     "frame-ancestors 'none'",
-    "require-trusted-types-for 'script'",  # With the next, no text can become markup.
+    "require-trusted-types-for 'script'",  # With the next rule, no text can become markup.
     "trusted-types 'none'",
 ]
 _HEADERS = {
@@ -46,11 +45,10 @@ _HEADERS = {
 
 
 class Dashboard:
-    def __init__(self, node: Node, service: AnswerService, needs_key: bool) -> None:
+    def __init__(self, service: AnswerService, needs_key: bool) -> None:
         self._service = service
-        self._node = node
         self._overviews: dict[str, Overview] = {}
-        self._timelines = Timelines(node, service)
+        self._timelines = Timelines(service)
         self._files = {
             f"{PAGE}/{file.name}": (file.read_bytes(), _TYPES[suffix])
             for file in (files(__package__) / "static").iterdir()
@@ -75,7 +73,7 @@ class Dashboard:
         return web.Response(body=body, content_type=kind, charset="utf-8", headers=_HEADERS)
 
     async def _cluster(self, http: web.Request) -> web.Response:
-        """It is of the model that the query names or, if the key has no such one, of its first."""
+        """Show the model that the query names or, if the key may not use it, the key's first."""
         service, tenant = self._service, http[RECORD].allowance.tenant
         served = service.models.by_name
         if not (names := list(filter(tenant.may_use, served))):
@@ -98,7 +96,7 @@ class Dashboard:
         self._overviews = {own: view for own, view in self._overviews.items() if own in served}
         if name not in self._overviews:
             is_shown = partial(service.models.works_for, name)
-            self._overviews[name] = Overview(self._node, service.shards.router_uris, is_shown)
+            self._overviews[name] = Overview(service.node, service.shards.router_uris, is_shown)
         return self._overviews[name]
 
     async def _rounds(self, http: web.Request) -> web.Response:

@@ -1,4 +1,4 @@
-"""The rounds of an answer, for the live page's timeline. Only its owner may read them."""
+"""The rounds of an answer, for the live page's timeline. Only the answer's owner may read them."""
 
 from contextlib import suppress
 from typing import Any
@@ -14,18 +14,17 @@ from sdcp.protocol.extensions.resources import Location
 from sdcp.protocol.wire.messages import Action
 from sdcp.protocol.wire.problems import NotFound, Problem
 from sdcp.rpc.peers import VerifierClient
-from sdcp.runtime.node import Node
 
 
 class Timelines:
-    def __init__(self, node: Node, service: AnswerService) -> None:
-        self._node = node
+    def __init__(self, service: AnswerService) -> None:
+        self._node = service.node
         self._service = service
         # Locations are remembered, so that no router is asked while a session advances.
         self._followed: LRUCache[tuple[Caller, str, int], tuple[Location, int]] = LRUCache(256)
 
     async def read(self, caller: Caller, name: str, choice: int, start: int) -> dict[str, Any]:
-        """The rounds from `start` on. During a failover, `state` is "unreachable"."""
+        """Return the rounds from `start` on. During a failover, `state` is "unreachable"."""
         key = (caller, name, choice)
         followed = self._followed.pop(key, None)
         try:

@@ -1,4 +1,4 @@
-"""What a dialect is: the translation between one public API and the neutral front end.
+"""A dialect is the translation between one public API and the neutral front end.
 
     body --translate--> GenerationRequest --AnswerService--> Answer --Writer--> JSON or SSE
 
@@ -25,7 +25,7 @@ from sdcp.runtime.node import now
 
 
 class Writer(ABC):
-    """Renders one answer in a dialect's JSON and server-sent events."""
+    """A writer renders one answer as a dialect's JSON or server-sent events."""
 
     def __init__(self, answer: Answer) -> None:
         self.answer = answer
@@ -66,7 +66,7 @@ class Dialect(ABC):
 
     @abstractmethod
     async def find(self, http: web.Request, answer_id: str, body: bytes | None = None) -> Writer:
-        """Find an earlier request's answer. A client that resumes may repeat that one's `body`."""
+        """Find an earlier request's answer. A client that resumes may send its `body` again."""
 
     @abstractmethod
     def error_body(self, error: ApiError) -> Json: ...

@@ -1,4 +1,4 @@
-"""How each family of models writes its tool calls.
+"""The formats in which families of models write their tool calls.
 
 One description serves three uses: to read the calls in a reply, to build the grammar that enforces
 them, and to write past calls into a prompt where the chat template does not.
@@ -25,21 +25,21 @@ class CallFormat:
 
     name: str
     signature: str
-    """What a template of this family renders for a call of the probe function, less whitespace."""
+    """Text that this family's templates render for the probe function's call, less whitespace."""
     opener: str
-    """Empty if a call is the whole reply."""
+    """The marker that starts the calls, which is empty if a call is the whole reply."""
     start: str = ""
     head: str = '{"name": "NAME", "arguments": '
     tail: str = "}"
     between: str | None = None
-    """None if a reply has at most one call."""
+    """The text between two calls, or None if a reply has at most one call."""
     end: str = ""
     closer: str = ""
     other_markers: tuple[str, ...] = ()
 
     @property
     def markers(self) -> list[str]:
-        """The parts that a tokenizer may have as special tokens."""
+        """Return the parts of the format that a tokenizer may have as special tokens."""
         return [marker for marker in (self.opener, self.closer, *self.other_markers) if marker]
 
     def write(self, functions: Sequence[Json]) -> str:
@@ -52,7 +52,7 @@ class CallFormat:
         return self.opener + self.start + (self.between or "").join(calls) + self.end + self.closer
 
     def read(self, block: str) -> list[tuple[str, str]] | None:
-        """Each call's name and its arguments as the model wrote them. None if it is malformed."""
+        """Return each call's name and verbatim arguments, or None if the block is malformed."""
         text = block.strip().removeprefix(self.opener or PYTHON_TAG).removesuffix(self.closer)
         calls, at = [], 0
         try:

@@ -25,12 +25,12 @@ Reasoning = Literal["optional", "open"]
 
 
 class ReplyFormat(Message):
-    """What a reply may hold besides text. It is stored with the answer."""
+    """The reasoning and tool-call markup that a reply may have. It is stored with the answer."""
 
     reasoning: Reasoning | None = None
     calls: str | None = None
     names: list[str] | None = None
-    """The functions, if no marker opens a call. JSON with any other name is then an answer."""
+    """The callable functions, if no marker opens a call. JSON with another name is then text."""
 
     @property
     def call_format(self) -> CallFormat | None:
@@ -45,7 +45,7 @@ class ReplyFormat(Message):
 @dataclass(frozen=True, slots=True)
 class ToolCall:
     index: int
-    id: str  # Each dialect puts its own prefix before this.
+    id: str  # Each dialect puts its own prefix before the id.
     name: str
     arguments: str
 

@@ -33,7 +33,7 @@ _JSON_LEXEMES = re.compile(r'"[^"]*"|[:,] |.')
 class Grammar:
     text: str
     fields: list[str]
-    """The fields of the request that it comes from."""
+    """The fields of the request that the grammar comes from."""
 
     def refusal(self, reason: str) -> ApiError:
         message = f"{' with '.join(self.fields)} cannot be enforced: {excerpt(reason, 200)}"
@@ -158,7 +158,7 @@ class _Lark:
         )
 
     def _literal(self, text: str) -> str:
-        """No text matches a special token, so a marker that is one goes by its id."""
+        """Write a text in Lark. A marker that is a special token matches only by its id."""
         markers = "|".join(map(re.escape, self._special))
         pieces = filter(None, re.split(f"({markers})", text) if markers else [text])
         return " ".join(
@@ -171,7 +171,7 @@ class _Lark:
         return f"{name.upper()}?"
 
     def _text_through(self, name: str, marker: str) -> str:
-        """Any text, up to and including the first marker."""
+        """Return a rule that matches any text up to and including the first `marker`."""
         if marker in self._special:
             return f"{self._text_without(name, marker)} {self._literal(marker)}"
         self._rules[f"{name}[lazy]"] = f"/{_ANY}{_regex(marker)}/"

@@ -25,12 +25,12 @@ from sdcp_models.interface.grammar import GrammarCompiler, GrammarError
 
 MAX_COMPILE_S = 5.0  # of CPU time
 _STACK_BYTES = 1 << 20  # An engine's threads have more, so what passes here is safe there.
-# These end a process that has overflowed its stack or failed to allocate memory.
+# These signals end a process that has overflowed its stack or failed to allocate memory.
 _CRASHES = (-signal.SIGSEGV, -signal.SIGBUS, -signal.SIGABRT)
 
 
 class CheckerFailed(Exception):
-    """A child ended for a reason that says nothing about the grammar."""
+    """A checking process ended for a reason that says nothing about the grammar."""
 
 
 class GrammarChecker:
@@ -44,7 +44,7 @@ class GrammarChecker:
         self._turns = weakref.WeakValueDictionary[bytes, asyncio.Lock]()
 
     async def fault_in(self, grammar: str, tenant_id: bytes) -> str | None:
-        """The grammar must be one line of ASCII, as `json.dumps` writes it.
+        """Return why a grammar does not compile, or None. The grammar must be one line of ASCII.
 
         A key uses one child at a time, so its slow grammars leave the other child to other keys.
         """
@@ -52,7 +52,7 @@ class GrammarChecker:
             return None
         turn = self._turns.setdefault(tenant_id, asyncio.Lock())
         await turn.acquire()
-        if grammar in self._sound:  # An earlier request of the key had the same one.
+        if grammar in self._sound:  # An earlier request of the key had the same grammar.
             turn.release()
             return None
         asking = asyncio.create_task(self._check(grammar))
@@ -67,7 +67,7 @@ class GrammarChecker:
         return fault
 
     def keep_children(self, are_kept: bool) -> None:
-        """While they are not kept, each grammar gets a child that ends with its check."""
+        """Say whether idle child processes stay. If not, each grammar gets a child of its own."""
         self._keeps_children = are_kept
         if not are_kept and self._idle:
             self._threads.submit(_end_all, self._idle)

@@ -23,7 +23,7 @@ _CONSTRAIN_NOTHING = (
     ("uniqueItems", False),
     ("propertyNames", {"type": "string"}),
 )
-# Look-around, word boundaries and back-references.
+# llguidance has no look-around, word boundaries or back-references.
 _UNSUPPORTED_IN_A_REGEX = re.compile(r"\(\?<?[=!]|\\[bB1-9]")
 
 

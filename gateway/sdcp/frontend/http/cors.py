@@ -18,7 +18,7 @@ from sdcp.frontend.errors import ApiError
 from sdcp.frontend.tenants.allowance import RATE_LIMIT_HEADERS
 
 _EXPOSED = ", ".join(["X-Request-Id", "Retry-After", "x-should-retry", *RATE_LIMIT_HEADERS])
-_PRIVATE_DOMAINS = (".localhost", ".internal", ".svc", ".cluster.local")  # Nobody can buy these.
+_PRIVATE_DOMAINS = (".localhost", ".internal", ".svc", ".cluster.local")  # These are not for sale.
 
 
 class Cors:
@@ -29,7 +29,7 @@ class Cors:
 
     @web.middleware
     async def guard(self, request: web.Request, handler: Handler) -> web.StreamResponse:
-        """A browser sends no key with a preflight, so this must run before keys are checked."""
+        """A browser sends no key with a preflight, so this guard runs before keys are checked."""
         is_preflight = (
             request.method == "OPTIONS" and "Access-Control-Request-Method" in request.headers
         )
@@ -82,6 +82,6 @@ class Cors:
 
 
 def _is_from_elsewhere(request: web.Request) -> bool:
-    """Either scheme counts as ours, since a proxy in front may have ended TLS."""
+    """An origin on our own host may have either scheme, since a proxy may have ended TLS."""
     host = request.headers.get("Host", "").lower()
     return request.headers.get("Origin") not in (None, f"http://{host}", f"https://{host}")

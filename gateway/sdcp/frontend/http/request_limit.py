@@ -45,17 +45,16 @@ class RequestLimit:
     @contextmanager
     def _holding(self, tenant_id: bytes, size: int) -> Iterator[None]:
         weight = 1 + size // _BYTES_PER_REQUEST
-        self._add(tenant_id, 1, weight)
+        self.in_progress += 1
+        self._weight_of[tenant_id] += weight
+        self._weight += weight
         try:
             yield
         finally:
-            self._add(tenant_id, -1, -weight)
+            self.in_progress -= 1
+            self._weight_of[tenant_id] -= weight
+            self._weight -= weight
             self._ended.notify()
 
     async def wait_for_none(self, timeout_s: float) -> None:
         await self._ended.wait_for(lambda: not self.in_progress, timeout_s)
-
-    def _add(self, tenant_id: bytes, requests: int, weight: int) -> None:
-        self.in_progress += requests
-        self._weight += weight
-        self._weight_of[tenant_id] += weight

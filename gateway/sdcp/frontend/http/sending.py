@@ -43,7 +43,7 @@ def to_json(value: Any) -> str:
 
 
 def json_fragments(value: Any) -> Iterator[str]:
-    """The text of `to_json(value)`, in fragments of a few tokens' entries each."""
+    """Yield the text of `to_json(value)`, in fragments of a few tokens' entries each."""
     if isinstance(value, dict):
         yield "{"
         for index, (key, member) in enumerate(value.items()):
@@ -76,7 +76,7 @@ async def read_body(http: web.Request, wait_s: float) -> bytes:
 
 
 async def send_json(http: web.Request, value: Any, answer_id: str = "") -> web.StreamResponse:
-    """A long value is serialized as it is sent."""
+    """Send a JSON reply. A long one is serialized as it is sent."""
     headers = {"Content-Type": "application/json; charset=utf-8"}
     headers |= {"X-Request-Id": answer_id} if answer_id else {}
     fragments = json_fragments(value)
@@ -99,7 +99,7 @@ async def send_events(
         headers={
             "Content-Type": "text/event-stream",
             "Cache-Control": "no-cache",
-            "X-Accel-Buffering": "no",  # or nginx holds the events back
+            "X-Accel-Buffering": "no",  # Otherwise nginx holds the events back.
             "X-Request-Id": answer_id,
         }
     )
@@ -131,7 +131,7 @@ async def send_events(
 
 
 def _next_block(fragments: Iterator[str]) -> bytes:
-    """At least `_WRITE_BYTES`, unless the fragments run out."""
+    """Join fragments until they have `_WRITE_BYTES`, or run out."""
     block = bytearray()
     for fragment in fragments:
         block += fragment.encode()

@@ -25,7 +25,7 @@ _MARK = re.compile(r"@@[0-9]+@@")
 def arranged(
     messages: list[Json], render: Callable[[list[Json]], str], continues: bool
 ) -> list[Json]:
-    """`continues` says that the prompt must end inside the last message."""
+    """Return messages that `render` keeps whole. With `continues`, it must end inside the last."""
     marked, roles = _marked(messages)
     ending = marked[-1]["content"].strip() if continues else ""
 
@@ -54,7 +54,7 @@ def arranged(
 
 
 def _marked(messages: list[Json]) -> tuple[list[Json], dict[str, str]]:
-    """A copy with a mark for each text and each call, and the role that each mark belongs to."""
+    """Copy the messages with a mark for each text and call, and map each mark to its role."""
     roles: dict[str, str] = {}
     numbers = count()
 
@@ -81,7 +81,7 @@ def _changed(messages: list[Json], changes: Sequence[_Change]) -> list[Json]:
 
 
 def _merged(messages: Sequence[Json]) -> Json:
-    """The last of the messages, with the texts of all."""
+    """Return the last of the messages, with the texts of them all."""
     texts = {
         key: "\n\n".join(filter(None, (message.get(key) for message in messages)))
         for key in ("content", "reasoning_content")
@@ -96,7 +96,7 @@ def _one_system_message(messages: list[Json]) -> Iterator[Json]:
 
 
 def _neighbours_merged(messages: list[Json]) -> Iterator[Json]:
-    """Calls and results keep their own turns, since they refer to each other."""
+    """Merge adjacent messages of one role, except calls and results, which refer to each other."""
     for role, run in groupby(messages, lambda m: "tool" if "tool_calls" in m else m["role"]):
         turns = list(run)
         yield from [_merged(turns)] if role in ("user", "assistant") else turns
@@ -158,4 +158,4 @@ _CHANGES: tuple[_Change, ...] = (
     _one_text_a_reply,
     _system_as_user,
 )
-"""Those that keep closest to what the client sent come first."""
+"""The rearrangements to try, starting with those that keep closest to what the client sent."""

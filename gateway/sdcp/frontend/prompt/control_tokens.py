@@ -19,7 +19,7 @@ _MARK = "\u034f\U000e01ef"
 
 
 class ControlTokens:
-    """They are the special tokens, and any other added token that the template writes."""
+    """Control tokens are the special tokens, and any other added token that the template writes."""
 
     def __init__(self, tokenizer: Tokenizer, template_source: str) -> None:
         self._tokenizer = tokenizer
@@ -29,14 +29,14 @@ class ControlTokens:
             spelling = token["content"]
             if token["special"] or (spelling.strip() and spelling in template_source):
                 self._by_first_character[spelling[0]].append(spelling)
-                token["normalized"] = False  # or it would be looked for after the mark has gone
+                token["normalized"] = False  # A normalized token would match without its mark.
         steps = [{"type": "Replace", "pattern": {"String": _MARK}, "content": ""}]
         steps += filter(None, [description["normalizer"]])
         description["normalizer"] = {"type": "Sequence", "normalizers": steps}
         self._unmarking = Tokenizer.from_str(json.dumps(description))
 
     def escape(self, value: Any, allowed: Collection[str] = ()) -> Any:
-        """A copy of a JSON value, with a mark in each control token of its strings and keys."""
+        """Copy a JSON value, with a mark in each control token of its strings and keys."""
         if isinstance(value, dict):
             return {self.escape(k, allowed): self.escape(v, allowed) for k, v in value.items()}
         if isinstance(value, list):

@@ -50,7 +50,7 @@ _SMOLLM2_TOOLS_PROMPT = (
 _AFTER_RESULTS = (
     "If my request has a next step, take it. Otherwise tell me the answer in a sentence."
 )
-# An assistant's past turn may hold these as the model wrote them. None of them opens a turn.
+# An assistant's past turn may hold these markers as the model wrote them, since none opens a turn.
 _OWN_MARKUP = (THINK, END_THINK, HERMES.opener, HERMES.closer)
 
 _PROBE_ID = "probecall"  # Mistral's templates refuse an id that is not nine characters long.
@@ -85,7 +85,7 @@ class ChatTemplate:
         self.call_format = found if self._lists_tools or self._keeps_calls else SMOLLM2
 
     def fault(self) -> str | None:
-        """Why it cannot render even one question, if it cannot."""
+        """Return why the template cannot render even one question, or None if it can."""
         try:
             text = self._apply(_PROBE_CHAT[:1], [], {"add_generation_prompt": True})
         except ApiError as error:
@@ -106,7 +106,7 @@ class ChatTemplate:
     def render(
         self, messages: Sequence[Json], functions: Sequence[Function], variables: Json, **ends: bool
     ) -> str:
-        """The prompt, for `control_tokens.tokenizer_for` to tokenize.
+        """Return the prompt's text, for `control_tokens.tokenizer_for` to tokenize.
 
         `ends` are transformers' `add_generation_prompt` and `continue_final_message`.
         """
@@ -130,7 +130,7 @@ class ChatTemplate:
         return text
 
     def _adapted(self, messages: list[Json]) -> list[Json]:
-        """The messages, with calls and results in a form that the template keeps."""
+        """Rewrite the messages' tool calls and results in a form that the template keeps."""
         turns: list[Json] = []
         names = {c["id"]: c["function"]["name"] for m in messages for c in m.get("tool_calls", ())}
         if self.call_format and self.call_format.between is None:
@@ -159,7 +159,7 @@ class ChatTemplate:
                 messages, tools=tools or None, tokenize=False, **variables
             )
         except Exception as error:  # A template is a program, and can fail in any way.
-            reason = excerpt(str(error), 200)  # It may quote a message.
+            reason = excerpt(str(error), 200)  # The error may quote a message.
             raise ApiError(400, f"The chat template refused: {reason}", "messages") from error
         return str(text)
 

@@ -13,7 +13,7 @@ from sdcp_models.checkpoints.checkpoint import Checkpoint, read_json
 from sdcp_models.interface.token_bytes import TokenSpelling
 
 TokenBytes = Callable[[int, bool], bytes]
-"""The bytes that a token adds to a text, given whether it is the first to add any."""
+"""A function from a token, and whether it is the first with any text, to the bytes that it adds."""
 
 _CHUNK_CHARACTERS = 4096
 # Cutting a text changes the tokens next to the cut. This allows for far more than it ever does.
@@ -32,7 +32,7 @@ class Vocabulary:
             # A multimodal model may keep it there, where only transformers' processors look.
             self._tokenizer.chat_template = read_json(file).get("chat_template")
         self.backend: Tokenizer = self._tokenizer.backend_tokenizer
-        self.backend.no_truncation()  # some checkpoints were saved with it on
+        self.backend.no_truncation()  # Some checkpoints were saved with truncation on.
         self.backend.no_padding()
         self.size = embedded or len(self._tokenizer)
         self.bytes_of = TokenSpelling(self.backend).bytes_of
@@ -48,7 +48,7 @@ class Vocabulary:
         )
         first = self._tokenizer.bos_token_id
         self.start_tokens: list[int] = [first] if self.encode("")[:1] == [first] else []
-        """What `encode` puts before a text."""
+        """The tokens that `encode` puts before a text."""
         self._longest_token = max(map(len, self.backend.get_vocab()))
         decoder = self.backend.decoder
         self._drops_first_space = bool(decoder and decoder.decode(["\u2581a"]) == "a")
@@ -57,7 +57,7 @@ class Vocabulary:
         self.stop_tokens = sorted(token for token in declared if 0 <= token < self.size)
 
     def token_bytes(self, shown: Collection[str] = (), starts_a_text: bool = False) -> TokenBytes:
-        """What each token adds to a text. A special token adds nothing, unless it is `shown`.
+        """Return a function that spells tokens. A special token is empty, unless it is `shown`.
 
         SentencePiece puts a space before a text's first word. A text of its own, such as a chat's
         reply, leaves that out, while one that continues a prompt keeps it.
@@ -83,7 +83,7 @@ class Vocabulary:
         return encoding.ids
 
     def tokens_at_least(self, text: str, enough: int, is_chat: bool = False) -> int:
-        """A lower bound on the text's tokens, found with work in proportion to `enough`.
+        """Return a lower bound on the text's tokens, with work in proportion to `enough`.
 
         The tokenizer needs over a hundred bytes of memory for each token, so a text that may be
         far too long is counted in chunks first. Their sum is only an estimate, since each cut can

@@ -28,7 +28,7 @@ class Body(BaseModel):
     @model_validator(mode="before")
     @classmethod
     def _drop_what_changes_nothing(cls, data: Any) -> Any:
-        # Because this runs for each message, a long validation also hands over the GIL regularly.
+        # This validator runs for each message, so a long validation releases the GIL regularly.
         if not isinstance(data, dict):
             return data
         return {
@@ -52,7 +52,7 @@ def whole_as_int(value: Any) -> Any:
 
 
 def at_most(limit: int) -> BeforeValidator:
-    """Refuses a long list before any of its items is validated."""
+    """Return a validator that refuses a long list before any of its items is validated."""
 
     def count(items: Any) -> Any:
         if isinstance(items, list) and len(items) > limit:
@@ -72,7 +72,7 @@ def _join_parts(content: Any) -> Any:
 
 
 Text = Annotated[str, BeforeValidator(_join_parts)]
-"""A string, or a list of text parts."""
+"""Text that a client may send as a string or as a list of text parts."""
 
 
 def _refusal(faults: list[ErrorDetails]) -> ApiError:

@@ -1,6 +1,6 @@
 """The neutral request, into which every dialect translates its body.
 
-A refusal names the field at fault by the name that it has here or in vLLM's chat API. A dialect
+A refusal names the field at fault by the name that it has in vLLM's API. A dialect
 that spells it differently says so in `Dialect.field_names`.
 """
 

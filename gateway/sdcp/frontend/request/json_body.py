@@ -26,7 +26,7 @@ class _PastALimit(Exception):
 
 
 def parse_object(body: bytes, name: str = "The body") -> dict[str, Any]:
-    """Raises ValueError, with a sentence that starts with `name`."""
+    """Parse a JSON object, or raise ValueError with a sentence that starts with `name`."""
     try:
         _check_size(body)
         fields = json.loads(
@@ -60,7 +60,7 @@ def _check_size(body: bytes) -> None:
 
 
 def _without_strings(body: bytes) -> Iterator[tuple[bytes, int]]:
-    """For each slice of the body, the bytes outside strings and how many strings end in it."""
+    """Yield, for each slice of the body, its bytes outside strings and how many strings end."""
     in_string, open_escape = 0, b""
     for start in range(0, len(body), _SLICE_BYTES):
         text = open_escape + body[start : start + _SLICE_BYTES]

@@ -1,4 +1,4 @@
-"""The tools that a request offers, and which of them the model may call."""
+"""The tools that a request offers, and the limits on which of them the model may call."""
 
 from dataclasses import dataclass
 from typing import Annotated, Literal

@@ -1,4 +1,4 @@
-"""The front end's web application: who is admitted, its health, and the list of routes."""
+"""The front end's web application: its routes, the admission of requests, and its health."""
 
 from collections.abc import Collection, Sequence
 
@@ -16,8 +16,8 @@ from sdcp.frontend.http.cors import Cors
 from sdcp.frontend.http.request_limit import RequestLimit
 from sdcp.frontend.http.sending import RECORD
 from sdcp.frontend.request.json_body import MAX_BODY_BYTES
-from sdcp.frontend.server.model_routes import ModelRoutes
-from sdcp.frontend.server.tokenizer_routes import TokenizerRoutes
+from sdcp.frontend.server.model_routes import model_routes
+from sdcp.frontend.server.tokenizer_routes import tokenizer_routes
 from sdcp.frontend.service.answer_service import AnswerService
 from sdcp.frontend.service.request_record import RequestRecord
 from sdcp.frontend.tenants.access import ANYONE, Keys
@@ -47,7 +47,7 @@ class Api:
         self._dialects = [dialect(service) for dialect in dialects]
         self._keys = keys
         self._allowances = Allowances(node)
-        self._dashboard = Dashboard(node, service, keys.required)
+        self._dashboard = Dashboard(service, keys.required)
         self._limit = RequestLimit(node.limits.requests, node.timing.receive_s)
         self._cors = Cors(cors_origins, allowed_hosts, keys.required)
         self._access_log = access_log
@@ -58,8 +58,8 @@ class Api:
         application.add_routes(
             [
                 *(route for dialect in self._dialects for route in dialect.routes()),
-                *TokenizerRoutes(self._service).routes(),
-                *ModelRoutes(self._service).routes(),
+                *tokenizer_routes(self._service),
+                *model_routes(self._service),
                 web.get("/health", self._health),
                 *self._dashboard.routes(),
             ]

@@ -12,32 +12,28 @@ from sdcp.frontend.service.answer_service import AnswerService
 from sdcp.protocol.wire.problems import Problem
 
 
-class ModelRoutes:
-    def __init__(self, service: AnswerService) -> None:
-        self._service = service
+def model_routes(service: AnswerService) -> list[web.RouteDef]:
+    async def list_all(http: web.Request) -> web.Response:
+        is_fresh, tenant = await _refresh(service), http[RECORD].allowance.tenant
+        models = (model for name, model in service.models.by_name.items() if tenant.may_use(name))
+        data = [_describe(model, is_fresh) for model in models]
+        return web.json_response({"object": "list", "data": data})
 
-    def routes(self) -> list[web.RouteDef]:
-        return [web.get("/v1/models", self._list), web.get("/v1/models/{model:.+}", self._show)]
-
-    async def _list(self, http: web.Request) -> web.Response:
-        is_fresh, tenant = await self._refresh(), http[RECORD].allowance.tenant
-        models = [m for m in self._service.models.by_name.values() if tenant.may_use(m.name)]
-        return web.json_response(
-            {"object": "list", "data": [_describe(m, is_fresh) for m in models]}
-        )
-
-    async def _show(self, http: web.Request) -> web.Response:
-        is_fresh = await self._refresh()
-        model = self._service.model_for(http.match_info["model"], http[RECORD])
+    async def show(http: web.Request) -> web.Response:
+        is_fresh = await _refresh(service)
+        model = service.model_for(http.match_info["model"], http[RECORD])
         return web.json_response(_describe(model, is_fresh))
 
-    async def _refresh(self) -> bool:
-        """Contexts are looked up afresh, since the verifiers may have restarted with others."""
-        with suppress(Problem, TimeoutError):
-            async with asyncio.timeout(self._service.node.timing.call_timeout_s):
-                await self._service.models.refresh()
-                return True
-        return False
+    return [web.get("/v1/models", list_all), web.get("/v1/models/{model:.+}", show)]
+
+
+async def _refresh(service: AnswerService) -> bool:
+    """Contexts are looked up afresh, since the verifiers may have restarted with other sizes."""
+    with suppress(Problem, TimeoutError):
+        async with asyncio.timeout(service.node.timing.call_timeout_s):
+            await service.models.refresh()
+            return True
+    return False
 
 
 def _describe(model: ServedModel, is_fresh: bool) -> Json:

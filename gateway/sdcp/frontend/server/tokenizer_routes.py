@@ -1,18 +1,19 @@
-"""`/tokenize` and `/detokenize`, in the form that vLLM gave them."""
+"""The routes `/tokenize` and `/detokenize`, with the same fields as in vLLM."""
 
 from collections.abc import Callable
 from functools import partial
+from typing import TypeVar
 
 from aiohttp import web
 from pydantic import Field
 
+from sdcp.frontend.catalogue.served_models import ServedModel
 from sdcp.frontend.dialects.openai.conversation import ConversationFields, Messages
 from sdcp.frontend.errors import ApiError
 from sdcp.frontend.http.sending import RECORD, PerToken, read_body, send_json
 from sdcp.frontend.prompt.tokenizing import TooLong, chat_tokens, check_token_ids, text_tokens
 from sdcp.frontend.request.body import Body, Json
 from sdcp.frontend.service.answer_service import AnswerService
-from sdcp.frontend.service.request_record import RequestRecord
 
 _TOKENS_ALWAYS_ALLOWED = 1 << 17
 """Callers count a text to learn whether it fits, so they may send more than the context holds."""
@@ -31,56 +32,56 @@ class _Detokenize(Body):
     tokens: list[int] = Field(fail_fast=True)
 
 
-class TokenizerRoutes:
-    def __init__(self, service: AnswerService) -> None:
-        self._service = service
+_Request = TypeVar("_Request", _Tokenize, _Detokenize)
 
-    def routes(self) -> list[web.RouteDef]:
-        return [
-            web.post("/{v1:(?:v1/)?}tokenize", partial(self._serve, self._tokenize)),
-            web.post("/{v1:(?:v1/)?}detokenize", partial(self._serve, self._detokenize)),
-        ]
 
-    async def _serve(
-        self, work: Callable[[RequestRecord, bytes], Json], http: web.Request
+def tokenizer_routes(service: AnswerService) -> list[web.RouteDef]:
+    async def serve(
+        kind: type[_Request], work: Callable[[_Request, ServedModel], Json], http: web.Request
     ) -> web.StreamResponse:
-        record, body = http[RECORD], await read_body(http, self._service.node.timing.receive_s)
-        reply = await self._service.workers.run(record.caller, partial(work, record), body)
-        return await send_json(http, reply)
+        def reply_to(body: bytes) -> Json:
+            request = kind.parse(body)
+            return work(request, service.model_for(request.model, http[RECORD]))
 
-    def _tokenize(self, record: RequestRecord, body: bytes) -> Json:
-        request = _Tokenize.parse(body)
-        model = self._service.model_for(request.model, record)
-        if (request.prompt is None) != bool(request.messages):
-            raise ApiError(400, "Give either prompt or messages.", "prompt")
-        if request.tools and not request.messages:
-            raise ApiError(400, "tools need messages, and not a prompt.", "tools")
-        vocabulary, context = model.vocabulary, max(model.target.require().contexts)
-        limit = max(context, _TOKENS_ALWAYS_ALLOWED)
-        try:
-            if request.prompt is None:
-                start = vocabulary.start_tokens if request.add_special_tokens else []
-                tokens = start + chat_tokens(request.conversation(), vocabulary, limit + 1)
-            else:
-                adds = request.add_special_tokens is not False
-                tokens = text_tokens(request.prompt, vocabulary, limit + 1, "prompt", adds)
-        except TooLong as error:
-            raise ApiError(400, f"The text has over {limit} tokens.", error.param) from None
-        pieces = PerToken(map(vocabulary.backend.id_to_token, tokens))
-        return {
-            "count": len(tokens),
-            "max_model_len": context,
-            "tokens": PerToken(iter(tokens)),
-            "token_strs": pieces if request.return_token_strs else None,
-        }
+        body = await read_body(http, service.node.timing.receive_s)
+        return await send_json(http, await service.workers.run(http[RECORD].caller, reply_to, body))
 
-    def _detokenize(self, record: RequestRecord, body: bytes) -> Json:
-        request = _Detokenize.parse(body)
-        model = self._service.model_for(request.model, record)
-        vocabulary = model.vocabulary
-        limit = max(*model.target.require().contexts, _TOKENS_ALWAYS_ALLOWED)
-        if len(request.tokens) > limit:
-            raise ApiError(400, f"There are over {limit} tokens.", "tokens")
-        check_token_ids(request.tokens, vocabulary, "tokens")
-        (text,) = vocabulary.backend.decode_batch([request.tokens], skip_special_tokens=False)
-        return {"prompt": text}
+    return [
+        web.post("/{v1:(?:v1/)?}tokenize", partial(serve, _Tokenize, _tokenize)),
+        web.post("/{v1:(?:v1/)?}detokenize", partial(serve, _Detokenize, _detokenize)),
+    ]
+
+
+def _tokenize(request: _Tokenize, model: ServedModel) -> Json:
+    if (request.prompt is None) != bool(request.messages):
+        raise ApiError(400, "Give either prompt or messages.", "prompt")
+    if request.tools and not request.messages:
+        raise ApiError(400, "tools need messages, and not a prompt.", "tools")
+    vocabulary, context = model.vocabulary, max(model.target.require().contexts)
+    limit = max(context, _TOKENS_ALWAYS_ALLOWED)
+    try:
+        if request.prompt is None:
+            start = vocabulary.start_tokens if request.add_special_tokens else []
+            tokens = start + chat_tokens(request.conversation(), vocabulary, limit + 1)
+        else:
+            adds = request.add_special_tokens is not False
+            tokens = text_tokens(request.prompt, vocabulary, limit + 1, "prompt", adds)
+    except TooLong as error:
+        raise ApiError(400, f"The text has over {limit} tokens.", error.param) from None
+    pieces = PerToken(map(vocabulary.backend.id_to_token, tokens))
+    return {
+        "count": len(tokens),
+        "max_model_len": context,
+        "tokens": PerToken(iter(tokens)),
+        "token_strs": pieces if request.return_token_strs else None,
+    }
+
+
+def _detokenize(request: _Detokenize, model: ServedModel) -> Json:
+    vocabulary = model.vocabulary
+    limit = max(*model.target.require().contexts, _TOKENS_ALWAYS_ALLOWED)
+    if len(request.tokens) > limit:
+        raise ApiError(400, f"There are over {limit} tokens.", "tokens")
+    check_token_ids(request.tokens, vocabulary, "tokens")
+    (text,) = vocabulary.backend.decode_batch([request.tokens], skip_special_tokens=False)
+    return {"prompt": text}

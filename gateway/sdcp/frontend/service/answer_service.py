@@ -50,7 +50,7 @@ class AnswerService:
         self.node = node
         self._conventions = conventions
         self._queues: dict[tuple[Routers, bytes], FairQueue] = defaultdict(FairQueue)
-        """Each shard has one for each model, so that a full model holds up no other."""
+        """A queue for each shard and model, so that a full model holds up no other."""
 
     def model_for(self, name: str | None, record: RequestRecord) -> ServedModel:
         """Look up a request's model once, so that it keeps one version. Any thread may ask."""

@@ -90,24 +90,24 @@ class OpenAnswers:
             self._suspend(answer)
 
     def interrupt_revoked(self, is_revoked: Callable[[Caller], bool]) -> None:
-        """Their answers are suspended, so a key that replaces the revoked one can resume them."""
+        """End the requests of revoked keys. A key that replaces one can resume its answers."""
         for record, answer in self._of_requests.items():
             if is_revoked(record.caller):
                 answer.interrupt(ApiError(401, "The API key was revoked.", code="invalid_api_key"))
 
     async def wait_for_background(self, timeout_s: float) -> None:
-        """No other front end would count these answers' tokens, or end them at a stop string."""
+        """No other front end would count a background answer's tokens or apply its stop strings."""
         if self._read_on:
             await asyncio.wait(self._read_on.values(), timeout=timeout_s)
 
     async def wait_for_routers(self) -> None:
-        """Wait until they have heard of the suspensions, which say where counting is to go on."""
+        """Wait until routers have the suspensions, which say how many tokens were charged for."""
         if self._leaving:
             await asyncio.wait(self._leaving, timeout=self._node.timing.stall_s)
 
     def _keep_reading(self, record: RequestRecord, answer: Answer) -> None:
-        # Its tokens must be counted, or a key could pass its limits by never waiting. And
-        # verifiers know no stop strings, so a front end must end the session at one.
+        # A background answer's tokens must be counted, or a key could pass its limits by never
+        # waiting. And verifiers know no stop strings, so a front end must apply them.
         counts = any(choice.reader.counted is not None for choice in answer.choices)
         if counts or (answer.metadata.stop and not self._is_read_on(answer)):
             reading = self._read_on[answer] = self._node.spawn(answer.so_far(follow=True))

@@ -30,7 +30,7 @@ _END_OF_PROMPT_TOKENS = 32  # enough to hold an empty block of reasoning
 
 @dataclass(frozen=True, slots=True)
 class Conventions:
-    """What the operator has chosen for every request."""
+    """The operator's settings that apply to every request."""
 
     share_across_keys: bool = False
     separate_reasoning: bool = True
@@ -145,7 +145,7 @@ class Planner:
             raise ApiError(400, message, "n")
 
     def _drafter(self, request: GenerationRequest) -> bytes | None:
-        """Return the digest of the draft model that is asked for. No other will stand in for it."""
+        """Return the digest of the draft model that is asked for. No other stands in for it."""
         target = self.model.target
         if not (request.drafter and target.ready):
             return None

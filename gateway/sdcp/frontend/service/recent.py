@@ -29,7 +29,7 @@ class RecentAnswers:
         ]
 
     def answer_id(self, name: str, caller: Caller) -> str:
-        """The id behind a name from the listing. Any other name is taken to be an id."""
+        """Return the id behind a name from the listing. Any other name is taken to be an id."""
         ids = (answer_id for answer_id, *_ in self._started[caller.tenant_id])
         return next((answer_id for answer_id in ids if _name(answer_id, caller) == name), name)
 

@@ -28,11 +28,11 @@ _HUNG_UP = 499  # the status that nginx logs for a client that left before any r
 class RequestRecord:
     def __init__(self, model: str, allowance: Allowance) -> None:
         self.allowance = allowance
-        """The caller's takes its place once the key is known."""
+        """The allowance to charge, which is the anonymous caller's until the key is known."""
         self.caller = ANYONE
         self.status = _HUNG_UP
         self.answer: Answer | None = None
-        """The one that this request started."""
+        """The answer that this request started."""
         self.has_sent_id = False
         """Whether the client has been told the answer's id, by which it can come back for it."""
         self.has_more_to_stream = False
@@ -42,7 +42,7 @@ class RequestRecord:
         self.background: asyncio.Task[Any] | None = None
         self.served: ServedModel | None = None
         self.model = model
-        """Empty until it is known which of several the request is for."""
+        """The model's name for metrics. With several models, it is empty until the look-up."""
         self._arrived_at = now()
         self._first_token_at: float | None = None
         self._output_tokens = 0
@@ -60,7 +60,7 @@ class RequestRecord:
         self._is_admitted = True
 
     async def admit_to_resume(self) -> None:
-        """Without this, a key could pass its limit by hanging up on answers and resuming them."""
+        """Count a resumed answer, or a key could pass its limit by hanging up and resuming."""
         async with self._admitting:  # Each choice of an answer resumes by itself.
             if not self._is_admitted:
                 await self.allowance.start_request(resumes=True)
@@ -130,7 +130,7 @@ class RequestRecord:
             if status in statuses:
                 return status.value
         if Status.IN_PROGRESS in statuses:
-            return "left" if was_left else "failed"  # The latter is for output that was lost.
+            return "left" if was_left else "failed"  # Output that was lost counts as failed.
         return Status.COMPLETED.value
 
     def _facts(self) -> dict[str, object]:
@@ -151,7 +151,7 @@ class RequestRecord:
                 "completion_tokens": self._output_tokens,
                 "first_token_s": first_at and round(first_at - self._arrived_at, 4),
             }
-        elif self._read and self._output_tokens:  # It resumed an answer that another one started.
+        elif self._read and self._output_tokens:  # This request resumed another's answer.
             facts |= {
                 "id": self._read.metadata.id,
                 "model": self.model,

@@ -20,7 +20,7 @@ def default_contract(
     has_prediction: bool = False,
     drafter: bytes | None = None,
 ) -> Contract:
-    """A contract under which poor drafts never fail the request.
+    """Return a contract under which poor drafts never fail the request.
 
     When acceptance stays low, the verifier takes the next action in `fallback`: shorter drafts,
     another drafter, and then a period in which the target decodes alone. We list more such periods

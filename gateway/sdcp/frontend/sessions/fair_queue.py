@@ -36,7 +36,7 @@ class FairQueue:
         self._last_number_of: dict[tuple[bytes, bool], int] = {}
         self._number_served = 0
         self._asking: dict[asyncio.Future[None], int] = {}
-        """The number of each session that has been given its turn."""
+        """The place in the fair order of each session that is now asking a router."""
         self._most_asking: float = _FIRST_AT_ONCE
         self._pauses = backoff(*_PAUSES_S)
         self._is_paused = False

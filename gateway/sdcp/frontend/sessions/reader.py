@@ -31,14 +31,14 @@ _Read = Callable[[VerifierClient, bytes, int, float], Awaitable[Output]]
 _ReadAtRest = Callable[[Routers, bytes, int], Awaitable[Output]]
 _Ask = Callable[[], Awaitable[Location]]
 InTurn = Callable[[_Ask, bool], Awaitable[Location]]
-"""Makes a call that needs room at a verifier, and decides what to do if there is none.
+"""A function that makes a call which needs room at a verifier, and handles a lack of room.
 
 Its second argument says that the call resumes a session.
 """
 
 
 class SessionReader:
-    """Call `create` or `find` first."""
+    """A reader of one session's output. Call `create` or `find` before anything else."""
 
     def __init__(
         self,
@@ -50,13 +50,13 @@ class SessionReader:
         self.request = request
         self.routers = routers
         self.counted: int | None = None
-        """How many output tokens have been charged for, if it is this reader's job to count on."""
+        """The output tokens charged for so far, or None if another reader does the charging."""
         self.charge: Callable[[int], None] | None = None
-        """Whoever sets this is willing to take that job over."""
+        """A function that charges for tokens. With one, this reader may take the charging over."""
         self.admit: Callable[[], Awaitable[None]] | None = None
-        """It is awaited before a suspended session resumes, and may refuse by raising."""
+        """A check that is awaited before a suspended session resumes, and may refuse by raising."""
         self.is_accepted = False
-        """Whether the client has been told so, after which it would not repeat a failed request."""
+        """Whether the client has had status 200, after which it would not repeat the request."""
         self._node = node
         self._interruption: Exception | None = None
         self._in_turn = in_turn
@@ -107,8 +107,10 @@ class SessionReader:
         return bool(self._location.at_rest) and self._location.finish is None
 
     async def suspend(self) -> None:
-        """Stop the session until it has a reader again, and leave the counting to that one."""
-        if self._resuming:  # Its reply may bring the count, which no other reader would get.
+        """Stop the session until it has a reader again, and leave the charging to that one."""
+        if (
+            self._resuming
+        ):  # The resumption's reply may bring the count, which no other reader would get.
             await asyncio.wait([self._resuming])
         counted, self.counted = self.counted, None
         if self._is_followed or counted is not None:
@@ -126,7 +128,7 @@ class SessionReader:
         self._interruption = error
 
     async def outputs(self, follow: bool = True) -> AsyncGenerator[Output]:
-        """Each token once and in order. Without `follow`, this stops at those committed so far."""
+        """Yield each token once and in order. Without `follow`, stop at those committed so far."""
         digest = prompt_digest(self.request.contract, self.request.prompt)
         received = 0
         self._is_followed |= follow
@@ -145,7 +147,7 @@ class SessionReader:
                 return
 
     async def prompt_logprobs(self, start: int) -> Output:
-        """The logprobs of one or more of the prompt's tokens, from the one at index `start`."""
+        """Return the logprobs of one or more prompt tokens, from the one at index `start`."""
         self._is_followed = True
         return await self._poll(
             VerifierClient.prompt_logprobs, Routers.prompt_logprobs, start, follow=True

@@ -45,7 +45,7 @@ class Shard:
 
 
 class _Offer(NamedTuple):
-    """What one shard's verifiers of a model have to give."""
+    """The mean load and the longest context of one shard's verifiers of a model."""
 
     load: float
     context: int
@@ -65,7 +65,7 @@ class Shards:
             return Shard(name, tag, Routers(node.transport, uris, node.timing.call_timeout_s))
 
         self.first = shard(None, node.routers)
-        """It also keeps the catalogue."""
+        """The shard of the setting `routers`, which also keeps the catalogue."""
         self.router_uris = [*node.routers, *(uri for uris in others.values() for uri in uris)]
         self._others = {own.tag: own for own in starmap(shard, others.items())}
         self._all = [self.first, *self._others.values()]
@@ -87,7 +87,7 @@ class Shards:
             await asyncio.wait(asking, timeout=self._node.timing.call_timeout_s / 2)
 
     def survey(self) -> list[Status]:
-        """The instances of the shards that answer or, if none does, of all as they last were."""
+        """List the instances of the shards that answer or, if none does, the last known of all."""
         recently = now() - self._node.timing.status_ttl_s
         shards = [shard for shard in self._all if shard.heard_at > recently] or self._all
         verifiers: dict[_Digests, dict[Shard, list[Status]]] = {}
@@ -109,10 +109,7 @@ class Shards:
     def new_session(
         self, digests: _Digests, tokens: int, scope: bytes, prompt: Sequence[int]
     ) -> bytes:
-        """The id for the first session of an answer that needs a context of `tokens`.
-
-        Any thread may call this.
-        """
+        """Pick the first session's id for an answer of `tokens` in all. Any thread may ask."""
         offers = self._offers.get(digests, {})
         loads = {shard: offer.load for shard, offer in offers.items() if offer.context >= tokens}
         chunk, random = self._node.limits.cpu_chunk, self._node.rng.randbytes(SESSION_ID_BYTES)

@@ -23,7 +23,7 @@ class Caller:
 
     @property
     def tenant_id(self) -> bytes:
-        """Keys of one name share this id. A name's is longer than any key's, so none collide."""
+        """Keys of one name share this id. A name's id is longer than a key's, so none collide."""
         name = self.tenant.name
         return b"name\0" + sha256(name.encode()).digest() if name else self.key
 
@@ -39,7 +39,7 @@ class Keys:
         self.replace(tenants)
 
     def replace(self, tenants: Mapping[str, Tenant]) -> None:
-        """Any thread may call this. Keys stay required even if none is left."""
+        """Replace the keys, from any thread. A key stays required even if none is left."""
         self._callers = {caller.key: caller for caller in callers_of(tenants)}
 
     def is_revoked(self, caller: Caller) -> bool:
@@ -69,16 +69,16 @@ def callers_of(tenants: Mapping[str, Tenant]) -> list[Caller]:
 
 
 def ownership(caller: Caller, session: bytes) -> bytes:
-    """An answer's stored owner, which differs for each answer and shows no key.
+    """Return the owner to store with an answer. It differs for each answer and reveals no key.
 
     One half stands for the name and the other for the key, so the answer survives a change of
-    either. Release 0.2.0 stored the key's mark in both halves.
+    either. In a stored memo of version 1 or 2, both halves may stand for the key.
     """
     return _mark(caller.tenant_id, session)[:_HALF] + _mark(caller.key, session)[_HALF:]
 
 
 def owns(caller: Caller, session: bytes, owner: bytes) -> bool:
-    """Whether the answer with this first session and this stored owner is the caller's."""
+    """Say whether the answer with this first session and this stored owner is the caller's."""
     return hmac.compare_digest(owner[:_HALF], _mark(caller.tenant_id, session)[:_HALF]) or any(
         hmac.compare_digest(owner[_HALF:], _mark(key, session)[_HALF:])
         for key in caller.tenant_keys
@@ -94,12 +94,12 @@ def scope(caller: Caller, salt: str, end_user: Sequence[Any]) -> bytes:
 
 
 def author(caller: Caller, labels: list[Any]) -> bytes:
-    """Names one end user of a key to the drafters, which keep each author's texts apart."""
+    """Return the id of a key's end user, by which drafters keep each author's texts apart."""
     return hmac.digest(caller.key, b"author\0" + json.dumps(labels).encode(), "sha256")[:16]
 
 
 def tenant_mark(caller: Caller) -> bytes | None:
-    """Names a key to the schedulers, where it could otherwise get a turn for each of its scopes."""
+    """Return a key's id for the schedulers. Without one, each of its scopes would get a turn."""
     return hmac.digest(caller.tenant_id, b"tenant", "sha256")[:16] if caller.key else None
 
 

@@ -38,7 +38,7 @@ class RateLimited(ApiError):
 
 
 class Allowance:
-    """A tenant without limits costs no call to a router."""
+    """One tenant's usage and limits. A tenant without limits costs no call to a router."""
 
     def __init__(self, caller: Caller, routers: CountingRouters) -> None:
         self._id = sha256(b"allowance\0" + caller.tenant_id).digest()[:16]
@@ -54,7 +54,7 @@ class Allowance:
         self.follow(caller.tenant)
 
     def follow(self, tenant: Tenant) -> None:
-        """The file of keys may change the limits at any time."""
+        """Adopt the tenant's limits, which the file of keys may change at any time."""
         self.tenant = tenant
         self._limits = Amounts(
             requests=tenant.requests_per_minute or 0,
@@ -64,9 +64,9 @@ class Allowance:
         self._meter.set_limits(self._limits)
 
     async def start_request(self, resumes: bool = False) -> None:
-        """A request that this refuses uses nothing. After any other, call `end_request`.
+        """Count a request, which `end_request` must end, or raise RateLimited and count nothing.
 
-        One that resumes an answer needs a place among those in progress, and no more.
+        A request that resumes an answer counts only against the limit on concurrent requests.
         """
         wanted = Amounts(requests=0 if resumes else 1, running=1)
         if not self.tenant.has_limits:
@@ -97,7 +97,7 @@ class Allowance:
         await self._take(Amounts(tokens=tokens))
 
     def charge(self, tokens: int) -> None:
-        """A negative number gives tokens back."""
+        """Count tokens against the limit. A negative number gives tokens back."""
         if self._limits.tokens:
             self._count(tokens=tokens)
 

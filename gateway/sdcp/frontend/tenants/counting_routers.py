@@ -35,46 +35,41 @@ class CountingRouters:
     async def report(
         self, tenant: bytes, limits: Amounts, totals: Amounts, levels: Levels, wanted: Amounts
     ) -> AllowanceReply | None:
-        """Returns None if no router answers."""
-        # The order does not depend on how a front end lists the routers.
-        for uri in sorted(self.node.routers, key=lambda u: sha256(tenant + u.encode()).digest()):
-            if uri in self._failed:
-                continue
-            try:
-                return await self._send(uri, tenant, limits, totals, levels, wanted)
-            except Problem as problem:
-                if uri not in self._failed:
-                    log.warning("%s does not count keys' limits: %s", uri, problem)
-                    self._failed.add(uri)
-                    self.node.spawn(self._await_return(uri))
-        return None
-
-    async def _await_return(self, uri: str) -> None:
-        while uri in self._failed:
-            await asyncio.sleep(REPORT_S)
-            with suppress(Problem):
-                await self._send(uri, bytes(16), Amounts(), Amounts(), Levels(), Amounts())
-                self._failed.remove(uri)
-
-    async def _send(
-        self,
-        uri: str,
-        tenant: bytes,
-        limits: Amounts,
-        totals: Amounts,
-        levels: Levels,
-        wanted: Amounts,
-    ) -> AllowanceReply:
-        self._seq += 1
+        """Return the reply of the first router that answers, or None if none does."""
         report = AllowanceReport(
             tenant=tenant,
             front_end=self._boot_id,
-            seq=self._seq,
+            seq=self._seq + 1,
             limits=limits,
             totals=totals,
             levels=levels,
             wanted=wanted,
         )
+        # The order does not depend on how a front end lists the routers.
+        for uri in sorted(self.node.routers, key=lambda u: sha256(tenant + u.encode()).digest()):
+            if uri in self._failed:
+                continue
+            try:
+                return await self._send(uri, report)
+            except Problem as problem:
+                if uri not in self._failed:
+                    log.warning("%s does not count keys' limits: %s", uri, problem)
+                    self._failed.add(uri)
+                    self.node.spawn(self._await_return(uri, report))
+        return None
+
+    async def _await_return(self, uri: str, failed: AllowanceReport) -> None:
+        amounts = dict.fromkeys(("limits", "totals", "wanted"), Amounts())
+        trial = failed.model_copy(update={"tenant": bytes(16), "levels": Levels(), **amounts})
+        while uri in self._failed:
+            await asyncio.sleep(REPORT_S)
+            with suppress(Problem):
+                await self._send(uri, trial)
+                self._failed.remove(uri)
+
+    async def _send(self, uri: str, report: AllowanceReport) -> AllowanceReply:
+        self._seq += 1
+        report = report.model_copy(update={"seq": self._seq})
         request = Request("POST", "allowances", {}, codec.encode(report), codec.MEDIA_TYPE)
         timeout_s = self.node.timing.call_timeout_s * _SHARE_OF_TIMEOUT
         response = await exchange(self.node.transport, uri, request, timeout_s)

@@ -33,7 +33,7 @@ class ToyWriter(Writer):
 
     async def whole(self, follow):
         (delta,) = await self.answer.so_far(follow)
-        cost = Usage.of(self.answer).output
+        cost = Usage(self.answer).output
         return {"said": self.text_of(delta), "until": delta.stop_string, "cost": cost}
 
     async def events(self, after):

@@ -8,6 +8,7 @@ import pytest
 from aiohttp import web
 from aiohttp.test_utils import TestClient, TestServer
 
+from sdcp.frontend.dialects import dialect
 from sdcp.frontend.http import sending
 from sdcp.frontend.http.sending import RECORD
 from sdcp.frontend.service.request_record import RequestRecord
@@ -85,7 +86,10 @@ async def test_by_default_a_stream_that_finds_no_verifier_gets_a_503(
 ):
     """Clients repeat a request after a 503, and not after an error in a stream."""
     monkeypatch.undo()
-    node.timing, backend.refusal = Timing(), Unavailable("no verifier of this model is up")
+    # Both default waits are cut to a fifth, which keeps their order.
+    monkeypatch.setattr(dialect, "KEEP_ALIVE_S", dialect.KEEP_ALIVE_S / 5)
+    node.timing = Timing(stall_s=Timing().stall_s / 5)
+    backend.refusal = Unavailable("no verifier of this model is up")
     reply = await http.post("/v1/chat/completions", json=CHAT | {"stream": True})
     assert (reply.status, reply.headers["Retry-After"]) == (503, "1")
 

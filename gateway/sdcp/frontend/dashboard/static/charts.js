@@ -1,10 +1,10 @@
-// Throughput and acceptance over time.
+// The charts of throughput and acceptance over time.
 
 import { $, say, svg } from "./dom.js";
 import { figure, percent, sum } from "./words.js";
 
 const MARGIN = { left: 38, right: 4, top: 14, bottom: 18 };
-// A second holds only a few rounds, so each value is the mean of this long.
+// A second holds only a few rounds, so each value is a mean over this many seconds.
 const SMOOTHING_S = 3;
 
 function roundUp(value) {
@@ -12,7 +12,7 @@ function roundUp(value) {
   return power * [1, 2, 4, 6, 8, 10].find((step) => step * power >= value);
 }
 
-/** The ratio of two counts at each point, or NaN where there is none. */
+/** Return the ratio of two counts at each point, or NaN where there is none. */
 function ratios(history, above, below) {
   return history.map(({ ago_s }) => {
     const near = history.filter((point) => point.ago_s >= ago_s && point.ago_s < ago_s + SMOOTHING_S);

@@ -2,7 +2,7 @@
 
 const STORED = "sdcp-key";
 
-/** Reading it throws in a browser that blocks site data. */
+/** Reading storage throws in a browser that blocks site data. */
 function storage() {
   try {
     return sessionStorage;
@@ -42,7 +42,7 @@ export async function data(path) {
   return response.json();
 }
 
-/** The chunks of a streamed answer, each with its event's id. Throws if it breaks off before its end. */
+/** Yield the chunks of a streamed answer, each with its event's id. Throw if the stream breaks off. */
 export async function* chunks(response) {
   const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
   let rest = "";
@@ -60,7 +60,7 @@ export async function* chunks(response) {
   if (!ended) throw new Error("the stream was cut short");
 }
 
-/** Waits, and goes on waiting while the tab is hidden, so that it costs the cluster nothing. */
+/** Wait, and go on waiting while the tab is hidden, so that a hidden tab costs the cluster nothing. */
 export async function pause(ms) {
   await new Promise((resolve) => setTimeout(resolve, ms));
   if (document.hidden) {

@@ -1,4 +1,4 @@
-// Whether speculation pays, and the table of instances.
+// The panel that says whether speculation pays, and the table of instances.
 
 import { $, html, say, svg } from "./dom.js";
 import { address, count, figure, percent, reason } from "./words.js";
@@ -30,7 +30,7 @@ function verdict(payoff) {
   }
 }
 
-/** What to say in place of a verdict on work that is not the present one. */
+/** The text to show when the last judgement of speculation is not about the present work. */
 function withoutVerdict(payoff, work) {
   if (work === "interrupted") return ["Interrupted", "warn", "A verifier was lost. Its answers go on once another takes them over."];
   if (payoff.state !== "idle" && payoff.ago_s <= STILL_CURRENT_S) return null;

@@ -14,7 +14,7 @@ export const html = (tag, attributes = {}, ...children) =>
 export const svg = (tag, attributes = {}, ...children) =>
   fill(document.createElementNS("http://www.w3.org/2000/svg", tag), attributes, children);
 
-/** Leaves equal text alone, or a screen reader would announce it again. */
+/** Set an element's text, but leave equal text alone, or a screen reader would announce it again. */
 export function say(element, text, tone) {
   if (element.textContent !== text) element.textContent = text;
   if (tone) element.dataset.tone = tone;

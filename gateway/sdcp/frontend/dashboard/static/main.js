@@ -41,7 +41,7 @@ $("#models").addEventListener("change", ({ target }) => {
   chosen = target.value;
   history.replaceState(null, "", `?${new URLSearchParams({ model: chosen })}`);
   $("main").classList.add("stale");
-  $("main").inert = true; // Until the next news, a prompt would go to the model that was shown.
+  $("main").inert = true; // Until the next update, a prompt would go to the model that was shown.
 });
 
 function show(cluster) {

@@ -36,7 +36,7 @@ function append(origins) {
   if (atEnd) output.scrollTop = output.scrollHeight;
 }
 
-/** The chunks of the answer at `path`, read on from the last one whenever the connection breaks. */
+/** Yield the chunks of the answer at `path`, resuming after the last one whenever the connection breaks. */
 async function* resumed(response, path, signal) {
   let headers = {};
   for (;;) {
@@ -57,7 +57,7 @@ async function* resumed(response, path, signal) {
   }
 }
 
-/** Returns a line about how it went. */
+/** Stream one answer into the page, and return a line that reports how it went. */
 async function stream(signal) {
   const asked = performance.now();
   const route = chat ? "v1/chat/completions" : "v1/completions";

@@ -28,7 +28,7 @@ function summarise({ rounds }, { state, reason }) {
 }
 
 export async function follow(name, choice = 0) {
-  // The log does not say which verifier had an earlier epoch, so they are noted as they pass.
+  // The log does not say which verifier had an earlier epoch, so each epoch's verifier is noted when seen.
   const session = (followed = { name, rounds: [], verifiers: new Map() });
   $("#recent").value = name;
   if (!$("#recent").value) $("#recent").value = "";
@@ -64,7 +64,7 @@ export function showRecent(answers) {
   const select = $("#recent");
   if (!followed && answers.length) follow(answers[0].name);
   const names = answers.map(({ name }) => name).join();
-  // Not under the hands of someone who is choosing.
+  // The list must not change while someone is choosing from it.
   if (names === listed || document.activeElement === select) return;
   listed = names;
   const time = (created) => new Date(1000 * created).toLocaleTimeString();

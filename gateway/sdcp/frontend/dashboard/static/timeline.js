@@ -5,7 +5,7 @@ import { address, count, figure, reason } from "./words.js";
 
 const [NARROWEST, WIDEST] = [7, 16];
 const [HEADROOM, LANE, AXIS] = [32, 22, 18];
-const CHARACTER = 6.6; // about the width of one in a label
+const CHARACTER = 6.6; // the approximate width of a label's character
 const FLAGS = { failover: "failover", switch: "switch", lost: "drafter lost" };
 // Sessions also decode alone by choice, when drafting does not pay, and that is no event.
 const LOSSES = ["no_drafter", "drafters_failed"];
@@ -25,7 +25,7 @@ let session = { rounds: [] };
 let selected = null;
 let column = WIDEST;
 
-/** From the bottom: the committed tokens in order, and then the drafts that were thrown away. */
+/** List a round's marks from the bottom: the committed tokens, and then the rejected drafts. */
 function marks({ m, accepted, emitted }) {
   const own = m === 0 ? "self_decoded" : accepted < m ? "corrected" : "added";
   return [
@@ -75,7 +75,7 @@ function events() {
   return found;
 }
 
-/** A box for each run of rounds to which `label` gives the same text and style. */
+/** Draw a box for each run of rounds to which `label` gives the same text and style. */
 function lane(top, label) {
   const runs = [];
   session.rounds.forEach((round, index) => {
@@ -179,7 +179,7 @@ function selectUnder({ clientX }) {
 view.addEventListener("pointermove", selectUnder);
 view.addEventListener("pointerdown", selectUnder);
 view.addEventListener("pointerleave", ({ pointerType }) => {
-  // A finger leaves at the end of every tap.
+  // On a touch screen, every tap ends with the pointer leaving.
   if (pointerType === "touch" || document.activeElement === view) return;
   selected = null;
   showSelection();

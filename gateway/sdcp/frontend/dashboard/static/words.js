@@ -4,7 +4,7 @@ export const figure = (value) => value.toFixed(value > 0 && value < 10 ? 1 : 0);
 export const count = (number, noun) => `${number} ${noun}${number === 1 ? "" : "s"}`;
 export const sum = (items, name) => items.reduce((total, item) => total + item[name], 0);
 
-// For each reason, a label and an explanation.
+// Each reason why speculation is off or does not pay has a label and an explanation.
 const REASONS = {
   first_token: ["first token", "The first token comes from the prefill."],
   not_requested: ["not requested", "The requests asked for no speculation."],

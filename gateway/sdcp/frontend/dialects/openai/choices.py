@@ -1,4 +1,4 @@
-"""What chat and completions share: replies that are lists of choices, whole or in chunks."""
+"""The replies and routes that chat and completions share: lists of choices, whole or in chunks."""
 
 from abc import abstractmethod
 from collections.abc import AsyncGenerator, Iterable, Sequence
@@ -86,7 +86,7 @@ class ChoicesWriter(Writer):
             "choices": choices,
         }
         if has_usage or "include_usage" in metadata.notes:
-            body["usage"] = _usage(Usage.of(self.answer)) if has_usage else None
+            body["usage"] = _usage(Usage(self.answer)) if has_usage else None
         return body
 
     def _choice(self, delta: Delta, form: Form) -> Json:
@@ -112,10 +112,10 @@ def _event(data: Json, position: Position | None = None) -> bytes:
 
 def _usage(usage: Usage) -> Json:
     details = {
-        "accepted_prediction_tokens": usage.predicted,
+        "accepted_prediction_tokens": usage.used_prediction,
         "rejected_prediction_tokens": usage.unused_prediction,
     }
-    if usage.reasoning is not None:
+    if usage.may_reason:
         details["reasoning_tokens"] = usage.reasoning
     return {
         "prompt_tokens": usage.prompt,

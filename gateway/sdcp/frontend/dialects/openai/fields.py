@@ -71,7 +71,7 @@ class CommonFields(SamplingParams, StructuredFields):
     sdcp: SdcpOptions = SdcpOptions()
 
     def request_for(self, prompt: Conversation | Sequence[Prompt]) -> GenerationRequest:
-        """Translate these fields. The dialect adds its own to the result."""
+        """Translate the shared fields. Each dialect adds its own fields to the result."""
         notes = {
             "include_usage": self.stream_options.include_usage,
             "continuous_usage": self.stream_options.continuous_usage_stats,

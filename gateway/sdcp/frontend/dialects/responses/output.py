@@ -24,7 +24,7 @@ _PART_TYPES = {"message": "output_text", "reasoning": "reasoning_text"}
 
 
 class ResponseWriter(Writer):
-    """A writer reads its answer once. Its events share its state, so each is serialized at once."""
+    """A writer reads its answer once. Events share its state, so each is serialized when made."""
 
     def __init__(self, answer: Answer, settings: Json, starting_after: int = -1) -> None:
         super().__init__(answer)
@@ -169,12 +169,12 @@ class ResponseWriter(Writer):
         return {"type": f"response.{name}"} | place | members
 
     def _usage(self) -> Json:
-        usage = Usage.of(self.answer)
+        usage = Usage(self.answer)
         return {
             "input_tokens": usage.prompt,
             "input_tokens_details": {"cached_tokens": usage.cached, "cache_write_tokens": 0},
             "output_tokens": usage.output,
-            "output_tokens_details": {"reasoning_tokens": usage.reasoning or 0},
+            "output_tokens_details": {"reasoning_tokens": usage.reasoning},
             "total_tokens": usage.prompt + usage.output,
             "sdcp": usage.speculation,
         }

@@ -110,7 +110,7 @@ class ResponseRequest(CommonFields, PromptFields):
         return list(map(nested, tools)) if isinstance(tools, list) else tools
 
     def translate(self, earlier: Sequence[Item]) -> GenerationRequest:
-        """`earlier` is the conversation up to the end of the previous response."""
+        """Translate the request. `earlier` is the conversation through the previous response."""
         if self.background and not self.store:
             raise ApiError(400, "A background response must be stored.", "store")
         for name in ("token_ids", "origins"):

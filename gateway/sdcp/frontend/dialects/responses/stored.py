@@ -1,4 +1,4 @@
-"""What is kept of a response's request, in the attachment of its session.
+"""The part of a response's request that is stored, in the attachment of its session.
 
 It holds the whole conversation before the response. So a later request needs only the response that
 it names, and the earlier ones may have expired.
@@ -34,6 +34,6 @@ def encode(settings: Json, items: Sequence[Item]) -> bytes:
 
 
 def decode(attachment: bytes, output: Sequence[Json] = ()) -> StoredRequest:
-    """With the response's `output`, the result's `input` is the conversation up to its end."""
+    """Decode a stored request, and append the response's `output` items to its `input`."""
     members = json.loads(attachment)
     return StoredRequest.model_validate(members | {"input": [*members["input"], *output]})
