@@ -1,4 +1,4 @@
-"""These helpers drive any release as its users do, through the `sdcp` command and the OpenAI API."""
+"""Helpers that use any release as its users do, through the `sdcp` command and the OpenAI API."""
 
 import json
 import os
