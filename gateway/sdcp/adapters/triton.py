@@ -4,6 +4,7 @@ tritonclient's own client wraps each tensor in a message and then copies that in
 A verifier sends many small batches, so the request is built here, in place.
 """
 
+import logging
 from collections.abc import Sequence
 from functools import partial
 
@@ -15,8 +16,11 @@ from sdcp.adapters.tls.files import GRPC_RECONNECT_OPTIONS, Credentials, TlsFile
 from sdcp.adapters.tls.rotation import Renewed, follow
 from sdcp.runtime.ports import NoAnswer
 from sdcp_models.interface import wire
-from sdcp_models.interface.messages import InfoReply, Reply, Request
+from sdcp_models.interface.as_json import OutdatedEngine
+from sdcp_models.interface.messages import Reply, Request
 from sdcp_models.interface.tensors import Tensors
+
+log = logging.getLogger(__name__)
 
 
 class _Channel:
@@ -38,13 +42,13 @@ class TritonModel:
         self._channel = Renewed(credentials, partial(_Channel, address), _Channel.close, timeout_s)
         self._name = name
         self._timeout_s = timeout_s
-        self._info: InfoReply | None = None  # it says which encodings the engine reads
+        self._was_outdated = False
 
     async def close(self) -> None:
         await self._channel.close()
 
     async def run(self, requests: Sequence[Request]) -> list[Reply]:
-        tensors = wire.encode_requests(requests, self._info)
+        tensors = wire.encode_requests(requests)
         call = service_pb2.ModelInferRequest(model_name=self._name)
         for name, datatype, item_bytes, contents in (
             ("calls", "UINT8", 1, tensors.body),
@@ -70,6 +74,11 @@ class TritonModel:
             np.frombuffer(outputs.get("q_probs", b""), np.float32),
             outputs.get("kv_out", b""),
         )
-        replies = wire.decode_replies(tensors, requests)
-        self._info = next((r for r in replies if isinstance(r, InfoReply)), self._info)
-        return replies
+        try:
+            return wire.decode_replies(tensors, requests)
+        except OutdatedEngine as error:
+            # A gateway waits for its model in silence, and this wait would never end.
+            if not self._was_outdated:
+                log.error("Triton's model %s is refused: %s", self._name, error)
+            self._was_outdated = True
+            raise NoAnswer(str(error)) from error

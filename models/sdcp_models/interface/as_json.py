@@ -38,6 +38,16 @@ _Object = dict[str, Any]
 _OPTIONAL_LISTS = ("forced", "runners_up", "runner_up_confidences")
 
 
+class OutdatedEngine(ValueError):
+    """An `info` reply lacks fields. A built repository runs the engine of its own release."""
+
+    def __str__(self) -> str:
+        return (
+            "the model repository was built by an older release of sdcp; build it again with "
+            "`sdcp repo build`, and restart Triton on it"
+        )
+
+
 def encode_requests(requests: Sequence[Request]) -> Tensors:
     return _encode([{"op": request.op} | _members(request) for request in requests])
 
@@ -140,10 +150,7 @@ def _reply(item: _Object, request: Request, reader: "_Reader") -> Reply:
     reused = item.get("reused", 0)
     match request:
         case InfoRequest():
-            known = {f.name: item[f.name] for f in fields(InfoReply) if f.name in item}
-            known |= {name: bytes.fromhex(item[name]) for name in ("model", "tokenizer")}
-            known |= {name: tuple(value) for name, value in known.items() if type(value) is list}
-            return InfoReply(**known)
+            return _info(item)
         case SaveRequest():
             return SaveReply(reader.kv(item["kv_bytes"]))
         case AdoptRequest():
@@ -158,6 +165,15 @@ def _reply(item: _Object, request: Request, reader: "_Reader") -> Reply:
             lists = (item.get(name, []) for name in _OPTIONAL_LISTS)
             return DraftReply(item["tokens"], item["confidences"], q, reused, *lists)
     return Done(reused)
+
+
+def _info(item: _Object) -> InfoReply:
+    if any(field.name not in item for field in fields(InfoReply)):
+        raise OutdatedEngine
+    known = {field.name: item[field.name] for field in fields(InfoReply)}
+    known |= {name: bytes.fromhex(item[name]) for name in ("model", "tokenizer")}
+    known |= {name: tuple(value) for name, value in known.items() if type(value) is list}
+    return InfoReply(**known)
 
 
 def _is_count(value: object) -> bool:

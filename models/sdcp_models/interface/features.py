@@ -5,25 +5,27 @@ verifier that lists everything the session needs. They are plain strings so that
 pass on a name that it does not know.
 """
 
+from sdcp_models.interface.messages import GREEDY, SAMPLING, SHARED_NOISE
+
 LOGPROBS = "logprobs"
 
 PROCESSORS = "logits-processors"
 """The engine takes `prepare` requests, and applies their bias, penalties, min-p and min_tokens."""
 
 GRAMMAR = "grammar"
-"""It also follows their grammars."""
+"""The engine follows the grammar in a `prepare` request."""
 
 PROMPT_LOGPROBS = "prompt-logprobs"
-"""It takes verify requests with the rule ACCEPT_ALL."""
+"""The engine takes verify requests with the rule ACCEPT_ALL."""
 
 DRAFT_TREES = "draft-trees"
-"""It takes verify requests with `branches`."""
+"""The engine takes verify requests with `branches`."""
 
 
 def rule_feature(rule: int) -> str:
-    """The engine applies this acceptance rule."""
+    """Return the name by which an engine says that it applies this acceptance rule."""
     return f"rule-{rule}"
 
 
-FIRST_RELEASE_FEATURES = (*map(rule_feature, (1, 2, 65280)), LOGPROBS)
-"""What an engine can do if it lists nothing, as those of release 0.2.0 do."""
+RULE_FEATURES = tuple(map(rule_feature, (GREEDY, SAMPLING, SHARED_NOISE)))
+"""The names of the acceptance rules that all our engines apply."""

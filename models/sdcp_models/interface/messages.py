@@ -17,8 +17,6 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import ConfigDict, Field, SkipValidation
 
-from sdcp_models.interface.features import FIRST_RELEASE_FEATURES
-
 # The acceptance rules: the two of section 6.4, and ours.
 GREEDY: Final = 1
 SAMPLING: Final = 2
@@ -274,9 +272,8 @@ class Done:
 
 @dataclass(slots=True)
 class InfoReply:
-    """What an engine serves and can do. Two are equal if sessions and pages of one suit the other.
-
-    The fields with defaults are missing from the replies of earlier releases.
+    """What an engine serves and can do. Two replies are equal if the sessions and pages of one
+    engine suit the other.
     """
 
     model: bytes
@@ -291,14 +288,14 @@ class InfoReply:
     pages_used: int = field(compare=False)
     pages_spare: int = field(compare=False)
     """Pages that no session holds, and that the pool keeps in case their prefix comes again."""
+    features: tuple[str, ...] = field(compare=False)
+    batch_tokens: int = field(compare=False)
+    """The most tokens that the engine runs in one forward pass."""
     pages_total: int = field(default=0, compare=False)
     sessions: int = field(default=0, compare=False)
     device: str = "cpu"
     runs_ahead: bool = False
     """The engine queues all of a draft's passes at once, so stopping early saves nothing."""
-    features: tuple[str, ...] = field(default=FIRST_RELEASE_FEATURES, compare=False)
-    batch_tokens: int = field(default=240, compare=False)
-    """The most tokens that the engine runs in one forward pass."""
     array_formats: tuple[int, ...] = field(default=(), compare=False)
     """The versions of the array encoding that the engine reads. Every engine reads JSON."""
     plain_step_s: float = field(default=0, compare=False)

@@ -1,19 +1,19 @@
 """A batch of requests or replies as the tensors of one Triton call.
 
-There are two encodings. Batches for a forward pass travel as arrays, if the engine's `info` offers
-that. Everything else travels as JSON, which every release reads, and which is easy to write by
-hand. A reply has the encoding of its request.
+There are two encodings. Batches for a forward pass travel as arrays, which are quick to read.
+Everything else travels as JSON, which is easy to write by hand and can carry any request. A reply
+has the encoding of its request.
 """
 
 from collections.abc import Sequence
 
 from sdcp_models.interface import as_arrays, as_json
-from sdcp_models.interface.messages import InfoReply, Refusal, Reply, Request
+from sdcp_models.interface.messages import Refusal, Reply, Request
 from sdcp_models.interface.tensors import Tensors
 
 
-def encode_requests(requests: Sequence[Request], engine: InfoReply | None) -> Tensors:
-    if engine and as_arrays.VERSION in engine.array_formats and as_arrays.can_carry(requests):
+def encode_requests(requests: Sequence[Request]) -> Tensors:
+    if as_arrays.can_carry(requests):
         return as_arrays.encode(requests)
     return as_json.encode_requests(requests)
 

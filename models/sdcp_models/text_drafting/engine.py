@@ -15,7 +15,7 @@ import numpy as np
 from sdcp_models.backends.runner import LoadedModel
 from sdcp_models.checkpoints.checkpoint import Checkpoint
 from sdcp_models.engine.engine import Engine
-from sdcp_models.interface.features import FIRST_RELEASE_FEATURES, LOGPROBS
+from sdcp_models.interface.features import RULE_FEATURES
 from sdcp_models.interface.hashes import PrefixHash
 from sdcp_models.interface.messages import (
     AdoptReply,
@@ -36,8 +36,6 @@ from sdcp_models.interface.messages import (
     VerifyRequest,
 )
 from sdcp_models.text_drafting.translation import Settled, Translation
-
-_FEATURES = tuple(name for name in FIRST_RELEASE_FEATURES if name != LOGPROBS)
 
 
 @dataclass(slots=True)
@@ -147,7 +145,7 @@ class TextDrafter:
                 vocab=self._translation.target.vocab,
                 context=reply.pool_tokens,
                 page_bytes=0,
-                features=_FEATURES,
+                features=RULE_FEATURES,
             )
         if not isinstance(own, ExtendRequest | DraftRequest) or isinstance(reply, Miss | Refusal):
             return reply

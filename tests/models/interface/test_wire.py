@@ -3,13 +3,17 @@
 import hashlib
 import json
 import struct
-from dataclasses import asdict, replace
+from dataclasses import asdict
+from types import SimpleNamespace
+from unittest.mock import AsyncMock
 
 import numpy as np
 import pytest
 from safetensors.numpy import load, save
 
-from sdcp_models.interface import as_arrays, hashes, wire
+from sdcp.adapters.triton import TritonModel
+from sdcp.runtime.ports import NoAnswer
+from sdcp_models.interface import as_arrays, as_json, hashes, wire
 from sdcp_models.interface.messages import (
     AdoptReply,
     AdoptRequest,
@@ -37,8 +41,7 @@ from sdcp_models.kv.block_tables import KvCache
 from sdcp_models.kv.pages import PageAllocator
 
 Q = SparseRows([2, 1], np.array([3, 9, 4], np.int32), np.array([0.25, 0.75, 1], np.float32))
-OLD_ENGINE = InfoReply(bytes(32), bytes(32), 10, 64, 16, 1, "", 64, 0, 0)
-ENGINE = replace(OLD_ENGINE, array_formats=(as_arrays.VERSION,))
+ENGINE = InfoReply(bytes(32), bytes(32), 10, 64, 16, 1, "", 64, 0, 0, ("rule-1",), 240)
 SAMPLED = {"rule": 2, "accept_draws": [0.1, 0.2], "token_draws": [0, 0.5, 1 - 2**-53], "q": Q}
 PROCESSED = {"processors": "name", "prompt_tokens": 0}
 PASS = [
@@ -77,18 +80,17 @@ def assert_same(first, second):
 
 
 @pytest.mark.parametrize(
-    ("batch", "engine", "arrays"),
+    ("batch", "encode", "arrays"),
     [
-        (PASS, ENGINE, True),
-        *(([pair], ENGINE, True) for pair in PASS),
-        (PASS, OLD_ENGINE, False),
-        (PASS, None, False),
-        (PASS + OTHERS, ENGINE, False),
+        (PASS, wire.encode_requests, True),
+        *(([pair], wire.encode_requests, True) for pair in PASS),
+        (PASS, as_json.encode_requests, False),
+        (PASS + OTHERS, wire.encode_requests, False),
     ],
 )
-def test_a_batch_arrives_as_it_was_sent(batch, engine, arrays):
+def test_a_batch_arrives_as_it_was_sent(batch, encode, arrays):
     requests, replies = map(list, zip(*batch, strict=True))
-    sent = wire.encode_requests(requests, engine)
+    sent = encode(requests)
     returned = wire.encode_replies(replies, sent)
     assert as_arrays.matches(sent) == as_arrays.matches(returned) == arrays
     assert_same(wire.decode_requests(sent), requests)
@@ -107,14 +109,14 @@ def test_a_batch_arrives_as_it_was_sent(batch, engine, arrays):
     ],
 )
 def test_arrays_that_are_unknown_or_do_not_add_up_are_refused(name, values, complaint):
-    body = wire.encode_requests([request for request, _ in PASS], ENGINE).body
+    body = wire.encode_requests([request for request, _ in PASS]).body
     with pytest.raises(BadBatch, match=complaint):
         wire.decode_requests(Tensors(body[:16] + save(load(body[16:]) | {name: values})))
 
 
 def test_a_bad_value_in_the_arrays_fails_its_request_alone():
     requests = [ExtendRequest("a", 0, "", []), ExtendRequest("b", 0, "", [1])]
-    bad, good = wire.decode_requests(wire.encode_requests(requests, ENGINE))
+    bad, good = wire.decode_requests(wire.encode_requests(requests))
     assert ("extend.tokens" in bad.error, good) == (True, requests[1])
 
 
@@ -136,3 +138,18 @@ def test_a_bad_size_in_json_fails_its_request_alone():
     body = json.dumps([adopt | {"kv_bytes": size} for size in (-1, 4, "4")]).encode()
     first, good, last = wire.decode_requests(Tensors(body, kv=b"page"))
     assert (type(first), good.kv, type(last)) == (Refusal, b"page", Refusal)
+
+
+async def test_a_gateway_refuses_a_repository_of_release_0_2_0_and_says_why(caplog, monkeypatch):
+    [info] = json.loads(as_json.encode_replies([ENGINE]).body)
+    del info["configuration"], info["arithmetic"]
+    response = SimpleNamespace(
+        outputs=[SimpleNamespace(name="results")], raw_output_contents=[json.dumps([info]).encode()]
+    )
+    monkeypatch.setattr("sdcp.adapters.triton.Renewed", lambda *_: None)
+    model = TritonModel("unused", "target", None, timeout_s=1)
+    model._channel = AsyncMock(get=lambda: SimpleNamespace(infer=AsyncMock(return_value=response)))
+    for _ in range(2):
+        with pytest.raises(NoAnswer, match=r"older release .* `sdcp repo build`"):
+            await model.run([InfoRequest()])
+    assert caplog.text.count("build it again") == 1

@@ -13,10 +13,11 @@ from sdcp.protocol.wire.q_rows import QRows
 from sdcp.runtime.ports import NoAnswer
 from sdcp_models.interface.features import (
     DRAFT_TREES,
-    FIRST_RELEASE_FEATURES,
     GRAMMAR,
+    LOGPROBS,
     PROCESSORS,
     PROMPT_LOGPROBS,
+    RULE_FEATURES,
 )
 from sdcp_models.interface.hashes import PrefixHash, extend_page_hashes
 from sdcp_models.interface.messages import (
@@ -134,7 +135,7 @@ class ToyServer:
         self._believed = {}
         self.pool_tokens = 10_000
         self.misses = self.adopted_tokens = 0
-        self.features = (*FIRST_RELEASE_FEATURES, *ADDED_FEATURES)
+        self.features = (*RULE_FEATURES, LOGPROBS, *ADDED_FEATURES)
         self.device, self.batch_tokens = "cpu", 240
         self.recompute_s = 0
         self.compile_s = 0.3

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from sdcp.protocol.wire.messages import Cost
 from sdcp.roles.drafter.sources.source import Offer, Source, match_confidence
 from sdcp.speculation.allowed_drafters import LOOKUP_DIGEST
+from sdcp_models.interface.features import RULE_FEATURES
 from sdcp_models.interface.messages import (
     AdoptReply,
     AdoptRequest,
@@ -62,6 +63,7 @@ class LookupModel:
             pool_tokens=2**62,
             pages_used=0,
             pages_spare=0,
+            features=RULE_FEATURES,
             batch_tokens=2**31,
             vocabulary=vocabulary,
             name="lookup",
