@@ -1,6 +1,4 @@
-"""The draft requests of one batch, which advance together, one forward pass a token.
-
-Their state is arrays with a line for each request and a column for each place in its draft.
+"""The work for a draft request, which takes one forward pass for each token.
 
 A pass may carry guesses at a draft's next tokens. Wherever the model picks the guess, the logits
 for the next place are already there. That saves a pass, and never changes the draft. The request's
@@ -11,26 +9,33 @@ The masks for a draft's first pass are ready before it starts. Later ones depend
 drafted, and no pass waits for a slow grammar, so such a draft ends where its masks do.
 """
 
-from collections.abc import Sequence
 from contextlib import suppress
-from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
-from torch import Tensor
 
-from sdcp_models.backends.runner import LoadedModel
+from sdcp_models.backends.runner import LoadedModel, Span
+from sdcp_models.engine.work import Work
 from sdcp_models.errors import BAD_LOGITS, BadRequest
-from sdcp_models.interface.messages import DraftReply, DraftRequest, Refusal, SparseRows
+from sdcp_models.interface.messages import (
+    GREEDY,
+    SAMPLING,
+    SHARED_NOISE,
+    AcceptanceRule,
+    DraftReply,
+    DraftRequest,
+    Refusal,
+    SparseRows,
+)
+from sdcp_models.kv.block_tables import BlockTable, KvCache
 from sdcp_models.sampling.processors import Processor
-from sdcp_models.sampling.sampler import ROW, Indices, Method, Results, RowTable, row_for
+from sdcp_models.sampling.rows import DraftedToken, DraftRows
 
 MAX_HINT = 6
 """Each token of a hint costs a row of the first pass, whether or not the model agrees with it."""
 
 
 def draft_limit(request: DraftRequest, model: LoadedModel) -> int:
-    """The last drafted token is never fed back, so it needs no place in the context."""
+    """Return the longest draft that fits. Its last token is never fed back, and needs no room."""
     return max(1, min(request.m, model.context - request.keep - len(request.tokens) + 1))
 
 
@@ -40,148 +45,124 @@ def usable_hint(request: DraftRequest, model: LoadedModel) -> list[int]:
     return request.hint[:most]
 
 
-class Drafts:
+class Drafting(Work):
+    order = 1
+    request: DraftRequest
+    rows: DraftRows
+
     def __init__(
         self,
-        requests: Sequence[DraftRequest],
-        processors: Sequence[Processor | None],
-        model: LoadedModel,
+        request: DraftRequest,
+        table: BlockTable,
+        processor: Processor | None,
+        max_length: int,
+        hint: list[int],
     ) -> None:
-        self.has_processors = any(processors)
-        self._requests = requests
-        self._processors = processors
-        limits = [draft_limit(request, model) for request in requests]
-        shape = len(requests), max(limits)
-        self.limits = np.array(limits)
-        self.lengths = np.zeros(len(requests), np.int64)
-        """How many of each line's tokens are part of its draft so far."""
-        self._places = np.arange(shape[1])
-        self._results: Results = {}
-        self._finished = np.zeros(len(requests), bool)
-        self._guesses = np.full(shape, -1)
-        self._forced = np.zeros(shape, bool)
-        self._floors = np.zeros(shape)
-        common = [row_for(_method(r), r.sampling, model.vocab) for r in requests]
-        self._rows = np.array(common, ROW).repeat(shape[1]).reshape(shape)
-        self._stops = [frozenset(request.stop) for request in requests]
-        for line, (request, limit) in enumerate(zip(requests, limits, strict=True)):
-            _fill(self._guesses[line], usable_hint(request, model))
-            _fill(self._floors[line], request.confidence_floors[:limit])
-            _fill(self._rows["draw"][line], request.draws[:limit])
-            _fill(self._rows["noise_key"][line], request.noise_keys[:limit])
-            self._guess_forced(line)
+        super().__init__(request, table, processor, max_length)
+        self._limit = max_length - self._committed + 1
+        self._rule: AcceptanceRule = GREEDY
+        if request.sampling is not None:
+            self._rule = SHARED_NOISE if request.noise_keys else SAMPLING
+        self._hint = hint
+        self._draft: list[DraftedToken] = []
+        self._queued: list[DraftRows] = []  # one for each pass since the last `post_process`
+        self._confidence = 1.0
+        self._floors = iter(request.confidence_floors)
 
-    def guesses(self, line: int) -> list[int]:
-        """Those that follow the line's draft so far."""
-        ahead = self._guesses[line, self.lengths[line] :]
-        return list(ahead[ahead >= 0].tolist())
+    def ask_for_masks(self) -> None:
+        if self._processor:
+            # The draft's last token is never fed back, so it is not guessed.
+            self._processor.ask([], [self._hint], self._limit - 1)
 
-    def next_rows(self) -> tuple[Indices, Indices]:
-        """The line and the place of each row of logits in the next pass."""
-        first = self.lengths[:, None]
-        last = first + ((self._guesses >= 0) & (self._places >= first)).sum(1, keepdims=True)
-        wanted = (first <= self._places) & (self._places <= last) & ~self._finished[:, None]
-        lines, places = np.nonzero(wanted)
-        return lines, places
+    def start(self, kv: KvCache) -> None:
+        forced = self._processor.forced if self._processor else []
+        self._queue_rows(0, self._hint if self._hint[: len(forced)] == forced else forced)
+        super().start(kv)
 
-    def processed(self, lines: Indices, logits: Tensor) -> Tensor | None:
-        """A copy of the logits with each line's processor applied, or None if no line has one."""
-        if not self.has_processors:
-            return None
-        copy = logits.clone()  # A runner's own tensor may be read-only.
-        for line, start, count in zip(*np.unique(lines, True, return_counts=True), strict=True):
-            if processor := self._processors[line]:
-                own, sampling = copy[start : start + count], self._requests[line].sampling
-                forced = processor.apply(own, self._drafted(line), self.guesses(line), sampling)
-                _fill(self._forced[line, self.lengths[line] :], forced)
-        return copy
+    def schedule(self) -> bool:
+        if self.reply is None and self._draft:
+            if self._next_masks_are_ready():
+                forced = self._processor.forced if self._processor else []
+                self._queue_pass(len(self._draft), self._draft[-1].token, forced)
+            else:
+                self._end()
+        return self.reply is None
 
-    def _drafted(self, line: int) -> list[int]:
-        length = self.lengths[line]
-        return list(self._results["token"][line, :length].tolist()) if length else []
+    @property
+    def can_run_ahead(self) -> bool:
+        """Whether the draft has room for a token after those of the passes queued so far."""
+        return len(self._draft) + len(self._queued) < self._limit
 
-    def _await_masks(self) -> None:
-        """Get the masks for the next pass, and end each draft whose masks would be late."""
-        lines = np.flatnonzero(~self._finished).tolist()
-        going = {line: processor for line in lines if (processor := self._processors[line])}
-        quick = {line: processor for line, processor in going.items() if not processor.is_slow}
-        for line, processor in quick.items():
-            processor.ask(self._drafted(line), [], int(self.limits[line] - self.lengths[line]) - 1)
-        for line, processor in going.items():
-            self._finished[line] = True
-            with suppress(BadRequest):  # The draft so far is sound.
-                if line in quick and processor.is_ready():
-                    self._finished[line] = False
-                    self._guess_forced(line)
+    def run_ahead(self) -> None:
+        """Schedule the next pass before the host has its token, which the device will fill in."""
+        self._queue_pass(len(self._draft) + len(self._queued), 0, [])
 
-    def _guess_forced(self, line: int) -> None:
-        if not (processor := self._processors[line]):
-            return
-        start, forced = self.lengths[line], processor.forced
-        if self.guesses(line)[: len(forced)] != forced:
-            self._guesses[line, start:] = -1
-            _fill(self._guesses[line, start:], forced)
+    def post_process(self) -> None:
+        queued, self._queued = self._queued, []
+        for rows in queued:
+            for drafted in rows.tokens:
+                if not self._add(drafted):
+                    self._end()
+                    return
+        if self._processor and self._processor.is_slow:
+            self._end()
+        elif self._processor:
+            self._processor.ask(self._tokens(), [], self._limit - len(self._draft) - 1)
 
-    def table(self, lines: Indices, places: Indices) -> RowTable:
-        return RowTable(self._rows[lines, places])
+    def _next_masks_are_ready(self) -> bool:
+        with suppress(BadRequest):  # The draft so far is sound.
+            return self._processor is None or self._processor.is_ready()
+        return False
 
-    def last_tokens(self, lines: Indices) -> list[int]:
-        return list(self._results["token"][lines, self.lengths[lines] - 1].tolist())
+    def _queue_pass(self, place: int, previous: int, guesses: list[int]) -> None:
+        """Set the span and the rows that give the draft's tokens from `place` on."""
+        tokens, start = [previous, *guesses], self._committed + place - 1
+        self.span = Span(tokens, start, self._table.pages, len(tokens), None, self.request)
+        self._queue_rows(place, guesses)
 
-    def record(self, lines: Indices, places: Indices, results: Results) -> Indices:
-        """Take in one pass's results, and return the lines whose drafts go on."""
-        for name, values in results.items():
-            if name not in self._results:
-                self._results[name] = np.zeros(self._rows.shape + values.shape[1:], values.dtype)
-            self._results[name][lines, places] = values
-        tokens = self._results["token"]
-        # A row counts only if the pass's guesses were right up to it.
-        earlier = self._places < self.lengths[:, None]
-        known = 1 + np.logical_and.accumulate(earlier | (tokens == self._guesses), 1).sum(1)
-        self._guesses[:] = -1
+    def _queue_rows(self, place: int, guesses: list[int]) -> None:
+        request, own = self.request, slice(place, place + len(guesses) + 1)
+        self.rows = DraftRows(
+            self._rule,
+            guesses,
+            request.sampling,
+            request.draws[own],
+            request.noise_keys[own],
+            self._processor,
+            self._tokens() if self._processor else (),
+        )
+        self._queued.append(self.rows)
+
+    def _add(self, drafted: DraftedToken) -> bool:
+        """Append a token to the draft, and return whether the draft goes on after it."""
         # A token goes out even if it ends the draft: dropping one for its value would bias rule 2.
-        ends = self._places == self.limits[:, None] - 1
-        floors = np.take_along_axis(self._floors, (~self._forced).cumsum(1) - 1, 1)
-        ends |= (self._results["confidence"].cumprod(1) < floors) & ~self._forced
-        ends |= ~self._results["usable"]
-        # A row that the processors leave empty yields any token, and the verifier gives the error.
-        ends |= self._results.get("empty", False)
-        stops = map(self._stops.__getitem__, lines.tolist())
-        ends[lines, places] |= list(map(frozenset.__contains__, stops, results["token"].tolist()))
-        ends &= self._places < known[:, None]
-        ended = ends.any(1)
-        going = ~self._finished
-        self.lengths[going] = np.where(ended, ends.argmax(1) + 1, known)[going]
-        self._finished |= ended
-        if self.has_processors:
-            self._await_masks()
-        return np.flatnonzero(~self._finished)
+        self._draft.append(drafted)
+        self._confidence *= drafted.confidence
+        if not drafted.is_forced and self._confidence < next(self._floors, 0):
+            return False
+        # If the processors left the row no token, the verifier gives the error.
+        if drafted.is_arbitrary or not drafted.is_usable:
+            return False
+        return len(self._draft) < self._limit and drafted.token not in self.request.stop
 
-    def replies(self) -> list[DraftReply | Refusal]:
-        return [self._reply(line, length) for line, length in enumerate(self.lengths.tolist())]
+    def _tokens(self) -> list[int]:
+        return [drafted.token for drafted in self._draft]
 
-    def _reply(self, line: int, length: int) -> DraftReply | Refusal:
-        own = {name: values[line, :length] for name, values in self._results.items()}
-        if not own["usable"][-1]:
-            return Refusal(BAD_LOGITS)
-        reply = DraftReply(own["token"].tolist(), own["confidence"].tolist())
-        reply.forced = np.flatnonzero(self._forced[line, :length]).tolist()
-        if self._rows["method"][line, 0] == Method.DRAFT_BY_SAMPLING:
-            possible = own["q_probs"] > 0
-            ids, probs = own["q_ids"][possible], own["q_probs"][possible]
-            reply.q = SparseRows(possible.sum(1).tolist(), ids, probs)
+    def _end(self) -> None:
+        draft = self._draft
+        if not draft[-1].is_usable:
+            self.reply = Refusal(BAD_LOGITS)
+            return
+        self.reply = reply = DraftReply(self._tokens(), [drafted.confidence for drafted in draft])
+        reply.forced = [place for place, drafted in enumerate(draft) if drafted.is_forced]
+        ids, probs = np.array([own.ids for own in draft]), np.array([own.probs for own in draft])
+        if self._rule == SAMPLING:
+            possible = probs > 0
+            reply.q = SparseRows(possible.sum(1).tolist(), ids[possible], probs[possible])
         else:
-            reply.runners_up = own["runners_up"].ravel().tolist()
-            reply.runner_up_confidences = own["runner_up_confidences"].ravel().tolist()
-        return reply
+            reply.runners_up = ids.ravel().tolist()
+            reply.runner_up_confidences = probs.ravel().tolist()
 
-
-def _method(request: DraftRequest) -> Method:
-    if request.sampling is None:
-        return Method.DRAFT_GREEDILY
-    return Method.DRAFT_WITH_NOISE if request.noise_keys else Method.DRAFT_BY_SAMPLING
-
-
-def _fill(line: NDArray[Any], values: Sequence[float]) -> None:
-    if values:
-        line[: len(values)] = np.array(values, line.dtype)
+    def _settle(self, kv: KvCache) -> None:
+        self._table.tokens[self._committed :] = self._tokens()[:-1]
+        kv.roll_back(self._table, len(self._table.tokens))  # frees the pages of a draft cut short

@@ -12,71 +12,72 @@ A branch's keys and values would overwrite the draft's, so it gets a page of its
 runner copies the earlier positions. A branch that wins gives that page to its session.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from torch import Tensor
 
 from sdcp_models.backends.runner import Span
-from sdcp_models.engine import verifying
-from sdcp_models.interface.messages import SamplingParams, VerifyReply, VerifyRequest
-from sdcp_models.kv.block_tables import BlockTable
+from sdcp_models.engine.verifying import Verifying
+from sdcp_models.interface.messages import VerifyReply
+from sdcp_models.kv.block_tables import KvCache
 from sdcp_models.kv.pages import PAGE_TOKENS, PageAllocator
-from sdcp_models.sampling.processors import Processor
-from sdcp_models.sampling.sampler import Decisions, collect
+from sdcp_models.sampling.sampler import fetch, sample
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Branch:
-    line: int
-    """Which of the pass's verify requests it belongs to."""
     number: int
-    """Its place in that request's list."""
+    """The branch's index in its request's list."""
     span: Span
+    logits: Tensor = field(init=False)
+    """The branch's one row, which the pass sets. It is sampled only if the branch wins."""
 
 
-@contextmanager
-def branches_of(
-    requests: Sequence[VerifyRequest], tables: Sequence[BlockTable], pages: PageAllocator
-) -> Iterator[list[Branch]]:
-    """The requests' branches, each with a page for as long as this lasts. Those for which the pool
-    has no page are left out.
-    """
-    branches = []
-    for line, (request, table) in enumerate(zip(requests, tables, strict=True)):
-        for number, (place, token) in enumerate(request.branches):
+class VerifyingTree(Verifying):
+    """The work for a verify request that has branches."""
+
+    branches: list[Branch]
+    _winner: Branch | None = None
+
+    @contextmanager
+    def branch_pages(self, pages: PageAllocator) -> Iterator[None]:
+        """Lend each branch a page. A branch for which the pool has none is left out."""
+        self.branches = []
+        for number, (place, token) in enumerate(self.request.branches):
             if (page := pages.allocate()) is not None:
-                position = request.keep + len(request.tokens) + place
-                *shared, parent = table.pages[: position // PAGE_TOKENS + 1]
+                position = self._committed + place
+                *shared, parent = self._table.pages[: position // PAGE_TOKENS + 1]
                 span = Span([token], position, [*shared, page], 1, parent_page=parent)
-                branches.append(Branch(line, number, span))
-    try:
-        yield branches
-    finally:
-        pages.free([branch.span.pages[-1] for branch in branches])
+                self.branches.append(Branch(number, span))
+        try:
+            yield
+        finally:
+            pages.free([branch.span.pages[-1] for branch in self.branches])
 
+    def post_process(self) -> None:
+        super().post_process()
+        if isinstance(reply := self.reply, VerifyReply):
+            for branch in self.branches:
+                if self.request.branches[branch.number] == (reply.accepted, reply.token):
+                    self._follow(branch, reply)
+                    break
 
-def follow(
-    branch: Branch,
-    logits: Tensor,
-    request: VerifyRequest,
-    processor: Processor | None,
-    reply: VerifyReply,
-) -> None:
-    """If the target's own token in `reply` is the branch's, accept it, and add the next."""
-    place, token = request.branches[branch.number]
-    if reply.branch is not None or (reply.accepted, reply.token) != (place, token):
-        return
-    step = replace(request, draft=[], branches=[], noise_keys=request.noise_keys[place + 1 :][:1])
-    processed = None
-    if processor:
-        processed, path = logits.clone(), [*request.draft[:place], token]
-        processor.apply(processed, path, [], request.sampling or SamplingParams())
-    decisions = Decisions(logits, verifying.row_table([step], logits.shape[1]), processed)
-    (last,) = verifying.replies([step], [processor], collect([decisions], logits.device)[0])
-    # The text may end at the branch's token, so an error after it is left for the next round.
-    if isinstance(last, VerifyReply):
-        reply.accepted, reply.token, reply.branch = place + 1, last.token, branch.number
-        reply.logprob_ids += last.logprob_ids
-        reply.logprob_values += last.logprob_values
+    def _follow(self, branch: Branch, reply: VerifyReply) -> None:
+        """Accept the branch's token, which the target picked too, and add the token after it."""
+        path = [*self.request.draft[: reply.accepted], reply.token]
+        noise_keys = self.request.noise_keys[len(path) :][:1]
+        row = replace(self.rows, guesses=[], noise_keys=noise_keys, drafted=path)
+        fetch([sample(branch.logits[None], [row])], branch.logits.device)
+        # The text may end at the branch's token, so an error after it is left for the next round.
+        if isinstance(last := row.verdict, VerifyReply):
+            self._winner = branch
+            reply.accepted, reply.token, reply.branch = len(path), last.token, branch.number
+            reply.logprob_ids += last.logprob_ids
+            reply.logprob_values += last.logprob_values
+
+    def _settle(self, kv: KvCache) -> None:
+        if self._winner:
+            span = self._winner.span
+            kv.take_branch(self._table, span.start, span.tokens[0], span.pages[-1])

@@ -2,7 +2,9 @@
 
 import warnings
 from collections.abc import Callable
-from itertools import product
+from itertools import cycle, product
+from operator import ne
+from typing import get_args
 
 import numpy as np
 import torch
@@ -12,15 +14,19 @@ from sdcp_models.backends.runner import Span, forward_all
 from sdcp_models.engine.engine import Engine
 from sdcp_models.gpu_check.subject import TAIL, Subject, execute, position
 from sdcp_models.interface.messages import (
+    ACCEPT_ALL,
     GREEDY,
     SAMPLING,
     SHARED_NOISE,
+    AcceptanceRule,
     DraftRequest,
     SamplingParams,
+    SparseRows,
     VerifyRequest,
 )
 from sdcp_models.kv.pages import pages_for
-from sdcp_models.sampling.sampler import ROW, Decisions, Method, RowTable, collect, row_for
+from sdcp_models.sampling.rows import DraftRows, VerifyRows
+from sdcp_models.sampling.sampler import fetch, sample
 
 Finding = tuple[float, float]
 
@@ -94,7 +100,7 @@ def moved_pages(subject: Subject) -> Finding:
 
 
 def sampling(subject: Subject) -> Finding:
-    vocab, rng = subject.model.vocab, np.random.default_rng(0)
+    rng = np.random.default_rng(0)
     profiles = [
         SamplingParams(),
         SamplingParams(temperature=0.7, top_k=50),
@@ -102,20 +108,35 @@ def sampling(subject: Subject) -> Finding:
     ]
     differing = 0
     # Which filters a batch holds decides the code that runs, so each goes alone and then all mix.
-    for method, mix in product(Method, [*([profile] for profile in profiles), profiles]):
+    for rule, mix in product(
+        get_args(AcceptanceRule), [*([profile] for profile in profiles), profiles]
+    ):
         logits = subject.expected[rng.permutation(len(subject.expected))[:12]]
         # In a flat row, a GPU's float32 would often move a draw to the neighbouring token.
         logits = logits * (6 / logits.std())
-        count, best = len(logits), logits.argmax(1).cpu().numpy()
-        rows = np.array([row_for(method, mix[i % len(mix)], vocab, 2) for i in range(count)], ROW)
-        rows["draw"], rows["accept_draw"] = rng.random((2, count))
-        rows["noise_key"] = rng.integers(2**64, size=count, dtype=np.uint64)
-        rows["draft"], rows["q_of_draft"] = best, 0.2
-        rows["q_start"], rows["q_length"] = 2 * np.arange(count), 2
-        table = RowTable(rows, np.stack([best, best ^ 1], 1).ravel(), np.tile([0.2, 0.8], count))
-        [ours], [cpus] = (collect([Decisions(x, table)], x.device) for x in (logits, logits.cpu()))
-        differing += int((ours["token"] != cpus["token"]).sum())
+        ours, cpus = (_sampled_tokens(own, rule, mix) for own in (logits, logits.cpu()))
+        differing += sum(map(ne, ours, cpus))
     return differing, 0
+
+
+def _sampled_tokens(
+    logits: Tensor, rule: AcceptanceRule, profiles: list[SamplingParams]
+) -> list[object]:
+    """Judge a draft of each row's best token, and draft from each row, with fixed random values."""
+    rng = np.random.default_rng(0)
+    verified, drafted = [], []
+    for best, profile in zip(logits.argmax(1).tolist(), cycle(profiles)):
+        draws, keys = rng.random(3).tolist(), rng.integers(2**64, size=2, dtype=np.uint64).tolist()
+        q = SparseRows([2], np.array([best, best ^ 1], np.int32), np.array([0.9, 0.1], np.float32))
+        verified.append(
+            VerifyRows(rule, [best], profile, draws[:2], keys, accept_draws=draws[2:], q=q)
+        )
+        drafted.append(
+            DraftRows(GREEDY if rule == ACCEPT_ALL else rule, [], profile, draws[:1], keys[:1])
+        )
+    queued = [sample(logits.repeat_interleave(2, 0), verified), sample(logits, drafted)]
+    fetch(queued, logits.device)
+    return [*(rows.verdict for rows in verified), *(rows.tokens[0].token for rows in drafted)]
 
 
 def speculation(subject: Subject) -> Finding:

@@ -1,1 +1,9 @@
-"""From a batch of logits to tokens: processors, sampling profiles and the acceptance rules."""
+"""Turns a batch of logits, on any device, into tokens.
+
+The caller describes each sequence's rows of logits with a `rows.VerifyRows` or a `rows.DraftRows`,
+and passes the tensor and the descriptions to `sampler.sample`. Each row goes through the logits
+processors (`processors`, `grammar`), the sampling profile (`profiles`) and the acceptance rule
+(`acceptance`). `sampler.fetch` then waits for the device and adds the results to the descriptions.
+
+Nothing here knows how the logits were computed, so any process that has logits can call it.
+"""

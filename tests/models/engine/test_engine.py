@@ -13,7 +13,7 @@ from sdcp_models.interface.tensors import BadBatch, Tensors
 from sdcp_models.kv.block_tables import IDLE_LIMIT_S, KvCache
 from sdcp_models.kv.pages import PageAllocator
 from sdcp_models.loading.load import load
-from sdcp_models.sampling import sampler as decisions
+from sdcp_models.sampling import sampler
 from tests import tiny_models
 from tests.models.client import Client, Recorder, positional, speculate, verify
 
@@ -298,7 +298,7 @@ def test_running_ahead_changes_no_draft_and_waits_once(tiny, monkeypatch):
     model, waits = load(tiny(), kv_mb=1), []
     patient, eager = Client(model), Client(dataclasses.replace(model, runs_ahead=True))
     expected = patient.send(*calls)
-    monkeypatch.setattr(decisions, "download", lambda *args: waits.append(1) or download(*args))
+    monkeypatch.setattr(sampler, "download", lambda *args: waits.append(1) or download(*args))
     assert eager.send(*calls) == expected
     assert len(waits) == 1
     np.testing.assert_array_equal(eager.response.q_probs, patient.response.q_probs)

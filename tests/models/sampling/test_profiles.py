@@ -7,14 +7,15 @@ import pytest
 import torch
 from scipy.special import softmax
 
-from sdcp_models.interface.messages import SamplingParams
+from sdcp_models.interface.messages import GREEDY, SamplingParams
 from sdcp_models.sampling import profiles as sampling
 from sdcp_models.sampling.profiles import most_probable, pick
-from sdcp_models.sampling.sampler import ROW, Method, row_for
+from sdcp_models.sampling.rows import DraftRows
+from sdcp_models.sampling.table import row_table
 
 
 def filters(profiles):
-    return np.array([row_for(Method.DRAFT_BY_SAMPLING, p, vocab=10**6) for p in profiles], ROW)
+    return row_table([DraftRows(GREEDY, [], profile) for profile in profiles], vocab=10**6).rows
 
 
 def distributions(logits, profiles):

@@ -9,7 +9,6 @@ import sysconfig
 import numpy as np
 import pytest
 import torch
-import triton
 
 from sdcp_models.backends.gpu.compiler import check_compiler
 from sdcp_models.backends.gpu.fused import FusedRunner
@@ -23,11 +22,7 @@ from sdcp_models.gpu_check import correctness, report, speed
 from sdcp_models.gpu_check.checkpoints import CHECKPOINTS
 from sdcp_models.gpu_check.report import check_all, print_times
 from sdcp_models.gpu_check.subject import REAL_SHAPES, SMALL_SHAPE, Subject
-from sdcp_models.interface.messages import SamplingParams
 from sdcp_models.loading.load import INTERPRETER, load
-from sdcp_models.sampling import gpu_kernels as sampling_kernels
-from sdcp_models.sampling import profiles as sampling
-from sdcp_models.sampling.sampler import ROW, Decisions, Method, RowTable, row_for
 from tests import tiny_models
 from tests.models.backends.test_runners import assert_close, random_tokens
 from tests.models.client import Client, speculate
@@ -129,19 +124,6 @@ def test_the_kernels_compile_for_sm_90(pytestconfig):
     assert all(k["binary_bytes"] for k in kernels)
     assert all(k["tensor_cores"] for k in kernels if k["name"] == "_attend")
     assert max(k["shared_bytes"] for k in kernels) <= 227 << 10
-
-
-@pytest.mark.parametrize("method", Method)
-def test_no_decision_needs_a_value_from_the_device(method, monkeypatch):
-    """Tensors on the meta device have none, so whatever would wait for a GPU raises."""
-    monkeypatch.setattr(triton.KernelInterface, "__getitem__", lambda *_: lambda *_, **__: None)
-    monkeypatch.setattr(sampling, "kernels_for", lambda _: sampling_kernels)
-    profiles = SamplingParams(), SamplingParams(top_k=50, top_p=0.9), SamplingParams(temperature=0)
-    rows = np.array([row_for(method, p, 300, top) for p in profiles for top in (None, 2)], ROW)
-    rows["draft"] = rows["q_length"] = rows["q_of_draft"] = 1
-    table = RowTable(rows, np.array([1]), np.ones(1))
-    decisions = Decisions(torch.empty(6, 300, device="meta"), table)
-    assert decisions.tokens(np.array([4, 1])).shape == (2,)
 
 
 def test_a_pool_takes_its_share_whoever_loads_first():

@@ -1,0 +1,46 @@
+"""The reply to an info request: what the engine serves, what it can do, and how full it is."""
+
+from sdcp_models.backends.runner import LoadedModel
+from sdcp_models.interface import as_arrays
+from sdcp_models.interface.features import (
+    DRAFT_TREES,
+    GRAMMAR,
+    LOGPROBS,
+    PROCESSORS,
+    PROMPT_LOGPROBS,
+    RULE_FEATURES,
+)
+from sdcp_models.interface.messages import InfoReply
+from sdcp_models.kv.block_tables import KvCache
+from sdcp_models.kv.pages import PAGE_TOKENS
+
+_FEATURES = (*RULE_FEATURES, LOGPROBS, PROMPT_LOGPROBS, PROCESSORS)
+
+
+def info_of(model: LoadedModel, kv: KvCache) -> InfoReply:
+    model.check()
+    optional = {GRAMMAR: model.grammars, DRAFT_TREES: model.runs_branches}
+    return InfoReply(
+        model=bytes.fromhex(model.weights_digest),
+        tokenizer=bytes.fromhex(model.tokenizer_digest),
+        vocabulary=model.vocabulary_digest,
+        configuration=model.configuration_digest,
+        arithmetic=" ".join(model.arithmetic),
+        vocab=model.vocab,
+        context=model.context,
+        page_tokens=PAGE_TOKENS,
+        page_bytes=model.page_bytes,
+        kv_format=model.kv_format,
+        pool_tokens=kv.pages.total * PAGE_TOKENS,
+        pages_used=kv.pages.held,
+        pages_spare=kv.pages.spare,
+        pages_total=kv.pages.total,
+        sessions=len(kv),
+        device=model.runs_on or str(model.device),
+        runs_ahead=model.runs_ahead,
+        features=(*_FEATURES, *(name for name, is_offered in optional.items() if is_offered)),
+        batch_tokens=model.runner.max_rows,
+        array_formats=(as_arrays.VERSION,),
+        plain_step_s=model.plain_step_s,
+        recompute_s=model.recompute_s,
+    )

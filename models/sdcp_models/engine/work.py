@@ -1,0 +1,91 @@
+"""A request that needs forward passes, with its own span of tokens, rows of logits and reply."""
+
+from typing import ClassVar
+
+from sdcp_models.backends.runner import Span
+from sdcp_models.errors import BadRequest
+from sdcp_models.interface.messages import (
+    Done,
+    DraftReply,
+    PassRequest,
+    Refusal,
+    Unprepared,
+    VerifyReply,
+)
+from sdcp_models.kv.block_tables import BlockTable, KvCache
+from sdcp_models.sampling.processors import Processor
+from sdcp_models.sampling.rows import DraftRows, VerifyRows
+
+
+class Work:
+    """One request's progress through a batch. Without a subclass it is one chunk of a prefill.
+
+    The engine calls `ask_for_masks`, `await_masks` and `start`. It then calls `schedule` before
+    each pass and `post_process` after it, until there is a reply, and `finish` at the end.
+    """
+
+    order: ClassVar = 2
+    """A pass is sorted by this, so that rows of one kind are adjacent and need not be copied."""
+    span: Span
+    """The request's tokens in the current pass."""
+
+    def __init__(
+        self, request: PassRequest, table: BlockTable, processor: Processor | None, max_length: int
+    ) -> None:
+        self.request = request
+        self.max_length = max_length
+        """The most tokens that the session will hold while the request runs."""
+        self.rows: VerifyRows | DraftRows | None = None
+        """How to sample the logits of `span`, if it has any."""
+        self.reply: Done | VerifyReply | DraftReply | Refusal | Unprepared | None = None
+        self._table = table
+        self._processor = processor
+        self._committed = request.keep + len(request.tokens)
+
+    def ask_for_masks(self) -> None:
+        """Start computing the grammar masks that the first pass needs."""
+
+    def await_masks(self) -> bool:
+        """Return whether the first pass has its grammar masks. If it has not, set the reply."""
+        try:
+            if self._processor and not self._processor.is_ready():
+                self.reply = Unprepared()
+        except BadRequest as error:
+            self.reply = Refusal(str(error))
+        return self.reply is None
+
+    def start(self, kv: KvCache) -> None:
+        """Roll the session back, and leave out of the pass the tokens whose pages the pool has."""
+        table, request = self._table, self.request
+        tokens, logit_rows = kv.roll_back(table, request.keep) + request.tokens, 0
+        if self.rows:
+            tokens += self.rows.guesses
+            logit_rows = len(self.rows.guesses) + 1
+        found = kv.share(table, len(table.tokens), tokens[: len(tokens) - logit_rows])
+        self.span = Span(tokens[found:], len(table.tokens), table.pages, logit_rows, None, request)
+        self._first_span = self.span
+        if not self.span.tokens:  # The pool had every page of a prefill's chunk.
+            self.reply = Done()
+
+    def schedule(self) -> bool:
+        """Return whether the request is in the next pass, with `span` and `rows` set for it."""
+        return self.reply is None
+
+    def post_process(self) -> None:
+        """Take in the results of the pass, and set the reply if no further pass is needed."""
+        self.reply = Done()
+
+    def finish(self, kv: KvCache) -> None:
+        """Record what the passes left in the KV. Until here the block table lists none of it, so
+        a pass that raises leaves the session at its `keep`, and the request can be sent again.
+        """
+        if isinstance(self.reply, (Done, VerifyReply, DraftReply)):
+            self.reply.reused = max(0, self._first_span.start - self.request.keep)
+            self._table.tokens += self._first_span.tokens
+            self._settle(kv)
+            kv.share(self._table, self._committed)
+        else:
+            kv.release(self.request.session)
+
+    def _settle(self, kv: KvCache) -> None:
+        """Correct the block table where the KV no longer holds the tokens of the first pass."""
