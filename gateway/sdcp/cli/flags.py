@@ -34,20 +34,20 @@ class Flag(NamedTuple):
         )
 
 
-def setting_flags(*flags: Flag) -> Callable[[Command], Command]:
-    """Give a command these options in place of its parameter `flags`, which gets their values."""
+def takes(*flags: Flag) -> Callable[[Command], Command]:
+    """Give a command these options in place of its parameter `given`, which gets their values."""
     options = {flag.setting: flag.parameter() for flag in flags}
 
     def decorate(command: Command) -> Command:
         @wraps(command)
         def run(**arguments: Any) -> None:
             values = {setting: arguments.pop(option.name) for setting, option in options.items()}
-            command(flags={k: v for k, v in values.items() if v is not None}, **arguments)
+            command(given={k: v for k, v in values.items() if v is not None}, **arguments)
 
         parameters: list[inspect.Parameter] = []
         for name, own in inspect.signature(command).parameters.items():
             parameters += (
-                options.values() if name == "flags" else [own.replace(kind=own.KEYWORD_ONLY)]
+                options.values() if name == "given" else [own.replace(kind=own.KEYWORD_ONLY)]
             )
         run.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
         return run

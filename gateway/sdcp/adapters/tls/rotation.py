@@ -126,8 +126,8 @@ class Renewed(Generic[T]):
         self,
         credentials: Callable[[], S],
         connect: Callable[[S], T],
-        close: Callable[[T], Awaitable[object]] | None = None,
-        grace_s: float = 0,
+        close: Callable[[T], Awaitable[object]],
+        grace_s: float,
     ) -> None:
         self._credentials = credentials
         self._connect = connect
@@ -154,10 +154,8 @@ class Renewed(Generic[T]):
         clients = [self._client, *self._retiring.values()]
         for task in self._retiring:
             task.cancel()
-        if self._close:
-            await asyncio.gather(*map(self._close, clients))
+        await asyncio.gather(*map(self._close, clients))
 
     async def _retire(self, client: T) -> None:
-        if self._close:
-            await asyncio.sleep(self._grace_s)
-            await self._close(client)
+        await asyncio.sleep(self._grace_s)
+        await self._close(client)

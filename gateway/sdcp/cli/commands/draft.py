@@ -10,6 +10,7 @@ from sdcp.app.draft_trial import rank_drafters
 from sdcp.app.training import start_training
 from sdcp.bench.measure import Workload
 from sdcp.bench.prompts import BUILT_IN, read_prompts
+from sdcp.cli import flags
 from sdcp.cli.commands.bench import measure_with_progress
 from sdcp.cli.common import (
     PROMPTS_FILE,
@@ -20,16 +21,6 @@ from sdcp.cli.common import (
     err,
     print_rows,
     valid_flag,
-)
-from sdcp.cli.flags import (
-    CHAT_TEMPLATE,
-    ENGINE,
-    PRECISION,
-    TARGET,
-    CpuPrecision,
-    Given,
-    OneDevice,
-    setting_flags,
 )
 from sdcp.cluster.settings.config import DEFAULT_DRAFT, DEFAULT_TARGET, device_name
 from sdcp.cluster.settings.loading import load_config
@@ -47,10 +38,10 @@ _COLUMNS = {
 
 
 @app.command("try")
-@setting_flags(TARGET, PRECISION, ENGINE, CHAT_TEMPLATE)
+@flags.takes(flags.TARGET, flags.PRECISION, flags.ENGINE, flags.CHAT_TEMPLATE)
 def try_drafters(
     draft: Annotated[list[str], typer.Option(help="A draft model, auto or lookup. May repeat.")],
-    flags: Given,
+    given: flags.Given,
     device: Annotated[str | None, typer.Option(help="auto, cpu, cuda or cuda:N.")] = None,
     prompts: Annotated[Path | None, PROMPTS_FILE] = None,
     max_tokens: Annotated[int, typer.Option(min=1, help="Of each answer.")] = 128,
@@ -64,10 +55,10 @@ def try_drafters(
     texts = (read_prompts(prompts) if prompts else BUILT_IN)[:limit]
     workload = Workload(texts, [1], max_tokens, temperature, runs)
     drafts = list(dict.fromkeys(draft))
-    flags |= {"local.drafts": drafts, "local.drafters": len(drafts)}
-    flags |= {"local.devices": [device]} if device else {}
+    given |= {"local.drafts": drafts, "local.drafters": len(drafts)}
+    given |= {"local.devices": [device]} if device else {}
     measure = partial(measure_with_progress, workload)
-    print_rows(_COLUMNS, rank_drafters(load_config(config, flags), measure, err.print), as_json)
+    print_rows(_COLUMNS, rank_drafters(load_config(config, given), measure, err.print), as_json)
 
 
 @app.command()
@@ -78,8 +69,8 @@ def train(
     draft: Annotated[str, typer.Option(help="The model to start from.")] = DEFAULT_DRAFT,
     minutes: Annotated[float, typer.Option(min=0.01, help="About the most that it takes.")] = 60,
     max_tokens: Annotated[int, typer.Option(min=1, help="Of each answer.")] = 256,
-    device: OneDevice = "auto",
-    precision: CpuPrecision = Precision.EXACT,
+    device: flags.OneDevice = "auto",
+    precision: flags.CpuPrecision = Precision.EXACT,
 ) -> None:
     """Train a draft model on a target's answers to your prompts. Run it again to resume."""
     device = valid_flag("--device", device_name, device)

@@ -5,6 +5,7 @@ from typing import Annotated, Any
 
 import typer
 
+from sdcp.cli import flags
 from sdcp.cli.common import (
     AsJson,
     ConfigFile,
@@ -12,19 +13,6 @@ from sdcp.cli.common import (
     out,
     print_json,
     print_table,
-)
-from sdcp.cli.flags import (
-    DEVICES,
-    DRAFTS,
-    ENGINE,
-    ENGINE_OPTIONS,
-    MODEL_NAME,
-    MODEL_OPTIONS,
-    PRECISION,
-    TARGET,
-    Flag,
-    Given,
-    setting_flags,
 )
 from sdcp.cli.running_cluster import with_admin
 from sdcp.cluster.admin.client import AdminClient
@@ -46,47 +34,49 @@ _COLUMNS = ["name", "digest", "verifiers", "drafters", "source"]
 
 
 @app.command()
-@setting_flags(
-    DRAFTS,
-    MODEL_NAME._replace(setting="name"),
-    Flag("local.verifiers", int, "Default: as many as the name has now, or 1.", most=1000),
-    *DEVICES,
-    PRECISION,
-    ENGINE,
-    *ENGINE_OPTIONS,
-    *MODEL_OPTIONS,
-    Flag("api.model_digest", str, "With --config: the weights or the identity to serve."),
-    Flag(
+@flags.takes(
+    flags.DRAFTS,
+    flags.MODEL_NAME._replace(setting="name"),
+    flags.Flag("local.verifiers", int, "Default: as many as the name has now, or 1.", most=1000),
+    *flags.DEVICES,
+    flags.PRECISION,
+    flags.ENGINE,
+    *flags.ENGINE_OPTIONS,
+    *flags.MODEL_OPTIONS,
+    flags.Flag("api.model_digest", str, "With --config: the weights or the identity to serve."),
+    flags.Flag(
         "api.draft_digests",
         list[str],
         "With --config: a draft model beside its repository's. May repeat.",
     ),
 )
 def add(
-    target: Annotated[str, typer.Option(help=TARGET.help)], flags: Given, config: ConfigFile = None
+    target: Annotated[str, typer.Option(help=flags.TARGET.help)],
+    given: flags.Given,
+    config: ConfigFile = None,
 ) -> None:
     """Serve another model or, under a name that is in use, a new version of one.
 
     The local cluster starts its verifiers and drafters. With --config, they must be up already.
     """
-    name = flags.setdefault("name", target)
+    name = given.setdefault("name", target)
     if not (0 < len(name) <= MAX_NAME_CHARACTERS and name.isprintable() and name == name.strip()):
         raise UserError(
             f"--name must have 1 to {MAX_NAME_CHARACTERS} printable characters, and no space at "
             "either end."
         )
     if config:
-        if any(setting.startswith("local.") for setting in flags):
+        if any(setting.startswith("local.") for setting in given):
             raise UserError(
                 "With --config this starts nothing, so it takes no flags for drafters, verifiers, "
                 "devices or engines. Start those with `sdcp serve` first."
             )
-        with_admin(config, partial(_publish, from_flags(ApiModel, flags | {"model": target})))
-    elif "api.model_digest" in flags or "api.draft_digests" in flags:
-        flag = "--digest" if "api.model_digest" in flags else "--draft-digest"
+        with_admin(config, partial(_publish, from_flags(ApiModel, given | {"model": target})))
+    elif "api.model_digest" in given or "api.draft_digests" in given:
+        flag = "--digest" if "api.model_digest" in given else "--draft-digest"
         raise UserError(f"{flag} needs --config. The local cluster learns it from the weights.")
     else:
-        _start(from_flags(LocalModel, flags | {"target": target}))
+        _start(from_flags(LocalModel, given | {"target": target}))
     out.print(f"The cluster serves {name}.")
 
 

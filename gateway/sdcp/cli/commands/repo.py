@@ -7,17 +7,10 @@ from typing import Annotated
 import typer
 
 from sdcp.adapters.tls.files import TlsFiles
+from sdcp.cli import flags
 from sdcp.cli.common import (
     out,
     valid_flag,
-)
-from sdcp.cli.flags import (
-    ENGINE,
-    ENGINE_OPTIONS,
-    CpuPrecision,
-    Given,
-    OneDevice,
-    setting_flags,
 )
 from sdcp.cli.running_cluster import print_report
 from sdcp.cluster.doctor.triton import check_repository
@@ -32,20 +25,20 @@ app = typer.Typer(help="Build and check model repositories for Triton.", no_args
 
 
 @app.command()
-@setting_flags(ENGINE, *ENGINE_OPTIONS)
+@flags.takes(flags.ENGINE, *flags.ENGINE_OPTIONS)
 def build(
     folder: Annotated[Path, typer.Argument(metavar="DIR", help="Made if it is missing.")],
     target: Annotated[str, typer.Option(help="A hub name, folder or GGUF file.")] = DEFAULT_TARGET,
     draft: Annotated[str, typer.Option(help="The same, auto, or lookup for none.")] = AUTO,
-    device: OneDevice = "auto",
-    precision: CpuPrecision = Precision.EXACT,
+    device: flags.OneDevice = "auto",
+    precision: flags.CpuPrecision = Precision.EXACT,
     *,
-    flags: Given,
+    given: flags.Given,
 ) -> None:
     """Write a model repository, with code and weights, that a stock Triton server loads."""
     device = valid_flag("--device", device_name, device)
     own = {"target": target, "drafts": [draft], "devices": [device], "precision": precision}
-    manifest = repository.build(folder, from_flags(Local, flags | own), out.print)
+    manifest = repository.build(folder, from_flags(Local, given | own), out.print)
     for name, model in manifest.models.items():
         out.print(f"{folder / name}: {model.source}, with the digest {model.model[:12]}")
     if "draft" not in manifest.models:
@@ -79,7 +72,6 @@ def check(
     if triton:
         servers["target"] = Triton(address=valid_flag("--triton", host_and_port, triton), tls=tls)
     if (address := draft_triton or triton) and not no_draft:
-        servers["draft"] = Triton(
-            address=valid_flag("--draft-triton", host_and_port, address), tls=tls
-        )
+        address = valid_flag("--draft-triton", host_and_port, address)
+        servers["draft"] = Triton(address=address, tls=tls)
     print_report(asyncio.run(check_repository(folder, servers)))

@@ -10,24 +10,11 @@ from typing import Annotated
 import typer
 from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
 
+from sdcp.cli import flags
 from sdcp.cli.common import (
     ConfigFile,
     err,
     out,
-)
-from sdcp.cli.flags import (
-    API_SECURITY,
-    DEVICES,
-    DRAFTS,
-    ENGINE,
-    ENGINE_OPTIONS,
-    MODEL_NAME,
-    MODEL_OPTIONS,
-    PRECISION,
-    TARGET,
-    Flag,
-    Given,
-    setting_flags,
 )
 from sdcp.cluster.home import Home
 from sdcp.cluster.local import preflight, start
@@ -43,24 +30,26 @@ from sdcp.errors import UserError
 from sdcp_models.hardware import detect_cpu
 
 
-@setting_flags(
-    TARGET,
-    DRAFTS,
-    *DEVICES,
-    PRECISION,
-    ENGINE,
-    *ENGINE_OPTIONS,
-    Flag("local.verifiers", int, "Default: 1."),
-    Flag("local.drafters", int, "Default: one for each --draft."),
-    *(Flag(f"local.{name}", int, "Default: 1.") for name in ("routers", "caches", "etcd_nodes")),
-    Flag("api.host", str, "The API's address. Default: loopback."),
-    Flag("api.port", int, "The API's port. Default: 8080."),
-    MODEL_NAME,
-    *MODEL_OPTIONS,
-    *API_SECURITY,
+@flags.takes(
+    flags.TARGET,
+    flags.DRAFTS,
+    *flags.DEVICES,
+    flags.PRECISION,
+    flags.ENGINE,
+    *flags.ENGINE_OPTIONS,
+    flags.Flag("local.verifiers", int, "Default: 1."),
+    flags.Flag("local.drafters", int, "Default: one for each --draft."),
+    flags.Flag("local.routers", int, "Default: 1."),
+    flags.Flag("local.caches", int, "Default: 1."),
+    flags.Flag("local.etcd_nodes", int, "Default: 1."),
+    flags.Flag("api.host", str, "The API's address. Default: loopback."),
+    flags.Flag("api.port", int, "The API's port. Default: 8080."),
+    flags.MODEL_NAME,
+    *flags.MODEL_OPTIONS,
+    *flags.API_SECURITY,
 )
 def up(
-    flags: Given,
+    given: flags.Given,
     config: ConfigFile = None,
     detach: Annotated[bool, typer.Option("--detach", help="Return once it answers.")] = False,
     # With this, `--detach` hands its supervisor the saved models that it has already applied.
@@ -69,7 +58,7 @@ def up(
     """Start a cluster on this machine and supervise it."""
     if config and SettingsFile(config).has_instances:
         raise UserError(f"{config} has [instances] tables. Start each of those with `sdcp serve`.")
-    start.check_is_local(settings := load_config(config, flags))
+    start.check_is_local(settings := load_config(config, given))
     home = Home.from_environment()
     with home.exclusive():
         remove_orphans(home)
@@ -79,9 +68,8 @@ def up(
             saved, settings, wanted = start.prepare(home, settings, err.print)
         targets = [model_servers(models.local, models.checkpoints)[0] for models in wanted]
         notes = [note for models in wanted for note in models.notes]
-        for note in filter(
-            None, dict.fromkeys([*notes, *(advice(t, detect_cpu()) for t in targets)])
-        ):
+        notes += filter(None, (advice(target, detect_cpu()) for target in targets))
+        for note in dict.fromkeys(notes):
             err.print(note)
         if not detach:
             logging.basicConfig(format="%(asctime)s %(message)s")

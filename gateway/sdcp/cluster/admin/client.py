@@ -11,6 +11,7 @@ from typing import Any, Self
 import aiohttp
 import psutil
 from prometheus_client.parser import text_string_to_metric_families
+from prometheus_client.samples import Sample
 
 from sdcp.adapters.etcd import EtcdStore
 from sdcp.adapters.http_client import Http2Transport
@@ -101,16 +102,12 @@ class AdminClient:
             waiting += [member for member in members if member.role == "etcd"]
         reporting = [m for m in members if m.role in (Role.DRAFTER, Role.VERIFIER)]
         for router in self.config.routers:
-            known = await self._known_to(router)
+            statuses: Sequence[Status] = []
+            with suppress(Problem):
+                statuses = await RouterClient(self.transport, router, self._timeout_s).instances()
+            known = {status.instance for status in statuses}
             waiting += [member for member in reporting if member.uri not in known]
         return [member.name for member in members if member in waiting]
-
-    async def _known_to(self, router: str) -> list[str]:
-        try:
-            statuses = await RouterClient(self.transport, router, self._timeout_s).instances()
-        except Problem:
-            return []
-        return [status.instance for status in statuses]
 
     async def instances(self) -> list[Status]:
         """Those of every shard. Only the first shard, which has the catalogue, must answer."""
@@ -149,15 +146,20 @@ class AdminClient:
             return dict(await response.json())
 
 
-async def model_is_up(metrics_address: str, timeout_s: float) -> bool | None:
-    """Whether a gateway says that its model answers, or None if it cannot be asked."""
-    url, timeout = f"http://{metrics_address}/metrics", aiohttp.ClientTimeout(timeout_s)
+async def read_metric(address: str, name: str, timeout_s: float) -> list[Sample]:
+    """Return a metric's samples from a gateway's metrics port, or none if it does not answer."""
+    url, timeout = f"http://{address}/metrics", aiohttp.ClientTimeout(timeout_s)
     with suppress(aiohttp.ClientError, TimeoutError, ValueError):
         async with aiohttp.request("GET", url, timeout=timeout) as response:
-            for family in text_string_to_metric_families(await response.text()):
-                if family.name == "sdcp_model_up":
-                    return all(sample.value for sample in family.samples)
-    return None
+            families = text_string_to_metric_families(await response.text())
+        return [sample for family in families if family.name == name for sample in family.samples]
+    return []
+
+
+async def model_is_up(metrics_address: str, timeout_s: float) -> bool | None:
+    """Return whether a gateway says that its model answers, or None if it cannot be asked."""
+    samples = await read_metric(metrics_address, "sdcp_model_up", timeout_s)
+    return all(sample.value for sample in samples) if samples else None
 
 
 def _is_running(member: Member) -> bool:

@@ -54,9 +54,8 @@ class _Survey:
 
     async def run(self) -> None:
         config = self._admin.config
-        listed = dict.fromkeys(config.routers, Role.ROUTER) | dict.fromkeys(
-            config.caches, Role.CACHE
-        )
+        listed = dict.fromkeys(config.routers, Role.ROUTER)
+        listed |= dict.fromkeys(config.caches, Role.CACHE)
         await asyncio.gather(
             *map(self._gateway, self._gateways),
             *map(self._dependencies, self._gateways),

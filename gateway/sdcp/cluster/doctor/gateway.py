@@ -3,9 +3,8 @@
 from urllib.parse import urlsplit
 
 import aiohttp
-from prometheus_client.parser import text_string_to_metric_families
 
-from sdcp.cluster.admin.client import AdminClient
+from sdcp.cluster.admin.client import AdminClient, read_metric
 from sdcp.cluster.admin.instances import Instance
 from sdcp.cluster.doctor.certificates import (
     check_chain,
@@ -87,16 +86,12 @@ async def read_version(report: Report, instance: Instance) -> str | None:
     if not (address := instance.config.metrics and instance.reach(instance.config.metrics)):
         report.add("skipped", instance.name, "its version needs a `metrics` address in reach")
         return None
-    timeout = aiohttp.ClientTimeout(instance.config.timing.call_timeout_s)
-    try:
-        async with aiohttp.request("GET", f"http://{address}/metrics", timeout=timeout) as response:
-            families = text_string_to_metric_families(await response.text())
-        (ready,) = (s for family in families for s in family.samples if s.name == "sdcp_ready")
-    except (aiohttp.ClientError, TimeoutError, ValueError):
+    samples = await read_metric(address, "sdcp_ready", instance.config.timing.call_timeout_s)
+    if len(samples) != 1:
         text = f"No metrics at {address}. Check the setting `metrics` and the firewall."
         report.add("warning", instance.name, text)
         return None
-    if not ready.value:
+    if not (ready := samples[0]).value:
         text = "It is not ready: it is draining, or has lost its Triton or etcd. Read its log."
         report.add("FAULT", instance.name, text)
     return ready.labels["version"]

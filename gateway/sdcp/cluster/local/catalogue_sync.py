@@ -5,9 +5,8 @@ front end serves that model from its settings. Otherwise every model is in the c
 the catalogue has each tokenizer, since a later run with other models renders this one's answers.
 """
 
-import asyncio
 import time
-from collections.abc import Awaitable, Callable, Collection, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Collection, Mapping
 from contextlib import suppress
 from functools import partial
 from typing import TypeVar
@@ -18,8 +17,10 @@ from sdcp.cluster.admin.catalogue import change_catalogue, version_at
 from sdcp.cluster.admin.client import AdminClient
 from sdcp.cluster.home import Member
 from sdcp.cluster.local.deployments import Deployed
+from sdcp.cluster.local.process_manager import ProcessManager
 from sdcp.errors import UserError
 from sdcp.protocol.stored.catalogue import Catalogue, Version
+from sdcp.protocol.wire.identity import Role
 from sdcp.protocol.wire.messages import Status
 from sdcp.protocol.wire.problems import Problem
 
@@ -30,28 +31,35 @@ _POLL_S = 0.1
 
 
 class CatalogueSync:
-    def __init__(self, admin: AdminClient, front_end: Member) -> None:
+    def __init__(self, admin: AdminClient, processes: ProcessManager, front_end: Member) -> None:
+        self._processes = processes
         self._admin = admin
         self._front_end = front_end
 
-    async def learn_version(self, deployed: Deployed, verifiers: Sequence[str]) -> None:
+    async def learn_digests(self, deployed: Deployed) -> None:
+        """Fill in a model's `status`, `version` and `drafters` from what its instances report."""
+        verifiers = self._processes.uris_of(deployed.of_role(Role.VERIFIER))
+
         async def status() -> Status | None:
             statuses = await self._admin.routers.instances()
             return next((own for own in statuses if own.instance in verifiers), None)
 
-        deployed.status = await _persist(status, f"No verifier of {deployed.name} stays up")
+        deployed.status = await self._persist(status, f"No verifier of {deployed.name} stays up")
         source = str(deployed.target.folder)
         deployed.version = version_at(deployed.status, source, deployed.models.local)
         await self._change(partial(_with_tokenizer, deployed.version))
+        await self.learn_drafters(deployed)
 
-    async def learn_drafters(self, deployed: Deployed, drafters: Collection[str]) -> None:
+    async def learn_drafters(self, deployed: Deployed) -> None:
+        drafters = self._processes.uris_of(deployed.of_role(Role.DRAFTER))
+
         async def have_reported() -> bool:
             statuses = await self._admin.routers.instances()
             found = {s.instance: s.model for s in statuses if s.instance in drafters and s.model}
             deployed.drafters = sorted({*deployed.drafters, *found.values()})
             return len(found) == len(drafters)
 
-        await _persist(have_reported, f"A drafter of {deployed.name} does not stay up")
+        await self._persist(have_reported, f"A drafter of {deployed.name} does not stay up")
 
     async def publish(self, models: Mapping[str, Deployed | None]) -> Catalogue:
         return await self._change(partial(_with_models, models))
@@ -68,10 +76,8 @@ class CatalogueSync:
         return await self._change(change)
 
     async def _change(self, change: Callable[[Catalogue], Catalogue]) -> Catalogue:
-        async def write() -> Catalogue:
-            return await change_catalogue(self._admin.routers, change)
-
-        return await _persist(write, "The catalogue cannot be changed")
+        write = partial(change_catalogue, self._admin.routers, change)
+        return await self._persist(write, "The catalogue cannot be changed")
 
     async def await_front_end(self, catalogue: Catalogue, names: Collection[str] = ()) -> None:
         """Until it has read the catalogue, and serves these names as that says."""
@@ -84,7 +90,21 @@ class CatalogueSync:
                 return own["revision"] >= catalogue.revision and places.isdisjoint(own["behind"])
             return False
 
-        await _persist(is_served, f"{self._front_end.name} does not take up the catalogue")
+        await self._persist(is_served, f"{self._front_end.name} does not take up the catalogue")
+
+    async def _persist(self, attempt: Callable[[], Awaitable[T | None]], failure: str) -> T:
+        """A part of the cluster may be restarting at this moment."""
+        deadline, cause = time.monotonic() + _PATIENCE_S, "`sdcp logs` may say why"
+        while time.monotonic() < deadline:
+            try:
+                if result := await self._processes.while_turning(attempt()):
+                    return result
+            except Problem as problem:
+                if not problem.transient:
+                    raise UserError(f"{failure}: {problem}.") from problem
+                cause = str(problem)
+            await self._processes.turn(_POLL_S)
+        raise UserError(f"{failure}: {cause}.")
 
 
 def _with_tokenizer(version: Version, catalogue: Catalogue) -> Catalogue:
@@ -103,18 +123,3 @@ def _with_models(models: Mapping[str, Deployed | None], catalogue: Catalogue) ->
             version = current if is_same else version
         catalogue = catalogue.with_version(name, version, deployed.drafters if deployed else None)
     return catalogue
-
-
-async def _persist(attempt: Callable[[], Awaitable[T | None]], failure: str) -> T:
-    """A part of the cluster may be restarting at this moment."""
-    deadline, cause = time.monotonic() + _PATIENCE_S, "`sdcp logs` may say why"
-    while time.monotonic() < deadline:
-        try:
-            if result := await attempt():
-                return result
-        except Problem as problem:
-            if not problem.transient:
-                raise UserError(f"{failure}: {problem}.") from problem
-            cause = str(problem)
-        await asyncio.sleep(_POLL_S)
-    raise UserError(f"{failure}: {cause}.")

@@ -4,6 +4,7 @@ Instances are numbered across all models, and a new one takes the lowest number 
 drafter belongs to every model that asked for it and that it suits, and stays as long as one does.
 """
 
+import time
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
@@ -86,6 +87,10 @@ class Deployed:
     @property
     def name(self) -> str:
         return self.models.local.served_name
+
+    def retire(self) -> None:
+        """Start, or start again, the wait after which a version without a name is stopped."""
+        self.last_needed_at = time.monotonic()
 
     def of_role(self, role: Role) -> list[LocalInstance]:
         return [instance for instance in self.instances if instance.role == role]

@@ -42,7 +42,7 @@ class ModelLifecycle:
         self._processes = processes
         self._admin = admin
         (self._front_end,) = (one for one in plan.launches if one.member.role == Role.FRONTEND)
-        self._catalogue = CatalogueSync(admin, self._front_end.member)
+        self._catalogue = CatalogueSync(admin, processes, self._front_end.member)
         self._uses_catalogue = len(self._deployments.all) > 1 or saved.is_changed
         self._looked_at = 0.0
         self._targets: dict[bytes, bytes] = {}
@@ -60,13 +60,13 @@ class ModelLifecycle:
         processes.start(rest if self._uses_catalogue else rest + front_end)
         await processes.await_ready(rest, report)
         for deployed in everyone:
-            await self._learn_digests(deployed)
+            await self._catalogue.learn_digests(deployed)
         listed = self._deployments.serving if self._uses_catalogue else {}
-        catalogue = await processes.while_turning(self._catalogue.publish_only(listed))
+        catalogue = await self._catalogue.publish_only(listed)
         if self._uses_catalogue:
             processes.start(front_end)
         await processes.await_ready(front_end, report)
-        await processes.while_turning(self._catalogue.await_front_end(catalogue, listed))
+        await self._catalogue.await_front_end(catalogue, listed)
         notes = [note for deployed in everyone for note in await self._notes(deployed)]
         for model in self._saved.retiring:
             notes += await self._start_retiring(model)
@@ -78,8 +78,8 @@ class ModelLifecycle:
         try:
             old = await self._check(model.model_copy(update={"verifiers": 1, "drafters": 0}))
             await self._start(old, self._deployments.add(old))
-            self._retire(old)
-            await self._learn_digests(old)
+            old.retire()
+            await self._catalogue.learn_digests(old)
         except UserError as error:
             return [f"The unfinished answers of an earlier {model.name} cannot resume. {error}"]
         return []
@@ -91,7 +91,7 @@ class ModelLifecycle:
             return
         await self._start(deployed, self._deployments.grow(deployed, role, count))
         if role == Role.DRAFTER:
-            await self._learn_drafters(deployed)
+            await self._catalogue.learn_drafters(deployed)
             if self._uses_catalogue:
                 await self._publish({deployed.name: deployed})
 
@@ -105,15 +105,15 @@ class ModelLifecycle:
         await self._publish(self._deployments.serving)
         await self._start(new, self._deployments.add(new))
         try:
-            await self._learn_digests(new)
+            await self._catalogue.learn_digests(new)
             with self._saving(name, model, old):
                 await self._publish({name: new}, awaited=[name])
         except (UserError, OSError):
-            self._retire(new)
-            await self._processes.while_turning(self._catalogue.publish({name: old}))
+            new.retire()
+            await self._catalogue.publish({name: old})
             raise
         if old:
-            self._retire(old)
+            old.retire()
         return await self._notes(new)
 
     async def _check(self, model: LocalModel) -> Deployed:
@@ -124,9 +124,9 @@ class ModelLifecycle:
         if len(self._deployments.serving) == 1:
             raise UserError("A cluster needs a model. `sdcp down` stops it.")
         with self._saving(name, None, deployed):
-            catalogue = await self._processes.while_turning(self._catalogue.publish({name: None}))
-        self._retire(deployed)
-        await self._processes.while_turning(self._catalogue.await_front_end(catalogue))
+            catalogue = await self._catalogue.publish({name: None})
+        deployed.retire()
+        await self._catalogue.await_front_end(catalogue)
 
     @contextmanager
     def _saving(self, name: str, model: LocalModel | None, old: Deployed | None) -> Iterator[None]:
@@ -162,7 +162,7 @@ class ModelLifecycle:
             # Verifiers with the same weights would keep getting sessions, and can hand them on.
             has_successor = any(map(deployed.can_hand_over_to, self._deployments.serving.values()))
             if not has_successor and (busy is None or deployed in busy):
-                deployed.last_needed_at = time.monotonic()
+                deployed.retire()
             # A request that was planned just before the name moved has this long to open a session.
             elif time.monotonic() - deployed.last_needed_at > timing.stall_s:
                 await self._stop(deployed, deployed.instances)
@@ -176,7 +176,7 @@ class ModelLifecycle:
         return [
             deployed
             for deployed in self._deployments.retiring
-            if busy.intersection(self._uris(deployed, Role.VERIFIER))
+            if busy & self._processes.uris_of(deployed.of_role(Role.VERIFIER))
             or (deployed.version and deployed.version.model in weights)
         ]
 
@@ -186,30 +186,15 @@ class ModelLifecycle:
             self._targets[session] = opening.contract.target if opening else b""
         return self._targets[session]
 
-    def _retire(self, deployed: Deployed) -> None:
-        deployed.last_needed_at = time.monotonic()
-
-    def _uris(self, deployed: Deployed, role: Role) -> list[str]:
-        names = {instance.name for instance in deployed.of_role(role)}
-        return [member.uri for member in self._processes.members if member.name in names]
-
-    async def _learn_digests(self, deployed: Deployed) -> None:
-        learning = self._catalogue.learn_version(deployed, self._uris(deployed, Role.VERIFIER))
-        await self._processes.while_turning(learning)
-        await self._learn_drafters(deployed)
-
-    async def _learn_drafters(self, deployed: Deployed) -> None:
-        learning = self._catalogue.learn_drafters(deployed, self._uris(deployed, Role.DRAFTER))
-        await self._processes.while_turning(learning)
-
     async def _publish(
         self, models: Mapping[str, Deployed | None], awaited: Sequence[str] = ()
     ) -> None:
-        catalogue = await self._processes.while_turning(self._catalogue.publish(models))
-        await self._processes.while_turning(self._catalogue.await_front_end(catalogue, awaited))
+        catalogue = await self._catalogue.publish(models)
+        await self._catalogue.await_front_end(catalogue, awaited)
 
     async def _notes(self, deployed: Deployed) -> list[str]:
-        notes = await start_notes(self._admin, deployed, self._processes.members)
+        uris = self._processes.uris_of(deployed.instances)
+        notes = await start_notes(self._admin, deployed, uris)
         has_several = len(self._deployments.serving) > 1
         return [f"{deployed.name}: {note}" if has_several else note for note in notes]
 

@@ -162,20 +162,6 @@ class Plan:
     def _issue(self, authority: str, name: str, role: str, uri: str) -> TlsFiles:
         return Authority(self._home.root / "certs" / authority).issue(name, role, uri)
 
-    def _add(
-        self,
-        name: str,
-        role: str,
-        uri: str,
-        tls: TlsFiles,
-        command: list[str],
-        environment: dict[str, str] | None = None,
-        metrics: str | None = None,
-        watchdog: Watchdog | None = None,
-    ) -> None:
-        member = Member(name=name, role=role, uri=uri, cert=tls.cert, key=tls.key, metrics=metrics)
-        self.launches.append(Launch(member, command, environment or {}, watchdog))
-
     def _add_gateway(
         self, name: str, role: Role, uri: str, metrics: str | None = None, **settings: Any
     ) -> None:
@@ -185,7 +171,8 @@ class Plan:
         command = [sys.executable, "-P", "-m", "sdcp", "serve", role, "--config", str(file)]
         # This is a flag and not in the file, because a second front end may use the same file.
         metrics = metrics or self._new_address()
-        self._add(name, role, uri, tls, [*command, "--metrics", metrics], metrics=metrics)
+        member = _member(name, role, uri, tls, metrics)
+        self.launches.append(Launch(member, [*command, "--metrics", metrics]))
 
     def _add_triton(
         self, name: str, server: ModelServer, parameters: Mapping[str, object], gateway_metrics: str
@@ -199,11 +186,12 @@ class Plan:
         client = self._issue(f"triton-{model}", f"client-{number}", "client", OPERATOR_URI)
         triton = Triton(address=f"{HOST}:{port}", tls=client)
         watchdog = Watchdog(triton, model, gateway_metrics, self._shared.timing)
-        self._add(name, "triton", uri, tls, command, triton_server.environment(), watchdog=watchdog)
+        member = _member(name, "triton", uri, tls)
+        self.launches.append(Launch(member, command, triton_server.environment(), watchdog))
         return triton
 
     def _add_etcd(self, nodes: int) -> Etcd:
-        folder = self._home.root / "etcd" / f"{nodes}-node"
+        folder = self._home.etcd / f"{nodes}-node"
         peers = {
             f"etcd-{number}": f"https://{HOST}:{port}"
             for number, port in enumerate(self._etcd_peer_ports(folder, nodes), start=1)
@@ -228,7 +216,7 @@ class Plan:
             for side in ("--", "--peer-"):
                 command += [f"{side}cert-file={tls.cert}", f"{side}key-file={tls.key}"]
                 command += [f"{side}trusted-ca-file={tls.ca}", f"{side}client-cert-auth"]
-            self._add(name, "etcd", uri, tls, command)
+            self.launches.append(Launch(_member(name, "etcd", uri, tls), command))
         client = self._issue("etcd", "client", "client", OPERATOR_URI)
         return Etcd(endpoints=[uri.removeprefix("https://") for uri in uris], tls=client)
 
@@ -243,3 +231,7 @@ class Plan:
             Address(HOST, port).check_free(f"delete {folder} and the stored sessions in it")
         self._taken += peers
         return peers
+
+
+def _member(name: str, role: str, uri: str, tls: TlsFiles, metrics: str | None = None) -> Member:
+    return Member(name=name, role=role, uri=uri, cert=tls.cert, key=tls.key, metrics=metrics)

@@ -15,6 +15,7 @@ from typing import TypeVar
 from sdcp.cluster.admin.client import AdminClient
 from sdcp.cluster.home import Home, Member, ProcessId, RunState
 from sdcp.cluster.local.child import Child
+from sdcp.cluster.local.deployments import LocalInstance
 from sdcp.cluster.local.logs import rotate_if_full
 from sdcp.cluster.local.plan import Launch
 from sdcp.errors import UserError
@@ -45,6 +46,10 @@ class ProcessManager:
     def members(self) -> list[Member]:
         return [child.member for child in self._children]
 
+    def uris_of(self, instances: Sequence[LocalInstance]) -> set[str]:
+        names = {instance.name for instance in instances}
+        return {member.uri for member in self.members if member.name in names}
+
     async def send_heartbeats(self) -> None:
         """This is a task of its own, because the main loop can wait for seconds on a gateway."""
         while True:
@@ -52,8 +57,9 @@ class ProcessManager:
             for child in self._children:
                 child.send_heartbeats()
 
-    async def turn(self) -> None:
-        await asyncio.sleep(POLL_S)
+    async def turn(self, pause_s: float = POLL_S) -> None:
+        """Pause, then restart the processes that have failed, rotate logs, and write the state."""
+        await asyncio.sleep(pause_s)
         for child in self._children:
             if child not in self._changing:
                 child.restart_if_failed()

@@ -4,24 +4,18 @@ from collections.abc import Sequence
 from contextlib import suppress
 
 from sdcp.cluster.admin.client import AdminClient
-from sdcp.cluster.home import Member
 from sdcp.cluster.local.deployments import Deployed, servers_of
 from sdcp.cluster.models.servers import ModelServer
 from sdcp.protocol.wire.messages import Status, StatusRole
 from sdcp.protocol.wire.problems import Problem
 
 
-async def start_notes(
-    admin: AdminClient, deployed: Deployed, members: Sequence[Member]
-) -> list[str]:
-    notes, servers = [], servers_of(deployed.instances)
-    names = {instance.name for instance in deployed.instances}
-    uris = {member.uri for member in members if member.name in names}
+async def start_notes(admin: AdminClient, deployed: Deployed, uris: set[str]) -> list[str]:
+    target, limit = servers_of(deployed.instances)[0], deployed.models.local.max_model_len
     with suppress(Problem):
         statuses = [s for s in await admin.routers.instances() if s.instance in uris]
-        notes += context_note(servers[0], deployed.models.local.max_model_len, statuses)
-        notes += drafter_context_note(deployed.models.local.max_model_len, statuses)
-    return notes
+        return context_note(target, limit, statuses) + drafter_context_note(limit, statuses)
+    return []
 
 
 def context_note(target: ModelServer, limit: int | None, statuses: Sequence[Status]) -> list[str]:
