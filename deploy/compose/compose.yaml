@@ -40,7 +40,7 @@ x-gateway: &gateway
     interval: 10s
     start_period: 60s
 
-# Not in its gateway's network namespace, which a restart of either would leave the other without.
+# Triton has a network namespace of its own, since a restart of either would break a shared one.
 x-triton: &triton
   <<: *owner
   build: {context: ../.., dockerfile: deploy/triton/Dockerfile}
@@ -131,7 +131,7 @@ services:
     volumes:
       - ./state/own/frontend:/own:ro
       - ./state/models:/models:ro
-      - ${KEYS_MOUNT:-./state/keys.txt:/keys/keys.txt}:ro  # the default is for a folder from an earlier prepare
+      - ${KEYS_MOUNT:-./state/keys.txt:/keys/keys.txt}:ro  # A state folder may have only keys.txt.
     ports: ["${API_ADDRESS:-127.0.0.1:8080}:8080"]
     depends_on:
       verifier: {condition: service_healthy}

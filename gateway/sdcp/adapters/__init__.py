@@ -1,1 +1,1 @@
-"""The real ends of `sdcp.runtime.ports`: HTTP/2, etcd and Triton."""
+"""The real implementations of `sdcp.runtime.ports`: HTTP/2, etcd, Triton and the object store."""

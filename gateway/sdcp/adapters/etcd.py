@@ -1,4 +1,4 @@
-"""The store on etcd: aetcd's generated stubs over channels of our own, one for each endpoint."""
+"""The key-value store on etcd: aetcd's gRPC stubs over our own channels, one for each endpoint."""
 
 import asyncio
 import re
@@ -15,7 +15,7 @@ from sdcp.adapters.tls.rotation import Renewed, follow
 from sdcp.runtime.ports import STORE_FULL, Delete, Entry, Holds, NoAnswer, Outcome, Put
 
 _PAGE_KEYS = 2000
-# A member that is cut off from its leader then fails at once, and ends its watches.
+# With this metadata, a member that is cut off from its leader fails at once and ends its watches.
 _REQUIRE_LEADER = (("hasleader", "true"),)
 _CREATE, _VALUE = rpc_pb2.Compare.CREATE, rpc_pb2.Compare.VALUE
 # etcd's clients tell its errors apart by their text, since several share a gRPC code.
@@ -25,14 +25,14 @@ _DENIED = "etcdserver: permission denied"
 
 
 class _Refused(NoAnswer):
-    """A sound member has said no, and any other would say the same."""
+    """A healthy etcd member has refused a request, and any other would do the same."""
 
 
 class MemberStatus(NamedTuple):
     version: str
     file_bytes: int
     used_bytes: int
-    """The most that defragmenting would leave. It lags a compaction while nothing is written."""
+    """The most that defragmenting etcd would leave. It lags a compaction until the next write."""
     alarms: list[str]
 
 
@@ -150,7 +150,7 @@ class EtcdStore:
         request = rpc_pb2.TxnRequest()
         for guards, writes, _ in group:
             nested = request.success.add().request_txn
-            nested.SetInParent()  # even if it stays empty
+            nested.SetInParent()  # The nested transaction must exist even if it stays empty.
             _fill(nested, guards, writes)
         # Before 3.5.33, 3.6.14 and 3.7.1, etcd checks its quota only for a request that has a put
         # outside any nested transaction. This put never runs, because the request has no guard.
@@ -182,7 +182,7 @@ class EtcdStore:
                 raise
 
     async def watch(self, prefix: str, after_revision: int) -> AsyncIterator[Entry]:
-        """The watch moves to the channels of a new certificate without missing an event."""
+        """Yield the changes under a prefix, missing none when a new certificate renews channels."""
         used = None
         while (channels := self._channels.get()) is not used:
             used = channels
@@ -209,14 +209,14 @@ class EtcdStore:
         except (grpc.aio.AioRpcError, asyncio.InvalidStateError):
             pass
         except asyncio.CancelledError:
-            if call in self._watches:  # it is our caller who was cancelled
+            if call in self._watches:  # Our caller was cancelled, and not just the watch.
                 raise
         finally:
             call.cancel()
             self._watches = [other for other in self._watches if other is not call]
 
     async def _read(self, request: Any) -> Any:
-        """A read can be repeated, so it tries every endpoint."""
+        """Send a range request, trying every endpoint, since a read can safely be repeated."""
         for _ in self._endpoints[1:]:
             try:
                 return await self._call("Range", request)
@@ -243,7 +243,7 @@ class EtcdStore:
 
     def _leave_endpoint(self) -> None:
         self._current = (self._current + 1) % len(self._endpoints)
-        self._end_watches()  # one on a frozen member would stay silent for ever
+        self._end_watches()  # A watch on a frozen member would stay silent for ever.
 
     def _connect(self, credentials: Credentials) -> _Channels:
         channels = _Channels(self._endpoints, credentials)

@@ -18,7 +18,7 @@ from sdcp.runtime.ports import Holds, NoAnswer, Outcome, Put
 
 log = logging.getLogger(__name__)
 
-# These are well inside etcd's limits of 128 operations and 1.5 MiB for one request.
+# These bounds are well inside etcd's limits of 128 operations and 1.5 MiB for one request.
 _MAX_TRANSACTIONS = 64
 _MAX_BYTES = 256 << 10
 
@@ -56,7 +56,7 @@ class GroupCommit:
         self._in_flight, self._sender = [], None
 
     def _fail_if_interrupted(self, sender: asyncio.Task[None]) -> None:
-        """This is a callback, because a task that is cancelled before it starts runs no code."""
+        """Fail a dead sender's transactions. Its task cannot, if cancelled before it starts."""
         if sender is not self._sender:
             return
         error = (

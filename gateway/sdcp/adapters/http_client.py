@@ -1,4 +1,4 @@
-"""Calls to other gateways: HTTP/2 with a client certificate, no redirects, bounded in size."""
+"""The client for other gateways: HTTP/2 with a certificate, no redirects, and bounded replies."""
 
 import asyncio
 

@@ -1,4 +1,4 @@
-"""A folder or an S3-compatible bucket, through obstore."""
+"""The object store: a folder or an S3-compatible bucket, through obstore."""
 
 import asyncio
 import os
@@ -23,7 +23,7 @@ _CREDENTIALS_TTL = timedelta(minutes=10)
 
 
 class Bucket:
-    """Holds KV pages, whose loss in a crash costs only time."""
+    """The object store for KV pages, whose loss in a crash costs only time."""
 
     _FOLDER = "pages-v1"
     _LONGEST_WRITE_S = 0  # No other process writes in the folder.
@@ -55,7 +55,7 @@ class Bucket:
 
     async def put(self, name: str, body: bytes) -> None:
         with self._store() as store:
-            # In one request: a multipart upload that fails leaves parts that no listing shows.
+            # A multipart upload that fails would leave parts that no listing shows.
             await store.put_async(name, body, use_multipart=False)
 
     async def delete(self, name: str) -> None:
@@ -75,7 +75,7 @@ class Bucket:
         return Path(self._location) / self._FOLDER
 
     def _remove_half_written(self) -> None:
-        """No listing shows what a crash left, so it would count against no budget, nor expire."""
+        """Delete the partial files of a crash, which no listing shows and so no budget counts."""
         for staged in self._folder.glob("*#*"):
             with suppress(FileNotFoundError):
                 if time.time() - staged.stat().st_mtime >= self._LONGEST_WRITE_S:
@@ -84,7 +84,7 @@ class Bucket:
     def _open(self) -> LocalStore | S3Store:
         if not self._location.startswith("s3://"):
             self._folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-            # An earlier release may have left it readable. Another owner's folder stays as it is.
+            # An existing folder may be readable by others. Another owner's folder stays as it is.
             if self._folder.stat().st_uid == os.geteuid():
                 with suppress(OSError):  # Some file systems have no modes.
                     self._folder.chmod(0o700)
@@ -114,7 +114,7 @@ class Bucket:
 
     @cached_property
     def _profile(self) -> tuple["S3CredentialProvider", str]:
-        """The credentials and the endpoint of AWS_PROFILE. obstore does not read AWS's files."""
+        """AWS_PROFILE's credentials and endpoint, from boto3, since obstore reads no AWS files."""
         import boto3
         from botocore.exceptions import BotoCoreError
         from obstore.auth.boto3 import Boto3CredentialProvider
@@ -128,7 +128,7 @@ class Bucket:
 
 
 class AnswerBucket(Bucket):
-    """Holds stored answers. A write or a deletion that has returned survives a power cut."""
+    """The object store for answers, where a finished write or deletion survives a power cut."""
 
     _FOLDER = "answers-v1"
     _LONGEST_WRITE_S = 3600  # Other caches may be writing in the same folder.
@@ -142,7 +142,7 @@ class AnswerBucket(Bucket):
         await self._flush(self._folder)
 
     async def _flush(self, *paths: Path) -> None:
-        """obstore leaves a folder's changes in the operating system's buffers."""
+        """Sync these paths to the disk if the store is a folder, since obstore does not."""
         with self._store() as store:
             for path in paths if isinstance(store, LocalStore) else ():
                 await asyncio.to_thread(_fsync, path)

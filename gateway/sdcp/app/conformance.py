@@ -65,7 +65,7 @@ async def run_suites(
 
 
 class _Identities:
-    """Certificates for the parts that the suite plays. None is left in the user's folder."""
+    """Certificates for the roles that the suite plays. None is left in the user's folder."""
 
     def __init__(self, pki: Path, scratch: Path) -> None:
         try:

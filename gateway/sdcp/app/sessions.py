@@ -28,7 +28,7 @@ _ENDINGS: dict[int | None, str] = {Action.FINISH: "finished", Action.FAIL: "fail
 
 
 class _Memo(Message):
-    """A part of the front end's `AnswerMetadata`, whose module takes seconds to import."""
+    """The part of the front end's memo that we show. The front end's class is slow to import."""
 
     first_session: Bytes16
     owner: Hash32

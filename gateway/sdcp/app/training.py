@@ -97,11 +97,11 @@ def _vocabulary_digest(model: Checkpoint) -> str:
 def _tokenized(
     file: Path, given: Sequence[Prompt], target: Checkpoint, draft: Checkpoint, max_tokens: int
 ) -> tuple[list[list[int]], list[int]]:
-    """The prompts as the API would tokenize them, in a fixed random order, and the stop tokens.
+    """Return the prompts' tokens as the API makes them, in a fixed shuffle, and the stop tokens.
 
     A prompt that comes twice is kept once, so that none is both trained on and held out.
     """
-    # Imported here, because transformers takes a second that no other command needs.
+    # These are imported here, because transformers takes a second to import.
     from sdcp.frontend.dialects.openai.conversation import ConversationFields
     from sdcp.frontend.errors import ApiError
     from sdcp.frontend.prompt.tokenizing import TooLong, chat_tokens
@@ -139,10 +139,10 @@ def _tokenized(
 
 @contextmanager
 def _locked(work: Path) -> Iterator[None]:
-    """The training process inherits the lock, and holds it until it ends."""
+    """Lock the work folder. The training process inherits the lock, and holds it until it ends."""
     with ExitStack() as undo:
         try:
-            work.mkdir(mode=0o700, parents=True, exist_ok=True)  # It holds users' prompts.
+            work.mkdir(mode=0o700, parents=True, exist_ok=True)  # It will hold users' prompts.
             undo.callback(os.close, lock := os.open(work, os.O_RDONLY))
             os.set_inheritable(lock, True)
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -154,7 +154,7 @@ def _locked(work: Path) -> Iterator[None]:
 
 
 def _write_job(work: Path, job: TrainingJob) -> None:
-    """A run that has begun keeps its prompts, and refuses what would spoil its work so far."""
+    """Write the job's file, refusing flags that would spoil the work of an unfinished run."""
     file, advice = work / JOB_FILE, f"Remove {work.parent}, or pass another --out."
     if any(work.glob(f"{ANSWERS_FOLDER}/*.json")):
         try:

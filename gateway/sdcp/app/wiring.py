@@ -24,7 +24,7 @@ from sdcp.runtime.ports import Gateway, Model, Monitored, ObjectStore
 
 
 def start_logging() -> None:
-    """One JSON object a line, so that no peer's text can forge a line."""
+    """Log one JSON object a line, so that no peer's text can forge a line."""
     handler = logging.StreamHandler()
     names = {"levelname": "level", "name": "logger"}
     handler.setFormatter(JsonFormatter([*names, "message"], rename_fields=names, timestamp="time"))
@@ -46,7 +46,7 @@ def build_node(config: Config) -> Node:
     return Node(
         uri=config.uri or config.api.url,
         transport=Http2Transport(required(config.tls, "tls")),
-        rng=SystemRandom(),  # section 6.4 wants a secure generator
+        rng=SystemRandom(),  # Section 6.4 of the spec wants a secure generator.
         routers=config.routers,
         caches=config.caches,
         timing=config.timing,
@@ -87,7 +87,7 @@ def _buckets(config: Config) -> tuple[ObjectStore, ObjectStore]:
 
 
 def _model(config: Config, default_name: str) -> Model:
-    from sdcp.adapters.triton import TritonModel  # slow to import, and only two roles need it
+    from sdcp.adapters.triton import TritonModel  # Only two roles need this slow import.
 
     triton = required(config.triton, "triton")
     name = triton.model or default_name

@@ -11,7 +11,7 @@ from rich.table import Table
 
 from sdcp.errors import UserError
 
-# No markup: what we print holds other people's text.
+# Markup is off, because what we print holds other people's text.
 out = rich.console.Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
 err = rich.console.Console(markup=False, highlight=False, emoji=False, soft_wrap=True, stderr=True)
 
@@ -52,5 +52,5 @@ def print_table(columns: list[str], rows: list[list[object]]) -> None:
     table = Table(*columns, box=None, pad_edge=False)
     for row in rows:
         table.add_row(*("" if cell is None else str(cell) for cell in row))
-    # As wide as it needs: an id that is cut short cannot be copied.
+    # The table is as wide as it needs, because an id that is cut short cannot be copied.
     rich.console.Console(markup=False, highlight=False, emoji=False, width=1000).print(table)

@@ -1,4 +1,4 @@
-"""The entry point."""
+"""The entry point of `sdcp`, which imports only the command that was asked for."""
 
 import gc
 import sys
@@ -13,7 +13,7 @@ from sdcp.cli.repeats import check_repeats
 from sdcp.errors import UserError
 from sdcp.protocol.wire.problems import Problem
 
-# Each is a module, with a function of its name or a Typer called `app`.
+# Each command is a module, with a function of the same name or a Typer called `app`.
 COMMANDS = (
     *("up", "down", "scale", "model", "status", "logs", "doctor", "generate", "chat", "bench"),
     *("sessions", "audit", "serve", "certs", "repo", "draft", "conformance"),
@@ -47,7 +47,7 @@ def build_app(names: Sequence[str] = COMMANDS) -> typer.Typer:
 
 
 def main() -> None:
-    cast(TextIOWrapper, sys.stdout).reconfigure(errors="replace")  # a model writes any script
+    cast(TextIOWrapper, sys.stdout).reconfigure(errors="replace")  # A model may write any script.
     # Imports are most of a command's time: load only its own, and collect no garbage meanwhile.
     gc.disable()
     app = build_app([name for name in sys.argv[1:2] if name in COMMANDS] or COMMANDS)

@@ -1,4 +1,4 @@
-"""A flag that takes one value and is given twice. The parser would keep the last in silence."""
+"""Warns of a flag that is given twice, where the parser would keep the last value in silence."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -9,7 +9,7 @@ from sdcp.cli.common import err
 from sdcp.errors import UserError
 
 _MODELS = ("--target", "--draft")
-"""Whoever repeats one of these expects both models. Any other flag may override an earlier one."""
+"""Repeating these flags is an error, since the user expects both models to be used."""
 
 
 def check_repeats(command: Any, words: Sequence[str]) -> None:

@@ -1,4 +1,4 @@
-"""How commands reach a cluster that is running, and report on it."""
+"""Helpers with which commands reach a running cluster, and print the doctor's report."""
 
 import asyncio
 import os
@@ -23,7 +23,7 @@ _STYLES = {"FAULT": "red", "warning": "yellow", "skipped": "dim"}
 
 
 def endpoint(url: str | None) -> Endpoint:
-    """The key is SDCP_API_KEY or, for the local cluster, its first one without limits."""
+    """Return the API to call, with SDCP_API_KEY or the local cluster's first unlimited key."""
     key = os.environ.get("SDCP_API_KEY", "").strip()
     if url:
         return Endpoint(url, key)
@@ -34,7 +34,7 @@ def endpoint(url: str | None) -> Endpoint:
 
 
 def operator_config(file: Path | None = None) -> Config:
-    """The given cluster's settings, or those that `sdcp up` wrote for the local one."""
+    """Load a cluster's settings file, or else the one that `sdcp up` wrote for operators."""
     if file is None:
         home = Home.from_environment()
         home.running_state()
@@ -51,11 +51,11 @@ def with_admin(file: Path | None, work: Callable[[AdminClient], Awaitable[T]]) -
 
 
 def print_report(report: Report) -> None:
-    """By subject, and then fail if it holds a fault."""
+    """Print the findings grouped by subject, and then raise if any is a fault."""
     subjects = list(dict.fromkeys(finding.subject for finding in report.findings))
     width = max(map(len, subjects))
     for finding in sorted(report.findings, key=lambda finding: subjects.index(finding.subject)):
-        text = "".join(c if c.isprintable() else " " for c in finding.text)  # peers wrote some
+        text = "".join(c if c.isprintable() else " " for c in finding.text)  # Peers wrote some.
         style = _STYLES.get(finding.level)
         out.print(f"{finding.level:8} {finding.subject:{width}}  {text}", style=style)
     if faults := sum(finding.level == "FAULT" for finding in report.findings):

@@ -1,4 +1,4 @@
-"""An answer on the terminal, for `sdcp generate` and `sdcp chat`."""
+"""Streams an answer to the terminal, for `sdcp generate` and `sdcp chat`."""
 
 import re
 from dataclasses import dataclass
@@ -20,7 +20,7 @@ ShowRounds = Annotated[
 
 # A model's text must not be able to drive the terminal.
 _CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
-# Each differs in more than its colour.
+# The styles of the tokens' origins differ in more than colour.
 _STYLES = {
     "accepted": "green",
     "corrected": "red underline",
@@ -60,7 +60,7 @@ class Terminal:
         err.print(", ".join(figures), style="dim")
 
     def _options(self) -> dict[str, Any]:
-        """Only what was asked for, so that any OpenAI-compatible server will do."""
+        """Return only the fields that were asked for, so any OpenAI-compatible server will do."""
         ours = {} if self.speculate else {"speculate": False}
         ours |= {"origins": True} if self.show_rounds else {}
         optional = {"seed": self.seed, "sdcp": ours or None}

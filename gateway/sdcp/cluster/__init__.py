@@ -1,1 +1,1 @@
-"""Configuration, certificates, and a whole cluster on one machine."""
+"""Running and operating a cluster: its settings, models, local supervisor, tools and checks."""

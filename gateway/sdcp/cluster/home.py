@@ -1,4 +1,4 @@
-"""$SDCP_HOME: where a local cluster keeps its state, and how other commands find it.
+"""The folder $SDCP_HOME, where a local cluster keeps its state and other commands find it.
 
 The supervisor lists its processes in a state file. That file can be behind, when the disk is full
 or the supervisor was killed before it could write. So each process also carries a label in its
@@ -29,7 +29,7 @@ NO_SUPERVISOR = (
 
 
 def private_opener(path: str, flags: int) -> int:
-    """With this opener, a file that `open` makes can be read only by its owner."""
+    """Open a file for `open`, so that a new one can be read only by its owner."""
     return os.open(path, flags, 0o600)
 
 
@@ -60,7 +60,7 @@ class ProcessId(BaseModel):
 
 
 class Member(BaseModel):
-    """One supervised process."""
+    """One supervised process, as the state file lists it."""
 
     name: str
     role: str
@@ -76,7 +76,7 @@ class Member(BaseModel):
 
 
 def triton_name(gateway: str) -> str:
-    """The name of the Triton server that serves a local verifier or drafter."""
+    """Return the name of the Triton server that serves a local verifier or drafter."""
     return gateway.replace("verifier", "triton-target").replace("drafter", "triton-draft")
 
 
@@ -84,8 +84,8 @@ class RunState(BaseModel):
     version: Literal[1] = 1
     supervisor: ProcessId
     members: list[Member]
-    waiting_for: list[str]  # empty once the cluster has answered
-    notes: list[str] = []  # what `sdcp up` prints then
+    waiting_for: list[str]  # The members that are still starting. has answered
+    notes: list[str] = []  # `sdcp up` prints these once the cluster answers.
 
 
 @dataclass(frozen=True, slots=True)
@@ -99,7 +99,7 @@ class Home:
 
     @property
     def run(self) -> Path:
-        """This folder is made anew at each start."""
+        """The folder for the running cluster's settings and state, made anew at each start."""
         return self.root / "run"
 
     @property
@@ -130,13 +130,13 @@ class Home:
         return self.logs / f"{name}.log"
 
     def create(self) -> None:
-        """An existing root keeps its mode, since it may be a folder with other uses."""
+        """Make the private folders. An existing root keeps its mode, as it may have other uses."""
         lasting = self.etcd, self.root / "certs", self.cache, self.start_cache, self.logs
         try:
             self.root.mkdir(parents=True, exist_ok=True, mode=0o700)
             for folder in lasting:
                 folder.mkdir(exist_ok=True, mode=0o700)
-                folder.chmod(0o700)  # An earlier release may have made it.
+                folder.chmod(0o700)  # An existing folder may be readable by others.
         except OSError as error:
             raise UserError(f"Cannot use {self.root}: {error.strerror}. Set SDCP_HOME.") from error
 
@@ -165,7 +165,7 @@ class Home:
         return state
 
     def live_state(self) -> RunState | None:
-        """The state with its pids brought up to date, or None if none of its processes runs."""
+        """Return the cluster's state with current pids, or None if none of its processes runs."""
         if (state := self.read_state()) is None:
             return None
         if gone := {member.name: member for member in state.members if not member.find()}:
@@ -178,11 +178,11 @@ class Home:
         return state if is_running else None
 
     def process_label(self, member: str) -> dict[str, str]:
-        """The variable that marks a process as this cluster's."""
+        """Return the environment variable that marks a process as this cluster's."""
         return {_LABEL: str(self.run / member)}
 
     def labelled_processes(self) -> Iterator[tuple[str, ProcessId]]:
-        """Every process that a supervisor of this home started, with its member's name."""
+        """Yield each process that a supervisor of this home started, with its member's name."""
         for pid in psutil.pids():
             with suppress(psutil.Error, OSError):
                 label = Path(psutil.Process(pid).environ().get(_LABEL, ""))
@@ -190,7 +190,7 @@ class Home:
                     yield label.name, ProcessId.of(pid)
 
     def write_state(self, state: RunState) -> None:
-        """The state goes last, so that once it is up to date, Prometheus's targets are too."""
+        """Write Prometheus's targets and then the state, so the targets are never the older."""
         targets = [
             {"targets": [member.metrics], "labels": {"instance": member.name}}
             for member in state.members

@@ -66,7 +66,7 @@ readinessProbe:
   timeoutSeconds: 3
 {{- end }}
 {{- if $frontend }}
-{{- /* It stops listening at SIGTERM, so first let the Service forget it. */}}
+{{- /* A front end stops listening at SIGTERM, so first let the Service forget it. */}}
 lifecycle:
   preStop: {exec: {command: [sleep, "5"]}}
 {{- end }}
@@ -76,7 +76,7 @@ volumeMounts:
   {{- if and (eq .role "cache") (not .Values.store.location) }}
   - {name: answers, mountPath: /answers}
   {{- end }}
-  {{- /* Whole folders: a file that is mounted by subPath never changes. */}}
+  {{- /* Whole folders are mounted, because a file that is mounted by subPath never changes. */}}
   {{- range include "sdcp.secrets" . | fromYaml | keys | concat (list "tls") | uniq | sortAlpha }}
   - {name: {{ . }}, mountPath: /{{ . }}, readOnly: true}
   {{- end }}
@@ -87,7 +87,7 @@ volumeMounts:
   {{- end }}
 {{- end }}
 
-{{/* As a sidecar, it is ready before its gateway starts, and is stopped only after the drain. */}}
+{{/* As a sidecar, Triton is ready before its gateway starts, and is stopped only after the drain. */}}
 {{- define "sdcp.triton" -}}
 {{- $triton := .own.triton }}
 {{- $model := eq .role "verifier" | ternary "target" "draft" -}}

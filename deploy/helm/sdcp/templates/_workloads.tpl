@@ -46,7 +46,7 @@ the operator see every model at /models/extra/ID or, if it has a volume of its o
     {{- end }}
   {{- end }}
 {{- end }}
-{{- /* Or each pod's start would hand the files to its fsGroup. */}}
+{{- /* The volume is read-only, or each pod's start would hand the files to its fsGroup. */}}
 {{- range $volumes }}{{ with .persistentVolumeClaim }}{{ $_ := set . "readOnly" true }}{{ end }}{{ end }}
 {{- toJson $volumes }}
 {{- end }}

@@ -28,7 +28,7 @@ Send = Callable[[Event], Awaitable[None]]
 
 
 def holder(uris: Sequence[str], units: Sequence[object]) -> Peer:
-    """The holder of a certificate is its one URI SAN, and its role is its one OU."""
+    """Identify a certificate's holder by its one URI SAN, and its role by its one OU."""
     if len(uris) != 1 or len(units) != 1 or units[0] not in tuple(Role):
         raise problems.Forbidden("the certificate must have one URI SAN, and a role as its OU")
     return Peer(uris[0], Role(str(units[0])))
@@ -36,7 +36,7 @@ def holder(uris: Sequence[str], units: Sequence[object]) -> Peer:
 
 @dataclass(slots=True)
 class _Share:
-    """What one caller holds. Limits apply to each, so that none can lock the others out."""
+    """One caller's requests and bytes in progress, limited so that it cannot starve others."""
 
     requests: int = 0
     arriving_bytes: int = 0
@@ -56,7 +56,7 @@ class Endpoint:
         self._base_path = base_path.rstrip("/") + "/"
         self._max_body_bytes = max_body_bytes
         self._receive_s = receive_s
-        self._shares: dict[Peer, _Share] = {}  # of the callers that have requests in progress
+        self._shares: dict[Peer, _Share] = {}  # Only callers with requests in progress are here.
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         # Status reports and checks belong to no request, so they come without a parent.

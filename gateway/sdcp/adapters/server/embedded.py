@@ -1,4 +1,4 @@
-"""An SDCP server inside the caller's own process and loop. Slower than Envoy, and simpler."""
+"""An SDCP server in the caller's own process and event loop, slower and simpler than Envoy."""
 
 import asyncio
 import logging

@@ -30,7 +30,7 @@ _REFUSE_OTHER_PATHS = {
 
 
 def _embedded_python_environment() -> dict[str, str]:
-    """What the Python inside Envoy needs to be this one."""
+    """Return the variables that give Envoy's embedded Python this interpreter's packages."""
     return {
         "PYTHONHOME": sys.base_prefix,
         "PYTHONPATH": os.pathsep.join(filter(None, sys.path)),
@@ -47,17 +47,17 @@ def envoy_config(app: str, host: str, port: int, tls: TlsFiles) -> dict[str, Any
         tls_key=tls.key,
         tls_cert=tls.cert,
         tls_ca_cert=tls.ca,
-        tls_enable_http3=False,  # its listener would not ask for a client certificate
+        tls_enable_http3=False,  # The HTTP/3 listener would not ask for a client certificate
         lifespan=True,
     ).get_envoy_config()
-    del config["admin"]  # It has no authentication.
+    del config["admin"]  # The admin port has no authentication.
     # Only the admin port could show the statistics that Envoy would keep for each request.
     unread = [{"prefix": "http."}, {"prefix": "listener."}]
     config["stats_config"] = {"stats_matcher": {"exclusion_list": {"patterns": unread}}}
     entry = {"app": app, "secrets": secrets.model_dump_json()}
     config["node"] = {"id": "sdcp", "cluster": "sdcp", "metadata": entry}
     (listener,) = config["static_resources"]["listeners"]
-    listener["enable_reuse_port"] = False  # or a second gateway could share the port unnoticed
+    listener["enable_reuse_port"] = False  # Two gateways could otherwise share a port unnoticed.
     (chain,) = listener["filter_chains"]
     chain["transport_socket_connect_timeout"] = "10s"
     chain["transport_socket"]["typed_config"] |= {

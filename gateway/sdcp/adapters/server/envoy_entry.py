@@ -1,4 +1,4 @@
-"""What Envoy imports: the application, with the listener's certificates kept current beside it."""
+"""The module that Envoy imports. It loads the application and keeps the certificates current."""
 
 import gc
 import json

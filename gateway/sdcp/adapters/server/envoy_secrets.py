@@ -30,7 +30,7 @@ _SECRET = "type.googleapis.com/envoy.extensions.transport_sockets.tls.v3.Secret"
 
 
 class Secrets(Section):
-    """Made before the process becomes Envoy, whose Python then keeps it current."""
+    """The listener's certificates, set up before the exec into Envoy and kept current after it."""
 
     tls: TlsFiles
     folder: Path
@@ -76,7 +76,7 @@ class Secrets(Section):
         for name, secret in _secrets(credentials).items():
             resources = [{"@type": _SECRET, "name": name, name: secret}]
             with pem.in_memory(json.dumps({"resources": resources}).encode()) as descriptor:
-                os.dup2(descriptor, self.descriptors[name])  # atomic, and it survives exec
+                os.dup2(descriptor, self.descriptors[name])  # dup2 is atomic, and survives exec.
         (self.folder / "next").touch()
         (self.folder / "next").replace(self.folder / _BELL)
 
@@ -90,13 +90,13 @@ def _secrets(credentials: Credentials) -> dict[str, dict[str, Any]]:
 
 
 def _private_folder() -> Path:
-    """It is locked while this process lives. A gateway may be killed, so the next one tidies up."""
+    """Make a folder that is locked while this process lives, and remove those of dead gateways."""
     try:
         parent = Path(tempfile.gettempdir())
     except FileNotFoundError:  # a container with a read-only root
         parent = Path("/dev/shm")
     for folder in parent.glob(f"{_FOLDER_PREFIX}*"):
-        # Without a bell, its owner has yet to lock it.
+        # A folder without its `changed` file may be one that its owner has yet to lock.
         with suppress(OSError):
             if (folder / _BELL).exists():
                 os.close(_lock(folder))

@@ -27,7 +27,7 @@ def _identify(scope: Scope) -> Peer:
 
 @lru_cache(maxsize=1024)
 def _holder_in(header: bytes) -> Peer:
-    """Envoy has verified the certificate, and sends the same header with each of its requests."""
+    """Identify a caller from Envoy's header about the certificate that it has verified."""
     fields = _CERTIFICATE_FIELD.findall(header.decode("latin-1"))
     uris = [value.strip('"') for key, value in fields if key == "URI" and value]
     subject = dict(fields).get("Subject", "").strip('"')

@@ -31,7 +31,7 @@ class Monitor:
         await web.TCPSite(runner, host, port).start()
 
     def collect(self) -> Iterator[prometheus_client.Metric]:
-        """With the role as a label, so that dashboards ask nothing of the scrape configuration."""
+        """Yield the metrics with a `role` label, so that dashboards need none from the scraper."""
         for group in metrics.OF_ROLE[self._role]:
             for family in group.collect():
                 role = {"role": self._role.value}
@@ -41,7 +41,7 @@ class Monitor:
     async def _metrics(self, _: web.Request) -> web.Response:
         self._gateway.set_gauges()
         for use, file in self._certificates.items():
-            with suppress(OSError, ValueError):  # it is being replaced
+            with suppress(OSError, ValueError):  # The file may be in the middle of a renewal.
                 chain = pem.certificates(pem.read(file))
                 # A chain needs all its links, and a bundle of CAs any one of them.
                 ends = max if use.endswith("_ca") else min
@@ -51,7 +51,7 @@ class Monitor:
         return web.Response(body=prometheus_client.generate_latest(self), headers=headers)
 
     async def _live(self, _: web.Request) -> web.Response:
-        """This runs on the role's own loop, so an answer shows that the loop turns."""
+        """Answer the liveness probe, on the role's own event loop, which shows that it runs."""
         return web.Response(text="live\n")
 
     async def _ready(self, _: web.Request) -> web.Response:

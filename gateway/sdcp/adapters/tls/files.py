@@ -12,7 +12,7 @@ from sdcp.runtime.tuning import Section
 GRPC_RECONNECT_OPTIONS = [
     ("grpc.initial_reconnect_backoff_ms", 100),
     ("grpc.max_reconnect_backoff_ms", 500),
-    # For its side effect: a connection whose data goes unacknowledged for 10 s is dropped. The
+    # Keepalive also drops a connection whose data goes unacknowledged for 10 s, which we want. The
     # pings themselves are rare, because both servers punish frequent ones.
     ("grpc.keepalive_time_ms", 600_000),
     ("grpc.keepalive_timeout_ms", 10_000),

@@ -1,4 +1,4 @@
-"""What certificate files hold, and whether that is fit to replace what is in use."""
+"""Reads PEM certificates, and checks that a new one is fit to replace the one in use."""
 
 import os
 from codecs import BOM_UTF8
@@ -17,12 +17,12 @@ from sdcp.protocol.wire.identity import Role
 
 
 def read(file: Path) -> bytes:
-    return file.read_bytes().replace(BOM_UTF8, b"")  # a bundle can have one for each of its parts
+    return file.read_bytes().replace(BOM_UTF8, b"")  # Each part of a bundle can have a BOM.
 
 
 @contextmanager
 def in_memory(content: bytes) -> Iterator[int]:
-    """The descriptor of a file that is on no disk, for libraries that take keys only from files."""
+    """Yield the descriptor of a file in memory, for libraries that take keys only from files."""
     with os.fdopen(os.memfd_create("sdcp"), "wb") as file:
         file.write(content)
         file.flush()
@@ -30,7 +30,7 @@ def in_memory(content: bytes) -> Iterator[int]:
 
 
 def certificates(content: bytes) -> list[x509.Certificate]:
-    """Raises ValueError if one is cut short, which the parser would pass over."""
+    """Parse PEM certificates. Raise ValueError for a truncated one, which the parser skips."""
     try:
         found = x509.load_pem_x509_certificates(content)
     except ValueError:
@@ -70,7 +70,7 @@ def check_pair(chain: bytes, key: bytes) -> x509.Certificate:
 
 
 def check_successor(previous: bytes, chain: bytes, key: bytes) -> None:
-    """A gateway cannot become another while it runs."""
+    """Check a renewed certificate and key. A running gateway must keep its role and its URI."""
     new, old = check_pair(chain, key), x509.load_pem_x509_certificate(previous)
     if set(roles(old)) & set(Role):
         check_key_type(new)
@@ -79,7 +79,7 @@ def check_successor(previous: bytes, chain: bytes, key: bytes) -> None:
 
 
 def check_key_type(certificate: x509.Certificate) -> None:
-    """Envoy drops any other key without a word at our log level."""
+    """Refuse a type of key that Envoy would drop without a word at our log level."""
     match certificate.public_key():
         case rsa.RSAPublicKey(key_size=bits) if bits >= 2048:
             pass

@@ -41,7 +41,7 @@ class Followed:
         keep_looking(self)
 
     def look(self) -> None:
-        """Acts on what two looks in a row have found, since a writer may be between two files."""
+        """Adopt the files once two reads in a row agree, as a writer may be between two files."""
         with self._lock:
             previous, self._seen = self._seen, self._read()
             if self._seen != previous:
@@ -62,13 +62,13 @@ class Followed:
             return str(error)
 
     def _adopt(self, found: Contents | str) -> str | None:
-        """Returns why not. A refusal is tried again, for a certificate may become valid."""
+        """Use new contents, or return why not. The next poll retries, as they may become valid."""
         if isinstance(found, str):
             return found
         if found != self.contents:
             try:
                 self._accept(self.contents, found)
-            except Exception as error:  # the parsers have many, and none may end the polling
+            except Exception as error:  # No error of a parser may end the polling.
                 return str(error) or repr(error)
             self.contents = found
             log.info("using the new %s", self._names)
@@ -92,7 +92,7 @@ def _poll(reference: "weakref.ref[_Looker]") -> None:
 
 
 class LiveCredentials:
-    """The bundle is followed apart from the pair, so that a broken pair keeps no CA trusted."""
+    """Current TLS files. The CAs are followed apart, so a broken pair keeps no old CA trusted."""
 
     def __init__(self, tls: TlsFiles) -> None:
         self._bundle = Followed([tls.ca], lambda _, new: pem.certificates(*new))
@@ -105,11 +105,11 @@ class LiveCredentials:
 
 
 _live: weakref.WeakValueDictionary[TlsFiles, LiveCredentials] = weakref.WeakValueDictionary()
-_live_lock = threading.Lock()  # the listener's are followed from a thread of its own
+_live_lock = threading.Lock()  # Envoy's listener calls `follow` from another thread.
 
 
 def follow(tls: TlsFiles) -> LiveCredentials:
-    """One for a process, so that its listener and its client agree, and a fault is logged once."""
+    """Return this process's one watcher of these files, so that its listener and clients agree."""
     with _live_lock:
         if (live := _live.get(tls)) is None:
             live = _live[tls] = LiveCredentials(tls)

@@ -51,7 +51,7 @@ def audit(
 
 
 def _add_text(rows: list[dict[str, Any]], history: History, checkpoint: Checkpoint) -> None:
-    """A character whose bytes span several rounds is shown in the last of them."""
+    """Add each round's text to its row. A character that spans rounds goes in the last of them."""
     tokenizer, stream = Tokenizer.from_file(str(checkpoint.tokenizer_file())), DecodeStream()
     for row, record in zip(rows, history.records, strict=True):
         if isinstance(record, Round):

@@ -22,7 +22,7 @@ _NAME = re.compile(r"[\w-]+(\.[\w-]+)*", re.ASCII)
 class _Holder(NamedTuple):
     role: str
     label: str
-    place: str  # in the names of its files
+    place: str  # This goes into the names of the holder's files.
     uri: str
     other_hosts: tuple[str, ...] = ()
 

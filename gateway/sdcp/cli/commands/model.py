@@ -81,7 +81,7 @@ def add(
 
 
 def _start(model: LocalModel) -> None:
-    from sdcp.app.model_loading import read_texts  # It takes seconds to import.
+    from sdcp.app.model_loading import read_texts  # That module takes seconds to import.
 
     check_supervised(home := Home.from_environment())
     models = preflight.check_model(model)

@@ -1,4 +1,4 @@
-"""Changes a running cluster's catalogue, through its routers."""
+"""Reads and changes a running cluster's catalogue of models, through its routers."""
 
 import time
 from collections.abc import Callable
@@ -19,7 +19,7 @@ _ATTEMPTS = 5
 
 
 def version_at(verifier: Status, source: str, options: ModelOptions) -> Version:
-    """The digests are those that a verifier reports, since they depend on how it runs the model."""
+    """Make a catalogue entry from a verifier's digests, which depend on how it runs the model."""
     if not (verifier.model and verifier.tokenizer):
         raise UserError(f"{verifier.instance} does not tell which weights it has.")
     return Version(

@@ -24,7 +24,7 @@ CERTIFICATE_DAYS = 365
 
 
 class Authority:
-    """Opens the CA in `folder`, or makes one. An existing CA is never replaced."""
+    """The CA in a folder, which is made if it is missing. An existing CA is never replaced."""
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
@@ -45,7 +45,7 @@ class Authority:
         self._key, self._cert = key, own[0]
 
     def issued_roles(self) -> set[str]:
-        """Of the certificates in the folder."""
+        """Return the roles of the certificates in the folder that this CA issued."""
         roles: set[str] = set()
         for file in self.folder.glob("*.pem"):
             with suppress(OSError, ValueError):
@@ -62,7 +62,7 @@ class Authority:
         days: float = CERTIFICATE_DAYS,
         other_hosts: Sequence[str] = (),
     ) -> TlsFiles:
-        """The URI SAN names the holder, the OU its role, and the hosts serve TLS name checks."""
+        """Issue a certificate: its URI SAN names the holder, and its OU gives the role."""
         key = ec.generate_private_key(ec.SECP256R1())
         subject = x509.Name(
             [
@@ -115,7 +115,7 @@ def _builder(
         .issuer_name(issuer)
         .public_key(key.public_key())
         .serial_number(x509.random_serial_number())
-        .not_valid_before(now - timedelta(hours=1))  # clocks differ
+        .not_valid_before(now - timedelta(hours=1))  # Clocks differ between machines.
         .not_valid_after(now + timedelta(days=days))
         .add_extension(x509.BasicConstraints(ca=is_ca, path_length=None), critical=True)
         .add_extension(usage, critical=True)
@@ -133,7 +133,7 @@ def _host_name(host: str) -> x509.GeneralName:
 def _save(
     certificate: x509.Certificate, cert_path: Path, key: ec.EllipticCurvePrivateKey, key_path: Path
 ) -> None:
-    """Both are written before either is replaced, so that a full disk leaves the old pair."""
+    """Write a certificate and its key before replacing either, so a full disk keeps the pair."""
     encoding, plain = serialization.Encoding.PEM, serialization.NoEncryption()
     files = [  # The last is replaced first, so a CA's certificate never exists without its key.
         (cert_path, certificate.public_bytes(encoding), 0o644),
@@ -149,7 +149,7 @@ def _save(
 
 
 def _copy_access(old: Path, descriptor: int, default_mode: int) -> None:
-    """A server that runs as another user must still be able to read its renewed files."""
+    """Copy a file's owner and mode, so that a server of another user can read the renewed one."""
     if not old.exists():
         os.fchmod(descriptor, default_mode)
         return

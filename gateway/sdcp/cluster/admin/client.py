@@ -1,4 +1,4 @@
-"""An operator's view of a running cluster."""
+"""An operator's client for a running cluster's routers, gateways and commit logs."""
 
 import asyncio
 import logging
@@ -34,7 +34,7 @@ class AdminClient:
     def __init__(self, config: Config) -> None:
         self.config = config
         self.tls = required(config.tls, "tls")
-        client_context(self.tls)  # for its clear errors
+        client_context(self.tls)  # This raises clearer errors than the transport does.
         self._timeout_s = config.timing.call_timeout_s
         self.transport = Http2Transport(self.tls)
         self.routers = Routers(self.transport, config.routers, self._timeout_s)
@@ -54,7 +54,7 @@ class AdminClient:
         return CommitLogs(self._store, self.config.name)
 
     async def usage(self, member: Member | Instance) -> Usage | None:
-        """None if a gateway does not answer, or if the process of a Triton or etcd does not run."""
+        """Return a member's load, or None if it does not answer or its process does not run."""
         try:
             if member.role == Role.FRONTEND:
                 return await self.frontend_usage(member)
@@ -74,7 +74,7 @@ class AdminClient:
         return None
 
     async def describe(self, members: Sequence[Member | Instance]) -> dict[str, Any]:
-        """What `sdcp status --json` prints."""
+        """Return the members' state, as `sdcp status --json` prints it."""
         usages, models_up = await asyncio.gather(
             asyncio.gather(*map(self.usage, members)),
             asyncio.gather(*map(self._model_is_up, members)),
@@ -93,7 +93,7 @@ class AdminClient:
         }
 
     async def not_ready(self, members: Sequence[Member]) -> list[str]:
-        """The names of the members that do not answer, or that some router has yet to hear from."""
+        """Name the members that do not answer, or that some router has yet to hear from."""
         usages = await asyncio.gather(*map(self.usage, members))
         waiting = [member for member, usage in zip(members, usages, strict=True) if not usage]
         try:
@@ -110,7 +110,7 @@ class AdminClient:
         return [member.name for member in members if member in waiting]
 
     async def instances(self) -> list[Status]:
-        """Those of every shard. Only the first shard, which has the catalogue, must answer."""
+        """List the verifiers and drafters of all shards. Only the first shard must answer."""
 
         async def of_shard(name: str, uris: Sequence[str]) -> list[Status]:
             try:
@@ -132,7 +132,7 @@ class AdminClient:
         self, member: Member | Instance, must_be_well: bool
     ) -> dict[str, Any]:
         config = member.config if isinstance(member, Instance) else self.config
-        # The certificate of one on another machine is not here to be compared.
+        # A front end on another machine has no certificate file here to pin.
         trust = (
             True if isinstance(member, Instance) and not member.is_here else own_trust(config.api)
         )
@@ -163,7 +163,7 @@ async def model_is_up(metrics_address: str, timeout_s: float) -> bool | None:
 
 
 def _is_running(member: Member) -> bool:
-    """Whether its process is alive, and neither it nor a child, like Triton's stub, is paused."""
+    """Tell whether a member's process is alive, and neither it nor a child of it is paused."""
     with suppress(psutil.Error):
         if process := member.find():
             return all(p.status() != psutil.STATUS_STOPPED for p in [process, *process.children()])

@@ -37,7 +37,7 @@ class Instance:
 
     @cached_property
     def is_here(self) -> bool:
-        """If not, its paths and its loopback addresses mean nothing on this machine."""
+        """Whether the gateway runs on this machine, so that its paths and loopback apply here."""
         if self.surely_here:
             return True
         if self.role == Role.OPERATOR:
@@ -48,7 +48,7 @@ class Instance:
 
     @property
     def api(self) -> Api:
-        """Where a front end is reached."""
+        """A front end's API settings, with the host and port at which we can reach it."""
         address = {"host": self.host, "port": self._api_address.port}
         return self.config.api.model_copy(update=address)
 
@@ -57,7 +57,7 @@ class Instance:
         return self.api.url if self.role == Role.FRONTEND else required(self.config.uri, "uri")
 
     def reach(self, address: str) -> str | None:
-        """One of its HOST:PORT settings as we must dial it, or None if only its machine can."""
+        """Return where we can dial a gateway's HOST:PORT, or None if it is another's loopback."""
         if (parsed := Address.parse(address)).is_wildcard:
             return str(Address(self.host, parsed.port))
         return None if parsed.is_loopback and not self.is_here else address
@@ -75,14 +75,14 @@ class Instance:
 
 
 def described_in(path: Path) -> list[Instance]:
-    """Empty for a file that has no `[instances.NAME]` tables."""
+    """Return a gateway for each `[instances.NAME]` table of a settings file."""
     file = SettingsFile(path)
     configs = instance_configs(file)
     return [Instance(name, role, _usable(role, configs[name])) for name, role in file.roles.items()]
 
 
 def _usable(role: Role, config: Config) -> Config:
-    """An operator also works on machines that must not hold a key for etcd."""
+    """Drop etcd from an operator's settings if this machine has no key for it."""
     etcd_tls = config.mutual_tls().get("etcd")
     if role == Role.OPERATOR and etcd_tls and not is_readable(etcd_tls.key):
         return config.model_copy(update={"etcd": None})

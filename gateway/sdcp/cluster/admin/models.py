@@ -1,4 +1,4 @@
-"""What `sdcp model list` shows: the catalogue, the models of the settings, and who serves each."""
+"""Lists, adds and removes a running cluster's model names, for `sdcp model`."""
 
 from collections.abc import Collection, Sequence
 from contextlib import suppress
@@ -65,7 +65,7 @@ def describe_models(
 
 
 def _wanted_by(model: ApiModel) -> Wanted | None:
-    """As a front end finds it. The model's files may not be on the operator's machine."""
+    """Work out a model's digests as a front end does, if its files are on this machine."""
     with suppress(UserError):
         return named_model(model, fetch(model.model, weights=False))
     return Wanted(bytes.fromhex(model.model_digest)) if model.model_digest else None

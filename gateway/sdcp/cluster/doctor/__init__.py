@@ -1,1 +1,1 @@
-"""What `sdcp doctor` and `sdcp repo check` look at. A fault is a UserError, with its fix."""
+"""The checks of `sdcp doctor` and `sdcp repo check`. A fault is a UserError that gives its fix."""

@@ -1,4 +1,4 @@
-"""Certificates, in files and as servers present them."""
+"""Checks of certificates, both in files and as servers present them."""
 
 import asyncio
 import ssl
@@ -62,7 +62,7 @@ def report_validity(report: Report, subject: str, certificate: x509.Certificate,
 
 
 async def presented_by(address: str, files: TlsFiles, timeout_s: float) -> x509.Certificate:
-    """A plain handshake, whose errors say more than those of gRPC or HTTP/2."""
+    """Fetch a server's certificate by a bare TLS handshake, whose errors say more than gRPC's."""
     context = client_context(files)
     context.set_alpn_protocols(["h2"])
     try:

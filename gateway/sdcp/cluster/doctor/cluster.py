@@ -1,4 +1,4 @@
-"""A whole cluster: each part, and whether the parts fit together."""
+"""Checks of a whole cluster: each part, and whether the parts fit together."""
 
 import asyncio
 from collections.abc import Sequence
@@ -75,7 +75,7 @@ class _Survey:
             agree("tokenizers", _sorted(self._tokenizers), SAME_TOKENIZER)
 
     async def _several_models(self) -> bool:
-        """Whether the cluster has a catalogue or several models, which are then checked."""
+        """Check each model's name, or return False if there is only the settings' one model."""
         admin, report = self._admin, self._report
         try:
             catalogue = await admin.routers.catalogue()
@@ -158,7 +158,7 @@ class _Survey:
         await asyncio.gather(*map(check, etcd.endpoints))
 
     async def _router(self, uri: str) -> None:
-        """It also knows of instances that the file does not, and of models out of our reach."""
+        """Check what a router knows, which includes instances that we cannot reach ourselves."""
         name = self._names.get(uri, uri)
         try:
             statuses = await RouterClient(self._admin.transport, uri, self._wait_s).instances()

@@ -1,4 +1,4 @@
-"""One gateway: its settings and files, and whether it answers."""
+"""Checks of one gateway: its settings and files, and whether it answers."""
 
 from urllib.parse import urlsplit
 
@@ -47,14 +47,14 @@ def check_files(report: Report, instance: Instance) -> None:
 async def check_answers(
     report: Report, admin: AdminClient, name: str, role: Role, uri: str
 ) -> None:
-    """For any role but the front end."""
+    """Check the certificate that a gateway presents, and call it. Front ends need `check_api`."""
     wait_s = admin.config.timing.call_timeout_s
     certificate = await presented_by(urlsplit(uri).netloc, admin.tls, wait_s)
     check_holder(certificate, f"The certificate that {uri} presents", role, uri)
     report_validity(report, name, certificate, "the certificate that it presents")
     try:
         faults = (await Client(admin.transport, uri, wait_s).usage()).cache_faults
-    except Forbidden:  # we are no operator, but it has answered
+    except Forbidden:  # Our certificate is no operator's, but the gateway has answered.
         faults = None
     except Problem as problem:
         raise UserError(

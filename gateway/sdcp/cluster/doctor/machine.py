@@ -1,4 +1,4 @@
-"""Whether `sdcp up` would start here. It starts nothing, and downloads no weights."""
+"""Checks that `sdcp up` would start here, which start nothing and download no weights."""
 
 import platform
 

@@ -1,4 +1,4 @@
-"""Findings, gathered so that one fault does not hide the next."""
+"""The doctor's findings, gathered so that one fault does not hide the next."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -32,7 +32,7 @@ class Report:
             self.add("FAULT", subject, str(error))
 
     def agree(self, subject: str, values: dict[str, str], fix: str, level: Level = "FAULT") -> None:
-        """Compare what each holder has."""
+        """Report whether the gateways in `values` all have the same digest or version."""
         holders: dict[str, list[str]] = {}
         for holder, value in values.items():
             holders.setdefault(value[:12], []).append(holder)

@@ -1,4 +1,4 @@
-"""etcd, and the object store."""
+"""Checks of etcd and of the object store."""
 
 import os
 import re
@@ -89,7 +89,7 @@ async def _check_location(
 
 
 async def _try_bucket(bucket: Bucket) -> None:
-    name = f"doctor-{secrets.token_hex(8)}"  # No cache takes this for its own.
+    name = f"doctor-{secrets.token_hex(8)}"  # No cache uses such a name.
     try:
         await bucket.put(name, b"trial")
         try:

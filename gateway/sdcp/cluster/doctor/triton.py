@@ -1,4 +1,4 @@
-"""A model on a Triton server, tried with a real inference."""
+"""Checks of a model repository, and of a Triton server by a real inference."""
 
 import secrets
 from dataclasses import dataclass
@@ -42,7 +42,7 @@ class Digests:
 async def check_model(
     report: Report, subject: str, triton: Triton, kind: str, timing: Timing
 ) -> Digests:
-    """`kind` is target or draft."""
+    """Run an inference on a server's "target" or "draft" model, and return its digests."""
     name = triton.model or kind
     if triton.tls:
         certificate = await presented_by(triton.address, triton.tls, timing.call_timeout_s)
@@ -64,7 +64,7 @@ async def check_model(
 
 
 async def check_repository(folder: Path | None, servers: dict[str, Triton]) -> Report:
-    """`servers` holds the target's and the draft's, or fewer."""
+    """Check a repository's files, and that the servers, keyed "target" and "draft", serve it."""
     report, built, tokenizers = Report(), {}, {}
     if folder:
         manifest = Manifest.read(folder)

@@ -65,7 +65,7 @@ class CatalogueSync:
         return await self._change(partial(_with_models, models))
 
     async def publish_only(self, models: Mapping[str, Deployed]) -> Catalogue:
-        """Remove the other names of an earlier run. With no models, leave no name at all."""
+        """Leave only these models' names in the catalogue, removing those of an earlier run."""
 
         def change(old: Catalogue) -> Catalogue:
             if not models:
@@ -80,7 +80,7 @@ class CatalogueSync:
         return await self._persist(write, "The catalogue cannot be changed")
 
     async def await_front_end(self, catalogue: Catalogue, names: Collection[str] = ()) -> None:
-        """Until it has read the catalogue, and serves these names as that says."""
+        """Wait until the front end has read this catalogue, and serves `names` as it says."""
         places = {place for place, named in enumerate(catalogue.models) if named.name in names}
 
         async def is_served() -> bool:
@@ -93,7 +93,7 @@ class CatalogueSync:
         await self._persist(is_served, f"{self._front_end.name} does not take up the catalogue")
 
     async def _persist(self, attempt: Callable[[], Awaitable[T | None]], failure: str) -> T:
-        """A part of the cluster may be restarting at this moment."""
+        """Retry `attempt` until it gives a result, since a process may be restarting just now."""
         deadline, cause = time.monotonic() + _PATIENCE_S, "`sdcp logs` may say why"
         while time.monotonic() < deadline:
             try:

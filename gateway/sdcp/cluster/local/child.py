@@ -44,13 +44,13 @@ class Child:
             self._hang = asyncio.create_task(watchdog.wait_for_hang(self._process.pid))
 
     def failure(self) -> str | None:
-        """Why it no longer works, in words to follow its name, or None if it does."""
+        """Return why the process has failed, such as "exited with 1", or None if it works."""
         if self._process.poll() is not None:
             return self._exit_status()
         if self._hang and self._hang.done():
             return self._hang.result()
         if self.member.role == "triton" and not self._stubs:
-            # They are looked up only once, because that reads the whole process table.
+            # Triton's Python stubs are looked up once, because that reads every process.
             with suppress(psutil.NoSuchProcess):
                 self._stubs = triton_server.model_processes(self._process.pid)
         # A Triton server outlives the process that holds its model, and then serves only errors.
@@ -67,7 +67,7 @@ class Child:
         rotate_if_full(self._log, paused(self._process.pid) if is_running else nullcontext())
 
     def restart_if_failed(self) -> None:
-        """One that fails soon after each start is restarted after a growing delay."""
+        """Restart the process if it has failed, with a growing delay if it keeps failing."""
         now = time.monotonic()
         if self._restart_at is None and (reason := self.failure()):
             log.warning("%s %s; restarting it", self.member.name, reason)
@@ -84,11 +84,11 @@ class Child:
                 self._restart_at = now + _STEADY_AFTER_S
 
     def terminate(self) -> None:
-        """Ask it to stop. A gateway first hands its sessions to others."""
+        """Ask the process to stop. A gateway first hands its sessions to others."""
         self._process.terminate()
 
     def reap(self) -> None:
-        """Kill its whole process group, and wait until that is gone."""
+        """Kill the whole process group, and wait until it is gone."""
         if self._hang:
             self._hang.cancel()
         self._hang, self._stubs = None, []

@@ -1,4 +1,4 @@
-"""How `sdcp scale` and `sdcp model` ask the supervisor: by a file, to which it adds the outcome."""
+"""The file in which `sdcp scale` and `sdcp model` give the supervisor an order and get a reply."""
 
 import fcntl
 import time
@@ -47,7 +47,7 @@ def check_supervised(home: Home) -> None:
 
 
 def place_order(home: Home, order: Order) -> list[str]:
-    """Return once it has been carried out, with what the user should know of it."""
+    """Give the supervisor an order, wait until it is done, and return its notes for the user."""
     check_supervised(home)
     with (home.run / "scale.lock").open("w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)

@@ -1,4 +1,4 @@
-"""Which verifiers and drafters of a local cluster belong to which model.
+"""The record of which verifiers and drafters of a local cluster belong to which model.
 
 Instances are numbered across all models, and a new one takes the lowest number that is free. A
 drafter belongs to every model that asked for it and that it suits, and stays as long as one does.
@@ -30,7 +30,7 @@ class LocalInstance:
     number: int
     target: Checkpoint
     server: ModelServer | None
-    """A drafter that has none drafts by prompt lookup."""
+    """The instance's Triton server. A drafter without one drafts by prompt lookup."""
     vllm_python: Path | None = None
 
     @property
@@ -57,24 +57,24 @@ class LocalInstance:
 
 @dataclass(slots=True, eq=False)
 class Deployed:
-    """One version of a model."""
+    """One version of a model, with the verifiers and drafters that run it."""
 
     models: Models[LocalModel]
     instances: list[LocalInstance] = field(default_factory=list)
     version: Version | None = None
     status: Status | None = None
-    """These two are known once a verifier has loaded it."""
+    """The report of a verifier that has loaded the model, from which `version` is made."""
     drafters: list[bytes] = field(default_factory=list)
-    """The digests of the draft models that have run for it."""
+    """The digests of the draft models that have run for this version."""
     last_needed_at: float | None = None
-    """Only a version that has lost its name has this. It is stopped once no answer needs it."""
+    """When an answer last needed this version, once it has lost its name. None until then."""
 
     @property
     def target(self) -> Checkpoint:
         return self.models.checkpoints[self.models.local.target]
 
     def can_hand_over_to(self, other: "Deployed") -> bool:
-        """Whether the other's verifiers can take every session of this one's."""
+        """Tell whether the verifiers of `other` can take over every session of this version."""
         if not ((ours := self.status) and (theirs := other.status)):
             return False
         return (
@@ -124,7 +124,7 @@ class Deployments:
         return servers_of(self.instances())
 
     def add(self, deployed: Deployed) -> list[LocalInstance]:
-        """Return the instances that it needs and that do not run yet."""
+        """Add a model, and return the instances that it needs and that do not run yet."""
         others, local, new = self.instances(), deployed.models.local, []
         sizes = {Role.VERIFIER: local.verifiers, Role.DRAFTER: len(local.drafter_models())}
         for role, size in sizes.items():
@@ -149,7 +149,7 @@ class Deployments:
     def release(
         self, deployed: Deployed, instances: Sequence[LocalInstance]
     ) -> list[LocalInstance]:
-        """Take them from the model, and return those that no other model has."""
+        """Take instances from a model, and return those that no other model uses."""
         deployed.instances = [own for own in deployed.instances if own not in instances]
         if not deployed.instances:
             self.all.remove(deployed)
@@ -157,7 +157,7 @@ class Deployments:
         return [instance for instance in instances if instance not in in_use]
 
     def _further(self, deployed: Deployed, role: Role, size: int) -> Iterator[LocalInstance]:
-        """The caller must add each to the model, or drop it, before it asks for the next."""
+        """Yield a model's missing instances. Add each to the model, or drop it, before the next."""
         models = deployed.models
         local = models.local.model_copy(update={f"{role}s": size})
         servers = model_servers(local, models.checkpoints)

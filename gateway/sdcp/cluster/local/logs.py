@@ -22,7 +22,7 @@ def open_log(log: Path) -> BinaryIO:
 
 
 def rotate_if_full(log: Path, pause_of_writers: AbstractContextManager[None]) -> None:
-    """The writers are paused only for the last lines, which would otherwise be lost."""
+    """Move a full log's text to NAME.log.1, pausing its writers only to copy the last lines."""
     if log.stat().st_size < MAX_LOG_BYTES:
         return
     with log.open("r+b") as full, open(f"{log}.1", "wb", opener=private_opener) as earlier:
@@ -35,7 +35,7 @@ def rotate_if_full(log: Path, pause_of_writers: AbstractContextManager[None]) ->
 
 @contextmanager
 def paused(leader: int) -> Iterator[None]:
-    """Stop a child of this process, together with its process group."""
+    """Pause a child of this process, together with its process group."""
     os.killpg(leader, signal.SIGSTOP)
     try:
         os.waitid(os.P_PID, leader, os.WSTOPPED | os.WEXITED | os.WNOWAIT)

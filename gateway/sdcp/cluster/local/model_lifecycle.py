@@ -46,10 +46,10 @@ class ModelLifecycle:
         self._uses_catalogue = len(self._deployments.all) > 1 or saved.is_changed
         self._looked_at = 0.0
         self._targets: dict[bytes, bytes] = {}
-        """The digest of the weights of each session that an earlier run left unfinished."""
+        """The target's digest for each session that an earlier run left unfinished."""
 
     async def start_cluster(self, report: Progress) -> list[str]:
-        """Return what the user should know of the models."""
+        """Start every process, and return notes for the user about the models."""
         processes, everyone, front_end = (
             self._processes,
             [*self._deployments.all],
@@ -101,7 +101,7 @@ class ModelLifecycle:
             model = model.model_copy(update={"verifiers": len(old.of_role(Role.VERIFIER))})
         new = await self._check(self._plan.local.completed(model))
         self._uses_catalogue = True
-        # Front ends and routers must know these before other weights and drafters appear.
+        # Front ends and routers must know the old models before new weights appear.
         await self._publish(self._deployments.serving)
         await self._start(new, self._deployments.add(new))
         try:
@@ -130,7 +130,7 @@ class ModelLifecycle:
 
     @contextmanager
     def _saving(self, name: str, model: LocalModel | None, old: Deployed | None) -> Iterator[None]:
-        """A change is saved before it is made, so that no crash undoes one that clients saw."""
+        """Save a change of a name before it is made, so no crash undoes one that clients saw."""
         self._save(changed := self._saved.with_change(name, model), old)
         try:
             yield
@@ -145,7 +145,7 @@ class ModelLifecycle:
         saved.model_copy(update=state).write(self._home.saved_models)
 
     def _as_it_runs(self, retiring: Deployed) -> LocalModel:
-        """Fix its pool's size, since its answers need that and it is the last to get memory."""
+        """Pin a retiring model's files and KV pool size, which its unfinished answers need."""
         model, servers = retiring.models.pinned(), servers_of(retiring.of_role(Role.VERIFIER))
         pools_mb = [self._plan.memory.pool_mb(own) for own in servers if own.in_host_memory]
         return model.model_copy(update={"target_kv_mb": max(pools_mb)}) if pools_mb else model
@@ -169,7 +169,7 @@ class ModelLifecycle:
                 self._save(self._saved)
 
     async def _with_unfinished_answers(self) -> list[Deployed]:
-        """An answer whose verifier is gone, as after a restart, is known by its weights."""
+        """Return the retiring versions that a session needs, by its verifier or its weights."""
         unfinished = [own for own in await self._admin.routers.sessions() if own.finish is None]
         uris, busy = {m.uri for m in self._processes.members}, {own.verifier for own in unfinished}
         weights = {await self._target_of(s.session) for s in unfinished if s.verifier not in uris}

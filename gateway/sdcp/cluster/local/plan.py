@@ -33,7 +33,7 @@ from sdcp_models.checkpoints.engines import DEFAULT_VLLM_PYTHON, EngineName
 from sdcp_models.checkpoints.start_cache import StartCache
 
 HOST = "127.0.0.1"
-# Below the ephemeral range, so that no outgoing connection takes the port of a restarting child.
+# These are below the ephemeral range, so no outgoing connection takes a restarting child's port.
 _PORTS = range(20000, 32000)
 OPERATOR_URI = "https://operator.invalid"
 
@@ -47,7 +47,7 @@ class Launch:
 
 
 class EtcdPorts(BaseModel):
-    """These are kept between runs, because etcd's members know each other by their ports."""
+    """etcd's peer ports, kept between runs because its members know each other by them."""
 
     version: Literal[1] = 1
     peers: list[int]
@@ -58,13 +58,15 @@ def triton_repository(home: Home, member: str) -> Path:
 
 
 def child_environment() -> dict[str, str]:
-    """A child's settings are all in its file or flags, which these variables would override."""
+    """Return our environment without the variables that would override a child's settings."""
     return {k: v for k, v in os.environ.items() if not k.startswith(("SDCP_", "ETCD_"))}
 
 
 class Plan:
-    """etcd and each kind of Triton server trust a CA of their own, because neither checks
-    roles: under one CA, a drafter's certificate could write to the commit log.
+    """The commands, ports, certificates and settings files of a local cluster's processes.
+
+    etcd and each kind of Triton server trust a CA of their own, because neither checks roles.
+    Under one CA, a drafter's certificate could write to the commit log.
     """
 
     def __init__(
@@ -110,7 +112,7 @@ class Plan:
         self.operator.save(home.operator_config)
 
     def launches_for(self, instances: Sequence[LocalInstance]) -> list[Launch]:
-        """The processes of instances that have been added to `deployments` since the start."""
+        """Plan the processes of instances that were added to `deployments` after the start."""
         check_gpus_have_room(self._first_servers, servers_of(instances))
         self.memory.size_pools(servers_of(instances), len(instances), self.deployments.servers())
         self.launches = []
@@ -119,7 +121,7 @@ class Plan:
         return self.launches
 
     def _add_front_end(self, api: Api, server: ModelServer) -> Api:
-        """Return the API's settings for an operator, who is shown the model's own folder."""
+        """Plan the front end. Return the operator's API settings, which name the model's folder."""
         target, folder = server.checkpoint, self._home.run / "tokenizer"
         # The verifiers then find the files' digests in the start cache, and need not hash them.
         digest = target.weights_digest(StartCache(self._home.start_cache).file_digest)
@@ -145,7 +147,7 @@ class Plan:
 
     def _new_port(self) -> int:
         for port in random.sample(_PORTS, 100):
-            # Without SO_REUSEADDR, which would take the port of another cluster's restarting child.
+            # SO_REUSEADDR is off, or we could take the port of another cluster's restarting child.
             with suppress(OSError), socket.socket() as trial:
                 trial.bind((HOST, port))
                 if port not in self._taken:
@@ -169,7 +171,7 @@ class Plan:
         own = {"tls": tls, "uri": None if role == Role.FRONTEND else uri, **settings}
         file = self._shared.model_copy(update=own).save(self._home.run / f"{name}.toml")
         command = [sys.executable, "-P", "-m", "sdcp", "serve", role, "--config", str(file)]
-        # This is a flag and not in the file, because a second front end may use the same file.
+        # The metrics address is a flag, because a second front end may use the same file.
         metrics = metrics or self._new_address()
         member = _member(name, role, uri, tls, metrics)
         self.launches.append(Launch(member, [*command, "--metrics", metrics]))
@@ -209,7 +211,7 @@ class Plan:
                 f"--initial-advertise-peer-urls={peer_uri}",
                 f"--initial-cluster={','.join(f'{n}={u}' for n, u in peers.items())}",
                 "--pre-vote",
-                "--snapshot-count=10000",  # it keeps this many entries in memory
+                "--snapshot-count=10000",  # etcd keeps this many entries in memory.
                 "--logger=zap",
                 "--log-level=warn",
             ]

@@ -41,7 +41,7 @@ def prepare(config: Config) -> list[Models[LocalModel]]:
 
 
 def check_model(model: LocalModel) -> Models[LocalModel]:
-    """It downloads no weights."""
+    """Check a model's settings against its small files, downloading no weights."""
     found: list[Models[LocalModel]] = []
 
     def check_files() -> None:

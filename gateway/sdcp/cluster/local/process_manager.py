@@ -38,7 +38,7 @@ class ProcessManager:
         self._admin = admin
         self._children: list[Child] = []
         self._changing: list[Child] = []
-        """The children that are starting or draining. They are not restarted."""
+        """The processes that are starting or draining, and so are not restarted."""
         self._process = ProcessId.of(os.getpid())
         self._write_failed = False
 
@@ -51,7 +51,7 @@ class ProcessManager:
         return {member.uri for member in self.members if member.name in names}
 
     async def send_heartbeats(self) -> None:
-        """This is a task of its own, because the main loop can wait for seconds on a gateway."""
+        """Send Triton's heartbeats. Run this as a task, as the main loop can wait for seconds."""
         while True:
             await asyncio.sleep(POLL_S)
             for child in self._children:
@@ -70,7 +70,7 @@ class ProcessManager:
         self._try_to_write_state()
 
     async def while_turning(self, work: Awaitable[T]) -> T:
-        """The work may be waiting for a child that has failed."""
+        """Await `work` and go on supervising, since it may be waiting for a failed process."""
         task = asyncio.ensure_future(work)
         try:
             while not (await asyncio.wait([task], timeout=POLL_S))[0]:
@@ -104,7 +104,7 @@ class ProcessManager:
         self._changing = [child for child in self._changing if child.member not in members]
 
     async def drain(self, names: Collection[str]) -> None:
-        """Drain these together, so that no session moves to an instance that is about to go."""
+        """Drain the named processes together, so that no session moves to one that is leaving."""
         self._changing = [child for child in self._children if child.member.name in names]
         gateways = [child for child in self._changing if child.member.role != "triton"]
         for gateway in gateways:  # Their Triton servers must run until they have finished.

@@ -22,9 +22,9 @@ class SavedModels(BaseModel):
     given: list[LocalModel]
     """The models that the settings of `sdcp up` named."""
     changes: dict[str, LocalModel | None]
-    """Each name that was added or moved has its model here, and each that was removed has None."""
+    """The model of each name that was added or moved, and None for each that was removed."""
     retiring: list[LocalModel]
-    """These have lost their names, and may still have unfinished answers."""
+    """The models that have lost their names, and may still have unfinished answers."""
     revisions: dict[str, str] = {}
     """The commit of each hub name that `sdcp up` has served."""
     pools_mb: dict[str, int] = {}

@@ -1,4 +1,4 @@
-"""What `sdcp up` says once the models have loaded, where they are not as a user would expect."""
+"""The notes that `sdcp up` prints if a loaded model's context is shorter than expected."""
 
 from collections.abc import Sequence
 from contextlib import suppress

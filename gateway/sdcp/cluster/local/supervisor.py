@@ -42,7 +42,7 @@ async def supervise(home: Home, plan: Plan, saved: SavedModels, on_progress: Pro
 
     `on_progress` is told who is not ready yet.
     """
-    ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1)  # so that we can wait for Triton's stubs
+    ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1)  # We can then wait for Triton's stubs.
     async with AdminClient(plan.operator) as admin:
         work = asyncio.create_task(_run(home, plan, saved, admin, on_progress))
         loop = asyncio.get_running_loop()
@@ -112,7 +112,7 @@ async def _carry_out(
 
 
 def stop_cluster(home: Home) -> bool:
-    """Return whether anything was running."""
+    """Stop the supervisor and all its processes. Return whether anything was running."""
     state = home.read_state()
     supervisor = state.supervisor.find() if state else None
     if state and supervisor:
@@ -125,7 +125,7 @@ def stop_cluster(home: Home) -> bool:
 
 
 def remove_orphans(home: Home) -> bool:
-    """Kill what a supervisor that was itself killed has left. Return whether there was any."""
+    """Kill the processes that a dead supervisor has left. Return whether there were any."""
     orphans = list(home.labelled_processes())
     members = state.members if (state := home.read_state()) else []
     for _, orphan in orphans:

@@ -43,7 +43,7 @@ def _installed(path: str) -> Path:
 
 
 def write_backends(folder: Path) -> None:
-    """The wheel keeps a stub for each Python version apart from the backend that starts it."""
+    """Copy Triton's Python backend, together with the wheel's stub for this Python version."""
     server, backend = _installed("pytriton/tritonserver"), folder / "python"
     shutil.copytree(server / "backends" / "python", backend)
     version = f"{sys.version_info.major}.{sys.version_info.minor}"
@@ -73,7 +73,7 @@ def command(repository: Path, backends: Path, port: int, tls: TlsFiles) -> list[
         f"--model-repository={repository}",
         f"--backend-directory={backends}",
         f"--backend-config=python,shm-region-prefix-name={_shared_memory_prefix(repository)}",
-        "--disable-auto-complete-config",  # it would import the model a second time
+        "--disable-auto-complete-config",  # Auto-completion would import the model twice.
         "--allow-http=false",
         "--allow-metrics=false",
         "--grpc-address=127.0.0.1",
@@ -86,13 +86,13 @@ def command(repository: Path, backends: Path, port: int, tls: TlsFiles) -> list[
 
 
 def model_processes(server_pid: int) -> list[ProcessId]:
-    """The stubs that hold a model. The server first runs one without, to see that it can."""
+    """Return a server's stubs that hold a model. It first runs one without, as a trial."""
     children = psutil.Process(server_pid).children()
     return [ProcessId.of(c.pid) for c in children if "/model.py" in " ".join(c.cmdline())]
 
 
 def has_loaded(server_pid: int) -> bool:
-    """Triton listens only once its model has loaded."""
+    """Tell whether a Triton server has loaded its model, which it does before it listens."""
     with suppress(psutil.Error):
         connections = psutil.Process(server_pid).net_connections()
         return any(connection.status == psutil.CONN_LISTEN for connection in connections)
@@ -100,7 +100,7 @@ def has_loaded(server_pid: int) -> bool:
 
 
 def model_cpu_s(server_pid: int) -> float:
-    """The CPU time that the server's stub, and any process that it started, have used."""
+    """Return the CPU time of a server's stub, and of any process that the stub started."""
     with suppress(psutil.Error):
         children = psutil.Process(server_pid).children(recursive=True)
         return sum(sum(child.cpu_times()[:4]) for child in children)
@@ -118,8 +118,8 @@ def send_heartbeat_for(stub: ProcessId) -> None:
     """
     if not (_is_known_wheel() and (process := stub.find())):
         return
-    with suppress(psutil.Error, OSError, IndexError):  # It may exit at any moment.
-        # Its arguments name the region, and the block there that starts with the flag. See
+    with suppress(psutil.Error, OSError, IndexError):  # The stub may exit at any moment.
+        # The stub's arguments name the region, and the block that starts with the flag. See
         # IPCControlShm and StubLauncher in triton-inference-server/python_backend, r24.10.
         arguments = process.cmdline()
         with (_SHARED_MEMORY / arguments[2].lstrip("/")).open("r+b", buffering=0) as region:
@@ -133,13 +133,13 @@ def _is_known_wheel() -> bool:
 
 
 def remove_shared_memory(repository: Path) -> None:
-    """A server that was killed leaves its regions behind."""
+    """Remove the shared memory regions that a killed Triton server has left behind."""
     for region in _SHARED_MEMORY.glob(f"{_shared_memory_prefix(repository)}*"):
         region.unlink(missing_ok=True)
 
 
 def load_failure(log: str) -> str | None:
-    """The model's own sentence, out of Triton's report of it."""
+    """Pick the model's own error message out of Triton's log of a failed load."""
     found = re.search(r"failed to load '\w+' version \d+: \w+: (?:\w+: )?(.+)", log)
     return found[1].partition(r"\n")[0] if found else None
 

@@ -61,7 +61,7 @@ class Watchdog:
         return None
 
     async def _gateway_has_model(self) -> bool:
-        """Readiness is asked first, because it costs the gateway far less than its metrics."""
+        """Ask the gateway whether its model works, by readiness first, as metrics cost more."""
         url = f"http://{self.gateway_metrics}/ready"
         timeout = aiohttp.ClientTimeout(self.timing.call_timeout_s)
         with suppress(aiohttp.ClientError, TimeoutError):
@@ -71,7 +71,7 @@ class Watchdog:
         return bool(await model_is_up(self.gateway_metrics, self.timing.call_timeout_s))
 
     async def _model_answers(self) -> bool:
-        """A failure always takes `call_timeout_s`, even if Triton refuses the request at once."""
+        """Ask the model for `info`. A failure takes `call_timeout_s`, even if refused at once."""
         try_s = self.timing.call_timeout_s
         model = TritonModel(self.triton.address, self.model, self.triton.tls, try_s)
         ends_at = time.monotonic() + try_s

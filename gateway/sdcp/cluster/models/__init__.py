@@ -1,1 +1,1 @@
-"""Which target and draft models a cluster runs, where they run, and their Triton repositories."""
+"""The target and draft models of a cluster: their files, devices and Triton repositories."""

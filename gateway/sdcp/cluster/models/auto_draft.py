@@ -1,4 +1,4 @@
-"""`--draft auto`: finds a small model of the target's family.
+"""Finds a small model of the target's family, for `--draft auto`.
 
 A family is known by its architecture and the size of its vocabulary, so that fine-tunes of any
 name are found too. The tokenizers then have to show that the guess was right.
@@ -11,7 +11,7 @@ from sdcp_models.checkpoints.checkpoint import Checkpoint, CheckpointError, text
 from sdcp_models.checkpoints.locating import find_checkpoint
 
 _ADDED_TOKENS = 1024
-"""A family's members differ in size by up to this many padding rows and added tokens."""
+"""The vocabularies of a family differ by up to this many padding rows and added tokens."""
 _LEAST_SIZE_RATIO = 2.5
 
 
@@ -32,11 +32,11 @@ _FAMILIES = (
 
 
 class NoSibling(Exception):
-    """The message is a clause that says why."""
+    """No small model of the target's family can draft. The message is a clause that says why."""
 
 
 def small_sibling(target: Checkpoint) -> Checkpoint:
-    """Without its weights."""
+    """Find a small model of the same family, downloading no weights."""
     config = text_config(target.config())
     vocab = config.get("vocab_size") or target.tokenizer_size()
     names = [
@@ -59,7 +59,7 @@ def small_sibling(target: Checkpoint) -> Checkpoint:
 
 
 def _size(checkpoint: Checkpoint) -> int:
-    """Roughly in proportion to its weights, or 0 if its configuration does not say."""
+    """Estimate a model's size as layers times width squared, or 0 if those are unknown."""
     config = text_config(checkpoint.config())
     layers = config.get("num_hidden_layers") or config.get("n_layer") or 0
     return int(layers * (config.get("hidden_size") or config.get("n_embd") or 0) ** 2)

@@ -1,4 +1,4 @@
-"""Works out which model a front end's settings, or an entry of the catalogue, name."""
+"""Works out the digests of the target and the draft models that a model's name stands for."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -16,7 +16,7 @@ from sdcp_models.checkpoints.hub import published_digest
 
 
 def named_model(api: ApiModel, checkpoint: Checkpoint, setting: str = "api.model_digest") -> Wanted:
-    """`checkpoint` is that of `api.model`, and `setting` is how the user can give a digest."""
+    """Work out which weights `api.model` stands for. An error tells the user to set `setting`."""
     built = model_of_tokenizer(checkpoint.folder)
     given = api.model_digest and api.model_digest.lower()
     if built and given in (None, built.model):
@@ -46,7 +46,7 @@ def _weights_digest(checkpoint: Checkpoint) -> str:
 
 
 def named_drafters(source: str, of_settings: Sequence[str] = ()) -> list[bytes] | None:
-    """Return the digests in its settings and its repository, or None if it has neither.
+    """Return the drafters' digests in a model's settings and repository, or None if it has neither.
 
     Prompt lookup is always among them, since it has no weights that could be another model's.
     """

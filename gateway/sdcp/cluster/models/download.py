@@ -23,14 +23,14 @@ def fetch(name: str, weights: bool) -> Checkpoint:
 
 
 def with_weights(checkpoint: Checkpoint) -> Checkpoint:
-    """The hub is asked again only if the weights are not here yet."""
-    with suppress(CheckpointError):  # `fetch` reports it.
+    """Return the checkpoint with its weights, asking the hub only if they are not here yet."""
+    with suppress(CheckpointError):  # `fetch` reports the error below.
         if not checkpoint.missing_files(weights=True):
             return checkpoint
     return fetch(checkpoint.name, weights=True)
 
 
 def absolute_source(source: str) -> str:
-    """Make a path absolute, and leave a hub name. Links stay, as a reader's may differ."""
+    """Make a model's path absolute, without resolving links. A hub name stays as it is."""
     path = Path(source).expanduser()
     return str(path.absolute()) if path.exists() else source

@@ -25,7 +25,7 @@ M = TypeVar("M", bound=BaseModel)
 
 MANIFEST = "manifest.json"
 REQUIREMENTS = "requirements.txt"
-# Inside a version, because Triton takes any folder higher up for a model or a version.
+# This is inside a version, because Triton takes any folder higher up for a model or a version.
 TOKENIZER = "target/1/tokenizer"
 _DESCRIPTION = "sdcp-model.json"
 _ENTRIES = ("target", "draft", REQUIREMENTS, MANIFEST)
@@ -56,11 +56,11 @@ class BuiltModel(BaseModel):
 
 
 class _Description(BuiltModel):
-    """It lies beside the tokenizer, so that a copy of that folder still names its model."""
+    """A model's description beside its tokenizer, so that a copy of that folder still names it."""
 
     version: Literal[1] = 1
     drafters: list[str] | None = None
-    """The digests of its repository's draft models, if it is from a repository."""
+    """The digests of the repository's draft models, if the folder is from a repository."""
 
 
 class Manifest(BaseModel):
@@ -82,8 +82,9 @@ class Manifest(BaseModel):
 
 
 def build(folder: Path, local: Local, say: Callable[[str], None] = lambda _: None) -> Manifest:
-    """For the target and the drafter that `local` names. Other models in the folder stay as they
-    are, and a build that fails leaves nothing.
+    """Build a repository for the target and the drafter that `local` names.
+
+    Other models in the folder stay as they are, and a build that fails leaves nothing.
     """
     _refuse_to_replace(folder)
     models = check_models(local)
@@ -92,7 +93,7 @@ def build(folder: Path, local: Local, say: Callable[[str], None] = lambda _: Non
     servers = model_servers(models.local, models.with_weights().checkpoints)
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        # Not beside the folder, which may be a mounted volume.
+        # Staging is inside the folder, which may be a mounted volume.
         with TemporaryDirectory(prefix=".building-", dir=folder) as staging:
             manifest = _write(Path(staging), servers, local.vllm_python)
             _refuse_to_replace(folder)
@@ -124,7 +125,7 @@ def _write(folder: Path, servers: list[ModelServer], vllm_python: Path | None) -
         if server.target:
             server.target.copy(server.target.text_files(), version / "target")
     (folder / REQUIREMENTS).write_text(_requirements(servers), encoding="utf-8")
-    # Without config.pbtxt, which is the operator's to tune.
+    # config.pbtxt gets no digest, since the operator may tune it.
     versioned = sorted(file for file in folder.glob("*/1/**/*") if file.is_file())
     files = {str(file.relative_to(folder)): file_digest(file) for file in versioned}
     models: dict[str, BuiltModel] = {
@@ -174,7 +175,7 @@ def model_of_tokenizer(folder: Path) -> BuiltModel | None:
 
 
 def drafters_of_tokenizer(folder: Path) -> list[str] | None:
-    """The digests of its repository's draft models, or None if it is from no repository."""
+    """Return the drafters' digests of a tokenizer folder's repository, or None if it has none."""
     if folder.match(TOKENIZER) and (folder.parents[2] / MANIFEST).is_file():
         return _drafters(Manifest.read(folder.parents[2]).models)
     file = folder / _DESCRIPTION
@@ -196,7 +197,7 @@ def _read(kind: type[M], file: Path) -> M:
 
 
 def _requirements(servers: list[ModelServer]) -> str:
-    """With the ranges that this package declares, in any of its extras."""
+    """Write requirements.txt's text, with the version ranges that this package declares."""
     names = _IMPORTED + ["triton"] * any(server.device.startswith("cuda") for server in servers)
     names += ["llama-cpp-python"] * any(server.engine == EngineName.LLAMACPP for server in servers)
     ranges: dict[str, set[str]] = {name: set() for name in names}

@@ -1,4 +1,4 @@
-"""The models of a cluster: their files, their devices, and how they share a GPU's memory."""
+"""Chooses and checks the target and the draft models of a deployment."""
 
 from dataclasses import dataclass, replace
 from functools import partial
@@ -21,18 +21,18 @@ D = TypeVar("D", bound=Deployment)
 @dataclass(frozen=True, slots=True)
 class Models(Generic[D]):
     local: D
-    """The settings, with a drafter in place of `auto`."""
+    """The deployment's settings, with the chosen drafter in place of `auto`."""
     checkpoints: dict[str, Checkpoint]
-    """By name."""
+    """The target's and the draft models' files, keyed by their names in the settings."""
     notes: list[str]
-    """What the user should know of the drafters."""
+    """Notes for the user about the choice of drafters."""
 
     def with_weights(self) -> Self:
         whole = {name: with_weights(checkpoint) for name, checkpoint in self.checkpoints.items()}
         return replace(self, checkpoints=whole)
 
     def pinned(self) -> D:
-        """The settings with folders for names, so that another process does not ask the hub."""
+        """Return the settings with folders for hub names, so another process asks no hub."""
         local = self.local
         folders = {name: str(checkpoint.folder) for name, checkpoint in self.checkpoints.items()}
         drafts = [folders.get(name, name) for name in local.drafts]

@@ -22,17 +22,17 @@ from sdcp_models.hardware import gpu_index, has_nvidia_driver
 from sdcp_models.interface.precision import Precision
 
 Kind = Literal["target", "draft"]
-# A GPU's spare memory goes to its models' pools in these proportions, but for a tenth.
+# Nine tenths of a GPU's spare memory go to its models' KV pools, in these proportions.
 _KV_PARTS = {"target": 4, "draft": 1}
 _KV_SHARE = 0.9
-_GPU_OVERHEAD_MB = 2048  # of each process: a CUDA context, graphs and activations
+_GPU_OVERHEAD_MB = 2048  # Each process has a CUDA context, graphs and activations.
 
 
 @dataclass(frozen=True, slots=True)
 class ModelServer:
     kind: Kind
     number: int
-    """The number of the verifier or drafter that it serves."""
+    """The number of the verifier or drafter that this server works for."""
     checkpoint: Checkpoint
     device: str
     chosen_kv_mb: int | None
@@ -40,7 +40,7 @@ class ModelServer:
     engine: EngineName = EngineName.NATIVE
     engine_args: str = ""
     target: Checkpoint | None = None
-    """For a drafter: the model whose vocabulary it must speak."""
+    """The target whose vocabulary a draft model must draft in."""
     max_model_len: int | None = None
 
     @property
@@ -49,7 +49,7 @@ class ModelServer:
 
     @property
     def settings(self) -> dict[str, str]:
-        """The parameters of its config.pbtxt that do not depend on the machine."""
+        """The parameters of the model's config.pbtxt that do not depend on the machine."""
         settings = {"device": self.device, "precision": self.precision}
         if self.kind == "draft":
             return settings | {"name": short_name(self.checkpoint)}
@@ -57,7 +57,7 @@ class ModelServer:
 
     @property
     def kv_mb(self) -> int:
-        """The size of its pool, unless the host's memory is short or a GPU's is divided."""
+        """The size of the KV pool, unless the host's memory is short or a GPU's is divided."""
         is_draft = self.kind == "draft"
         if self.chosen_kv_mb or not self.in_host_memory:
             return self.chosen_kv_mb or usual_pool_mb(is_draft)
@@ -70,14 +70,14 @@ class ModelServer:
 
     @property
     def gpus(self) -> set[int]:
-        """The indices of the GPUs that it uses, if the machine has them."""
+        """The indices of the GPUs that the server uses, if the machine has them."""
         first = gpu_index(self.device)
         count = 0 if self.device == "cpu" else gpus_used(self.engine_args)
         return set(range(first, first + count))
 
     @property
     def weights_mb(self) -> int:
-        """On each of its devices."""
+        """The size of the model's weights on each of its devices."""
         return (self.checkpoint.weight_bytes() >> 20) // gpus_used(self.engine_args)
 
     @property
@@ -85,7 +85,7 @@ class ModelServer:
         return self.device == "cpu" or (self.device == "auto" and not has_nvidia_driver())
 
     def parameters(self, everyone: Sequence["ModelServer"], threads: int) -> dict[str, object]:
-        """Its config.pbtxt's parameters but `kv_mb`. `everyone` is all the cluster's servers."""
+        """Return config.pbtxt's parameters but `kv_mb`. `everyone` is all the cluster's servers."""
         together = [
             server for server in everyone if server.gpus == self.gpus or server.gpus & self.gpus
         ]
@@ -107,7 +107,7 @@ class ModelServer:
 
 
 def model_servers(local: Deployment, checkpoints: Mapping[str, Checkpoint]) -> list[ModelServer]:
-    """Verifiers take the devices in turn, and so do drafters."""
+    """Return a server for each verifier and each drafter with a model, on the devices in turn."""
     devices = [target_device(device, local.precision) for device in local.devices]
     targets = zip(range(1, local.verifiers + 1), cycle(devices))
     target = checkpoints[local.target]
@@ -139,7 +139,7 @@ def target_engine(local: Deployment, target: Checkpoint) -> EngineName:
 
 
 def target_device(device: str, precision: Precision) -> str:
-    """A lower precision exists only on the CPU, so it settles `auto`."""
+    """Return the target's device. `auto` becomes the CPU at a precision that only a CPU has."""
     if precision == Precision.EXACT:
         return device
     if device.startswith("cuda"):
@@ -148,7 +148,7 @@ def target_device(device: str, precision: Precision) -> str:
 
 
 def check_gpus_have_room(planned: Sequence[ModelServer], new: Sequence[ModelServer]) -> None:
-    """Pools without a chosen size divide a GPU among the servers that were `planned` at first."""
+    """Refuse new servers on a GPU whose memory the `planned` ones have already divided."""
     divided = {gpu for server in planned if not server.chosen_kv_mb for gpu in server.gpus}
     for server in new:
         if not server.in_host_memory and (taken := server.gpus & divided) and server not in planned:
@@ -159,7 +159,7 @@ def check_gpus_have_room(planned: Sequence[ModelServer], new: Sequence[ModelServ
 
 
 def short_name(checkpoint: Checkpoint) -> str:
-    """Its hub name, or the last part of its path, since the API's clients are told it."""
+    """Return the model's hub name or the last part of its path, which the API's clients may see."""
     path = Path(checkpoint.name).expanduser()
     if cached := re.search(r"/models--([^/]+)/snapshots/[^/]+$", str(path)):
         return cached[1].replace("--", "/")

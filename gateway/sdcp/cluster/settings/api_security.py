@@ -1,4 +1,4 @@
-"""How the API is guarded: its keys, its certificate, and where it may listen."""
+"""The API's security: its keys, its certificate, and where it may listen."""
 
 import socket
 import ssl
@@ -15,7 +15,7 @@ from sdcp.tenancy.tenants import Tenant
 
 
 def check_exposure(api: Api, host: str, skip_bad_lines: bool = False) -> None:
-    """Everything that is wrong with the API's guards for a front end on `host`."""
+    """Raise if the API's certificate or keys are unusable, or if `host` is public without keys."""
     if api.tls:
         with _explained(api.tls):
             _context(pem.read(api.tls.cert), pem.read(api.tls.key))
@@ -66,12 +66,12 @@ def _explained(tls: ApiTls) -> Iterator[None]:
 
 
 class _Certificate:
-    """Gives each handshake the last good pair that the files have held."""
+    """The API's certificate. Each handshake gets the last valid pair that its files have held."""
 
     def __init__(self, tls: ApiTls) -> None:
         self._files = Followed([tls.cert, tls.key], self._accept)
         self.listening = self._latest = _context(*self._files.contents)
-        self.listening.sni_callback = self._choose  # called even if the client names no server
+        self.listening.sni_callback = self._choose  # OpenSSL calls this even without SNI.
 
     def _accept(self, _: Contents, found: Contents) -> None:
         pem.check_pair(*found)
@@ -85,6 +85,6 @@ class _Certificate:
 def _context(chain: bytes, key: bytes) -> ssl.SSLContext:
     context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
     with pem.in_memory(chain) as chain_file, pem.in_memory(key) as key_file:
-        # With a password, it never prompts for one.
+        # Given a password, OpenSSL never prompts for one.
         context.load_cert_chain(f"/dev/fd/{chain_file}", f"/dev/fd/{key_file}", password="")
     return context

@@ -1,4 +1,4 @@
-"""How our own commands know the API's certificate."""
+"""Certificate pinning, by which our own commands trust the API's HTTPS port."""
 
 import asyncio
 from contextlib import suppress
@@ -14,7 +14,7 @@ from sdcp.errors import UserError
 
 
 def own_trust(api: Api) -> aiohttp.Fingerprint | bool:
-    """Our commands trust the API by its very certificate, whatever names are in it."""
+    """Return aiohttp's `ssl` option that trusts the API's own certificate, whatever it names."""
     if api.tls is None:
         return True
     try:
@@ -24,7 +24,7 @@ def own_trust(api: Api) -> aiohttp.Fingerprint | bool:
 
 
 class _Pin(aiohttp.Fingerprint):
-    """Looks at the file again before it refuses, for a long chat can outlast a certificate."""
+    """A pinned certificate that is read again on a mismatch, since a chat can outlast one."""
 
     def __init__(self, file: Path) -> None:
         self._file = file

@@ -17,7 +17,7 @@ from sdcp_models.interface.precision import Precision
 
 DEFAULT_TARGET = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 DEFAULT_DRAFT = "HuggingFaceTB/SmolLM2-135M-Instruct"
-# These two may stand in place of a draft model.
+# These two words may stand in place of a draft model's name. in place of a draft model.
 LOOKUP = "lookup"
 AUTO = "auto"
 
@@ -39,7 +39,7 @@ CONFIG_VARIABLE = "_SDCP_CONFIG"
 BaseUri = Annotated[str, AfterValidator(base_uri)]
 HostPort = Annotated[str, AfterValidator(host_and_port)]
 HexDigest = Annotated[str, Field(pattern=r"^[0-9a-fA-F]{64}$")]
-# For files that commands read later, from any folder.
+# Paths are made absolute, since other commands read the files later from other folders.
 AbsolutePath = Annotated[Path, AfterValidator(lambda path: path.expanduser().absolute())]
 
 
@@ -50,7 +50,7 @@ class Etcd(Section):
 
 class Triton(Section):
     address: HostPort
-    model: str | None = None  # "draft" for a drafter and "target" for a verifier
+    model: str | None = None  # The default is "draft" for a drafter and "target" for a verifier.
     tls: TlsFiles | None = None
     allow_plaintext: bool = False
 
@@ -79,7 +79,7 @@ class Store(Section):
 
     location: Annotated[str, AfterValidator(_folder_or_bucket)] | None = None
     answers: Annotated[str, AfterValidator(_folder_or_bucket)] | None = None
-    """Caches may share this one, so that any of them can serve any answer."""
+    """The location of stored answers. Caches may share it, so that any can serve any answer."""
     endpoint: Annotated[str, AfterValidator(_http_url)] | None = None
     ca: AbsolutePath | None = None
 
@@ -90,7 +90,7 @@ class ApiTls(Section):
 
 
 def web_origin(text: str) -> str:
-    """As a browser sends it: in lower case, with no slash at the end and no default port."""
+    """Spell an origin as browsers do: in lower case, with no final slash or default port."""
     origin = text.strip().lower().removesuffix("/")
     if not re.fullmatch(r"\*|[a-z][a-z0-9+.-]*://[^/?#@*\s]+", origin):
         raise ValueError('an origin is "*", or has the form https://app.example.com')
@@ -105,7 +105,7 @@ def web_host(text: str) -> str:
 
 
 class ModelOptions(Section):
-    """How the API presents a model."""
+    """The settings for how the API presents a model."""
 
     name: str | None = None
     max_model_len: Annotated[int, Field(ge=2)] | None = None
@@ -127,7 +127,7 @@ class ModelOptions(Section):
 class ApiModel(ModelOptions):
     model: str
     model_digest: HexDigest | None = None
-    draft_digests: list[HexDigest] = Field(default=[])  # beside the one in its repository
+    draft_digests: list[HexDigest] = Field(default=[])  # These add to its repository's drafter.
 
     @property
     def served_name(self) -> str:
@@ -147,7 +147,7 @@ class Api(ApiModel):
     host: str = "127.0.0.1"
     port: Annotated[int, Field(ge=1, le=65535)] = 8080
     model: str = DEFAULT_TARGET
-    models: list[ApiModel] = Field(default=[])  # beside that one
+    models: list[ApiModel] = Field(default=[])  # These are served beside `model`.
     keys_file: AbsolutePath | None = None
     tls: ApiTls | None = None
     allow_unauthenticated: bool = False
@@ -193,13 +193,13 @@ class Deployment(Section):
     target: str
     drafts: list[str] = Field(default=[AUTO])
     verifiers: PositiveInt = 1
-    drafters: NonNegativeInt | None = None  # one for each draft model
+    drafters: NonNegativeInt | None = None  # The default is one for each draft model.
     target_kv_mb: PositiveInt | None = None
     draft_kv_mb: PositiveInt | None = None
     devices: Annotated[list[Device], Field(min_length=1)] = Field(default=["auto"])
     draft_devices: list[Device] = Field(default=[])
     precision: Precision = Precision.EXACT
-    engine: EngineName | None = None  # llamacpp for a GGUF target, and otherwise native
+    engine: EngineName | None = None  # The default is llamacpp for a GGUF target, or else native.
     engine_args: str = ""
     vllm_python: AbsolutePath | None = None
 
@@ -215,17 +215,17 @@ class LocalModel(Deployment, ModelOptions):
 
 
 class Local(Deployment):
-    """What `sdcp up` starts."""
+    """The settings for the processes that `sdcp up` starts."""
 
     target: str = DEFAULT_TARGET
-    models: list[LocalModel] = Field(default=[])  # beside that one
+    models: list[LocalModel] = Field(default=[])  # These are started beside `target`.
     routers: PositiveInt = 1
     caches: PositiveInt = 1
     etcd_nodes: PositiveInt = 1
     threads: NonNegativeInt = 0
 
     def completed(self, model: LocalModel) -> LocalModel:
-        """With the devices and the pool sizes of this table, where it has none of its own."""
+        """Give a model this table's devices and KV pool sizes, where it has none of its own."""
         inherited = {"devices", "draft_devices", "target_kv_mb", "draft_kv_mb"}
         unset = inherited - model.model_fields_set
         return model.model_copy(update={name: getattr(self, name) for name in unset})
@@ -258,13 +258,13 @@ class Config(Section):
         return Address.parse(self.listen or required(self.uri, "uri"))
 
     def mutual_tls(self) -> dict[str, TlsFiles]:
-        """By what each is used for."""
+        """Return the TLS files, keyed by link: gateway, etcd or triton."""
         links: dict[str, Config | Etcd | Triton | None]
         links = {"gateway": self, "etcd": self.etcd, "triton": self.triton}
         return {use: link.tls for use, link in links.items() if link and link.tls}
 
     def local_models(self) -> list[LocalModel]:
-        """Every model that `sdcp up` starts."""
+        """Return every model that `sdcp up` starts."""
         own = {name: getattr(self.local, name) for name in Deployment.model_fields}
         first = LocalModel(**own, **self.api.options())
         models = [first, *map(self.local.completed, self.local.models)]
@@ -283,7 +283,7 @@ class Config(Section):
 
     def save(self, path: Path) -> Path:
         settings = self.model_dump(mode="json", exclude_defaults=True, exclude_none=True)
-        if self.local.models:  # There, a default that is spelt out overrides what is inherited.
+        if self.local.models:  # In these, even a default value overrides what is inherited.
             settings["local"]["models"] = [
                 model.model_dump(mode="json", exclude_unset=True, exclude_none=True)
                 for model in self.local.models

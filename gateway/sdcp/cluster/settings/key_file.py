@@ -14,17 +14,17 @@ from sdcp.tenancy.tenants import KeyList, Tenant, parse_key_list
 log = logging.getLogger(__name__)
 
 REWRITE_S = 5
-"""A file that is being written anew may be blank or missing for this long."""
+"""A key file that is being rewritten may be blank or missing for this many seconds."""
 MOST_FAULTS_NAMED = 20
 
 
 def read_key_list(file: Path) -> KeyList:
-    """Raises OSError. Bytes that are not UTF-8 spoil only the line that they are in."""
+    """Read a key file, or raise OSError. Bytes that are not UTF-8 spoil only their own line."""
     return parse_key_list(pem.read(file).decode(errors="surrogateescape"))
 
 
 class FollowedKeys:
-    """Gives `use` the keys of the file's good lines, now and then from a thread at each change.
+    """A watcher that passes the key file's valid keys to `use`, at once and at each change.
 
     No earlier key is kept for want of a good file, since that would undo a revocation.
     """
@@ -40,7 +40,7 @@ class FollowedKeys:
         keep_looking(self)
 
     def look(self) -> None:
-        """Acts on what two looks in a row have found, since half a line may lack its limits."""
+        """Adopt the file once two reads in a row agree, since half a line may lack its limits."""
         with self._lock:
             previous, self._seen = self._seen, self._read()
             if not isinstance(self._seen, str):
@@ -56,7 +56,7 @@ class FollowedKeys:
             self._adopt(self._seen)
 
     def _read(self) -> KeyList | str:
-        """Returns the file's keys, or why there is nothing to read."""
+        """Return the file's keys, or the reason why there are none."""
         try:
             found = read_key_list(self._file)
         except OSError as error:

@@ -20,10 +20,10 @@ _Model = TypeVar("_Model", bound=BaseModel)
 class Layer:
     values: Mapping[str, Any]
     spell: Callable[[Place], str]
-    """A place, as the user wrote it."""
+    """A function that names a setting as the user wrote it: a key, a variable or a flag."""
 
     def depth(self, place: Place) -> int:
-        """How many of the place's keys are in this layer."""
+        """Count how many leading keys of a setting's path this layer has."""
         table: Any = self.values
         for depth, key in enumerate(place):
             if not isinstance(table, Mapping) or key not in table:
@@ -51,7 +51,7 @@ def setting_places(model: type[BaseModel]) -> Iterator[tuple[str, ...]]:
 
 
 def build(model: type[_Model], layers: Sequence[Layer]) -> _Model:
-    """Later layers override earlier ones, key by key."""
+    """Merge and validate the layers. Later ones override earlier ones, key by key."""
     try:
         return model.model_validate(reduce(_merge, (layer.values for layer in layers), {}))
     except ValidationError as error:
@@ -59,7 +59,7 @@ def build(model: type[_Model], layers: Sequence[Layer]) -> _Model:
 
 
 def check_part(model: type[BaseModel], layer: Layer) -> None:
-    """Whatever it lacks, another layer may give."""
+    """Validate one layer alone. Missing settings are no fault, as another layer may have them."""
     try:
         model.model_validate(layer.values)
     except ValidationError as error:
@@ -103,7 +103,7 @@ def _nearest_setting(model: type[BaseModel], place: Place) -> str:
     known = list(setting_places(model))
     table_place = tuple(key for key in place[:-1] if isinstance(key, str))
     siblings = [other[-1] for other in known if other[:-1] == table_place]
-    siblings += ["instances"] * (len(place) == 1)  # the file's own, which no model holds
+    siblings += ["instances"] * (len(place) == 1)  # This key is in no pydantic model.
     # A key that follows a table's header belongs to that table, which is easily overlooked.
     elsewhere = [other for other in known if other[-1] == place[-1]]
     if elsewhere and not get_close_matches(str(place[-1]), siblings, cutoff=0.8):

@@ -76,7 +76,7 @@ def flag_for(place: Place) -> str:
 
 
 def instance_configs(file: SettingsFile) -> dict[str, Config]:
-    """As the file has them: this process's variables say nothing of other machines."""
+    """Return each instance's settings from the file alone, ignoring this process's variables."""
     _check_parts(file)
     return {name: build(Config, file.layers(name)) for name in file.roles}
 
@@ -98,7 +98,7 @@ def _variables() -> Layer:
 
 @cache
 def _warn_of_misspelt_variables() -> None:
-    """No error, because Kubernetes sets variables with our prefix for each service."""
+    """Only warn of unknown SDCP_* variables, since Kubernetes sets some for each service."""
     known = ["__".join(place).upper() for place in setting_places(Config)] + ["HOME", "API_KEY"]
     for variable in os.environ:
         name = variable.removeprefix("SDCP_")

@@ -10,7 +10,7 @@ from sdcp.cluster.settings.layers import Layer, dotted, suggest
 from sdcp.errors import UserError
 from sdcp.protocol.wire.identity import Role
 
-# Other roles do not inherit these tables, so their machines need not hold those keys.
+# Only the listed roles inherit each table, so other machines need not hold its TLS keys.
 _USERS = {
     "etcd": (Role.ROUTER, Role.VERIFIER, Role.OPERATOR),
     "triton": (Role.VERIFIER, Role.DRAFTER),
@@ -35,7 +35,7 @@ class SettingsFile:
         self._check_uris()
 
     def check(self) -> None:
-        """Raises for the faults in its roles and URIs. Call it before `layers` or `pick`."""
+        """Raise for faults in instances' roles and URIs. Call this before `layers` or `pick`."""
         if self._faults:
             raise UserError("\n".join(self._faults))
 
@@ -64,7 +64,7 @@ class SettingsFile:
             f"{kind}s": [self._tables[other]["uri"] for other in self._named(kind)]
             for kind in (Role.ROUTER, Role.CACHE)
         }
-        # With these, a key that neither layer has is asked of the instance.
+        # These empty tables make a missing key an error of the instance's own table.
         tables: dict[str, Any] = {k: {} for k, v in inherited.items() if isinstance(v, dict)}
         return [self._layer(derived | inherited), self._layer(tables | own, "instances", name)]
 
