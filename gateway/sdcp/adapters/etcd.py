@@ -54,7 +54,7 @@ def _fill(request: Any, guards: Sequence[Holds], writes: Sequence[Put | Delete])
     for guard in guards:
         key = guard.key.encode()
         if guard.value is None:
-            compare.add(key=key, target=_CREATE, create_revision=0)  # the default test is equality
+            compare.add(key=key, target=_CREATE, create_revision=0)  # The default test is equality.
         else:
             compare.add(key=key, target=_VALUE, value=guard.value)
         failure.add().request_range.key = key

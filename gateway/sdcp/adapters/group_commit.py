@@ -51,7 +51,7 @@ class GroupCommit:
             if len(outcomes) != len(group):
                 raise NoAnswer(f"etcd answered {len(outcomes)} of {len(group)} transactions")
             for transaction, outcome in zip(group, outcomes, strict=True):
-                if not transaction.outcome.done():  # its caller may have been cancelled
+                if not transaction.outcome.done():  # The caller may have been cancelled.
                     transaction.outcome.set_result(outcome)
         self._in_flight, self._sender = [], None
 

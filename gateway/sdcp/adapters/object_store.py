@@ -39,7 +39,7 @@ class Bucket:
         self._opened: LocalStore | S3Store | None = None
 
     async def listing(self) -> AsyncIterator[Listed]:
-        self._opened = None  # a folder that was deleted is made again
+        self._opened = None  # A folder that was deleted is then made again.
         with self._store() as store:
             if isinstance(store, LocalStore):
                 await asyncio.to_thread(self._remove_half_written)

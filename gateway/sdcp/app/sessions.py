@@ -4,7 +4,6 @@ import asyncio
 import sys
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
 from datetime import UTC, datetime
 from typing import Any
 
@@ -36,35 +35,28 @@ class _Memo(Message):
     model: str
 
 
-@dataclass(slots=True)
-class _Facts:
-    tokens: int
-    started: str | None = None
-    key: str | None = None
-    model: str | None = None
-
-
 async def _read_facts(
     logs: CommitLogs, sessions: Sequence[bytes], keys: Mapping[str, Tenant]
-) -> dict[bytes, _Facts]:
+) -> dict[bytes, dict[str, Any]]:
+    """Read each session's count of tokens, and its start, key and model if its memo is ours."""
     stored, turns = Placements(logs), asyncio.Semaphore(_READS_AT_ONCE)
     for entry in (await logs.store.scan(stored.prefix))[0]:
         stored.observe(entry)
     placements = {session: tracked.placement for session, tracked in stored.all.items()}
     named = [caller for caller in callers_of(keys) if caller.tenant.name]
 
-    async def read(session: bytes) -> _Facts:
+    async def read(session: bytes) -> dict[str, Any]:
         async with turns:
-            facts = _Facts(await logs.committed(session))
+            facts: dict[str, Any] = {"tokens": await logs.committed(session)}
         own = placements.get(session)
         first = own and placements.get(own.group or session)
-        with suppress(Malformed):  # Another caller than our front end has a memo of its own kind.
+        with suppress(Malformed):  # Other callers than our front end have memos of their own.
             memo = codec.decode(_Memo, (first and first.memo) or b"")
-            facts.started = datetime.fromtimestamp(memo.created, UTC).isoformat()
-            facts.model = memo.model
+            facts["started"] = datetime.fromtimestamp(memo.created, UTC).isoformat()
+            facts["model"] = memo.model
             # No key's name is stored, so the owner can be found only by trying each key.
             owners = (caller for caller in named if owns(caller, memo.first_session, memo.owner))
-            facts.key = next((caller.tenant.name for caller in owners), None)
+            facts["key"] = next((caller.tenant.name for caller in owners), None)
         return facts
 
     return dict(zip(sessions, await asyncio.gather(*map(read, sessions)), strict=True))
@@ -106,7 +98,7 @@ async def read_history(admin: AdminClient, session: bytes) -> History:
 
 async def list_sessions(admin: AdminClient) -> list[dict[str, Any]]:
     locations, config = await admin.routers.sessions(), admin.config
-    facts: dict[bytes, _Facts] = {}
+    facts: dict[bytes, dict[str, Any]] = {}
     # The settings of a cluster may name files that an operator's machine does not have.
     if config.etcd and is_readable(config.etcd.tls.key):
         keys: dict[str, Tenant] = {}
@@ -116,13 +108,13 @@ async def list_sessions(admin: AdminClient) -> list[dict[str, Any]]:
             facts = await _read_facts(admin.logs, [own.session for own in locations], keys)
         except (UserError, Problem, OSError) as error:
             print(f"sdcp: no start times, keys or tokens: {error}", file=sys.stderr)
-    return [_summary(location, facts.get(location.session)) for location in locations]
+    return [_summary(location, facts.get(location.session, {})) for location in locations]
 
 
-def _summary(location: Location, facts: _Facts | None) -> dict[str, Any]:
+def _summary(location: Location, facts: dict[str, Any]) -> dict[str, Any]:
     return {
         "session": to_base64url(location.session),
         "state": _ENDINGS.get(location.finish, "suspended" if location.at_rest else "running"),
         **location.model_dump(include={"epoch", "verifier", "drafter"}),
-        **{name: getattr(facts, name, None) for name in ("started", "key", "tokens", "model")},
+        **{name: facts.get(name) for name in ("started", "key", "tokens", "model")},
     }

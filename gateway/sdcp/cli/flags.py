@@ -101,6 +101,6 @@ API_SECURITY = (
     Flag("api.allow_unauthenticated", bool, "Let the API leave loopback without keys."),
 )
 
-# These are for the commands that read no settings, and so have defaults of their own.
+# The commands that read no settings use these two options, with defaults of their own.
 OneDevice = Annotated[str, typer.Option(help="auto, cpu, cuda or cuda:N.")]
 CpuPrecision = Annotated[Precision, typer.Option(help="The target's arithmetic on a CPU.")]

@@ -132,7 +132,7 @@ def _parse_query(text: bytes) -> dict[str, str]:
     if not text:
         return {}
     name, _, value = text.partition(b"=")
-    if name.isalpha() and value.isdigit():  # such as `from=12`, which needs no unescaping
+    if name.isalpha() and value.isdigit():  # A query such as `from=12` needs no unescaping.
         return {name.decode(): value.decode()}
     return dict(parse_qsl(text.decode("latin-1")))
 
@@ -150,7 +150,7 @@ async def _before(
     complete was. `asyncio.timeout` around `asyncio.shield` would do the same at twice the cost.
     """
     if not (asyncio.isfuture(event) or isinstance(event, CoroutineType)):
-        return await event  # pyvoy's ready value, for a request that ended with its headers
+        return await event  # pyvoy has the event ready if the request ended with its headers.
     arriving, waiter = asyncio.ensure_future(event, loop=loop), loop.create_future()
 
     def wake(_: object = None) -> None:

@@ -67,7 +67,7 @@ async def serving(
     stop, started = asyncio.Event(), asyncio.Event()
 
     async def until_stopped() -> None:
-        started.set()  # anycorn calls this once it listens
+        started.set()  # anycorn calls this once it listens.
         await stop.wait()
 
     server = asyncio.create_task(

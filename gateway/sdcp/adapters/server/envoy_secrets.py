@@ -93,7 +93,7 @@ def _private_folder() -> Path:
     """Make a folder that is locked while this process lives, and remove those of dead gateways."""
     try:
         parent = Path(tempfile.gettempdir())
-    except FileNotFoundError:  # a container with a read-only root
+    except FileNotFoundError:  # A container with a read-only root has no temporary folder.
         parent = Path("/dev/shm")
     for folder in parent.glob(f"{_FOLDER_PREFIX}*"):
         # A folder without its `changed` file may be one that its owner has yet to lock.

@@ -75,4 +75,4 @@ class Application:
         log.info("draining")
         await self._gateway.drain()
         await asyncio.to_thread(tracing.flush)
-        os._exit(0)  # all that must survive is in etcd
+        os._exit(0)  # All that must survive is in etcd.

@@ -12,16 +12,7 @@ from sdcp.bench.client import ChatClient, Endpoint
 from sdcp.bench.measure import System, Workload, measure
 from sdcp.bench.prompts import BUILT_IN, read_prompts
 from sdcp.bench.report import COLUMNS, prepare_folder, write_report
-from sdcp.cli.common import (
-    PROMPTS_FILE,
-    ApiUrl,
-    AsJson,
-    Limit,
-    ModelName,
-    Runs,
-    err,
-    print_rows,
-)
+from sdcp.cli.common import PROMPTS_FILE, ApiUrl, AsJson, Limit, ModelName, Runs, err, print_rows
 from sdcp.cli.running_cluster import endpoint
 from sdcp.errors import UserError
 

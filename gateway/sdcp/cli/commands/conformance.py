@@ -3,11 +3,10 @@
 import asyncio
 from collections import Counter
 from dataclasses import asdict
-from enum import StrEnum
 from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import typer
 
@@ -16,12 +15,6 @@ from sdcp.cli.common import AsJson, out, print_json, print_table
 from sdcp.cluster.settings.addresses import base_uri
 from sdcp.errors import UserError
 from sdcp.protocol.wire.identity import Role
-
-
-class Tested(StrEnum):
-    DRAFTER = "drafter"
-    VERIFIER = "verifier"
-    ROUTER = "router"
 
 
 def _digest(text: str) -> bytes:
@@ -35,7 +28,7 @@ def _option(help_text: str, metavar: str, parser: Any = str) -> Any:
 
 
 def conformance(
-    role: Tested,
+    role: Literal["drafter", "verifier", "router"],
     url: Annotated[str, typer.Argument(parser=base_uri, metavar="URL", help="Its base URI.")],
     pki: Annotated[
         Path | None, _option("Holds a CA that it trusts, with the key.", "DIR", Path)
@@ -63,8 +56,8 @@ def conformance(
     facts |= {name: value for name, value in chosen.items() if value}
     if start_session:
         facts["start_session"] = partial(run_session_command, start_session)
-    needed = {Tested.VERIFIER: ["target", "tokenizer", "commit_log"], Tested.ROUTER: []}
-    for name in needed.get(role, ["target", "tokenizer"]):
+    needed = [] if role == "router" else ["target", "tokenizer"]
+    for name in [*needed, "commit_log"] if role == "verifier" else needed:
         if name not in facts:
             raise UserError(f"Testing a {role} needs --{name.replace('_', '-')}.")
     with TemporaryDirectory() as scratch:

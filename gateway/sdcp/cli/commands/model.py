@@ -6,14 +6,7 @@ from typing import Annotated, Any
 import typer
 
 from sdcp.cli import flags
-from sdcp.cli.common import (
-    AsJson,
-    ConfigFile,
-    err,
-    out,
-    print_json,
-    print_table,
-)
+from sdcp.cli.common import AsJson, ConfigFile, err, out, print_json, print_table
 from sdcp.cli.running_cluster import with_admin
 from sdcp.cluster.admin.client import AdminClient
 from sdcp.cluster.admin.models import add_model, list_models, remove_model

@@ -8,10 +8,7 @@ import typer
 
 from sdcp.adapters.tls.files import TlsFiles
 from sdcp.cli import flags
-from sdcp.cli.common import (
-    out,
-    valid_flag,
-)
+from sdcp.cli.common import out, valid_flag
 from sdcp.cli.running_cluster import print_report
 from sdcp.cluster.doctor.triton import check_repository
 from sdcp.cluster.models import repository

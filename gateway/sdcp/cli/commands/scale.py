@@ -10,7 +10,7 @@ from sdcp.cluster.local.control_file import Scale, place_order
 from sdcp.errors import UserError
 from sdcp.protocol.wire.identity import Role
 
-_MOST = 1000  # the supervisor plans every instance before it can tell that they do not fit
+_MOST = 1000  # The supervisor plans every instance before it can tell that they do not fit.
 
 
 def scale(

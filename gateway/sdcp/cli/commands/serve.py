@@ -1,7 +1,6 @@
 """The `sdcp serve` command."""
 
-from enum import StrEnum
-from typing import Annotated
+from typing import Annotated, Literal
 
 import typer
 
@@ -11,14 +10,6 @@ from sdcp.cli.common import ConfigFile
 from sdcp.cluster.settings.loading import load_config
 from sdcp.errors import UserError
 from sdcp.protocol.wire.identity import Role
-
-
-class Served(StrEnum):
-    ROUTER = "router"
-    DRAFTER = "drafter"
-    VERIFIER = "verifier"
-    CACHE = "cache"
-    FRONTEND = "frontend"
 
 
 @flags.takes(
@@ -33,7 +24,7 @@ class Served(StrEnum):
     *flags.API_SECURITY,
 )
 def serve(
-    role: Served,
+    role: Literal["router", "drafter", "verifier", "cache", "frontend"],
     config: ConfigFile = None,
     instance: Annotated[
         str | None, typer.Option(help="Its [instances.NAME] table, in a cluster's file.")
@@ -43,7 +34,7 @@ def serve(
 ) -> None:
     """Run one gateway in the foreground. SIGTERM hands its sessions on, then stops it."""
     model_settings = {flag.setting for flag in (flags.MODEL_NAME, *flags.MODEL_OPTIONS)}
-    if role != Served.FRONTEND and model_settings & given.keys():
+    if role != "frontend" and model_settings & given.keys():
         flag_names = "--served-model-name, --max-model-len, --chat-template and --generation-config"
         raise UserError(f"{flag_names} are for a front end, and not a {role}.")
     run_gateway(Role(role), load_config(config, given, Role(role), instance))

@@ -11,11 +11,7 @@ import typer
 from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
 
 from sdcp.cli import flags
-from sdcp.cli.common import (
-    ConfigFile,
-    err,
-    out,
-)
+from sdcp.cli.common import ConfigFile, err, out
 from sdcp.cluster.home import Home
 from sdcp.cluster.local import preflight, start
 from sdcp.cluster.local.plan import Plan

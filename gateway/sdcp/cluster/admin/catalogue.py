@@ -59,7 +59,7 @@ async def find_tokenizer(routers: Routers, api: Api, tokenizer: bytes) -> Checkp
     """Find the files of the tokenizer with this digest, in the catalogue or the settings."""
     with suppress(Problem):  # The routers may be down.
         for version in (await routers.catalogue()).versions_with(tokenizer):
-            with suppress(UserError):  # Its folder may have been changed or deleted.
+            with suppress(UserError):  # The folder may have been changed or deleted.
                 check_tokenizer(checkpoint := fetch(version.source, False), version)
                 return checkpoint
     models = [model.model for model in api.all_models()]

@@ -33,7 +33,7 @@ def check_files(report: Report, instance: Instance) -> None:
         with report.checking(name):
             client_context(files)
             certificate = read_chain(files.cert)[0]
-            if use == "gateway":  # etcd and Triton may trust other CAs than their own
+            if use == "gateway":  # etcd and Triton may trust other CAs than their own.
                 check_chain(files)
                 check_holder(certificate, str(files.cert), instance.role, config.uri)
             report_validity(report, name, certificate, str(files.cert))

@@ -21,10 +21,9 @@ from sdcp.cluster.local.deployments import Deployed, Deployments, LocalInstance,
 from sdcp.cluster.local.preflight import find_etcd
 from sdcp.cluster.local.watchdog import Watchdog
 from sdcp.cluster.models.memory import HostMemory
-from sdcp.cluster.models.repository import describe, write_tokenizer
+from sdcp.cluster.models.repository import describe, write_repository, write_tokenizer
 from sdcp.cluster.models.selection import Models
 from sdcp.cluster.models.servers import ModelServer, check_gpus_have_room
-from sdcp.cluster.models.triton_template import write_repository
 from sdcp.cluster.settings.addresses import Address
 from sdcp.cluster.settings.config import Api, Config, Etcd, Local, LocalModel, Triton
 from sdcp.errors import UserError

@@ -21,7 +21,7 @@ async def start_notes(admin: AdminClient, deployed: Deployed, uris: set[str]) ->
 def context_note(target: ModelServer, limit: int | None, statuses: Sequence[Status]) -> list[str]:
     held = _longest_context(StatusRole.VERIFIER, statuses)
     wanted = limit or target.checkpoint.context() or 0
-    if not 0 < held < wanted - 1:  # vLLM keeps one place for itself.
+    if not 0 < held < wanted - 1:  # vLLM reserves one token of the context.
         return []
     source = "--max-model-len" if limit else "the model"
     other_cause = " or --engine-args say so" if target.engine_args else ""

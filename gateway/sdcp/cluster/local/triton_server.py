@@ -29,7 +29,7 @@ _BLOCK_HEADER_BYTES = 16
 _REUSE_LARGE_BUFFERS = {
     "MALLOC_MMAP_THRESHOLD_": str(32 << 20),
     "MALLOC_TRIM_THRESHOLD_": str(128 << 20),
-    "MALLOC_ARENA_MAX": "1",  # the other arenas ignore the trim threshold
+    "MALLOC_ARENA_MAX": "1",  # The other arenas ignore the trim threshold.
 }
 VLLM_ON_LOOPBACK = {
     "VLLM_HOST_IP": "127.0.0.1",

@@ -10,11 +10,12 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Literal, Self, TypeVar
 
+from google.protobuf import text_format
 from pydantic import BaseModel, ValidationError
+from tritonclient.grpc import model_config_pb2
 
 from sdcp.cluster.models.selection import check_models
 from sdcp.cluster.models.servers import ModelServer, model_servers
-from sdcp.cluster.models.triton_template import write_repository
 from sdcp.cluster.settings.config import Local
 from sdcp.errors import UserError, first_fault
 from sdcp_models.checkpoints.checkpoint import Checkpoint, combine_digests, file_digest
@@ -27,6 +28,7 @@ MANIFEST = "manifest.json"
 REQUIREMENTS = "requirements.txt"
 # This is inside a version, because Triton takes any folder higher up for a model or a version.
 TOKENIZER = "target/1/tokenizer"
+_TEMPLATE = Path(__file__).parent / "triton_repo"
 _DESCRIPTION = "sdcp-model.json"
 _ENTRIES = ("target", "draft", REQUIREMENTS, MANIFEST)
 _PACKAGE = "sdcp_models"
@@ -169,17 +171,20 @@ def model_of_tokenizer(folder: Path) -> BuiltModel | None:
     """Read which model a tokenizer folder is for. A stored one may have only its manifest."""
     if (folder / _DESCRIPTION).is_file():
         return _read(_Description, folder / _DESCRIPTION)
-    if folder.match(TOKENIZER) and (folder.parents[2] / MANIFEST).is_file():
-        return Manifest.read(folder.parents[2]).models["target"]
-    return None
+    return manifest.models["target"] if (manifest := _manifest_above(folder)) else None
 
 
 def drafters_of_tokenizer(folder: Path) -> list[str] | None:
     """Return the drafters' digests of a tokenizer folder's repository, or None if it has none."""
-    if folder.match(TOKENIZER) and (folder.parents[2] / MANIFEST).is_file():
-        return _drafters(Manifest.read(folder.parents[2]).models)
+    if manifest := _manifest_above(folder):
+        return _drafters(manifest.models)
     file = folder / _DESCRIPTION
     return _read(_Description, file).drafters if file.is_file() else None
+
+
+def _manifest_above(folder: Path) -> Manifest | None:
+    is_in_repository = folder.match(TOKENIZER) and (folder.parents[2] / MANIFEST).is_file()
+    return Manifest.read(folder.parents[2]) if is_in_repository else None
 
 
 def _drafters(models: Mapping[str, BuiltModel]) -> list[str]:
@@ -205,3 +210,13 @@ def _requirements(servers: list[ModelServer]) -> str:
         if (found := re.match(r"([\w-]+)([^;]*)", requirement)) and found[1] in ranges:
             ranges[found[1]].add(found[2].strip())
     return "".join(f"{name}{','.join(sorted(parts))}\n" for name, parts in ranges.items())
+
+
+def write_repository(folder: Path, model: str, parameters: Mapping[str, object]) -> None:
+    """Copy one model of the template in triton_repo/ into a folder, and set its parameters."""
+    shutil.copytree(_TEMPLATE / model, folder / model, ignore=_NOT_FOR_TRITON)
+    config_path = folder / model / "config.pbtxt"
+    config = text_format.Parse(config_path.read_text("utf-8"), model_config_pb2.ModelConfig())
+    for name, value in parameters.items():
+        config.parameters[name].string_value = str(value)
+    config_path.write_text(text_format.MessageToString(config), "utf-8")

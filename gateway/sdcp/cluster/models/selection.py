@@ -10,10 +10,7 @@ from sdcp.cluster.models.servers import model_servers, target_device, target_eng
 from sdcp.cluster.settings.config import AUTO, LOOKUP, Deployment, LocalModel
 from sdcp.errors import UserError
 from sdcp_models.checkpoints.checkpoint import Checkpoint, is_gguf_name
-from sdcp_models.checkpoints.engines import (
-    check_settings,
-    engine_for_gguf,
-)
+from sdcp_models.checkpoints.engines import check_settings, engine_for_gguf
 
 D = TypeVar("D", bound=Deployment)
 

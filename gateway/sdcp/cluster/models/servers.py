@@ -11,12 +11,7 @@ from sdcp.cluster.models.download import using
 from sdcp.cluster.settings.config import LOOKUP, Deployment, LocalModel
 from sdcp.errors import UserError
 from sdcp_models.checkpoints.checkpoint import Checkpoint
-from sdcp_models.checkpoints.engines import (
-    EngineName,
-    check_settings,
-    engine_for,
-    gpus_used,
-)
+from sdcp_models.checkpoints.engines import EngineName, check_settings, engine_for, gpus_used
 from sdcp_models.checkpoints.pool_size import usual_pool_mb, wanted_pool_mb
 from sdcp_models.hardware import gpu_index, has_nvidia_driver
 from sdcp_models.interface.precision import Precision

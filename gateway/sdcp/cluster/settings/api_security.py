@@ -78,7 +78,7 @@ class _Certificate:
         self._latest = _context(*found)
 
     def _choose(self, connection: ssl.SSLObject | ssl.SSLSocket, *_: object) -> None:
-        self._files.catch_up()  # our own commands expect what is in the file at this moment
+        self._files.catch_up()  # Our own commands pin what is in the file at this moment.
         connection.context = self._latest
 
 

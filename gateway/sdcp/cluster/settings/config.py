@@ -17,7 +17,7 @@ from sdcp_models.interface.precision import Precision
 
 DEFAULT_TARGET = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 DEFAULT_DRAFT = "HuggingFaceTB/SmolLM2-135M-Instruct"
-# These two words may stand in place of a draft model's name. in place of a draft model.
+# These two words may stand in place of a draft model's name.
 LOOKUP = "lookup"
 AUTO = "auto"
 

@@ -23,7 +23,7 @@ def client_context(files: TlsFiles) -> ssl.SSLContext:
     read_chain(files.cert)
     try:
         context = ssl.create_default_context(cafile=files.ca)
-        context.load_cert_chain(files.cert, files.key, password="")  # never prompt for one
+        context.load_cert_chain(files.cert, files.key, password="")  # OpenSSL then never prompts.
     except OSError as error:
         raise UserError(
             f"Cannot load {files.key} as the key of {files.cert}: {error.strerror}. "
