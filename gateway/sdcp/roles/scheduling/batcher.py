@@ -18,7 +18,7 @@ from sdcp.roles.scheduling.failures import Failures
 from sdcp.roles.scheduling.health import NOT_ANSWERING, ModelHealth
 from sdcp.roles.scheduling.pass_times import PassTimes
 from sdcp.roles.scheduling.prefill_share import PrefillShare
-from sdcp.roles.scheduling.sequence import DECODE_TOKENS, Step, TokenSequence
+from sdcp.roles.scheduling.sequence import Step, TokenSequence
 from sdcp.roles.scheduling.turns import Turns
 from sdcp.runtime.node import Node, now
 from sdcp.runtime.ports import NoAnswer
@@ -143,22 +143,24 @@ class Batcher:
         return batch if batch.members or batch.releases else None
 
     def _fill(self, batch: Batch, prefill_in_flight: int) -> None:
-        budget, runnable = self._batch_tokens(), self._runnable()
+        budget, chunk, runnable = self._batch_tokens(), self.chunk_tokens, self._runnable()
         prompts = self._turns.order(s for s in runnable if s.is_in_prompt)
         # These may fit only in an empty batch: a whole prompt, a suspect of a failure, and a step
         # that scores a prompt, which cannot be cut to the room that decoding leaves.
-        first = [s for s in runnable if s.goes_whole or self._batch_limit(s) < math.inf]
+        first = [
+            s for s in runnable if s.goes_whole or self._failures.batch_limit(s, chunk) < math.inf
+        ]
         first += [sequence for sequence in prompts[:1] if sequence.scores_prompt]
         for sequence in first:
-            self._add(batch, sequence, budget)
+            self._add(batch, sequence, budget, chunk)
         decode_budget = budget - int(_PREFILL_ROOM * budget) if prompts else budget
         for sequence in [sequence for sequence in runnable if not sequence.is_in_prompt]:
-            self._add(batch, sequence, decode_budget)
-        most = self.chunk_tokens if prompts and self._prefill_share.anyone_decodes() else budget
+            self._add(batch, sequence, decode_budget, chunk)
+        most = chunk if prompts and self._prefill_share.anyone_decodes() else budget
         for sequence in prompts:
             if batch.prefill_tokens + prefill_in_flight >= most:
                 break
-            self._add(batch, sequence, budget)
+            self._add(batch, sequence, budget, chunk)
         # The other prompts got only what the first left over, and so keep their place.
         if prompts and prompts[0].in_flight:
             self._turns.take(prompts[0])
@@ -168,16 +170,11 @@ class Batcher:
         least = self.chunk_tokens + M_LIMIT
         return self._node.limits.batch_tokens or max(self._health.info.batch_tokens, least)
 
-    def _batch_limit(self, sequence: TokenSequence) -> float:
-        chunk = max(self.chunk_tokens, DECODE_TOKENS)
-        reach = len(sequence.tokens) if sequence.goes_whole else sequence.num_computed + chunk
-        return self._failures.batch_limit(sequence.session, reach)
-
-    def _add(self, batch: Batch, sequence: TokenSequence, budget: int) -> None:
+    def _add(self, batch: Batch, sequence: TokenSequence, budget: int, chunk: int) -> None:
         if sequence not in self.ready:
             return
         try:
-            if batch.add(sequence, budget, self.chunk_tokens, self._batch_limit(sequence)):
+            if batch.add(sequence, budget, chunk, self._failures.batch_limit(sequence, chunk)):
                 sequence.in_flight = True
                 del self.ready[sequence]
         except Exception as error:  # A bug in one session's request must not stop the loop.

@@ -13,6 +13,7 @@ from dataclasses import dataclass
 from cachetools import FIFOCache
 
 from sdcp.protocol.wire.problems import Problem
+from sdcp.roles.scheduling.sequence import DECODE_TOKENS, TokenSequence
 
 MAX_TRIES = 4
 
@@ -38,15 +39,18 @@ class Failures:
     def __init__(self) -> None:
         self._suspects: FIFOCache[bytes, _Suspect] = FIFOCache(4096)
 
-    def batch_limit(self, session: bytes, length: int) -> float:
-        """Return the largest batch in which a session may be computed up to `length` tokens."""
-        suspect = self._suspects.get(session)
-        return suspect.batch_limit if suspect and length >= suspect.failed_at else math.inf
+    def batch_limit(self, sequence: TokenSequence, chunk: int) -> float:
+        """Return the most sessions that may share a batch with the sequence's next request."""
+        if sequence.session not in self._suspects:
+            return math.inf
+        suspect = self._suspects[sequence.session]
+        chunk_end = sequence.num_computed + max(chunk, DECODE_TOKENS)
+        end = len(sequence.tokens) if sequence.goes_whole else chunk_end
+        return suspect.batch_limit if end >= suspect.failed_at else math.inf
 
     def refusal(self, session: bytes) -> ModelRefused | None:
         """Return the error that ends a session once it has failed alone too often."""
-        suspect = self._suspects.get(session)
-        if suspect is None or suspect.tries_alone < MAX_TRIES:
+        if session not in self._suspects or self._suspects[session].tries_alone < MAX_TRIES:
             return None
         return ModelRefused(
             f"this request made it fail {MAX_TRIES} times; its server's log says why"
@@ -59,5 +63,5 @@ class Failures:
 
     def record_success(self, session: bytes, length: int) -> None:
         # Computing the earlier part of a prompt again does not show that the fault has gone.
-        if (suspect := self._suspects.get(session)) and length >= suspect.failed_at:
+        if session in self._suspects and length >= self._suspects[session].failed_at:
             del self._suspects[session]
