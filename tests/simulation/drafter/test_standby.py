@@ -12,7 +12,7 @@ from sdcp.protocol.wire.problems import NotAssigned
 from sdcp.rpc.peers import Routers, VerifierClient
 from sdcp.runtime import metrics
 from tests.simulation.faults import drop_feature
-from tests.simulation.router.test_routing import restart
+from tests.simulation.router.test_liveness import restart
 from tests.simulation.scenario import session_request
 from tests.simulation.stories import (
     BACKING_OFF,

@@ -22,7 +22,7 @@ from sdcp_models.interface.messages import (
 )
 from tests.simulation.fakes.models import PLAIN_SAMPLING, VOCAB, ToyServer, distribution
 from tests.simulation.faults import drop_feature
-from tests.simulation.router.test_routing import restart
+from tests.simulation.router.test_liveness import restart
 from tests.simulation.scenario import (
     greedy_answer,
     read_prompt_logprobs,
