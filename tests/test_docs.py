@@ -11,11 +11,12 @@ from sdcp.cli.main import COMMANDS
 from sdcp.cluster.settings.config import Config
 from sdcp.cluster.settings.layers import setting_places
 from sdcp.frontend.dialects.openai import fields
-from sdcp.frontend.grammar import checking
+from sdcp.frontend.grammar import checking, structured
 from sdcp.frontend.request import constraints, conversation, json_body, tools
 from sdcp.protocol.extensions import resources
 from sdcp.protocol.rules.session import MAX_POLICIES
 from sdcp.protocol.wire import limits, messages
+from sdcp.roles.verifier.speculative_rounds import MAX_WAITING_PROPOSALS
 from sdcp.runtime.tuning import Limits, Timing
 from sdcp_models.sampling.grammar.parser import MAX_MASK_S
 
@@ -39,7 +40,7 @@ API_LIMITS = {
         constraints.MAX_SCHEMA_CHARACTERS
     ],
     "Characters in a request's whole grammar, with its tools": [messages.MAX_GRAMMAR_CHARACTERS],
-    "Rules in GBNF": [constraints.MAX_GBNF_RULES],
+    "Rules in GBNF": [structured.MAX_GBNF_RULES],
     "Nesting of a schema or of a call's arguments": [constraints.MAX_SCHEMA_DEPTH],
     "CPU seconds to compile a grammar": [checking.MAX_COMPILE_S],
     "CPU seconds to follow it for one token": [MAX_MASK_S],
@@ -63,6 +64,7 @@ GATEWAY_LIMITS = {
     "Streams on a connection": [envoy.MAX_STREAMS_PER_CONNECTION],
     "One caller's requests in progress": [asgi.MAX_REQUESTS_A_CALLER],
     "One caller's bodies that are arriving": [asgi.MAX_ARRIVING_BYTES_A_CALLER],
+    "Proposals that wait for one session": [MAX_WAITING_PROPOSALS],
     "Policy changes in one session": [MAX_POLICIES],
 }
 
