@@ -10,9 +10,8 @@ from sdcp.adapters.server import asgi, envoy
 from sdcp.cli.main import COMMANDS
 from sdcp.cluster.settings.config import Config
 from sdcp.cluster.settings.layers import setting_places
-from sdcp.frontend.dialects.openai import fields
 from sdcp.frontend.grammar import checking, structured
-from sdcp.frontend.request import constraints, conversation, json_body, tools
+from sdcp.frontend.request import constraints, conversation, json_body, sampling, tools
 from sdcp.protocol.extensions import resources
 from sdcp.protocol.rules.session import MAX_POLICIES
 from sdcp.protocol.wire import limits, messages
@@ -45,8 +44,8 @@ API_LIMITS = {
     "CPU seconds to compile a grammar": [checking.MAX_COMPILE_S],
     "CPU seconds to follow it for one token": [MAX_MASK_S],
     "`logit_bias` and the model's suppressed tokens": [messages.MAX_BIASES],
-    "`stop_token_ids`": [fields.MAX_STOP_TOKENS],
-    "`stop`": [fields.MAX_STOP_STRINGS, fields.MAX_STOP_LENGTH],
+    "`stop_token_ids`": [sampling.MAX_STOP_TOKENS],
+    "`stop`": [sampling.MAX_STOP_STRINGS, sampling.MAX_STOP_LENGTH],
     "Alternatives in `logprobs`": [messages.MAX_ALTERNATIVES],
     "A stored response's conversation": [resources.MAX_ATTACHMENT_BYTES],
 }
