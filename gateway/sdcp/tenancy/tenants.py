@@ -69,10 +69,6 @@ def parse_key_list(text: str) -> KeyList:
     return KeyList(tenants, faults, not text.strip())
 
 
-def parse_keys(text: str) -> dict[str, Tenant]:
-    return parse_key_list(text).tenants
-
-
 def _parse_line(key: str, *fields: str) -> tuple[str, Tenant]:
     if _NOT_UTF_8.search("".join([key, *fields])):
         raise ValueError("the file must be UTF-8")

@@ -23,7 +23,7 @@ from sdcp.frontend.tenants.access import Keys
 from sdcp.protocol.extensions.wanted import Wanted
 from sdcp.runtime.node import Node
 from sdcp.runtime.tuning import Timing
-from sdcp.tenancy.tenants import parse_keys
+from sdcp.tenancy.tenants import parse_key_list
 from tests.gateway.frontend.families import FAMILIES
 from tests.gateway.frontend.stand_ins import TOKENIZER, URI, WEIGHTS, Backend, save_tokenizer
 
@@ -96,7 +96,9 @@ def short_waits(monkeypatch, node):
 def serving(node, service):
     @asynccontextmanager
     async def serving(keys="", **options):
-        application = Api(node, service, Keys(parse_keys(keys)), **options).application()
+        application = Api(
+            node, service, Keys(parse_key_list(keys).tenants), **options
+        ).application()
         async with TestClient(TestServer(application, handler_cancellation=True)) as http:
             yield http
 

@@ -65,7 +65,7 @@ class Locations(Message):
 
 class Instances(Message):
     instances: list[Status]
-    catalogue: Uint | None = None  # This is the catalogue's revision.
+    catalogue: Uint  # This is the catalogue's revision.
 
 
 class Lookup(Message):

@@ -13,7 +13,7 @@ from sdcp.cluster.settings.api_security import read_keys
 from sdcp.cluster.settings.config import Api, Config
 from sdcp.protocol.wire.identity import Role
 from sdcp.runtime import metrics
-from sdcp.tenancy.tenants import parse_keys
+from sdcp.tenancy.tenants import parse_key_list
 
 
 @pytest.fixture
@@ -98,5 +98,8 @@ def test_doctor_names_each_bad_line_and_a_front_end_can_still_restart(tmp_path):
 
 @pytest.mark.parametrize("field", ["name=x", "models=m", "concurrent_requests=1"])
 def test_a_key_with_a_name_or_a_limit_is_no_operators_unless_it_says_so(field):
-    keys = parse_keys(f"a {field}\nb").values(), parse_keys(f"a {field} operator=true").values()
+    keys = (
+        parse_key_list(f"a {field}\nb").tenants.values(),
+        parse_key_list(f"a {field} operator=true").tenants.values(),
+    )
     assert [tenant.is_operator for own in keys for tenant in own] == [False, True, True]

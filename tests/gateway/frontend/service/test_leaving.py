@@ -10,7 +10,7 @@ from aiohttp.test_utils import TestClient, TestServer
 from sdcp.frontend.server.api import Api
 from sdcp.frontend.tenants.access import Keys
 from sdcp.runtime.tuning import Timing
-from sdcp.tenancy.tenants import parse_keys
+from sdcp.tenancy.tenants import parse_key_list
 from tests.gateway.frontend.streams import BODIES, CHAT, events_in, every_route, text_of, until
 
 pytestmark = pytest.mark.usefixtures("short_waits")
@@ -75,12 +75,12 @@ async def test_a_revoked_key_loses_its_open_stream_and_its_successor_gets_the_re
     node, service, backend
 ):
     node.timing, backend.committed = Timing(check_s=0.01), 8
-    api = Api(node, service, keys := Keys(parse_keys("old name=x")))
+    api = Api(node, service, keys := Keys(parse_key_list("old name=x").tenants))
     async with TestClient(TestServer(api.application())) as http:
         body, headers = CHAT | {"stream": True}, {"Authorization": "Bearer old"}
         reply = await http.post("/v1/chat/completions", json=body, headers=headers)
         await until(lambda: backend.has_waiting_reader)
-        keys.replace(parse_keys("new name=x"))
+        keys.replace(parse_key_list("new name=x").tenants)
         *received, (_, refusal) = events_in(await asyncio.wait_for(reply.text(), 5))
         backend.committed = None
         headers = {"Authorization": "Bearer new", "Last-Event-ID": received[-1][0]}

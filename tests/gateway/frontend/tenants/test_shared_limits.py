@@ -18,7 +18,7 @@ from sdcp.roles.router import allowances
 from sdcp.rpc.resources import Resource, Resources
 from sdcp.runtime.ports import NoAnswer
 from sdcp.tenancy import meter
-from sdcp.tenancy.tenants import parse_keys
+from sdcp.tenancy.tenants import parse_key_list
 
 ROUTERS = ["https://one.invalid", "https://two.invalid"]
 
@@ -69,7 +69,7 @@ async def pair(node, service, routers, clock):
         async def start(seed, fields):
             listed = ROUTERS[:: 1 if seed else -1]
             own = replace(node, transport=routers, rng=Random(seed), routers=listed, _tasks=set())
-            api = Api(own, service, Keys(parse_keys(f"key {fields}")))
+            api = Api(own, service, Keys(parse_key_list(f"key {fields}").tenants))
             server = TestServer(api.application(), handler_cancellation=True)
             http = TestClient(server, headers={"Authorization": "Bearer key"})
             await stack.enter_async_context(http)

@@ -21,7 +21,7 @@ from sdcp.protocol.wire import codec
 from sdcp.protocol.wire.problems import BadContract
 from sdcp.runtime import metrics
 from sdcp.tenancy import meter
-from sdcp.tenancy.tenants import Tenant, parse_keys
+from sdcp.tenancy.tenants import Tenant, parse_key_list
 
 PROMPT = [40] * 10
 
@@ -39,7 +39,7 @@ async def serve(node, service, clock):
     async with AsyncExitStack() as stack:
 
         async def serve(text, **options):
-            keys = Keys(parse_keys(text))
+            keys = Keys(parse_key_list(text).tenants)
             application = Api(node, service, keys, **options).application()
             server = TestServer(application, handler_cancellation=True)
             http = await stack.enter_async_context(TestClient(server))
@@ -75,13 +75,13 @@ def test_the_example_of_the_docs_as_editors_save_it():
     page = (Path(__file__).parents[4] / "docs/tenants.md").read_text()
     text = re.search(r"```\n(.*?)```", page, re.DOTALL)[1]
     search, batch, unnamed, operator = sorted(
-        parse_keys(text).values(), key=lambda tenant: bool(tenant.operator)
+        parse_key_list(text).tenants.values(), key=lambda tenant: bool(tenant.operator)
     )
     assert operator.is_operator
     assert search == Tenant("search", None, 600, 200_000, 8)
     assert (batch.models, unnamed) == ({"HuggingFaceTB/SmolLM2-1.7B-Instruct"}, Tenant())
     for old, new in (("\n", " \r\n"), ("\n", "\r"), (" ", "\t"), (" ", "\N{NO-BREAK SPACE}")):
-        assert parse_keys(text.replace(old, new)) == parse_keys(text)
+        assert parse_key_list(text.replace(old, new)).tenants == parse_key_list(text).tenants
 
 
 async def test_requests_come_back_evenly_and_a_refused_one_costs_nothing(serve, clock):
@@ -162,7 +162,7 @@ async def test_a_background_answer_counts_though_nobody_waits_for_it(serve, held
 async def test_a_change_of_keys_keeps_what_was_used(serve):
     api = await serve("a name=x requests_per_minute=2")
     assert await api.statuses(*"aaa") == [200, 200, 429]
-    api.keys.replace(parse_keys("b name=x requests_per_minute=3"))
+    api.keys.replace(parse_key_list("b name=x requests_per_minute=3").tenants)
     assert await api.statuses(*"abb") == [401, 200, 429]
     api.keys.replace({})
     assert await api.statuses("b", "") == [401, 401]
@@ -194,7 +194,7 @@ async def owners(api, answer_id, keys):
 async def test_an_answer_survives_a_change_of_its_key_or_its_name(serve, before, after, expected):
     api = await serve(before)
     made = await (await api.ask("a", "/v1/responses", input="x", max_output_tokens=5)).json()
-    api.keys.replace(keys := parse_keys(after))
+    api.keys.replace(keys := parse_key_list(after).tenants)
     assert await owners(api, made["id"], keys) == expected
 
 
@@ -212,7 +212,7 @@ async def test_an_answer_that_only_a_key_owns_is_open_to_the_keys_of_its_name(se
 async def test_a_lower_rate_locks_nobody_out_for_what_the_old_one_allowed(serve, clock):
     api = await serve("a tokens_per_minute=3000")
     assert (await api.ask("a", max_tokens=2990)).status == 200
-    api.keys.replace(parse_keys("a tokens_per_minute=30"))
+    api.keys.replace(parse_key_list("a tokens_per_minute=30").tenants)
     assert (await api.ask("a")).headers["x-ratelimit-reset-tokens"] == "60s"
     clock.s += 60
     assert await api.statuses("a") == [200]
