@@ -3,7 +3,7 @@ from pathlib import Path
 import pytest
 
 from sdcp_models.loading.load import load
-from tests.cluster.harness import Cluster, build_pair, one_start_at_a_time
+from tests.cluster.harness import Cluster, build_pair, one_start_at_a_time, start_cache_of
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -21,6 +21,7 @@ def llama(tmp_path_factory):
     with one_start_at_a_time():  # or each Triton of the first clusters would compile the kernels
         for quantize, model in enumerate(pair):
             load(str(model), kv_mb=1, threads=1, quantize=bool(quantize))
+    start_cache_of(pair[0]).mkdir()
     return pair
 
 

@@ -40,6 +40,11 @@ def build_pair(folder):
     )
 
 
+def start_cache_of(target):
+    """If this folder exists, the target's clusters share it, which halves a Triton's start."""
+    return Path(f"{target}-start-cache")
+
+
 def free_ports(count):
     """They are held together, or the kernel could give one twice."""
     with ExitStack() as held:
@@ -181,6 +186,9 @@ class Cluster:
             assert not found, f"{log.name}: {before[-300:]}{found}{after[:3000]}"
 
     def up(self):
+        if (shared := start_cache_of(self.target)).is_dir() and not self.home.start_cache.exists():
+            self.home.root.mkdir(exist_ok=True, mode=0o700)
+            self.home.start_cache.symlink_to(shared)
         with one_start_at_a_time():
             self.sdcp("up", "--config", self.config_file, "--detach")
 
