@@ -7,7 +7,7 @@ import numpy as np
 import triton_python_backend_utils as triton
 
 from sdcp_models.interface import as_arrays, as_json
-from sdcp_models.interface.features import rule_feature
+from sdcp_models.interface.features import RULE_FEATURES
 from sdcp_models.interface.messages import Done, InfoReply, VerifyReply
 from sdcp_models.interface.tensors import Tensors
 
@@ -22,7 +22,7 @@ EMPTY = InfoReply(
     page_tokens=16,
     page_bytes=1,
     kv_format="",
-    features=tuple(map(rule_feature, (1, 2, 65280))),
+    features=RULE_FEATURES,
     batch_tokens=240,
     array_formats=(as_arrays.VERSION,),
 )
