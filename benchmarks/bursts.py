@@ -15,7 +15,7 @@ import aiohttp
 from sdcp.cluster.admin.client import AdminClient
 from sdcp.cluster.home import Home
 from sdcp.cluster.settings.loading import load_config
-from sdcp.protocol.wire.identity import to_base64url
+from sdcp.protocol.wire.identifiers import to_base64url
 
 SHORT_REQUESTS, STREAMS, BURSTS, RESUMED = 1000, 400, 5, 8
 

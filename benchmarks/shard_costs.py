@@ -10,7 +10,7 @@ from random import Random
 from sdcp.frontend.catalogue.target import TargetTracker
 from sdcp.frontend.sessions.shards import Shards
 from sdcp.protocol.extensions.resources import Instances
-from sdcp.protocol.extensions.wanted import Wanted
+from sdcp.protocol.rules.model_matching import Wanted
 from sdcp.protocol.wire import codec
 from sdcp.runtime.node import Node
 from sdcp.runtime.ports import Holds, Put, Response

@@ -12,7 +12,7 @@ from sdcp.adapters.http_client import Http2Transport
 from sdcp.adapters.server.embedded import holder_of, serving
 from sdcp.adapters.tls.files import TlsFiles
 from sdcp.protocol.wire.digests import extend_digest, prompt_digest
-from sdcp.protocol.wire.identity import Role
+from sdcp.protocol.wire.identifiers import Role
 from sdcp.protocol.wire.messages import (
     Action,
     Assignment,

@@ -26,7 +26,7 @@ from rich.progress import track
 
 from sdcp.protocol.rules.audit import find_faults
 from sdcp.protocol.stored.records import Round
-from sdcp.protocol.wire.identity import to_base64url
+from sdcp.protocol.wire.identifiers import to_base64url
 from sdcp_models.checkpoints.locating import find_checkpoint
 from tests import tiny_models
 from tests.cluster.harness import CONTEXT, Cluster, Refused, Streamed, build_pair, eventually

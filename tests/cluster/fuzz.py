@@ -22,7 +22,7 @@ from rich.progress import track
 from sdcp.adapters.http_client import Http2Transport
 from sdcp.cluster.admin.certs import Authority
 from sdcp.protocol.wire.codec import MEDIA_TYPE
-from sdcp.protocol.wire.identity import to_base64url
+from sdcp.protocol.wire.identifiers import to_base64url
 from sdcp.protocol.wire.q_rows import DENSE_MEDIA_TYPE, SPARSE_MEDIA_TYPE, QRows
 from sdcp.runtime.ports import Request
 from tests import tiny_models

@@ -10,7 +10,7 @@ from sdcp.app.gateway import check_settings
 from sdcp.cluster.models import repository
 from sdcp.cluster.settings.config import Local
 from sdcp.cluster.settings.loading import load_config
-from sdcp.protocol.wire.identity import Role
+from sdcp.protocol.wire.identifiers import Role
 from tests.deploy import chart
 from tests.deploy.chart import NAMESPACE, RELEASE, ROLES, Release
 from tests.deploy.containers import (

@@ -10,7 +10,7 @@ from sdcp.protocol.stored.packing import Packed, decode_value, unpack
 from sdcp.protocol.stored.records import Failure, Fence, Opening, Round, epoch_of
 from sdcp.protocol.wire import codec
 from sdcp.protocol.wire.digests import extend_digest, prompt_digest
-from sdcp.protocol.wire.identity import parse_session_id
+from sdcp.protocol.wire.identifiers import parse_session_id
 from sdcp.protocol.wire.messages import CLOSED, Action, Assignment, Output, SessionOpen, Verdict
 from tests.simulation.fakes.models import (
     PLAIN_SAMPLING,

@@ -13,7 +13,7 @@ from sdcp.protocol.stored.packing import Packed
 from sdcp.protocol.stored.records import Opening
 from sdcp.protocol.stored.routing import Placement
 from sdcp.protocol.wire import codec
-from sdcp.protocol.wire.identity import Role, to_base64url
+from sdcp.protocol.wire.identifiers import Role, to_base64url
 from sdcp.protocol.wire.problems import Malformed, Unavailable
 from sdcp.roles.commit_log import History, LogWriter
 from sdcp.roles.router.placements import Placements

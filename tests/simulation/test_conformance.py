@@ -15,7 +15,7 @@ from sdcp.conformance import drafter, router, verifier
 from sdcp.conformance.rig import Rig
 from sdcp.protocol.rules import escalation, session
 from sdcp.protocol.rules.draws import Purpose, seeded_draw
-from sdcp.protocol.wire.identity import Peer
+from sdcp.protocol.wire.identifiers import Peer
 from sdcp.protocol.wire.messages import Action, Verdict
 from sdcp.protocol.wire.problems import Problem
 from sdcp.protocol.wire.q_rows import QRows

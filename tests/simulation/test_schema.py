@@ -15,7 +15,7 @@ from sdcp.protocol.extensions.allowances import Amounts, Levels
 from sdcp.protocol.stored.catalogue import Catalogue, Version
 from sdcp.protocol.stored.records import Opening, Stored
 from sdcp.protocol.wire import codec
-from sdcp.protocol.wire.identity import Role
+from sdcp.protocol.wire.identifiers import Role
 from sdcp.protocol.wire.messages import Contract, Processors
 from sdcp.rpc.peers import Client, Routers, VerifierClient
 from tests.simulation.fakes.models import TARGET, TOKENIZER

@@ -3,7 +3,7 @@
 import logging
 from random import Random
 
-from sdcp.protocol.wire.identity import Peer, Role
+from sdcp.protocol.wire.identifiers import Peer, Role
 from sdcp.roles.cache.service import Cache
 from sdcp.roles.commit_log import CommitLogs
 from sdcp.roles.drafter.service import Drafter

@@ -21,7 +21,7 @@ from sdcp.frontend.service.answer_service import AnswerService
 from sdcp.frontend.service.planning import Conventions
 from sdcp.frontend.sessions.shards import Shards
 from sdcp.frontend.tenants.access import Keys
-from sdcp.protocol.wire.identity import Role
+from sdcp.protocol.wire.identifiers import Role
 from sdcp.runtime import tracing
 from sdcp.runtime.node import Node
 

@@ -23,7 +23,7 @@ from sdcp.conformance import drafter, router, transport, verifier
 from sdcp.conformance.rig import Rig, Skipped
 from sdcp.conformance.suite import Result, Suite
 from sdcp.errors import UserError
-from sdcp.protocol.wire.identity import Role
+from sdcp.protocol.wire.identifiers import Role
 from sdcp.runtime.ports import Handler
 
 _SUITES: dict[str, Suite[Any]] = {

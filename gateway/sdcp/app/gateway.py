@@ -8,7 +8,7 @@ from sdcp.cluster.settings.addresses import Address
 from sdcp.cluster.settings.api_security import check_exposure
 from sdcp.cluster.settings.config import CONFIG_VARIABLE, ROLE_VARIABLE, Config, required
 from sdcp.cluster.settings.tls_files import client_context, read_chain
-from sdcp.protocol.wire.identity import Role
+from sdcp.protocol.wire.identifiers import Role
 
 
 def run_gateway(role: Role, settings: Config) -> None:

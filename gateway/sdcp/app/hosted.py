@@ -6,7 +6,7 @@ from urllib.parse import urlsplit
 from sdcp.adapters.server.hosted import Application
 from sdcp.app.wiring import build_gateway, start_logging, start_monitor
 from sdcp.cluster.settings.config import CONFIG_VARIABLE, ROLE_VARIABLE, Config, required
-from sdcp.protocol.wire.identity import Role
+from sdcp.protocol.wire.identifiers import Role
 from sdcp.protocol.wire.limits import MAX_MESSAGE_BYTES, MAX_OBJECT_BYTES
 from sdcp.runtime import tracing
 from sdcp.runtime.ports import Gateway

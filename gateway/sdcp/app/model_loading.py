@@ -11,7 +11,7 @@ from sdcp.frontend.catalogue.defaults import Defaults
 from sdcp.frontend.catalogue.served_models import ServedModel
 from sdcp.frontend.catalogue.target import TargetTracker
 from sdcp.frontend.prompt.vocabulary import Vocabulary
-from sdcp.protocol.extensions.wanted import Wanted
+from sdcp.protocol.rules.model_matching import Wanted
 from sdcp.protocol.stored.catalogue import Version
 from sdcp_models.checkpoints.checkpoint import Checkpoint
 

@@ -15,7 +15,7 @@ from sdcp.frontend.tenants.access import callers_of, owns
 from sdcp.protocol.extensions.resources import Location
 from sdcp.protocol.rules.session import Session
 from sdcp.protocol.wire import codec
-from sdcp.protocol.wire.identity import to_base64url
+from sdcp.protocol.wire.identifiers import to_base64url
 from sdcp.protocol.wire.messages import Action, Bytes16, Hash32, Message, Uint
 from sdcp.protocol.wire.problems import Malformed, NotFound, Problem
 from sdcp.roles.commit_log import CommitLogs, History

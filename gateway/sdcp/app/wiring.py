@@ -12,7 +12,7 @@ from sdcp.adapters.server.monitor import Monitor
 from sdcp.cluster.home import Home
 from sdcp.cluster.settings.addresses import Address
 from sdcp.cluster.settings.config import Config, required
-from sdcp.protocol.wire.identity import Role
+from sdcp.protocol.wire.identifiers import Role
 from sdcp.roles.cache.service import Cache
 from sdcp.roles.commit_log import CommitLogs
 from sdcp.roles.drafter.service import Drafter

@@ -4,7 +4,7 @@ from sdcp.conformance.rig import UNKNOWN_KEY, Failed, Skipped, given, require, s
 from sdcp.conformance.scripted_verifier import ScriptedVerifier, scripted_verifier
 from sdcp.conformance.suite import Suite
 from sdcp.protocol.wire import problems
-from sdcp.protocol.wire.identity import Role
+from sdcp.protocol.wire.identifiers import Role
 from sdcp.protocol.wire.messages import Action
 from sdcp.protocol.wire.q_rows import QRows
 from sdcp.runtime.ports import Response

@@ -20,7 +20,7 @@ from sdcp.conformance.rig import (
     same,
 )
 from sdcp.protocol.wire.digests import extend_digest
-from sdcp.protocol.wire.identity import Role, to_base64url
+from sdcp.protocol.wire.identifiers import Role, to_base64url
 from sdcp.protocol.wire.messages import CLOSED, Output, SessionState, Verdict
 
 

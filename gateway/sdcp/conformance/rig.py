@@ -17,7 +17,7 @@ import cbor2
 from sdcp.protocol.wire import codec, problems
 from sdcp.protocol.wire.codec import M
 from sdcp.protocol.wire.digests import pack_tokens
-from sdcp.protocol.wire.identity import Role, to_base64url
+from sdcp.protocol.wire.identifiers import Role, to_base64url
 from sdcp.protocol.wire.messages import Assignment, Message, Output, SessionState, Status, Verdict
 from sdcp.runtime.ports import Handler, Request, Response, Transport
 

@@ -20,7 +20,7 @@ from sdcp.conformance.rig import (
 )
 from sdcp.conformance.suite import Suite
 from sdcp.protocol.wire import problems
-from sdcp.protocol.wire.identity import Peer, Role
+from sdcp.protocol.wire.identifiers import Peer, Role
 from sdcp.protocol.wire.messages import Assignment
 from sdcp.runtime.ports import Request, Response
 

@@ -12,7 +12,7 @@ import cbor2
 from sdcp.conformance.rig import PROMPT, Failed, Map, Reply, Rig, first_digest, read, require, same
 from sdcp.protocol.wire import codec, problems
 from sdcp.protocol.wire.digests import extend_digest, pack_tokens
-from sdcp.protocol.wire.identity import Peer, Role, to_base64url
+from sdcp.protocol.wire.identifiers import Peer, Role, to_base64url
 from sdcp.protocol.wire.messages import Proposal
 from sdcp.runtime.ports import Request, Response
 

@@ -7,7 +7,7 @@ from sdcp.conformance.rig import UNKNOWN_KEY, Map, other_than, require, same
 from sdcp.conformance.suite import Suite
 from sdcp.protocol.rules.draws import Purpose, seeded_draw
 from sdcp.protocol.wire import problems
-from sdcp.protocol.wire.identity import Role
+from sdcp.protocol.wire.identifiers import Role
 from sdcp.protocol.wire.messages import Action, SessionState, Verdict
 
 suite = Suite(driven_sessions)

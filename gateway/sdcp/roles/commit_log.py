@@ -26,7 +26,7 @@ from sdcp.protocol.stored.packing import Packed, Packer, decode_value, ends_the_
 from sdcp.protocol.stored.records import Fence, Opening, Record, Round
 from sdcp.protocol.wire import codec
 from sdcp.protocol.wire.digests import prompt_digest
-from sdcp.protocol.wire.identity import parse_session_id, to_base64url
+from sdcp.protocol.wire.identifiers import parse_session_id, to_base64url
 from sdcp.protocol.wire.limits import MAX_RECORD_BYTES
 from sdcp.protocol.wire.problems import Malformed, StaleEpoch, TooLarge
 from sdcp.runtime import metrics

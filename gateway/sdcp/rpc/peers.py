@@ -17,7 +17,7 @@ from sdcp.protocol.extensions.summary import Summary
 from sdcp.protocol.stored.catalogue import Catalogue
 from sdcp.protocol.stored.ended_session import StoredSession
 from sdcp.protocol.wire import codec
-from sdcp.protocol.wire.identity import NO_SESSION, to_base64url
+from sdcp.protocol.wire.identifiers import NO_SESSION, to_base64url
 from sdcp.protocol.wire.messages import (
     Action,
     Assignment,

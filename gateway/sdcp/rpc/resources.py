@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from sdcp.protocol.wire import codec, problems
 from sdcp.protocol.wire.codec import M
-from sdcp.protocol.wire.identity import Peer, Role, parse_session_id
+from sdcp.protocol.wire.identifiers import Peer, Role, parse_session_id
 from sdcp.protocol.wire.messages import Message
 from sdcp.runtime.ports import Request, Response
 

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from random import Random
 from typing import Any, TypeVar
 
-from sdcp.protocol.wire.identity import to_base64url
+from sdcp.protocol.wire.identifiers import to_base64url
 from sdcp.protocol.wire.problems import Problem
 from sdcp.runtime.ports import Transport
 from sdcp.runtime.tuning import Limits, Timing

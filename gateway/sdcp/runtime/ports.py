@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Protocol, Self
 
 from sdcp.protocol.wire import problems
-from sdcp.protocol.wire.identity import Peer
+from sdcp.protocol.wire.identifiers import Peer
 from sdcp_models.interface import messages
 
 

@@ -9,7 +9,7 @@ import pytest
 
 from sdcp.protocol.rules.audit import find_faults
 from sdcp.protocol.stored.records import PolicyChange, Round
-from sdcp.protocol.wire.identity import to_base64url
+from sdcp.protocol.wire.identifiers import to_base64url
 from sdcp.protocol.wire.messages import Sampling
 from sdcp.protocol.wire.problems import StaleEpoch
 from sdcp.rpc.peers import VerifierClient

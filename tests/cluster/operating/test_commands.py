@@ -23,7 +23,7 @@ from sdcp.cluster.local import preflight, triton_server
 from sdcp.cluster.settings.config import Config
 from sdcp.cluster.settings.loading import load_config
 from sdcp.errors import UserError
-from sdcp.protocol.wire.identity import to_base64url
+from sdcp.protocol.wire.identifiers import to_base64url
 from sdcp.runtime.ports import Put
 from tests import tiny_models
 from tests.cluster.harness import Cluster, eventually, free_port, one_start_at_a_time

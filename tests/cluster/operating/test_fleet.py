@@ -17,7 +17,7 @@ from sdcp.cluster.local import triton_server
 from sdcp.cluster.local.plan import child_environment
 from sdcp.cluster.local.preflight import find_etcd
 from sdcp.cluster.models import repository
-from sdcp.protocol.wire.identity import to_base64url
+from sdcp.protocol.wire.identifiers import to_base64url
 from tests import tiny_models
 from tests.cluster.harness import Streamed, _absorb, eventually
 from tests.cluster.operating.hosts import network

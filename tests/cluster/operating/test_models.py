@@ -18,7 +18,7 @@ from playwright.async_api import expect
 
 from sdcp.cli.commands.sessions import session_id
 from sdcp.cluster.settings.loading import load_config
-from sdcp.protocol.wire.identity import to_base64url
+from sdcp.protocol.wire.identifiers import to_base64url
 from sdcp_models.checkpoints.locating import find_checkpoint
 from tests import own_models, tiny_models
 from tests.cluster.api.test_dashboard import dashboard, send

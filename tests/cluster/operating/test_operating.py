@@ -9,7 +9,7 @@ import aiohttp
 from prometheus_client.parser import text_string_to_metric_families
 
 from sdcp.cluster.local.control_file import Scale, place_order
-from sdcp.protocol.wire.identity import Role, to_base64url
+from sdcp.protocol.wire.identifiers import Role, to_base64url
 from tests import tiny_models
 from tests.cluster.harness import eventually
 

@@ -28,7 +28,7 @@ from sdcp.cluster.settings.api_trust import own_trust
 from sdcp.cluster.settings.config import Api
 from sdcp.cluster.settings.loading import load_config
 from sdcp.protocol.stored.records import Round
-from sdcp.protocol.wire.identity import Role
+from sdcp.protocol.wire.identifiers import Role
 from sdcp.runtime.ports import Delete, NoAnswer, Put, Request
 from sdcp_models.interface.messages import InfoRequest
 from tests import tiny_models

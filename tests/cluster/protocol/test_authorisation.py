@@ -8,7 +8,7 @@ import pytest
 
 from sdcp.adapters.http_client import Http2Transport
 from sdcp.cluster.admin.certs import Authority
-from sdcp.protocol.wire.identity import Role
+from sdcp.protocol.wire.identifiers import Role
 from sdcp.runtime.ports import Request
 from tests.simulation.world import World
 

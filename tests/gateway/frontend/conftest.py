@@ -20,7 +20,7 @@ from sdcp.frontend.service.answer_service import AnswerService
 from sdcp.frontend.service.planning import Conventions
 from sdcp.frontend.sessions.shards import Shards
 from sdcp.frontend.tenants.access import Keys
-from sdcp.protocol.extensions.wanted import Wanted
+from sdcp.protocol.rules.model_matching import Wanted
 from sdcp.runtime.node import Node
 from sdcp.runtime.tuning import Timing
 from sdcp.tenancy.tenants import parse_key_list

@@ -10,7 +10,7 @@ from sdcp.protocol.extensions.resources import Attachment, Instances, Location, 
 from sdcp.protocol.stored.catalogue import Catalogue
 from sdcp.protocol.wire import codec
 from sdcp.protocol.wire.digests import extend_digest, prompt_digest
-from sdcp.protocol.wire.identity import parse_session_id
+from sdcp.protocol.wire.identifiers import parse_session_id
 from sdcp.protocol.wire.messages import Logprobs, Output, Status, StatusRole, Tally
 from sdcp.runtime.ports import Response
 

@@ -6,7 +6,7 @@ from itertools import groupby
 import pytest
 
 from sdcp.protocol.extensions.activity import Alone
-from sdcp.protocol.wire.identity import Role
+from sdcp.protocol.wire.identifiers import Role
 from sdcp.protocol.wire.messages import Action
 from sdcp.protocol.wire.problems import NotAssigned
 from sdcp.rpc.peers import Routers, VerifierClient

@@ -4,7 +4,7 @@ import asyncio
 
 import pytest
 
-from sdcp.protocol.wire.identity import Role
+from sdcp.protocol.wire.identifiers import Role
 from sdcp.protocol.wire.messages import Action, Options, SessionOpen
 from sdcp.protocol.wire.problems import BadContract, Unavailable
 from sdcp.rpc.peers import VerifierClient

@@ -6,7 +6,7 @@ import pytest
 
 from sdcp.protocol.stored.records import Opening
 from sdcp.protocol.stored.routing import Placement
-from sdcp.protocol.wire.identity import Role
+from sdcp.protocol.wire.identifiers import Role
 from sdcp.protocol.wire.messages import SessionOpen
 from sdcp.protocol.wire.problems import Unavailable
 from sdcp.roles.router.placements import Placements

@@ -3,7 +3,7 @@
 import asyncio
 
 from sdcp.protocol.stored.catalogue import Catalogue, Version
-from sdcp.protocol.wire.identity import Role
+from sdcp.protocol.wire.identifiers import Role
 from sdcp.rpc.peers import Routers
 from tests.simulation.fakes.models import TARGET, TOKENIZER
 from tests.simulation.scenario import session_request, with_options

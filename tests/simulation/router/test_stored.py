@@ -6,7 +6,7 @@ import pytest
 
 from sdcp.frontend.sessions.reader import SessionReader
 from sdcp.protocol.stored.records import CANCELLED
-from sdcp.protocol.wire.identity import Role
+from sdcp.protocol.wire.identifiers import Role
 from sdcp.protocol.wire.messages import Action, Sampling
 from sdcp.protocol.wire.problems import NotFound, Problem, SessionClosed, Unavailable
 from sdcp.rpc.peers import Routers

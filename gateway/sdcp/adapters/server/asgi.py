@@ -10,7 +10,7 @@ from typing import Any
 from urllib.parse import parse_qsl
 
 from sdcp.protocol.wire import problems
-from sdcp.protocol.wire.identity import Peer, Role
+from sdcp.protocol.wire.identifiers import Peer, Role
 from sdcp.runtime import metrics, tracing
 from sdcp.runtime.ports import Handler, Request, Response
 

@@ -13,7 +13,7 @@ import anycorn
 from sdcp.adapters.server.asgi import Endpoint, Scope, holder
 from sdcp.adapters.tls import pem
 from sdcp.adapters.tls.files import TlsFiles
-from sdcp.protocol.wire.identity import Peer
+from sdcp.protocol.wire.identifiers import Peer
 from sdcp.protocol.wire.limits import MAX_MESSAGE_BYTES
 from sdcp.protocol.wire.problems import Forbidden
 from sdcp.runtime.ports import Handler

@@ -9,7 +9,7 @@ from collections.abc import Awaitable, Callable
 from functools import lru_cache
 
 from sdcp.adapters.server.asgi import Endpoint, Receive, Scope, Send, holder
-from sdcp.protocol.wire.identity import Peer
+from sdcp.protocol.wire.identifiers import Peer
 from sdcp.runtime import tracing
 from sdcp.runtime.ports import Gateway
 

@@ -9,7 +9,7 @@ import prometheus_client
 from aiohttp import web
 
 from sdcp.adapters.tls import pem
-from sdcp.protocol.wire.identity import Role
+from sdcp.protocol.wire.identifiers import Role
 from sdcp.runtime import metrics
 from sdcp.runtime.ports import Monitored
 

@@ -13,7 +13,7 @@ from cryptography.hazmat.primitives.asymmetric import ec, rsa
 from cryptography.hazmat.primitives.serialization import load_pem_private_key
 from cryptography.x509.oid import NameOID
 
-from sdcp.protocol.wire.identity import Role
+from sdcp.protocol.wire.identifiers import Role
 
 
 def read(file: Path) -> bytes:

@@ -12,7 +12,7 @@ from sdcp.cli.common import out
 from sdcp.cluster.admin.certs import CERTIFICATE_DAYS, Authority
 from sdcp.cluster.settings.addresses import base_uri
 from sdcp.errors import UserError
-from sdcp.protocol.wire.identity import Role
+from sdcp.protocol.wire.identifiers import Role
 
 _SERVERS = ("etcd", "triton")
 _CLIENT = "client"

@@ -14,7 +14,7 @@ from sdcp.app.conformance import local_cluster_facts, run_session_command, run_s
 from sdcp.cli.common import AsJson, out, print_json, print_table
 from sdcp.cluster.settings.addresses import base_uri
 from sdcp.errors import UserError
-from sdcp.protocol.wire.identity import Role
+from sdcp.protocol.wire.identifiers import Role
 
 
 def _digest(text: str) -> bytes:

@@ -8,7 +8,7 @@ from sdcp.cli.common import err, out
 from sdcp.cluster.home import Home
 from sdcp.cluster.local.control_file import Scale, place_order
 from sdcp.errors import UserError
-from sdcp.protocol.wire.identity import Role
+from sdcp.protocol.wire.identifiers import Role
 
 _MOST = 1000  # The supervisor plans every instance before it can tell that they do not fit.
 

@@ -9,7 +9,7 @@ from sdcp.cli import flags
 from sdcp.cli.common import ConfigFile
 from sdcp.cluster.settings.loading import load_config
 from sdcp.errors import UserError
-from sdcp.protocol.wire.identity import Role
+from sdcp.protocol.wire.identifiers import Role
 
 
 @flags.takes(

@@ -10,7 +10,7 @@ from sdcp.app.sessions import describe_session, list_sessions, read_history
 from sdcp.cli.common import AsJson, ConfigFile, out, print_json, print_rows
 from sdcp.cli.running_cluster import with_admin
 from sdcp.errors import UserError
-from sdcp.protocol.wire.identity import parse_session_id, to_base64url
+from sdcp.protocol.wire.identifiers import parse_session_id, to_base64url
 
 app = typer.Typer(help="List, show and cancel sessions.")
 

@@ -9,7 +9,7 @@ from sdcp.cli.running_cluster import with_admin
 from sdcp.cluster.admin.instances import Instance, described_in
 from sdcp.cluster.home import NO_SUPERVISOR, Home, Member
 from sdcp.errors import UserError
-from sdcp.protocol.wire.identity import Role
+from sdcp.protocol.wire.identifiers import Role
 
 _COLUMNS = ["name", "uri", "pid", "state", "device", "load", "sessions", "restarts"]
 _CACHE_COLUMNS = ["cache level", "at", "MiB used", "of", "hit rate", "faults", "Mbit/s"]

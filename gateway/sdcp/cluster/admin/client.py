@@ -21,7 +21,7 @@ from sdcp.cluster.settings.api_trust import own_trust
 from sdcp.cluster.settings.config import Config, required
 from sdcp.cluster.settings.tls_files import client_context
 from sdcp.protocol.extensions.resources import Usage
-from sdcp.protocol.wire.identity import Role
+from sdcp.protocol.wire.identifiers import Role
 from sdcp.protocol.wire.messages import Status
 from sdcp.protocol.wire.problems import Problem
 from sdcp.roles.commit_log import CommitLogs, template_of

@@ -15,7 +15,7 @@ from sdcp.cluster.settings.loading import instance_configs, load_config
 from sdcp.cluster.settings.settings_file import SettingsFile
 from sdcp.cluster.settings.tls_files import read_chain
 from sdcp.errors import UserError
-from sdcp.protocol.wire.identity import Role
+from sdcp.protocol.wire.identifiers import Role
 
 
 def is_readable(file: Path) -> bool:

@@ -11,8 +11,8 @@ from sdcp.cluster.models.digests import named_drafters, named_model, with_config
 from sdcp.cluster.models.download import absolute_source, fetch
 from sdcp.cluster.settings.config import Api, ApiModel
 from sdcp.errors import UserError
-from sdcp.protocol.extensions.wanted import Wanted, describe_model
 from sdcp.protocol.rules.features import is_named_in, suits
+from sdcp.protocol.rules.model_matching import Wanted, describe_model
 from sdcp.protocol.stored.catalogue import Catalogue, Version
 from sdcp.protocol.wire.messages import Status, StatusRole
 from sdcp.speculation.allowed_drafters import allowed_drafters

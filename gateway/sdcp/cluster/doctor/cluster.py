@@ -12,7 +12,7 @@ from sdcp.cluster.doctor.triton import SAME_TOKENIZER, check_model
 from sdcp.cluster.models.download import fetch
 from sdcp.errors import UserError
 from sdcp.protocol.rules.features import suits
-from sdcp.protocol.wire.identity import Role
+from sdcp.protocol.wire.identifiers import Role
 from sdcp.protocol.wire.messages import StatusRole
 from sdcp.protocol.wire.problems import Forbidden, Problem
 from sdcp.roles.commit_log import root_of

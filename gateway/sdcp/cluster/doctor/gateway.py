@@ -16,7 +16,7 @@ from sdcp.cluster.doctor.report import Report
 from sdcp.cluster.settings.api_security import check_exposure
 from sdcp.cluster.settings.tls_files import client_context, read_chain
 from sdcp.errors import UserError
-from sdcp.protocol.wire.identity import Role
+from sdcp.protocol.wire.identifiers import Role
 from sdcp.protocol.wire.problems import Forbidden, Problem
 from sdcp.rpc.peers import Client
 

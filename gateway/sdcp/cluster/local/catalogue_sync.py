@@ -20,7 +20,7 @@ from sdcp.cluster.local.deployments import Deployed
 from sdcp.cluster.local.process_manager import ProcessManager
 from sdcp.errors import UserError
 from sdcp.protocol.stored.catalogue import Catalogue, Version
-from sdcp.protocol.wire.identity import Role
+from sdcp.protocol.wire.identifiers import Role
 from sdcp.protocol.wire.messages import Status
 from sdcp.protocol.wire.problems import Problem
 

@@ -11,7 +11,7 @@ from pydantic import BaseModel, TypeAdapter
 from sdcp.cluster.home import NO_SUPERVISOR, Home, replace_file
 from sdcp.cluster.settings.config import LocalModel
 from sdcp.errors import UserError
-from sdcp.protocol.wire.identity import Role
+from sdcp.protocol.wire.identifiers import Role
 
 _POLL_S = 0.1
 

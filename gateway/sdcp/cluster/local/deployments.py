@@ -17,7 +17,7 @@ from sdcp.cluster.models.servers import ModelServer, model_servers
 from sdcp.cluster.settings.config import LOOKUP, LocalModel
 from sdcp.errors import UserError
 from sdcp.protocol.stored.catalogue import Version
-from sdcp.protocol.wire.identity import Role
+from sdcp.protocol.wire.identifiers import Role
 from sdcp.protocol.wire.messages import Status
 from sdcp_models.checkpoints.checkpoint import Checkpoint, CheckpointError
 

@@ -22,7 +22,7 @@ from sdcp.cluster.local.start_notes import start_notes
 from sdcp.cluster.models.selection import check_models
 from sdcp.cluster.settings.config import LocalModel
 from sdcp.errors import UserError
-from sdcp.protocol.wire.identity import Role
+from sdcp.protocol.wire.identifiers import Role
 from sdcp.protocol.wire.problems import Problem
 
 

@@ -27,7 +27,7 @@ from sdcp.cluster.models.servers import ModelServer, check_gpus_have_room
 from sdcp.cluster.settings.addresses import Address
 from sdcp.cluster.settings.config import Api, Config, Etcd, Local, LocalModel, Triton
 from sdcp.errors import UserError
-from sdcp.protocol.wire.identity import Role
+from sdcp.protocol.wire.identifiers import Role
 from sdcp_models.checkpoints.engines import DEFAULT_VLLM_PYTHON, EngineName
 from sdcp_models.checkpoints.start_cache import StartCache
 

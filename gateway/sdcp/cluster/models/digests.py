@@ -8,7 +8,7 @@ from sdcp.cluster.models.download import using
 from sdcp.cluster.models.repository import drafters_of_tokenizer, model_of_tokenizer
 from sdcp.cluster.settings.config import ApiModel
 from sdcp.errors import UserError
-from sdcp.protocol.extensions.wanted import Wanted
+from sdcp.protocol.rules.model_matching import Wanted
 from sdcp.speculation.allowed_drafters import LOOKUP_DIGEST
 from sdcp_models.checkpoints.checkpoint import Checkpoint, CheckpointError
 from sdcp_models.checkpoints.configuration import configuration_digest

@@ -10,7 +10,7 @@ from pydantic import AfterValidator, Field, HttpUrl, NonNegativeInt, PositiveInt
 from sdcp.adapters.tls.files import TlsFiles
 from sdcp.cluster.settings.addresses import Address, base_uri, host_and_port
 from sdcp.errors import UserError
-from sdcp.protocol.wire.identity import Role
+from sdcp.protocol.wire.identifiers import Role
 from sdcp.runtime.tuning import Limits, Section, Timing
 from sdcp_models.checkpoints.engines import EngineName
 from sdcp_models.interface.precision import Precision

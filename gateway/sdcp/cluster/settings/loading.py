@@ -15,7 +15,7 @@ from sdcp.cluster.settings.config import Config
 from sdcp.cluster.settings.layers import Layer, Place, build, check_part, setting_places
 from sdcp.cluster.settings.settings_file import SettingsFile
 from sdcp.errors import UserError
-from sdcp.protocol.wire.identity import Role
+from sdcp.protocol.wire.identifiers import Role
 from sdcp.runtime.tuning import Section
 
 # The flags that are not named after their setting's last key.

@@ -8,7 +8,7 @@ from typing import Any
 
 from sdcp.cluster.settings.layers import Layer, dotted, suggest
 from sdcp.errors import UserError
-from sdcp.protocol.wire.identity import Role
+from sdcp.protocol.wire.identifiers import Role
 
 # Only the listed roles inherit each table, so other machines need not hold its TLS keys.
 _USERS = {

@@ -7,7 +7,7 @@ from pydantic import model_validator
 
 from sdcp.frontend.formats.parser import ReplyFormat
 from sdcp.frontend.request.generation import Echo, Notes
-from sdcp.protocol.wire.identity import SESSION_ID_BYTES, parse_session_id, to_base64url
+from sdcp.protocol.wire.identifiers import SESSION_ID_BYTES, parse_session_id, to_base64url
 from sdcp.protocol.wire.messages import Bytes16, Hash32, Message, Positive, Uint
 from sdcp.protocol.wire.problems import NotFound
 

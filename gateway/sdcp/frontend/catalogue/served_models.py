@@ -23,7 +23,7 @@ from sdcp.frontend.catalogue.target import TargetTracker
 from sdcp.frontend.errors import ApiError
 from sdcp.frontend.prompt.vocabulary import Vocabulary
 from sdcp.frontend.sessions.shards import Shards
-from sdcp.protocol.extensions.wanted import Wanted
+from sdcp.protocol.rules.model_matching import Wanted
 from sdcp.protocol.stored.catalogue import Catalogue, Named, Version
 from sdcp.protocol.wire.messages import Status, StatusRole
 from sdcp.protocol.wire.problems import Problem

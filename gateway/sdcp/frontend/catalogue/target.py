@@ -17,8 +17,8 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
 from sdcp.frontend.errors import ApiError
-from sdcp.protocol.extensions.wanted import Wanted, describe_model
 from sdcp.protocol.rules.features import is_named_in
+from sdcp.protocol.rules.model_matching import Wanted, describe_model
 from sdcp.protocol.wire.messages import Status, StatusRole
 
 log = logging.getLogger(__name__)

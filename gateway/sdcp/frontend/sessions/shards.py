@@ -19,7 +19,7 @@ from typing import NamedTuple, Self
 
 from sdcp.protocol.extensions.resources import Instances
 from sdcp.protocol.wire.digests import pack_tokens
-from sdcp.protocol.wire.identity import SESSION_ID_BYTES
+from sdcp.protocol.wire.identifiers import SESSION_ID_BYTES
 from sdcp.protocol.wire.messages import Status, StatusRole
 from sdcp.rpc.peers import Routers
 from sdcp.runtime.node import Node, now

@@ -4,7 +4,7 @@ import json
 from http import HTTPStatus
 from typing import Any, ClassVar
 
-from sdcp.protocol.wire.identity import from_base64url, to_base64url
+from sdcp.protocol.wire.identifiers import from_base64url, to_base64url
 from sdcp.protocol.wire.messages import SessionState
 
 MEDIA_TYPE = "application/problem+json"

@@ -4,7 +4,7 @@ import asyncio
 from collections import Counter
 
 from sdcp.protocol.extensions.resources import Found, Level, Lookup, Usage
-from sdcp.protocol.wire.identity import Peer, Role
+from sdcp.protocol.wire.identifiers import Peer, Role
 from sdcp.protocol.wire.problems import Forbidden, NotFound, Unavailable
 from sdcp.protocol.wire.q_rows import DENSE_MEDIA_TYPE, SPARSE_MEDIA_TYPE, QRows
 from sdcp.roles.cache.answer_store import AnswerStore

@@ -8,7 +8,7 @@ from functools import partial
 
 from sdcp.protocol.rules.features import PROPOSES_TREES, STANDBY
 from sdcp.protocol.rules.session import check_prompt
-from sdcp.protocol.wire.identity import Role
+from sdcp.protocol.wire.identifiers import Role
 from sdcp.protocol.wire.messages import Assignment, StatusRole
 from sdcp.protocol.wire.problems import (
     BadContract,

@@ -6,7 +6,7 @@ from functools import lru_cache, partial
 from typing import ClassVar
 
 from sdcp.protocol.extensions.resources import Usage
-from sdcp.protocol.wire.identity import Peer
+from sdcp.protocol.wire.identifiers import Peer
 from sdcp.protocol.wire.messages import MAX_DRAFTER_NAME, Cost, Event, Status, StatusRole
 from sdcp.protocol.wire.problems import Problem
 from sdcp.roles.cache_client.caches import Caches

@@ -13,7 +13,7 @@ from sdcp.protocol.extensions.resources import Location
 from sdcp.protocol.stored.records import Opening
 from sdcp.protocol.stored.routing import Placement
 from sdcp.protocol.wire import codec
-from sdcp.protocol.wire.identity import parse_session_id, to_base64url
+from sdcp.protocol.wire.identifiers import parse_session_id, to_base64url
 from sdcp.protocol.wire.problems import NotFound, Unavailable
 from sdcp.roles.commit_log import CommitLogs
 from sdcp.runtime import metrics

@@ -12,7 +12,7 @@ from sdcp.protocol.extensions.resources import (
     Usage,
 )
 from sdcp.protocol.stored.ended_session import StoredSession
-from sdcp.protocol.wire.identity import Peer, Role, to_base64url
+from sdcp.protocol.wire.identifiers import Peer, Role, to_base64url
 from sdcp.protocol.wire.messages import (
     Action,
     Event,

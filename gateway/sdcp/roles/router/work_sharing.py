@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable
 
 from sdcp.protocol.stored.records import Stored
 from sdcp.protocol.wire import codec
-from sdcp.protocol.wire.identity import to_base64url
+from sdcp.protocol.wire.identifiers import to_base64url
 from sdcp.runtime.node import Node, now
 from sdcp.runtime.ports import Delete, Entry, Put, Store
 

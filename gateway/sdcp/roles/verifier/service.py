@@ -8,7 +8,7 @@ from sdcp.protocol.extensions.summary import Summary
 from sdcp.protocol.rules import features
 from sdcp.protocol.stored.records import CANCELLED, Secret
 from sdcp.protocol.wire import codec
-from sdcp.protocol.wire.identity import Role
+from sdcp.protocol.wire.identifiers import Role
 from sdcp.protocol.wire.messages import (
     Assignment,
     Output,

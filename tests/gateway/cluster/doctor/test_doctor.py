@@ -17,7 +17,7 @@ from sdcp.cluster.doctor.report import Report
 from sdcp.cluster.doctor.stores import check_store
 from sdcp.cluster.settings.config import Config
 from sdcp.errors import UserError
-from sdcp.protocol.wire.identity import Role
+from sdcp.protocol.wire.identifiers import Role
 
 URI = "https://127.0.0.1:9004"
 

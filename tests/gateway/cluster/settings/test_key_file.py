@@ -11,7 +11,7 @@ from sdcp.cluster.doctor.report import Report
 from sdcp.cluster.settings import key_file
 from sdcp.cluster.settings.api_security import read_keys
 from sdcp.cluster.settings.config import Api, Config
-from sdcp.protocol.wire.identity import Role
+from sdcp.protocol.wire.identifiers import Role
 from sdcp.runtime import metrics
 from sdcp.tenancy.tenants import parse_key_list
 

@@ -9,7 +9,7 @@ from sdcp.cluster.admin.instances import described_in
 from sdcp.cluster.settings import loading
 from sdcp.cluster.settings.loading import load_config
 from sdcp.errors import UserError
-from sdcp.protocol.wire.identity import Role
+from sdcp.protocol.wire.identifiers import Role
 
 GUIDE = (Path(__file__).parents[4] / "docs/deployment.md").read_text()
 (EXAMPLE,) = re.findall(r"```toml\n(version = 1.*?)```", GUIDE, re.DOTALL)

@@ -11,7 +11,7 @@ from sdcp.frontend.catalogue.served_models import ServedModel, ServedModels
 from sdcp.frontend.catalogue.target import TargetTracker
 from sdcp.frontend.prompt.vocabulary import Vocabulary
 from sdcp.frontend.sessions.shards import Shards
-from sdcp.protocol.extensions.wanted import Wanted
+from sdcp.protocol.rules.model_matching import Wanted
 from sdcp.protocol.stored.catalogue import MAX_NAMES, Version
 from sdcp.protocol.wire.messages import StatusRole
 from sdcp.protocol.wire.problems import Unavailable

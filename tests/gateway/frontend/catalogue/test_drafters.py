@@ -12,7 +12,7 @@ from sdcp.cluster.models import repository
 from sdcp.cluster.settings.config import Api, ApiModel, Local
 from sdcp.frontend.catalogue.served_models import ServedModel
 from sdcp.frontend.catalogue.target import TargetTracker
-from sdcp.protocol.extensions.wanted import Wanted
+from sdcp.protocol.rules.model_matching import Wanted
 from sdcp.protocol.stored.catalogue import Catalogue, Version
 from sdcp.protocol.wire.messages import StatusRole
 from sdcp.speculation.allowed_drafters import LOOKUP_DIGEST

@@ -4,7 +4,7 @@ import pytest
 
 from sdcp.frontend.catalogue.target import Target, TargetTracker, max_new_tokens
 from sdcp.frontend.errors import ApiError
-from sdcp.protocol.extensions.wanted import Wanted
+from sdcp.protocol.rules.model_matching import Wanted
 from sdcp.protocol.wire.problems import Unavailable
 from tests.gateway.frontend.stand_ins import OTHER_WEIGHTS, TOKENIZER, WEIGHTS, running, verifier
 

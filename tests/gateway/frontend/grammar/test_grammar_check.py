@@ -19,7 +19,7 @@ from sdcp.frontend.grammar.building import Grammar, Grammars
 from sdcp.frontend.grammar.checking import GrammarChecker
 from sdcp.frontend.prompt.vocabulary import Vocabulary
 from sdcp.frontend.sessions.shards import Shards
-from sdcp.protocol.extensions.wanted import Wanted
+from sdcp.protocol.rules.model_matching import Wanted
 from sdcp.protocol.stored.catalogue import Catalogue, Version
 from tests import tiny_models
 from tests.gateway.frontend.stand_ins import TOKENIZER, WEIGHTS

@@ -13,7 +13,7 @@ from sdcp.frontend.server.api import Api
 from sdcp.frontend.tenants import allowance, counting_routers
 from sdcp.frontend.tenants.access import Keys
 from sdcp.protocol.extensions.allowances import EXPIRY_S
-from sdcp.protocol.wire.identity import Peer, Role
+from sdcp.protocol.wire.identifiers import Peer, Role
 from sdcp.roles.router import allowances
 from sdcp.rpc.resources import Resource, Resources
 from sdcp.runtime.ports import NoAnswer

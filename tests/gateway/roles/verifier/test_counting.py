@@ -3,7 +3,7 @@
 from collections import Counter
 
 from sdcp.protocol.stored.records import Round
-from sdcp.protocol.wire.identity import Role
+from sdcp.protocol.wire.identifiers import Role
 from sdcp.protocol.wire.messages import Action, Verdict
 from sdcp.roles.verifier.counting import count_round, report_proposals
 from sdcp.runtime import metrics

@@ -17,7 +17,7 @@ from sdcp.frontend.errors import ApiError, without_addresses
 from sdcp.frontend.formats.parser import ToolCall
 from sdcp.frontend.http.sending import to_json
 from sdcp.frontend.request.body import Json
-from sdcp.protocol.wire.identity import to_base64url
+from sdcp.protocol.wire.identifiers import to_base64url
 from sdcp.protocol.wire.problems import Problem
 
 _PART_TYPES = {"message": "output_text", "reasoning": "reasoning_text"}

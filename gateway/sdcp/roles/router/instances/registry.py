@@ -18,7 +18,7 @@ from typing import TypeVar
 from sdcp.protocol.rules import features
 from sdcp.protocol.stored.routing import StoredStatus
 from sdcp.protocol.wire import codec
-from sdcp.protocol.wire.identity import to_base64url
+from sdcp.protocol.wire.identifiers import to_base64url
 from sdcp.protocol.wire.messages import Contract, Status, StatusRole
 from sdcp.runtime.node import Node, now
 from sdcp.runtime.ports import Delete, Entry, NoAnswer, Put, Store

@@ -16,7 +16,7 @@ from contextlib import suppress
 from sdcp.protocol.stored.ended_session import StoredSession
 from sdcp.protocol.stored.records import Stored
 from sdcp.protocol.wire import codec
-from sdcp.protocol.wire.identity import NO_SESSION, parse_session_id, to_base64url
+from sdcp.protocol.wire.identifiers import NO_SESSION, parse_session_id, to_base64url
 from sdcp.protocol.wire.problems import Malformed, NotFound, Problem, TooLarge, Unavailable
 from sdcp.protocol.wire.q_rows import DENSE_MEDIA_TYPE
 from sdcp.roles.cache_client.caches import Caches
