@@ -38,8 +38,8 @@ class SessionRequest(Message):
     attachment: Annotated[bytes, Field(max_length=MAX_ATTACHMENT_BYTES)] | None = None
     """Bytes stored for the caller, which routers keep out of memory and read only when asked."""
     stored: bool | None = None
-    """Whether the session moves to the object store when it has ended. If this is absent, it does
-    if it has an attachment or runs in the background.
+    """The ended session moves to the object store if this is true. By default it does so if it has
+    an attachment or runs in the background.
     """
     identity: Hash32 | None = None
     """The model identity that the session's verifiers must have; by default, the first one's."""
@@ -65,7 +65,7 @@ class Locations(Message):
 
 class Instances(Message):
     instances: list[Status]
-    catalogue: Uint  # This is the catalogue's revision.
+    catalogue: Uint  # A front end reads the catalogue again when this revision changes.
 
 
 class Lookup(Message):

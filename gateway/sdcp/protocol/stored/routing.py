@@ -24,7 +24,7 @@ class Placement(Stored):
     memo: Memo | None = None
     group: Bytes16 | None = None
     stored: bool | None = None
-    """Whether the ended session moves to the object store, or None if its request did not say."""
+    """True sends the ended session to the object store. None means its request did not say."""
     suspended: bool | None = None
     """Nobody reads the session, so no instance holds it."""
     counted: Uint | None = None
