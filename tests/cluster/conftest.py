@@ -8,10 +8,10 @@ from tests.cluster.harness import Cluster, build_pair, one_start_at_a_time, star
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """One worker takes the shared cluster's tests, and another those that start their own."""
+    """One worker takes the shared cluster's tests. The others are dealt out a folder at a time."""
     for item in items:
         if item.path.is_relative_to(Path(__file__).parent):
-            group = "shared" if "shared_cluster" in item.fixturenames else "own"
+            group = "shared" if "shared_cluster" in item.fixturenames else item.path.parent.name
             item.add_marker(pytest.mark.xdist_group(group))
 
 

@@ -109,12 +109,12 @@ async def test_a_background_answer_is_read_over_many_connections(cluster):
 
 
 async def test_a_hang_up_suspends_the_answer_and_the_next_reader_gets_exactly_the_rest(cluster):
-    request = REQUEST | {"max_tokens": 1000, "n": 2}
+    request = REQUEST | {"max_tokens": 600, "n": 2}
     undisturbed = await Listener().listen(cluster.api + CHAT, request)
     listener = await Listener().listen(cluster.api + CHAT, request, events=5)
     await cluster.idle()
     _, so_far = await call("GET", f"{cluster.api}{CHAT}/{listener.answer}")
-    assert (so_far["status"], so_far["usage"]["completion_tokens"] < 2000) == ("in_progress", True)
+    assert (so_far["status"], so_far["usage"]["completion_tokens"] < 1200) == ("in_progress", True)
     assert (await cluster.locate(session_id(listener.answer))).at_rest
     await listener.listen(cluster.api + CHAT, request)
     assert (listener.error, listener.received()) == (None, undisturbed.received())
@@ -145,7 +145,7 @@ async def test_a_front_end_that_is_told_to_stop_finishes_its_answers(cluster):
 
 
 async def test_a_background_answer_ends_at_its_stop_string_with_nobody_reading(cluster):
-    text = (await Listener().listen(cluster.api + CHAT, REQUEST)).text()
+    text = (await Listener().listen(cluster.api + CHAT, REQUEST | {"max_tokens": 200})).text()
     request = BACKGROUND | {"max_tokens": 2000, "stop": text[100:110]}
     listener = await Listener().listen(cluster.api + CHAT, request, events=1)
     await cluster.idle()

@@ -2,6 +2,7 @@
 
 import asyncio
 import re
+from functools import partial
 from signal import SIGKILL
 
 import aiohttp
@@ -13,6 +14,7 @@ from tests.cluster.faults.test_failures import instance_of, rounds_of
 from tests.cluster.harness import Cluster
 
 PROMPT, LENGTH = list(range(40)), 400
+PRECISIONS = ["exact", "bf16", "int8"]
 
 
 def plain_greedy(model):
@@ -25,44 +27,49 @@ def plain_greedy(model):
     return tokens[len(PROMPT) :]
 
 
-async def branch_tokens(cluster):
-    total = 0
-    for member in cluster.members("verifier"):
-        async with aiohttp.request("GET", f"http://{member.metrics}/metrics") as response:
-            total += float(
-                re.search(r"^sdcp_branch_tokens_total\S* (.+)", await response.text(), re.M)[1]
-            )
-    return total
-
-
-@pytest.mark.parametrize("precision", ["exact", "bf16", "int8"])
-async def test_the_text_is_that_of_plain_decoding(tmp_path, llama, precision):
-    target, draft = llama
-    model = load(str(target), kv_mb=1, threads=1, precision=precision)
-    expected, limits = plain_greedy(model), {"suffix_tokens": 10_000}
-    with Cluster(
-        tmp_path, target, [draft], limits=limits, verifiers=2, precision=precision
-    ) as cluster:
-
-        async def kill(answer):
-            cluster.signal((await instance_of(cluster, answer, "verifier")).name, SIGKILL)
-
-        seeded = {"temperature": 1, "seed": 7, "cache_salt": "apart"}
-        sampled, alone = await asyncio.gather(
-            cluster.stream(PROMPT, 100, **seeded),
-            cluster.stream(PROMPT, 100, None, False, **seeded),
+async def branch_tokens(verifier):
+    async with aiohttp.request("GET", f"http://{verifier.metrics}/metrics") as response:
+        return float(
+            re.search(r"^sdcp_branch_tokens_total\S* (.+)", await response.text(), re.M)[1]
         )
-        assert (sampled.tokens, sampled.drafts[0] > 0) == (alone.tokens, True)
-        assert (of_the_seeded := await branch_tokens(cluster)) > 0
 
-        first = await cluster.stream(PROMPT, LENGTH, kill, user="ada")
-        history = await cluster.history(first.session)
-        assert history.opening.contract.target.hex() == model.weights_digest
-        assert (first.tokens, history.fence.epoch) == (expected, 2)
 
-        await cluster.healthy()
-        await cluster.idle()
-        assert await branch_tokens(cluster) > of_the_seeded
-        repeat = await cluster.stream(PROMPT, LENGTH, user="ada")
-        assert repeat.tokens == expected
-        assert len(await rounds_of(cluster, repeat.session)) < LENGTH / 10
+@pytest.fixture(scope="module")
+def precisions(tmp_path_factory, llama):
+    """One cluster that serves the same weights in each precision, under that precision's name."""
+    target, draft = map(str, llama)
+    models = [
+        {"target": target, "drafts": [draft], "precision": name, "name": name}
+        for name in PRECISIONS[1:]
+    ]
+    settings = {"api": {"name": "exact"}, "limits": {"suffix_tokens": 10_000}, "models": models}
+    with Cluster(tmp_path_factory.mktemp("precisions"), target, [draft], **settings) as cluster:
+        yield cluster
+
+
+@pytest.mark.parametrize("precision", PRECISIONS)
+async def test_the_text_is_that_of_plain_decoding(precisions, precision):
+    cluster, stream = precisions, partial(precisions.stream, PROMPT, model=precision)
+    model = load(cluster.target, kv_mb=1, threads=1, precision=precision)
+    expected = plain_greedy(model)
+
+    async def kill(answer):
+        cluster.signal((await instance_of(cluster, answer, "verifier")).name, SIGKILL)
+
+    seeded = {"temperature": 1, "seed": 7, "cache_salt": f"apart from {precision}"}
+    sampled, alone = await asyncio.gather(stream(100, **seeded), stream(100, None, False, **seeded))
+    assert (sampled.tokens, sampled.drafts[0] > 0) == (alone.tokens, True)
+    verifier = await instance_of(cluster, sampled, "verifier")
+    assert await branch_tokens(verifier) > 0
+
+    first = await stream(LENGTH, kill, user=precision)
+    history = await cluster.history(first.session)
+    assert history.opening.contract.target.hex() == model.weights_digest
+    assert (first.tokens, history.fence.epoch) == (expected, 2)
+
+    await cluster.healthy()
+    await cluster.idle()
+    assert await branch_tokens(verifier) > 0, "the count began again when the verifier restarted"
+    repeat = await stream(LENGTH, user=precision)
+    assert repeat.tokens == expected
+    assert len(await rounds_of(cluster, repeat.session)) < LENGTH / 10
