@@ -1,6 +1,6 @@
 import pytest
 
-from sdcp.cluster.settings.config import load_config
+from sdcp.cluster.settings.loading import load_config
 from sdcp.runtime.tuning import Limits
 
 

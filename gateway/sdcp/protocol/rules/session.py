@@ -105,7 +105,7 @@ class Session:
         self.phase = AWAITING_DRAFTER if self.contract.max_new else Action.FINISH
         self.drafter: str | None = None
         self.standby = False
-        """A drafter on standby stays assigned while the verifier decodes alone, and then goes on."""
+        """A drafter on standby stays assigned while the verifier decodes alone, then goes on."""
         self.failure_reason: str | None = None
         self.client_error: str | None = None
         self._stop = frozenset(self.contract.stop)
