@@ -1,4 +1,4 @@
-"""Small tensors to and from a device. Only `download` ever waits for it."""
+"""Copies small tensors to and from a device. Only `download` ever waits for the device."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -9,7 +9,7 @@ from torch import Tensor
 
 
 def staged(values: Any, dtype: torch.dtype, device: torch.device) -> Tensor:
-    """Host memory that the device can copy from while the host goes on."""
+    """Put the values in host memory that the device can copy from while the host goes on."""
     tensor = torch.as_tensor(values, dtype=dtype)
     return tensor.pin_memory() if device.type == "cuda" else tensor
 
@@ -19,7 +19,7 @@ def upload(values: Any, dtype: torch.dtype, device: torch.device) -> Tensor:
 
 
 def download(tensors: Sequence[Tensor], device: torch.device) -> list[NDArray[Any]]:
-    """Waits, once, for all the work that has been queued on the current stream."""
+    """Copy the tensors to the host, with one wait for all the work on the current stream."""
     copies = [tensor.to("cpu", non_blocking=True) for tensor in tensors]
     if device.type == "cuda":
         torch.cuda.current_stream(device).synchronize()

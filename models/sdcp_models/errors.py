@@ -1,4 +1,4 @@
-"""The ways in which the model side says no. Each message is one sentence for the caller."""
+"""The errors of loading and running a model. Each message is one sentence for the caller."""
 
 BAD_LOGITS = "The model's logits are NaN or infinite."
 
@@ -16,5 +16,5 @@ class BadRequest(Exception):
 
 
 def first_line(error: BaseException) -> str:
-    """Of a library's message, as a clause."""
+    """Return the first line of an error's message, without its full stop."""
     return (str(error).strip() or repr(error)).splitlines()[0].rstrip(".")

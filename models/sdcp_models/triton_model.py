@@ -1,4 +1,4 @@
-"""The engine behind Triton's Python backend."""
+"""The model class for Triton's Python backend, which decodes each call and runs the engine."""
 
 import gc
 import json
@@ -102,5 +102,5 @@ def _input(call: Any, name: str) -> NDArray[Any]:
 
 
 def _output(name: str, values: NDArray[Any]) -> Any:
-    """A batch of one. Triton cannot return an empty tensor, so that becomes one zero."""
+    """Make a tensor of shape [1, n]. Triton cannot return an empty one, so that becomes a zero."""
     return backend.Tensor(name, (values if len(values) else np.zeros(1, values.dtype))[None])

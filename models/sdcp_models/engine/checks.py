@@ -1,4 +1,4 @@
-"""The checks of a request that its own types cannot make. Each raises BadRequest."""
+"""The checks of a request that its type annotations cannot express. Each raises BadRequest."""
 
 import numpy as np
 

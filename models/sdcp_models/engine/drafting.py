@@ -40,7 +40,7 @@ def draft_limit(request: DraftRequest, model: LoadedModel) -> int:
 
 
 def usable_hint(request: DraftRequest, model: LoadedModel) -> list[int]:
-    """A device that runs ahead feeds its own tokens back without a wait, so it needs no hint."""
+    """Return the hint's tokens for the first pass. A device that runs ahead needs none."""
     most = 0 if model.runs_ahead else min(draft_limit(request, model) - 1, MAX_HINT)
     return request.hint[:most]
 

@@ -25,7 +25,7 @@ class Work:
     """
 
     order: ClassVar = 2
-    """A pass is sorted by this, so that rows of one kind are adjacent and need not be copied."""
+    """The sort key within a pass, which keeps rows of one kind adjacent, so they need no copy."""
     span: Span
     """The request's tokens in the current pass."""
 

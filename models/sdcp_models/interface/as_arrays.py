@@ -120,7 +120,7 @@ class _Slices(_Lists):
 
 
 class _Sparse:
-    """The field `q`, as three: its rows' lengths, their ids, and their probabilities."""
+    """The field `q`, in three parts: its rows' lengths, their ids, and their probabilities."""
 
     _PARTS = (
         ("", "lengths", _Lists("<u4")),
@@ -212,7 +212,7 @@ def decode_replies(tensors: Tensors) -> list[Reply]:
 
 
 def _decode(arrays: _Arrays) -> Iterator[tuple[int, dict[str, Any]]]:
-    """Each message's kind and fields, in order. It removes the arrays that it reads."""
+    """Yield each message's kind and fields, in order, and remove the arrays that were read."""
     kinds = arrays.pop("kinds").tolist()
     rows = {}
     for kind in dict.fromkeys(kinds):

@@ -70,7 +70,7 @@ def decode_requests(tensors: Tensors) -> list[Request | Refusal]:
     reader = _Reader(tensors)
     requests: list[Request | Refusal] = []
     for item, size in zip(items, sizes, strict=True):
-        # These come first, because a request that is refused still owns its share of the tensors.
+        # The shares of the tensors are taken first, because a refused request still owns its own.
         kv = reader.kv(size if kv_adds_up and _is_count(size) else 0)
         try:
             q = reader.q(item.get("q_lengths", []))

@@ -21,7 +21,7 @@ _LIMIT_OF_ERROR = {
 
 
 class GrammarError(Exception):
-    """Why a grammar cannot be followed, in one line."""
+    """A grammar cannot be compiled. The message says why in one line."""
 
 
 class GrammarCompiler:
@@ -40,7 +40,7 @@ class GrammarCompiler:
 
     @classmethod
     def of(cls, tokenizer_file: Path, tokenizer_size: int) -> Self | None:
-        """None if llguidance cannot read the tokenizer. The model then serves all but grammars."""
+        """Return a compiler, or None if llguidance cannot read the tokenizer."""
         try:
             return cls(tokenizer_file, tokenizer_size)
         except ValueError as error:
@@ -48,11 +48,11 @@ class GrammarCompiler:
             return None
 
     def is_special(self, token: int) -> bool:
-        """Whether a grammar must name this token by its id, because no text matches it."""
+        """Return whether a grammar must name this token by its id, because no text matches it."""
         return self._tokenizer.is_special_token(token)
 
     def compile(self, grammar: str) -> LLMatcher:
-        """A matcher at the grammar's start. This can take a second, and releases the GIL."""
+        """Return a matcher at the grammar's start. This can take a second, and releases the GIL."""
         matcher = LLMatcher(self._tokenizer, grammar, log_level=0, limits=_LIMITS)
         if not matcher.is_error():
             # One step and back finds a grammar that matches nothing or cannot be rolled back.
@@ -74,6 +74,6 @@ def limit_passed(error: str) -> str:
 
 
 def one_line(error: str) -> str:
-    """The first line of an error or, if it is about a regex, the later one that has the cause."""
+    """Return an error's first line or, if it is about a regex, the line that has the cause."""
     cause = re.search(r"regex parse error:.*^error: (.*?)$", error, re.DOTALL | re.MULTILINE)
     return (f"invalid regex: {cause[1]}" if cause else error.strip().partition("\n")[0])[:200]

@@ -15,7 +15,7 @@ class PrefixHash:
         self._hash = sha256()
 
     def of(self, tokens: Sequence[int], length: int) -> str:
-        """The hash of `tokens[:length]`. Tokens that earlier calls covered must be unchanged."""
+        """Hash `tokens[:length]`. The tokens that earlier calls covered must be unchanged."""
         if length < self.length:
             self.length, self._hash = 0, sha256()
         self._hash.update(_packed(tokens[self.length : length]))
@@ -24,7 +24,7 @@ class PrefixHash:
 
 
 def page_hash(scope: str, previous: Sequence[bytes], tokens: Sequence[int]) -> bytes:
-    """The hash of the page that follows the pages `previous`. It stands for all the text so far,
+    """Hash the page that follows the pages `previous`. The hash stands for all the text so far,
     and stored pages are found by it, so it must never change.
     """
     parent = previous[-1] if previous else sha256(scope.encode(errors="surrogatepass")).digest()

@@ -17,12 +17,12 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import ConfigDict, Field, SkipValidation
 
-# The acceptance rules: the two of section 6.4, and ours.
+# These are the acceptance rules: the two of section 6.4 of the spec, and ours.
 GREEDY: Final = 1
 SAMPLING: Final = 2
 SHARED_NOISE: Final = 65280
 ACCEPT_ALL: Final = 0
-"""No rule of the protocol. Every drafted token stands, so the reply has a given text's logprobs."""
+"""A rule outside the protocol that accepts every drafted token, to get a given text's logprobs."""
 AcceptanceRule = Literal[0, 1, 2, 65280]
 
 BAN: Final = -100
@@ -64,12 +64,12 @@ class ProcessorParams:
     presence_penalty: float = 0
     repetition_penalty: Annotated[float, Field(gt=0)] = 1
     repetition_window: Annotated[int, Field(gt=0)] | None = None
-    """How many of the last tokens that penalty covers, if not the whole text."""
+    """How many of the last tokens the repetition penalty covers, if not the whole text."""
     min_p: Annotated[float, Field(ge=0, le=1)] = 0
     bias: list[tuple[Count, float]] = field(default_factory=list)
     min_tokens: Count = 0
     grammar: str | None = None
-    """In llguidance's own format."""
+    """The grammar that the output must match, in llguidance's own format."""
     stop: list[Count] = field(default_factory=list)
     """The tokens that end the text. `min_tokens` forbids them, and a whole match allows them."""
 
@@ -84,7 +84,7 @@ class SparseRows:
 
     @classmethod
     def one_hot(cls, tokens: list[int]) -> Self:
-        """The rows of a draft that was not sampled."""
+        """Return q rows that give each token a probability of 1, for an unsampled draft."""
         return cls([1] * len(tokens), np.array(tokens, np.int32), np.ones(len(tokens), np.float32))
 
 
@@ -123,7 +123,7 @@ class SaveRequest:
 
 @dataclass(slots=True)
 class PrepareRequest:
-    """Give these settings a name, so that they need not travel with every round."""
+    """Give a set of processor settings a name, so that they need not travel with every round."""
 
     __pydantic_config__: ClassVar = _VALIDATION
     op: ClassVar = "prepare"
@@ -167,9 +167,9 @@ class ExtendRequest(Positional):
 @dataclass(slots=True, kw_only=True)
 class Processed(Positional):
     processors: str | None = None
-    """The name from a prepare request."""
+    """The name that a prepare request gave to the session's logits processors."""
     prompt_tokens: Count | None = None
-    """With `processors`: how many of the session's tokens are its prompt."""
+    """How many of the session's tokens are its prompt, which logits processors need to know."""
 
 
 @dataclass(slots=True, kw_only=True)
@@ -189,7 +189,7 @@ class VerifyRequest(Processed):
     q: SkipValidation[SparseRows | None] = None
     logprobs: Count | None = None
     branches: list[tuple[Count, Count]] = field(default_factory=list)
-    """Each is a place in the draft, and another token that may be accepted there."""
+    """The branches of a draft tree: each a place in the draft, and another token for that place."""
 
     def __post_init__(self) -> None:
         m, q_rows = len(self.draft), len(self.q.lengths) if self.q else 0
@@ -249,8 +249,8 @@ class Miss:
 
 @dataclass(slots=True)
 class Unprepared:
-    """The processors are unknown, or their grammar is still compiling or computing the request's
-    masks. Prepare them again, and then repeat the request.
+    """The request's logits processors are unknown, or their grammar is still compiling or computing
+    its masks. Prepare them again, and then repeat the request.
     """
 
 
@@ -260,7 +260,7 @@ class Refusal:
 
     error: str
     code: str | None = None
-    """Set only if the fault lies in what the end user asked for. The API passes it on in a 400."""
+    """The code for the API's 400, which is set only if the fault is in the end user's request."""
 
 
 @dataclass(slots=True)
@@ -280,7 +280,7 @@ class InfoReply:
     tokenizer: bytes
     vocab: int
     context: int = field(compare=False)
-    """It follows the size of the pool, which can differ at each start."""
+    """The longest sequence that fits. Like the pool's size, it can differ at each start."""
     page_tokens: int
     page_bytes: int
     kv_format: str
@@ -295,19 +295,19 @@ class InfoReply:
     sessions: int = field(default=0, compare=False)
     device: str = "cpu"
     runs_ahead: bool = False
-    """The engine queues all of a draft's passes at once, so stopping early saves nothing."""
+    """Whether the engine queues all a draft's passes at once, so stopping early saves nothing."""
     array_formats: tuple[int, ...] = field(default=(), compare=False)
     """The versions of the array encoding that the engine reads. Every engine reads JSON."""
     plain_step_s: float = field(default=0, compare=False)
-    """The time of one token without a draft, from an engine whose rounds would not show it."""
+    """The time of a pass without a draft, if the engine's rounds take far longer, or else 0."""
     recompute_s: float = field(default=0, compare=False)
-    """What such an engine's round takes beyond that, with a draft of one token."""
+    """How much longer than `plain_step_s` a round with a draft of one token takes."""
     vocabulary: str = field(default="", compare=False)
-    """In hexadecimal, a digest of what each id means, however the tokenizer's file was saved."""
+    """A hexadecimal digest of what each token id means, however the tokenizer's file was saved."""
     name: str = field(default="", compare=False)
     """What users call a draft model."""
     configuration: str = ""
-    """In hexadecimal, a digest of the checkpoint's settings that change its logits."""
+    """A hexadecimal digest of the checkpoint's settings that change its logits."""
     arithmetic: str = ""
     """Words for the engine, the device and the number types that the model really runs on."""
 
@@ -315,7 +315,7 @@ class InfoReply:
 @dataclass(slots=True)
 class SaveReply:
     kv: PageBytes
-    """Empty if the pool does not have the page."""
+    """The page's contents, which are empty if the pool does not have the page."""
 
 
 @dataclass(slots=True)
@@ -343,7 +343,7 @@ class VerifyReply:
         return [*request.draft[:place], token]
 
     def logprobs(self) -> list[tuple[list[int], list[float]]]:
-        """For each emitted token: the ids and log probabilities of it and its alternatives."""
+        """Return the ids and log probabilities of each emitted token and its alternatives."""
         ids, values = self.logprob_ids, self.logprob_values
         width = len(ids) // (self.accepted + 1)
         starts = range(0, len(ids), width or 1)

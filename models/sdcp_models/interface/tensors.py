@@ -19,7 +19,9 @@ class BadBatch(ValueError):
 
 @dataclass(frozen=True, slots=True)
 class Tensors:
-    """`body` is the tensor `calls` or `results`. Only JSON needs the others beside it."""
+    """The tensors of one Triton call or response. `body` is `calls` or `results`, and only the JSON
+    encoding uses the others.
+    """
 
     body: bytes
     q_ids: NDArray[np.int32] = field(default_factory=lambda: np.zeros(0, np.int32))

@@ -8,7 +8,7 @@ from pydantic import BaseModel
 from sdcp_models.interface.precision import Precision
 
 WORK_FOLDER = "training"
-"""It is inside the model's folder, which may be a mounted volume. It holds the three below."""
+"""The folder for a training run's files. It is inside the model's, which may be a volume."""
 JOB_FILE = "job.json"
 ANSWERS_FOLDER = "answers"
 STATE_FILE = "state.pt"
@@ -18,7 +18,7 @@ class TrainingData(BaseModel):
     """What the target's answers depend on."""
 
     target: str
-    """The digest of its weights."""
+    """The digest of the target's weights."""
     precision: Precision
     max_tokens: int
     stop: list[int]
@@ -31,7 +31,7 @@ class TrainingJob(BaseModel):
     version: Literal[1] = 1
     data: TrainingData
     prompts_digest: str
-    """Of the prompts as given. Their tokens change each day if the template has the date."""
+    """The digest of the prompts' text, whose tokens change daily if the template has the date."""
     draft_digest: str
     target: Path
     draft: Path

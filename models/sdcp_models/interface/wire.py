@@ -19,7 +19,7 @@ def encode_requests(requests: Sequence[Request]) -> Tensors:
 
 
 def decode_requests(tensors: Tensors) -> list[Request | Refusal]:
-    """A bad request becomes its refusal. Raises BadBatch if the whole batch cannot be read."""
+    """Decode a batch, with a refusal for each bad request. Raise BadBatch if none can be read."""
     if as_arrays.matches(tensors):
         return as_arrays.decode_requests(tensors)
     return as_json.decode_requests(tensors)

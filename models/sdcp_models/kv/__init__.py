@@ -1,1 +1,1 @@
-"""Which session's tokens are on which pages of the KV pool. The backends hold the pages' memory."""
+"""Tracks which session's tokens are on which pages of the KV pool. Backends hold the memory."""

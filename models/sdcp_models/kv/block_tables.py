@@ -20,15 +20,15 @@ IDLE_LIMIT_S = 600.0
 @dataclass(slots=True)
 class BlockTable:
     scope: str | None = None
-    """None if the session shares no pages."""
+    """Sessions of one scope share the pages of a common prefix, and one with None shares none."""
     used_at_s: float = 0
     tokens: list[int] = field(default_factory=list)
     pages: list[int] = field(default_factory=list)
     page_hashes: list[bytes] = field(default_factory=list)
-    """Prefix hashes of the leading pages that are shared, and so read-only."""
+    """The prefix hashes of the leading pages that are shared, and so read-only."""
     prefix_hash: PrefixHash = field(default_factory=PrefixHash)
     processor: Processor | None = None
-    """It is kept here so that it is freed with the session."""
+    """The session's logits processor, which is kept here so that it is freed with the session."""
 
 
 class KvCache:
@@ -43,7 +43,7 @@ class KvCache:
         return session in self._tables
 
     def holds(self, request: Positional) -> bool:
-        """Whether the session starts with the tokens that the request wants to keep."""
+        """Return whether the session starts with the tokens that the request wants to keep."""
         if request.keep == 0:
             return True
         table = self._tables.get(request.session)
@@ -52,7 +52,7 @@ class KvCache:
         return table.prefix_hash.of(table.tokens, request.keep) == request.prefix
 
     def open(self, session: str, scope: str | None, now_s: float) -> BlockTable:
-        """The session's table, which is created if need be, and marked as just used."""
+        """Return the session's block table, creating it if need be, and mark it as just used."""
         if (table := self._tables.get(session)) is None:
             table = self._tables[session] = BlockTable()
         table.scope, table.used_at_s = scope, now_s

@@ -47,7 +47,7 @@ class PageAllocator:
         return self._page_of.get(page_hash)
 
     def allocate(self) -> int | None:
-        """A page to write, or None if sessions hold them all."""
+        """Return a page to write, or None if sessions hold them all."""
         if self._free:
             page = self._free.pop()
         elif self._spare:

@@ -1,8 +1,9 @@
-"""The acceptance rules of section 6.4, and our own. p is the target and q the drafter.
+"""The acceptance rules of section 6.4 of the spec, and our own.
 
 A rule judges each row as if all before it had been accepted, so that rows of many sessions are
 judged at once. It returns whether the row's `draft` token stands, and the token that the row
-emits. The row after a proposal's last token has the draft NO_DRAFT, which never stands.
+emits. The row after a proposal's last token has the draft NO_DRAFT, which never stands. As in the
+spec, p is the target's distribution and q the drafter's.
 """
 
 from typing import NamedTuple
@@ -20,28 +21,28 @@ class Proposed(NamedTuple):
     """The drafter's distributions, as far as rule 2 needs them."""
 
     places: Tensor
-    """Row times vocabulary size plus token, for each of `probs`."""
+    """The flat index of each of `probs`: its row times the vocabulary's size, plus its token."""
     probs: Tensor
     of_draft: Tensor
     """Each row's probability of its draft token."""
 
 
 def greedy(best: Tensor, draft: Tensor) -> tuple[Tensor, Tensor]:
-    """Rule 1. `best` is each row's most probable token."""
+    """Apply rule 1. `best` is each row's most probable token."""
     return best == draft, best
 
 
 def speculative_sampling(
     p: Tensor, q: Proposed, draft: Tensor, accept_draws: Tensor, token_draws: Tensor
 ) -> tuple[Tensor, Tensor]:
-    """Rule 2. A row without a draft has an empty q, and so p for its residual."""
+    """Apply rule 2. A row without a draft has an empty q, and so p for its residual."""
     of_draft = p.gather(1, draft.clamp(min=0)[:, None])[:, 0]
     stands = (draft != NO_DRAFT) & accepts(of_draft, q.of_draft, accept_draws)
     return stands, draft.where(stands, profiles.pick(residual(p, q), token_draws))
 
 
 def shared_noise(p: Tensor, draft: Tensor, keys: Tensor) -> tuple[Tensor, Tensor]:
-    """Rule 65280. The draft decides only how many of the target's own picks one pass yields."""
+    """Apply rule 65280. The draft decides only how many of the target's picks one pass yields."""
     if kernels := profiles.kernels_for(p):
         picked = kernels.pick_with_noise(p, keys)
         return picked == draft, picked
@@ -59,7 +60,7 @@ def accepts(p_token: Tensor, q_token: Tensor, draws: Tensor) -> Tensor:
 
 
 def residual(p: Tensor, q: Proposed) -> Tensor:
-    """max(0, p - q); p itself where rounding leaves nothing."""
+    """Return max(0, p - q) for each row, or p itself where rounding leaves nothing."""
     excess = p.flatten().index_add(0, q.places, q.probs.to(p.dtype), alpha=-1)
     excess = excess.view_as(p).clamp_(min=0)
     return excess.where(excess.sum(1, keepdim=True) > 0, p)

@@ -17,7 +17,7 @@ _ANY_SIZE = ["stride", "width"]
 
 
 def distributions(logits: Tensor, filters: Tensor) -> Tensor:
-    """In float32. `filters` has each row's temperature, top-k and top-p."""
+    """Return float32 probabilities. `filters` has each row's temperature, top-k and top-p."""
     probs = logits.new_empty(logits.shape)
     sizes = logits.stride(0), logits.shape[1]
     _distribution[(len(logits),)](logits, filters, probs, *sizes, _BLOCK, num_warps=_WARPS)
@@ -39,7 +39,7 @@ def pick_with_noise(probs: Tensor, keys: Tensor) -> Tensor:
 
 
 def compile_now(device: torch.device) -> None:
-    """Or the first sampled request would wait seconds for the compiler."""
+    """Compile every kernel, so that the first sampled request does not wait seconds for that."""
     ones = torch.ones(1, 3, device=device)
     probs = distributions(ones, ones)
     pick(probs, torch.zeros(1, dtype=torch.float64, device=device))
@@ -55,7 +55,7 @@ def _read(
     temperature: tl.tensor,
     BLOCK: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """A block's ranks, which are integers in the order of its logits, its weights and its mask."""
+    """Return a block's ranks (integers in the order of its logits), its weights and its mask."""
     ids = first + tl.arange(0, BLOCK)
     logits = tl.load(row + ids, ids < width, -float("inf"))
     bits = tl.where(logits == 0, 0, logits.to(tl.int32, bitcast=True))
@@ -73,7 +73,7 @@ def _search(
     BY_WEIGHT: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> tl.tensor:
-    """The highest rank at which the tokens from there up reach the goal, in weight or number."""
+    """Find the highest rank from which the tokens upwards reach the goal, in weight or number."""
     found = tl.full((), -(2**31), tl.int32)
     step = tl.full((), 2**30, tl.int32)
     for _ in range(16):
@@ -103,7 +103,7 @@ def _around(
     cut: tl.tensor,
     BLOCK: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
-    """The number and weight of the tokens above a rank, the number at it, and one's weight."""
+    """Count and weigh the tokens above a rank, count those at it, and weigh one of those."""
     above, mass = tl.zeros((BLOCK,), tl.float32), tl.zeros((BLOCK,), tl.float32)
     tied, each = tl.zeros((BLOCK,), tl.float32), tl.zeros((BLOCK,), tl.float32)
     for first in range(0, width, BLOCK):
@@ -165,7 +165,7 @@ def _pick(
     width: tl.tensor,
     BLOCK: tl.constexpr,
 ) -> None:
-    """The sums are float64, so that the rarest tokens keep their share."""
+    """Pick each row's token by its draw. Sums are float64, so that rare tokens keep their share."""
     line = tl.program_id(0).to(tl.int64)
     row, columns = weights + line * stride, tl.arange(0, BLOCK)
     total = tl.zeros((), tl.float64)
@@ -173,7 +173,7 @@ def _pick(
         total += tl.sum(tl.load(row + first + columns, first + columns < width, 0).to(tl.float64))
     goal = tl.load(draws + line) * total
 
-    # The last block that has any weight and starts at or below the goal.
+    # Find the last block that has any weight and starts at or below the goal.
     start, before, mass = tl.zeros((), tl.int32), tl.zeros((), tl.float64), tl.zeros((), tl.float64)
     for first in range(0, width, BLOCK):
         own = tl.sum(tl.load(row + first + columns, first + columns < width, 0).to(tl.float64))
@@ -197,7 +197,7 @@ def _pick_with_noise(
     width: tl.tensor,
     BLOCK: tl.constexpr,
 ) -> None:
-    """The largest log p + g, with the noise of `noise.py`."""
+    """Pick each row's token with the largest log p plus Gumbel noise, as `noise` computes it."""
     line = tl.program_id(0).to(tl.int64)
     key = tl.load(keys + line).to(tl.uint64, bitcast=True)
     best, best_ids = tl.full((BLOCK,), -float("inf"), tl.float64), tl.zeros((BLOCK,), tl.int32)

@@ -5,12 +5,14 @@ from torch import Tensor
 
 
 def signed(value: int) -> int:
-    """The int64 with a uint64's bits, since torch has no unsigned arithmetic."""
+    """Return the int64 with a uint64's bits, since torch has no unsigned arithmetic."""
     return value - (value >> 63 << 64)
 
 
 def gumbel(keys: Tensor, ids: Tensor) -> Tensor:
-    """Token t takes output t + 1 of SplitMix64 from its row's key, so a subset costs its size."""
+    """Return each row's noise for these tokens. Token t takes output t + 1 of SplitMix64 from the
+    row's key, so a few tokens' noise can be computed without the others'.
+    """
     bits = (ids + 1) * signed(0x9E3779B97F4A7C15) + keys[:, None]
     for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
         bits.bitwise_xor_(_shifted(bits, shift)).mul_(signed(factor))
@@ -20,10 +22,10 @@ def gumbel(keys: Tensor, ids: Tensor) -> Tensor:
 
 
 def perturbed(probs: Tensor, ids: Tensor, keys: Tensor) -> Tensor:
-    """log p + g for each of the tokens. A row's largest is a sample from it."""
+    """Return log p plus Gumbel noise for each token. A row's largest is a sample from its p."""
     return gumbel(keys, ids).add_(torch.log(probs))
 
 
 def _shifted(bits: Tensor, count: int) -> Tensor:
-    """To the right, filled with zeros."""
+    """Shift to the right and fill with zeros, as for an unsigned integer."""
     return (bits >> count).bitwise_and_((1 << 64 - count) - 1)

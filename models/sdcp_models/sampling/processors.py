@@ -11,7 +11,7 @@ grammar's masks are computed outside the pass: the engine asks for them, and run
 once they are ready.
 
 The order is vLLM's: the grammar, `min_tokens` and the bias, then the repetition, frequency and
-presence penalties, and then min-p. Top-k and top-p come later, in `sampling`.
+presence penalties, and then min-p. Top-k and top-p come later, in `profiles`.
 """
 
 import math
@@ -51,13 +51,15 @@ _KEPT_UNUSED = 64
 
 @dataclass(eq=False)
 class Prepared:
+    """A set of processor settings that sessions share, with the state of its grammar."""
+
     params: ProcessorParams
     compile_s: Future[float] | None = None
-    """With a grammar: the CPU time of its first compilation, which shows that it is sound."""
+    """The CPU time of the grammar's first compilation, which shows that the grammar is sound."""
     unused: list[LLMatcher] = field(default_factory=list)
-    """The matcher from that compilation, until a session takes it."""
+    """The matcher from the grammar's first compilation, until a session takes it."""
     turn: threading.Lock = field(default_factory=threading.Lock)
-    """Later sessions hold it while they compile the grammar, if that is slow."""
+    """The lock under which sessions take turns to compile the grammar, if that is slow."""
 
     def new_matcher(self, compiler: GrammarCompiler) -> LLMatcher:
         return compiler.compile(self.params.grammar or "")
@@ -88,8 +90,8 @@ class Preparations:
         return self.find(name) is not None
 
     def _compile(self, compiler: GrammarCompiler, prepared: Prepared) -> float:
-        """The entry joins the newest only now. Otherwise a burst of grammars could push each other
-        out before any had compiled, and be compiled again for ever.
+        """Compile the grammar, and only then count it among the newest. Otherwise a burst of
+        grammars could push each other out before any had compiled, and be compiled again for ever.
         """
         started = time.thread_time()
         try:
@@ -141,7 +143,7 @@ class Processor:
             )
 
     def follow(self, output: list[int]) -> None:
-        """Take these as the committed tokens after the prompt."""
+        """Bring the token counts in line with `output`, the committed tokens after the prompt."""
         known = len(self._output)
         if output[:known] != self._output:
             self._counts[:] = known = 0
@@ -157,7 +159,7 @@ class Processor:
             self._grammar.ask(walk)
 
     def is_ready(self) -> bool:
-        """Whether the masks that were asked for are there. This waits only for a quick grammar."""
+        """Return whether the masks that were asked for exist, waiting only for a quick grammar."""
         return self._grammar is None or self._grammar.are_ready()
 
     @property

@@ -1,7 +1,7 @@
 """Sampling profiles (section 4.1 of the spec), applied to rows of float32 logits.
 
 Only on a CPU does anything here branch on a tensor's values, so a GPU is never waited for. The
-steps that cover a whole row have kernels of their own there, in `gpu/sampling.py`.
+steps that cover a whole row have kernels of their own there, in `gpu_kernels`.
 """
 
 from importlib import import_module
@@ -18,7 +18,7 @@ PUBLISHED_TOKENS = 32
 """A drafter cuts its row to this many tokens before sampling. Any q is valid under rule 2."""
 
 LEAST_LOGPROB = -9999.0
-"""JSON has no minus infinity."""
+"""The log probability that stands for minus infinity, which JSON cannot carry."""
 
 _USUAL_NUCLEUS = 256
 
@@ -28,12 +28,12 @@ Filters = NDArray[Any]
 
 
 def kernels_for(tensor: Tensor) -> Any:
-    """The GPU's kernels, or None if the tensor is elsewhere."""
+    """Return the module of GPU kernels, or None if the tensor is not on a GPU."""
     return import_module("sdcp_models.sampling.gpu_kernels") if tensor.is_cuda else None
 
 
 def _filter_table(filters: Filters, vocab: int) -> NDArray[np.float64]:
-    """Each row's temperature, top-k and top-p, with no value that stands for something else."""
+    """Return each row's temperature, top-k and top-p, with the special value 0 spelt out."""
     temperature, top_k = filters["temperature"], filters["top_k"]
     # A top-k of 0 keeps every token, and a temperature of 0 keeps only the best.
     counts = np.where(temperature > 0, np.where(top_k > 0, top_k.clip(max=vocab), vocab), 1)
@@ -57,7 +57,7 @@ class _Filtered:
         return logits.double().sub_(self._highest).div_(self._temperature).exp_()
 
     def kept(self, ranked: Tensor) -> Tensor:
-        """How many tokens each row keeps. `ranked` is its best logits, top-k of them at least."""
+        """Count the tokens that each row keeps, given at least its top-k logits, best first."""
         top_k, listed, vocab = self._top_k.long(), ranked.shape[1], self._logits.shape[1]
         if not self.has_top_p:
             return top_k
@@ -70,7 +70,7 @@ class _Filtered:
 
 
 def distributions(logits: Tensor, filters: Filters) -> Tensor:
-    """The probabilities that each row's filters define: float64, or float32 on a GPU."""
+    """Return the probabilities that each row's filters define: float64, or float32 on a GPU."""
     if kernels := kernels_for(logits):
         table = upload(_filter_table(filters, logits.shape[1]), torch.float32, logits.device)
         return cast(Tensor, kernels.distributions(logits, table))
@@ -84,7 +84,7 @@ def distributions(logits: Tensor, filters: Filters) -> Tensor:
 
 
 def _cut(logits: Tensor, rows: _Filtered) -> tuple[Tensor, Tensor]:
-    """How many tokens each row keeps, and the logit of the last."""
+    """Return how many tokens each row keeps, and the lowest logit among those."""
     vocab = logits.shape[1]
     guess = _USUAL_NUCLEUS if rows.has_top_p else 0
     for count in (min(vocab, max(guess, rows.largest_top_k)), vocab):
@@ -96,7 +96,7 @@ def _cut(logits: Tensor, rows: _Filtered) -> tuple[Tensor, Tensor]:
 
 
 def published_rows(logits: Tensor, filters: Filters) -> tuple[Tensor, Tensor]:
-    """Each distribution, cut to its best PUBLISHED_TOKENS: ascending ids, and probabilities."""
+    """Return a drafter's q rows: the ids of the best tokens, ascending, and their probabilities."""
     rows = _Filtered(logits, filters)
     ids = _best(logits, max(PUBLISHED_TOKENS, rows.largest_top_k if rows.has_top_p else 0))
     kept = rows.kept(logits.gather(1, ids))
@@ -106,7 +106,7 @@ def published_rows(logits: Tensor, filters: Filters) -> tuple[Tensor, Tensor]:
 
 
 def pick(weights: Tensor, draws: Tensor) -> Tensor:
-    """The first column whose cumulative weight exceeds the draw, in [0, 1), times the total."""
+    """Return each row's first column whose cumulative weight exceeds its draw times the total."""
     if kernels := kernels_for(weights):
         return cast(Tensor, kernels.pick(weights, draws))
     mass = weights.double().cumsum(1)
@@ -114,7 +114,7 @@ def pick(weights: Tensor, draws: Tensor) -> Tensor:
 
 
 def argmax(logits: Tensor) -> tuple[Tensor, Tensor]:
-    """Each row's highest logit, and the lowest id that has it. A NaN counts as the highest."""
+    """Return each row's highest logit, and the lowest id that has it. A NaN counts as highest."""
     if not logits.is_cpu:
         highest, tokens = logits.max(1)
         return highest, tokens
@@ -124,7 +124,7 @@ def argmax(logits: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def most_probable(logits: Tensor, count: int) -> tuple[Tensor, Tensor]:
-    """Each row's best `count` tokens, with the greedy one first, and their softmax probabilities.
+    """Return each row's best `count` tokens, the greedy one first, and their probabilities.
 
     For a few tokens, this is quicker on a CPU than `topk`.
     """
@@ -138,14 +138,14 @@ def most_probable(logits: Tensor, count: int) -> tuple[Tensor, Tensor]:
 
 
 def log_probabilities(logits: Tensor, tokens: Tensor, alternatives: int) -> tuple[Tensor, Tensor]:
-    """The ids and values of each row's token and then of its best tokens, before any profile."""
+    """Return the ids and log probabilities of each row's token, and then of its best tokens."""
     ids = torch.cat([tokens[:, None], _best(logits, alternatives)], 1)
     values = logits.double().log_softmax(1).gather(1, ids)
     return ids, values.clamp(min=LEAST_LOGPROB).float()
 
 
 def _best(logits: Tensor, count: int) -> Tensor:
-    """The first `count` ids, by logit descending and then id ascending."""
+    """Return each row's first `count` ids, by logit descending and then id ascending."""
     # topk breaks ties as it likes, so it gets integers in that order. Adding 0 turns -0 into 0.
     bits = (logits + 0).view(torch.int32)
     ordered = bits ^ ((bits >> 31) & 0x7FFFFFFF)

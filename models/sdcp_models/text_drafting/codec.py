@@ -16,7 +16,7 @@ from sdcp_models.interface.token_bytes import TokenSpelling
 SPECIAL = re.compile(rb"(\xfe[^\xfe\xff]+\xff)")
 _STRAY_BYTES = re.compile("([\udc80-\udcff]+)")
 _LEAD = "\ue000"
-"""A private character, which merges with nothing."""
+"""A private-use character, which a tokenizer merges with nothing, to put before part of a text."""
 _PROBE = "qprobeq"
 
 
@@ -52,7 +52,7 @@ class TextCodec:
         return b"".join(map(self._bytes.__getitem__, tokens))
 
     def encode(self, text: bytes) -> list[int]:
-        """Whatever has no token in the model is left out."""
+        """Tokenise the text, leaving out whatever the model has no token for."""
         tokens: list[int] = []
         for index, part in enumerate(SPECIAL.split(text)):
             if index % 2:
@@ -69,7 +69,7 @@ class TextCodec:
         return list(self._backend.encode(text, add_special_tokens=False).ids)
 
     def _longest_matches(self, raw: bytes) -> Iterator[int]:
-        """For the pieces of a character, which the tokenizer itself cannot be given."""
+        """Tokenise the bytes of an incomplete character, which the tokenizer cannot be given."""
         start = 0
         while start < len(raw):
             pieces = (raw[start : start + length] for length in (3, 2, 1))

@@ -75,7 +75,7 @@ class TextDrafter:
         return replies
 
     def _translate(self, request: Request | Refusal) -> Request | Reply:
-        """The request for the draft model, or the reply if that is not needed."""
+        """Return the request in the draft model's tokens, or a reply that needs no model."""
         match request:
             case VerifyRequest() | PrepareRequest() | DraftRequest(processors=str()):
                 return Refusal("A model that drafts through text only drafts, with no processors.")
@@ -115,7 +115,7 @@ class TextDrafter:
         )
 
     def _advance(self, request: ExtendRequest | DraftRequest) -> _Session | None:
-        """Roll the session back and extend it. None if it does not hold the request's prefix."""
+        """Roll the session back and extend it, or return None if it lacks the request's prefix."""
         if not request.keep:
             self._sessions[request.session] = _Session(request.scope)
         session, keep = self._sessions.get(request.session), request.keep
@@ -131,7 +131,7 @@ class TextDrafter:
         return session
 
     def _window(self, session: _Session, tokens: list[int]) -> list[int]:
-        """A text that outgrows the context is cut to half of it, so that this happens seldom."""
+        """Return the tokens that fit. A long text is cut to half the context, so cuts are rare."""
         if not 0 < len(tokens) - session.forgotten <= self._context * 15 // 16:
             session.forgotten = max(0, len(tokens) - self._context // 2)
         return tokens[session.forgotten :]

@@ -1,4 +1,4 @@
-"""From the target's text to the draft model's tokens, and from a draft back to the target's."""
+"""Translates the target's text to the draft model's tokens, and a draft to the target's tokens."""
 
 import re
 from collections.abc import Sequence
@@ -17,7 +17,7 @@ _PLAIN_MARKERS = {
     "assistant, user": b"\n\nQuestion:\n",
     "user, answer": b"\n\nAnswer:\n",
 }
-"""For a draft model without a chat template."""
+"""The text between messages, by their roles, for a draft model without a chat template."""
 
 
 @dataclass(slots=True)
@@ -36,13 +36,13 @@ class Translation:
         self._replacements = {self.target.end: self.own.end} | {
             marker: own_markers[name]
             for name, marker in self.target.turn_markers.items()
-            if SPECIAL.search(marker)  # One without could be a user's own text.
+            if SPECIAL.search(marker)  # Any other marker could be a user's own text.
         }
         longest_first = sorted(filter(None, self._replacements), key=len, reverse=True)
         self._markers = re.compile(b"|".join(map(re.escape, longest_first)) or b"(?!)")
 
     def read(self, text: bytes, settled: Settled) -> list[int]:
-        """The draft model's tokens for the target's whole text, in its own chat template."""
+        """Return the target's whole text in the draft model's tokens and chat template."""
         text = self._markers.sub(lambda found: self._replacements[found[0]], text)
         text = self.own.start + text.removeprefix(self.own.start)
         if not text.startswith(settled.text):
@@ -59,7 +59,7 @@ class Translation:
         return tokens or self.own_stop or [0]
 
     def write(self, draft: Sequence[int]) -> list[int]:
-        """The target's tokens for a draft. It ends at the first special token."""
+        """Return a draft in the target's tokens, ending at its first special token."""
         text, *rest = SPECIAL.split(self.own.decode(draft))
         if rest:
             is_shared = rest[0] != self.own.end and self.target.has(rest[0])

@@ -1,4 +1,4 @@
-"""One session's grammar as the engine sees it: it asks for masks, and later reads them."""
+"""One session's grammar masks, which its processor asks for before a pass and reads after it."""
 
 import threading
 import weakref
@@ -36,7 +36,7 @@ class SessionMasks:
         return self._worker.is_slow
 
     def ask(self, walk: Walk) -> None:
-        """A request that is sent again finds the work that it started."""
+        """Start computing the walk's masks, unless a request that was put off already has."""
         if self._done is None or walk != self._walk:
             self._walk, self._done = walk, self._worker.start(self._parser.steps(walk))
 
@@ -57,7 +57,7 @@ class SessionMasks:
         return self._walk.masks[self._walk.start].error
 
     def rows(self, drafted: Sequence[int], guesses: Sequence[int]) -> NDArray[np.bool_]:
-        """The tokens that may follow `drafted`, and then each guess. The rows that follow a
+        """Return which tokens may follow `drafted`, and then each guess. The rows that follow a
         forbidden guess are never used, and allow nothing.
         """
         rows, path = np.zeros((len(guesses) + 1, self._vocab), bool), tuple(drafted)

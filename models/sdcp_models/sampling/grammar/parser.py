@@ -17,7 +17,7 @@ from llguidance import LLMatcher
 from sdcp_models.interface.grammar import GrammarCompiler, limit_passed
 
 MAX_MASK_S = 0.5
-"""The CPU time that one mask may take. A JSON schema's take well under a millisecond."""
+"""The CPU time that one mask may take. A JSON schema's masks take well under a millisecond."""
 
 Path = tuple[int, ...]
 """Tokens that follow the committed output."""
@@ -44,11 +44,11 @@ class Walk:
     output: list[int]
     start: Path
     lines: list[Path]
-    """Each is a run of guesses after `start`, and needs a mask before and after every guess."""
+    """The runs of guesses after `start`. Each needs a mask before and after every guess."""
     most_forced: int
     """How far to follow the tokens after `start` that the grammar leaves no choice about."""
     masks: dict[Path, Mask] = field(default_factory=dict, compare=False)
-    """A path that goes through a forbidden token or a stop token gets none."""
+    """The mask after each path, except one that goes through a forbidden token or a stop token."""
     forced: list[int] = field(default_factory=list, compare=False)
 
 

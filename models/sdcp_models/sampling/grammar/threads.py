@@ -55,7 +55,7 @@ class Worker:
         self._threads = threads
         self._compiles_slowly_next = compiles_slowly_next
         self._credit_s = CREDIT_S
-        self._lock = threading.Lock()  # for the next two
+        self._lock = threading.Lock()  # guards `_job` and `_has_thread`
         self._job: _Job | None = None
         self._has_thread = False
         self._step_began: tuple[int, float] | None = None  # a thread's CPU clock, and its time
@@ -69,7 +69,7 @@ class Worker:
         return self._threads.is_shared and (is_in_debt or self._compiles_slowly_next())
 
     def start(self, steps: Iterator[None]) -> Future[None]:
-        """Any earlier work is dropped at the end of its current step."""
+        """Run the steps on a thread. Any earlier work is dropped at the end of its current step."""
         with self._lock:
             self._job = job = _Job(steps)
             if not self._has_thread:
@@ -96,8 +96,8 @@ class Worker:
                 self._pay(self._step(job))
 
     def _compile(self, job: _Job) -> None:
-        """The rest holds up this grammar's other sessions, and no other grammar's. It costs no
-        credit, since a grammar that compiles slowly usually has quick masks.
+        """Compile a slow grammar and then rest, which holds up only that grammar's other sessions.
+        This costs no credit, since a grammar that compiles slowly usually has quick masks.
         """
         with self._turn:
             with self._threads.slow_compilations:
@@ -115,7 +115,7 @@ class Worker:
             return None
 
     def _step(self, job: _Job) -> float:
-        """Return the CPU time that the step took."""
+        """Run the job's next step, and return the CPU time that it took."""
         clock = time.pthread_getcpuclockid(threading.get_ident())
         self._step_began = clock, (started := time.clock_gettime(clock))
         try:
