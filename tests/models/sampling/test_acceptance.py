@@ -3,6 +3,7 @@
 import hmac
 import json
 import struct
+from functools import cache
 from itertools import product
 from pathlib import Path
 
@@ -28,6 +29,16 @@ TRIALS = 1500
 # Row t is the distribution of the token after t.
 P = np.array([[0.5, 0.3, 0.2], [0.1, 0.2, 0.7], [0.35, 0.6, 0.05]])
 Q = np.array([[0.2, 0.3, 0.5], [0.6, 0.3, 0.1], [0.05, 0.15, 0.8]])
+
+
+@pytest.fixture(autouse=True)
+def few_threads(monkeypatch):
+    """Rows of three logits and masks of three bits take far less time than waking a thread."""
+    monkeypatch.setattr("sdcp_models.sampling.grammar.threads._MOST_THREADS", 1)
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    yield
+    torch.set_num_threads(threads)
 
 
 def first_refusal(stands, tokens):
@@ -101,7 +112,7 @@ class Bigrams:
 
 def bigram_client(table, runs_ahead=False, grammars=None):
     place = {"pool": None, "device": torch.device("cpu"), "runs_ahead": runs_ahead}
-    sizes = {"vocab": len(table), "context": 16, "pages_total": 512, "weight_bytes": 0}
+    sizes = {"vocab": len(table), "context": 16, "pages_total": TRIALS, "weight_bytes": 0}
     model = LoadedModel(
         Bigrams(table), **place, **sizes, page_bytes=1, kv_format="", grammars=grammars
     )
@@ -206,7 +217,11 @@ def abc_grammars(tmp_path_factory):
     tokenizer = Tokenizer(models.BPE({"a": 0, "b": 1, "c": 2}, []))
     tokenizer.decoder = decoders.ByteLevel()
     tokenizer.save(str(file := tmp_path_factory.mktemp("abc") / "tokenizer.json"))
-    return GrammarCompiler(file, 3)
+    compiler = GrammarCompiler(file, 3)
+    # Compiling the grammar for each of thousands of sessions would take most of these tests' time.
+    compiled = cache(compiler.compile)
+    compiler.compile = lambda grammar: compiled(grammar).deep_copy()
+    return compiler
 
 
 def processed_chance(output):
