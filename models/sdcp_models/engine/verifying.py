@@ -2,8 +2,7 @@
 
 from sdcp_models.engine.work import Work
 from sdcp_models.interface.messages import VerifyRequest
-from sdcp_models.kv.block_tables import BlockTable
-from sdcp_models.sampling.processors import Processor
+from sdcp_models.kv.block_tables import KvCache
 from sdcp_models.sampling.rows import VerifyRows
 
 
@@ -12,31 +11,26 @@ class Verifying(Work):
     request: VerifyRequest
     rows: VerifyRows
 
-    def __init__(
-        self,
-        request: VerifyRequest,
-        table: BlockTable,
-        processor: Processor | None,
-        max_length: int,
-    ) -> None:
-        super().__init__(request, table, processor, max_length)
+    def ask_for_masks(self) -> None:
+        if self._processor:
+            draft = self.request.draft
+            branches = [[*draft[:place], token] for place, token in self.request.branches]
+            self._processor.ask([], [draft, *branches])
+
+    def start(self, kv: KvCache) -> None:
+        request = self.request
         self.rows = VerifyRows(
             request.rule,
             request.draft,
             request.sampling,
             request.token_draws,
             request.noise_keys,
-            processor,
+            self._processor,
             accept_draws=request.accept_draws,
             q=request.q,
             logprobs=request.logprobs,
         )
-
-    def ask_for_masks(self) -> None:
-        if self._processor:
-            draft = self.request.draft
-            branches = [[*draft[:place], token] for place, token in self.request.branches]
-            self._processor.ask([], [draft, *branches])
+        super().start(kv)
 
     def post_process(self) -> None:
         self.reply = self.rows.verdict

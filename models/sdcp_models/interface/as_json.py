@@ -93,11 +93,6 @@ def _members(message: Request | Reply) -> _Object:
     return {field.name: getattr(message, field.name) for field in fields(message)}
 
 
-def _set_members(settings: Any) -> _Object:
-    """An engine refuses a setting that it does not know, so one that is not in use is left out."""
-    return {name: value for name, value in asdict(settings).items() if value is not None}
-
-
 def _reply_members(reply: Reply) -> _Object:
     members = _members(reply)
     if not isinstance(reply, AdoptReply) and members.get("reused") == 0:
@@ -133,7 +128,7 @@ def _encode(items: list[_Object]) -> Tensors:
         if "kv" in item:
             pages.append(item.pop("kv"))
             item["kv_bytes"] = len(pages[-1])
-    body = json.dumps(items, separators=(",", ":"), default=_set_members).encode()
+    body = json.dumps(items, separators=(",", ":"), default=asdict).encode()
     if not rows:
         return Tensors(body, kv=b"".join(pages))
     ids, probs = np.concatenate([q.ids for q in rows]), np.concatenate([q.probs for q in rows])
