@@ -37,6 +37,10 @@ class Committer:
     def running(self) -> bool:
         return not (self.fenced or self.session.closed)
 
+    def detach(self) -> None:
+        """Forget the callbacks, whose owner refers to this object and so forms a cycle with it."""
+        self.on_released, self.on_fenced = lambda *_: None, lambda: None
+
     def check_not_fenced(self) -> None:
         if self.fenced:
             raise StaleEpoch("another verifier has taken this session over")

@@ -32,6 +32,7 @@ class HeldSessions:
         """Rebuild a session from its log, and run it in place of any earlier epoch of it."""
         if earlier := self.all.get(key):
             earlier.fence()
+            earlier.drop()
         session = Session(key, history.fence.epoch, history.opening, history.records)
         journal, on_end = Journal(self.counts, history.records), partial(self.running.pop, key)
         live = self.all[key] = LiveSession(self._verifier, session, writer, cached, journal, on_end)
@@ -50,7 +51,7 @@ class HeldSessions:
         chores = self._chores = {key: task for key, task in self._chores.items() if not task.done()}
         for key, live in list(self.all.items()):
             if not live.committer.running and now() - live.changed_at >= timing.linger_s:
-                self.all.pop(key).readers.stop_scoring()
+                self.all.pop(key).drop()
             elif live.session.closed and not live.folded and key not in chores:
                 chores[key] = spawn(_fold(live))
         for key, live in self.running.items():

@@ -104,6 +104,11 @@ class LiveSession:
         self.readers.output_changed.notify()
         self.readers.phase_changed.notify()
 
+    def drop(self) -> None:
+        """Let a session that has stopped running be freed at once, without a garbage collection."""
+        self.readers.stop_scoring()
+        self.committer.detach()
+
     def _end(self) -> None:
         self._on_end()
         self._verifier.node.spawn(self._target.release())
