@@ -32,7 +32,7 @@ class PageStore:
         self._sizes: OrderedDict[str, int] = OrderedDict()  # These are in LRU order.
         self._lifetime_s = lifetime_s
         self._written_at: dict[str, float] = {}  # The oldest page comes first.
-        self._writing: dict[str, None] = {}
+        self._writing: set[str] = set()
         self._making_room = asyncio.Lock()
 
     def holds(self, name: str) -> bool:
@@ -56,10 +56,9 @@ class PageStore:
                 self.touch(name)
             self.used_bytes, self.readable = sum(self._sizes.values()), True
             await self._make_room(0)
+            self.writable = True
         except NoAnswer as error:
             self._note_fault("list", error)
-        else:
-            self.writable = True
 
     async def expire(self) -> None:
         """Delete old pages, however lately used. A page that is still wanted is published again."""
@@ -98,14 +97,14 @@ class PageStore:
 
     @contextmanager
     def _changing(self, name: str, action: str) -> Iterator[None]:
-        self._writing[name] = None
+        self._writing.add(name)
         try:
             yield
         except NoAnswer as error:
             self.writable = False
             self._note_fault(action, error)
         finally:
-            self._writing.pop(name, None)
+            self._writing.discard(name)
 
     async def _make_room(self, size: int) -> bool:
         """Evict pages until `size` bytes fit, and reserve them. Return whether they fit."""

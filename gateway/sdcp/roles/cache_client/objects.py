@@ -92,10 +92,9 @@ class Objects:
         for cache in self._caches.ranked(name):
             try:
                 await self._caches.send(cache, request)
+                return f"{cache}/{request.path}"
             except Problem as problem:
                 failure = problem
-            else:
-                return f"{cache}/{request.path}"
         raise failure
 
     async def _fetch(self, reference: str, accept: str) -> Response:

@@ -8,7 +8,6 @@ from itertools import takewhile
 from cachetools import TTLCache
 
 from sdcp.roles.cache_client.stored_pages import StoredPages
-from sdcp.roles.scheduling.scheduler import Scheduler
 from sdcp.runtime.node import Node, now
 
 # A measurement so slow that it stops all fetching could never be corrected, so it expires.
@@ -17,19 +16,19 @@ _NEWEST_WEIGHT = 0.3
 _MOST_AT_ONCE = 8
 _GROUP_BYTES = 8 << 20  # A group is small enough for allocators on its way to reuse their buffers.
 
+_Adopt = Callable[[list[bytes]], Awaitable[bool]]
+
 
 class PageLoader:
-    def __init__(self, node: Node, scheduler: Scheduler, stored: StoredPages) -> None:
+    def __init__(self, node: Node, stored: StoredPages) -> None:
         self._node = node
-        self._scheduler = scheduler
+        self._scheduler = stored.scheduler
         self._stored = stored
         self._page_s: TTLCache[int, float] = TTLCache(math.inf, _MEMORY_S, timer=now)
         """The usual time to fetch a page, keyed by the level of the cache that has it."""
         self._loading: dict[bytes, asyncio.Event] = {}  # The key is a load's first page.
 
-    async def load(
-        self, hashes: Sequence[bytes], adopt: Callable[[list[bytes]], Awaitable[bool]]
-    ) -> bool:
+    async def load(self, hashes: Sequence[bytes], adopt: _Adopt) -> bool:
         """Fetch the pages a few at a time, and hand them to `adopt` until it returns false.
 
         If another session is loading them already, this waits for that instead, and returns false.
@@ -45,9 +44,7 @@ class PageLoader:
             self._loading.pop(hashes[0]).set()
         return True
 
-    async def _load(
-        self, hashes: Sequence[bytes], adopt: Callable[[list[bytes]], Awaitable[bool]]
-    ) -> None:
+    async def _load(self, hashes: Sequence[bytes], adopt: _Adopt) -> None:
         levels = list(takewhile(bool, await self._stored.levels(hashes, reading=True)))
         size = max(1, min(_MOST_AT_ONCE, _GROUP_BYTES // self._scheduler.info.page_bytes))
 

@@ -15,7 +15,6 @@ from opentelemetry import context
 
 from sdcp.protocol.wire.problems import Problem
 from sdcp.roles.cache_client.stored_pages import StoredPages
-from sdcp.roles.scheduling.scheduler import Scheduler
 from sdcp.runtime.node import Node, now
 from sdcp_models.interface.messages import SaveReply, SaveRequest
 
@@ -28,21 +27,18 @@ _IDLE_CHECK_S = 0.1
 
 
 class PagePublisher:
-    def __init__(
-        self, node: Node, scheduler: Scheduler, stored: StoredPages, sessions: Callable[[], int]
-    ) -> None:
+    def __init__(self, node: Node, stored: StoredPages, sessions: Callable[[], int]) -> None:
         self._node = node
-        self._scheduler = scheduler
         self._stored = stored
         self._sessions = sessions
         self._backlog: dict[bytes, None] = {}
         self.published: FIFOCache[bytes, None] = FIFOCache(_MOST_HASHES)
-        self._publishing_now = 0
+        self._publishing_now: set[asyncio.Task[None]] = set()
         self._worker: asyncio.Task[None] | None = None
         self._next_turn_at = 0.0
 
     def __len__(self) -> int:
-        return len(self._backlog) + self._publishing_now
+        return len(self._backlog) + len(self._publishing_now)
 
     def offer(self, hashes: Sequence[bytes]) -> None:
         """Queue pages that the model holds. A page that the cache has already is skipped."""
@@ -58,15 +54,13 @@ class PagePublisher:
         """
         count = 0
         if self._stored.usable and self._sessions() <= 1:
-            most = _MOST_BYTES_AT_ONCE // self._scheduler.info.page_bytes
-            count = max(0, most - self._publishing_now)
+            most = _MOST_BYTES_AT_ONCE // self._stored.scheduler.info.page_bytes
+            count = max(0, most - len(self._publishing_now))
         for page in hashes[:count]:
-            self._publishing_now += 1
-            self._node.spawn(self._publish(page)).add_done_callback(self._on_published_now)
+            task = self._node.spawn(self._publish(page))
+            self._publishing_now.add(task)
+            task.add_done_callback(self._publishing_now.remove)
         self.offer(hashes[count:])
-
-    def _on_published_now(self, _: object) -> None:
-        self._publishing_now -= 1
 
     async def _work(self) -> None:
         # The worker serves every session, so it leaves the trace of the one that started it.
@@ -92,7 +86,7 @@ class PagePublisher:
 
     async def _publish(self, page: bytes) -> None:
         with suppress(Problem):
-            reply = await self._scheduler.transfers.submit(SaveRequest(page.hex()))
+            reply = await self._stored.scheduler.transfers.submit(SaveRequest(page.hex()))
             if isinstance(reply, SaveReply) and reply.kv:
                 started = now()
                 await self._stored.put(page, reply.kv)

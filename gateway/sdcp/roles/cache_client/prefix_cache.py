@@ -8,7 +8,6 @@ from sdcp.protocol.wire.problems import Unavailable
 from sdcp.roles.cache_client.page_loader import PageLoader
 from sdcp.roles.cache_client.page_publisher import PagePublisher
 from sdcp.roles.cache_client.stored_pages import StoredPages
-from sdcp.roles.scheduling.scheduler import Scheduler
 from sdcp.roles.scheduling.sequence import DECODE_TOKENS, TokenSequence
 from sdcp.runtime import metrics
 from sdcp.runtime.node import Node
@@ -24,17 +23,16 @@ class SharedPrefixCache:
     neither fetched nor published. An `in_memory` sequence is fetched, but never published.
     """
 
-    def __init__(
-        self, node: Node, scheduler: Scheduler, stored: StoredPages, publisher: PagePublisher
-    ) -> None:
-        self._scheduler = scheduler
+    def __init__(self, node: Node, stored: StoredPages, publisher: PagePublisher) -> None:
+        self._scheduler = stored.scheduler
+        self._batcher = stored.scheduler.batcher
         self._stored = stored
         self._publisher = publisher
-        self._loader = PageLoader(node, scheduler, stored)
+        self._loader = PageLoader(node, stored)
         self._hit_tokens = self._missed_tokens = 0  # These count prompt tokens at level 1.
 
     def worth_fetching(self, sequence: TokenSequence) -> bool:
-        least = 1 if sequence.known_cached else self._scheduler.chunk_tokens
+        least = 1 if sequence.known_cached else self._batcher.chunk_tokens
         return sequence.scope is not None and len(sequence.tokens) > least
 
     async def fetch(self, sequence: TokenSequence) -> None:
@@ -44,7 +42,7 @@ class SharedPrefixCache:
         them in the pool.
         """
         sequence.known_cached = False
-        page_tokens, adopt = self._page_tokens, partial(self._adopt, sequence)
+        page_tokens, adopt = self._scheduler.info.page_tokens, partial(self._adopt, sequence)
         hashes = sequence.hash_pages(page_tokens)[: (len(sequence.tokens) - 1) // page_tokens]
         tried_from = None
         while await adopt([]) and sequence.num_computed != tried_from:
@@ -57,7 +55,7 @@ class SharedPrefixCache:
         if is_prefill := end - keep > DECODE_TOKENS:
             self._count(end - keep, reused)
         self._offer(sequence, keep + reused, urgent=False)
-        is_long = len(sequence.tokens) > _LONG_PROMPT_CHUNKS * self._scheduler.chunk_tokens
+        is_long = len(sequence.tokens) > _LONG_PROMPT_CHUNKS * self._batcher.chunk_tokens
         # A GPU computes a prompt faster than its pages can be copied out between the passes.
         on_cpu = self._scheduler.info.device == "cpu"
         self._offer(sequence, end, urgent=is_prefill and is_long and on_cpu)
@@ -87,13 +85,9 @@ class SharedPrefixCache:
             misses=self._missed_tokens // info.page_tokens,
         )
 
-    @property
-    def _page_tokens(self) -> int:
-        return self._scheduler.info.page_tokens
-
     async def _adopt(self, sequence: TokenSequence, pages: list[bytes]) -> bool:
         """Add these pages to the sequence's KV or, given none, whatever pages the pool has next."""
-        keep, brought = sequence.num_computed, len(pages) * self._page_tokens
+        keep, brought = sequence.num_computed, len(pages) * self._scheduler.info.page_tokens
         end = keep + brought if pages else len(sequence.tokens) - 1
         if end <= keep:
             return False
@@ -114,8 +108,9 @@ class SharedPrefixCache:
         self._missed_tokens += prompt_tokens - hits
 
     def _offer(self, sequence: TokenSequence, tokens: int, urgent: bool) -> None:
-        pages = 0 if sequence.in_memory else tokens // self._page_tokens
-        if pages > sequence.pages_offered and len(sequence.tokens) > self._scheduler.chunk_tokens:
-            new = sequence.hash_pages(self._page_tokens)[sequence.pages_offered : pages]
+        page_tokens = self._scheduler.info.page_tokens
+        pages = 0 if sequence.in_memory else tokens // page_tokens
+        if pages > sequence.pages_offered and len(sequence.tokens) > self._batcher.chunk_tokens:
+            new = sequence.hash_pages(page_tokens)[sequence.pages_offered : pages]
             sequence.pages_offered = pages
             (self._publisher.publish_now if urgent else self._publisher.offer)(new)

@@ -22,14 +22,16 @@ _NEWEST_WEIGHT = 0.2
 class StoredPages:
     def __init__(self, node: Node, caches: Caches, scheduler: Scheduler) -> None:
         self.secret: bytes | None = None
-        self.bytes_per_s: float | None = None  # This is the mean rate of a single transfer.
+        self.mbps: int | None = None
+        """The mean rate of a single transfer, in megabits a second."""
+        self._bytes_per_s = 0.0
         self._node = node
         self._caches = caches
-        self._scheduler = scheduler
+        self.scheduler = scheduler
 
     @property
     def usable(self) -> bool:
-        wanted = self._node.limits.kv_cache != "off" and self._scheduler.info.page_bytes
+        wanted = self._node.limits.kv_cache != "off" and self.scheduler.info.page_bytes
         return bool(wanted and self.secret is not None and self._caches.ranked(""))
 
     def reference(self, page: bytes) -> str:
@@ -80,7 +82,7 @@ class StoredPages:
 
     def _seal(self) -> Seal:
         assert self.secret is not None
-        return Seal(self.secret, self._scheduler.info.model, self._scheduler.info.kv_format)
+        return Seal(self.secret, self.scheduler.info.model, self.scheduler.info.kv_format)
 
     def _place(self, page: bytes) -> tuple[str, str]:
         name = self._seal().object_name(page)
@@ -90,4 +92,5 @@ class StoredPages:
 
     def _note_transfer(self, size: int, started: float) -> None:
         rate = size / max(now() - started, 1e-6)
-        self.bytes_per_s = rate + (1 - _NEWEST_WEIGHT) * ((self.bytes_per_s or rate) - rate)
+        self._bytes_per_s = rate + (1 - _NEWEST_WEIGHT) * ((self._bytes_per_s or rate) - rate)
+        self.mbps = round(8 * self._bytes_per_s / 1e6)

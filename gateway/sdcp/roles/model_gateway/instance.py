@@ -45,8 +45,8 @@ class Instance(ABC):
         self.caches = Caches(node)
         self.objects = Objects(node, self.caches)
         self.stored = StoredPages(node, self.caches, self.scheduler)
-        self.publisher = PagePublisher(node, self.scheduler, self.stored, self.sessions)
-        self.prefix_cache = SharedPrefixCache(node, self.scheduler, self.stored, self.publisher)
+        self.publisher = PagePublisher(node, self.stored, self.sessions)
+        self.prefix_cache = SharedPrefixCache(node, self.stored, self.publisher)
         self.routers = Routers(node.transport, node.routers, node.timing.call_timeout_s)
         self.draining = False
         self._boot_id = node.rng.randbytes(16)
@@ -97,7 +97,7 @@ class Instance(ABC):
             load=self.load(),
             queue=len(self.scheduler),
             accept_milli=self.accept_milli(),
-            cache_mbps=self._cache_mbps(),
+            cache_mbps=self.stored.mbps,
             ttl_ms=round(1000 * self.node.timing.status_ttl_s) if self.fit() else 0,
             model=info.model,
             tokenizer=info.tokenizer,
@@ -108,10 +108,6 @@ class Instance(ABC):
             capacity=self.node.limits.sessions,
             features=self.features(),
         )
-
-    def _cache_mbps(self) -> int | None:
-        rate = self.stored.bytes_per_s
-        return None if rate is None else round(8 * rate / 1e6)
 
     def start(self) -> None:
         period_s = self.node.timing.status_ttl_s / _REPORTS_PER_TTL
@@ -159,7 +155,7 @@ class Instance(ABC):
             kv_pages=info.pages_used,
             levels=[self.prefix_cache.level_1()] if info.page_bytes else [],
             cache_faults=self.caches.faults,
-            cache_mbps=self._cache_mbps(),
+            cache_mbps=self.stored.mbps,
             unpublished_pages=len(self.publisher),
         )
 

@@ -6,13 +6,14 @@ from functools import partial
 from hashlib import sha256
 from typing import Any
 
+from sdcp.protocol.rules.draws import noise_keys, noise_seed
 from sdcp.protocol.stored.pages import scope_of
 from sdcp.protocol.wire import codec
 from sdcp.protocol.wire.digests import pack_tokens
 from sdcp.protocol.wire.messages import Contract, Options, Processors, Sampling
 from sdcp.roles.model_gateway.instance import Instance
 from sdcp.roles.scheduling.failures import MAX_TRIES, ModelRefused
-from sdcp.roles.scheduling.sequence import Step, TokenSequence
+from sdcp.roles.scheduling.sequence import DECODE_TOKENS, Step, TokenSequence
 from sdcp.runtime.node import backoff
 from sdcp.runtime.ports import NoAnswer
 from sdcp_models.interface.messages import (
@@ -58,6 +59,7 @@ class SessionKv:
         options: Options | None,
     ) -> None:
         self._instance = instance
+        self._contract = contract
         self._scheduler = instance.scheduler
         shares = instance.node.limits.kv_cache != "off"
         scope = scope_of(contract, session) if shares else None
@@ -79,10 +81,15 @@ class SessionKv:
     def extend(self, committed: Sequence[int]) -> None:
         self._sequence.append(committed)
 
-    async def prefill(self) -> None:
-        """Compute the KV ahead of the next step, which would otherwise do that itself."""
-        if self._sequence.is_prefilling and not self._sequence.step:
-            await self._scheduler.submit(self._sequence, Step(None))
+    async def prefill(self, leave: int = 0) -> None:
+        """Compute the KV of all but `leave` tokens, so that the next step need not do it."""
+        sequence, leave = self._sequence, max(leave, DECODE_TOKENS)
+        if not sequence.step and (sequence.known_cached or sequence.num_pending > leave):
+            await self._scheduler.submit(sequence, Step(None, leave=leave))
+
+    def _noise_keys(self, count: int) -> list[int]:
+        # The position is the sequence's, which is ahead of the log while a token is being appended.
+        return noise_keys(noise_seed(self._contract), len(self) - self._prompt_length + 1, count)
 
     async def _run(
         self,

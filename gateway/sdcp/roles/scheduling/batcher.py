@@ -11,6 +11,7 @@ there is nothing to wait for, and that batch is built and sent while the last st
 """
 
 import math
+from dataclasses import dataclass, field
 
 from sdcp.protocol.wire.messages import M_LIMIT
 from sdcp.roles.scheduling.batch import Batch
@@ -20,8 +21,9 @@ from sdcp.roles.scheduling.pass_times import PassTimes
 from sdcp.roles.scheduling.prefill_share import PrefillShare
 from sdcp.roles.scheduling.sequence import Step, TokenSequence
 from sdcp.roles.scheduling.turns import Turns
-from sdcp.runtime.node import Node, now
+from sdcp.runtime.node import now
 from sdcp.runtime.ports import NoAnswer
+from sdcp.runtime.tuning import Limits
 
 # A batch waits this share of a small pass for sessions that are on their way back.
 _WAIT_SHARE = 0.7
@@ -29,38 +31,30 @@ _WAIT_SHARE = 0.7
 _PREFILL_ROOM = 0.25
 
 
+@dataclass
 class Batcher:
-    def __init__(
-        self,
-        node: Node,
-        health: ModelHealth,
-        times: PassTimes,
-        prefill_share: PrefillShare,
-        failures: Failures,
-    ) -> None:
-        self.ready: dict[TokenSequence, None] = {}
-        """The running sequences that have a step for the next batch, as an ordered set."""
-        self._node = node
-        self._health = health
-        self._times = times
-        self._prefill_share = prefill_share
-        self._failures = failures
-        self._turns = Turns()
-        self._expected_back: dict[TokenSequence, None] = {}
-        self._to_release: list[TokenSequence] = []
+    limits: Limits
+    health: ModelHealth
+    times: PassTimes
+    prefill_share: PrefillShare
+    failures: Failures
+    ready: dict[TokenSequence, None] = field(default_factory=dict)
+    """The running sequences that have a step for the next batch, as an ordered set."""
+    _turns: Turns = field(default_factory=Turns)
+    _expected_back: dict[TokenSequence, None] = field(default_factory=dict)
+    _to_release: list[TokenSequence] = field(default_factory=list)
 
     @property
     def chunk_tokens(self) -> int:
         """The size of a prefill chunk. On a GPU, a chunk fills a pass by default."""
-        limits, info = self._node.limits, self._health.info
-        if limits.prefill_chunk or info.device == "cpu":
-            return limits.cpu_chunk
-        return max(limits.cpu_chunk, info.batch_tokens - M_LIMIT)
+        if self.limits.prefill_chunk or self.health.info.device == "cpu":
+            return self.limits.cpu_chunk
+        return max(self.limits.cpu_chunk, self.health.info.batch_tokens - M_LIMIT)
 
     @property
     def wait_s(self) -> float:
         """The longest that a batch waits for the sessions of the last one to come back."""
-        return _WAIT_SHARE * self._times.floor_s
+        return _WAIT_SHARE * self.times.floor_s
 
     # The queue
 
@@ -71,14 +65,9 @@ class Batcher:
         sequence.returns_quickly = away_s <= self.wait_s
         self._expected_back.pop(sequence, None)
 
-    def queue(self, sequence: TokenSequence) -> None:
+    def queue(self, sequence: TokenSequence, step: Step) -> None:
         """Queue the sequence's step for the next batch, or end it if it is a finished prefill."""
-        step = sequence.step
-        if (
-            step
-            and not step.request
-            and (sequence.num_pending <= step.leave or sequence.goes_whole)
-        ):
+        if not step.request and (sequence.num_pending <= step.leave or sequence.goes_whole):
             self._end_step(sequence, None)
         else:
             self.ready[sequence] = None
@@ -101,28 +90,26 @@ class Batcher:
     # When a batch leaves
 
     def has_work(self) -> bool:
-        return bool((self._to_release and self._health.healthy) or self._runnable())
+        return bool((self._to_release and self.health.healthy) or self._runnable())
 
     def should_wait(self) -> bool:
         """Return whether it pays to wait for sessions that were in the last batch."""
-        if not (self._expected_back and (runnable := self._runnable())):
-            return False
-        return not self._fills_a_pass(runnable)
+        runnable = self._runnable() if self._expected_back else []
+        return bool(runnable) and not self._fills_a_pass(runnable)
 
     def decoding_fills_a_pass(self) -> bool:
-        return self._fills_a_pass(
-            [s for s in self.ready if not (s.is_prefilling or s.scores_prompt)]
-        )
+        decoding = [s for s in self.ready if not (s.is_prefilling or s.scores_prompt)]
+        return self._fills_a_pass(decoding)
 
     def _fills_a_pass(self, sequences: list[TokenSequence]) -> bool:
         """Return whether these steps are so many that adding rows would slow their pass."""
         rows = sum(s.num_pending + s.step.draft_tokens for s in sequences if s.step)
         # Once arithmetic takes twice as long as reading the weights, a second pass costs no more.
-        arithmetic_bound = rows * self._times.row_s >= 2 * self._times.floor_s > 0
+        arithmetic_bound = rows * self.times.row_s >= 2 * self.times.floor_s > 0
         return arithmetic_bound or (rows > 0 and rows >= self._batch_tokens())
 
     def _runnable(self) -> list[TokenSequence]:
-        prompts_pause = self._prefill_share.is_used_up
+        prompts_pause = self.prefill_share.is_used_up
         return [s for s in self.ready if not (prompts_pause and s.is_in_prompt)]
 
     # What a batch holds
@@ -131,7 +118,7 @@ class Batcher:
         """Take the next batch out of the ready sequences. Return None if it would be empty."""
         for sequence in [s for s in self.ready if not s.step or s.step.reply.cancelled()]:
             self._end_step(sequence, None)
-        if not self._health.healthy:
+        if not self.health.healthy:
             for sequence in list(self.ready):
                 self._end_step(sequence, NoAnswer(NOT_ANSWERING))
             return None
@@ -147,16 +134,15 @@ class Batcher:
         prompts = self._turns.order(s for s in runnable if s.is_in_prompt)
         # These may fit only in an empty batch: a whole prompt, a suspect of a failure, and a step
         # that scores a prompt, which cannot be cut to the room that decoding leaves.
-        first = [
-            s for s in runnable if s.goes_whole or self._failures.batch_limit(s, chunk) < math.inf
-        ]
+        limit = self.failures.batch_limit
+        first = [s for s in runnable if s.goes_whole or limit(s, chunk) < math.inf]
         first += [sequence for sequence in prompts[:1] if sequence.scores_prompt]
         for sequence in first:
             self._add(batch, sequence, budget, chunk)
         decode_budget = budget - int(_PREFILL_ROOM * budget) if prompts else budget
         for sequence in [sequence for sequence in runnable if not sequence.is_in_prompt]:
             self._add(batch, sequence, decode_budget, chunk)
-        most = chunk if prompts and self._prefill_share.anyone_decodes() else budget
+        most = chunk if prompts and self.prefill_share.anyone_decodes() else budget
         for sequence in prompts:
             if batch.prefill_tokens + prefill_in_flight >= most:
                 break
@@ -168,13 +154,13 @@ class Batcher:
     def _batch_tokens(self) -> int:
         """Return a batch's budget, which by default fits at least a chunk and the longest draft."""
         least = self.chunk_tokens + M_LIMIT
-        return self._node.limits.batch_tokens or max(self._health.info.batch_tokens, least)
+        return self.limits.batch_tokens or max(self.health.info.batch_tokens, least)
 
     def _add(self, batch: Batch, sequence: TokenSequence, budget: int, chunk: int) -> None:
         if sequence not in self.ready:
             return
         try:
-            if batch.add(sequence, budget, chunk, self._failures.batch_limit(sequence, chunk)):
+            if batch.add(sequence, budget, chunk, self.failures.batch_limit(sequence, chunk)):
                 sequence.in_flight = True
                 del self.ready[sequence]
         except Exception as error:  # A bug in one session's request must not stop the loop.

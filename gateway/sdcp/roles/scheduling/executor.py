@@ -121,7 +121,7 @@ class Executor:
 
 
 def _draft_in_kv(request: PassRequest, reply: VerifyReply | DraftReply) -> list[int]:
-    """A draft model never runs its own last token, while the target keeps all that it accepted."""
+    """Return the drafted tokens that have KV. A draft model never runs its own last token."""
     if isinstance(reply, DraftReply):
         return reply.tokens[:-1]
     return reply.accepted_of(request) if isinstance(request, VerifyRequest) else []

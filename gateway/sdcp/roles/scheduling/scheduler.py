@@ -40,18 +40,16 @@ class Scheduler:
         self.transfers = Transfers(self.health, self._changed.notify)
         self.admission = Admission(self.health, node.timing.stall_s)
         self.prefill_share = PrefillShare(self.admission.running, self._changed.notify)
-        self._batcher = Batcher(node, self.health, self.times, self.prefill_share, self._failures)
+        self.batcher = Batcher(
+            node.limits, self.health, self.times, self.prefill_share, self._failures
+        )
 
     def __len__(self) -> int:
-        return len(self._batcher.ready) + len(self.admission.waiting)
+        return len(self.batcher.ready) + len(self.admission.waiting)
 
     @property
     def info(self) -> InfoReply:
         return self.health.info
-
-    @property
-    def chunk_tokens(self) -> int:
-        return self._batcher.chunk_tokens
 
     def start(self, cache: PrefixCache) -> None:
         self._cache = cache
@@ -68,7 +66,7 @@ class Scheduler:
         if refusal := self._failures.refusal(sequence.session):
             raise refusal
         self.health.require()
-        self._batcher.replace_step(sequence, step)
+        self.batcher.replace_step(sequence, step)
         if sequence in self.admission.running:
             self._make_ready(sequence)
         else:
@@ -81,7 +79,7 @@ class Scheduler:
         sequence.released = True
         sequence.end_step(SessionClosed("the session has ended"))
         if self.admission.remove(sequence):
-            self._batcher.evict(sequence)
+            self.batcher.evict(sequence)
         self._changed.notify()
 
     async def _run(self) -> None:
@@ -90,24 +88,24 @@ class Scheduler:
             await asyncio.sleep(0)  # Sessions that were woken together can all submit meanwhile.
             if not self._in_flight:
                 self._fit_pool()
-                await self._changed.wait_for(self._should_go, self._batcher.wait_s)
+                await self._changed.wait_for(self._should_go, self.batcher.wait_s)
                 if self.admission.may_admit:
                     self._fit_pool()
             elif not self._can_send_ahead():
                 continue
             if self.transfers:
                 await self.transfers.run()
-            elif batch := self._batcher.build(self._in_flight):
+            elif batch := self.batcher.build(self._in_flight):
                 self._in_flight.append(batch)
                 self._node.spawn(self._execute(batch))
 
     def _has_work(self) -> bool:
         if self._in_flight:
             return self._can_send_ahead()
-        return bool(self.transfers) or self.admission.may_admit or self._batcher.has_work()
+        return bool(self.transfers) or self.admission.may_admit or self.batcher.has_work()
 
     def _should_go(self) -> bool:
-        return bool(self.transfers) or not self._batcher.should_wait()
+        return bool(self.transfers) or not self.batcher.should_wait()
 
     def _can_send_ahead(self) -> bool:
         """Return whether the next batch may be sent while one is running. Page transfers,
@@ -115,10 +113,10 @@ class Scheduler:
         """
         if len(self._in_flight) >= _MAX_IN_FLIGHT or self.transfers or self.admission.may_admit:
             return False
-        return self._batcher.decoding_fills_a_pass() and not self.admission.pool_is_outgrown()
+        return self.batcher.decoding_fills_a_pass() and not self.admission.pool_is_outgrown()
 
     def _fit_pool(self) -> None:
-        self.admission.fit(on_preempted=self._batcher.evict, on_admitted=self._make_ready)
+        self.admission.fit(on_preempted=self.batcher.evict, on_admitted=self._make_ready)
 
     def _make_ready(self, sequence: TokenSequence) -> None:
         """Queue a running sequence's step, after a search of the caches if it has no KV."""
@@ -128,13 +126,9 @@ class Scheduler:
         lacks_kv = not (sequence.num_computed or sequence.fetch or sequence.goes_whole)
         if lacks_kv and self._cache.worth_fetching(sequence):
             sequence.fetch = self._node.spawn(self._cache.fetch(sequence))
-            sequence.fetch.add_done_callback(lambda _: self._after_fetch(sequence))
+            sequence.fetch.add_done_callback(lambda _: self._make_ready(sequence))
         if not sequence.fetch or sequence.fetch.done():
-            self._batcher.queue(sequence)
-
-    def _after_fetch(self, sequence: TokenSequence) -> None:
-        if sequence in self.admission.running:
-            self._make_ready(sequence)
+            self.batcher.queue(sequence, sequence.step)
             self._changed.notify()
 
     async def _execute(self, batch: Batch) -> None:
@@ -142,7 +136,7 @@ class Scheduler:
             await self._executor.run(batch, runs_alone=len(self._in_flight) == 1)
         finally:
             self._in_flight.remove(batch)
-            self._batcher.on_ended(batch)
+            self.batcher.on_ended(batch)
             for member in batch.members:
                 self._make_ready(member.sequence)
             self._changed.notify()

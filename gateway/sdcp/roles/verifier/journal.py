@@ -1,14 +1,22 @@
-"""What the live page shows of a verifier: each session's rounds, and their running totals."""
+"""The statistics of a verifier's committed rounds, for the live page and for the metrics.
+
+A proposal of four tokens touches eleven counters, and each update takes a lock. So proposals with
+the same outcome are first counted together, and reach those counters when the metrics are read.
+"""
 
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any
 
 from sdcp.protocol.extensions.activity import MAX_ROUNDS, Alone, RoundSummary
 from sdcp.protocol.stored.records import Record, Round
+from sdcp.protocol.wire.messages import LADDER, Action
 from sdcp.runtime import metrics
 from sdcp.runtime.node import now
+
+_unreported: Counter[tuple[str, int, int]] = Counter()
+"""Counts of proposals that the metrics lack, keyed by drafter, length and tokens accepted."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -19,19 +27,6 @@ class Counts:
     """Counts of tokens, rounds and time, keyed by the fields of the `Totals` message."""
     alone: Counter[str] = field(default_factory=Counter)
     """Counts of self-decoded tokens, keyed by the reason for having no drafter."""
-
-
-class _Entry(NamedTuple):
-    """One round's summary. Every round has one, and a tuple is far smaller than a message."""
-
-    epoch: int
-    drafter: str | None
-    m: int
-    accepted: int
-    emitted: int
-    action: int
-    us: int | None
-    alone: str | None
 
 
 class Journal:
@@ -48,6 +43,7 @@ class Journal:
         from far larger passes. Only a round that follows another of the same drafter is timed,
         because any other may have waited for an assignment.
         """
+        count_round(record)
         verdict, totals = record.verdict, self._counts.totals
         tokens, committed_at = len(verdict.emitted), now()
         us = round(1e6 * (committed_at - self._last_at))
@@ -69,11 +65,36 @@ class Journal:
         self._last_drafter, self._last_at = record.drafter, committed_at
 
     def rounds_from(self, start: int) -> list[RoundSummary]:
+        names = RoundSummary.model_fields
         entries = self._entries[start - 1 : start - 1 + MAX_ROUNDS]
-        return [RoundSummary(**entry._asdict()) for entry in entries]
+        return [RoundSummary(**dict(zip(names, entry, strict=True))) for entry in entries]
 
 
-def _entry(record: Round, us: int | None = None, alone: str | None = None) -> _Entry:
+def _entry(record: Round, us: int | None = None, alone: str | None = None) -> tuple[Any, ...]:
+    """Return the fields of a `RoundSummary` in order, since a tuple is far smaller to keep."""
     verdict = record.verdict
     sizes = record.m, verdict.accepted, len(verdict.emitted)
-    return _Entry(verdict.epoch, record.drafter, *sizes, verdict.action, us, alone)
+    return verdict.epoch, record.drafter, *sizes, verdict.action, us, alone
+
+
+def count_round(record: Round) -> None:
+    verdict = record.verdict
+    metrics.generation_tokens.inc(len(verdict.emitted))
+    if record.drafter is None:
+        metrics.self_decoded_tokens.inc(len(verdict.emitted))
+        return
+    _unreported[record.drafter, record.m, verdict.accepted] += 1
+    metrics.draft_length.observe(record.m)
+    if verdict.action in LADDER:
+        metrics.escalations.labels(Action(verdict.action).name.lower()).inc()
+
+
+def report_proposals() -> None:
+    for (drafter, m, accepted), proposals in _unreported.items():
+        metrics.drafts.labels(drafter).inc(proposals)
+        metrics.draft_tokens.labels(drafter).inc(proposals * m)
+        metrics.accepted_tokens.labels(drafter).inc(proposals * accepted)
+        for position in range(m):
+            metrics.draft_tokens_at.labels(position).inc(proposals)
+            metrics.accepted_tokens_at.labels(position).inc(proposals * (position < accepted))
+    _unreported.clear()

@@ -22,7 +22,6 @@ from sdcp.protocol.wire.messages import Action, SessionState
 from sdcp.roles.commit_log import LogWriter
 from sdcp.roles.model_gateway.instance import Instance
 from sdcp.roles.verifier.commit import Committer
-from sdcp.roles.verifier.counting import count_round
 from sdcp.roles.verifier.journal import Journal
 from sdcp.roles.verifier.readers import Readers
 from sdcp.roles.verifier.self_decoding import SelfDecoder
@@ -68,7 +67,8 @@ class LiveSession:
             if self.session.opening.options.prompt_logprobs and not self.session.round:
                 # Scoring leaves the prompt's pages in the prefix cache for the prefill to find.
                 await asyncio.wait([self.readers.score_prompt().task])
-            await self._target.prefill()
+            # The last chunk goes with the first round, which saves a pass.
+            await self._target.prefill(leave=self._verifier.scheduler.batcher.chunk_tokens)
 
     def is_busy(self) -> bool:
         # A router takes `busy` for progress. Fetching q rows does not count, or a drafter could
@@ -121,7 +121,6 @@ class LiveSession:
         self.changed_at = now()
         self.readers.output_changed.notify()
         if isinstance(record, Round):
-            count_round(record)
             # The live page compares the round with an estimate of a step without drafts.
             cost, times = self._verifier.measured_cost(), self._verifier.scheduler.times
             is_guess = not times.has_timed(max(1, cost.sessions))

@@ -13,7 +13,7 @@ from sdcp.protocol.rules.session import Session
 from sdcp.protocol.wire.messages import M_LIMIT, Logprobs, Output
 from sdcp.roles.model_gateway.instance import Instance
 from sdcp.roles.model_gateway.session_kv import SessionKv
-from sdcp.roles.scheduling.failures import ModelRefused
+from sdcp.roles.verifier.target_sequence import failure_reason
 from sdcp.runtime.node import Signal
 from sdcp.runtime.ports import NoAnswer
 from sdcp_models.interface.messages import ACCEPT_ALL, VerifyReply, VerifyRequest
@@ -51,26 +51,22 @@ class PromptScorer(SessionKv):
         return self._session.prompt_output(self._logprobs, start, self._failure)
 
     async def _score(self) -> None:
+        most_likely = self._session.opening.options.logprobs or 0
         try:
             while chunk := self._scored[len(self._logprobs) :][:M_LIMIT]:
+                request = partial(VerifyRequest, draft=chunk, rule=ACCEPT_ALL, logprobs=most_likely)
                 try:
-                    await self._score_chunk(chunk)
+                    reply: VerifyReply = await self._run(request, len(chunk))
                 except NoAnswer:
                     await asyncio.sleep(self._instance.node.timing.check_s / 4)
-        except ModelRefused as refusal:
-            self._fail(f"the target model failed: {refusal}")
-        except Exception:
-            # Anything else is a bug. Nobody would retry the pass, so the readers would hang.
-            self._fail("the verifier failed, and its log says why")
+                    continue
+                rows = reply.logprobs()[: len(chunk)]
+                self._logprobs += [Logprobs(ids=ids, values=values) for ids, values in rows]
+                self.extend(chunk)
+                self._changed.notify()
+        except Exception as error:
+            # Nobody would retry the pass, so the readers would hang.
+            self._fail(failure_reason(error))
             raise
         finally:
             await self.release()
-
-    async def _score_chunk(self, chunk: list[int]) -> None:
-        alternatives = self._session.opening.options.logprobs or 0
-        request = partial(VerifyRequest, draft=chunk, rule=ACCEPT_ALL, logprobs=alternatives)
-        reply: VerifyReply = await self._run(request, len(chunk))
-        rows = reply.logprobs()[: len(chunk)]
-        self._logprobs += [Logprobs(ids=ids, values=values) for ids, values in rows]
-        self.extend(chunk)
-        self._changed.notify()

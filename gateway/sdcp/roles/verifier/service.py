@@ -23,9 +23,9 @@ from sdcp.protocol.wire.messages import (
 from sdcp.protocol.wire.problems import Malformed, NotAssigned
 from sdcp.roles.commit_log import CommitLogs
 from sdcp.roles.model_gateway.instance import Instance
-from sdcp.roles.verifier.counting import report_proposals
 from sdcp.roles.verifier.held_sessions import HeldSessions
 from sdcp.roles.verifier.identity import with_identity
+from sdcp.roles.verifier.journal import report_proposals
 from sdcp.roles.verifier.live_session import LiveSession
 from sdcp.roles.verifier.opening import Opener
 from sdcp.rpc.resources import Call, Resource, Resources
@@ -106,15 +106,12 @@ class Verifier(Instance):
         await self._logs.store.get(self._logs.root)
         self._store_answered_at = now()
         if self.stored.secret is None:
-            self.stored.secret = await self._agree_on_secret()
-
-    async def _agree_on_secret(self) -> bytes:
-        """Return the key that seals KV pages, which the cluster's first verifier picks."""
-        key = f"{self._logs.root}secrets/pages"
-        mine = codec.encode(Secret(secret=self.node.rng.randbytes(32)))
-        outcome = await self._logs.store.transact([Holds(key, None)], [Put(key, mine)])
-        agreed = mine if outcome.succeeded else outcome.found[key].value
-        return codec.decode(Secret, agreed or b"").secret
+            # The cluster's first verifier picks the secret that seals KV pages.
+            key = f"{self._logs.root}secrets/pages"
+            mine = codec.encode(Secret(secret=self.node.rng.randbytes(32)))
+            outcome = await self._logs.store.transact([Holds(key, None)], [Put(key, mine)])
+            agreed = mine if outcome.succeeded else outcome.found[key].value
+            self.stored.secret = codec.decode(Secret, agreed or b"").secret
 
     def _live_for_standby(self, call: Call) -> LiveSession:
         live = self._held.find(call.session)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from functools import partial
 from typing import cast
 
-from sdcp.protocol.rules.draws import noise_keys, noise_seed, round_draws
+from sdcp.protocol.rules.draws import round_draws
 from sdcp.protocol.rules.session import Score
 from sdcp.protocol.wire.messages import Branch, Logprobs, Rule, Sampling
 from sdcp.protocol.wire.problems import Problem, SessionClosed
@@ -13,10 +13,16 @@ from sdcp.protocol.wire.q_rows import QRows
 from sdcp.roles.model_gateway.instance import Instance
 from sdcp.roles.model_gateway.session_kv import SessionKv, sampling_params
 from sdcp.roles.scheduling.failures import ModelRefused
-from sdcp.roles.scheduling.sequence import DECODE_TOKENS, Step
 from sdcp.roles.verifier.commit import Committer
 from sdcp_models.interface.features import DRAFT_TREES
 from sdcp_models.interface.messages import AcceptanceRule, SparseRows, VerifyReply, VerifyRequest
+
+
+def failure_reason(error: Exception) -> str:
+    """Return what a client is told about a pass that the model refused or that hit a bug."""
+    if isinstance(error, ModelRefused):
+        return str(error) if error.code else f"the target model failed: {error}"
+    return "the verifier failed, and its log says why"
 
 
 class TargetSequence(SessionKv):
@@ -32,13 +38,6 @@ class TargetSequence(SessionKv):
         self.lock = asyncio.Lock()
         """The lock gives the sequence to one prefill, round or self-decoding period at a time."""
 
-    async def prefill(self) -> None:
-        """Prefill all but the last chunk, which saves a pass by going with the first round."""
-        sequence = self._sequence
-        leave = max(self._scheduler.chunk_tokens, DECODE_TOKENS)
-        if not sequence.step and (sequence.known_cached or sequence.num_pending > leave):
-            await self._scheduler.submit(sequence, Step(None, leave=leave))
-
     async def score(
         self,
         round_: int,
@@ -48,18 +47,17 @@ class TargetSequence(SessionKv):
         branches: Sequence[Branch] = (),
     ) -> Score:
         """Run a round's pass. An error that no retry would mend also fails the session."""
+        q_bytes = q.ids.nbytes + q.probs.nbytes if q else 0
         # Branches change no token, so an engine that takes none scores the draft without them.
         takes_branches = DRAFT_TREES in self._scheduler.info.features
         pairs = [(b.place, b.token) for b in branches if b.place < len(draft) and takes_branches]
-        q_bytes = q.ids.nbytes + q.probs.nbytes if q else 0
         try:
             request = partial(self._request(round_, sampling, draft, q), branches=pairs)
             reply: VerifyReply = await self._run(request, len(draft) + len(pairs), q_bytes)
             places = [Logprobs(ids=ids, values=values) for ids, values in reply.logprobs()]
             branch_token = None if reply.branch is None else pairs[reply.branch][1]
         except ModelRefused as refusal:
-            reason = str(refusal) if refusal.code else f"the target model failed: {refusal}"
-            await self._committer.fail(reason, refusal.code)
+            await self._committer.fail(failure_reason(refusal), refusal.code)
             raise SessionClosed(str(refusal)) from refusal
         except SessionClosed:
             self._committer.check_not_fenced()
@@ -67,7 +65,7 @@ class TargetSequence(SessionKv):
         except Exception as error:
             # Anything else is a bug. Nobody would retry the pass, so the session would hang.
             if not isinstance(error, Problem):
-                await self._committer.fail("the verifier failed, and its log says why")
+                await self._committer.fail(failure_reason(error))
             raise
         cached = self._sequence.num_cached if round_ == 1 else None
         return Score(reply.accepted, reply.token, places or None, cached or None, branch_token)
@@ -90,8 +88,5 @@ class TargetSequence(SessionKv):
             rows = q and SparseRows(q.lengths, q.ids, q.probs)
             return partial(request, accept_draws=draws.acceptance, token_draws=draws.token, q=rows)
         if rule == Rule.SHARED_NOISE:
-            # The sequence is ahead of the log while a self-decoded token is being appended.
-            first = len(self) - self._prompt_length + 1
-            keys = noise_keys(noise_seed(session.contract), first, len(draft) + 1)
-            return partial(request, noise_keys=keys)
+            return partial(request, noise_keys=self._noise_keys(len(draft) + 1))
         return request

@@ -25,8 +25,8 @@ async def test_sessions_that_arrive_together_fetch_a_prefix_once():
     scheduler = SimpleNamespace(
         info=SimpleNamespace(page_bytes=1, page_tokens=1), times=PassTimes()
     )
-    stored = SimpleNamespace(usable=True, levels=levels, get=get)
-    loader = PageLoader(SimpleNamespace(limits=Limits()), scheduler, stored)
+    stored = SimpleNamespace(scheduler=scheduler, usable=True, levels=levels, get=get)
+    loader = PageLoader(SimpleNamespace(limits=Limits()), stored)
     names = [bytes([page]) for page in range(20)]
     loaded = await asyncio.gather(*(loader.load(names, adopt) for _ in range(3)))
     assert (loaded, fetched, adopted) == ([True, False, False], names, names)

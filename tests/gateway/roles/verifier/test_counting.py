@@ -5,7 +5,7 @@ from collections import Counter
 from sdcp.protocol.stored.records import Round
 from sdcp.protocol.wire.identifiers import Role
 from sdcp.protocol.wire.messages import Action, Verdict
-from sdcp.roles.verifier.counting import count_round, report_proposals
+from sdcp.roles.verifier.journal import count_round, report_proposals
 from sdcp.runtime import metrics
 
 PREFIX = "sdcp_spec_decode_num_"

@@ -14,7 +14,6 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 
-from sdcp.protocol.rules.draws import noise_keys, noise_seed
 from sdcp.protocol.wire.messages import Assignment, Cost, Rule, Sampling, Verdict
 from sdcp.roles.drafter.measurements import Measurements
 from sdcp.roles.drafter.sources.source import Candidate, Draft, Offer, Plan, Source
@@ -43,7 +42,6 @@ class DraftModel(SessionKv, Source):
         session, contract, options = assignment.session, assignment.contract, assignment.options
         super().__init__(drafter, session, contract, prompt, processors, options=options)
         self._follows_grammar = bool(processors and processors.grammar)
-        self._contract = contract
         self._measurements = measurements
         self._acceptance = measurements.initial_acceptance()
         if assignment.alpha_milli is not None:
@@ -81,8 +79,7 @@ class DraftModel(SessionKv, Source):
         if contract.rule == Rule.SAMPLING:
             return partial(request, draws=[self._instance.node.rng.random() for _ in range(m)])
         if contract.rule == Rule.SHARED_NOISE:
-            first = len(self) - self._prompt_length + 1
-            return partial(request, noise_keys=noise_keys(noise_seed(contract), first, m))
+            return partial(request, noise_keys=self._noise_keys(m))
         return request
 
     def _length_and_floors(self, plan: Plan) -> tuple[int, list[float]]:
