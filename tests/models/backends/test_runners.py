@@ -81,9 +81,15 @@ def test_a_lower_precision_stays_near_transformers(tiny, name, precision):
     assert 0 < (logits_of(model, tokens) - expected).abs().median() < 0.03 * expected.std()
 
 
+@pytest.fixture(scope="module")
+def smollm():
+    return load(SMOLLM, kv_mb=64)
+
+
 @pytest.mark.parametrize("precision", Precision)
-def test_logits_are_the_same_in_passes_of_any_size(precision):
-    model, tokens = load(SMOLLM, kv_mb=16, precision=precision), random_tokens(64)
+def test_logits_are_the_same_in_passes_of_any_size(smollm, precision):
+    model = smollm if precision == Precision.EXACT else load(SMOLLM, kv_mb=16, precision=precision)
+    tokens = random_tokens(64)
     whole = logits_of(model, tokens)
     for rows in (1, 5, 33):
         parts = [logits_of(model, tokens[start:][:rows], start) for start in range(0, 64, rows)]
@@ -120,11 +126,6 @@ def test_spans_longer_than_a_pass_are_split(tiny):
     logits = forward_all(model.runner, [Span(a, 0, range(40), 7), Span(b, 0, range(40, 60), 2)])
     assert_close(logits[:7], folder, a)
     assert_close(logits[7:], folder, b)
-
-
-@pytest.fixture(scope="module")
-def smollm():
-    return load(SMOLLM, kv_mb=64)
 
 
 @pytest.mark.parametrize("threads", [1, 5])

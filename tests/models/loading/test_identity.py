@@ -29,15 +29,17 @@ def identity_of(info):
 def test_each_configuration_and_arithmetic_has_its_own_identity_and_pages(
     tiny, tmp_path, monkeypatch
 ):
+    # The GPU's interpreter takes milliseconds for each head of each layer.
+    folder = tiny(num_hidden_layers=1, num_attention_heads=1, num_key_value_heads=1)
     infos = [
-        info_of(tiny()),
-        info_of(tiny_models.reconfigured(tiny(), tmp_path / "rope", rope_theta=50)),
-        info_of(tiny(), precision="int8"),
-        info_of(tiny(), device=INTERPRETER),
+        info_of(folder),
+        info_of(tiny_models.reconfigured(folder, tmp_path / "rope", rope_theta=50)),
+        info_of(folder, precision="int8"),
+        info_of(folder, device=INTERPRETER),
     ]
     for has_instructions in (False, True):
         monkeypatch.setattr("sdcp_models.backends.cpu.placement.HAS_BF16", has_instructions)
-        infos.append(info_of(tiny(), precision="bf16"))
+        infos.append(info_of(folder, precision="bf16"))
     assert len(set(map(identity_of, infos))) == len(infos)
     assert len({(info.model, info.kv_format) for info in infos}) == len(infos)
 

@@ -34,7 +34,7 @@ def models(tmp_path_factory):
     return tiny_models.build(folder / "target"), tiny_models.build(folder / "draft", noise=0.2)
 
 
-def arguments(models, folder, lines=None, count=400):
+def arguments(models, folder, lines=None, count=210):
     rng = random.Random(0)
     texts = ("".join(rng.choices("abcdefgh ", k=12)) for _ in range(count))
     entries = lines or [{"prompt": text} for text in texts]
@@ -80,13 +80,13 @@ def test_a_stopped_run_goes_on_and_writes_a_better_drafter(models, tmp_path):
     assert "had another --max-tokens" in refusal([*given, "--max-tokens=9"])
 
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as second:
-        while len(list(work.glob("answers/*.json"))) < 400:
+        while len(list(work.glob("answers/*.json"))) < 210:
             assert second.poll() is None
-            time.sleep(0.01)
+            time.sleep(0.1)
         assert {file: file.stat().st_mtime_ns for file in done} == done
         report = second.stdout.read()
     assert (second.returncode, work.exists()) == (0, False)
-    assert "Trained on 360 answers" in report
+    assert "Trained on 170 answers" in report
     assert "On 40 held-out prompts" in report
     before, after = map(float, re.search(r"with 4 drafted +(\S+) +(\S+)", report).groups())
     assert after > 1.1 * before
@@ -98,6 +98,7 @@ def test_a_stopped_run_goes_on_and_writes_a_better_drafter(models, tmp_path):
 
 def test_fine_tuning_that_is_stopped_ends_with_the_same_weights(models, tmp_path, monkeypatch):
     monkeypatch.setattr(training, "_SAVE_EVERY_S", 0)
+    monkeypatch.setattr("gc.collect", lambda: 0)  # It would walk the heap of every earlier test.
     monkeypatch.setattr("os.sched_getaffinity", lambda _: {0})
     step, starts, digests = Student.step, [], set()
 

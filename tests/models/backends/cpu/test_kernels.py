@@ -251,7 +251,9 @@ def test_on_other_cpus(pytestconfig, cpu):
 
 def test_the_paired_products_of_other_cpus_in_emulation(pytestconfig, tmp_path):
     chosen = ["-p", "tests.models.backends.cpu.emulated_dots", __file__, "-k", "bf16"]
-    run_python(pytestconfig.rootpath, {"NUMBA_CACHE_DIR": str(tmp_path)}, "-m", "pytest", *chosen)
+    # No CPU runs this code for real, so optimising it would only double the test's time.
+    settings = {"NUMBA_CACHE_DIR": str(tmp_path), "NUMBA_OPT": "0"}
+    run_python(pytestconfig.rootpath, settings, "-m", "pytest", *chosen)
 
 
 @pytest.mark.parametrize(

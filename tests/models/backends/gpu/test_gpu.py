@@ -172,7 +172,7 @@ def test_a_missing_compiler_or_header_is_named(tmp_path, monkeypatch):
 
 
 def test_info_fails_once_the_device_does(tiny, monkeypatch):
-    client = Client(load(tiny(**SMALL), kv_mb=1, device=INTERPRETER))
+    client = Client(load(tiny(**SMALL), kv_mb=1, device=INTERPRETER, fuse=False))
     assert client.info()["vocab"] == tiny_models.VOCAB
 
     def fault(_):
