@@ -21,7 +21,6 @@ LANES = 16
 LINE_BYTES = 64
 
 # Inside a kernel these are machine values, which Python's type system cannot describe.
-Pointer = Any
 Vector = Any
 Record = Any
 
