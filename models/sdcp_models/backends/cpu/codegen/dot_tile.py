@@ -77,6 +77,8 @@ if HAS_BF16:
 
 Cells = dict[tuple[int, int], Any]
 """A tile's sums, as a pointer for each row and panel half. A second panel's halves are 2 and 3."""
+_Block = tuple[Format, Operands, list[Any], list[Any]]
+"""A block's format and operands, and its addresses in each panel and each row of activations."""
 
 
 @intrinsic(types.void, types.int64, types.int64, OPERANDS)
@@ -139,40 +141,27 @@ def _emit_tile(
             emit_prefetch(builder, builder.add(builder.add(block, operands.x_stride), I64(offset)))
         x = [builder.add(block, I64(row * row_bytes)) for row in range(rows)]
         emit_block = _emit_int8_block if is_int8 else _emit_bfloat16_block
-        emit_block(builder, format, operands, weights, x, totals)
+        emit_block(builder, (format, operands, weights, x), totals)
 
 
-def _emit_bfloat16_block(
-    builder: Any,
-    format: Format,
-    operands: Operands,
-    weights: list[Any],
-    x: list[Any],
-    totals: Cells,
-) -> None:
+def _emit_bfloat16_block(builder: Any, block: _Block, totals: Cells) -> None:
     sums = {cell: cgutils.alloca_once_value(builder, SUMS(None)) for cell in totals}
     with cgutils.for_range(builder, I64(BLOCK // 2 // GROUP_STEPS)) as loop:
-        group = _Group(builder, format, operands, weights, x, loop.index)
+        group = _Group(builder, block, loop.index)
         group.add_steps(dots.emit_bfloat16_dot, sums)
     for cell, total in totals.items():
         value = builder.fadd(builder.load(total), builder.load(sums[cell]))
         builder.store(value, total)
 
 
-def _emit_int8_block(
-    builder: Any,
-    format: Format,
-    operands: Operands,
-    weights: list[Any],
-    x: list[Any],
-    totals: Cells,
-) -> None:
+def _emit_int8_block(builder: Any, block: _Block, totals: Cells) -> None:
+    _, operands, weights, x = block
     sums = {}
     for row, half in totals:
         start = WORDS(None) if ADDS_IN_16_BITS else _broadcast(builder, x[row], BLOCK_START_AT)
         sums[row, half] = cgutils.alloca_once_value(builder, start)
     with cgutils.for_range(builder, I64(BLOCK // 4 // GROUP_STEPS)) as loop:
-        group = _Group(builder, format, operands, weights, x, loop.index)
+        group = _Group(builder, block, loop.index)
         if ADDS_IN_16_BITS:
             group.add_in_16_bits(sums)
         else:
@@ -197,15 +186,8 @@ def _emit_int8_block(
 class _Group:
     """The code generator for one turn of a block's inner loop, which has GROUP_STEPS steps."""
 
-    def __init__(
-        self,
-        builder: Any,
-        format: Format,
-        operands: Operands,
-        weights: list[Any],
-        x: list[Any],
-        index: Any,
-    ) -> None:
+    def __init__(self, builder: Any, block: _Block, index: Any) -> None:
+        format, operands, weights, x = block
         self._builder, self._x, self._index = builder, x, index
         self._is_narrow = format == Format.BFLOAT12_PAIRS
         size_bytes = GROUP_STEPS * PANEL_COLUMNS * (3 if self._is_narrow else 4)
