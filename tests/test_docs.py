@@ -10,8 +10,8 @@ from sdcp.adapters.server import asgi, envoy
 from sdcp.cli.main import COMMANDS
 from sdcp.cluster.settings.config import Config
 from sdcp.cluster.settings.layers import setting_places
-from sdcp.frontend.grammar import checking, structured
-from sdcp.frontend.request import constraints, conversation, json_body, sampling, tools
+from sdcp.frontend.grammar import building, checking
+from sdcp.frontend.request import constraints, conversation, json_body, sampling
 from sdcp.protocol.extensions import resources
 from sdcp.protocol.rules.session import MAX_POLICIES
 from sdcp.protocol.wire import limits, messages
@@ -34,12 +34,12 @@ API_LIMITS = {
     "Keys in one object": [json_body.MAX_KEYS],
     "Digits in a number": [json_body.MAX_DIGITS],
     "`messages`": [conversation.MAX_MESSAGES],
-    "`tools`": [tools.MAX_TOOLS],
+    "`tools`": [conversation.MAX_TOOLS],
     "Characters in a schema, regex, grammar or list of choices": [
         constraints.MAX_SCHEMA_CHARACTERS
     ],
     "Characters in a request's whole grammar, with its tools": [messages.MAX_GRAMMAR_CHARACTERS],
-    "Rules in GBNF": [structured.MAX_GBNF_RULES],
+    "Rules in GBNF": [building.MAX_GBNF_RULES],
     "Nesting of a schema or of a call's arguments": [constraints.MAX_SCHEMA_DEPTH],
     "CPU seconds to compile a grammar": [checking.MAX_COMPILE_S],
     "CPU seconds to follow it for one token": [MAX_MASK_S],

@@ -6,10 +6,8 @@ Dialects read it as a stream of deltas (see steps.py). A failure is raised as an
 import asyncio
 from collections.abc import AsyncGenerator, Awaitable, Callable, Sequence
 from contextlib import suppress
-from functools import partial
 
-from sdcp.frontend.answer.choice import Choice, Rendering, Status
-from sdcp.frontend.answer.echo import prompt_steps
+from sdcp.frontend.answer.choice import Choice, Status
 from sdcp.frontend.answer.metadata import AnswerMetadata
 from sdcp.frontend.answer.steps import Delta
 from sdcp.frontend.errors import ApiError
@@ -29,17 +27,9 @@ class Answer:
         self.routers = readers[0].routers
         self.options = readers[0].request.options
         self._turns = Turns()
-        markers = metadata.reply.markers if metadata.reply else []
-        shown = vocabulary.special if metadata.special_tokens else markers
-        rendering = Rendering(
-            vocabulary.token_bytes(shown, metadata.starts_a_text),
-            metadata.stop,
-            metadata.reply,
-            echo=partial(prompt_steps, vocabulary) if metadata.echo else None,
-            shows_output=metadata.echo != "alone",
-        )
         self.choices = [
-            Choice(index, reader, rendering, self._turns) for index, reader in enumerate(readers)
+            Choice(index, reader, metadata, vocabulary, self._turns)
+            for index, reader in enumerate(readers)
         ]
         self._readers = readers
         self._creation: asyncio.Task[None] | None = None
@@ -114,7 +104,7 @@ class Answer:
 
         async def next_of(index: int) -> Delta | None:
             if (delta := await anext(streams[index], None)) is None:
-                _check_completed(self.choices[index])
+                self.choices[index].check_completed()
             return delta
 
         waiting = {asyncio.create_task(next_of(index)) for index in range(len(streams))}
@@ -132,7 +122,7 @@ class Answer:
 
     def check_completed(self) -> None:
         for choice in self.choices:
-            _check_completed(choice)
+            choice.check_completed()
 
     async def so_far(self, follow: bool) -> list[Delta]:
         """Return each choice as one delta. With `follow`, wait until all of them have ended."""
@@ -163,12 +153,26 @@ class Answer:
             raise ApiError(410, "This answer has ended.", code="answer_ended")
 
 
-def _check_completed(choice: Choice) -> None:
-    if choice.status == Status.CANCELLED:
-        # Not 409 or 5xx, which OpenAI's clients would answer by asking again.
-        message = "The answer was cancelled, or was suspended and not resumed in time."
-        raise ApiError(410, message, code="answer_cancelled")
-    if choice.client_error:
-        raise ApiError(400, choice.failure, code=choice.client_error)
-    if choice.status != Status.COMPLETED:
-        raise ApiError(500, f"The answer was not finished: {choice.failure}")
+class Usage:
+    """The token counts of an answer, as far as it has been read."""
+
+    def __init__(self, answer: Answer) -> None:
+        choices, reply = answer.choices, answer.metadata.reply
+        generated = sum(choice.length for choice in choices)
+        accepted = sum(choice.tally.accepted for choice in choices)
+        self.prompt, self.cached = answer.prompt_tokens, answer.cached_tokens
+        self.used_prediction = sum(c.prediction.appeared for c in choices if c.prediction)
+        self.unused_prediction = sum(
+            len(answer.options.prediction or ()) - choice.prediction.appeared
+            for choice in choices
+            if choice.prediction and choice.status != Status.IN_PROGRESS
+        )
+        self.output = generated + self.unused_prediction  # OpenAI bills both as output.
+        self.may_reason = bool(reply and reply.reasoning)
+        self.reasoning = sum(choice.reasoning_tokens for choice in choices)
+        self.speculation = {  # Every dialect shows these figures as `usage.sdcp`.
+            "rounds": sum(choice.tally.rounds for choice in choices),
+            "generated_tokens": generated,
+            "accepted_draft_tokens": accepted,
+            "rejected_draft_tokens": sum(choice.tally.proposed for choice in choices) - accepted,
+        }

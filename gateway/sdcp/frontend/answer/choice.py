@@ -6,18 +6,18 @@ That is what makes a stream resumable: any front end can replay the steps that t
 has without sending them, and then send exactly the rest.
 """
 
-from collections.abc import AsyncGenerator, Callable, Sequence
+from collections.abc import AsyncGenerator
 from contextlib import aclosing
-from dataclasses import dataclass
 from enum import StrEnum
 
 from sdcp.frontend.answer.detokenizer import Detokenizer
+from sdcp.frontend.answer.metadata import AnswerMetadata
 from sdcp.frontend.answer.steps import MAX_DELTA_TOKENS, Delta, Step
 from sdcp.frontend.answer.stopwatch import Stopwatch
 from sdcp.frontend.errors import ApiError
-from sdcp.frontend.formats.parser import Parts, ReplyFormat, ReplyParser
+from sdcp.frontend.formats.parser import Parts, ReplyParser
 from sdcp.frontend.pacing import Turns
-from sdcp.frontend.prompt.vocabulary import TokenBytes
+from sdcp.frontend.prompt.vocabulary import Vocabulary
 from sdcp.frontend.sessions.reader import SessionReader
 from sdcp.protocol.stored.records import CANCELLED
 from sdcp.protocol.wire.messages import Logprobs, Origin, Output, Tally
@@ -33,22 +33,16 @@ class Status(StrEnum):
     COMPLETED = "completed"
 
 
-@dataclass(frozen=True, slots=True)
-class Rendering:
-    """The rules by which tokens become steps, which are the same for all of an answer's choices."""
-
-    token_bytes: TokenBytes
-    stop: Sequence[str] = ()
-    reply: ReplyFormat | None = None
-    echo: Callable[[SessionReader], AsyncGenerator[list[Step]]] | None = None
-    shows_output: bool = True
-
-
 class Choice:
     """Each call of `deltas` or `whole` starts from the first token, so calls must not overlap."""
 
     def __init__(
-        self, index: int, reader: SessionReader, rendering: Rendering, turns: Turns
+        self,
+        index: int,
+        reader: SessionReader,
+        metadata: AnswerMetadata,
+        vocabulary: Vocabulary,
+        turns: Turns,
     ) -> None:
         self.index = index
         self.reader = reader
@@ -61,7 +55,8 @@ class Choice:
         self.prediction: Prediction | None = None
         self.tally = Tally(rounds=0, proposed=0, accepted=0)
         self.stopwatch: Stopwatch | None = None  # Only the request that starts a choice times it.
-        self._rendering = rendering
+        self._metadata = metadata
+        self._vocabulary = vocabulary
         self._turns = turns
 
     async def deltas(self, skip: int = 0, follow: bool = True) -> AsyncGenerator[Delta]:
@@ -95,6 +90,16 @@ class Choice:
         has_calls = self._parser and self._parser.calls
         return "tool_calls" if has_calls and self._ending == "stop" else self._ending
 
+    def check_completed(self) -> None:
+        if self.status == Status.CANCELLED:
+            # Not 409 or 5xx, which OpenAI's clients would answer by asking again.
+            message = "The answer was cancelled, or was suspended and not resumed in time."
+            raise ApiError(410, message, code="answer_cancelled")
+        if self.client_error:
+            raise ApiError(400, self.failure, code=self.client_error)
+        if self.status != Status.COMPLETED:
+            raise ApiError(500, f"The answer was not finished: {self.failure}")
+
     def abandon(self) -> None:
         self.reader.abandon()
         if self.stopwatch:
@@ -107,10 +112,9 @@ class Choice:
 
     async def _runs_of_steps(self, follow: bool) -> AsyncGenerator[list[Step]]:
         """Yield the steps in runs that are short enough to render without pausing the loop."""
-        if self._rendering.echo:
-            async with aclosing(self._rendering.echo(self.reader)) as runs:
+        if self._metadata.echo:
+            async with aclosing(self._echo_prompt()) as runs:
                 async for steps in runs:
-                    self._text_offset += sum(len(step.text) for step in steps)
                     yield steps
                     await self._turns.wait()
         async with aclosing(self.reader.outputs(follow)) as outputs:
@@ -122,6 +126,29 @@ class Choice:
                     await self._turns.wait()
                 yield self._take(output)
 
+    async def _echo_prompt(self) -> AsyncGenerator[list[Step]]:
+        vocabulary, request = self._vocabulary, self.reader.request
+        prompt, is_scored = request.prompt, request.options.prompt_logprobs
+        text = Detokenizer(vocabulary.token_bytes(vocabulary.special, starts_a_text=True), ())
+        # A start token that the tokenizer added was not in the caller's text.
+        start = vocabulary.start_tokens
+        added = len(start) if prompt[: len(start)] == start else 0
+        logprobs = [Logprobs(ids=prompt[:1], values=[])]  # Nothing predicts the first token.
+        steps = []
+        for index, token in enumerate(prompt):
+            while is_scored and index == len(logprobs):
+                output = await self.reader.prompt_logprobs(index)
+                if output.reason:
+                    raise ApiError(500, f"The prompt was not scored: {output.reason}")
+                logprobs += output.logprobs or []
+            piece = text.push(token) if index >= added else ""
+            places = [(self._text_offset, logprobs[index])] if is_scored else []
+            steps.append(Step(token, None, piece, places))
+            self._text_offset += len(piece)
+            if len(steps) == MAX_DELTA_TOKENS or index == len(prompt) - 1:
+                yield steps
+                steps = []
+
     def _record_progress(self) -> None:
         self.reader.count_through(self.length)
         if self.stopwatch:
@@ -131,12 +158,15 @@ class Choice:
                 self.stopwatch.stop(self._ending or unfinished)
 
     def _restart(self) -> None:
-        rendering, request = self._rendering, self.reader.request
+        metadata, vocabulary, request = self._metadata, self._vocabulary, self.reader.request
         self.status, self.length, self.reasoning_tokens = Status.IN_PROGRESS, 0, 0
         min_tokens = request.options.processors and request.options.processors.min_tokens
-        self._text = Detokenizer(rendering.token_bytes, rendering.stop, min_tokens or 0)
+        markers = metadata.reply.markers if metadata.reply else []
+        shown = vocabulary.special if metadata.special_tokens else markers
+        token_bytes = vocabulary.token_bytes(shown, metadata.starts_a_text)
+        self._text = Detokenizer(token_bytes, metadata.stop, min_tokens or 0)
         self._text_offset = 0
-        self._parser = ReplyParser(rendering.reply, request.session) if rendering.reply else None
+        self._parser = ReplyParser(metadata.reply, request.session) if metadata.reply else None
         if request.options.prediction:
             self.prediction = Prediction(request.options.prediction)
         self._logprobs: list[Logprobs] = []
@@ -148,7 +178,7 @@ class Choice:
         origins = output.origins or bytes(len(output.tokens))
         steps = []
         for token, origin in zip(output.tokens, origins, strict=True):
-            if self._rendering.shows_output:
+            if self._metadata.echo != "alone":
                 steps.append(self._step(token, Origin(origin)))
             else:
                 self._ending = "length"
@@ -176,7 +206,7 @@ class Choice:
             self._ending = "stop" if is_stop or stream.stopped_at else "length"
         released = enumerate(self._logprobs[before : stream.tokens_released()], before)
         places = [(stream.offsets[i], place) for i, place in released]
-        if is_stop and self._rendering.echo:
+        if is_stop and self._metadata.echo:
             # Evaluation tools find the prompt's entries by counting back from the last one.
             places += [(stream.length, place) for place in self._logprobs[self.length - 1 :][:1]]
         places = [(self._text_offset + offset, place) for offset, place in places]

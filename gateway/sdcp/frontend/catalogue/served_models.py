@@ -101,7 +101,7 @@ class ServedModels:
             raise ApiError(503, "This front end has not loaded the model's vocabulary yet.")
         return model
 
-    async def vocabulary_of(self, name: str, tokenizer: bytes) -> Vocabulary | None:
+    async def vocabulary_of(self, name: str, tokenizer: bytes) -> Vocabulary:
         """Find the vocabulary in which to render an answer that was started under this name."""
         models = sorted([*self.by_name.values(), *self._of_settings], key=lambda m: m.name != name)
         for model in models:
@@ -117,7 +117,9 @@ class ServedModels:
                 log.warning("cannot render an earlier answer of %r: %s", name, error)
         if versions:
             raise ApiError(503, "The answer's vocabulary cannot be loaded.")
-        return None
+        # The catalogue may have yet to be read, which is not the client's fault.
+        message = f"This front end has no tokenizer of the answer's model, {name}."
+        raise ApiError(503, message, code="model_unavailable")
 
     def works_for(self, name: str, status: Status) -> bool:
         """Say whether an instance serves the name, or finishes answers of its earlier version."""
@@ -180,11 +182,8 @@ class ServedModels:
 
     def _serve(self, models: Mapping[str, ServedModel]) -> None:
         """Clients take the first model listed for the default, so the order must not vary."""
-        order = [
-            self._default,
-            *(own.name for own in self._of_settings),
-            *(own.name for own in self._entries()),
-        ]
+        order = [self._default, *(own.name for own in self._of_settings)]
+        order += (own.name for own in self._entries())
         before = {model.vocabulary.grammars for model in self.by_name.values()}
         self.by_name = {name: models[name] for name in order if name in models}
         after = {model.vocabulary.grammars for model in self.by_name.values()}

@@ -54,8 +54,7 @@ class Overview:
         self._instances: dict[str, _Instance] = {}
         self._history: deque[_Interval] = deque()
         self._sampling: asyncio.Task[Json] | None = None
-        self._began_at = self._sampled_at = -float("inf")
-        self._taken_over_at = -float("inf")
+        self._began_at = self._sampled_at = self._taken_over_at = -float("inf")
         self._changed_at = -float("inf")
         """The time at which an instance was last seen to come or go."""
 

@@ -7,18 +7,17 @@ from cachetools import LRUCache
 
 from sdcp.frontend.answer.metadata import first_session_of
 from sdcp.frontend.errors import ApiError, without_addresses
-from sdcp.frontend.service.answer_service import AnswerService, no_such_answer
+from sdcp.frontend.service.answer_service import AnswerService
 from sdcp.frontend.tenants.access import Caller
 from sdcp.protocol.extensions.activity import Rounds
 from sdcp.protocol.extensions.resources import Location
 from sdcp.protocol.wire.messages import Action
-from sdcp.protocol.wire.problems import NotFound, Problem
+from sdcp.protocol.wire.problems import Problem
 from sdcp.rpc.peers import VerifierClient
 
 
 class Timelines:
     def __init__(self, service: AnswerService) -> None:
-        self._node = service.node
         self._service = service
         # Locations are remembered, so that no router is asked while a session advances.
         self._followed: LRUCache[tuple[Caller, str, int], tuple[Location, int]] = LRUCache(256)
@@ -28,9 +27,8 @@ class Timelines:
         key = (caller, name, choice)
         followed = self._followed.pop(key, None)
         try:
-            location, choices = followed or await self._locate(*key)
-        except NotFound:
-            raise no_such_answer(self._node) from None
+            with self._service.refusing_unknown():
+                location, choices = followed or await self._locate(*key)
         except Problem as problem:
             if not problem.transient:
                 raise
@@ -48,8 +46,7 @@ class Timelines:
 
     async def _rounds(self, caller: Caller, name: str, location: Location, start: int) -> Rounds:
         """Only a verifier knows how long its rounds took, so it is asked before a router."""
-        timeout_s = self._node.timing.call_timeout_s
-        verifier = VerifierClient(self._node.transport, location.verifier, timeout_s)
+        verifier = VerifierClient.of(self._service.node, location.verifier)
         try:
             return await verifier.rounds(location.session, start)
         except Problem:

@@ -21,7 +21,6 @@ from sdcp.frontend.request.body import Json
 from sdcp.frontend.service.answer_service import AnswerService
 from sdcp.frontend.service.planning import Plan
 from sdcp.frontend.service.request_record import RequestRecord
-from sdcp.runtime.node import now
 
 
 class Writer(ABC):
@@ -85,7 +84,7 @@ class Dialect(ABC):
         return await send_events(http, writer.events(after), answer.metadata.id)
 
     async def _generate(self, http: web.Request) -> web.StreamResponse:
-        record, body, asked_at = http[RECORD], await self.read_body(http), now()
+        record, body = http[RECORD], await self.read_body(http)
         if event_id := http.headers.get(LAST_EVENT_ID):
             writer = await self.find(http, Position.parse(event_id).answer, body)
             return await self.follow(http, writer)
@@ -96,7 +95,7 @@ class Dialect(ABC):
             # begins as late as it may, because a refusal after that can only be an event, and
             # clients repeat a request only if its status says so.
             wait_s = KEEP_ALIVE_S if plan.stream else None
-            writer = writer_of(await self.service.start(plan, record, asked_at, wait_s))
+            writer = writer_of(await self.service.start(plan, record, wait_s))
         except ApiError as error:
             error.param = self.field_names.get(error.param or "", error.param)
             raise

@@ -36,6 +36,7 @@ class CallFormat:
     end: str = ""
     closer: str = ""
     other_markers: tuple[str, ...] = ()
+    has_short_ids: bool = False  # Mistral's templates refuse an id that is not nine characters.
 
     @property
     def markers(self) -> list[str]:
@@ -129,6 +130,7 @@ MISTRAL = CallFormat(
     start="[",
     between=", ",
     end="]",
+    has_short_ids=True,
 )
 MISTRAL_ARGS = CallFormat(
     "mistral-args",
@@ -138,6 +140,7 @@ MISTRAL_ARGS = CallFormat(
     tail="",
     between="[TOOL_CALLS]",
     other_markers=("[ARGS]", "[CALL_ID]"),
+    has_short_ids=True,
 )
 LLAMA3 = CallFormat(
     "llama3",

@@ -11,15 +11,17 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
+
+from llguidance import grammar_from
 
 from sdcp.frontend.errors import ApiError, excerpt
 from sdcp.frontend.formats.call_formats import PYTHON_TAG, SMOLLM2, CallFormat
 from sdcp.frontend.formats.parser import END_THINK, THINK, ReplyFormat
 from sdcp.frontend.grammar.checking import CheckerFailed, GrammarChecker
-from sdcp.frontend.grammar.structured import grammar_of, json_grammar
 from sdcp.frontend.request.body import Json
 from sdcp.frontend.request.constraints import StructuredOutputs
-from sdcp.frontend.request.tools import AllowedCalls
+from sdcp.frontend.request.conversation import AllowedCalls
 from sdcp.protocol.wire.messages import MAX_GRAMMAR_CHARACTERS
 from sdcp_models.interface.grammar import GrammarCompiler
 
@@ -27,6 +29,23 @@ log = logging.getLogger(__name__)
 
 _ANY = "(?s:.*)"
 _JSON_LEXEMES = re.compile(r'"[^"]*"|[:,] |.')
+
+MAX_GBNF_RULES = 1024  # Converting GBNF to Lark takes time that grows with the square of this.
+
+# Without free whitespace, a model cannot pad its answer for ever, and the text between two values
+# is forced, which makes it free to draft.
+_ONE_LINE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+
+_HOLD_NAMED_SCHEMAS = ("properties", "patternProperties", "$defs", "definitions")
+# Pydantic and Zod write these keywords, which llguidance refuses.
+_CONSTRAIN_NOTHING = (
+    ("format", "password"),
+    ("format", "binary"),
+    ("uniqueItems", False),
+    ("propertyNames", {"type": "string"}),
+)
+# llguidance has no look-around, word boundaries or back-references.
+_UNSUPPORTED_IN_A_REGEX = re.compile(r"\(\?<?[=!]|\\[bB1-9]")
 
 
 @dataclass(frozen=True, slots=True)
@@ -63,14 +82,16 @@ class Grammars:
         if not (fields or (calls and calls.must_be_enforced)):
             return None
         try:
-            answer = grammar_of(constraints[fields[0]]) if fields else None
+            answer = _grammar_of(constraints[fields[0]]) if fields else None
         except (ValueError, RecursionError) as error:
             raise Grammar("", fields).refusal(str(error)) from error
         grammars = [answer]
         if calls or reply.reasoning:
             grammars = [{"lark_grammar": _Lark(self._special, reply, calls, bool(answer)).text()}]
             grammars += [answer | {"name": "answer"}] if answer else []
-            grammars += _arguments_grammars(calls) if calls else []
+            for index, function in enumerate(calls.functions if calls else ()):
+                arguments = _json_grammar(function.arguments_schema(), lenient=not function.strict)
+                grammars.append(arguments | {"name": f"arguments_{index}"})
         grammar = Grammar(json.dumps({"grammars": grammars}), fields + ["tools"] * bool(calls))
         if len(grammar.text) > MAX_GRAMMAR_CHARACTERS:
             raise grammar.refusal(f"the grammar has over {MAX_GRAMMAR_CHARACTERS} characters.")
@@ -93,14 +114,6 @@ class Grammars:
             self._checker.keep_children(is_kept)
 
 
-def _arguments_grammars(calls: AllowedCalls) -> list[Json]:
-    return [
-        json_grammar(function.arguments_schema(), lenient=not function.strict)
-        | {"name": f"arguments_{index}"}
-        for index, function in enumerate(calls.functions)
-    ]
-
-
 class _Lark:
     def __init__(
         self,
@@ -110,8 +123,7 @@ class _Lark:
         has_answer: bool,
     ) -> None:
         self._special = {text: special[text] for text in reply.markers if text in special}
-        self._rules: dict[str, str] = {}
-        self._rules["reply"] = "@answer"
+        self._rules = {"reply": "@answer"}
         if calls and reply.call_format:
             self._rules["reply"] = self._reply_with_calls(reply.call_format, calls, has_answer)
         self._rules["start"] = "reply"
@@ -153,9 +165,8 @@ class _Lark:
             names_one = rf'\s*({_regex(PYTHON_TAG)})?\{{{_ANY}"name"\s*:\s*"({names})"'
             self._rules["TEXT"] = f"/{_ANY}/ & ~/{names_one}{_ANY}/"
             return f"TEXT | {opener} {block}"
-        return f"{self._text_without('text', form.opener)} | " + (
-            f"{self._text_through('text', form.opener)} {block}"
-        )
+        without_calls = self._text_without("text", form.opener)
+        return f"{without_calls} | {self._text_through('text', form.opener)} {block}"
 
     def _literal(self, text: str) -> str:
         """Write a text in Lark. A marker that is a special token matches only by its id."""
@@ -180,3 +191,42 @@ class _Lark:
 
 def _regex(text: str) -> str:
     return "".join(c if c.isalnum() else f"\\x{ord(c):02x}" for c in text)
+
+
+def _grammar_of(constraint: StructuredOutputs) -> Json:
+    """Return one entry of llguidance's list of grammars. Raises ValueError for bad GBNF."""
+    if constraint.regex is not None:
+        return dict(json.loads(grammar_from("regex", constraint.regex))["grammars"][0])
+    if constraint.choice is not None:
+        return {"lark_grammar": grammar_from("choice", json.dumps(constraint.choice))}
+    if constraint.grammar is not None:
+        if constraint.grammar.count("::=") > MAX_GBNF_RULES:
+            raise ValueError(f"a grammar in GBNF may have {MAX_GBNF_RULES} rules.")
+        return {"lark_grammar": grammar_from("grammar", constraint.grammar)}
+    schema = {"type": "object"} if constraint.json_schema is None else constraint.json_schema
+    return _json_grammar(schema, constraint.whitespace_pattern)
+
+
+def _json_grammar(schema: Json, whitespace: str | None = None, lenient: bool = False) -> Json:
+    """With `lenient`, a keyword that llguidance cannot enforce is skipped, and not refused."""
+    layout = _ONE_LINE if whitespace is None else {"whitespace_pattern": whitespace}
+    return {"json_schema": _pruned(schema, lenient) | {"x-guidance": layout | {"lenient": lenient}}}
+
+
+def _pruned(schema: Any, lenient: bool) -> Any:
+    """Copy a schema without the keywords that llguidance would refuse needlessly."""
+    if isinstance(schema, list):
+        return [_pruned(each, lenient) for each in schema]
+    if not isinstance(schema, dict):
+        return schema
+    kept: Json = {}
+    for keyword, value in schema.items():
+        if (keyword, value) in _CONSTRAIN_NOTHING:
+            continue
+        if lenient and keyword == "pattern" and _UNSUPPORTED_IN_A_REGEX.search(str(value)):
+            continue
+        if keyword in _HOLD_NAMED_SCHEMAS and isinstance(value, dict):
+            kept[keyword] = {name: _pruned(each, lenient) for name, each in value.items()}
+        else:
+            kept[keyword] = value if keyword in ("const", "enum") else _pruned(value, lenient)
+    return kept

@@ -7,8 +7,6 @@ reads a grammar from each line of its input and writes a line with the fault, so
 the front end does.
 """
 
-from __future__ import annotations
-
 import asyncio
 import json
 import signal

@@ -18,19 +18,12 @@ from typing import Any
 from transformers import PreTrainedTokenizerFast
 
 from sdcp.frontend.errors import ApiError, excerpt
-from sdcp.frontend.formats.call_formats import (
-    FORMATS,
-    HERMES,
-    MISTRAL,
-    MISTRAL_ARGS,
-    PROBE_FUNCTION,
-    SMOLLM2,
-)
+from sdcp.frontend.formats.call_formats import FORMATS, HERMES, PROBE_FUNCTION, SMOLLM2
 from sdcp.frontend.formats.parser import END_THINK, THINK, Reasoning
 from sdcp.frontend.prompt.arranging import arranged, one_call_a_turn
 from sdcp.frontend.prompt.control_tokens import ControlTokens
 from sdcp.frontend.request.body import Json
-from sdcp.frontend.request.tools import Function
+from sdcp.frontend.request.conversation import Function
 
 # SmolLM2 was trained on this prompt, so it is quoted exactly. It is from the model card of
 # HuggingFaceTB/SmolLM2-1.7B-Instruct, which Hugging Face publishes under the Apache 2.0 licence.
@@ -53,7 +46,7 @@ _AFTER_RESULTS = (
 # An assistant's past turn may hold these markers as the model wrote them, since none opens a turn.
 _OWN_MARKUP = (THINK, END_THINK, HERMES.opener, HERMES.closer)
 
-_PROBE_ID = "probecall"  # Mistral's templates refuse an id that is not nine characters long.
+_PROBE_ID = "probecall"  # This id has the nine characters that `has_short_ids` asks for.
 _PROBE_TOOLS = [Function(name=PROBE_FUNCTION, description="probe_description").for_template()]
 _PROBE_CALL = {"name": PROBE_FUNCTION, "arguments": {"probe_argument": 1}}
 _PROBE_CHAT: list[Json] = [
@@ -140,7 +133,7 @@ class ChatTemplate:
                 turns.append(_results_as_a_turn(run, names))
                 continue
             for message in run:
-                if self.call_format in (MISTRAL, MISTRAL_ARGS):
+                if self.call_format and self.call_format.has_short_ids:
                     _shorten_ids(message)
                 if "tool_calls" in message and not self._keeps_calls:
                     functions = [call["function"] for call in message.pop("tool_calls")]

@@ -25,35 +25,30 @@ class Vocabulary:
         self, folder: Path, chat_template: str | None = None, embedded: int | None = None
     ) -> None:
         """`embedded` is how many ids the model has embeddings for, if that may be fewer."""
-        self._tokenizer = PreTrainedTokenizerFast.from_pretrained(folder)
+        tokenizer = PreTrainedTokenizerFast.from_pretrained(folder)
         if chat_template is not None:
-            self._tokenizer.chat_template = chat_template
-        elif not self._tokenizer.chat_template and (file := folder / "chat_template.json").exists():
+            tokenizer.chat_template = chat_template
+        elif not tokenizer.chat_template and (file := folder / "chat_template.json").exists():
             # A multimodal model may keep it there, where only transformers' processors look.
-            self._tokenizer.chat_template = read_json(file).get("chat_template")
-        self.backend: Tokenizer = self._tokenizer.backend_tokenizer
+            tokenizer.chat_template = read_json(file).get("chat_template")
+        self.backend: Tokenizer = tokenizer.backend_tokenizer
         self.backend.no_truncation()  # Some checkpoints were saved with truncation on.
         self.backend.no_padding()
-        self.size = embedded or len(self._tokenizer)
+        self.size = embedded or len(tokenizer)
         self.bytes_of = TokenSpelling(self.backend).bytes_of
-        self.chat_template = (
-            ChatTemplate(self._tokenizer) if self._tokenizer.chat_template else None
-        )
-        self._added = self.backend.get_added_tokens_decoder()
-        self.special = {t.content: token for token, t in self._added.items() if t.special}
-        self.grammars = Grammars(
-            folder / "tokenizer.json",
-            len(self._tokenizer),
-            {t.content: token for token, t in self._added.items()},
-        )
-        first = self._tokenizer.bos_token_id
+        self.chat_template = ChatTemplate(tokenizer) if tokenizer.chat_template else None
+        added = self.backend.get_added_tokens_decoder()
+        self.special = {t.content: token for token, t in added.items() if t.special}
+        spelt = {t.content: token for token, t in added.items()}
+        self.grammars = Grammars(folder / "tokenizer.json", len(tokenizer), spelt)
+        first = tokenizer.bos_token_id
         self.start_tokens: list[int] = [first] if self.encode("")[:1] == [first] else []
         """The tokens that `encode` puts before a text."""
         self._longest_token = max(map(len, self.backend.get_vocab()))
         decoder = self.backend.decoder
         self._drops_first_space = bool(decoder and decoder.decode(["\u2581a"]) == "a")
         declared = eos_tokens(Checkpoint(str(folder), folder).generation_config())
-        declared |= eos_tokens({"eos_token_id": self._tokenizer.eos_token_id})
+        declared |= eos_tokens({"eos_token_id": tokenizer.eos_token_id})
         self.stop_tokens = sorted(token for token in declared if 0 <= token < self.size)
 
     def token_bytes(self, shown: Collection[str] = (), starts_a_text: bool = False) -> TokenBytes:
@@ -98,9 +93,8 @@ class Vocabulary:
             if estimate >= threshold:
                 # Some added tokens swallow all whitespace before them, so keep what follows it.
                 prefix = text[:end] + text[end:].lstrip()[: self._longest_token]
-                if (
-                    bound := len(self.encode(prefix, False, is_chat)) - _CUT_MARGIN_TOKENS
-                ) >= enough:
+                bound = len(self.encode(prefix, False, is_chat)) - _CUT_MARGIN_TOKENS
+                if bound >= enough:
                     return bound
                 threshold *= 2
         return 0

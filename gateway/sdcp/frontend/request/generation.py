@@ -1,7 +1,7 @@
 """The neutral request, into which every dialect translates its body.
 
-A refusal names the field at fault by the name that it has in vLLM's API. A dialect
-that spells it differently says so in `Dialect.field_names`.
+A refusal names the field at fault by the name that it has in vLLM's API. A dialect that spells it
+differently says so in `Dialect.field_names`.
 """
 
 from collections.abc import Callable, Mapping, Sequence
@@ -14,7 +14,7 @@ from sdcp.frontend.request.sampling import SamplingParams
 
 Prompt = str | list[int]
 Echo = Literal["before", "alone"]
-"""Where an echoed prompt stands: before the generated text, or in its place."""
+"""The place of an echoed prompt: before the generated text, or instead of it."""
 Notes = dict[str, bool | int | str]
 
 

@@ -1,8 +1,6 @@
 """The routes `/tokenize` and `/detokenize`, with the same fields as in vLLM."""
 
-from collections.abc import Callable
 from functools import partial
-from typing import TypeVar
 
 from aiohttp import web
 from pydantic import Field
@@ -26,62 +24,55 @@ class _Tokenize(ConversationFields):
     add_special_tokens: bool | None = None
     return_token_strs: bool = False
 
+    def reply(self, model: ServedModel) -> Json:
+        if (self.prompt is None) != bool(self.messages):
+            raise ApiError(400, "Give either prompt or messages.", "prompt")
+        if self.tools and not self.messages:
+            raise ApiError(400, "tools need messages, and not a prompt.", "tools")
+        vocabulary, context = model.vocabulary, max(model.target.require().contexts)
+        limit = max(context, _TOKENS_ALWAYS_ALLOWED)
+        try:
+            if self.prompt is None:
+                start = vocabulary.start_tokens if self.add_special_tokens else []
+                tokens = start + chat_tokens(self.conversation(), vocabulary, limit + 1)
+            else:
+                adds = self.add_special_tokens is not False
+                tokens = text_tokens(self.prompt, vocabulary, limit + 1, "prompt", adds)
+        except TooLong as error:
+            raise ApiError(400, f"The text has over {limit} tokens.", error.param) from None
+        pieces = PerToken(map(vocabulary.backend.id_to_token, tokens))
+        return {
+            "count": len(tokens),
+            "max_model_len": context,
+            "tokens": PerToken(iter(tokens)),
+            "token_strs": pieces if self.return_token_strs else None,
+        }
+
 
 class _Detokenize(Body):
     model: str | None = None
     tokens: list[int] = Field(fail_fast=True)
 
-
-_Request = TypeVar("_Request", _Tokenize, _Detokenize)
+    def reply(self, model: ServedModel) -> Json:
+        vocabulary = model.vocabulary
+        limit = max(*model.target.require().contexts, _TOKENS_ALWAYS_ALLOWED)
+        if len(self.tokens) > limit:
+            raise ApiError(400, f"There are over {limit} tokens.", "tokens")
+        check_token_ids(self.tokens, vocabulary, "tokens")
+        (text,) = vocabulary.backend.decode_batch([self.tokens], skip_special_tokens=False)
+        return {"prompt": text}
 
 
 def tokenizer_routes(service: AnswerService) -> list[web.RouteDef]:
-    async def serve(
-        kind: type[_Request], work: Callable[[_Request, ServedModel], Json], http: web.Request
-    ) -> web.StreamResponse:
+    async def serve(kind: type[_Tokenize | _Detokenize], http: web.Request) -> web.StreamResponse:
         def reply_to(body: bytes) -> Json:
             request = kind.parse(body)
-            return work(request, service.model_for(request.model, http[RECORD]))
+            return request.reply(service.model_for(request.model, http[RECORD]))
 
         body = await read_body(http, service.node.timing.receive_s)
         return await send_json(http, await service.workers.run(http[RECORD].caller, reply_to, body))
 
     return [
-        web.post("/{v1:(?:v1/)?}tokenize", partial(serve, _Tokenize, _tokenize)),
-        web.post("/{v1:(?:v1/)?}detokenize", partial(serve, _Detokenize, _detokenize)),
+        web.post("/{v1:(?:v1/)?}tokenize", partial(serve, _Tokenize)),
+        web.post("/{v1:(?:v1/)?}detokenize", partial(serve, _Detokenize)),
     ]
-
-
-def _tokenize(request: _Tokenize, model: ServedModel) -> Json:
-    if (request.prompt is None) != bool(request.messages):
-        raise ApiError(400, "Give either prompt or messages.", "prompt")
-    if request.tools and not request.messages:
-        raise ApiError(400, "tools need messages, and not a prompt.", "tools")
-    vocabulary, context = model.vocabulary, max(model.target.require().contexts)
-    limit = max(context, _TOKENS_ALWAYS_ALLOWED)
-    try:
-        if request.prompt is None:
-            start = vocabulary.start_tokens if request.add_special_tokens else []
-            tokens = start + chat_tokens(request.conversation(), vocabulary, limit + 1)
-        else:
-            adds = request.add_special_tokens is not False
-            tokens = text_tokens(request.prompt, vocabulary, limit + 1, "prompt", adds)
-    except TooLong as error:
-        raise ApiError(400, f"The text has over {limit} tokens.", error.param) from None
-    pieces = PerToken(map(vocabulary.backend.id_to_token, tokens))
-    return {
-        "count": len(tokens),
-        "max_model_len": context,
-        "tokens": PerToken(iter(tokens)),
-        "token_strs": pieces if request.return_token_strs else None,
-    }
-
-
-def _detokenize(request: _Detokenize, model: ServedModel) -> Json:
-    vocabulary = model.vocabulary
-    limit = max(*model.target.require().contexts, _TOKENS_ALWAYS_ALLOWED)
-    if len(request.tokens) > limit:
-        raise ApiError(400, f"There are over {limit} tokens.", "tokens")
-    check_token_ids(request.tokens, vocabulary, "tokens")
-    (text,) = vocabulary.backend.decode_batch([request.tokens], skip_special_tokens=False)
-    return {"prompt": text}

@@ -6,8 +6,8 @@ needed to render it is stored with that session, so any front end can serve any 
 
 import asyncio
 from collections import defaultdict
-from collections.abc import Awaitable, Callable
-from contextlib import suppress
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import TypeVar
 
@@ -77,9 +77,7 @@ class AnswerService:
 
         return await self.workers.run(record.caller, plan, body, more_bytes)
 
-    async def start(
-        self, plan: Plan, record: RequestRecord, asked_at: float, wait_s: float | None
-    ) -> Answer:
+    async def start(self, plan: Plan, record: RequestRecord, wait_s: float | None) -> Answer:
         """Create an answer's sessions. After `wait_s`, a refusal comes from its deltas instead."""
         caller = record.caller
 
@@ -91,7 +89,7 @@ class AnswerService:
 
         answer = self._answer(plan.metadata, plan.sessions, plan.model.vocabulary, caller)
         record.shard = self.shards.of(plan.metadata.first_session).name
-        creation = await record.start(answer, check_grammar, asked_at)
+        creation = await record.start(answer, check_grammar)
         self.open.add(record, answer)
         await asyncio.wait([creation], timeout=wait_s)
         if creation.done():
@@ -104,31 +102,22 @@ class AnswerService:
         return sum(map(len, self._queues.values()))
 
     async def find(self, answer_id: str, id_prefix: str, caller: Caller) -> Answer:
-        with suppress(NotFound):
+        with self.refusing_unknown():
             metadata, first = await self.owned(answer_id, caller, id_prefix)
             vocabulary = await self.models.vocabulary_of(metadata.model, first.contract.tokenizer)
-            if vocabulary is None:
-                # The catalogue may have yet to be read, which is not the client's fault.
-                message = (
-                    f"This front end has no tokenizer of the answer's model, {metadata.model}."
-                )
-                raise ApiError(503, message, code="model_unavailable")
             recall = partial(self._retry, self.shards.of(first.session).routers.recall)
             others = await asyncio.gather(*map(recall, metadata.sessions()[1:]))
             answer = self._answer(metadata, [first, *others], vocabulary, caller)
             await asyncio.gather(*(choice.reader.find() for choice in answer.choices))
             return answer
-        raise no_such_answer(self.node)
 
     def require_fetchable(self, answer: Answer) -> None:
         if answer.metadata.unstored:
-            raise no_such_answer(self.node)
+            raise self._no_such_answer()
 
     async def delete(self, answer_id: str, id_prefix: str, caller: Caller) -> None:
-        try:
+        with self.refusing_unknown():
             metadata, _ = await self.owned(answer_id, caller, id_prefix)
-        except NotFound:
-            raise no_such_answer(self.node) from None
         first, *others = metadata.sessions()
         delete = partial(self._retry, self.shards.of(first).routers.delete)
         await asyncio.gather(*map(delete, others))
@@ -137,10 +126,8 @@ class AnswerService:
 
     async def attachment(self, answer: Answer) -> bytes:
         self.require_fetchable(answer)
-        try:
+        with self.refusing_unknown():
             return await self._retry(answer.routers.attachment, answer.metadata.first_session)
-        except NotFound:
-            raise no_such_answer(self.node) from None
 
     async def owned(
         self, answer_id: str, caller: Caller, id_prefix: str = ""
@@ -154,11 +141,26 @@ class AnswerService:
         session = first_session_of(answer_id)
         first = await self._retry(self.shards.of(session).routers.recall, session)
         metadata = codec.decode(AnswerMetadata, first.memo) if first.memo else None
-        if not (metadata and metadata.id == answer_id):
-            raise NotFound("the session is not an answer's first")
-        if not owns(caller, first.session, metadata.owner):
-            raise NotFound("the answer has another owner")
+        if not (metadata and metadata.id == answer_id and owns(caller, session, metadata.owner)):
+            raise NotFound("the session is not the first of an answer of this caller")
         return metadata, first
+
+    @contextmanager
+    def refusing_unknown(self) -> Iterator[None]:
+        try:
+            yield
+        except NotFound:
+            raise self._no_such_answer() from None
+
+    def _no_such_answer(self) -> ApiError:
+        """Another key's answer is refused in the same words as one that does not exist."""
+        timing = self.node.timing
+        message = (
+            "There is no such answer for this API key. "
+            f"A stored one is kept for {timing.stored_s / _DAY_S:g} days, one with store false "
+            f"is not kept, and any other for {timing.retention_s:g} seconds after it ends."
+        )
+        return ApiError(404, message, code="answer_not_found")
 
     def _answer(
         self,
@@ -175,13 +177,3 @@ class AnswerService:
 
     async def _retry(self, call: Callable[[bytes], Awaitable[T]], session: bytes) -> T:
         return await retry(partial(call, session), self.node.timing.stall_s)
-
-
-def no_such_answer(node: Node) -> ApiError:
-    """Another key's answer is refused in the same words as one that does not exist."""
-    message = (
-        "There is no such answer for this API key. "
-        f"A stored one is kept for {node.timing.stored_s / _DAY_S:g} days, one with store false "
-        f"is not kept, and any other for {node.timing.retention_s:g} seconds after it ends."
-    )
-    return ApiError(404, message, code="answer_not_found")

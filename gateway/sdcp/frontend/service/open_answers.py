@@ -8,7 +8,6 @@ An answer to a request with `store: false` is deleted as soon as its client cann
 
 import asyncio
 from collections.abc import Callable, Coroutine
-from contextlib import suppress
 from typing import Any
 
 from sdcp.frontend.answer.answer import Answer
@@ -17,7 +16,6 @@ from sdcp.frontend.answer.position import Position
 from sdcp.frontend.errors import ApiError
 from sdcp.frontend.service.request_record import RequestRecord
 from sdcp.frontend.tenants.access import Caller
-from sdcp.protocol.wire.problems import Problem
 from sdcp.runtime.node import Node
 
 
@@ -76,7 +74,7 @@ class OpenAnswers:
         elif answer.options.background and not self.is_interrupted:
             self._keep_reading(record, answer)
         elif knows_id and is_unfinished:
-            self._suspend(answer)
+            self._tell_routers(answer.suspend())
         else:
             answer.abandon()
 
@@ -87,7 +85,7 @@ class OpenAnswers:
             answer.interrupt(Stopping(answer))
         for answer, reading in self._read_on.items():
             reading.cancel()
-            self._suspend(answer)
+            self._tell_routers(answer.suspend())
 
     def interrupt_revoked(self, is_revoked: Callable[[Caller], bool]) -> None:
         """End the requests of revoked keys. A key that replaces one can resume its answers."""
@@ -118,13 +116,7 @@ class OpenAnswers:
         session = answer.metadata.first_session
         return any(other.metadata.first_session == session for other in self._read_on)
 
-    def _suspend(self, answer: Answer) -> None:
-        async def suspend() -> None:
-            with suppress(Problem):  # The verifier will notice by itself that nobody reads.
-                await answer.suspend()
-
-        self._tell_routers(suspend())
-
     def _tell_routers(self, call: Coroutine[Any, Any, None]) -> None:
+        """Call in the background. If the call fails, the verifier notices that nobody reads."""
         self._leaving.add(task := self._node.spawn(call))
         task.add_done_callback(self._leaving.discard)

@@ -14,10 +14,9 @@ from sdcp.frontend.errors import ApiError
 from sdcp.frontend.formats.parser import END_THINK, THINK, ReplyFormat
 from sdcp.frontend.grammar.building import Grammar
 from sdcp.frontend.prompt.tokenizing import check_token_ids, text_tokens, tokenize
-from sdcp.frontend.request.conversation import Conversation
+from sdcp.frontend.request.conversation import AllowedCalls, Conversation
 from sdcp.frontend.request.generation import GenerationRequest
 from sdcp.frontend.request.sampling import SamplingParams
-from sdcp.frontend.request.tools import AllowedCalls
 from sdcp.frontend.sessions.contracts import default_contract
 from sdcp.frontend.sessions.shards import Shards
 from sdcp.frontend.tenants.access import ANYONE, Caller, author, ownership, scope, tenant_mark
@@ -55,9 +54,8 @@ class Planner:
 
     def plan(self, request: GenerationRequest, caller: Caller, id_prefix: str) -> Plan:
         model, vocabulary = self.model, self.model.vocabulary
-        params = model.defaults.fill(
-            request.sampling, request.max_tokens or request.default_max_tokens
-        )
+        asked = request.max_tokens or request.default_max_tokens
+        params = model.defaults.fill(request.sampling, asked)
         request = replace(request, sampling=params)
         chat = request.prompt if isinstance(request.prompt, Conversation) else None
         self._check(request, chat)

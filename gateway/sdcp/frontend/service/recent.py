@@ -36,6 +36,5 @@ class RecentAnswers:
 
 def _name(answer_id: str, caller: Caller) -> str:
     """Without keys, whoever knows an id can read the answer, so the listing gives none away."""
-    return (
-        f"answer-{sha256(answer_id.encode()).hexdigest()[:12]}" if caller == ANYONE else answer_id
-    )
+    digest = sha256(answer_id.encode()).hexdigest()
+    return f"answer-{digest[:12]}" if caller == ANYONE else answer_id

@@ -43,7 +43,7 @@ class RequestRecord:
         self.served: ServedModel | None = None
         self.model = model
         """The model's name for metrics. With several models, it is empty until the look-up."""
-        self._arrived_at = now()
+        self._arrived_at = self._asked_at = now()
         self._first_token_at: float | None = None
         self._output_tokens = 0
         self._is_admitted = self._resumes = False
@@ -56,6 +56,7 @@ class RequestRecord:
 
     async def admit(self) -> None:
         """Count the request against its key's limits, before any work is spent on its body."""
+        self._asked_at = now()  # Latencies leave out the time that the body took to arrive.
         await self.allowance.start_request()
         self._is_admitted = True
 
@@ -67,7 +68,7 @@ class RequestRecord:
                 self._is_admitted = self._resumes = True
 
     async def start(
-        self, answer: Answer, check: Callable[[], Awaitable[None]], asked_at: float
+        self, answer: Answer, check: Callable[[], Awaitable[None]]
     ) -> asyncio.Task[None]:
         """Charge for the prompt, and return the task that creates the answer's sessions."""
 
@@ -79,7 +80,7 @@ class RequestRecord:
             metrics.prompt_tokens.inc(answer.prompt_tokens)
             metrics.key_tokens.labels(self._key, self.model, "prompt").inc(answer.prompt_tokens)
             for choice in answer.choices:
-                choice.stopwatch = Stopwatch(asked_at)
+                choice.stopwatch = Stopwatch(self._asked_at)
 
         await self.allowance.charge_prompt(answer.prompt_tokens)
         (creation := answer.start_creating(check)).add_done_callback(note_creation)
@@ -105,9 +106,7 @@ class RequestRecord:
             if self._is_admitted:
                 # A client repeats a request that we had no room for, so that one must be free.
                 is_retried = self.status == 429 or self.status >= 500
-                self.allowance.end_request(
-                    counts=self._resumes or bool(self.answer) or not is_retried
-                )
+                self.allowance.end_request(self._resumes or bool(self.answer) or not is_retried)
             outcome = self._ended_as = self._outcome(was_left)
             metrics.key_requests.labels(self._key, self.model, outcome).inc()
             if is_logged:
@@ -139,22 +138,17 @@ class RequestRecord:
             "status": self.status,
             "total_s": round(now() - self._arrived_at, 4),
         }
+        # A request that resumed another's answer has only read it.
+        if answer := self.answer or (self._read if self._output_tokens else None):
+            facts |= {"id": answer.metadata.id, "model": self.model}
+            facts["completion_tokens"] = self._output_tokens
         if answer := self.answer:
             first_at = self._first_token_at
             facts |= {
-                "id": answer.metadata.id,
-                "model": self.model,
                 "weights": answer.choices[0].reader.request.contract.target.hex()[:12],
                 "shard": self.shard,
                 "prompt_tokens": answer.prompt_tokens,
                 "cached_tokens": answer.cached_tokens,
-                "completion_tokens": self._output_tokens,
                 "first_token_s": first_at and round(first_at - self._arrived_at, 4),
-            }
-        elif self._read and self._output_tokens:  # This request resumed another's answer.
-            facts |= {
-                "id": self._read.metadata.id,
-                "model": self.model,
-                "completion_tokens": self._output_tokens,
             }
         return facts

@@ -108,9 +108,7 @@ class SessionReader:
 
     async def suspend(self) -> None:
         """Stop the session until it has a reader again, and leave the charging to that one."""
-        if (
-            self._resuming
-        ):  # The resumption's reply may bring the count, which no other reader would get.
+        if self._resuming:  # The reply may bring the count, which no other reader would get.
             await asyncio.wait([self._resuming])
         counted, self.counted = self.counted, None
         if self._is_followed or counted is not None:
@@ -187,7 +185,7 @@ class SessionReader:
                 if self.is_suspended:
                     await asyncio.sleep(next(pauses))
                 continue
-            verifier = VerifierClient(node.transport, tried.verifier, timing.call_timeout_s)
+            verifier = VerifierClient.of(node, tried.verifier)
             with suppress(Problem):
                 if tried.at_rest:
                     output = await read_at_rest(self.routers, session, start)

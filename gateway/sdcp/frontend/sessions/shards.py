@@ -113,9 +113,8 @@ class Shards:
         offers = self._offers.get(digests, {})
         loads = {shard: offer.load for shard, offer in offers.items() if offer.context >= tokens}
         chunk, random = self._node.limits.cpu_chunk, self._node.rng.randbytes(SESSION_ID_BYTES)
-        key = (
-            sha256(scope + pack_tokens(prompt[:chunk])).digest() if prompt[chunk - 1 :] else random
-        )
+        prefix = prompt[:chunk]
+        key = sha256(scope + pack_tokens(prefix)).digest() if len(prefix) == chunk else random
         shard = self._choose(loads or {self.first: 0}, key)
         session = shard.tag + random[len(shard.tag) :]
         preferred = session[:-1] + key[-1:]

@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from sdcp.frontend.answer.choice import Choice, Rendering
+from sdcp.frontend.answer.choice import Choice
 from sdcp.frontend.errors import ApiError
 from sdcp.frontend.pacing import Turns
 from sdcp.protocol.wire.messages import Logprobs, Options, Output
@@ -53,7 +53,9 @@ def deltas(rounds, stop=(), skip=0):
     )
     reader = SimpleNamespace(request=request, outputs=outputs, abandon=lambda: None)
     reader.count_through = lambda length: None
-    choice = Choice(0, reader, Rendering(token_bytes, stop), Turns())
+    plain = dict.fromkeys(("reply", "echo", "special_tokens", "starts_a_text"))
+    vocabulary = SimpleNamespace(token_bytes=lambda *_: token_bytes)
+    choice = Choice(0, reader, SimpleNamespace(stop=stop, **plain), vocabulary, Turns())
     return asyncio.run(read())
 
 

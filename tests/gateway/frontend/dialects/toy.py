@@ -3,8 +3,8 @@
 import json
 from typing import ClassVar
 
+from sdcp.frontend.answer.answer import Usage
 from sdcp.frontend.answer.position import Position
-from sdcp.frontend.answer.usage import Usage
 from sdcp.frontend.dialects.dialect import Dialect, Writer
 from sdcp.frontend.http.sending import RECORD
 from sdcp.frontend.request.body import Body

@@ -7,9 +7,9 @@ from typing import ClassVar, Literal
 
 from aiohttp import web
 
+from sdcp.frontend.answer.answer import Usage
 from sdcp.frontend.answer.position import Position
 from sdcp.frontend.answer.steps import Delta
-from sdcp.frontend.answer.usage import Usage
 from sdcp.frontend.dialects.dialect import Writer
 from sdcp.frontend.dialects.openai.fields import ChoiceFields, SamplingChange
 from sdcp.frontend.dialects.openai.routes import OpenAiDialect, error_body
@@ -23,7 +23,7 @@ from sdcp.protocol.wire.messages import Logprobs
 from sdcp.protocol.wire.problems import Problem
 
 Form = Literal["whole", "opening", "chunk"]
-"""Where a choice stands: in a whole reply, in a stream's first chunk for it, or in a later one."""
+"""The part of a reply that holds a choice: all of it, the choice's first chunk, or a later one."""
 
 
 class ChoicesWriter(Writer):

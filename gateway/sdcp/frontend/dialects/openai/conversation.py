@@ -16,8 +16,15 @@ from pydantic import (
 from sdcp.frontend.errors import excerpt
 from sdcp.frontend.request.body import Body, Json, Text, at_most
 from sdcp.frontend.request.constraints import Schema, within_depth
-from sdcp.frontend.request.conversation import MAX_MESSAGES, Call, Conversation, Turn
-from sdcp.frontend.request.tools import MAX_TOOLS, Function, ToolChoice
+from sdcp.frontend.request.conversation import (
+    MAX_MESSAGES,
+    MAX_TOOLS,
+    Call,
+    Conversation,
+    Function,
+    ToolChoice,
+    Turn,
+)
 
 
 class HistoryBody(Body):

@@ -26,9 +26,7 @@ def error_body(error: ApiError) -> Json:
 
 class OpenAiDialect(Dialect):
     deleted_object: ClassVar[str]
-
-    def error_body(self, error: ApiError) -> Json:
-        return error_body(error)
+    error_body = staticmethod(error_body)
 
     def routes(self) -> list[web.RouteDef]:
         return [

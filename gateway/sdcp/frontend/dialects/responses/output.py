@@ -7,11 +7,10 @@ numbers the events alike, and a client can resume after any of them.
 from collections.abc import AsyncGenerator, Iterable, Iterator
 from contextlib import aclosing
 
-from sdcp.frontend.answer.answer import Answer
+from sdcp.frontend.answer.answer import Answer, Usage
 from sdcp.frontend.answer.choice import Status
 from sdcp.frontend.answer.position import Position
 from sdcp.frontend.answer.steps import Delta
-from sdcp.frontend.answer.usage import Usage
 from sdcp.frontend.dialects.dialect import Writer
 from sdcp.frontend.errors import ApiError, without_addresses
 from sdcp.frontend.formats.parser import ToolCall
@@ -70,10 +69,8 @@ class ResponseWriter(Writer):
         except (ApiError, Problem) as problem:
             error = ApiError.of(problem)
             code = error.code or ("invalid_prompt" if error.status == 400 else "server_error")
-            failure = {"error": {"code": code, "message": str(error)}}
-            failure["status"] = (
-                answer.status if answer.status == Status.CANCELLED else Status.FAILED
-            )
+            status = Status.CANCELLED if answer.status == Status.CANCELLED else Status.FAILED
+            failure = {"error": {"code": code, "message": str(error)}, "status": status}
         response = self._response() | failure
         starting_after = min(starting_after, number) if failure else starting_after
         stage = "failed" if failure else response["status"]

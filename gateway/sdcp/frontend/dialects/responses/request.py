@@ -1,19 +1,20 @@
-"""The body of a request for a response."""
+"""The body of a request for a response, and the part of it that is stored."""
 
+import json
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Field, field_validator
+from pydantic import BaseModel, BeforeValidator, Field, field_validator
 
 from sdcp.frontend.catalogue.defaults import Defaults
 from sdcp.frontend.dialects.openai.conversation import CalledFunction, HistoryBody, PromptFields
-from sdcp.frontend.dialects.openai.fields import CommonFields
-from sdcp.frontend.dialects.openai.structured import ResponseFormat
+from sdcp.frontend.dialects.openai.fields import CommonFields, ResponseFormat
 from sdcp.frontend.errors import ApiError, excerpt
 from sdcp.frontend.request.body import Body, Json, Positive, Text, at_most
 from sdcp.frontend.request.conversation import MAX_MESSAGES, Call, Turn
 from sdcp.frontend.request.generation import GenerationRequest
+from sdcp.protocol.extensions.resources import MAX_ATTACHMENT_BYTES
 
 
 class MessageItem(HistoryBody):
@@ -181,3 +182,29 @@ def _belongs_to(turn: Turn, item: Item) -> bool:
         return False
     # Text after a call stays in its turn, since a result must come right after that turn.
     return isinstance(item, CallItem) or turn.content is None or bool(turn.calls)
+
+
+class StoredRequest(BaseModel):
+    """The attachment of a response's session, which holds the whole conversation before it.
+
+    A later request thus needs only the response that it names: earlier ones may have expired.
+    """
+
+    v: Literal[1] = 1
+    settings: Json
+    input: list[Item]
+
+    def encode(self) -> bytes:
+        if len(data := self.model_dump_json().encode()) > MAX_ATTACHMENT_BYTES:
+            message = (
+                f"The conversation takes {len(data)} bytes, and at most {MAX_ATTACHMENT_BYTES} "
+                "can be stored. Set store to false, and send all of it as input."
+            )
+            raise ApiError(400, message, "store")
+        return data
+
+    @classmethod
+    def decode(cls, attachment: bytes, output: Sequence[Json] = ()) -> Self:
+        """Decode a stored request, and append the response's `output` items to its `input`."""
+        members = json.loads(attachment)
+        return cls.model_validate(members | {"input": [*members["input"], *output]})

@@ -11,9 +11,8 @@ from sdcp.frontend.answer.answer import Answer
 from sdcp.frontend.answer.choice import Status
 from sdcp.frontend.dialects.dialect import Writer
 from sdcp.frontend.dialects.openai.routes import OpenAiDialect
-from sdcp.frontend.dialects.responses import stored
 from sdcp.frontend.dialects.responses.output import ResponseWriter
-from sdcp.frontend.dialects.responses.request import ResponseRequest
+from sdcp.frontend.dialects.responses.request import ResponseRequest, StoredRequest
 from sdcp.frontend.errors import ApiError
 from sdcp.frontend.http.sending import RECORD
 from sdcp.frontend.request.body import Json
@@ -45,9 +44,10 @@ class Responses(OpenAiDialect):
         def translate(body: bytes) -> GenerationRequest:
             fields = ResponseRequest.parse(body)
             settings.update(self._settings(fields, record))
-            earlier = stored.decode(attachment, output).input if attachment else []
-            encode = partial(stored.encode, settings, earlier + fields.input)
-            return replace(fields.translate(earlier), attachment=encode if fields.store else None)
+            earlier = StoredRequest.decode(attachment, output).input if attachment else []
+            stored = StoredRequest.model_construct(settings=settings, input=earlier + fields.input)
+            encode = stored.encode if fields.store else None
+            return replace(fields.translate(earlier), attachment=encode)
 
         plan = await self.service.plan(record, self.id_prefix, translate, body, len(attachment))
         return plan, partial(ResponseWriter, settings=settings)
@@ -56,15 +56,17 @@ class Responses(OpenAiDialect):
         after = http.query.get("starting_after", "-1") if http.method == "GET" else "-1"
         if not re.fullmatch(r"-1|[0-9]{1,9}", after):
             raise ApiError(400, "starting_after must be a sequence number.", "starting_after")
-        record, run = http[RECORD], self.service.workers.run
+        record = http[RECORD]
         answer = await self.service.find(answer_id, self.id_prefix, record.caller)
-        if body is None:
-            attachment = await self.service.attachment(answer)
-            settings = await run(record.caller, lambda a: stored.decode(a).settings, attachment)
-        else:  # The response may not be stored, so its settings come from the repeated body.
-            settings = await run(
-                record.caller, lambda b: self._settings(ResponseRequest.parse(b), record), body
-            )
+
+        def settings_in(data: bytes) -> Json:
+            if body is None:
+                return StoredRequest.decode(data).settings
+            # The response may not be stored, so its settings come from the repeated body.
+            return self._settings(ResponseRequest.parse(data), record)
+
+        data = await self.service.attachment(answer) if body is None else body
+        settings = await self.service.workers.run(record.caller, settings_in, data)
         return ResponseWriter(answer, settings, int(after))
 
     def _settings(self, fields: ResponseRequest, record: RequestRecord) -> Json:
