@@ -16,6 +16,7 @@ _LONGEST_MATCH = 32
 _FIRST_RUN = 18
 # A longer record would keep the drafts long for too many rounds once they start to fail.
 _LONGEST_RUN = 128
+_LONGEST_EDIT = 64  # After this many tokens, the answer may never return to the prediction.
 
 
 class Prediction:
@@ -36,9 +37,10 @@ class Prediction:
         return self._is_sure() and self._place < len(self._tokens)
 
     @property
-    def strayed(self) -> int | None:
-        """The number of tokens since the answer left the prediction, unless that is used up."""
-        return self._strayed if self._sure_place < len(self._tokens) else None
+    def edit_length(self) -> int | None:
+        """The number of tokens since the answer left the prediction, if it is likely to return."""
+        may_return = self._sure_place < len(self._tokens) and self._strayed < _LONGEST_EDIT
+        return self._strayed if may_return else None
 
     @property
     def alpha(self) -> float:
@@ -55,8 +57,8 @@ class Prediction:
             return []
         return list(self._tokens[self._place : self._place + count].tolist())
 
-    def extend(self, tokens: Iterable[int]) -> None:
-        for token in tokens:
+    def extend(self, committed: Iterable[int]) -> None:
+        for token in committed:
             is_right = self.ahead(1) == [token]
             if self.is_followed:
                 run = self._usual_run

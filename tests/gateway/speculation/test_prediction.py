@@ -54,7 +54,7 @@ def test_of_two_equal_matches_the_next_one_wins():
 
 def test_a_chance_match_is_neither_followed_nor_counted():
     prediction = after([TEXT[9], 0, *TEXT[30:33]])
-    assert (prediction.is_followed, prediction.appeared, prediction.strayed) == (False, 0, 5)
+    assert (prediction.is_followed, prediction.appeared, prediction.edit_length) == (False, 0, 5)
 
 
 def test_tokens_that_the_answer_repeats_are_counted_once():
@@ -64,7 +64,11 @@ def test_tokens_that_the_answer_repeats_are_counted_once():
 @pytest.mark.parametrize(("expected", "appeared"), [([], 0), ([7, 8], 2)])
 def test_a_very_short_prediction_is_used_up(expected, appeared):
     prediction = after([1, 7, 8, 2], expected)
-    assert (prediction.ahead(4), prediction.appeared, prediction.strayed) == ([], appeared, None)
+    assert (prediction.ahead(4), prediction.appeared, prediction.edit_length) == (
+        [],
+        appeared,
+        None,
+    )
 
 
 def test_a_long_good_run_is_soon_forgotten_once_the_prediction_keeps_failing():

@@ -39,18 +39,20 @@ _GOES_ON = (Action.CONTINUE, Action.REDUCE)
 
 
 class DraftLoop:
-    def __init__(self, drafter: Instance, assignment: Assignment, progress: Progress) -> None:
+    def __init__(
+        self, drafter: Instance, assignment: Assignment, progress: Progress, committed: list[int]
+    ) -> None:
         self.assignment = assignment
         self.progress = progress
         self._drafter = drafter
         self._node = node = drafter.node
         self._round = assignment.round
-        timeout_s = node.timing.call_timeout_s
-        self._verifier = VerifierClient(node.transport, assignment.verifier, timeout_s)
+        self._verifier = VerifierClient.of(node, assignment.verifier)
         self._planner = Planner(assignment, progress, node.limits.branches)
         self._proposer = Proposer(drafter, assignment, progress, self._verifier)
+        self.task = node.spawn(self._run(committed))
 
-    async def run(self, committed: list[int]) -> None:
+    async def _run(self, committed: list[int]) -> None:
         """Draft until the session ends or moves on. On any other failure, hand it back."""
         assignment, new = self.assignment, committed[self.progress.committed :]
         try:
@@ -134,7 +136,7 @@ class DraftLoop:
         if self._round >= self.assignment.contract.max_new:  # Every round commits a token.
             raise Conflict("the session has had more rounds than its contract has room for")
         plan = self._planner.plan()
-        draft = self._planner.prune(plan, await plan.source.draft(plan, self._planner.sampling))
+        draft = self._planner.prune(plan, await plan.source.draft(plan))
         try:
             draft, verdict = await self._proposer.propose(draft, self._round + 1)
         except StaleBase as stale:

@@ -25,19 +25,16 @@ class _Durations:
         self._samples: dict[int, deque[tuple[float, float]]] = defaultdict(lambda: deque(maxlen=16))
 
     def record(self, cost: Cost | None, seconds: float) -> None:
-        self._samples[_batch_size_class(cost)].append((now(), seconds))
+        self._samples_at(cost).append((now(), seconds))
 
     def usual(self, cost: Cost | None, otherwise: float) -> float:
         """Return the lower quartile, which leaves out waits behind another session's prefill."""
         since = now() - _MEMORY_S
-        recent = sorted(
-            seconds for at, seconds in self._samples[_batch_size_class(cost)] if at > since
-        )
+        recent = sorted(seconds for at, seconds in self._samples_at(cost) if at > since)
         return recent[len(recent) // 4] if len(recent) >= 8 else otherwise
 
-
-def _batch_size_class(cost: Cost | None) -> int:
-    return cost.sessions.bit_length() if cost else 0
+    def _samples_at(self, cost: Cost | None) -> deque[tuple[float, float]]:
+        return self._samples[cost.sessions.bit_length() if cost else 0]
 
 
 class Measurements:

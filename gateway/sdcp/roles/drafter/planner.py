@@ -4,21 +4,30 @@ Drafting stops when the target would be faster alone, and the verifier then self
 period. An answer's edit of its prediction is usually short, so during one the period is only a few
 tokens, after which the drafter looks again.
 
+The sources are asked in their order of precedence. The first offer that is more than a hint
+competes with the draft model's, and the one that yields more tokens a second wins. If the draft
+model wins, it gets the loser's tokens as its hint, or else the first hint that was offered.
+
 If the assignment allows trees, rows that the target's pass has to spare go to branches. Where rows
 are dear, the draft stays a chain.
 """
 
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
+from itertools import accumulate
+from operator import mul
 
 from sdcp.protocol.extensions.activity import Alone
 from sdcp.protocol.wire.messages import Assignment, Sampling, SessionState, Verdict
 from sdcp.protocol.wire.problems import Conflict
 from sdcp.roles.drafter.progress import Progress
-from sdcp.roles.drafter.sources.chooser import choose_branches, choose_source
-from sdcp.roles.drafter.sources.source import Draft, Offer, Plan
+from sdcp.roles.drafter.sources.source import Candidate, Draft, Offer, Plan, Source
 from sdcp.speculation.draft_length import RoundModel, is_saturated, pass_s
 
-_SHORTEST_PERIOD = 4  # tokens
+_SHORTEST_PERIOD = 4  # The fewest tokens for which the drafter backs off during an edit.
+# A token that takes no model step is still charged this share of a round, so that a source that
+# keeps failing gets short drafts even where the verifier's rows seem to cost nothing.
+_KNOWN_TOKEN_SHARE = 0.002
 
 
 class Planner:
@@ -30,12 +39,12 @@ class Planner:
         self.may_back_off = assignment.cost is not None and contract.self_load is not None
         # The fields below hold what the verifier said last.
         self.cost = assignment.cost
-        self.sampling = assignment.sampling or contract.sampling or Sampling()
+        self._sampling = assignment.sampling or contract.sampling or Sampling()
         self._m_cap = assignment.m_init
         self._low_rounds = 0
 
     def follow(self, news: Verdict | SessionState) -> None:
-        self.sampling = news.sampling or self.sampling
+        self._sampling = news.sampling or self._sampling
         if news.m_cap is not None:
             self._m_cap = news.m_cap
         if isinstance(news, Verdict):
@@ -80,13 +89,42 @@ class Planner:
         m = len(draft.chain)
         most = min(self._most_branches, self._m_cap - m)
         floors = plan.estimate.branch_floors(m, most, plan.limit)
-        return replace(draft, branches=choose_branches(draft, floors))
+        return draft._replace(branches=choose_branches(draft, floors))
 
     def _choose(self, of_model: Offer, limit: int) -> Plan:
         verify_s = self._measurements.verify_s(self.cost)
         estimate = RoundModel(of_model.confidence, of_model.cost_s, verify_s)
-        with_model = Plan(self._progress.model, of_model, estimate, limit, self.cost, hint=[])
+        with_model = Plan(self._progress.model, estimate, limit, [], self.cost, self._sampling)
         return choose_source(with_model, self._progress.other_sources)
 
     def _edit_length(self) -> int | None:
-        return self._progress.prediction.edit_length() if self._progress.prediction else None
+        return self._progress.prediction.edit_length if self._progress.prediction else None
+
+
+def choose_source(with_model: Plan, others: Iterable[Source]) -> Plan:
+    """Return another source's plan if it is faster, or else the draft model's plan with a hint."""
+    estimate, limit, hint = with_model.estimate, with_model.limit, list[int]()
+    for source in others:
+        if not (offer := source.offer(with_model.cost)):
+            continue
+        if offer.is_hint:
+            hint = hint or offer.tokens
+            continue
+        token_s = offer.cost_s or _KNOWN_TOKEN_SHARE * estimate.verify_s(1)
+        rival = replace(estimate, alpha=offer.confidence, draft_s=token_s)
+        if rival.best_rate(limit) > estimate.best_rate(limit):
+            return with_model._replace(source=source, estimate=rival, expected=offer.tokens)
+        hint = offer.tokens or hint
+        break
+    return with_model._replace(expected=hint[:limit])
+
+
+def choose_branches(draft: Draft, floors: Sequence[float]) -> list[Candidate]:
+    """Keep the likeliest branches, for as long as the k-th's chance reaches the k-th floor.
+
+    A branch wins if the chain is accepted up to its place, and the target then picks its token.
+    """
+    reach = list(accumulate((link.confidence for link in draft.chain), mul, initial=1.0))
+    ranked = sorted(((reach[b.place] * b.confidence, b) for b in draft.branches), reverse=True)
+    pairs = zip(ranked, floors, strict=False)
+    return [branch for (chance, branch), floor in pairs if chance >= floor]

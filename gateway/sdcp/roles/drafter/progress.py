@@ -23,6 +23,7 @@ class Progress:
     ) -> None:
         options = assignment.options or Options()
         self.measurements = measurements
+        self._opening = assignment.contract, prompt
         self.committed = 0
         self.digest = prompt_digest(assignment.contract, prompt)
         self.model = DraftModel(drafter, measurements, assignment, prompt)
@@ -34,6 +35,11 @@ class Progress:
         ]
         self.other_sources = [source for source in sources if source is not None]
         """The sources beside the draft model, in their order of precedence."""
+
+    def serves(self, assignment: Assignment, prompt: list[int]) -> bool:
+        """Return whether a later assignment can go on from this text and its KV."""
+        is_same_session = (assignment.contract, prompt) == self._opening
+        return is_same_session and assignment.committed >= self.committed
 
     def extend(self, tokens: list[int]) -> None:
         for source in (*self.other_sources, self.model):

@@ -7,6 +7,7 @@ for its value, would bias the output under rule 2.
 import asyncio
 from collections.abc import Awaitable, Callable
 from contextlib import nullcontext
+from dataclasses import dataclass
 from functools import partial
 from typing import TypeVar
 
@@ -29,25 +30,22 @@ _LEFT_OUT_OF_PROPOSALS = dict.fromkeys(["features", "vocabulary", "name"])
 _REPUBLISH_TRIES = 3
 
 
+@dataclass(frozen=True, slots=True)
 class Proposer:
-    def __init__(
-        self,
-        drafter: Instance,
-        assignment: Assignment,
-        progress: Progress,
-        verifier: VerifierClient,
-    ) -> None:
-        self._drafter = drafter
-        self._assignment = assignment
-        self._progress = progress
-        self._verifier = verifier
+    drafter: Instance
+    assignment: Assignment
+    progress: Progress
+    verifier: VerifierClient
 
     async def propose(self, draft: Draft, round_: int) -> tuple[Draft, Verdict]:
         """Return the draft that was judged, and its verdict.
 
         A draft that is over m_cap is cut to one token. Lost q rows are published again.
         """
-        q, tries_left = self._q_rows(draft), _REPUBLISH_TRIES
+        q, tries_left = None, _REPUBLISH_TRIES
+        if self.assignment.contract.rule == Rule.SAMPLING:
+            rows = draft.q or SparseRows.one_hot(draft.tokens)  # Unsampled tokens have q = 1.
+            q = QRows(self.drafter.scheduler.info.vocab, rows.lengths, rows.ids, rows.probs)
         while True:
             try:
                 return draft, await self._publish_and_send(draft, q, round_)
@@ -59,19 +57,13 @@ class Proposer:
                     raise
                 draft, q = Draft(draft.chain[:1]), q and q.head(1)
 
-    def _q_rows(self, draft: Draft) -> QRows | None:
-        if self._assignment.contract.rule != Rule.SAMPLING:
-            return None
-        q = draft.q or SparseRows.one_hot(draft.tokens)  # A token that was not sampled has q = 1.
-        return QRows(self._drafter.scheduler.info.vocab, q.lengths, q.ids, q.probs)
-
     async def _publish_and_send(self, draft: Draft, q: QRows | None, round_: int) -> Verdict:
-        drafter, progress, started = self._drafter, self._progress, now()
+        drafter, progress, started = self.drafter, self.progress, now()
         lease = drafter.objects.leased(q.to_sparse(), SPARSE_MEDIA_TYPE) if q else nullcontext()
         async with lease as q_rows:
             proposal = Proposal(
-                session=self._assignment.session,
-                epoch=self._assignment.epoch,
+                session=self.assignment.session,
+                epoch=self.assignment.epoch,
                 round=round_,
                 drafter=drafter.node.uri,
                 base=progress.committed,
@@ -82,7 +74,7 @@ class Proposer:
                 draft_kv=progress.model.reference(),
                 status=drafter.status().model_copy(update=_LEFT_OUT_OF_PROPOSALS),
             )
-            verdict = await until_answered(drafter.node, partial(self._verifier.propose, proposal))
+            verdict = await until_answered(drafter.node, partial(self.verifier.propose, proposal))
         seconds, rows = now() - started, len(draft.chain) + len(draft.branches)
         metrics.stage.labels("propose").observe(seconds)
         progress.measurements.record_round_trip(verdict.cost, seconds, rows)

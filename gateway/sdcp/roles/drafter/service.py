@@ -1,9 +1,7 @@
 """The drafter's HTTP resources, which start and stop a `DraftLoop` for each assignment."""
 
-import asyncio
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass
 from functools import partial
 
 from sdcp.protocol.rules.features import PROPOSES_TREES, STANDBY
@@ -32,13 +30,6 @@ from sdcp_models.interface.features import rule_feature
 from sdcp_models.interface.messages import DraftRequest
 
 
-@dataclass(frozen=True, slots=True)
-class _Running:
-    loop: DraftLoop
-    prompt: list[int]
-    task: asyncio.Task[None]
-
-
 class Drafter(Instance):
     role = StatusRole.DRAFTER
 
@@ -52,7 +43,7 @@ class Drafter(Instance):
         self._registered_verifiers: list[str] = []
         self._measurements = Measurements()
         self.suffixes = SuffixIndex(node.limits.suffix_capacity)
-        self._assigned: dict[bytes, _Running] = {}
+        self._assigned: dict[bytes, DraftLoop] = {}
         self.resources = Resources(
             [
                 Resource("POST", "assignments", [Role.ROUTER], self._assign),
@@ -86,31 +77,29 @@ class Drafter(Instance):
         running = self._assigned.get(assignment.session)
         if running is None and self.sessions() >= self.node.limits.sessions:
             raise Overloaded("this drafter is full")
-        if running and not _supersedes(assignment, running.loop.assignment):
+        if running and not _supersedes(assignment, running.assignment):
             return
-        if running and _continues(assignment, prompt, running):
-            progress = running.loop.progress
+        if running and running.progress.serves(assignment, prompt):
+            progress = running.progress
         else:
             progress = Progress(self, self._measurements, self.suffixes, assignment, prompt)
-        loop = DraftLoop(self, assignment, progress)
-        task = self.node.spawn(loop.run(committed))
-        self._assigned[assignment.session] = _Running(loop, prompt, task)
-        task.add_done_callback(lambda _: self._retire(loop))
+        loop = self._assigned[assignment.session] = DraftLoop(self, assignment, progress, committed)
+        loop.task.add_done_callback(lambda _: self._retire(loop))
         if running:
             running.task.cancel()
 
     async def _withdraw(self, call: Call) -> None:
         running, through = self._assigned.get(call.session), call.number("assign_seq")
-        if running and (through is None or (running.loop.assignment.assign_seq or 0) <= through):
+        if running and (through is None or (running.assignment.assign_seq or 0) <= through):
             running.task.cancel()
 
     def _retire(self, loop: DraftLoop) -> None:
         """Close an ended loop's sources of drafts, unless the next assignment took them over."""
         session = loop.assignment.session
         current = self._assigned.get(session)
-        if current and current.loop is loop:
+        if current is loop:
             del self._assigned[session]
-        elif current and current.loop.progress is loop.progress:
+        elif current and current.progress is loop.progress:
             return
         loop.progress.close()
 
@@ -142,9 +131,3 @@ def _supersedes(new: Assignment, old: Assignment) -> bool:
     if new.epoch > old.epoch or new.assign_seq is None or old.assign_seq is None:
         return True
     return new.assign_seq > old.assign_seq
-
-
-def _continues(new: Assignment, prompt: list[int], old: _Running) -> bool:
-    """Return whether the KV built for the old assignment serves the new one."""
-    same_session = (new.contract, prompt) == (old.loop.assignment.contract, old.prompt)
-    return same_session and new.committed >= old.loop.progress.committed

@@ -1,1 +1,1 @@
-"""The sources of drafts, and the choice between them. Start at `source`."""
+"""The sources of drafts. Start at `source`."""

@@ -10,11 +10,10 @@ towards the model's acceptance.
 The model's runners-up at each place are the draft's branches. They cost nothing either.
 """
 
-from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 
-from sdcp.protocol.wire.messages import Assignment, Cost, Rule, Sampling, Verdict
+from sdcp.protocol.wire.messages import Assignment, Cost, Rule, Verdict
 from sdcp.roles.drafter.measurements import Measurements
 from sdcp.roles.drafter.sources.source import Candidate, Draft, Offer, Plan, Source
 from sdcp.roles.model_gateway.instance import Instance
@@ -35,11 +34,11 @@ class DraftModel(SessionKv, Source):
         assignment: Assignment,
         prompt: list[int],
     ) -> None:
-        processors = assignment.options.processors if assignment.options else None
+        session, contract, options = assignment.session, assignment.contract, assignment.options
+        processors = options.processors if options else None
         needed = GRAMMAR if processors and processors.grammar else PROCESSORS
         # Drafts that ignore the processors are rejected more often, and do no other harm.
         processors = processors if needed in drafter.scheduler.info.features else None
-        session, contract, options = assignment.session, assignment.contract, assignment.options
         super().__init__(drafter, session, contract, prompt, processors, options=options)
         self._follows_grammar = bool(processors and processors.grammar)
         self._measurements = measurements
@@ -57,24 +56,24 @@ class DraftModel(SessionKv, Source):
     def offer(self, cost: Cost | None) -> Offer:
         return Offer([], self._acceptance.alpha, self._measurements.draft_s(cost))
 
-    async def draft(self, plan: Plan, sampling: Sampling) -> Draft:
+    async def draft(self, plan: Plan) -> Draft:
         started = now()
-        reply: DraftReply = await self._run(self._request(plan, sampling))
+        reply: DraftReply = await self._run(self._request(plan))
         seconds = now() - started
         metrics.stage.labels("draft").observe(seconds)
         token_s = seconds / max(1, len(reply.tokens) - len(reply.forced))
         self._measurements.record_drafting(plan.cost, token_s)
-        return draft_from(reply, token_s, plan.offer.confidence)
+        return draft_from(reply, token_s, plan.estimate.alpha)
 
-    def _request(self, plan: Plan, sampling: Sampling) -> partial[DraftRequest]:
+    def _request(self, plan: Plan) -> partial[DraftRequest]:
         contract, (m, floors) = self._contract, self._length_and_floors(plan)
         request = partial(
             DraftRequest,
             m=m,
-            sampling=None if contract.rule == Rule.GREEDY else sampling_params(sampling),
+            sampling=None if contract.rule == Rule.GREEDY else sampling_params(plan.sampling),
             stop=contract.stop,
             confidence_floors=floors,
-            hint=plan.hint,
+            hint=plan.expected,
         )
         if contract.rule == Rule.SAMPLING:
             return partial(request, draws=[self._instance.node.rng.random() for _ in range(m)])
@@ -97,8 +96,9 @@ class DraftModel(SessionKv, Source):
         accepted = verdict.accepted
         accepted -= bool(draft.branches) and verdict.emitted[:accepted] != draft.tokens[:accepted]
         self.acceptance_with_forced.record(accepted, len(draft.chain))
-        if chosen := _count_chosen(draft.chain):
-            right = _count_chosen(draft.chain[:accepted])
+        is_chosen = [not candidate.is_forced for candidate in draft.chain]
+        if chosen := sum(is_chosen):
+            right = sum(is_chosen[:accepted])
             self._acceptance.record(right, chosen)
             self._measurements.record_acceptance(right, chosen)
 
@@ -117,7 +117,3 @@ def draft_from(reply: DraftReply, token_s: float, usual_confidence: float) -> Dr
     runners_up = enumerate(zip(reply.runners_up, reply.runner_up_confidences, strict=True))
     branches = [Candidate(i // RUNNERS_UP, token, chance) for i, (token, chance) in runners_up]
     return Draft(chain, branches, reply.q)
-
-
-def _count_chosen(candidates: Sequence[Candidate]) -> int:
-    return sum(not candidate.is_forced for candidate in candidates)

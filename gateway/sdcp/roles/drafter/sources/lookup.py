@@ -39,10 +39,8 @@ class PromptLookup(Source):
         tokens = self._tokens
         for length in _INDEXED_LENGTHS:
             if at := self._follower_at.get(tuple(tokens[-length:])):
-                matched = 1
-                while matched < min(at, _LONGEST_GUESS):
-                    if tokens[at - 1 - matched] != tokens[-1 - matched]:
-                        break
+                matched, most = 1, min(at, _LONGEST_GUESS)
+                while matched < most and tokens[at - 1 - matched] == tokens[-1 - matched]:
                     matched += 1
                 return Offer(tokens[at : at + matched], match_confidence(matched), is_hint=True)
         return None

@@ -1,8 +1,8 @@
-"""The interface that every source of drafts has.
+"""The interface of every source of drafts. Each session has its own instances.
 
 Before each round a source makes an `Offer`, which takes no model step and says how likely its
-tokens are to be accepted and what each will cost. `chooser` picks one offer, and its source then
-makes the `Draft`. A draft consists of `Candidate`s, single tokens that each have a place, a
+tokens are to be accepted and what each will cost. The `Planner` picks one offer, and its source
+then makes the `Draft`. A draft consists of `Candidate`s, single tokens that each have a place, a
 confidence and a cost, so that candidates from different sources can be compared.
 
 To add a source, subclass `Source` in a file of this folder and list it in `Progress`.
@@ -10,7 +10,6 @@ To add a source, subclass `Source` in a file of this folder and list it in `Prog
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import NamedTuple
 
 from sdcp.protocol.wire.messages import Cost, Sampling, Verdict
@@ -40,8 +39,7 @@ class Candidate(NamedTuple):
     """The grammar allows no other token at this place."""
 
 
-@dataclass(frozen=True, slots=True)
-class Draft:
+class Draft(NamedTuple):
     chain: Sequence[Candidate]
     branches: Sequence[Candidate] = ()
     """Other tokens for places of the chain, which make the draft a tree."""
@@ -54,30 +52,26 @@ class Draft:
 
 
 class Plan(NamedTuple):
-    """The offer that was chosen for a round, and what its source needs to draft."""
-
     source: "Source"
-    offer: Offer
     estimate: RoundModel
     limit: int
     """The most tokens that the chain may have."""
+    expected: list[int]
+    """The tokens that the source offered. The draft model gets another source's, as its hint."""
     cost: Cost | None
-    hint: list[int]
-    """The tokens that another source expects next."""
+    sampling: Sampling
 
 
 class Source(ABC):
-    """A source of drafts for one session."""
-
     @abstractmethod
     def offer(self, cost: Cost | None) -> Offer | None:
         """Say what the source has for the next round, given the cost of the verifier's pass."""
 
-    async def draft(self, plan: Plan, sampling: Sampling) -> Draft:
+    async def draft(self, plan: Plan) -> Draft:
         """Draft as many of the offered tokens as pay. A source that computes overrides this."""
-        offer, m = plan.offer, plan.estimate.best_m(plan.limit)
-        places = enumerate(offer.tokens[:m])
-        return Draft([Candidate(at, token, offer.confidence, offer.cost_s) for at, token in places])
+        estimate = plan.estimate
+        chain = enumerate(plan.expected[: estimate.best_m(plan.limit)])
+        return Draft([Candidate(*link, estimate.alpha, estimate.draft_s) for link in chain])
 
     def extend(self, committed: Sequence[int]) -> None:  # noqa: B027
         """Follow the tokens that the verifier has committed, whichever source drafted them."""

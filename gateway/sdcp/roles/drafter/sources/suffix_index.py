@@ -12,7 +12,6 @@ had written. A session that names no author is neither kept here nor drafted fro
 
 from collections import OrderedDict
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
@@ -26,12 +25,6 @@ _LONGEST_MATCH = 256  # Only this many of a session's last tokens are compared.
 _LONGER_RUN = 64
 _SLOTS_PER_TOKEN = 4
 _MULTIPLIER = np.uint64(0x9E3779B97F4A7C15)
-
-
-@dataclass(frozen=True, slots=True)
-class Match:
-    length: int
-    following: list[int]
 
 
 class SuffixIndex:
@@ -57,11 +50,11 @@ class SuffixIndex:
             self._slots[slots, 0] = self._last_number
             self._slots[slots, 1] = np.arange(run, len(text))
 
-    def match(self, author: bytes, tokens: Sequence[int]) -> Match | None:
+    def match(self, author: bytes, tokens: Sequence[int]) -> Offer | None:
         if not self._texts:
             return None
         end = np.array(tokens[-_LONGEST_MATCH:], np.uint32)
-        best = None
+        best, longest = None, _SHORTEST_MATCH
         for _, slots in self._slots_of_runs(author, end[-_LONGER_RUN:]):
             number, after = self._slots[slots[-1]].tolist()
             own_author, text = self._texts.get(number, (None, end))
@@ -70,8 +63,9 @@ class SuffixIndex:
             count = min(after, len(end))
             agrees = text[after - count : after] == end[len(end) - count :]
             length = int(np.logical_and.accumulate(agrees[::-1]).sum())
-            if length >= (best.length if best else _SHORTEST_MATCH):
-                best = Match(length, text[after : after + M_LIMIT].tolist())
+            if length >= longest:
+                following, longest = text[after : after + M_LIMIT].tolist(), length
+                best = Offer(following, match_confidence(length))
         return best
 
     def _slots_of_runs(
@@ -94,8 +88,7 @@ class EarlierTexts(Source):
         self._index, self._author, self._text = index, author, text
 
     def offer(self, cost: Cost | None) -> Offer | None:
-        match = self._index.match(self._author, self._text.tokens)
-        return Offer(match.following, match_confidence(match.length)) if match else None
+        return self._index.match(self._author, self._text.tokens)
 
     def close(self) -> None:
         self._index.add(self._author, self._text.tokens)

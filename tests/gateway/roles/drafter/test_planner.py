@@ -2,33 +2,32 @@ from types import SimpleNamespace
 
 import pytest
 
-from sdcp.roles.drafter.sources.chooser import choose_branches, choose_source
+from sdcp.roles.drafter.planner import choose_branches, choose_source
 from sdcp.roles.drafter.sources.draft_model import draft_from
 from sdcp.roles.drafter.sources.source import Offer, Plan
 from sdcp.speculation.draft_length import RoundModel
 from sdcp_models.interface.messages import DraftReply
 
-WITH_MODEL = Plan(
-    "model", Offer([], 0.7, 0.005), RoundModel(0.7, 0.005, lambda _: 0.05), 2, None, []
-)
+WITH_MODEL = Plan("model", RoundModel(0.7, 0.005, lambda _: 0.05), 2, [], None, None)
 GOOD, POOR, DEAR = Offer([1, 1], 0.9), Offer([2, 2, 2], 0.1), Offer([3], 0.9, cost_s=1)
 HINT, OTHER_HINT = Offer([4], 0.99, is_hint=True), Offer([5], 0.99, is_hint=True)
 
 
 @pytest.mark.parametrize(
-    ("offers", "winner", "hint"),
+    ("offers", "winner", "expected"),
     [
-        ([None], WITH_MODEL.offer, []),
-        ([HINT, None, GOOD], GOOD, []),
-        ([HINT, POOR, GOOD], WITH_MODEL.offer, [2, 2]),
-        ([DEAR], WITH_MODEL.offer, [3]),
-        ([None, HINT, OTHER_HINT], WITH_MODEL.offer, [4]),
+        ([None], None, []),
+        ([HINT, None, GOOD], 2, [1, 1]),
+        ([HINT, POOR, GOOD], None, [2, 2]),
+        ([DEAR], None, [3]),
+        ([None, HINT, OTHER_HINT], None, [4]),
     ],
 )
-def test_the_first_real_offer_competes_with_the_model_or_becomes_its_hint(offers, winner, hint):
+def test_the_first_real_offer_competes_with_the_model_or_becomes_its_hint(offers, winner, expected):
     sources = [SimpleNamespace(offer=lambda _, offer=offer: offer) for offer in offers]
     plan = choose_source(WITH_MODEL, sources)
-    assert (plan.offer, plan.estimate.alpha, plan.hint) == (winner, winner.confidence, hint)
+    source, alpha = (sources[winner], offers[winner].confidence) if winner else ("model", 0.7)
+    assert (plan.source, plan.estimate.alpha, plan.expected) == (source, alpha, expected)
 
 
 def test_forced_tokens_cost_nothing():
