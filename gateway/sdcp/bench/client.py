@@ -63,8 +63,9 @@ class ChatClient:
         on_text: Callable[[dict[str, Any]], None] = lambda _: None,
     ) -> Reply:
         """Stream a chat completion, and pass each chunk's choice that has text to `on_text`."""
+        self._model = self._model or str((await self._listed_model())["id"])
         body = {
-            "model": await self._model_name(),
+            "model": self._model,
             "messages": messages,
             "stream": True,
             "stream_options": {"include_usage": True},
@@ -102,10 +103,6 @@ class ChatClient:
         own = (await self._listed_model())["sdcp"] or {}
         names = {digest: name for name, digest in own.get("drafter_names", {}).items()}
         return {digest: names.get(digest, digest[:12]) for digest in own.get("drafters", ())}
-
-    async def _model_name(self) -> str:
-        self._model = self._model or str((await self._listed_model())["id"])
-        return self._model
 
     async def _listed_model(self) -> dict[str, Any]:
         async with self._request("GET", "models") as response:
