@@ -20,13 +20,13 @@ from sdcp.cluster.home import Home
 from sdcp.cluster.settings.addresses import free_loopback_address
 from sdcp.cluster.settings.loading import load_config
 from sdcp.conformance import drafter, router, transport, verifier
-from sdcp.conformance.rig import Rig, Skipped
-from sdcp.conformance.suite import Result, Suite
+from sdcp.conformance.rig import Rig
+from sdcp.conformance.suite import Result, Skipped, Suite
 from sdcp.errors import UserError
 from sdcp.protocol.wire.identifiers import Role
 from sdcp.runtime.ports import Handler
 
-_SUITES: dict[str, Suite[Any]] = {
+_SUITES: dict[str, Suite[Rig, Any]] = {
     Role.DRAFTER: drafter.suite,
     Role.VERIFIER: verifier.suite,
     Role.ROUTER: router.suite,
@@ -60,8 +60,8 @@ async def run_suites(
         raise UserError(f"Cannot connect to {url}: {reason}. It and --pki must share a CA.")
     transport_of = cache(lambda part, uri: Http2Transport(identities.of(part, uri)))
     rig = Rig(url, transport_of, play, timeout_s, **facts)
-    suites = transport.suite_for(door), _SUITES[role]
-    return [result for suite in suites async for result in suite.run(rig)]
+    runs = transport.suite.run(door), _SUITES[role].run(rig)
+    return [result for run in runs async for result in run]
 
 
 class _Identities:

@@ -1,8 +1,8 @@
 """The conformance checks of a drafter."""
 
-from sdcp.conformance.rig import UNKNOWN_KEY, Failed, Skipped, given, require, same
+from sdcp.conformance.rig import UNKNOWN_KEY
 from sdcp.conformance.scripted_verifier import ScriptedVerifier, scripted_verifier
-from sdcp.conformance.suite import Suite
+from sdcp.conformance.suite import Failed, Skipped, Suite, given, require, same
 from sdcp.protocol.wire import problems
 from sdcp.protocol.wire.identifiers import Role
 from sdcp.protocol.wire.messages import Action
@@ -15,33 +15,33 @@ check = suite.check
 
 @check("6.2", "Each proposal extends the last verdict, and drops what that rejected")
 async def following(verifier: ScriptedVerifier) -> None:
-    arrival = await verifier.begin()
+    proposal = await verifier.begin()
     for accepted in (0, 4, 1):
-        verifier.judge(arrival, accepted)
-        arrival = await verifier.next_proposal()
+        verifier.judge(proposal, accepted)
+        proposal = await verifier.next_proposal()
 
 
 @check("6.2", "M stays within m_init, and then within each verdict's m_cap")
 async def limit(verifier: ScriptedVerifier) -> None:
     verifier.m_cap = 1
-    arrival = await verifier.begin()
+    proposal = await verifier.begin()
     for verifier.m_cap, action in [(8, Action.CONTINUE), (1, Action.REDUCE)]:
-        verifier.judge(arrival, 8, int(action))
-        arrival = await verifier.next_proposal()
+        verifier.judge(proposal, 8, int(action))
+        proposal = await verifier.next_proposal()
 
 
 @check("6.2", "At most one proposal is outstanding")
 async def one_outstanding(verifier: ScriptedVerifier) -> None:
-    first = (await verifier.begin()).proposal
+    first = await verifier.begin()
     for later in await verifier.further_proposals():
         same("a second proposal", (later.round, later.tokens), (first.round, first.tokens))
 
 
 @check("6.9", "A proposal whose verdict did not arrive is sent again")
 async def retrying(verifier: ScriptedVerifier) -> None:
-    first = (await verifier.begin()).proposal
+    first = await verifier.begin()
     verifier.answer(Response.of_problem(problems.Unavailable("try again")))
-    same("the retry", (await verifier.next_proposal()).proposal.tokens, first.tokens)
+    same("the retry", (await verifier.next_proposal()).tokens, first.tokens)
 
 
 @check("6.9", "A new drafter starts from the committed prefix in its assignment")
@@ -82,7 +82,7 @@ async def q_rows(verifier: ScriptedVerifier) -> None:
     reply = await verifier.assign({"rule": 2, "sampling": {"temperature_milli": 1000}})
     if reply.has(problems.BadContract):
         raise Skipped("it does not support rule 2")
-    proposal = (await verifier.next_proposal()).proposal
+    proposal = await verifier.next_proposal()
     reference = proposal.q_rows or ""
     require(reference.startswith(f"{objects}/"), f"q_rows is {reference!r}, not under {objects}")
     reader = rig.party(Role.VERIFIER, verifier.uri)

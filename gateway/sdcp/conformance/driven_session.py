@@ -3,29 +3,19 @@
 import os
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 
-from sdcp.conformance.rig import (
-    PROMPT,
-    Failed,
-    Party,
-    Reply,
-    Rig,
-    first_digest,
-    given,
-    other_than,
-    require,
-    same,
-)
+from sdcp.conformance.rig import PROMPT, Map, Party, Reply, Rig, first_digest, other_than
+from sdcp.conformance.suite import Failed, given, require, same
 from sdcp.protocol.wire.digests import extend_digest
 from sdcp.protocol.wire.identifiers import Role, to_base64url
 from sdcp.protocol.wire.messages import CLOSED, Output, SessionState, Verdict
 
 
 class DrivenSession:
-    def __init__(self, rig: Rig, terms: dict[str, Any]) -> None:
+    def __init__(self, rig: Rig, terms: Map) -> None:
         self.rig = rig
         self.router, self.drafter = rig.party(Role.ROUTER), rig.party(Role.DRAFTER)
         self.id = os.urandom(16)
@@ -49,11 +39,6 @@ class DrivenSession:
         message = self._common | position | peers | changes
         reply = await self.router.send("PUT", self.rig.url, f"{self.path}/drafter", message)
         return reply.message(SessionState)
-
-    async def start(self) -> Self:
-        (await self.open()).message(SessionState)
-        await self.assign()
-        return self
 
     async def propose(self, tokens: list[int], by: Party | None = None, **changes: Any) -> Reply:
         by = by or self.drafter
@@ -125,7 +110,10 @@ class Sessions:
         return self.made[-1]
 
     async def start(self, **terms: Any) -> DrivenSession:
-        return await self.new(**terms).start()
+        session = self.new(**terms)
+        (await session.open()).message(SessionState)
+        await session.assign()
+        return session
 
     async def greedy_text(self) -> list[int]:
         """Find the target's greedy answer, which rule 1 emits whatever is proposed."""
@@ -153,5 +141,8 @@ async def driven_sessions(rig: Rig) -> AsyncIterator[Sessions]:
     try:
         yield sessions
     finally:
-        for session in sessions.made:
-            await session.end()
+        try:
+            for session in sessions.made:
+                await session.end()
+        finally:
+            await rig.release_objects()

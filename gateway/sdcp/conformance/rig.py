@@ -1,4 +1,4 @@
-"""What the checks know of the implementation under test, and how they speak to it.
+"""The facts that the checks know about the implementation under test, and their calls to it.
 
 Messages are plain maps, so that a check can send what our own types would refuse.
 """
@@ -6,7 +6,7 @@ Messages are plain maps, so that a check can send what our own types would refus
 import asyncio
 import json
 import os
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable
 from contextlib import AbstractAsyncContextManager, suppress
 from dataclasses import dataclass, field
 from hashlib import sha256
@@ -14,6 +14,7 @@ from typing import Any, TypeVar
 
 import cbor2
 
+from sdcp.conformance.suite import Failed, Skipped, given, require, same
 from sdcp.protocol.wire import codec, problems
 from sdcp.protocol.wire.codec import M
 from sdcp.protocol.wire.digests import pack_tokens
@@ -35,30 +36,6 @@ EXTENSIONS: dict[type[Message], set[str]] = {
     Verdict: {"sampling", "cost"},
 }
 """The keys that we add to the spec's messages. Another implementation may use them otherwise."""
-
-
-class Failed(Exception):
-    """The implementation broke the rule."""
-
-
-class Skipped(Exception):
-    """The rule could not be tested."""
-
-
-def require(condition: object, otherwise: str) -> None:
-    if not condition:
-        raise Failed(otherwise)
-
-
-def same(what: str, found: object, expected: object) -> None:
-    found, expected = (v.hex() if isinstance(v, bytes) else v for v in (found, expected))
-    require(found == expected, f"{what} is {found}, and should be {expected}")
-
-
-def given(value: T | None, flag: str) -> T:
-    if value is None:
-        raise Skipped(f"needs {flag}")
-    return value
 
 
 def read(kind: type[M], content_type: str, body: bytes) -> M:
@@ -160,13 +137,10 @@ class Rig:
         uri = uri or f"https://{role}.conformance.invalid"
         return Party(uri, self.transport_of(role, uri), self.timeout_s)
 
-    def contract(self, terms: Mapping[str, Any]) -> Map:
-        models = {
-            "target": given(self.target, "--target"),
-            "tokenizer": given(self.tokenizer, "--tokenizer"),
-        }
+    def contract(self, terms: Map) -> Map:
+        target, tokenizer = given(self.target, "--target"), given(self.tokenizer, "--tokenizer")
         limits = {"m_max": 8, "max_new": 24, "stop": [], "low_rounds": 99, "fallback": [5]}
-        return {"rule": 1, **models, **limits, **terms}
+        return {"rule": 1, "target": target, "tokenizer": tokenizer, **limits, **terms}
 
     async def publish(self, writer: Party, body: bytes) -> str:
         objects, name = given(self.objects, "--objects"), f"conformance-{os.urandom(8).hex()}"

@@ -6,19 +6,8 @@ import asyncio
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 
-from sdcp.conformance.rig import (
-    UNKNOWN_KEY,
-    Failed,
-    Party,
-    Reply,
-    Rig,
-    Skipped,
-    given,
-    read,
-    require,
-    same,
-)
-from sdcp.conformance.suite import Suite
+from sdcp.conformance.rig import UNKNOWN_KEY, Party, Reply, Rig, read
+from sdcp.conformance.suite import Failed, Skipped, Suite, given, require, same
 from sdcp.protocol.wire import problems
 from sdcp.protocol.wire.identifiers import Peer, Role
 from sdcp.protocol.wire.messages import Assignment

@@ -4,12 +4,12 @@ import asyncio
 import os
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
-from dataclasses import dataclass
 from typing import Any
 
 import cbor2
 
-from sdcp.conformance.rig import PROMPT, Failed, Map, Reply, Rig, first_digest, read, require, same
+from sdcp.conformance.rig import PROMPT, Map, Reply, Rig, first_digest, read
+from sdcp.conformance.suite import Failed, require, same
 from sdcp.protocol.wire import codec, problems
 from sdcp.protocol.wire.digests import extend_digest, pack_tokens
 from sdcp.protocol.wire.identifiers import Peer, Role, to_base64url
@@ -20,14 +20,8 @@ QUIET_S = 1
 """How long a drafter is watched for a proposal that it must not send."""
 
 
-@dataclass(frozen=True, slots=True)
-class Arrival:
-    request: Request
-    answer: asyncio.Future[Response]
-
-    @property
-    def proposal(self) -> Proposal:
-        return read(Proposal, self.request.content_type, self.request.body)
+def _proposal(request: Request) -> Proposal:
+    return read(Proposal, request.content_type, request.body)
 
 
 def _response(message: Map) -> Response:
@@ -43,8 +37,8 @@ class ScriptedVerifier:
         self.id = os.urandom(16)
         self.text: list[int] = []
         self.round, self.m_cap, self.digest = 0, 4, b""
-        self._arrivals: asyncio.Queue[Arrival] = asyncio.Queue()
-        self._waiting: list[Arrival] = []
+        self._arrivals: asyncio.Queue[Request] = asyncio.Queue()
+        self._waiting: list[asyncio.Future[Response]] = []
 
     async def assign(self, terms: Map | None = None, **changes: Any) -> Reply:
         router, contract = self.rig.party(Role.ROUTER), self.rig.contract(terms or {})
@@ -56,28 +50,27 @@ class ScriptedVerifier:
             message["committed_tokens"] = await self.rig.publish(router, pack_tokens(self.text))
         return await router.send("POST", self.rig.url, "assignments", message | changes)
 
-    async def begin(self) -> Arrival:
+    async def begin(self) -> Proposal:
         (await self.assign()).status(204)
         return await self.next_proposal()
 
-    async def next_proposal(self) -> Arrival:
+    async def next_proposal(self) -> Proposal:
         """Wait for the next proposal, and check what must hold of every proposal."""
-        arrival = await self.rig.soon(self._arrivals.get(), "no proposal came")
-        proposal = arrival.proposal
+        proposal = _proposal(await self.rig.soon(self._arrivals.get(), "no proposal came"))
         same("epoch and round", (proposal.epoch, proposal.round), (3, self.round + 1))
         same("base", proposal.base, len(self.text))
         same("base_digest", proposal.base_digest, self.digest)
         same("drafter", proposal.drafter, self.rig.url)
         same("status", (proposal.status.instance, proposal.status.role), (self.rig.url, 1))
         require(len(proposal.tokens) <= self.m_cap, f"M is {len(proposal.tokens)}, over the limit")
-        return arrival
+        return proposal
 
     async def further_proposals(self) -> list[Proposal]:
         await asyncio.sleep(QUIET_S)
-        return [self._arrivals.get_nowait().proposal for _ in range(self._arrivals.qsize())]
+        return [_proposal(self._arrivals.get_nowait()) for _ in range(self._arrivals.qsize())]
 
-    def judge(self, arrival: Arrival, accepted: int, action: int = 0, **changes: Any) -> None:
-        tokens = arrival.proposal.tokens
+    def judge(self, proposal: Proposal, accepted: int, action: int = 0, **changes: Any) -> None:
+        tokens = proposal.tokens
         accepted = min(accepted, len(tokens))
         emitted = [*tokens[:accepted], 2 if tokens[accepted:][:1] == [1] else 1]
         self.text += emitted
@@ -89,9 +82,9 @@ class ScriptedVerifier:
 
     def answer(self, response: Response) -> None:
         """Answer every proposal that is waiting, since the later ones are retries."""
-        for arrival in self._waiting:
-            if not arrival.answer.done():
-                arrival.answer.set_result(response)
+        for answer in self._waiting:
+            if not answer.done():
+                answer.set_result(response)
         self._waiting.clear()
 
     async def handle(self, _: Peer, request: Request) -> Response:
@@ -101,13 +94,12 @@ class ScriptedVerifier:
             return _response(output | {"tokens": self.text[start - 1 :]})
         if request.path != "proposals":
             return Response.of_problem(problems.NotFound("no such resource"))
-        arrival = Arrival(request, asyncio.get_running_loop().create_future())
         with suppress(Failed):  # The check that reads this proposal reports its fault.
-            if arrival.proposal.session != self.id:
+            if _proposal(request).session != self.id:
                 return Response.of_problem(problems.SessionClosed("that check is over"))
-        self._waiting.append(arrival)
-        self._arrivals.put_nowait(arrival)
-        return await arrival.answer
+        self._waiting.append(asyncio.Future())
+        self._arrivals.put_nowait(request)
+        return await self._waiting[-1]
 
 
 @asynccontextmanager
@@ -130,4 +122,5 @@ async def scripted_verifier(rig: Rig) -> AsyncIterator[ScriptedVerifier]:
             for _ in range(5):
                 verifier.answer(Response.of_problem(problems.SessionClosed("the check is over")))
                 await asyncio.sleep(0.05)
+            await rig.release_objects()
             await register(0)

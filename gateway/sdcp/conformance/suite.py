@@ -1,14 +1,38 @@
-"""A list of conformance checks, and the loop that runs them and gives their results."""
+"""A list of conformance checks, the ways in which one can end, and the loop that runs them."""
 
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass, replace
 from typing import Generic, Literal, TypeVar
 
-from sdcp.conformance.rig import Failed, Rig, Skipped
-
+T = TypeVar("T")
+Subject = TypeVar("Subject")
 Stage = TypeVar("Stage")
 Level = Literal["MUST", "SHOULD"]
+
+
+class Failed(Exception):
+    """The implementation broke the rule."""
+
+
+class Skipped(Exception):
+    """The rule could not be tested."""
+
+
+def require(condition: object, otherwise: str) -> None:
+    if not condition:
+        raise Failed(otherwise)
+
+
+def same(what: str, found: object, expected: object) -> None:
+    found, expected = (v.hex() if isinstance(v, bytes) else v for v in (found, expected))
+    require(found == expected, f"{what} is {found}, and should be {expected}")
+
+
+def given(value: T | None, flag: str) -> T:
+    if value is None:
+        raise Skipped(f"needs {flag}")
+    return value
 
 
 @dataclass(frozen=True, slots=True)
@@ -21,10 +45,10 @@ class Result:
     detail: str = ""
 
 
-class Suite(Generic[Stage]):
-    """Checks that each get a fresh set-up. What the spec states as plain fact counts as MUST."""
+class Suite(Generic[Subject, Stage]):
+    """Checks that each get a fresh stage. What the spec states as plain fact counts as MUST."""
 
-    def __init__(self, set_up: Callable[[Rig], AbstractAsyncContextManager[Stage]]) -> None:
+    def __init__(self, set_up: Callable[[Subject], AbstractAsyncContextManager[Stage]]) -> None:
         self._set_up = set_up
         self.checks: list[tuple[Callable[[Stage], Awaitable[None]], Result]] = []
 
@@ -36,15 +60,14 @@ class Suite(Generic[Stage]):
 
         return register
 
-    async def run(self, rig: Rig) -> AsyncIterator[Result]:
+    async def run(self, subject: Subject) -> AsyncIterator[Result]:
         for steps, result in self.checks:
             try:
-                async with self._set_up(rig) as stage:
+                async with self._set_up(subject) as stage:
                     await steps(stage)
             except Skipped as reason:
                 result = replace(result, outcome="skip", detail=str(reason))
             except Failed as reason:
                 must = result.level == "MUST"
                 result = replace(result, outcome="fail" if must else "warn", detail=str(reason))
-            await rig.release_objects()
             yield result

@@ -7,8 +7,7 @@ from dataclasses import dataclass
 from urllib.parse import urlsplit
 
 from sdcp.adapters.tls.files import TlsFiles
-from sdcp.conformance.rig import require
-from sdcp.conformance.suite import Suite
+from sdcp.conformance.suite import Suite, require
 
 _HTTP_2_PREFACE = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n" + bytes([0, 0, 0, 4, 0, 0, 0, 0, 0])
 _SETTINGS_FRAME = b"\4"
@@ -56,27 +55,27 @@ class Door:
         return (str(answer) or repr(answer)) if isinstance(answer, Exception) else None
 
 
-def suite_for(door: Door) -> Suite[Door]:
-    suite = Suite(lambda _: nullcontext(door))
+suite = Suite[Door, Door](nullcontext)
 
-    @suite.check("5.1", "It speaks HTTP/2 over TLS 1.3, and no older TLS")
-    async def tls_1_3(door: Door) -> None:
-        context = door.context(door.trusted)
-        require(await door.speaks_http_2(context), "it did not answer in HTTP/2")
-        context.maximum_version = ssl.TLSVersion.TLSv1_2
-        require(not await door.speaks_http_2(context), "it accepted TLS 1.2")
 
-    @suite.check("5.1", "It requires a client certificate from a CA that it trusts")
-    async def mutual_tls(door: Door) -> None:
-        require(not await door.speaks_http_2(door.context(None)), "it needed no certificate")
-        require(not await door.speaks_http_2(door.context(door.stranger)), "it took a stranger's")
+@suite.check("5.1", "It speaks HTTP/2 over TLS 1.3, and no older TLS")
+async def tls_1_3(door: Door) -> None:
+    context = door.context(door.trusted)
+    require(await door.speaks_http_2(context), "it did not answer in HTTP/2")
+    context.maximum_version = ssl.TLSVersion.TLSv1_2
+    require(not await door.speaks_http_2(context), "it accepted TLS 1.2")
 
-    @suite.check("5.1", "It serves nothing over HTTP/1.1")
-    async def no_http_1(door: Door) -> None:
-        base = urlsplit(door.url)
-        request = f"GET {base.path}/proposals HTTP/1.1\r\nHost: {base.netloc}\r\n\r\n"
-        answer = await door.knock(door.context(door.trusted, "http/1.1"), request.encode())
-        if isinstance(answer, bytes) and answer.startswith(b"HTTP/1."):
-            require(answer[9:] in (b"400", b"403", b"426", b"505"), f"it answered {answer!r}")
 
-    return suite
+@suite.check("5.1", "It requires a client certificate from a CA that it trusts")
+async def mutual_tls(door: Door) -> None:
+    require(not await door.speaks_http_2(door.context(None)), "it needed no certificate")
+    require(not await door.speaks_http_2(door.context(door.stranger)), "it took a stranger's")
+
+
+@suite.check("5.1", "It serves nothing over HTTP/1.1")
+async def no_http_1(door: Door) -> None:
+    base = urlsplit(door.url)
+    request = f"GET {base.path}/proposals HTTP/1.1\r\nHost: {base.netloc}\r\n\r\n"
+    answer = await door.knock(door.context(door.trusted, "http/1.1"), request.encode())
+    if isinstance(answer, bytes) and answer.startswith(b"HTTP/1."):
+        require(answer[9:] in (b"400", b"403", b"426", b"505"), f"it answered {answer!r}")

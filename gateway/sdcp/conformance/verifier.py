@@ -3,8 +3,8 @@
 import asyncio
 
 from sdcp.conformance.driven_session import Sessions, driven_sessions
-from sdcp.conformance.rig import UNKNOWN_KEY, Map, other_than, require, same
-from sdcp.conformance.suite import Suite
+from sdcp.conformance.rig import UNKNOWN_KEY, Map, other_than
+from sdcp.conformance.suite import Suite, require, same
 from sdcp.protocol.rules.draws import Purpose, seeded_draw
 from sdcp.protocol.wire import problems
 from sdcp.protocol.wire.identifiers import Role

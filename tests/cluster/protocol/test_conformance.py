@@ -7,7 +7,6 @@ import sys
 
 from sdcp.cluster.admin.certs import Authority
 from sdcp.conformance import transport
-from sdcp.conformance.rig import Rig
 from tests import tiny_models
 from tests.cluster.harness import eventually, free_port
 
@@ -67,5 +66,5 @@ async def test_a_lax_server_fails_the_checks_of_transport(tmp_path):
 
     async with await asyncio.start_server(answer, "127.0.0.1", 0, ssl=context) as server:
         url = f"https://127.0.0.1:{server.sockets[0].getsockname()[1]}"
-        suite = transport.suite_for(transport.Door(url, files, files, 10))
-        assert [result.outcome async for result in suite.run(Rig(url, None, None))] == ["fail"] * 3
+        run = transport.suite.run(transport.Door(url, files, files, 10))
+        assert [result.outcome async for result in run] == ["fail"] * 3
