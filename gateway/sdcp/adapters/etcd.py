@@ -3,14 +3,14 @@
 import asyncio
 import re
 from collections.abc import AsyncGenerator, AsyncIterator, Sequence
-from contextlib import aclosing
+from contextlib import aclosing, suppress
 from typing import Any, NamedTuple, cast
 
 import grpc
 from aetcd.rpc import kv_pb2, rpc_pb2, rpc_pb2_grpc
 
 from sdcp.adapters.group_commit import GroupCommit, Transaction
-from sdcp.adapters.tls.files import GRPC_RECONNECT_OPTIONS, Credentials, TlsFiles
+from sdcp.adapters.tls.files import Credentials, TlsFiles, grpc_channel
 from sdcp.adapters.tls.rotation import Renewed, follow
 from sdcp.runtime.ports import STORE_FULL, Delete, Entry, Holds, NoAnswer, Outcome, Put
 
@@ -39,6 +39,10 @@ class MemberStatus(NamedTuple):
 def _prefix_end(prefix: str) -> bytes:
     encoded = prefix.encode()
     return encoded[:-1] + bytes([encoded[-1] + 1])
+
+
+def _range(prefix: str, **options: Any) -> Any:
+    return rpc_pb2.RangeRequest(key=prefix.encode(), range_end=_prefix_end(prefix), **options)
 
 
 def _entry(pair: Any) -> Entry:
@@ -77,10 +81,7 @@ def _outcome(reply: Any, revision: int) -> Outcome:
 
 class _Channels:
     def __init__(self, endpoints: Sequence[str], credentials: Credentials) -> None:
-        self._channels = [
-            grpc.aio.secure_channel(endpoint, credentials.for_grpc(), GRPC_RECONNECT_OPTIONS)
-            for endpoint in endpoints
-        ]
+        self._channels = [grpc_channel(endpoint, credentials) for endpoint in endpoints]
         self.kv = [rpc_pb2_grpc.KVStub(channel) for channel in self._channels]
         self.maintenance = [rpc_pb2_grpc.MaintenanceStub(channel) for channel in self._channels]
         self.watch = [rpc_pb2_grpc.WatchStub(channel) for channel in self._channels]
@@ -119,9 +120,7 @@ class EtcdStore:
         return _entry(reply.kvs[0]) if reply.kvs else None
 
     async def scan(self, prefix: str) -> tuple[list[Entry], int]:
-        page = rpc_pb2.RangeRequest(
-            key=prefix.encode(), range_end=_prefix_end(prefix), limit=_PAGE_KEYS
-        )
+        page = _range(prefix, limit=_PAGE_KEYS)
         entries: list[Entry] = []
         while True:
             reply = await self._read(page)
@@ -132,9 +131,7 @@ class EtcdStore:
             page.key = reply.kvs[-1].key + b"\0"
 
     async def last(self, prefix: str) -> Entry | None:
-        request = rpc_pb2.RangeRequest(key=prefix.encode(), range_end=_prefix_end(prefix), limit=1)
-        request.sort_order = request.DESCEND
-        reply = await self._read(request)
+        reply = await self._read(_range(prefix, limit=1, sort_order=rpc_pb2.RangeRequest.DESCEND))
         return _entry(reply.kvs[0]) if reply.kvs else None
 
     async def transact(self, guards: Sequence[Holds], writes: Sequence[Put | Delete]) -> Outcome:
@@ -218,10 +215,8 @@ class EtcdStore:
     async def _read(self, request: Any) -> Any:
         """Send a range request, trying every endpoint, since a read can safely be repeated."""
         for _ in self._endpoints[1:]:
-            try:
+            with suppress(NoAnswer):
                 return await self._call("Range", request)
-            except NoAnswer:
-                continue
         return await self._call("Range", request)
 
     async def _call(self, method: str, request: Any) -> Any:
@@ -238,12 +233,9 @@ class EtcdStore:
             if error.details() == _DENIED or error.code() == grpc.StatusCode.OUT_OF_RANGE:
                 raise _Refused(f"etcd: {error.details()}") from error
             if used == self._current:
-                self._leave_endpoint()
+                self._current = (used + 1) % len(self._endpoints)
+                self._end_watches()  # A watch on a frozen member would stay silent for ever.
             raise NoAnswer(f"etcd: {error.details()}") from error
-
-    def _leave_endpoint(self) -> None:
-        self._current = (self._current + 1) % len(self._endpoints)
-        self._end_watches()  # A watch on a frozen member would stay silent for ever.
 
     def _connect(self, credentials: Credentials) -> _Channels:
         channels = _Channels(self._endpoints, credentials)

@@ -1,4 +1,4 @@
-"""Sends the transactions of several sessions to etcd in one request, so they share a disk sync.
+"""Group commit, which sends several sessions' transactions to etcd in one request and disk sync.
 
 One request is in flight at a time, and the transactions that arrive meanwhile form the next. Each
 succeeds or fails by its own guards. etcd evaluates all the guards of a request before any of its

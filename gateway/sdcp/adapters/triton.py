@@ -12,7 +12,7 @@ import grpc
 import numpy as np
 from tritonclient.grpc import service_pb2, service_pb2_grpc
 
-from sdcp.adapters.tls.files import GRPC_RECONNECT_OPTIONS, Credentials, TlsFiles
+from sdcp.adapters.tls.files import Credentials, TlsFiles, grpc_channel
 from sdcp.adapters.tls.rotation import Renewed, follow
 from sdcp.runtime.ports import NoAnswer
 from sdcp_models.interface import wire
@@ -25,11 +25,7 @@ log = logging.getLogger(__name__)
 
 class _Channel:
     def __init__(self, address: str, credentials: Credentials | None) -> None:
-        options = GRPC_RECONNECT_OPTIONS
-        if credentials:
-            self._channel = grpc.aio.secure_channel(address, credentials.for_grpc(), options)
-        else:
-            self._channel = grpc.aio.insecure_channel(address, options)
+        self._channel = grpc_channel(address, credentials)
         self.infer = service_pb2_grpc.GRPCInferenceServiceStub(self._channel).ModelInfer
 
     async def close(self) -> None:

@@ -1,4 +1,4 @@
-"""Presents a role's handler as an ASGI application."""
+"""The ASGI application that hands requests to a role, and limits what each caller may send."""
 
 import asyncio
 import logging
@@ -42,20 +42,16 @@ class _Share:
     arriving_bytes: int = 0
 
 
+@dataclass
 class Endpoint:
-    def __init__(
-        self,
-        handle: Handler,
-        identify: Callable[[Scope], Peer],
-        base_path: str,
-        max_body_bytes: int,
-        receive_s: float,
-    ) -> None:
-        self._handle = handle
-        self._identify = identify
-        self._base_path = base_path.rstrip("/") + "/"
-        self._max_body_bytes = max_body_bytes
-        self._receive_s = receive_s
+    handle: Handler
+    identify: Callable[[Scope], Peer]
+    base_path: str
+    max_body_bytes: int
+    receive_s: float
+
+    def __post_init__(self) -> None:
+        self.base_path = self.base_path.rstrip("/") + "/"
         self._shares: dict[Peer, _Share] = {}  # Only callers with requests in progress are here.
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -84,8 +80,8 @@ class Endpoint:
             return Response.of_problem(problems.Problem("internal error"))
 
     async def _respond(self, scope: Scope, receive: Receive) -> Response:
-        peer = self._identify(scope)
-        if not scope["path"].startswith(self._base_path):
+        peer = self.identify(scope)
+        if not scope["path"].startswith(self.base_path):
             raise problems.NotFound("no such resource")
         if (share := self._shares.get(peer)) is None:
             share = self._shares[peer] = _Share()
@@ -94,15 +90,16 @@ class Endpoint:
         share.requests += 1
         try:
             headers = dict(scope["headers"])
+            content_type = headers.get(b"content-type", b"").decode("latin-1")
             request = Request(
                 method=scope["method"],
-                path=scope["path"].removeprefix(self._base_path),
+                path=scope["path"].removeprefix(self.base_path),
                 query=_parse_query(scope["query_string"]),
                 body=await self._read_body(receive, share),
-                content_type=_media_type(headers.get(b"content-type", b"")),
+                content_type=content_type.partition(";")[0].strip().lower(),
                 accept=headers.get(b"accept", b"").decode("latin-1"),
             )
-            return await self._handle(peer, request)
+            return await self.handle(peer, request)
         finally:
             share.requests -= 1
             if not share.requests:
@@ -110,19 +107,19 @@ class Endpoint:
 
     async def _read_body(self, receive: Receive, share: _Share) -> bytes:
         loop = asyncio.get_running_loop()
-        body, deadline = bytearray(), loop.time() + self._receive_s
+        body, deadline = bytearray(), loop.time() + self.receive_s
         try:
             while (event := await _before(deadline, receive(), loop))["type"] == "http.request":
                 body += (chunk := event.get("body", b""))
                 share.arriving_bytes += len(chunk)
-                if len(body) > self._max_body_bytes:
-                    raise problems.TooLarge(f"the body is over {self._max_body_bytes} bytes")
+                if len(body) > self.max_body_bytes:
+                    raise problems.TooLarge(f"the body is over {self.max_body_bytes} bytes")
                 if share.arriving_bytes > MAX_ARRIVING_BYTES_A_CALLER:
                     raise problems.Overloaded("this caller is sending too many bodies at once")
                 if not event.get("more_body"):
                     return bytes(body)
         except TimeoutError:
-            raise problems.TooSlow(f"the body took over {self._receive_s:g} seconds") from None
+            raise problems.TooSlow(f"the body took over {self.receive_s:g} seconds") from None
         finally:
             share.arriving_bytes -= len(body)
         raise problems.Malformed("the client hung up")
@@ -135,10 +132,6 @@ def _parse_query(text: bytes) -> dict[str, str]:
     if name.isalpha() and value.isdigit():  # A query such as `from=12` needs no unescaping.
         return {name.decode(): value.decode()}
     return dict(parse_qsl(text.decode("latin-1")))
-
-
-def _media_type(content_type: bytes) -> str:
-    return content_type.decode("latin-1").partition(";")[0].strip().lower()
 
 
 async def _before(

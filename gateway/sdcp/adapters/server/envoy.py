@@ -1,4 +1,4 @@
-"""Runs an ASGI application inside Envoy, for HTTP/2 over TLS 1.3 with client certificates."""
+"""The Envoy that hosts an ASGI application, over HTTP/2 and TLS 1.3 with client certificates."""
 
 import json
 import os
@@ -27,15 +27,6 @@ _REFUSE_OTHER_PATHS = {
         "abort": {"http_status": 400, "percentage": {"numerator": 100}},
     },
 }
-
-
-def _embedded_python_environment() -> dict[str, str]:
-    """Return the variables that give Envoy's embedded Python this interpreter's packages."""
-    return {
-        "PYTHONHOME": sys.base_prefix,
-        "PYTHONPATH": os.pathsep.join(filter(None, sys.path)),
-        "LD_PRELOAD": find_libpython(),
-    }
 
 
 def envoy_config(app: str, host: str, port: int, tls: TlsFiles) -> dict[str, Any]:
@@ -89,7 +80,11 @@ def exec_envoy(config: Mapping[str, Any], environment: Mapping[str, str]) -> NoR
     envoy = str(get_envoy_path())
     arguments = ["--config-yaml", json.dumps(config), "--disable-hot-restart"]
     arguments += ["--log-level", "error", "--concurrency", "1"]
-    environment = {**environment, ENTRY_VARIABLE: json.dumps(config["node"]["metadata"])}
-    os.execve(
-        envoy, [envoy, *arguments], {**os.environ, **_embedded_python_environment(), **environment}
-    )
+    own = {
+        ENTRY_VARIABLE: json.dumps(config["node"]["metadata"]),
+        # These give Envoy's embedded Python this interpreter's packages.
+        "PYTHONHOME": sys.base_prefix,
+        "PYTHONPATH": os.pathsep.join(filter(None, sys.path)),
+        "LD_PRELOAD": find_libpython(),
+    }
+    os.execve(envoy, [envoy, *arguments], {**os.environ, **own, **environment})

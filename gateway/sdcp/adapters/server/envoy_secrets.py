@@ -1,4 +1,4 @@
-"""Gives Envoy's listener its certificates, and each later one, by file-based secret discovery.
+"""The certificates of Envoy's listener, which it gets and renews by file-based secret discovery.
 
 Envoy is not pointed at the operator's files: it would miss a write in place, and take a bundle
 that is half written. It reads checked copies from two descriptors of files in memory, and reads

@@ -1,4 +1,4 @@
-"""Runs a role inside Envoy: starts it, tells it who each caller is, and drains it on SIGTERM."""
+"""The application that starts a role in Envoy, names its callers, and drains it on SIGTERM."""
 
 import asyncio
 import logging
@@ -6,6 +6,7 @@ import os
 import re
 import signal
 from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
 from functools import lru_cache
 
 from sdcp.adapters.server.asgi import Endpoint, Receive, Scope, Send, holder
@@ -34,22 +35,12 @@ def _holder_in(header: bytes) -> Peer:
     return holder(uris, [value for key, value in _NAME_PART.findall(subject) if key == "OU"])
 
 
+@dataclass
 class Application:
-    def __init__(
-        self,
-        start: Callable[[], Awaitable[Gateway]],
-        base_path: str,
-        max_body_bytes: int,
-        receive_s: float,
-    ) -> None:
-        self._start = start
-        self._endpoint = Endpoint(
-            lambda *call: self._gateway.handle(*call),
-            _identify,
-            base_path,
-            max_body_bytes,
-            receive_s,
-        )
+    start: Callable[[], Awaitable[Gateway]]
+    base_path: str
+    max_body_bytes: int
+    receive_s: float
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] == "lifespan":
@@ -61,18 +52,20 @@ class Application:
         await receive()
         try:
             # The role is built here, because a gRPC channel belongs to the loop that made it.
-            self._gateway: Gateway = await self._start()
+            gateway = await self.start()
         except Exception:
             log.exception("the gateway could not start")
             os._exit(1)
-        self._terminator = asyncio.create_task(self._drain_on_sigterm())
+        limits = self.max_body_bytes, self.receive_s
+        self._endpoint: Endpoint = Endpoint(gateway.handle, _identify, self.base_path, *limits)
+        self._terminator = asyncio.create_task(self._drain_on_sigterm(gateway))
         await send({"type": "lifespan.startup.complete"})
         await receive()
         os._exit(0)
 
-    async def _drain_on_sigterm(self) -> None:
+    async def _drain_on_sigterm(self, gateway: Gateway) -> None:
         await asyncio.to_thread(signal.sigwait, {signal.SIGTERM})
         log.info("draining")
-        await self._gateway.drain()
+        await gateway.drain()
         await asyncio.to_thread(tracing.flush)
         os._exit(0)  # All that must survive is in etcd.

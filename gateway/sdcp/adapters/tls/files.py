@@ -31,6 +31,12 @@ class Credentials(NamedTuple):
         return grpc.ssl_channel_credentials(self.ca, self.key, self.cert)
 
 
+def grpc_channel(address: str, credentials: Credentials | None) -> grpc.aio.Channel:
+    if credentials is None:
+        return grpc.aio.insecure_channel(address, GRPC_RECONNECT_OPTIONS)
+    return grpc.aio.secure_channel(address, credentials.for_grpc(), GRPC_RECONNECT_OPTIONS)
+
+
 class TlsFiles(Section):
     ca: Path
     cert: Path

@@ -1,4 +1,4 @@
-"""Reads PEM certificates, and checks that a new one is fit to replace the one in use."""
+"""The parsing of PEM certificates, and the checks that a new one may replace the one in use."""
 
 import os
 from codecs import BOM_UTF8

@@ -1,4 +1,4 @@
-"""Follows files as they change, and renews the connections that were made from certificates."""
+"""Certificate rotation: watchers of files, and clients that reconnect when those files change."""
 
 import asyncio
 import logging
