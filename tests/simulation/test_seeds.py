@@ -4,6 +4,7 @@ import asyncio
 import os
 import subprocess
 import sys
+from dataclasses import replace
 
 import pytest
 
@@ -116,8 +117,8 @@ def pages_taken_on_trust(monkeypatch):
 
 
 def failover_by_weights_alone(monkeypatch):
-    def successors(self, opening, _identity, *needs):
-        return self.verifiers(opening, None, *needs)
+    def successors(self, needs, placed):
+        return self.verifiers(replace(needs, identity=None), placed)
 
     monkeypatch.setattr(Selection, "successors", successors)
 

@@ -159,6 +159,11 @@ class CommitLogs:
         opening, rest = log
         return opening, rest if isinstance(rest, Packed) else await _pack(opening, rest)
 
+    async def is_packed(self, session: bytes) -> bool:
+        """Return whether any value of a log holds packed records."""
+        _, rest = await self.scan(session) or (None, [])
+        return isinstance(rest, Packed) or any(isinstance(decode_value(v), Packed) for v in rest)
+
     async def _last(self, session: bytes) -> Record | Packed | None:
         entry = await self.store.last(self.records_prefix(session))
         if not (entry and entry.value) or entry.key == self.record_key(session, 0):

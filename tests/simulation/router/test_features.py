@@ -9,8 +9,9 @@ from sdcp.protocol.wire.messages import Action, Options, SessionOpen
 from sdcp.protocol.wire.problems import BadContract, Unavailable
 from sdcp.rpc.peers import VerifierClient
 from tests.simulation.faults import drop_feature
-from tests.simulation.scenario import session_request
+from tests.simulation.scenario import greedy_answer, session_request
 from tests.simulation.stories import GOOD, ask, holder, logs_of, story
+from tests.simulation.world import TIMING
 
 
 def request_with(world, max_new, **options):
@@ -66,6 +67,21 @@ async def test_a_verifier_that_knows_only_the_spec_gets_only_what_the_spec_defin
     ]:
         with pytest.raises(BadContract, match=f"every verifier .* lacks support for {lacking}$"):
             await ask(world, request)
+
+
+@story(verifiers=2)
+async def test_a_session_fails_over_to_a_verifier_that_knows_only_the_spec(world):
+    request = session_request(world.rng, 100)
+
+    async def leave_only_that_one():
+        own = await holder(world, request, "verifier")
+        (other,) = set(world.verifiers) - {own}
+        hide_from_status(other, "features", "boot_id")
+        await asyncio.sleep(TIMING.status_ttl_s / 2)
+        world.kill(own)
+
+    tokens, last = await ask(world, request, leave_only_that_one)
+    assert (tokens, last.epoch) == (greedy_answer(request), 2)
 
 
 @story()

@@ -34,8 +34,8 @@ IN_MEMORY = "in-memory"
 """The verifier publishes no KV pages of a session that has the option `in_memory`."""
 
 PACKED_LOGS = "packed-logs"
-"""The verifier reads our commit logs, which it must to take a session over. It also opens an ended
-session of any model, so that its output can be read when that model's verifiers are gone.
+"""The verifier can take over a commit log that has packed records. It also opens an ended session
+of any model, so that its output can be read when that model's verifiers are gone.
 """
 
 _OF_THE_SPEC = (rule_feature(Rule.GREEDY), rule_feature(Rule.SAMPLING))
@@ -47,7 +47,7 @@ def offered_by(status: Status) -> Collection[str]:
 
 
 def missing_for(
-    opening: Opening, offered: Collection[str], speculate: bool = True, takeover: bool = False
+    opening: Opening, offered: Collection[str], speculate: bool = True, packed: bool = False
 ) -> list[str]:
     """Return the features that a verifier needs for this session and does not offer."""
     processors = opening.options.processors
@@ -57,7 +57,7 @@ def missing_for(
         BACKGROUND: opening.options.background,
         SELF_DECODE: not speculate,
         IN_MEMORY: bool(opening.options.in_memory),
-        PACKED_LOGS: takeover,
+        PACKED_LOGS: packed,
         PROCESSORS: processors is not None,
         GRAMMAR: processors is not None and processors.grammar is not None,
         PROMPT_LOGPROBS: bool(opening.options.prompt_logprobs),

@@ -46,6 +46,7 @@ class Tracked:
     kv: str | None = None
     """The last KV page that the verifier has published, from which a successor can load."""
     log_revision: int | None = None
+    is_packed: bool = False
     needs_drafter: bool = False
     """The drafter in the placement is not working on the session, even if it is alive."""
     wants_standby: bool = False

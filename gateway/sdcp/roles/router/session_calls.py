@@ -29,7 +29,7 @@ from sdcp.protocol.wire.problems import (
     Unavailable,
 )
 from sdcp.roles.router.instances.registry import Registry
-from sdcp.roles.router.instances.selection import Selection, load
+from sdcp.roles.router.instances.selection import Needs, Selection, load
 from sdcp.roles.router.placements import Outdated, Placements, Tracked
 from sdcp.roles.router.resting.at_rest import AtRest
 from sdcp.roles.router.resting.suspension import Suspension
@@ -81,7 +81,8 @@ class SessionCalls:
         contract, placed = request.contract, self._placements.counts()
         if not request.speculate and contract.self_load is None:
             raise BadContract("a session without speculation needs self_load")
-        verifiers = self._selection.verifiers(opening, request.identity, request.speculate, placed)
+        needs = Needs(opening, request.identity, request.speculate)
+        verifiers = self._selection.verifiers(needs, placed)
         if not verifiers or load(verifiers[0], placed) >= 100:
             # Verifiers that cannot commit withdraw their status.
             if self._placements.logs.store.is_full:
@@ -91,7 +92,7 @@ class SessionCalls:
                 raise Unavailable("no verifier that this router has heard from yet can take it")
             if verifiers:
                 raise Overloaded("every verifier is full")
-            raise self._selection.why_no_verifier(opening, request.identity, request.speculate)
+            raise self._selection.why_no_verifier(needs)
         self._selection.affinity.note(opening, verifiers[0])
         placement = Placement(
             epoch=1,

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable
+from dataclasses import dataclass
 from statistics import fmean
 
 from sdcp.protocol.extensions.resources import UNKNOWN_MODEL
@@ -19,6 +20,24 @@ from sdcp_models.interface.features import rule_feature
 _MOST_AFFINITY = 25
 
 
+@dataclass(frozen=True, slots=True)
+class Needs:
+    """The facts about a session that decide which verifiers can serve it."""
+
+    opening: Opening
+    identity: bytes | None
+    speculate: bool
+    packed: bool = False
+
+    def shortcoming(self, verifier: Status) -> str | None:
+        opening, offered = self.opening, features.offered_by(verifier)
+        if not _holds(verifier, length := len(opening.prompt) + opening.contract.max_new):
+            return f"has a context of under {length} tokens"
+        if missing := features.missing_for(opening, offered, self.speculate, self.packed):
+            return f"lacks support for {' and '.join(missing)}"
+        return None
+
+
 class Selection:
     """In every method, `placed` is the number of unfinished sessions at each instance."""
 
@@ -27,54 +46,38 @@ class Selection:
         self._registry = registry
         self._catalogue = catalogue
 
-    def verifiers(
-        self,
-        opening: Opening,
-        identity: bytes | None,
-        speculate: bool,
-        placed: Counter[str],
-        takeover: bool = False,
-    ) -> list[Status]:
+    def verifiers(self, needs: Needs, placed: Counter[str]) -> list[Status]:
         """Return the verifiers that can serve the whole session, the least loaded first."""
-        suitable = [
-            status
-            for status in self._verifiers_of(opening.contract, identity)
-            if _shortcoming(status, opening, speculate, takeover) is None
-        ]
-        net_load = self._net_load(opening, placed)
+        verifiers = self._verifiers_of(needs.opening.contract, needs.identity)
+        suitable = [status for status in verifiers if not needs.shortcoming(status)]
+        net_load = self._net_load(needs.opening, placed)
         return sorted(suitable, key=lambda status: (net_load(status), status.load))
 
-    def successors(
-        self, opening: Opening, identity: bytes | None, speculate: bool, placed: Counter[str]
-    ) -> list[Status]:
+    def successors(self, needs: Needs, placed: Counter[str]) -> list[Status]:
         """Return the verifiers that can take a session over from its log.
 
         A stored placement may have no identity. While the session's weights run under several,
         nothing shows which of them began the answer, so it waits.
         """
-        if identity is None:
-            running = {status.identity for status in self._verifiers_of(opening.contract)}
-            if len(running - {None}) > 1:
-                return []
-        return self.verifiers(opening, identity, speculate, placed, takeover=True)
+        running = {status.identity for status in self._verifiers_of(needs.opening.contract)}
+        if needs.identity is None and len(running - {None}) > 1:
+            return []
+        return self.verifiers(needs, placed)
 
     def readers(self, placed: Counter[str]) -> list[Status]:
         """Return the verifiers that give an ended session's output whatever its model."""
-        verifiers = self._alive(StatusRole.VERIFIER)
-        able = (own for own in verifiers if features.PACKED_LOGS in features.offered_by(own))
+        able = filter(_reads_packed_logs, self._alive(StatusRole.VERIFIER))
         return sorted(able, key=lambda status: load(status, placed))
 
-    def why_no_verifier(
-        self, opening: Opening, identity: bytes | None, speculate: bool, takeover: bool = False
-    ) -> Problem:
-        """Return the error that explains why no verifier can serve a session."""
-        verifiers = self._verifiers_of(opening.contract, identity)
-        reasons = dict.fromkeys(
-            _shortcoming(own, opening, speculate, takeover) for own in verifiers
-        )
+    def all_read_packed_logs(self) -> bool:
+        return all(map(_reads_packed_logs, self._alive(StatusRole.VERIFIER)))
+
+    def why_no_verifier(self, needs: Needs) -> Problem:
+        verifiers = self._verifiers_of(needs.opening.contract, needs.identity)
+        reasons = dict.fromkeys(map(needs.shortcoming, verifiers))
         if named := " or ".join(filter(None, reasons)):
             return BadContract(f"every verifier of this model {named}")
-        if self._registry.is_foreign(opening.contract):
+        if self._registry.is_foreign(needs.opening.contract):
             return BadContract("no verifier has this target model and tokenizer", UNKNOWN_MODEL)
         return Unavailable("no verifier of this model is up")
 
@@ -138,9 +141,5 @@ def _holds(status: Status, tokens: int) -> bool:
     return status.context is None or tokens <= status.context
 
 
-def _shortcoming(verifier: Status, opening: Opening, speculate: bool, takeover: bool) -> str | None:
-    if not _holds(verifier, length := len(opening.prompt) + opening.contract.max_new):
-        return f"has a context of under {length} tokens"
-    if missing := features.missing_for(opening, features.offered_by(verifier), speculate, takeover):
-        return f"lacks support for {' and '.join(missing)}"
-    return None
+def _reads_packed_logs(verifier: Status) -> bool:
+    return features.PACKED_LOGS in features.offered_by(verifier)

@@ -20,7 +20,7 @@ from sdcp.protocol.stored.records import CANCELLED
 from sdcp.protocol.stored.routing import Placement
 from sdcp.protocol.wire import codec
 from sdcp.protocol.wire.problems import Overloaded, Problem
-from sdcp.roles.router.instances.selection import Selection, load
+from sdcp.roles.router.instances.selection import Needs, Selection, load
 from sdcp.roles.router.placements import Outdated, Placements, Tracked
 from sdcp.roles.router.running.reconciler import Reconciler
 from sdcp.roles.router.work_sharing import WorkSharing
@@ -91,9 +91,8 @@ class Suspension:
 
     async def _require_room(self, tracked: Tracked) -> None:
         opening, placement = await self._placements.opening(tracked), tracked.placement
+        needs = Needs(opening, placement.identity, placement.speculate)
         placed = self._placements.counts()
-        verifiers = self._selection.verifiers(
-            opening, placement.identity, placement.speculate, placed
-        )
+        verifiers = self._selection.verifiers(needs, placed)
         if verifiers and load(verifiers[0], placed) >= 100:
             raise Overloaded("every verifier is full")

@@ -43,7 +43,7 @@ from sdcp.protocol.wire.problems import (
 )
 from sdcp.roles.cache_client.objects import Objects
 from sdcp.roles.router.instances.registry import Registry
-from sdcp.roles.router.instances.selection import Selection, load
+from sdcp.roles.router.instances.selection import Needs, Selection, load
 from sdcp.roles.router.placements import Outdated, Placements, Tracked
 from sdcp.rpc.peers import VerifierClient
 from sdcp.runtime import metrics
@@ -87,10 +87,7 @@ class Failover:
         # successor, it may as well finish its own sessions.
         if failed is None and (state := await self._check(tracked, placement)):
             return placement, state
-        opening = await self._placements.opening(tracked)
-        obstacle = self._selection.why_no_verifier(
-            opening, placement.identity, placement.speculate, takeover=True
-        )
+        obstacle = self._selection.why_no_verifier(await self._needs(tracked, placement))
         detail = f": {obstacle}" if isinstance(obstacle, BadContract) else ""
         raise Unavailable(f"no verifier can take the session{detail}")
 
@@ -136,15 +133,22 @@ class Failover:
             return state if state.epoch == placement.epoch else None
         return None
 
+    async def _needs(self, tracked: Tracked, placement: Placement) -> Needs:
+        # A verifier that knows only the spec may take over any log that has no packed records.
+        if not (tracked.is_packed or self._selection.all_read_packed_logs()):
+            tracked.is_packed = await self._placements.logs.is_packed(tracked.session)
+        opening = await self._placements.opening(tracked)
+        return Needs(opening, placement.identity, placement.speculate, tracked.is_packed)
+
     async def _fence(
         self, tracked: Tracked, old: Placement, but_not: str | None, needs_room: bool = False
     ) -> Placement | None:
         """Give the next epoch to the best verifier that answers. Return None if there is none."""
-        opening = await self._placements.opening(tracked)
+        needs = await self._needs(tracked, old)
         placed = self._placements.counts(without=tracked)
-        suitable = self._selection.successors(opening, old.identity, old.speculate, placed)
+        suitable = self._selection.successors(needs, placed)
         # An answer can still be fetched after its model has been replaced or removed.
-        needs_model = opening.options.prompt_logprobs
+        needs_model = needs.opening.options.prompt_logprobs
         if not (suitable or needs_model) and await self._placements.logs.has_ended(tracked.session):
             suitable = self._selection.readers(placed)
         for status in suitable:
@@ -163,7 +167,7 @@ class Failover:
                 continue
             # This one transaction writes both the placement and the log's fence.
             placement = await self._placements.update(tracked, old, **changes)
-            self._selection.affinity.note(opening, status)
+            self._selection.affinity.note(needs.opening, status)
             return placement
         return None
 
