@@ -3,14 +3,7 @@
 from enum import IntEnum
 from typing import Annotated, Any, Final
 
-from pydantic import (
-    AfterValidator,
-    BaseModel,
-    ConfigDict,
-    Field,
-    PlainSerializer,
-    model_validator,
-)
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, PlainSerializer, model_validator
 
 M_LIMIT: Final = 64
 MAX_ALTERNATIVES: Final = 20

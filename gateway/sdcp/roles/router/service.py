@@ -6,25 +6,11 @@ A router keeps nothing that etcd lacks, so any router can answer any call.
 from contextlib import suppress
 
 from sdcp.protocol.extensions.activity import Alone
-from sdcp.protocol.extensions.resources import (
-    Instances,
-    Locations,
-    Usage,
-)
+from sdcp.protocol.extensions.resources import Instances, Locations, Usage
 from sdcp.protocol.stored.ended_session import StoredSession
 from sdcp.protocol.wire.identifiers import Peer, Role, to_base64url
-from sdcp.protocol.wire.messages import (
-    Action,
-    Event,
-    SessionState,
-    Status,
-    StatusRole,
-)
-from sdcp.protocol.wire.problems import (
-    Forbidden,
-    NotFound,
-    SessionClosed,
-)
+from sdcp.protocol.wire.messages import Action, Event, SessionState, Status, StatusRole
+from sdcp.protocol.wire.problems import Forbidden, NotFound, SessionClosed
 from sdcp.roles.cache_client.caches import Caches
 from sdcp.roles.cache_client.objects import Objects
 from sdcp.roles.commit_log import CommitLogs

@@ -5,18 +5,10 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 
-from sdcp.protocol.extensions.resources import (
-    Attachment,
-    Location,
-    SessionRequest,
-)
+from sdcp.protocol.extensions.resources import Attachment, Location, SessionRequest
 from sdcp.protocol.stored.records import Opening
 from sdcp.protocol.stored.routing import Placement
-from sdcp.protocol.wire.messages import (
-    Policy,
-    Sampling,
-    SessionState,
-)
+from sdcp.protocol.wire.messages import Policy, Sampling, SessionState
 from sdcp.protocol.wire.problems import (
     BadContract,
     Conflict,
@@ -93,7 +85,7 @@ class SessionCalls:
             if verifiers:
                 raise Overloaded("every verifier is full")
             raise self._selection.why_no_verifier(needs)
-        self._selection.affinity.note(opening, verifiers[0])
+        self._selection.note_sent(opening, verifiers[0])
         placement = Placement(
             epoch=1,
             verifier=verifiers[0].instance,

@@ -14,15 +14,12 @@ class StoredCatalogue:
         self.key = key
         self.revision = _UNKNOWN
         """The last revision seen in etcd. A front end reads the catalogue again when it changes."""
-        self._watched = Catalogue()
+        self.watched = Catalogue()
         self._store = store
 
     def observe(self, entry: Entry | None) -> None:
-        self._watched = _decode(entry)
-        self.revision = self._watched.revision
-
-    def drafters_for(self, target: bytes) -> list[bytes] | None:
-        return self._watched.drafters_for(target)
+        self.watched = _decode(entry)
+        self.revision = self.watched.revision
 
     async def read(self, _: Call) -> Catalogue:
         return _decode(await self._store.get(self.key))

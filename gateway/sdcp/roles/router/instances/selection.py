@@ -1,23 +1,31 @@
-"""Load balancing: the choice of a verifier and a drafter for a session (section 6.1)."""
+"""Load balancing: the choice of a verifier and a drafter for a session (section 6.1).
+
+The choice is prefix-aware. The router remembers where it has sent prompts, and so guesses how much
+of a new one each instance has in its prefix cache. A wrong guess costs a fetch or a prefill.
+"""
 
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
+from itertools import takewhile
 from statistics import fmean
+
+from cachetools import LRUCache
 
 from sdcp.protocol.extensions.resources import UNKNOWN_MODEL
 from sdcp.protocol.rules import features
 from sdcp.protocol.stored.records import Opening
 from sdcp.protocol.wire.messages import Contract, Status, StatusRole
 from sdcp.protocol.wire.problems import BadContract, Problem, Unavailable
-from sdcp.roles.router.instances.affinity import Affinity
 from sdcp.roles.router.instances.catalogue import StoredCatalogue
 from sdcp.roles.router.instances.registry import Registry
 from sdcp_models.interface.features import rule_feature
+from sdcp_models.interface.hashes import extend_page_hashes
 
 # Each chunk of the prompt that an instance already holds counts as one session less there, up to
 # this many points of load.
 _MOST_AFFINITY = 25
+_MOST_CHUNKS_REMEMBERED = 100_000
 
 
 @dataclass(frozen=True, slots=True)
@@ -42,9 +50,15 @@ class Selection:
     """In every method, `placed` is the number of unfinished sessions at each instance."""
 
     def __init__(self, registry: Registry, catalogue: StoredCatalogue, chunk_tokens: int) -> None:
-        self.affinity = Affinity(chunk_tokens)
         self._registry = registry
         self._catalogue = catalogue
+        self._chunk_tokens = chunk_tokens
+        self._sent = LRUCache[tuple[str, bytes | None, bytes], None](_MOST_CHUNKS_REMEMBERED)
+
+    def note_sent(self, opening: Opening, to: Status) -> None:
+        # A prompt's end is noted first, so that it is forgotten before its start.
+        for chunk in reversed(self._chunks(opening)):
+            self._sent[to.instance, to.boot_id, chunk] = None
 
     def verifiers(self, needs: Needs, placed: Counter[str]) -> list[Status]:
         """Return the verifiers that can serve the whole session, the least loaded first."""
@@ -87,7 +101,7 @@ class Selection:
         verifiers = self._verifiers_of(contract)
         if (named := opening.options.drafters) is None:
             # The session may have begun while its model was the cluster's only one.
-            named = self._catalogue.drafters_for(contract.target)
+            named = self._catalogue.watched.drafters_for(contract.target)
         suitable = [
             status
             for status in self._alive(StatusRole.DRAFTER)
@@ -109,14 +123,22 @@ class Selection:
 
     def _net_load(self, opening: Opening, placed: Counter[str]) -> Callable[[Status], float]:
         """Return a measure of load that credits an instance for its cached part of the prompt."""
-        chunks_held = self.affinity.chunks_held(opening)
+        chunks = self._chunks(opening)
 
         def net_load(status: Status) -> float:
-            saved = 100 * chunks_held(status) / (status.capacity or 100)
+            keys = ((status.instance, status.boot_id, chunk) for chunk in chunks)
+            held = list(takewhile(self._sent.__contains__, keys))
+            saved = 100 * len(held) / (status.capacity or 100)
             own = load(status, placed)
             return own if own >= 100 else own - min(saved, _MOST_AFFINITY)
 
         return net_load
+
+    def _chunks(self, opening: Opening) -> list[bytes]:
+        hashes: list[bytes] = []
+        if scope := opening.contract.scope:
+            extend_page_hashes(hashes, scope.hex(), opening.prompt, self._chunk_tokens)
+        return hashes
 
     def _verifiers_of(self, contract: Contract, identity: bytes | None = None) -> list[Status]:
         """A verifier that knows only the spec reports no digests, and judges a contract itself."""
@@ -133,7 +155,7 @@ class Selection:
 
 
 def load(status: Status, placed: Counter[str]) -> float:
-    """The router's own count of an instance's sessions is fresher than the last report."""
+    """Return an instance's load in percent, by our count, which is fresher than its report."""
     return 100 * placed[status.instance] / status.capacity if status.capacity else status.load
 
 

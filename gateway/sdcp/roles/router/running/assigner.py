@@ -38,10 +38,6 @@ class Assigner:
     _placements: Placements
     _objects: Objects
 
-    def _has_drafter(self, placement: Placement) -> bool:
-        drafter = placement.drafter
-        return drafter is not None and self._registry.may_be_alive(drafter, placement.drafter_boot)
-
     async def ensure_progress(
         self,
         tracked: Tracked,
@@ -52,9 +48,10 @@ class Assigner:
     ) -> None:
         """Keep a session producing tokens. `moved` means the session has just failed over."""
         wants_standby, tracked.wants_standby = tracked.wants_standby or moved, False
-        has_drafter = self._has_drafter(placement) and not tracked.needs_drafter
+        drafter = None if tracked.needs_drafter else placement.drafter
+        has_drafter = drafter and self._registry.may_be_alive(drafter, placement.drafter_boot)
         # A failover is not the drafter's fault, and the drafter still has the session's KV.
-        keep = moved and has_drafter
+        keep = moved and bool(has_drafter)
         if state.state != SELF_DECODING:
             if not (state.state == ACTIVE and has_drafter):
                 await self._start(tracked, placement, verifier, state, keep)
@@ -183,7 +180,7 @@ class Assigner:
         tracked.needs_drafter = True
         position = await verifier.assign(assignment(state))
         tracked.needs_drafter = False
-        self._selection.affinity.note(opening, drafter)
+        self._selection.note_sent(opening, drafter)
         try:
             await self._send_to_drafter(assignment(position), opening.prompt, verifier)
         except Problem as problem:

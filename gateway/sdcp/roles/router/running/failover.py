@@ -167,7 +167,7 @@ class Failover:
                 continue
             # This one transaction writes both the placement and the log's fence.
             placement = await self._placements.update(tracked, old, **changes)
-            self._selection.affinity.note(needs.opening, status)
+            self._selection.note_sent(needs.opening, status)
             return placement
         return None
 
