@@ -60,8 +60,6 @@ def template_of(cluster: str) -> str:
 
 
 class CommitLogs:
-    """The commit logs of all of one cluster's sessions."""
-
     def __init__(self, store: Store, cluster: str) -> None:
         self.store = store
         self.root = root_of(cluster)
@@ -194,17 +192,12 @@ class CommitLogs:
         return [parse_session_id(entry.key.removeprefix(prefix)) for entry in entries]
 
 
-async def _packer_of(values: Sequence[bytes]) -> Packer:
+async def _pack(opening: Opening, values: Sequence[bytes]) -> Packed:
     packer = Packer()
     for count, value in enumerate(values, start=1):
         packer.add(value)
         if count % _FOLDED_AT_ONCE == 0:
             await asyncio.sleep(0)
-    return packer
-
-
-async def _pack(opening: Opening, values: Sequence[bytes]) -> Packed:
-    packer = await _packer_of(values)
     ended = bool(values) and ends_the_session(decode_value(values[-1]))
     for value in reversed(values):
         match decode_value(value):
@@ -230,12 +223,11 @@ class LogWriter:
         store says which. Giving up and drawing again could commit two tokens at one index.
         """
         put = Put(self._logs.record_key(self._session, self._next), _one_value(records))
+        guards = [self._guard, Holds(put.key, None)]
         self.waiting_since = started = now()
         for pause_s in backoff():
             try:
-                outcome = await self._logs.store.transact(
-                    [self._guard, Holds(put.key, None)], [put]
-                )
+                outcome = await self._logs.store.transact(guards, [put])
                 break
             except NoAnswer:
                 await asyncio.sleep(pause_s)
@@ -248,13 +240,13 @@ class LogWriter:
                 raise StaleEpoch("the commit log has been fenced")
         self._next += 1
 
-    async def fold(self, committed: int, digest: bytes) -> None:
+    async def fold(self) -> None:
         """Put an ended log in one key, unless it is there already or would be too large for one."""
         logs, session = self._logs, self._session
         opening, rest = await logs.scan(session) or (None, None)
-        if not isinstance(rest, list):
+        if opening is None or not isinstance(rest, list):
             return
-        folded = (await _packer_of(rest)).finish(committed, digest, True, opening)
+        folded = (await _pack(opening, rest)).model_copy(update={"opening": opening, "ended": True})
         put = Put(logs.folded_key(session), codec.encode(folded))
         if len(put.value) <= MAX_RECORD_BYTES:
             # Every number starts with a zero. etcd refuses a put inside a range that is deleted.

@@ -85,9 +85,6 @@ class Score:
     branch_token: int | None = None
     """The last accepted token, if it is a branch's and so not among the proposal's `tokens`."""
 
-    def logprobs_of(self, emitted: Sequence[int]) -> list[Logprobs] | None:
-        return self.logprobs and self.logprobs[: len(emitted)]
-
 
 class Session:
     def __init__(
@@ -320,11 +317,9 @@ class Session:
             verdict=verdict,
             drafter=proposal.drafter,
             m=m,
-            logprobs=score.logprobs_of(emitted),
+            logprobs=score.logprobs and score.logprobs[: len(emitted)],
             cached=score.cached,
-            c=counters.c,
-            g=counters.g,
-            j=counters.j,
+            **counters._asdict(),
         )
 
     def self_decoded(self, score: Score, load: int, earlier: Sequence[Round] = ()) -> Round:

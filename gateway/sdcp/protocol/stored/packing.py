@@ -42,13 +42,9 @@ class Packer:
         plain = zlib.decompress(item["records"]) if item["kind"] == "packed" else cbor2.dumps(item)
         self._compressed += self._compressor.compress(plain)
 
-    def finish(
-        self, committed: int, digest: bytes, ended: bool, opening: Opening | None = None
-    ) -> Packed:
+    def finish(self, committed: int, digest: bytes, ended: bool) -> Packed:
         records = bytes(self._compressed + self._compressor.flush())
-        return Packed(
-            records=records, committed=committed, digest=digest, ended=ended, opening=opening
-        )
+        return Packed(records=records, committed=committed, digest=digest, ended=ended)
 
 
 def decode_value(value: bytes) -> Record | Packed:

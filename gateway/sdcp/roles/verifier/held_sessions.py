@@ -69,7 +69,7 @@ class HeldSessions:
 
 
 async def _fold(live: LiveSession) -> None:
-    await live.committer.writer.fold(len(live.session.output), live.session.digest)
+    await live.committer.writer.fold()
     live.folded = True
 
 
