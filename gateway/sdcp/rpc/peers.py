@@ -17,6 +17,7 @@ from sdcp.protocol.extensions.summary import Summary
 from sdcp.protocol.stored.catalogue import Catalogue
 from sdcp.protocol.stored.ended_session import StoredSession
 from sdcp.protocol.wire import codec
+from sdcp.protocol.wire.codec import M
 from sdcp.protocol.wire.identifiers import NO_SESSION, to_base64url
 from sdcp.protocol.wire.messages import (
     Action,
@@ -56,8 +57,11 @@ def _request(method: str, path: str, message: Message | None = None, **query: ob
     return Request(method, path, given, codec.encode(message), codec.MEDIA_TYPE)
 
 
-def _path(session: bytes, tail: str = "") -> str:
-    return f"sessions/{to_base64url(session)}{tail}"
+def _about(
+    session: bytes, method: str, tail: str = "", message: Message | None = None, **query: object
+) -> Request:
+    """Build a request for a session's resource, or for the one that `tail` names below it."""
+    return _request(method, f"sessions/{to_base64url(session)}{tail}", message, **query)
 
 
 class Client:
@@ -73,65 +77,61 @@ class Client:
     async def usage(self) -> Usage:
         return codec.decode_small(Usage, await self._send(_request("GET", "usage")))
 
+    async def _call(self, kind: type[M], request: Request, extra_s: float = 0) -> M:
+        return codec.decode(kind, await self._send(request, extra_s))
+
     async def _send(self, request: Request, extra_s: float = 0) -> bytes:
         return (await exchange(self._transport, self.uri, request, self._timeout_s + extra_s)).body
 
 
 class VerifierClient(Client):
     async def open(self, message: SessionOpen) -> SessionState:
-        return await self._state("POST", "sessions", message)
+        return await self._call(SessionState, _request("POST", "sessions", message))
 
-    async def assign(self, assignment: Assignment) -> SessionState:
-        return await self._state("PUT", _path(assignment.session, "/drafter"), assignment)
+    async def assign(self, message: Assignment) -> SessionState:
+        return await self._call(SessionState, _about(message.session, "PUT", "/drafter", message))
 
     async def change_policy(self, policy: Policy) -> SessionState:
-        return await self._state("POST", _path(policy.session, "/policy"), policy)
+        return await self._call(SessionState, _about(policy.session, "POST", "/policy", policy))
 
     async def self_decode(self, session: bytes, tokens: int | None, reason: Alone) -> None:
-        path = _path(session, "/self-decode")
-        await self._send(_request("POST", path, reason=reason.value, tokens=tokens or None))
+        request = _about(session, "POST", "/self-decode", reason=reason, tokens=tokens or None)
+        await self._send(request)
 
     async def state(self, session: bytes) -> SessionState:
-        return await self._state("GET", _path(session))
+        return await self._call(SessionState, _about(session, "GET"))
 
     async def turn(self, session: bytes, wait_s: float) -> SessionState:
         """Return the state once the session is not self-decoding, or the verifier's wait is up."""
-        request = _request("GET", _path(session, "/turn"))
-        return codec.decode(SessionState, await self._send(request, wait_s))
+        return await self._call(SessionState, _about(session, "GET", "/turn"), wait_s)
 
     async def cancel(self, session: bytes) -> SessionState:
-        return await self._state("DELETE", _path(session))
+        return await self._call(SessionState, _about(session, "DELETE"))
 
     async def suspend(self, session: bytes) -> None:
-        await self._send(_request("POST", _path(session, "/suspend")))
+        await self._send(_about(session, "POST", "/suspend"))
 
     async def propose(self, proposal: Proposal, wait_s: float) -> Verdict:
-        request = _request("POST", "proposals", proposal)
-        return codec.decode(Verdict, await self._send(request, wait_s))
+        return await self._call(Verdict, _request("POST", "proposals", proposal), wait_s)
 
     async def output(self, session: bytes, start: int, wait_s: float) -> Output:
-        request = _request("GET", _path(session, "/output"), from_=start)
-        return codec.decode(Output, await self._send(request, wait_s))
+        return await self._call(Output, _about(session, "GET", "/output", from_=start), wait_s)
 
     async def prompt_logprobs(self, session: bytes, start: int, wait_s: float) -> Output:
-        request = _request("GET", _path(session, "/prompt-logprobs"), from_=start)
-        return codec.decode(Output, await self._send(request, wait_s))
+        request = _about(session, "GET", "/prompt-logprobs", from_=start)
+        return await self._call(Output, request, wait_s)
 
     async def rounds(self, session: bytes, start: int) -> Rounds:
-        request = _request("GET", _path(session, "/rounds"), from_=start)
-        return codec.decode(Rounds, await self._send(request))
+        return await self._call(Rounds, _about(session, "GET", "/rounds", from_=start))
 
     async def status(self) -> Status:
         return codec.decode_small(Status, await self._send(_request("GET", "status")))
 
     async def summary(self) -> Summary:
-        return codec.decode(Summary, await self._send(_request("GET", "summary")))
+        return await self._call(Summary, _request("GET", "summary"))
 
     async def activity(self) -> Activity:
-        return codec.decode(Activity, await self._send(_request("GET", "activity")))
-
-    async def _state(self, method: str, path: str, message: Message | None = None) -> SessionState:
-        return codec.decode(SessionState, await self._send(_request(method, path, message)))
+        return await self._call(Activity, _request("GET", "activity"))
 
 
 class DrafterClient(Client):
@@ -145,7 +145,7 @@ class DrafterClient(Client):
 
 class RouterClient(Client):
     async def instances(self) -> list[Status]:
-        return codec.decode(Instances, await self._send(_request("GET", "instances"))).instances
+        return (await self._call(Instances, _request("GET", "instances"))).instances
 
     async def report(self, status: Status) -> None:
         path = f"instances/{to_base64url(status.instance.encode())}/status"
@@ -177,7 +177,7 @@ class Routers:
     # A trial of a failed router names no real session, and succeeds only if it can read etcd.
 
     async def try_failed_by_reading(self) -> None:
-        await self._try_failed(_request("GET", _path(NO_SESSION, "/request")))
+        await self._try_failed(_about(NO_SESSION, "GET", "/request"))
 
     async def try_failed_by_notifying(self) -> None:
         event = Event(
@@ -216,51 +216,45 @@ class Routers:
         return codec.decode(Location, await self._send(_request("POST", "sessions", request), key))
 
     async def locate(self, session: bytes) -> Location:
-        return codec.decode(Location, await self._about(session, "GET"))
+        return codec.decode(Location, await self._ask(session, "GET"))
 
     async def recall(self, session: bytes) -> SessionRequest:
-        return codec.decode(SessionRequest, await self._about(session, "GET", "/request"))
+        return codec.decode(SessionRequest, await self._ask(session, "GET", "/request"))
 
     async def attachment(self, session: bytes) -> bytes:
-        return codec.decode(Attachment, await self._about(session, "GET", "/attachment")).attachment
+        return codec.decode(Attachment, await self._ask(session, "GET", "/attachment")).attachment
 
     async def output(self, session: bytes, start: int) -> Output:
-        return codec.decode(Output, await self._about(session, "GET", "/output", from_=start))
+        return codec.decode(Output, await self._ask(session, "GET", "/output", from_=start))
 
     async def prompt_logprobs(self, session: bytes, start: int) -> Output:
-        body = await self._about(session, "GET", "/prompt-logprobs", from_=start)
+        body = await self._ask(session, "GET", "/prompt-logprobs", from_=start)
         return codec.decode(Output, body)
 
     async def rounds(self, session: bytes, start: int) -> Rounds:
-        return codec.decode(Rounds, await self._about(session, "GET", "/rounds", from_=start))
+        return codec.decode(Rounds, await self._ask(session, "GET", "/rounds", from_=start))
 
     async def stored(self, session: bytes) -> StoredSession:
-        return StoredSession.from_bytes(session, await self._about(session, "GET", "/stored"))
+        return StoredSession.from_bytes(session, await self._ask(session, "GET", "/stored"))
 
     async def delete(self, session: bytes) -> None:
-        await self._about(session, "DELETE", "/stored")
+        await self._ask(session, "DELETE", "/stored")
 
     async def suspend(self, session: bytes, counted: int | None = None) -> None:
-        await self._about(session, "POST", "/suspend", counted=counted)
+        await self._ask(session, "POST", "/suspend", counted=counted)
 
     async def resume(self, session: bytes) -> Location:
-        return codec.decode(Location, await self._about(session, "POST", "/resume"))
+        return codec.decode(Location, await self._ask(session, "POST", "/resume"))
 
     async def cancel(self, session: bytes) -> None:
-        await self._about(session, "DELETE")
+        await self._ask(session, "DELETE")
 
     async def change_policy(self, session: bytes, sampling: Sampling) -> SessionState:
-        return codec.decode(SessionState, await self._about(session, "POST", "/policy", sampling))
+        request = _about(session, "POST", "/policy", sampling)
+        return codec.decode(SessionState, await self._send(request, session))
 
-    async def _about(
-        self,
-        session: bytes,
-        method: str,
-        tail: str = "",
-        body: Message | None = None,
-        **query: object,
-    ) -> bytes:
-        return await self._send(_request(method, _path(session, tail), body, **query), session)
+    async def _ask(self, session: bytes, method: str, tail: str = "", **query: object) -> bytes:
+        return await self._send(_about(session, method, tail, None, **query), session)
 
     def _in_order(self, session: bytes | None) -> list[str]:
         sound = [uri for uri in self._listed if uri not in self._failed]

@@ -2,15 +2,7 @@
 
 from typing import Annotated, Literal
 
-from pydantic import (
-    BaseModel,
-    ConfigDict,
-    Field,
-    NonNegativeInt,
-    PositiveFloat,
-    PositiveInt,
-    model_validator,
-)
+from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, PositiveFloat, PositiveInt
 
 
 class Section(BaseModel):
@@ -52,14 +44,8 @@ class Limits(Section):
     back_off: bool = True
     branches: NonNegativeInt = 8
     suffix_tokens: Annotated[int, Field(ge=0, le=100_000_000)] | None = None
-
-    @model_validator(mode="before")
-    @classmethod
-    def _ignore_pack_logs(cls, given: object) -> object:
-        """Saved settings may hold `pack_logs`, which has no effect: logs are always packed."""
-        if isinstance(given, dict):
-            return {name: value for name, value in given.items() if name != "pack_logs"}
-        return given
+    pack_logs: bool = Field(default=True, exclude=True)
+    """Saved settings may hold this member, which has no effect: logs are always packed."""
 
     @property
     def cpu_chunk(self) -> int:

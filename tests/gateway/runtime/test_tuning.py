@@ -7,6 +7,6 @@ from sdcp.runtime.tuning import Limits
 @pytest.mark.parametrize("value", ["true", "false"])
 def test_settings_with_pack_logs_still_load(tmp_path, monkeypatch, value):
     (file := tmp_path / "saved.toml").write_text(f"[limits]\npack_logs = {value}\nsessions = 5")
-    assert load_config(file).limits == Limits(sessions=5)
+    assert load_config(file).limits.model_dump() == Limits(sessions=5).model_dump()
     monkeypatch.setenv("SDCP_LIMITS__PACK_LOGS", value)
-    assert load_config(None).limits == Limits()
+    assert load_config(None).limits.model_dump() == Limits().model_dump()
