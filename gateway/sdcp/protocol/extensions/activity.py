@@ -1,7 +1,7 @@
 """A verifier's statistics for the dashboard. They are not stored, and hold no tokens."""
 
 from enum import StrEnum
-from typing import Annotated, Final
+from typing import Annotated, Any, Final, Self
 
 from pydantic import Field
 
@@ -64,6 +64,10 @@ class RoundSummary(Message):
     # The log lacks the duration and the reason, so only the committing verifier knows them.
     us: Uint | None = None
     alone: _Reason | None = None
+
+    @classmethod
+    def of(cls, fields: tuple[Any, ...]) -> Self:
+        return cls(**dict(zip(cls.model_fields, fields, strict=True)))
 
 
 class Rounds(Message):

@@ -67,6 +67,11 @@ class Round(Stored):
     logprobs: list[Logprobs] | None = None  # Each emitted token has one entry.
     cached: Uint | None = None  # Round 1 counts the prompt tokens found in the prefix cache.
 
+    def summary(self, us: int | None = None, alone: str | None = None) -> tuple[Any, ...]:
+        """Return the fields of a `RoundSummary` in order, since a tuple is far smaller to keep."""
+        sizes = self.m, self.verdict.accepted, len(self.verdict.emitted)
+        return self.verdict.epoch, self.drafter, *sizes, self.verdict.action, us, alone
+
     def origins(self) -> list[Origin]:
         accepted = self.verdict.accepted
         own = Origin.CORRECTED if accepted < self.m else Origin.ADDED

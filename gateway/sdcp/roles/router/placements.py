@@ -46,7 +46,7 @@ class Tracked:
     kv: str | None = None
     """The last KV page that the verifier has published, from which a successor can load."""
     log_revision: int | None = None
-    is_packed: bool = False
+    is_packed: bool = False  # The session's log has been seen to hold packed records.
     needs_drafter: bool = False
     """The drafter in the placement is not working on the session, even if it is alive."""
     wants_standby: bool = False
@@ -60,7 +60,7 @@ class Tracked:
 
     @property
     def is_being_repaired(self) -> bool:
-        """A router has begun something that no verifier's summary would show."""
+        """The session awaits a change of drafter or a cancellation, which no summary shows."""
         return self.needs_drafter or self.wants_standby or self.placement.cancelled
 
     def note_drafter_failure(self) -> None:

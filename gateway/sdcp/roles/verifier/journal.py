@@ -7,7 +7,6 @@ the same outcome are first counted together, and reach those counters when the m
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import Any
 
 from sdcp.protocol.extensions.activity import MAX_ROUNDS, Alone, RoundSummary
 from sdcp.protocol.stored.records import Record, Round
@@ -32,7 +31,7 @@ class Counts:
 class Journal:
     def __init__(self, counts: Counts, earlier: Iterable[Record]) -> None:
         self._counts = counts
-        self._entries = [_entry(record) for record in earlier if isinstance(record, Round)]
+        self._entries = [record.summary() for record in earlier if isinstance(record, Round)]
         self._last_drafter: str | None = None
         self._last_at = now()
 
@@ -47,7 +46,7 @@ class Journal:
         verdict, totals = record.verdict, self._counts.totals
         tokens, committed_at = len(verdict.emitted), now()
         us = round(1e6 * (committed_at - self._last_at))
-        self._entries.append(_entry(record, us, None if record.drafter else alone.value))
+        self._entries.append(record.summary(us, None if record.drafter else alone.value))
         totals["tokens"] += tokens
         totals["proposed"] += record.m
         totals["accepted"] += verdict.accepted
@@ -65,16 +64,7 @@ class Journal:
         self._last_drafter, self._last_at = record.drafter, committed_at
 
     def rounds_from(self, start: int) -> list[RoundSummary]:
-        names = RoundSummary.model_fields
-        entries = self._entries[start - 1 : start - 1 + MAX_ROUNDS]
-        return [RoundSummary(**dict(zip(names, entry, strict=True))) for entry in entries]
-
-
-def _entry(record: Round, us: int | None = None, alone: str | None = None) -> tuple[Any, ...]:
-    """Return the fields of a `RoundSummary` in order, since a tuple is far smaller to keep."""
-    verdict = record.verdict
-    sizes = record.m, verdict.accepted, len(verdict.emitted)
-    return verdict.epoch, record.drafter, *sizes, verdict.action, us, alone
+        return list(map(RoundSummary.of, self._entries[start - 1 : start - 1 + MAX_ROUNDS]))
 
 
 def count_round(record: Round) -> None:

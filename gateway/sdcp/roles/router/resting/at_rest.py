@@ -63,13 +63,13 @@ class AtRest:
         return handle
 
     async def output(self, call: Call) -> Output:
-        """Unlike a verifier, a router never waits for more tokens."""
+        """Return a session's output. Unlike a verifier, a router never waits for more tokens."""
         return (await self._replay(call.session)).session.output_from(call.number("from") or 1)
 
     async def rounds(self, call: Call) -> Rounds:
         replay, skipped = await self._replay(call.session), (call.number("from") or 1) - 1
-        rounds = [record for record in replay.records if isinstance(record, Round)]
-        return replay.session.rounds(list(map(_summary, rounds[skipped:][:MAX_ROUNDS])))
+        rounds = [record.summary() for record in replay.records if isinstance(record, Round)]
+        return replay.session.rounds(list(map(RoundSummary.of, rounds[skipped:][:MAX_ROUNDS])))
 
     async def prompt_logprobs(self, call: Call) -> Output:
         start = call.number("from") or 1
@@ -129,15 +129,3 @@ class AtRest:
             replay.session.apply(failure)
         self._replays[replay.session.id] = replay
         return replay
-
-
-def _summary(record: Round) -> RoundSummary:
-    verdict = record.verdict
-    return RoundSummary(
-        epoch=verdict.epoch,
-        drafter=record.drafter,
-        m=record.m,
-        accepted=verdict.accepted,
-        emitted=len(verdict.emitted),
-        action=verdict.action,
-    )
