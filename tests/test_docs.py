@@ -105,7 +105,7 @@ def numbers(text):
 @pytest.mark.parametrize(("table", "settings"), [("timing", Timing()), ("limits", Limits())])
 def test_the_defaults_are_those_of_the_code(table, settings):
     documented = second_column("configuration.md", f"`[{table}]`")
-    defaults = {f"`{name}`": value for name, value in settings}
+    defaults = {f"`{name}`": value for name, value in settings.model_dump().items()}
     assert documented.keys() == defaults.keys()
     for name, value in defaults.items():
         if isinstance(value, bool | str):
