@@ -5,6 +5,7 @@ import os
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import chain
 from pathlib import Path
 from typing import BinaryIO
 
@@ -27,8 +28,8 @@ def atomic_write(path: Path) -> Iterator[BinaryIO]:
         Path(name).unlink(missing_ok=True)
 
 
-def sources_digest(folder: str = "") -> str:
-    """Return a digest of the Python files under a folder of this package, for a cache's key."""
-    sources = sorted((Path(__file__).parent / folder).rglob("*.py"))
-    assert sources, f"there is no code in {folder}"
-    return hashlib.sha256(b"".join(file.read_bytes() for file in sources)).hexdigest()
+def sources_digest(*folders: str) -> str:
+    """Return a digest of the Python files under folders of this package, for a cache's key."""
+    listings = [sorted((Path(__file__).parent / folder).rglob("*.py")) for folder in folders]
+    assert all(listings), f"there is no code in one of {folders}"
+    return hashlib.sha256(b"".join(map(Path.read_bytes, chain(*listings)))).hexdigest()

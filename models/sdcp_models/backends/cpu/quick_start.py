@@ -40,7 +40,7 @@ class QuickStart:
             [file_state(file) for file in checkpoint.weight_files()],
             [checkpoint.config_digest(), checkpoint.tokenizer_digest()],
             [options.kv_mb, options.fuse, version("transformers")],
-            sources_digest(),
+            sources_digest("."),
         ]
 
     def remember(self, model: LoadedModel) -> None:

@@ -13,7 +13,7 @@ from scipy.linalg import hadamard
 from scipy.special import softmax
 
 from sdcp_models.backends.batch import batch_of
-from sdcp_models.backends.cpu.codegen import host
+from sdcp_models.backends.cpu.codegen import host, intrinsics
 from sdcp_models.backends.cpu.codegen.intrinsics import LANES, exp, floats, load, store
 from sdcp_models.backends.cpu.codegen.layout import (
     GROUP_ROWS,
@@ -247,6 +247,19 @@ def test_on_other_cpus(pytestconfig, cpu):
     if cpu is AVX2 and "avx2" not in host.FEATURES:
         pytest.skip("this CPU cannot run AVX2 code")
     run_python(pytestconfig.rootpath, cpu, "-m", "pytest", __file__, "-k", "not other_cpus")
+
+
+def test_a_cached_function_is_compiled_again_when_the_kernels_change(tmp_path, monkeypatch):
+    """Numba alone would not notice, since the function's own file stays the same."""
+    (file := tmp_path / "packer.py").write_text("def pack():\n    return BITS\n")
+
+    def packed(sources, bits):
+        monkeypatch.setattr(intrinsics, "_SOURCES", sources)
+        names = {"__name__": __name__, "BITS": bits}
+        exec(compile(file.read_text(), file, "exec"), names)
+        return intrinsics.entry_point()(names["pack"])()
+
+    assert [packed("old", 12), packed("old", 13), packed("new", 13)] == [12, 12, 13]
 
 
 def test_the_paired_products_of_other_cpus_in_emulation(pytestconfig, tmp_path):

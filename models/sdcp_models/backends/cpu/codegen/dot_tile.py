@@ -147,11 +147,9 @@ def _emit_tile(
 def _emit_bfloat16_block(builder: Any, block: _Block, totals: Cells) -> None:
     sums = {cell: cgutils.alloca_once_value(builder, SUMS(None)) for cell in totals}
     with cgutils.for_range(builder, I64(BLOCK // 2 // GROUP_STEPS)) as loop:
-        group = _Group(builder, block, loop.index)
-        group.add_steps(dots.emit_bfloat16_dot, sums)
+        _Group(builder, block, loop.index).add_steps(dots.emit_bfloat16_dot, sums)
     for cell, total in totals.items():
-        value = builder.fadd(builder.load(total), builder.load(sums[cell]))
-        builder.store(value, total)
+        builder.store(builder.fadd(builder.load(total), builder.load(sums[cell])), total)
 
 
 def _emit_int8_block(builder: Any, block: _Block, totals: Cells) -> None:

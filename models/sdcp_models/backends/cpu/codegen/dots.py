@@ -15,7 +15,7 @@ _SHORTS = ir.VectorType(I16, 2 * HALF)
 
 
 class _BFloat(ir.Type):  # type: ignore[misc]
-    """llvmlite has no class for this LLVM type."""
+    """LLVM's bfloat type, for which llvmlite has no class."""
 
     def _to_string(self) -> str:
         return "bfloat"

@@ -16,6 +16,7 @@ from numba.extending import intrinsic as numba_intrinsic
 from numba.extending import lower_builtin, models, register_model, type_callable
 
 from sdcp_models.backends.cpu.codegen.host import IS_X86
+from sdcp_models.files import sources_digest
 
 LANES = 16
 LINE_BYTES = 64
@@ -29,12 +30,24 @@ I8, I16, I32, I64 = map(ir.IntType, (8, 16, 32, 64))
 _VECTOR_IR = ir.VectorType(F32, LANES)
 _BITS_IR = ir.VectorType(I32, LANES)
 _Function = TypeVar("_Function", bound=Callable[..., Any])
+_SOURCES = sources_digest("backends/cpu/codegen", "backends/cpu/kernels")[:16]
 
 
 def kernel(function: _Function) -> _Function:
     """Compile a function that only other kernels call."""
     options = {"error_model": "numpy", "no_cpython_wrapper": True, "no_cfunc_wrapper": True}
     return cast(_Function, numba.njit(_nrt=False, **options)(function))
+
+
+def entry_point(**options: Any) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    """Compile a function that Python calls, with these Numba options, and cache it on disk."""
+
+    def define(function: Callable[..., Any]) -> Any:
+        # Numba notices edits only to the function's own file, but names its cache after this.
+        function.__qualname__ += f"_{_SOURCES}"
+        return numba.njit(cache=True, **options)(function)
+
+    return define
 
 
 def intrinsic(result: Any, *parameters: Any) -> Callable[[Callable[..., Any]], Callable[..., Any]]:

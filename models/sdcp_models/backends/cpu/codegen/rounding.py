@@ -18,7 +18,6 @@ float32, the block's start as int32, and each group's two starts as int16.
 
 import math
 
-import numba
 import numpy as np
 from numpy.typing import NDArray
 
@@ -26,6 +25,7 @@ from sdcp_models.backends.cpu.codegen.intrinsics import (
     LANES,
     Record,
     Vector,
+    entry_point,
     floats,
     fma,
     hadamard,
@@ -153,7 +153,7 @@ def _store_integers(block: Block, target: int) -> None:
     int32s(target + BLOCK_START_AT)[0] = block_start
 
 
-@numba.njit(nogil=True, cache=True, error_model="numpy")  # type: ignore[untyped-decorator]
+@entry_point(nogil=True, error_model="numpy")
 def round_weights(weights: Floats, words: NDArray[np.uint32], scales: NDArray[np.uint16]) -> None:
     """Round contiguous `[columns][blocks][64]` weights into one panel's words and scales.
 

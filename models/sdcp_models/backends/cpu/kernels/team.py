@@ -8,11 +8,9 @@ After a program the threads stay awake for a moment, and then sleep.
 
 import threading
 import weakref
-from collections.abc import Callable
 from queue import SimpleQueue
 from typing import Any
 
-import numba
 import numpy as np
 from numpy.typing import NDArray
 
@@ -23,6 +21,7 @@ from sdcp_models.backends.cpu.codegen.intrinsics import (
     Record,
     atomic_add,
     atomic_load,
+    entry_point,
     kernel,
     pause,
     sched_yield,
@@ -38,7 +37,6 @@ from sdcp_models.backends.cpu.kernels.dense import (
     panels_per_task,
     select,
 )
-from sdcp_models.files import sources_digest
 
 _SPINS = 200
 _YIELDS = 2000
@@ -166,37 +164,27 @@ def _run_stages(
         _wait(done, issued)
 
 
-def _entry_point() -> Callable[..., None]:
-    version = sources_digest("backends/cpu/codegen"), sources_digest("backends/cpu/kernels")
-
-    def work(
-        program: Any,
-        rows: int,
-        groups: Any,
-        pages: Any,
-        selected: Any,
-        parent_pages: Any,
-        counters: Any,
-        scratch: Any,
-        begun: Any,
-        number: int,
-        thread: int,
-    ) -> None:
-        # Numba's cache notices edits to this file only, but its key includes captured values.
-        _ = version
-        own = np.int64(scratch.ctypes.data) + thread * scratch.strides[0]
-        batch = Batch(rows, groups, pages, selected, parent_pages)
-        # Counting here, outside the GIL, lets a lingering thread take its job without a wait.
-        if thread == 0:
-            atomic_add(np.int64(begun.ctypes.data), 1)
-        _run_stages(program, batch, counters, own + -own % LINE_BYTES, thread)
-        for _turn in range(_LINGERING_YIELDS if thread else 0):
-            if atomic_load(np.int64(begun.ctypes.data)) > number:
-                break
-            sched_yield()
-
-    compiled: Callable[..., None] = numba.njit(nogil=True, cache=True)(work)
-    return compiled
-
-
-_work = _entry_point()
+@entry_point(nogil=True)
+def _work(
+    program: Any,
+    rows: int,
+    groups: Any,
+    pages: Any,
+    selected: Any,
+    parent_pages: Any,
+    counters: Any,
+    scratch: Any,
+    begun: Any,
+    number: int,
+    thread: int,
+) -> None:
+    own = np.int64(scratch.ctypes.data) + thread * scratch.strides[0]
+    batch = Batch(rows, groups, pages, selected, parent_pages)
+    # Counting here, outside the GIL, lets a lingering thread take its job without a wait.
+    if thread == 0:
+        atomic_add(np.int64(begun.ctypes.data), 1)
+    _run_stages(program, batch, counters, own + -own % LINE_BYTES, thread)
+    for _turn in range(_LINGERING_YIELDS if thread else 0):
+        if atomic_load(np.int64(begun.ctypes.data)) > number:
+            break
+        sched_yield()

@@ -11,12 +11,12 @@ places, without the exponent's top four bits, and the fourth is spread over the 
 from collections.abc import Sequence
 from typing import Self
 
-import numba
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
 from sdcp_models.backends.cpu.codegen.host import PANEL_COLUMNS
+from sdcp_models.backends.cpu.codegen.intrinsics import entry_point
 from sdcp_models.backends.cpu.codegen.layout import Floats, Format, Output, Stage, round_up
 from sdcp_models.backends.cpu.codegen.tile import FOURTH_WEIGHT, HALF, KEPT_BITS, SHARED_BITS
 from sdcp_models.backends.cpu.weights.matrix import Arena, Matrix
@@ -101,7 +101,7 @@ class NarrowPairedMatrix(NarrowMatrix, RoundedMatrix):
         return words.transpose(0, 2, 4, 1, 5, 3), depths.reshape(-1, 4, 2).swapaxes(1, 2).copy()
 
 
-@numba.njit(nogil=True, cache=True)  # type: ignore[untyped-decorator]
+@entry_point(nogil=True)
 def _survey(bits: Bits) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
     """Find each column's top exponent (0 if all zero, -1 if unusable), and count its outliers."""
     tops, outliers = np.zeros(len(bits), np.int64), np.zeros(len(bits), np.int64)
@@ -119,7 +119,7 @@ def _survey(bits: Bits) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
     return tops, outliers
 
 
-@numba.njit(nogil=True, cache=True)  # type: ignore[untyped-decorator]
+@entry_point(nogil=True)
 def _pack(
     bits: Bits, tops: NDArray[np.int64], words: Bits, depths: Depths, outliers: Floats
 ) -> None:
@@ -152,7 +152,7 @@ def _pack(
                     own[run, part, word] |= (fourth & mask) << 16 + shift >> 16
 
 
-@numba.njit(cache=True)  # type: ignore[untyped-decorator]
+@entry_point()
 def _unpack(words: Bits, depths: Depths, row: NDArray[np.uint32]) -> None:
     for run in range(len(words)):
         for part in range(2):
