@@ -27,8 +27,6 @@ def start_engine(*_, **__):
     model = LoadedModel(
         runner=EmptyRunner(),
         pool=None,
-        device=torch.device("cpu"),
-        runs_ahead=False,
         vocab=VOCAB,
         context=1 << 16,
         pages_total=1 << 16,

@@ -54,7 +54,7 @@ def batch_ms(rule, vocab):
         "weight_bytes": 0,
         "page_bytes": 1,
     }
-    model = LoadedModel(EmptyRunner(vocab), None, torch.device("cpu"), False, **sizes, kv_format="")
+    model = LoadedModel(EmptyRunner(vocab), None, **sizes, kv_format="")
     engine = Engine(model)
     text, keep, times = [1] * PROMPT_TOKENS, 0, []
     for _ in range(1 + ROUNDS):

@@ -13,8 +13,7 @@ from sdcp.cluster.settings.config import Local
 from sdcp.errors import UserError
 from sdcp.frontend.prompt.vocabulary import Vocabulary
 from sdcp_models.backends.llamacpp import library, repacking
-from sdcp_models.backends.load_options import LoadOptions
-from sdcp_models.backends.runner import Span
+from sdcp_models.backends.runner import LoadOptions, Span
 from sdcp_models.checkpoints.checkpoint import file_digest
 from sdcp_models.checkpoints.locating import find_checkpoint
 from sdcp_models.errors import ModelError

@@ -1,4 +1,4 @@
-"""What the engine needs from a device: ragged forward passes over a paged KV pool."""
+"""What the engine needs from a backend: ragged forward passes over a paged KV pool."""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -12,6 +12,8 @@ from torch import Tensor
 from sdcp_models.interface.grammar import GrammarCompiler
 from sdcp_models.interface.messages import PassRequest
 from sdcp_models.kv.pages import pages_for
+
+CPU = torch.device("cpu")
 
 
 @dataclass(frozen=True, slots=True)
@@ -49,7 +51,6 @@ class Runner(Protocol):
         The spans have 1 to `max_rows` tokens between them. `drawn` replaces those with tokens
         that only the device knows yet.
         """
-        ...
 
 
 class PageStore(Protocol):
@@ -57,21 +58,37 @@ class PageStore(Protocol):
 
     def read(self, pages: Sequence[int]) -> list[NDArray[np.uint8]]:
         """Return each page's bytes, which are valid until that page is next written."""
-        ...
 
     def write(self, pages: Sequence[int], contents: NDArray[np.uint8]) -> None:
         """Fill the pages from `contents`, which holds their bytes end to end."""
-        ...
+
+
+@dataclass(frozen=True, slots=True)
+class LoadOptions:
+    """How a model is to be loaded. docs/models.md describes these as parameters."""
+
+    kv_mb: float
+    """The KV pool's size. With 0, it follows from the model and the free memory."""
+    device: str = "cpu"
+    threads: int = 0
+    kv_share: float = 0
+    others_mb: float = 0
+    precision: str = "exact"
+    """The arithmetic on a CPU: a value of `Precision`."""
+    quantize: bool = False
+    """Whether the weights may be rounded, as a drafter's may."""
+    fuse: bool = True
+    start_cache: str = ""
+    engine: str = ""
+    """The engine, as a value of `EngineName`. If it is empty, the checkpoint's format decides."""
+    engine_args: str = ""
+    vllm_python: str = ""
 
 
 @dataclass(frozen=True, slots=True)
 class LoadedModel:
     runner: Runner
     pool: PageStore
-    device: torch.device
-    """The device that holds the runner's logits."""
-    runs_ahead: bool
-    """Whether a wait for the device costs so much that a draft's passes are all queued at once."""
     vocab: int
     context: int
     """The longest sequence that both the model and the pool can hold."""
@@ -81,6 +98,10 @@ class LoadedModel:
     """The size of one page's KV, or 0 if pages cannot leave the pool."""
     kv_format: str
     """The name of the pages' layout. Two models can exchange pages if their names are equal."""
+    device: torch.device = CPU
+    """The device that holds the runner's logits."""
+    runs_ahead: bool = False
+    """Whether a wait for the device costs so much that a draft's passes are all queued at once."""
     arithmetic: tuple[str, ...] = ()
     """The names of the engine, the device and the dtypes, which are part of a model's identity."""
     weights_digest: str = ""

@@ -11,8 +11,7 @@ from sdcp_models.checkpoints.checkpoint import Checkpoint
 from sdcp_models.checkpoints.engines import obstacle_to_native
 from sdcp_models.errors import ModelError, NeedsVllm
 
-ATTENTION_NAME = "sdcp"
-
+_ATTENTION_NAME = "sdcp"
 _HARMLESS_OPTIONS = {
     "dropout",
     "position_ids",
@@ -96,8 +95,8 @@ def take_over_attention(model: Any, device: torch.device) -> list[AttentionLayer
     """Replace the model's attention, and find its attention layers by running it on one token."""
     from transformers import AttentionInterface  # A quick start never imports transformers.
 
-    AttentionInterface.register(ATTENTION_NAME, _attention)
-    model.set_attn_implementation(ATTENTION_NAME)
+    AttentionInterface.register(_ATTENTION_NAME, _attention)
+    model.set_attn_implementation(_ATTENTION_NAME)
     layers = []
 
     def record(layer: AttentionLayer, query: Tensor, *_: Tensor) -> Tensor:

@@ -11,7 +11,7 @@ from transformers import AutoModelForCausalLM, LlamaConfig
 
 from sdcp_models.backends.gpu.fused import FusedRunner
 from sdcp_models.backends.gpu.loading import place
-from sdcp_models.backends.load_options import LoadOptions
+from sdcp_models.backends.runner import LoadOptions
 from sdcp_models.backends.trial import in_float32, stock_logits
 from sdcp_models.engine.engine import Engine
 from sdcp_models.errors import ModelError

@@ -12,8 +12,7 @@ from typing import Any
 import torch
 
 from sdcp_models.backends.llamacpp import loading as llamacpp
-from sdcp_models.backends.load_options import LoadOptions
-from sdcp_models.backends.runner import LoadedModel
+from sdcp_models.backends.runner import LoadedModel, LoadOptions
 from sdcp_models.backends.transformers_model import read_model
 from sdcp_models.backends.vllm import loading as vllm
 from sdcp_models.checkpoints.checkpoint import Checkpoint, file_digest

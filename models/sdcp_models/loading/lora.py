@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from transformers import AutoModelForCausalLM
 
+from sdcp_models.backends.runner import CPU
 from sdcp_models.backends.trial import stock_logits
 from sdcp_models.checkpoints.adapter import saved_embedding_rows
 from sdcp_models.checkpoints.checkpoint import ADAPTER_WEIGHTS, GENERATION_CONFIG, Checkpoint
@@ -26,12 +27,11 @@ _SPARE_COPIES = (
     ".lm_head.token_adapter.trainable_tokens_delta",
 )
 """PEFT saves these tensors beside a resized or tied embedding table, and never reads them."""
-_CPU = torch.device("cpu")
 
 
 def merge(base: Path, adapter: Path, folder: Path) -> None:
     expected = _save_merged(base, adapter, folder)
-    error = (stock_logits(_read(folder), _TEXT, _CPU) - expected).abs().max()
+    error = (stock_logits(_read(folder), _TEXT, CPU) - expected).abs().max()
     if not error <= _TOLERANCE * expected.abs().max():
         raise ModelError("merged into its base, it gives other logits than PEFT does")
 
@@ -39,7 +39,7 @@ def merge(base: Path, adapter: Path, folder: Path) -> None:
 def _save_merged(base: Path, adapter: Path, folder: Path) -> torch.Tensor:
     """Save the merged model, and return the logits that PEFT computes before the merge."""
     tuned = _with_adapter(_read(base), adapter)
-    expected = stock_logits(tuned, _TEXT, _CPU)
+    expected = stock_logits(tuned, _TEXT, CPU)
     model = tuned.merge_and_unload()
     if model.get_output_embeddings().weight is not model.get_input_embeddings().weight:
         model.config.tie_word_embeddings = False

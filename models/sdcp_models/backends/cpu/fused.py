@@ -44,12 +44,9 @@ class FusedRunner:
             return arena.take(4 * MAX_PASS_ROWS * round_up(columns, BLOCK)).view(np.float32)
 
         self._mixed_width = attention.heads * attention.head_width
-        self._hidden, self._normalized, self._selected = (
-            activations(self._width) for _ in range(3)
-        )
-        self._queries, self._keys, self._values, self._mixed = (
-            activations(self._mixed_width) for _ in range(4)
-        )
+        self._hidden, self._normalized, self._selected = map(activations, [self._width] * 3)
+        heads = map(activations, [self._mixed_width] * 4)
+        self._queries, self._keys, self._values, self._mixed = heads
         self._gated = activations(mlp_width)
         self._rounded = activations(max(self._width, self._mixed_width, mlp_width))
 

@@ -1,9 +1,5 @@
 """Loads a checkpoint onto the CPU's kernels."""
 
-from typing import Any
-
-import torch
-
 from sdcp_models.backends.cpu.codegen.intrinsics import LANES
 from sdcp_models.backends.cpu.fused import FusedRunner
 from sdcp_models.backends.cpu.general import GeneralRunner
@@ -11,8 +7,7 @@ from sdcp_models.backends.cpu.placement import Placement
 from sdcp_models.backends.cpu.quick_start import QuickStart
 from sdcp_models.backends.cpu.weights.llama_weights import LlamaWeights
 from sdcp_models.backends.cpu.weights.packing import pack_model
-from sdcp_models.backends.load_options import LoadOptions
-from sdcp_models.backends.runner import LoadedModel, Runner
+from sdcp_models.backends.runner import CPU, LoadedModel, LoadOptions, Runner
 from sdcp_models.backends.transformers_model import is_llama_shaped, read_model, take_over_attention
 from sdcp_models.backends.trial import Trial
 from sdcp_models.checkpoints.checkpoint import Checkpoint
@@ -22,7 +17,6 @@ _ROUNDED_TOLERANCE = 0.1
 """Where values are rounded, a difference in the last bit can move one by a whole step."""
 _DRAFT_TOLERANCE = 0.5
 """A drafter's errors cost only speed, so only a gross error fails its trial."""
-_DEVICE = torch.device("cpu")
 
 
 def place(checkpoint: Checkpoint, tokenizer_size: int, options: LoadOptions) -> LoadedModel:
@@ -30,19 +24,12 @@ def place(checkpoint: Checkpoint, tokenizer_size: int, options: LoadOptions) -> 
     if quick_start and (restored := quick_start.restore()):
         return restored
     model, vocab = read_model(checkpoint, checkpoint.exact_dtype(), tokenizer_size)
-    loaded = _place_with_trial(model, vocab, options)
-    if quick_start:
-        quick_start.remember(loaded)
-    return loaded
-
-
-def _place_with_trial(model: Any, vocab: int, options: LoadOptions) -> LoadedModel:
     placement = Placement(options)
     team, precision = placement.team, placement.precision
     weight_bytes = pack_model(model, team, precision)
     tolerance = 1e-3 if precision == Precision.EXACT else _ROUNDED_TOLERANCE
-    trial = Trial(model, vocab, _DEVICE, _DRAFT_TOLERANCE if options.quantize else tolerance)
-    layers = take_over_attention(model, _DEVICE)
+    trial = Trial(model, vocab, CPU, _DRAFT_TOLERANCE if options.quantize else tolerance)
+    layers = take_over_attention(model, CPU)
     pool = placement.make_pool(layers, model.config.get_text_config().max_position_embeddings)
 
     def fuse() -> Runner:
@@ -52,4 +39,7 @@ def _place_with_trial(model: Any, vocab: int, options: LoadOptions) -> LoadedMod
     fuses = fuses and model.config.hidden_size % LANES == layers[0].head_width % LANES == 0
     general = GeneralRunner(model, pool, team)
     runner = trial.choose(general, fuse if fuses else None, placement.context)
-    return placement.loaded(runner, pool, vocab, weight_bytes)
+    loaded = placement.loaded(runner, pool, vocab, weight_bytes)
+    if quick_start:
+        quick_start.remember(loaded)
+    return loaded

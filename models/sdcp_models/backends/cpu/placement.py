@@ -14,8 +14,7 @@ from sdcp_models.backends.cpu.kernels.team import Team
 from sdcp_models.backends.cpu.pool import LAYOUT, Pool, page_bytes
 from sdcp_models.backends.cpu.weights.matrix import Arena
 from sdcp_models.backends.cpu.weights.packing import pack_matrix
-from sdcp_models.backends.load_options import LoadOptions
-from sdcp_models.backends.runner import LoadedModel, Runner
+from sdcp_models.backends.runner import LoadedModel, LoadOptions, Runner
 from sdcp_models.backends.transformers_model import AttentionLayer
 from sdcp_models.checkpoints.engines import EngineName
 from sdcp_models.errors import ModelError
@@ -60,8 +59,6 @@ class Placement:
         return LoadedModel(
             runner=runner,
             pool=pool,
-            device=torch.device("cpu"),
-            runs_ahead=False,
             runs_branches=True,
             vocab=vocab,
             context=self.context,

@@ -42,16 +42,14 @@ class Pool:
         self._memory = allocate(pages * self._page_bytes)
         self._memory[: int(_READY_SHARE * len(self._memory)) : mmap.PAGESIZE] = 0
         self.content_bytes = _content_bytes(layers, format)
+        self._pages = self._memory.reshape(pages, -1)[:, : self.content_bytes]
 
     def read(self, pages: Sequence[int]) -> list[NDArray[np.uint8]]:
-        return [self._page(page) for page in pages]
+        return [self._pages[page] for page in pages]
 
     def write(self, pages: Sequence[int], contents: NDArray[np.uint8]) -> None:
         for page, content in zip(pages, contents.reshape(len(pages), -1), strict=True):
-            self._page(page)[:] = content
-
-    def _page(self, page: int) -> NDArray[np.uint8]:
-        return self._memory[page * self._page_bytes :][: self.content_bytes]
+            self._pages[page] = content
 
     def stages(
         self,

@@ -15,8 +15,7 @@ from pathlib import Path
 from sdcp_models.backends.cpu.fused import FusedRunner
 from sdcp_models.backends.cpu.placement import Placement
 from sdcp_models.backends.cpu.weights.llama_weights import LlamaWeights
-from sdcp_models.backends.load_options import LoadOptions
-from sdcp_models.backends.runner import LoadedModel, Span
+from sdcp_models.backends.runner import LoadedModel, LoadOptions, Span
 from sdcp_models.backends.transformers_model import AttentionLayer
 from sdcp_models.checkpoints.checkpoint import Checkpoint
 from sdcp_models.checkpoints.derived import file_state

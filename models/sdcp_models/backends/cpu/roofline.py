@@ -75,7 +75,8 @@ def _read(address: int, size: int, streams: int, ahead: int) -> float:
 
 def peak_multiplications(precision: Precision, pool: ThreadPoolExecutor, threads: int) -> float:
     """Measure multiply-adds a second, in a loop of nothing but this precision's instructions."""
-    kind, emit_step, per_lane = SUMS, _emit_multiply_add, 1
+    kind, per_lane = SUMS, 1
+    emit_step: Callable[..., Any] = emit_fma
     if precision == Precision.INT8 and ADDS_IN_16_BITS:
         kind, emit_step, per_lane = WORDS, _emit_group, 4 * GROUP_STEPS
     elif precision == Precision.INT8:
@@ -104,10 +105,6 @@ def peak_multiplications(precision: Precision, pool: ThreadPoolExecutor, threads
 
     best_s = min(time_ms(run_all) for _ in range(8)) / 1e3
     return threads * _STEPS * _CHAINS * HALF * per_lane / best_s
-
-
-def _emit_multiply_add(builder: Any, sums: Any, weights: Any, x: Any) -> Any:
-    return emit_fma(builder, weights, x, sums)
 
 
 def _emit_group(builder: Any, sums: Any, weights: Any, x: Any) -> Any:

@@ -28,23 +28,19 @@ class Layer(NamedTuple):
     down: Linear
 
 
-def join_layers(model: Any) -> list[Layer]:
-    """Concatenate each layer's matrices that read the same input. The model keeps views of them."""
-
-    def joined(layer: Any) -> Layer:
-        attention, mlp = layer.self_attn, layer.mlp
-        norms = [getattr(attention, name, None) for name in ("q_norm", "k_norm")]
-        return Layer(
-            attention_norm=layer.input_layernorm.weight,
-            projections=_join(attention.q_proj, attention.k_proj, attention.v_proj),
-            head_norms=torch.cat([norm.weight for norm in norms if norm]) if all(norms) else None,
-            output=(attention.o_proj.weight, attention.o_proj.bias),
-            mlp_norm=layer.post_attention_layernorm.weight,
-            gate_and_up=_join(mlp.gate_proj, mlp.up_proj),
-            down=(mlp.down_proj.weight, mlp.down_proj.bias),
-        )
-
-    return [joined(layer) for layer in model.model.layers]
+def join_layer(layer: Any) -> Layer:
+    """Concatenate the layer's matrices that read the same input. The model keeps views of them."""
+    attention, mlp = layer.self_attn, layer.mlp
+    norms = [getattr(attention, name, None) for name in ("q_norm", "k_norm")]
+    return Layer(
+        attention_norm=layer.input_layernorm.weight,
+        projections=_join(attention.q_proj, attention.k_proj, attention.v_proj),
+        head_norms=torch.cat([norm.weight for norm in norms if norm]) if all(norms) else None,
+        output=(attention.o_proj.weight, attention.o_proj.bias),
+        mlp_norm=layer.post_attention_layernorm.weight,
+        gate_and_up=_join(mlp.gate_proj, mlp.up_proj),
+        down=(mlp.down_proj.weight, mlp.down_proj.bias),
+    )
 
 
 def _join(*linears: nn.Linear) -> Linear:

@@ -1,18 +1,21 @@
 """Puts a transformers model on a GPU or, for tests, on the Triton language's interpreter."""
 
+import os
+import shutil
+import sysconfig
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
+import triton
 
-from sdcp_models.backends.gpu.compiler import check_compiler
-from sdcp_models.backends.gpu.fused import FusedRunner, join_layers
+from sdcp_models.backends.gpu.fused import FusedRunner, join_layer
 from sdcp_models.backends.gpu.general import GeneralRunner
 from sdcp_models.backends.gpu.graphs import on_device
 from sdcp_models.backends.gpu.memory import Memory, working_bytes
 from sdcp_models.backends.gpu.pool import LAYOUT, Pool, page_bytes
-from sdcp_models.backends.load_options import LoadOptions
-from sdcp_models.backends.runner import LoadedModel
+from sdcp_models.backends.runner import LoadedModel, LoadOptions
 from sdcp_models.backends.transformers_model import is_llama_shaped, take_over_attention
 from sdcp_models.backends.trial import Trial
 from sdcp_models.checkpoints.engines import EngineName
@@ -34,7 +37,8 @@ def place(model: Any, vocab: int, device: torch.device, options: LoadOptions) ->
         model.requires_grad_(False).to(device)
         trial = Trial(model, vocab, device, tolerance=1e-3)
         layers = take_over_attention(model, device)
-        joined = join_layers(model) if options.fuse and is_llama_shaped(model) else None
+        fuses = options.fuse and is_llama_shaped(model)
+        joined = [join_layer(layer) for layer in model.model.layers] if fuses else None
 
         size = page_bytes(layers, dtype)
         if device.type == "cuda":
@@ -62,6 +66,27 @@ def place(model: Any, vocab: int, device: torch.device, options: LoadOptions) ->
         arithmetic=(EngineName.NATIVE.value, "gpu", number_type),
         check=partial(check_device, device),
     )
+
+
+def check_compiler() -> None:
+    """Raise if the Triton language lacks a C compiler or Python.h. Its own error is unhelpful."""
+    if triton.knobs.build.impl:  # The host program has supplied its own way to build.
+        return
+    need = "the GPU's kernels need a C compiler"
+    if (named := os.environ.get("CC")) is not None:
+        if not shutil.which(named):
+            raise ModelError(f"{need}, and CC names {named!r}, which is not a program")
+    elif not (shutil.which("gcc") or shutil.which("clang")):
+        raise ModelError(f"{need}; install gcc or clang, or name one in CC")
+    # The Triton language looks for headers in the first folder, and the compiler in the others.
+    folders = [sysconfig.get_path("include", "posix_prefix")]
+    for variable in ("CPATH", "C_INCLUDE_PATH"):
+        folders += filter(None, os.environ.get(variable, "").split(os.pathsep))
+    if not any(Path(folder, "Python.h").is_file() for folder in folders):
+        raise ModelError(
+            f"the GPU's kernels need Python.h, which is not in {folders[0]}; "
+            "install Python's headers (python3-dev on Debian and Ubuntu)"
+        )
 
 
 def check_device(device: torch.device) -> None:

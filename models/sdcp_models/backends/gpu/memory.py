@@ -6,7 +6,7 @@ from typing import Self
 import torch
 
 from sdcp_models.backends.gpu.tables import MAX_PASS_ROWS
-from sdcp_models.backends.load_options import LoadOptions
+from sdcp_models.backends.runner import LoadOptions
 from sdcp_models.errors import ModelError
 from sdcp_models.kv.pages import PAGE_TOKENS, pages_in
 

@@ -64,7 +64,7 @@ class Context:
 
     def copy(self, source: int, target: int, start: int, end: int) -> None:
         for twin in self._twins(target):
-            self._share(source, twin, start, end)
+            self._llama.llama_memory_seq_cp(self._memory, source, twin, start, end)
 
     def remove(self, sequence: int, start: int, end: int) -> None:
         for twin in self._twins(sequence):
@@ -73,7 +73,7 @@ class Context:
     def save(self, sequence: int, start: int, end: int) -> NDArray[np.uint8]:
         """Return a range's cells and their positions, in llama.cpp's format for a saved state."""
         llama, scratch = self._llama, self._scratch
-        self._share(sequence, scratch, start, end)
+        llama.llama_memory_seq_cp(self._memory, sequence, scratch, start, end)
         state = np.empty(llama.llama_state_seq_get_size(self._handle, scratch), np.uint8)
         address = state.ctypes.data_as(_BYTES)
         written = llama.llama_state_seq_get_data(self._handle, address, len(state), scratch)
@@ -89,9 +89,6 @@ class Context:
             raise RuntimeError(f"llama.cpp could not restore a page ({first_error()})")
         self.copy(scratch, sequence, 0, END)
         llama.llama_memory_seq_rm(self._memory, scratch, 0, END)
-
-    def _share(self, source: int, target: int, start: int, end: int) -> None:
-        self._llama.llama_memory_seq_cp(self._memory, source, target, start, end)
 
     def _twins(self, sequence: int) -> tuple[int, int]:
         return sequence, sequence + self.sequences

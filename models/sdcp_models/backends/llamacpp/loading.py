@@ -4,15 +4,12 @@ import math
 import shlex
 from typing import Any
 
-import torch
-
 from sdcp_models.backends.llamacpp import repacking
 from sdcp_models.backends.llamacpp.context import Context
 from sdcp_models.backends.llamacpp.library import VERSION, library, load_model, metadata
 from sdcp_models.backends.llamacpp.runner import LlamaRunner
 from sdcp_models.backends.llamacpp.settings import Flags, context_parameters, model_parameters
-from sdcp_models.backends.load_options import LoadOptions
-from sdcp_models.backends.runner import LoadedModel, Span
+from sdcp_models.backends.runner import LoadedModel, LoadOptions, Span
 from sdcp_models.checkpoints.checkpoint import Checkpoint
 from sdcp_models.checkpoints.engines import EngineName
 from sdcp_models.errors import ModelError
@@ -29,7 +26,10 @@ def place(checkpoint: Checkpoint, tokenizer_size: int, options: LoadOptions) -> 
     if flags.repack is None and not on_gpu:
         placement.use_extra_bufts = repacking.is_harmless(file, options)
     model = load_model(file, placement)
-    _check_kind(model)
+    if llama.llama_model_is_recurrent(model) or llama.llama_model_is_hybrid(model):
+        raise ModelError("its recurrent layers keep state that we cannot roll back")
+    if llama.llama_model_has_encoder(model) or llama.llama_model_is_diffusion(model):
+        raise ModelError("it is not a decoder that writes from left to right")
     parameters = context_parameters(flags, options)
     page_bytes = _measure_page(model, parameters)
     pages_total = pages_in(options.kv_mb, page_bytes)
@@ -41,11 +41,8 @@ def place(checkpoint: Checkpoint, tokenizer_size: int, options: LoadOptions) -> 
     runner.discard(0)
     kv_types = f"{flags.cache_type_k}/{flags.cache_type_v}"
     # llama.cpp's kernels for a CPU, a GPU and repacked weights all round differently.
-    arithmetic = [
-        EngineName.LLAMACPP.value,
-        "gpu" if on_gpu else "cpu",
-        f"flash-{flags.flash_attn}",
-    ]
+    device = "gpu" if on_gpu else "cpu"
+    arithmetic = [EngineName.LLAMACPP.value, device, f"flash-{flags.flash_attn}"]
     if on_gpu and 0 < placement.n_gpu_layers <= llama.llama_model_n_layer(model):
         arithmetic.append(f"gpu-layers-{placement.n_gpu_layers}")
     if placement.use_extra_bufts:
@@ -53,9 +50,7 @@ def place(checkpoint: Checkpoint, tokenizer_size: int, options: LoadOptions) -> 
     return LoadedModel(
         runner=runner,
         pool=runner,
-        device=torch.device("cpu"),
         runs_on=f"cuda:{placement.main_gpu}" if on_gpu else "cpu",
-        runs_ahead=False,
         vocab=min(tokenizer_size, llama.llama_vocab_n_tokens(llama.llama_model_get_vocab(model))),
         context=min(llama.llama_model_n_ctx_train(model), pages_total * PAGE_TOKENS),
         pages_total=pages_total,
@@ -67,23 +62,13 @@ def place(checkpoint: Checkpoint, tokenizer_size: int, options: LoadOptions) -> 
     )
 
 
-def _check_kind(model: Any) -> None:
-    llama = library()
-    if llama.llama_model_is_recurrent(model) or llama.llama_model_is_hybrid(model):
-        raise ModelError("its recurrent layers keep state that we cannot roll back")
-    if llama.llama_model_has_encoder(model) or llama.llama_model_is_diffusion(model):
-        raise ModelError("it is not a decoder that writes from left to right")
-
-
 def _check_longrope(model: Any, pool_tokens: int, page_bytes: int) -> None:
     """llama.cpp picks a LongRoPE model's factors by the size of its pool. All verifiers must pick
     alike, so the pool must be large enough for the long factors.
     """
     scaling = f"{metadata(model, 'general.architecture')}.rope.scaling"
-    if (
-        metadata(model, f"{scaling}.attn_factor")
-        or metadata(model, f"{scaling}.type") == "longrope"
-    ):
+    kind = metadata(model, f"{scaling}.type")
+    if kind == "longrope" or metadata(model, f"{scaling}.attn_factor"):
         short = int(metadata(model, f"{scaling}.original_context_length") or 0)
         if pool_tokens <= short < library().llama_model_n_ctx_train(model):
             least_mb = math.ceil((pages_for(short) + 1) * page_bytes / 2**20)

@@ -13,8 +13,7 @@ import numpy as np
 from sdcp_models.backends.llamacpp.context import Context
 from sdcp_models.backends.llamacpp.library import load_model
 from sdcp_models.backends.llamacpp.settings import Flags, context_parameters, model_parameters
-from sdcp_models.backends.load_options import LoadOptions
-from sdcp_models.backends.runner import Span
+from sdcp_models.backends.runner import LoadOptions, Span
 from sdcp_models.checkpoints.derived import run_module
 
 _log = logging.getLogger(__name__)

@@ -4,7 +4,7 @@ from argparse import ArgumentParser, BooleanOptionalAction, Namespace
 from typing import Any, NoReturn
 
 from sdcp_models.backends.llamacpp.library import library
-from sdcp_models.backends.load_options import LoadOptions
+from sdcp_models.backends.runner import LoadOptions
 from sdcp_models.errors import ModelError
 from sdcp_models.hardware import gpu_index, usable_cores
 

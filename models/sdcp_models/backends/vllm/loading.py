@@ -4,12 +4,10 @@ import os
 import shlex
 import time
 from pathlib import Path
-from typing import Any
 
 import torch
 
-from sdcp_models.backends.load_options import LoadOptions
-from sdcp_models.backends.runner import LoadedModel, Span
+from sdcp_models.backends.runner import LoadedModel, LoadOptions, Span
 from sdcp_models.backends.vllm.process import VllmProcess
 from sdcp_models.backends.vllm.runner import VllmRunner
 from sdcp_models.checkpoints.checkpoint import Checkpoint
@@ -36,13 +34,17 @@ _TRIAL_TOLERANCE = 0.25
 
 
 def place(checkpoint: Checkpoint, tokenizer_size: int, options: LoadOptions) -> LoadedModel:
-    process = VllmProcess(
-        Path(options.vllm_python or DEFAULT_VLLM_PYTHON),
-        _environment(options),
-        str(checkpoint.folder),
-        shlex.split(options.engine_args),
-        _wishes(checkpoint, options),
-    )
+    wishes = {  # These are the fields of `Wishes` in worker.py.
+        "device": options.device,
+        "batch_invariant": suits_batch_invariant_vllm(checkpoint.config()),
+        "pool_bytes": int(options.kv_mb * 2**20),
+        "pool_share": options.kv_share,
+        "weight_bytes": checkpoint.weight_bytes() // gpus_used(options.engine_args),
+        "others_bytes": int(options.others_mb * 2**20),
+    }
+    python = Path(options.vllm_python or DEFAULT_VLLM_PYTHON)
+    flags = shlex.split(options.engine_args)
+    process = VllmProcess(python, _environment(options), str(checkpoint.folder), flags, wishes)
     facts = process.facts
     pages_total = int(_POOL_SHARE * facts["pool_tokens"]) // PAGE_TOKENS
     # vLLM wants room for the token that it samples after each text, which we throw away.
@@ -61,9 +63,7 @@ def place(checkpoint: Checkpoint, tokenizer_size: int, options: LoadOptions) -> 
     return LoadedModel(
         runner=runner,
         pool=runner,
-        device=torch.device("cpu"),
         runs_on=facts["device"],
-        runs_ahead=False,
         vocab=vocab,
         context=context,
         pages_total=pages_total,
@@ -88,18 +88,6 @@ def _environment(options: LoadOptions) -> dict[str, str]:
         # CUDA reads this list up to the first GPU that does not exist.
         environment["CUDA_VISIBLE_DEVICES"] = ",".join(list(gpus)[first:])
     return environment
-
-
-def _wishes(checkpoint: Checkpoint, options: LoadOptions) -> dict[str, Any]:
-    """Return the fields of `Wishes` in worker.py."""
-    return {
-        "device": options.device,
-        "batch_invariant": suits_batch_invariant_vllm(checkpoint.config()),
-        "pool_bytes": int(options.kv_mb * 2**20),
-        "pool_share": options.kv_share,
-        "weight_bytes": checkpoint.weight_bytes() // gpus_used(options.engine_args),
-        "others_bytes": int(options.others_mb * 2**20),
-    }
 
 
 def _trial(runner: VllmRunner, vocab: int, context: int, block_tokens: int) -> None:

@@ -41,10 +41,6 @@ class VllmProcess:
         self._failure: str | None = None
         self.facts: dict[str, Any] = self._exchange(start)
 
-    @property
-    def pid(self) -> int:
-        return self._process.pid
-
     def call(self, method: str, *arguments: Any) -> Any:
         """Call a method of the worker. After one failure all calls fail, until Triton restarts."""
         return self._exchange((method, arguments))

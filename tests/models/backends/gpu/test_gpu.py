@@ -10,13 +10,12 @@ import numpy as np
 import pytest
 import torch
 
-from sdcp_models.backends.gpu.compiler import check_compiler
 from sdcp_models.backends.gpu.fused import FusedRunner
 from sdcp_models.backends.gpu.general import GeneralRunner
+from sdcp_models.backends.gpu.loading import check_compiler
 from sdcp_models.backends.gpu.memory import Memory
 from sdcp_models.backends.gpu.tables import TableBuffer
-from sdcp_models.backends.load_options import LoadOptions
-from sdcp_models.backends.runner import Span
+from sdcp_models.backends.runner import LoadOptions, Span
 from sdcp_models.errors import ModelError
 from sdcp_models.gpu_check import correctness, report, speed
 from sdcp_models.gpu_check.checkpoints import CHECKPOINTS

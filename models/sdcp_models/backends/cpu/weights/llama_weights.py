@@ -40,17 +40,11 @@ class LlamaWeights:
         modules = dict(model.named_modules())
         linear = {n: m for n, m in modules.items() if isinstance(m, PackedLinear)}
         tables = {n: m for n, m in modules.items() if isinstance(m, PackedEmbedding)}
-        return cls(
-            {name: module.matrix for name, module in (linear | tables).items()},
-            {
-                name: module.bias.numpy()
-                for name, module in linear.items()
-                if module.bias is not None
-            },
-            {n: m.weight.detach().numpy() for n, m in modules.items() if n.endswith("norm")},
-            model.config.rms_norm_eps,
-            rotary_table(model.model.rotary_emb, context).numpy(),
-        )
+        matrices = {name: module.matrix for name, module in (linear | tables).items()}
+        biases = {n: m.bias.numpy() for n, m in linear.items() if m.bias is not None}
+        norms = {n: m.weight.detach().numpy() for n, m in modules.items() if n.endswith("norm")}
+        rotary = rotary_table(model.model.rotary_emb, context).numpy()
+        return cls(matrices, biases, norms, model.config.rms_norm_eps, rotary)
 
     @classmethod
     def of_checkpoint(

@@ -24,26 +24,15 @@ class RoundedMatrix(Matrix):
 
     depth_multiple = BLOCK
 
-    def __init__(
-        self, weight: torch.Tensor, arena: Arena, format: Format, block_bytes: int
-    ) -> None:
+    def __init__(self, weight: torch.Tensor, arena: Arena, block_bytes: int) -> None:
         self.columns, self.depth = weight.shape
         self.width = round_up(self.columns, PANEL_COLUMNS)
-        self.format = format
         self._shape = self.width // PANEL_COLUMNS, round_up(self.depth, BLOCK) // BLOCK
         self.memory = arena.take(self._shape[0] * self._shape[1] * block_bytes)
 
     def rounding(self, source: Floats, spare: Floats) -> list[Stage]:
-        width = round_up(self.depth, LANES)
-        return [
-            {
-                "op": Op.ROUND,
-                "source": source,
-                "target": spare,
-                "width": width,
-                "format": self.format,
-            }
-        ]
+        buffers = {"source": source, "target": spare, "width": round_up(self.depth, LANES)}
+        return [{"op": Op.ROUND, "format": self.format, **buffers}]
 
     def _panel(self, weight: torch.Tensor, panel: int) -> torch.Tensor:
         """Return one panel's weights as `[columns][blocks][64]`, padded with zeros."""
@@ -53,8 +42,10 @@ class RoundedMatrix(Matrix):
 
 
 class Int8Matrix(RoundedMatrix):
+    format = Format.INT8
+
     def __init__(self, weight: torch.Tensor, arena: Arena) -> None:
-        super().__init__(weight, arena, Format.INT8, INT8_BLOCK_BYTES)
+        super().__init__(weight, arena, INT8_BLOCK_BYTES)
         integers, scales = np.split(
             self.memory.reshape(*self._shape, -1), [BLOCK * PANEL_COLUMNS], 2
         )
@@ -76,8 +67,10 @@ class Int8Matrix(RoundedMatrix):
 class PairedMatrix(RoundedMatrix):
     """bfloat16 weights, with two that follow one another in a column side by side."""
 
+    format = Format.BFLOAT16_PAIRS
+
     def __init__(self, weight: torch.Tensor, arena: Arena) -> None:
-        super().__init__(weight, arena, Format.BFLOAT16_PAIRS, 2 * BLOCK * PANEL_COLUMNS)
+        super().__init__(weight, arena, 2 * BLOCK * PANEL_COLUMNS)
         self._pairs = self.memory.view(np.int32).reshape(self._shape[0], -1, PANEL_COLUMNS)
         for panel, pairs in enumerate(torch.from_numpy(self._pairs)):
             pairs[:] = self._panel(weight, panel).bfloat16().flatten(1).view(torch.int32).T
