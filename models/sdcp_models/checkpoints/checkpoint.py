@@ -76,7 +76,7 @@ class Checkpoint:
             shutil.copyfile(file, copy)
 
     def is_gguf(self) -> bool:
-        """A folder that has weights in both formats counts as safetensors."""
+        """Whether the weights are GGUF. A folder with both formats counts as safetensors."""
         return any(self.folder.glob("*.gguf")) and not any(self.folder.glob("*.safetensors"))
 
     def weight_files(self) -> list[Path]:
@@ -119,7 +119,7 @@ class Checkpoint:
         return read_json(self.folder / CONFIG)
 
     def generation_file(self) -> Path:
-        """As in transformers, config.json stands in for a missing generation_config.json."""
+        """Return generation_config.json or, as transformers does if it is missing, config.json."""
         file = self.folder / GENERATION_CONFIG
         return file if file.exists() else self.folder / CONFIG
 

@@ -157,9 +157,8 @@ def obstacle_to_native(config: dict[str, Any]) -> str | None:
 
 
 def suits_batch_invariant_vllm(config: dict[str, Any]) -> bool:
-    """vLLM's batch-invariant mode refuses recurrent layers, may turn off the prefix cache for
-    latent attention, and unpacks all of an AWQ model's weights in every pass.
-    """
+    # The mode refuses recurrent layers, may turn off the prefix cache for latent attention, and
+    # unpacks all of an AWQ model's weights in every pass.
     config = text_config(config)
     is_awq = (config.get("quantization_config") or {}).get("quant_method") == "awq"
     recurrent = _other_layers(config) - {"chunked_attention"}

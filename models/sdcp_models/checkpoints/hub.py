@@ -88,35 +88,24 @@ def download(name: str, weights: bool) -> Path:
     revisions, used = _keeping.get(({}, {}))
     revision = revisions.get(name) or revisions.get("/".join(name.split("/")[:2]))
     try:
-        path = _download(name, revision, weights)
-    except CheckpointError as error:
-        if revision:
-            raise CheckpointError(f"{error} (at the kept revision {revision})") from error
-        raise
+        path = _fetch(name, revision, weights)
+    except Exception as error:  # The hub's client lets the errors of each of its transports out.
+        kept = f" (at the kept revision {revision})" if revision else ""
+        raise CheckpointError(_reason(error) + kept) from error
     if place := _IN_SNAPSHOT.search(str(path)):
         used[name] = place[2]
     return path
 
 
-def _download(name: str, revision: str | None, weights: bool) -> Path:
-    try:
-        if is_gguf_name(name):
-            return _fetch_gguf(name, revision)
-        if isinstance(config := try_to_load_from_cache(name, CONFIG, revision=revision), str):
-            cached = Checkpoint(name, Path(config).parent)
-            if not cached.missing_files(weights) and (revision or not _hub_answers(name, None)):
-                return cached.folder
-        return _fetch_files(name, revision, weights)
-    except CheckpointError:
-        raise
-    except (HFValidationError, RepositoryNotFoundError) as error:
-        raise CheckpointError(
+def _reason(error: Exception) -> str:
+    if isinstance(error, CheckpointError):
+        return str(error)
+    if isinstance(error, HFValidationError | RepositoryNotFoundError):
+        return (
             "it is neither a folder nor a hub name open to us. Check the name; a gated model "
             "also needs HF_TOKEN"
-        ) from error
-    except Exception as error:  # The hub's client lets the errors of each of its transports out.
-        reason = first_line(error.__cause__ or error)
-        raise CheckpointError(f"its download failed: {reason}") from error
+        )
+    return f"its download failed: {first_line(error.__cause__ or error)}"
 
 
 def published_digest(file: Path) -> str:
@@ -162,7 +151,13 @@ def _refuse_gguf_repository(name: str) -> None:
         raise CheckpointError(f"name one of its files, as in {name}/{files[0]}. It has {choices}")
 
 
-def _fetch_files(name: str, revision: str | None, weights: bool) -> Path:
+def _fetch(name: str, revision: str | None, weights: bool) -> Path:
+    if is_gguf_name(name):
+        return _fetch_gguf(name, revision)
+    if isinstance(config := try_to_load_from_cache(name, CONFIG, revision=revision), str):
+        cached = Checkpoint(name, Path(config).parent)
+        if not cached.missing_files(weights) and (revision or not _hub_answers(name, None)):
+            return cached.folder
     try:
         return _fetch_by_name(name, revision, weights)
     except OSError:

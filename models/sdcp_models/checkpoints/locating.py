@@ -2,13 +2,17 @@
 
 from pathlib import Path
 
-from sdcp_models.checkpoints import adapter, gguf
+from sdcp_models.checkpoints import adapter
 from sdcp_models.checkpoints.checkpoint import (
     ADAPTER_CONFIG,
     Checkpoint,
     CheckpointError,
+    gguf_part_names,
     is_gguf_name,
 )
+from sdcp_models.checkpoints.derived import derived_path, make_once, run_module
+
+_GGUF_FOLDER_VERSION = 2
 
 
 def find_checkpoint(name: str, weights: bool = True) -> Checkpoint:
@@ -23,7 +27,7 @@ def find_checkpoint(name: str, weights: bool = True) -> Checkpoint:
 
         path = download(name, weights)
     if path.is_file():
-        path = gguf.folder_for(path)
+        path = _gguf_folder(path)
     elif (path / ADAPTER_CONFIG).exists():
         lora = Checkpoint(name, path.resolve())
         path = adapter.folder_for(lora, _find_base(adapter.base_name(path), weights), weights)
@@ -43,3 +47,22 @@ def _find_base(name: str, weights: bool) -> Checkpoint:
     except CheckpointError as error:
         reason = f"its base {name} cannot be used: {error}. {adapter.BASE_ADVICE}"
         raise CheckpointError(reason) from error
+
+
+def _gguf_folder(file: Path) -> Path:
+    """Give a GGUF file the folder that other models have, with its tokenizer and chat template.
+
+    Everything but the engine then treats it like any checkpoint. The weights are links.
+    """
+    parts = [file.absolute().with_name(name) for name in gguf_part_names(file.name)]
+    if missing := [part.name for part in parts if not part.is_file()]:
+        raise CheckpointError(f"its part {missing[0]} is missing")
+
+    def fill(folder: Path) -> None:
+        result = run_module("sdcp_models.backends.llamacpp.describe", parts[0], folder)
+        if result.returncode:
+            raise CheckpointError(result.stdout.strip() or "llama.cpp crashed while reading it")
+        for part in parts:
+            (folder / part.name).with_suffix(".gguf").symlink_to(part)
+
+    return make_once(derived_path("gguf", _GGUF_FOLDER_VERSION, parts[:1]), fill)

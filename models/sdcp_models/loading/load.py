@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from sdcp_models.backends.llamacpp import loading as llamacpp
-from sdcp_models.backends.runner import LoadedModel, LoadOptions
+from sdcp_models.backends.runner import CPU, LoadedModel, LoadOptions
 from sdcp_models.backends.transformers_model import read_model
 from sdcp_models.backends.vllm import loading as vllm
 from sdcp_models.checkpoints.checkpoint import Checkpoint, file_digest
@@ -140,7 +140,7 @@ def _pool_mb(engine: EngineName, checkpoint: Checkpoint, options: LoadOptions) -
 
 def _device(name: str) -> torch.device:
     if name in ("cpu", INTERPRETER):
-        return torch.device("cpu")
+        return CPU
     if not torch.backends.cuda.is_built():  # type: ignore[no-untyped-call]
         raise ModelError(f"{name} needs a CUDA build of torch, and this is {torch.__version__}")
     index, count = gpu_index(name), torch.cuda.device_count()
