@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from sdcp_models.backends.runner import Span, forward_all
+from sdcp_models.backends.runner import Span
 from sdcp_models.engine.engine import Engine
 from sdcp_models.gpu_check.subject import TAIL, Subject, execute, position
 from sdcp_models.interface.messages import (
@@ -46,57 +46,51 @@ def _tail(subject: Subject, number: int, pages: list[int] | None = None) -> Span
     return Span(text[-TAIL:], len(text) - TAIL, pages or _pages(subject, number), TAIL)
 
 
-def _run(subject: Subject, *spans: Span) -> Tensor:
-    return forward_all(subject.runner, spans)
-
-
 def _distance(first: Tensor, second: Tensor) -> float:
     return float((first - second).abs().max())
 
 
 def reference(subject: Subject) -> Finding:
-    logits = [
-        _run(subject, span(subject, number)) for number in range(3) for span in (_head, _tail)
-    ]
+    logits = [subject.run(span(subject, number)) for number in range(3) for span in (_head, _tail)]
     return _distance(torch.cat(logits), subject.expected), subject.tolerance
 
 
 def batching(subject: Subject) -> Finding:
-    _run(subject, _head(subject, 0), _head(subject, 2))
+    subject.run(_head(subject, 0), _head(subject, 2))
     whole = Span(subject.texts[1], 0, _pages(subject, 3), TAIL)
-    logits = _run(subject, _tail(subject, 0), whole, _tail(subject, 2))
+    logits = subject.run(_tail(subject, 0), whole, _tail(subject, 2))
     return _distance(logits, subject.expected), subject.tolerance
 
 
 def rollback(subject: Subject) -> Finding:
     tail = _tail(subject, 1)
-    _run(subject, _head(subject, 1))
-    straight = _run(subject, tail)
-    _run(subject, Span([1] * (TAIL + 3), tail.start, tail.pages, 0))
-    return _distance(_run(subject, tail), straight), 0
+    subject.run(_head(subject, 1))
+    straight = subject.run(tail)
+    subject.run(Span([1] * (TAIL + 3), tail.start, tail.pages, 0))
+    return _distance(subject.run(tail), straight), 0
 
 
 def graphs(subject: Subject) -> Finding:
     runner, text, pages = subject.runner, subject.texts[0], _pages(subject, 0)
     recorded, distances = runner.graphs, []
     sizes = {size - spare for size in recorded for spare in (0, 1)} - {0}
-    _run(subject, _head(subject, 0))
+    subject.run(_head(subject, 0))
     for rows in sorted(size for size in sizes if size <= subject.shape.largest_graph):
         span = Span(text[:rows], min(len(text) // 2, len(text) - rows), pages, rows)
-        replayed = _run(subject, span)
+        replayed = subject.run(span)
         runner.graphs = {}
-        distances.append((replayed - _run(subject, span)).abs().max())
+        distances.append((replayed - subject.run(span)).abs().max())
         runner.graphs = recorded
     return float(torch.stack(distances).max()), subject.tolerance
 
 
 def moved_pages(subject: Subject) -> Finding:
     pool, head, elsewhere = subject.model.pool, _head(subject, 1), _pages(subject, 3)[::-1]
-    _run(subject, head)
+    subject.run(head)
     count = pages_for(len(head.tokens))
     pool.write(elsewhere[:count], np.concatenate(pool.read(head.pages[:count])))
-    moved = _run(subject, _tail(subject, 1, elsewhere))
-    return _distance(moved, _run(subject, _tail(subject, 1))), 0
+    moved = subject.run(_tail(subject, 1, elsewhere))
+    return _distance(moved, subject.run(_tail(subject, 1))), 0
 
 
 def sampling(subject: Subject) -> Finding:

@@ -4,17 +4,38 @@ import gc
 import sys
 import traceback
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import contextmanager
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import torch
+from transformers import AutoConfig
 from transformers.utils.logging import disable_progress_bar
 
+from sdcp_models.backends.gpu.fused import FusedRunner
+from sdcp_models.backends.gpu.general import GeneralRunner
+from sdcp_models.backends.runner import CPU
+from sdcp_models.errors import ModelError
 from sdcp_models.gpu_check import speed
-from sdcp_models.gpu_check.checkpoints import CHECKPOINTS
 from sdcp_models.gpu_check.correctness import CHECKS, GPU_CHECKS
-from sdcp_models.gpu_check.subject import REAL_SHAPES, SMALL_SHAPE, SMALL_VLLM_SHAPE, Shape, Subject
-from sdcp_models.gpu_check.vllm_engine import VllmSubject
+from sdcp_models.gpu_check.subject import (
+    REAL_SHAPES,
+    SMALL_SHAPE,
+    SMALL_VLLM_SHAPE,
+    Shape,
+    Subject,
+    random_model,
+    save_checkpoint,
+)
+from sdcp_models.gpu_check.vllm_engine import findings
+from sdcp_models.loading.load import load
+
+CHECKPOINTS = (
+    ("llama", torch.float32, FusedRunner),
+    ("qwen3", torch.float16, FusedRunner),
+    ("gemma", torch.bfloat16, GeneralRunner),
+)
+"""These small checkpoints cover what the shapes leave out: other dtypes, and the general runner."""
 
 
 class Report:
@@ -45,15 +66,26 @@ def check_all(device: torch.device) -> bool:
     print(f"Memory bandwidth, measured: {bandwidth / 1e9:,.0f} GB/s")
     print("\nSmall checkpoints", flush=True)
     disable_progress_bar()  # type: ignore[no-untyped-call]
-    for checkpoint in CHECKPOINTS:
-        with report.attempt(str(checkpoint)):
-            checkpoint.check(str(device))
-            report.add(True, str(checkpoint))
+    for model_type, dtype, runner in CHECKPOINTS:
+        claim = f"{model_type} in {dtype} loads, with the {runner.__name__}"
+        with report.attempt(claim):
+            check_loading(model_type, dtype, runner, str(device))
+            report.add(True, claim)
     for shape in REAL_SHAPES:
         _check_shape(report, shape, device, bandwidth)
         gc.collect()
         torch.cuda.empty_cache()
     return report.passed
+
+
+def check_loading(model_type: str, dtype: torch.dtype, expected: type, device: str) -> None:
+    """Load a small checkpoint as a model server does, with its trial, and check its runner."""
+    config = AutoConfig.for_model(model_type, **SMALL_SHAPE.settings)
+    with TemporaryDirectory() as folder:
+        save_checkpoint(random_model(config, dtype, CPU), folder)
+        runner = load(folder, kv_mb=1, device=device).runner
+    if not isinstance(runner, expected):
+        raise ModelError(f"it got the {type(runner).__name__}")
 
 
 def check_vllm(device: torch.device, python: Path) -> bool:
@@ -67,8 +99,8 @@ def check_vllm(device: torch.device, python: Path) -> bool:
             runs.append((SMALL_VLLM_SHAPE, "--tensor-parallel-size 2"))
     for shape, flags in runs:
         print(f"\n{shape.name}, on vLLM {flags}", flush=True)
-        with report.attempt("vLLM"), closing(VllmSubject(shape, device, python, flags)) as subject:
-            for finding in subject.findings():
+        with report.attempt("vLLM"):
+            for finding in findings(shape, device, python, flags):
                 report.add(*finding)
     return report.passed
 

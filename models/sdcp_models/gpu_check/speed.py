@@ -1,6 +1,7 @@
 """Times whole calls to the engine. A gateway sees these times plus the Triton server's own."""
 
-import time
+import gc
+import timeit
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -108,9 +109,5 @@ def prefill_times(model: LoadedModel, workload: Workload) -> Iterator[tuple[int,
 
 
 def _median_s(action: Callable[[], object], repeats: int) -> float:
-    times = []
-    for _ in range(repeats):
-        started = time.perf_counter()
-        action()
-        times.append(time.perf_counter() - started)
-    return median(times)
+    # timeit would turn off the garbage collector, which a server pays for too.
+    return median(timeit.repeat(action, gc.enable, repeat=repeats, number=1))

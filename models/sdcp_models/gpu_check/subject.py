@@ -2,16 +2,19 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
+from tokenizers import Tokenizer
+from tokenizers.models import WordLevel
 from torch import Tensor
 from transformers import AutoModelForCausalLM, LlamaConfig
 
 from sdcp_models.backends.gpu.fused import FusedRunner
 from sdcp_models.backends.gpu.loading import place
-from sdcp_models.backends.runner import LoadOptions
+from sdcp_models.backends.runner import LoadOptions, Span, forward_all
 from sdcp_models.backends.trial import in_float32, stock_logits
 from sdcp_models.engine.engine import Engine
 from sdcp_models.errors import ModelError
@@ -76,6 +79,9 @@ class Subject:
         self.tolerance = 1.5 * float((rounded - self.expected).abs().max())
         """A runner may stray from float32 half as far again as stock transformers in 16 bits."""
 
+    def run(self, *spans: Span) -> Tensor:
+        return forward_all(self.runner, spans)
+
     def reference(self, tokens: Sequence[int], rows: int) -> Tensor:
         """Return transformers' float32 logits for the last `rows` tokens."""
         with in_float32(self._stock):
@@ -111,3 +117,9 @@ def random_model(config: Any, dtype: torch.dtype, device: torch.device) -> Any:
             gain = 1 if "layers" in name else 3
             parameter.normal_(0, gain / parameter.shape[1] ** 0.5, generator=generator)
     return model.eval()
+
+
+def save_checkpoint(model: Any, folder: str) -> None:
+    model.save_pretrained(folder)
+    tokenizer = Tokenizer(WordLevel({str(i): i for i in range(model.config.vocab_size)}, "0"))
+    tokenizer.save(str(Path(folder, "tokenizer.json")))

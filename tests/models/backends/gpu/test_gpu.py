@@ -18,7 +18,6 @@ from sdcp_models.backends.gpu.tables import TableBuffer
 from sdcp_models.backends.runner import LoadOptions, Span
 from sdcp_models.errors import ModelError
 from sdcp_models.gpu_check import correctness, report, speed
-from sdcp_models.gpu_check.checkpoints import CHECKPOINTS
 from sdcp_models.gpu_check.report import check_all, print_times
 from sdcp_models.gpu_check.subject import REAL_SHAPES, SMALL_SHAPE, Subject
 from sdcp_models.loading.load import INTERPRETER, load
@@ -82,7 +81,7 @@ def test_a_check_that_raises_fails_and_the_next_still_runs(monkeypatch, capsys):
 
 
 def test_a_small_checkpoint_of_the_check_loads():
-    CHECKPOINTS[-1].check(INTERPRETER)
+    report.check_loading(*report.CHECKPOINTS[-1], INTERPRETER)
 
 
 def test_the_rest_of_the_check_runs_and_a_wrong_kernel_fails_it(monkeypatch, capsys):
