@@ -70,9 +70,8 @@ def _answer(job: TrainingJob, work: WorkFolder) -> None:
 
     def goes_on() -> bool:
         """Go on while there is time, and until the held-out answers and one other are whole."""
-        if any(index not in work.answers for index in range(data.held_out + 1)):
-            return True
-        return work.elapsed_s() < seconds
+        is_short = any(index not in work.answers for index in range(data.held_out + 1))
+        return is_short or work.elapsed_s() < seconds
 
     def show_and_go_on() -> bool:
         done = max(len(work.answers) / len(data.prompts), work.elapsed_s() / seconds)

@@ -45,11 +45,8 @@ def answer_prompts(
 
     while waiting or running:
         free = target.pages_total - sum(pages(answer.index) for answer in running)
-        if (
-            waiting
-            and len(running) < _MOST_SESSIONS
-            and (pages(waiting[-1]) <= free or not running)
-        ):
+        has_room = waiting and len(running) < _MOST_SESSIONS and pages(waiting[-1]) <= free
+        if has_room or not running:
             running.append(Answer(waiting.pop()))
             continue
         replies = engine.execute([_next_token(data, answer) for answer in running])

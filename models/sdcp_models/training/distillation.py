@@ -4,6 +4,7 @@ Those are the only texts that a drafter is ever asked to continue. The target's 
 position teach more than the one that it wrote, which matters when there are few answers.
 """
 
+import shutil
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -11,6 +12,7 @@ from typing import Any
 import torch
 from transformers import AutoModelForCausalLM
 
+from sdcp_models.checkpoints.checkpoint import CONFIG
 from sdcp_models.training.answers import Answer
 
 _STEP_TOKENS = 512
@@ -83,3 +85,6 @@ class Student:
 
     def save(self, folder: Path, dtype: str) -> None:
         self._model.to(getattr(torch, dtype)).save_pretrained(folder)
+        # safetensors writes files that only their owner can read, and a server may be another user.
+        for file in folder.glob("*.safetensors"):
+            shutil.copymode(folder / CONFIG, file)

@@ -118,6 +118,8 @@ def test_fine_tuning_that_is_stopped_ends_with_the_same_weights(models, tmp_path
         training.train(folder / "new/training")
         digests.add(find_checkpoint(str(folder / "new")).weights_digest())
     assert (starts[3], len(digests)) == (starts[2], 1)
+    (ordinary := tmp_path / "ordinary").touch()
+    assert {file.stat().st_mode for file in (folder / "new").iterdir()} == {ordinary.stat().st_mode}
 
 
 def test_a_run_goes_on_with_its_own_tokens_and_may_change_its_drafter_at_first(models, tmp_path):
