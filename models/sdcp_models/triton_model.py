@@ -6,12 +6,13 @@ import logging
 from dataclasses import replace
 from itertools import islice
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any, ClassVar, get_type_hints
 
 import numpy as np
 import triton_python_backend_utils as backend
 from numpy.typing import NDArray
 
+from sdcp_models.backends.load_options import LoadOptions
 from sdcp_models.errors import ModelError
 from sdcp_models.interface import wire
 from sdcp_models.interface.messages import InfoReply
@@ -34,22 +35,12 @@ class EngineModel:
         def located(name: str) -> str:
             return str(version / name) if name and (version / name).exists() else name
 
+        model, target = located(values["model"]), located(values.get("drafts_for", ""))
+        # Triton's parameters are all text. Each that is left out has the default in LoadOptions.
+        types = {n: kind for n, kind in get_type_hints(LoadOptions).items() if kind is not bool}
+        options = {name: types[name](text) for name, text in values.items() if name in types}
         try:
-            self._engine = start_engine(
-                located(values["model"]),
-                located(values.get("drafts_for", "")),
-                kv_mb=float(values["kv_mb"]),
-                threads=int(values["threads"]),
-                device=values.get("device", "cpu"),
-                kv_share=float(values.get("kv_share", 0)),
-                others_mb=float(values.get("others_mb", 0)),
-                precision=values.get("precision", "exact"),
-                start_cache=values.get("start_cache", ""),
-                engine=values.get("engine", ""),
-                engine_args=values.get("engine_args", ""),
-                vllm_python=values.get("vllm_python", ""),
-                quantize=self.is_draft,
-            )
+            self._engine = start_engine(model, target, **options, quantize=self.is_draft)
         except ModelError as error:
             raise backend.TritonModelException(str(error)) from error
         gc.collect()
