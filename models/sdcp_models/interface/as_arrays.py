@@ -18,21 +18,8 @@ from numpy.typing import NDArray
 from safetensors import SafetensorError
 from safetensors.numpy import load, save
 
-from sdcp_models.interface.messages import (
-    Done,
-    DraftReply,
-    DraftRequest,
-    ExtendRequest,
-    Miss,
-    Refusal,
-    ReleaseRequest,
-    Reply,
-    Request,
-    SparseRows,
-    Unprepared,
-    VerifyReply,
-    VerifyRequest,
-)
+from sdcp_models.interface import messages
+from sdcp_models.interface.messages import Refusal, Reply, Request, SparseRows
 from sdcp_models.interface.tensors import BadBatch, Tensors, checked_request
 
 VERSION = 1
@@ -42,16 +29,16 @@ _Arrays = dict[str, NDArray[Any]]
 
 # A message's kind is its place in this list, so new types go at the end.
 _KINDS: list[tuple[str, Any]] = [
-    ("release", ReleaseRequest),
-    ("extend", ExtendRequest),
-    ("verify", VerifyRequest),
-    ("draft", DraftRequest),
-    ("miss", Miss),
-    ("refusal", Refusal),
-    ("done", Done),
-    ("verified", VerifyReply),
-    ("drafted", DraftReply),
-    ("unprepared", Unprepared),
+    ("release", messages.ReleaseRequest),
+    ("extend", messages.ExtendRequest),
+    ("verify", messages.VerifyRequest),
+    ("draft", messages.DraftRequest),
+    ("miss", messages.Miss),
+    ("refusal", messages.Refusal),
+    ("done", messages.Done),
+    ("verified", messages.VerifyReply),
+    ("drafted", messages.DraftReply),
+    ("unprepared", messages.Unprepared),
 ]
 _KIND_OF = {kind: number for number, (_, kind) in enumerate(_KINDS)}
 _FIELDS = [[field.name for field in fields(kind)] for _, kind in _KINDS]
@@ -180,10 +167,10 @@ def matches(tensors: Tensors) -> bool:
     return tensors.body.startswith(_HEADER)
 
 
-def encode(messages: Sequence[Request | Reply]) -> Tensors:
-    kinds = [_KIND_OF[type(message)] for message in messages]
+def encode(batch: Sequence[Request | Reply]) -> Tensors:
+    kinds = [_KIND_OF[type(message)] for message in batch]
     by_kind = defaultdict(list)
-    for kind, message in zip(kinds, messages, strict=True):
+    for kind, message in zip(kinds, batch, strict=True):
         by_kind[kind].append(message)
     arrays: _Arrays = {"kinds": np.array(kinds, "u1")}
     for kind, alike in by_kind.items():
@@ -198,12 +185,12 @@ def encode(messages: Sequence[Request | Reply]) -> Tensors:
 def decode_requests(tensors: Tensors) -> list[Request | Refusal]:
     try:
         arrays = load(tensors.body[len(_HEADER) :])
-        messages = list(_decode(arrays))
+        batch = list(_decode(arrays))
     except (SafetensorError, LookupError, TypeError, ValueError) as error:
         raise BadBatch(f"The arrays are malformed: {error!r}.") from error
     if arrays:
         raise BadBatch(f"This engine does not know the array {min(arrays)}.")
-    return [checked_request(_KINDS[kind][0], members) for kind, members in messages]
+    return [checked_request(_KINDS[kind][0], members) for kind, members in batch]
 
 
 def decode_replies(tensors: Tensors) -> list[Reply]:

@@ -13,39 +13,31 @@ import numpy as np
 
 from sdcp_models.interface.messages import (
     AdoptReply,
-    AdoptRequest,
     Done,
     DraftReply,
-    DraftRequest,
     InfoReply,
-    InfoRequest,
     Miss,
     PageBytes,
     Refusal,
     Reply,
     Request,
     SaveReply,
-    SaveRequest,
     SparseRows,
     Unprepared,
     VerifyReply,
-    VerifyRequest,
 )
 from sdcp_models.interface.tensors import BadBatch, Tensors, checked_request
 
 _Object = dict[str, Any]
 
-_OPTIONAL_LISTS = ("forced", "runners_up", "runner_up_confidences")
+_REPLY_TYPES = {"save": SaveReply, "adopt": AdoptReply, "verify": VerifyReply, "draft": DraftReply}
+# A reply leaves out each of these members while it has this value.
+_UNSET: _Object = {"reused": 0, "code": None, "branch": None}
+_UNSET |= {"forced": [], "runners_up": [], "runner_up_confidences": []}
 
 
 class OutdatedEngine(ValueError):
     """An `info` reply lacks fields. A built repository runs the engine of its own release."""
-
-    def __str__(self) -> str:
-        return (
-            "the model repository was built by an older release of sdcp; build it again with "
-            "`sdcp repo build`, and restart Triton on it"
-        )
 
 
 def encode_requests(requests: Sequence[Request]) -> Tensors:
@@ -94,24 +86,18 @@ def _members(message: Request | Reply) -> _Object:
 
 
 def _reply_members(reply: Reply) -> _Object:
-    members = _members(reply)
-    if not isinstance(reply, AdoptReply) and members.get("reused") == 0:
-        del members["reused"]
+    members = {k: v for k, v in _members(reply).items() if k not in _UNSET or v != _UNSET[k]}
     match reply:
         case Miss():
             members["miss"] = True
         case Unprepared():
             members["unprepared"] = True
-        case Refusal(code=None):
-            del members["code"]
-        case DraftReply():
-            members = {k: v for k, v in members.items() if v or k not in _OPTIONAL_LISTS}
+        case AdoptReply():
+            members["reused"] = reply.reused
         case InfoReply():
             members |= {"model": reply.model.hex(), "tokenizer": reply.tokenizer.hex()}
         case VerifyReply():
             del members["logprob_ids"], members["logprob_values"]
-            if reply.branch is None:
-                del members["branch"]
             if rows := reply.logprobs():
                 members["logprobs"] = [{"ids": ids, "values": values} for ids, values in rows]
     return members
@@ -137,34 +123,30 @@ def _encode(items: list[_Object]) -> Tensors:
 
 def _reply(item: _Object, request: Request, reader: "_Reader") -> Reply:
     if "error" in item:
-        return Refusal(item["error"], item.get("code"))
+        return Refusal(**item)
     if item.get("miss"):
         return Miss()
     if item.get("unprepared"):
         return Unprepared()
-    reused = item.get("reused", 0)
-    match request:
-        case InfoRequest():
-            return _info(item)
-        case SaveRequest():
-            return SaveReply(reader.kv(item["kv_bytes"]))
-        case AdoptRequest():
-            return AdoptReply(item["held"], reused)
-        case VerifyRequest():
-            ids = [token for row in item.get("logprobs", ()) for token in row["ids"]]
-            values = [value for row in item.get("logprobs", ()) for value in row["values"]]
-            branch = item.get("branch")
-            return VerifyReply(item["accepted"], item["token"], ids, values, reused, branch)
-        case DraftRequest():
-            q = reader.q(item["q_lengths"])
-            lists = (item.get(name, []) for name in _OPTIONAL_LISTS)
-            return DraftReply(item["tokens"], item["confidences"], q, reused, *lists)
-    return Done(reused)
+    if request.op == "info":
+        return _info(item)
+    if "kv_bytes" in item:
+        item["kv"] = reader.kv(item.pop("kv_bytes"))
+    if "q_lengths" in item:
+        item["q"] = reader.q(item.pop("q_lengths"))
+    if rows := item.pop("logprobs", None):
+        item["logprob_ids"] = [token for row in rows for token in row["ids"]]
+        item["logprob_values"] = [value for row in rows for value in row["values"]]
+    reply: Reply = _REPLY_TYPES.get(request.op, Done)(**item)
+    return reply
 
 
 def _info(item: _Object) -> InfoReply:
     if any(field.name not in item for field in fields(InfoReply)):
-        raise OutdatedEngine
+        raise OutdatedEngine(
+            "the model repository was built by an older release of sdcp; build it again with "
+            "`sdcp repo build`, and restart Triton on it"
+        )
     known = {field.name: item[field.name] for field in fields(InfoReply)}
     known |= {name: bytes.fromhex(item[name]) for name in ("model", "tokenizer")}
     known |= {name: tuple(value) for name, value in known.items() if type(value) is list}

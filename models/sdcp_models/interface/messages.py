@@ -125,7 +125,6 @@ class SaveRequest:
 class PrepareRequest:
     """Give a set of processor settings a name, so that they need not travel with every round."""
 
-    __pydantic_config__: ClassVar = _VALIDATION
     op: ClassVar = "prepare"
 
     name: str
@@ -223,6 +222,13 @@ class DraftRequest(Processed):
     def __post_init__(self) -> None:
         if self.sampling is not None and len(self.noise_keys or self.draws) < self.m:
             raise ValueError("sampling needs m draws or m noise_keys")
+
+    @property
+    def rule(self) -> AcceptanceRule:
+        """The acceptance rule that suits the way in which the tokens are picked."""
+        if self.sampling is None:
+            return GREEDY
+        return SHARED_NOISE if self.noise_keys else SAMPLING
 
 
 PassRequest = ExtendRequest | VerifyRequest | DraftRequest

@@ -1,5 +1,6 @@
 """What both encodings of a batch share: Triton's tensors, and the check of a request."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cache
 from typing import Any, get_args
@@ -11,6 +12,7 @@ from pydantic import TypeAdapter, ValidationError
 from sdcp_models.interface.messages import PageBytes, Refusal, Request
 
 _REQUEST_TYPES: dict[str, type[Request]] = {kind.op: kind for kind in get_args(Request)}
+_validator: Callable[[type], TypeAdapter[Request]] = cache(TypeAdapter)
 
 
 class BadBatch(ValueError):
@@ -33,13 +35,8 @@ def checked_request(op: object, fields: dict[str, Any]) -> Request | Refusal:
     if not isinstance(op, str) or op not in _REQUEST_TYPES:
         return Refusal(f"The call is malformed at op: it is none of {', '.join(_REQUEST_TYPES)}.")
     try:
-        return _validator(op).validate_python(fields)
+        return _validator(_REQUEST_TYPES[op]).validate_python(fields)
     except ValidationError as error:
         first = error.errors()[0]
         place = ".".join([op, *map(str, first["loc"])])
         return Refusal(f"The call is malformed at {place}: {first['msg']}.")
-
-
-@cache
-def _validator(op: str) -> TypeAdapter[Request]:
-    return TypeAdapter(_REQUEST_TYPES[op])
