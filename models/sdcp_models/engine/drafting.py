@@ -10,24 +10,15 @@ drafted, and no pass waits for a slow grammar, so such a draft ends where its ma
 """
 
 from contextlib import suppress
+from dataclasses import dataclass, field
 
 import numpy as np
 
 from sdcp_models.backends.runner import LoadedModel, Span
 from sdcp_models.engine.work import Work
 from sdcp_models.errors import BAD_LOGITS, BadRequest
-from sdcp_models.interface.messages import (
-    GREEDY,
-    SAMPLING,
-    SHARED_NOISE,
-    AcceptanceRule,
-    DraftReply,
-    DraftRequest,
-    Refusal,
-    SparseRows,
-)
-from sdcp_models.kv.block_tables import BlockTable, KvCache
-from sdcp_models.sampling.processors import Processor
+from sdcp_models.interface.messages import SAMPLING, DraftReply, DraftRequest, Refusal, SparseRows
+from sdcp_models.kv.block_tables import KvCache
 from sdcp_models.sampling.rows import DraftedToken, DraftRows
 
 MAX_HINT = 6
@@ -45,44 +36,36 @@ def usable_hint(request: DraftRequest, model: LoadedModel) -> list[int]:
     return request.hint[:most]
 
 
+@dataclass(eq=False)
 class Drafting(Work):
     order = 1
-    request: DraftRequest
-    rows: DraftRows
 
-    def __init__(
-        self,
-        request: DraftRequest,
-        table: BlockTable,
-        processor: Processor | None,
-        max_length: int,
-        hint: list[int],
-    ) -> None:
-        super().__init__(request, table, processor, max_length)
-        self._limit = max_length - self._committed + 1
-        self._rule: AcceptanceRule = GREEDY
-        if request.sampling is not None:
-            self._rule = SHARED_NOISE if request.noise_keys else SAMPLING
-        self._hint = hint
+    request: DraftRequest
+    hint: list[int] = field(kw_only=True)
+    rows: DraftRows = field(init=False)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._limit = self.max_length - self._committed + 1
         self._draft: list[DraftedToken] = []
         self._queued: list[DraftRows] = []  # one for each pass since the last `post_process`
         self._confidence = 1.0
-        self._floors = iter(request.confidence_floors)
+        self._floors = iter(self.request.confidence_floors)
 
     def ask_for_masks(self) -> None:
-        if self._processor:
+        if self._masks:
             # The draft's last token is never fed back, so it is not guessed.
-            self._processor.ask([], [self._hint], self._limit - 1)
+            self._masks.ask([], [self.hint], self._limit - 1)
 
     def start(self, kv: KvCache) -> None:
-        forced = self._processor.forced if self._processor else []
-        self._queue_rows(0, self._hint if self._hint[: len(forced)] == forced else forced)
+        forced = self._masks.forced if self._masks else []
+        self._queue_rows(0, self.hint if self.hint[: len(forced)] == forced else forced)
         super().start(kv)
 
     def schedule(self) -> bool:
         if self.reply is None and self._draft:
             if self._next_masks_are_ready():
-                forced = self._processor.forced if self._processor else []
+                forced = self._masks.forced if self._masks else []
                 self._queue_pass(len(self._draft), self._draft[-1].token, forced)
             else:
                 self._end()
@@ -104,32 +87,32 @@ class Drafting(Work):
                 if not self._add(drafted):
                     self._end()
                     return
-        if self._processor and self._processor.is_slow:
+        if self._masks and self._masks.is_slow:
             self._end()
-        elif self._processor:
-            self._processor.ask(self._tokens(), [], self._limit - len(self._draft) - 1)
+        elif self._masks:
+            self._masks.ask(self._tokens(), [], self._limit - len(self._draft) - 1)
 
     def _next_masks_are_ready(self) -> bool:
         with suppress(BadRequest):  # The draft so far is sound.
-            return self._processor is None or self._processor.is_ready()
+            return self._masks is None or self._masks.are_ready()
         return False
 
     def _queue_pass(self, place: int, previous: int, guesses: list[int]) -> None:
         """Set the span and the rows that give the draft's tokens from `place` on."""
         tokens, start = [previous, *guesses], self._committed + place - 1
-        self.span = Span(tokens, start, self._table.pages, len(tokens), None, self.request)
+        self.span = Span(tokens, start, self.table.pages, len(tokens), None, self.request)
         self._queue_rows(place, guesses)
 
     def _queue_rows(self, place: int, guesses: list[int]) -> None:
         request, own = self.request, slice(place, place + len(guesses) + 1)
         self.rows = DraftRows(
-            self._rule,
+            request.rule,
             guesses,
             request.sampling,
             request.draws[own],
             request.noise_keys[own],
-            self._processor,
-            self._tokens() if self._processor else (),
+            self.processor,
+            self._tokens() if self.processor else (),
         )
         self._queued.append(self.rows)
 
@@ -156,7 +139,7 @@ class Drafting(Work):
         self.reply = reply = DraftReply(self._tokens(), [drafted.confidence for drafted in draft])
         reply.forced = [place for place, drafted in enumerate(draft) if drafted.is_forced]
         ids, probs = np.array([own.ids for own in draft]), np.array([own.probs for own in draft])
-        if self._rule == SAMPLING:
+        if self.request.rule == SAMPLING:
             possible = probs > 0
             reply.q = SparseRows(possible.sum(1).tolist(), ids[possible], probs[possible])
         else:
@@ -164,5 +147,5 @@ class Drafting(Work):
             reply.runner_up_confidences = probs.ravel().tolist()
 
     def _settle(self, kv: KvCache) -> None:
-        self._table.tokens[self._committed :] = self._tokens()[:-1]
-        kv.roll_back(self._table, len(self._table.tokens))  # frees the pages of a draft cut short
+        self.table.tokens[self._committed :] = self._tokens()[:-1]
+        kv.roll_back(self.table, len(self.table.tokens))  # frees the pages of a draft cut short

@@ -24,7 +24,6 @@ from sdcp_models.engine.checks import checked_length
 from sdcp_models.engine.drafting import Drafting, usable_hint
 from sdcp_models.engine.info import info_of
 from sdcp_models.engine.page_transfer import adopt_pages, read_pages
-from sdcp_models.engine.trees import VerifyingTree
 from sdcp_models.engine.verifying import Verifying
 from sdcp_models.engine.work import Work
 from sdcp_models.errors import BadRequest
@@ -67,11 +66,6 @@ class _Waiting:
     work: dict[str, Work] = field(default_factory=dict)
     pages: int = 0
 
-    def take(self) -> list[Work]:
-        taken = list(self.work.values())
-        self.work, self.pages = {}, 0
-        return taken
-
 
 class Engine:
     def __init__(self, model: LoadedModel, clock: Callable[[], float] = time.monotonic) -> None:
@@ -88,7 +82,7 @@ class Engine:
         model, kv, waiting = self._model, self._kv, _Waiting()
         kv.release_idle(self._clock())
         outcomes = [self._accept(request, waiting) for request in requests]
-        self._run(waiting.take())
+        self._run(waiting)
         saved = read_pages([r.page for r in requests if isinstance(r, SaveRequest)], model, kv)
 
         def reply(outcome: Work | SaveRequest | InfoRequest | Reply) -> Reply:
@@ -116,15 +110,15 @@ class Engine:
                     return Done() if self._preparations.prepare(name, params) else Unprepared()
                 case ReleaseRequest(session):
                     if session in waiting.work:
-                        self._run(waiting.take())
+                        self._run(waiting)
                     self._kv.release(session)
                     return Done()
                 case ReleaseAllRequest(starting_with):
-                    self._run(waiting.take())
+                    self._run(waiting)
                     self._kv.release_all(starting_with)
                     return Done()
                 case AdoptRequest():
-                    self._run(waiting.take())
+                    self._run(waiting)
                     return adopt_pages(request, self._model, self._kv, self._clock())
         except BadRequest as error:
             return Refusal(str(error))
@@ -138,41 +132,39 @@ class Engine:
             return Unprepared()
         pages = pages_for(length)
         if request.session in waiting.work or waiting.pages + pages > self._model.pages_total:
-            self._run(waiting.take())
+            self._run(waiting)
         # This check comes last, because the work that just ran may have evicted the session.
         if not self._kv.holds(request):
             return Miss()
         table = self._kv.open(request.session, request.scope, self._clock())
+        processor = self._processor(request, prepared, table) if prepared else None
         work: Work
-        if isinstance(request, VerifyRequest):
-            kind = VerifyingTree if request.branches else Verifying
-            work = kind(request, table, self._processor(request, prepared, table), length)
-        elif isinstance(request, DraftRequest):
-            processor = self._processor(request, prepared, table)
-            work = Drafting(request, table, processor, length, usable_hint(request, self._model))
+        if isinstance(request, DraftRequest):
+            hint = usable_hint(request, self._model)
+            work = Drafting(request, table, length, processor, hint=hint)
         else:
-            work = Work(request, table, None, length)
+            kind = Verifying if isinstance(request, VerifyRequest) else Work
+            work = kind(request, table, length, processor)
         waiting.work[request.session] = work
         waiting.pages += pages
         return work
 
-    def _processor(
-        self, request: Processed, prepared: Prepared | None, table: BlockTable
-    ) -> Processor | None:
+    def _processor(self, request: PassRequest, prepared: Prepared, table: BlockTable) -> Processor:
         """Return the session's logits processor, brought up to the request's tokens."""
-        if prepared is None:
-            return None
-        model, processor = self._model, table.processor
+        assert isinstance(request, Processed)
+        processor = table.processor
         tokens = table.tokens[: request.keep] + request.tokens
         prompt = tokens[: request.prompt_tokens]
         if not (processor and processor.prepared is prepared and processor.prompt == prompt):
-            processor = Processor(prepared, prompt, model.vocab, model.grammars, self._mask_threads)
+            processor = Processor(prepared, prompt, self._model.vocab, self._mask_threads)
         processor.follow(tokens[len(prompt) :])
         table.processor = processor
         return processor
 
-    def _run(self, batch: list[Work]) -> None:
-        """Give a reply to each piece of work. They are of different sessions that fit together."""
+    def _run(self, waiting: _Waiting) -> None:
+        """Give a reply to all the waiting work, and leave none waiting."""
+        batch = list(waiting.work.values())
+        waiting.work, waiting.pages = {}, 0
         if not batch:
             return
         self._mask_threads.begin_batch(len(self._kv))
@@ -184,11 +176,11 @@ class Engine:
         self._kv.reserve({work.request.session: work.max_length for work in batch})
         # A logits processor runs on the host, and so must wait for each drafted token.
         runs_ahead = self._model.runs_ahead and not any(
-            isinstance(work, Drafting) and work.rows.processor for work in batch
+            isinstance(work, Drafting) and work.processor for work in batch
         )
         with ExitStack() as lent_pages:
             for work in batch:
-                if isinstance(work, VerifyingTree):
+                if isinstance(work, Verifying) and work.request.branches:
                     lent_pages.enter_context(work.branch_pages(self._kv.pages))
             while running := [work for work in batch if work.schedule()]:
                 queued = [self._forward(running)]
@@ -215,11 +207,11 @@ class Engine:
 
     def _forward(self, running: Sequence[Work], drawn: Tensor | None = None) -> Samples:
         """Queue one forward pass and the sampling of its logits. Branches come last in the pass."""
-        trees = [work for work in running if isinstance(work, VerifyingTree)]
-        branches = [branch for tree in trees for branch in tree.branches]
-        spans = [work.span for work in running] + [branch.span for branch in branches]
-        logits = forward_all(self._model.runner, spans, drawn)[:, : self._model.vocab]
-        first_branch = len(logits) - len(branches)
-        for row, branch in enumerate(branches, first_branch):
-            branch.logits = logits[row]
-        return sample(logits[:first_branch], [work.rows for work in running if work.rows])
+        trees = [work for work in running if isinstance(work, Verifying) and work.branches]
+        branches = [span for tree in trees for span in tree.branches.values()]
+        logits = forward_all(self._model.runner, [work.span for work in running] + branches, drawn)
+        counts = [len(logits) - len(branches), *(len(tree.branches) for tree in trees)]
+        logits, *of_trees = logits[:, : self._model.vocab].split_with_sizes(counts)
+        for tree, own in zip(trees, of_trees, strict=True):
+            tree.branch_logits = own
+        return sample(logits, [work.rows for work in running if work.rows])

@@ -1,25 +1,18 @@
 """The reply to an info request: what the engine serves, what it can do, and how full it is."""
 
 from sdcp_models.backends.runner import LoadedModel
-from sdcp_models.interface import as_arrays
-from sdcp_models.interface.features import (
-    DRAFT_TREES,
-    GRAMMAR,
-    LOGPROBS,
-    PROCESSORS,
-    PROMPT_LOGPROBS,
-    RULE_FEATURES,
-)
+from sdcp_models.interface import as_arrays, features
 from sdcp_models.interface.messages import InfoReply
 from sdcp_models.kv.block_tables import KvCache
 from sdcp_models.kv.pages import PAGE_TOKENS
 
-_FEATURES = (*RULE_FEATURES, LOGPROBS, PROMPT_LOGPROBS, PROCESSORS)
+_FEATURES = (features.LOGPROBS, features.PROMPT_LOGPROBS, features.PROCESSORS)
 
 
 def info_of(model: LoadedModel, kv: KvCache) -> InfoReply:
     model.check()
-    optional = {GRAMMAR: model.grammars, DRAFT_TREES: model.runs_branches}
+    optional = {features.GRAMMAR: model.grammars, features.DRAFT_TREES: model.runs_branches}
+    offered = [name for name, is_offered in optional.items() if is_offered]
     return InfoReply(
         model=bytes.fromhex(model.weights_digest),
         tokenizer=bytes.fromhex(model.tokenizer_digest),
@@ -38,7 +31,7 @@ def info_of(model: LoadedModel, kv: KvCache) -> InfoReply:
         sessions=len(kv),
         device=model.runs_on or str(model.device),
         runs_ahead=model.runs_ahead,
-        features=(*_FEATURES, *(name for name, is_offered in optional.items() if is_offered)),
+        features=(*features.RULE_FEATURES, *_FEATURES, *offered),
         batch_tokens=model.runner.max_rows,
         array_formats=(as_arrays.VERSION,),
         plain_step_s=model.plain_step_s,

@@ -1,5 +1,6 @@
 """A request that needs forward passes, with its own span of tokens, rows of logits and reply."""
 
+from dataclasses import dataclass
 from typing import ClassVar
 
 from sdcp_models.backends.runner import Span
@@ -9,6 +10,7 @@ from sdcp_models.interface.messages import (
     DraftReply,
     PassRequest,
     Refusal,
+    Reply,
     Unprepared,
     VerifyReply,
 )
@@ -17,6 +19,7 @@ from sdcp_models.sampling.processors import Processor
 from sdcp_models.sampling.rows import DraftRows, VerifyRows
 
 
+@dataclass(eq=False)
 class Work:
     """One request's progress through a batch. Without a subclass it is one chunk of a prefill.
 
@@ -26,21 +29,21 @@ class Work:
 
     order: ClassVar = 2
     """The sort key within a pass, which keeps rows of one kind adjacent, so they need no copy."""
-    span: Span
-    """The request's tokens in the current pass."""
 
-    def __init__(
-        self, request: PassRequest, table: BlockTable, processor: Processor | None, max_length: int
-    ) -> None:
-        self.request = request
-        self.max_length = max_length
-        """The most tokens that the session will hold while the request runs."""
+    request: PassRequest
+    table: BlockTable
+    max_length: int
+    """The most tokens that the session will hold while the request runs."""
+    processor: Processor | None = None
+
+    def __post_init__(self) -> None:
+        self.span: Span
+        """The request's tokens in the current pass."""
         self.rows: VerifyRows | DraftRows | None = None
         """How to sample the logits of `span`, if it has any."""
-        self.reply: Done | VerifyReply | DraftReply | Refusal | Unprepared | None = None
-        self._table = table
-        self._processor = processor
-        self._committed = request.keep + len(request.tokens)
+        self.reply: Reply | None = None
+        self._masks = self.processor.masks if self.processor else None
+        self._committed = self.request.keep + len(self.request.tokens)
 
     def ask_for_masks(self) -> None:
         """Start computing the grammar masks that the first pass needs."""
@@ -48,7 +51,7 @@ class Work:
     def await_masks(self) -> bool:
         """Return whether the first pass has its grammar masks. If it has not, set the reply."""
         try:
-            if self._processor and not self._processor.is_ready():
+            if self._masks and not self._masks.are_ready():
                 self.reply = Unprepared()
         except BadRequest as error:
             self.reply = Refusal(str(error))
@@ -56,7 +59,7 @@ class Work:
 
     def start(self, kv: KvCache) -> None:
         """Roll the session back, and leave out of the pass the tokens whose pages the pool has."""
-        table, request = self._table, self.request
+        table, request = self.table, self.request
         tokens, logit_rows = kv.roll_back(table, request.keep) + request.tokens, 0
         if self.rows:
             tokens += self.rows.guesses
@@ -81,9 +84,9 @@ class Work:
         """
         if isinstance(self.reply, (Done, VerifyReply, DraftReply)):
             self.reply.reused = max(0, self._first_span.start - self.request.keep)
-            self._table.tokens += self._first_span.tokens
+            self.table.tokens += self._first_span.tokens
             self._settle(kv)
-            kv.share(self._table, self._committed)
+            kv.share(self.table, self._committed)
         else:
             kv.release(self.request.session)
 

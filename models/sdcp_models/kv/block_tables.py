@@ -18,15 +18,25 @@ IDLE_LIMIT_S = 600.0
 
 
 @dataclass(slots=True)
-class BlockTable:
+class SessionTokens:
     scope: str | None = None
     """Sessions of one scope share the pages of a common prefix, and one with None shares none."""
-    used_at_s: float = 0
     tokens: list[int] = field(default_factory=list)
+    prefix_hash: PrefixHash = field(default_factory=PrefixHash)
+
+    def holds(self, request: Positional) -> bool:
+        """Return whether the session starts with the tokens that the request wants to keep."""
+        if len(self.tokens) < request.keep or self.scope != request.scope:
+            return False
+        return self.prefix_hash.of(self.tokens, request.keep) == request.prefix
+
+
+@dataclass(slots=True)
+class BlockTable(SessionTokens):
+    used_at_s: float = 0
     pages: list[int] = field(default_factory=list)
     page_hashes: list[bytes] = field(default_factory=list)
     """The prefix hashes of the leading pages that are shared, and so read-only."""
-    prefix_hash: PrefixHash = field(default_factory=PrefixHash)
     processor: Processor | None = None
     """The session's logits processor, which is kept here so that it is freed with the session."""
 
@@ -43,13 +53,8 @@ class KvCache:
         return session in self._tables
 
     def holds(self, request: Positional) -> bool:
-        """Return whether the session starts with the tokens that the request wants to keep."""
-        if request.keep == 0:
-            return True
         table = self._tables.get(request.session)
-        if table is None or len(table.tokens) < request.keep or table.scope != request.scope:
-            return False
-        return table.prefix_hash.of(table.tokens, request.keep) == request.prefix
+        return request.keep == 0 or (table is not None and table.holds(request))
 
     def open(self, session: str, scope: str | None, now_s: float) -> BlockTable:
         """Return the session's block table, creating it if need be, and mark it as just used."""

@@ -15,18 +15,14 @@ presence penalties, and then min-p. Top-k and top-p come later, in `profiles`.
 """
 
 import math
-import threading
 import time
 from collections import deque
-from collections.abc import Sequence
-from concurrent.futures import Future, ThreadPoolExecutor, wait
-from dataclasses import dataclass, field
-from functools import partial
+from concurrent.futures import ThreadPoolExecutor, wait
+from dataclasses import dataclass
 from weakref import WeakValueDictionary
 
 import numpy as np
 import torch
-from llguidance import LLMatcher
 from torch import Tensor
 
 from sdcp_models.device_copies import upload
@@ -41,8 +37,8 @@ from sdcp_models.interface.messages import (
     SamplingParams,
 )
 from sdcp_models.sampling.grammar.masks import SessionMasks
-from sdcp_models.sampling.grammar.parser import Parser, Walk
-from sdcp_models.sampling.grammar.threads import CREDIT_S, MaskThreads
+from sdcp_models.sampling.grammar.parser import Grammar
+from sdcp_models.sampling.grammar.threads import MaskThreads
 
 _COMPILE_WAIT_S = 0.005
 """Most grammars compile in this time, which saves their sessions a second request."""
@@ -51,18 +47,10 @@ _KEPT_UNUSED = 64
 
 @dataclass(eq=False)
 class Prepared:
-    """A set of processor settings that sessions share, with the state of its grammar."""
+    """A set of processor settings that sessions share."""
 
     params: ProcessorParams
-    compile_s: Future[float] | None = None
-    """The CPU time of the grammar's first compilation, which shows that the grammar is sound."""
-    unused: list[LLMatcher] = field(default_factory=list)
-    """The matcher from the grammar's first compilation, until a session takes it."""
-    turn: threading.Lock = field(default_factory=threading.Lock)
-    """The lock under which sessions take turns to compile the grammar, if that is slow."""
-
-    def new_matcher(self, compiler: GrammarCompiler) -> LLMatcher:
-        return compiler.compile(self.params.grammar or "")
+    grammar: Grammar | None = None
 
 
 class Preparations:
@@ -84,45 +72,40 @@ class Preparations:
             elif self._compiler is None:
                 raise BadRequest("This model's tokenizer cannot be used with a grammar.")
             else:
-                prepared.compile_s = self._threads.submit(self._compile, self._compiler, prepared)
-                wait([prepared.compile_s], _COMPILE_WAIT_S)
+                prepared.grammar = grammar = Grammar(params.grammar, self._compiler)
+                grammar.compile_s = self._threads.submit(self._compile, grammar, prepared)
+                wait([grammar.compile_s], _COMPILE_WAIT_S)
             self._by_name[name] = prepared
         return self.find(name) is not None
 
-    def _compile(self, compiler: GrammarCompiler, prepared: Prepared) -> float:
+    def _compile(self, grammar: Grammar, prepared: Prepared) -> float:
         """Compile the grammar, and only then count it among the newest. Otherwise a burst of
         grammars could push each other out before any had compiled, and be compiled again for ever.
         """
         started = time.thread_time()
         try:
-            prepared.unused.append(prepared.new_matcher(compiler))
+            grammar.unused.append(grammar.compiler.compile(grammar.source))
             return time.thread_time() - started
         finally:
             self._newest.append(prepared)
 
     def find(self, name: str) -> Prepared | None:
         prepared = self._by_name.get(name)
-        if prepared and prepared.compile_s:
-            if not prepared.compile_s.done():
+        if prepared and prepared.grammar:
+            if not prepared.grammar.compile_s.done():
                 return None
-            if error := prepared.compile_s.exception():
+            if error := prepared.grammar.compile_s.exception():
                 raise BadRequest(f"The grammar cannot be compiled: {error}.")
         return prepared
 
 
 class Processor:
     def __init__(
-        self,
-        prepared: Prepared,
-        prompt: list[int],
-        vocab: int,
-        compiler: GrammarCompiler | None,
-        threads: MaskThreads,
+        self, prepared: Prepared, prompt: list[int], vocab: int, threads: MaskThreads
     ) -> None:
         self.prepared = prepared
         self.prompt = prompt
         self._params = params = prepared.params
-        self._vocab = vocab
         self._output: list[int] = []
         self._counts = np.zeros(vocab, np.int32)
         self._in_prompt = np.zeros(vocab, bool)
@@ -132,15 +115,8 @@ class Processor:
         bias = {token: value for token, value in params.bias if token < vocab}
         self._bias_ids = list(bias)
         self._bias = [-math.inf if value <= BAN else value for value in bias.values()]
-        self._grammar = None
-        if prepared.compile_s and compiler:
-            matcher = prepared.unused.pop() if prepared.unused else None
-            new_matcher = partial(prepared.new_matcher, compiler)
-            parser = Parser(matcher, new_matcher, compiler, self._stop, vocab)
-            compiles_slowly = prepared.compile_s.result() > CREDIT_S
-            self._grammar = SessionMasks(
-                parser, threads, compiles_slowly, prepared.turn, self._stop, vocab
-            )
+        grammar = prepared.grammar
+        self.masks = SessionMasks(grammar, self._stop, vocab, threads) if grammar else None
 
     def follow(self, output: list[int]) -> None:
         """Bring the token counts in line with `output`, the committed tokens after the prompt."""
@@ -149,31 +125,12 @@ class Processor:
             self._counts[:] = known = 0
         np.add.at(self._counts, output[known:], 1)
         self._output = output
-
-    def ask(self, drafted: list[int], lines: Sequence[list[int]], most_forced: int = 0) -> None:
-        """Start on the masks for a pass that follows `drafted` with any of these runs of guesses,
-        or with up to `most_forced` forced tokens.
-        """
-        if self._grammar:
-            walk = Walk(self._output, tuple(drafted), list(map(tuple, lines)), most_forced)
-            self._grammar.ask(walk)
-
-    def is_ready(self) -> bool:
-        """Return whether the masks that were asked for exist, waiting only for a quick grammar."""
-        return self._grammar is None or self._grammar.are_ready()
-
-    @property
-    def is_slow(self) -> bool:
-        return self._grammar is not None and self._grammar.is_slow
-
-    @property
-    def forced(self) -> list[int]:
-        """The tokens that the grammar leaves no choice about, from where it was last asked."""
-        return self._grammar.forced if self._grammar else []
+        if self.masks:
+            self.masks.output = output
 
     def why_no_token(self) -> Refusal:
-        if self._grammar and self._grammar.error:
-            message = f"The grammar is too complex to follow: it passed {self._grammar.error}."
+        if self.masks and self.masks.error:
+            message = f"The grammar is too complex to follow: it passed {self.masks.error}."
             return Refusal(message, GRAMMAR_TOO_COMPLEX)
         causes = "the grammar, logit_bias, min_tokens and the stop tokens"
         return Refusal(f"No token can come next: {causes} together forbid them all.", NO_TOKEN_LEFT)
@@ -186,8 +143,8 @@ class Processor:
         Row i follows the output, `drafted` and `guesses[:i]`. Its mask must be ready.
         """
         own, device, forced = self._params, logits.device, [False] * len(logits)
-        if self._grammar:
-            allowed = self._grammar.rows(drafted, guesses)
+        if self.masks:
+            allowed = self.masks.rows(drafted, guesses)
             logits.masked_fill_(upload(~allowed, torch.bool, device), -math.inf)
             forced = [np.count_nonzero(row) == 1 for row in allowed]
         if (too_short := own.min_tokens - len(self._output) - len(drafted)) > 0:

@@ -5,7 +5,7 @@ of tensor operations does not grow with the number of sequences. `sample` never 
 device, and one `fetch` can cover several batches.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -17,7 +17,6 @@ from sdcp_models.interface.messages import (
     ACCEPT_ALL,
     GREEDY,
     RUNNERS_UP,
-    SAMPLING,
     SHARED_NOISE,
     SamplingParams,
 )
@@ -59,7 +58,7 @@ def sample(logits: Tensor, batch: Batch) -> Samples:
 
     The tensor is left unchanged. Log probabilities come from it as it is, before any processor.
     """
-    table = row_table(batch, logits.shape[1])
+    table = row_table(batch, logits.shape[1], logits.device)
     processed, empty = _process(logits, batch, table)
     alternatives = int(table.rows["logprobs"].max(initial=NO_LOGPROBS))
     has_logprobs = table.rows["logprobs"] != NO_LOGPROBS
@@ -67,7 +66,7 @@ def sample(logits: Tensor, batch: Batch) -> Samples:
     parts = []
     for group in np.unique(groups).tolist():
         rule, drafts, with_logprobs = group >> 2, group & 2, group & 1
-        method = (_DRAFT_METHODS if drafts else _VERIFY_METHODS)[rule]
+        method = _draft if drafts else _verify
         alike, step = np.flatnonzero(groups == group), _ROWS_AT_ONCE
         if not (drafts or with_logprobs):
             if rule == GREEDY:  # It makes no copy of the rows.
@@ -77,7 +76,7 @@ def sample(logits: Tensor, batch: Batch) -> Samples:
         for first in range(0, len(alike), step):
             indices = alike[first : first + step]
             own_logits = _select(processed, indices)
-            columns = method(own_logits, table.part(indices))
+            columns = method(rule, own_logits, table.part(indices))
             if "usable" not in columns:
                 columns["usable"] = own_logits.amax(1).isfinite()
             if empty is not None:
@@ -119,7 +118,7 @@ def _process(logits: Tensor, batch: Batch, table: RowTable) -> tuple[Tensor, Ten
             params = None if drafts_greedily else own.sampling or SamplingParams()
             rows = logits[own.start : own.start + len(own.guesses) + 1]
             own.forced = own.processor.apply(rows, list(own.drafted), own.guesses, params)
-    empty = (logits.amax(1) == -torch.inf) & table.column("processed", logits.device).bool()
+    empty = (logits.amax(1) == -torch.inf) & table.column("processed").bool()
     # An empty row is made flat, so that no method divides by zero.
     return logits.masked_fill_(empty[:, None], 0), empty
 
@@ -130,62 +129,42 @@ def _select(tensor: Tensor, indices: Indices) -> Tensor:
     return tensor.index_select(0, upload(indices, torch.long, tensor.device))
 
 
-# These are the target's methods. `stands` says whether the row's drafted token is accepted.
-
-
-def _verify_greedily(logits: Tensor, table: RowTable) -> _Columns:
-    highest, best = profiles.argmax(logits)
-    stands, tokens = acceptance.greedy(best, table.column("draft", logits.device))
-    return {"stands": stands, "token": tokens, "usable": highest.isfinite()}
-
-
-def _verify_by_sampling(logits: Tensor, table: RowTable) -> _Columns:
-    stands, tokens = acceptance.speculative_sampling(
-        profiles.distributions(logits, table.rows),
-        table.proposed(logits.shape[1], logits.device),
-        *(table.column(name, logits.device) for name in ("draft", "accept_draw", "draw")),
-    )
+def _verify(rule: int, logits: Tensor, table: RowTable) -> _Columns:
+    """Judge the target's rows. `stands` says whether a row's drafted token is accepted."""
+    draft = table.column("draft")
+    if rule == ACCEPT_ALL:
+        return {"stands": draft != acceptance.NO_DRAFT, "token": draft.clamp(min=0)}
+    if rule == GREEDY:
+        highest, best = profiles.argmax(logits)
+        stands, tokens = acceptance.greedy(best, draft)
+        return {"stands": stands, "token": tokens, "usable": highest.isfinite()}
+    p = profiles.distributions(logits, table.rows)
+    if rule == SHARED_NOISE:
+        stands, tokens = acceptance.shared_noise(p, draft, table.column("noise_key"))
+    else:
+        q, draws = table.proposed(p.shape[1]), map(table.column, ("accept_draw", "draw"))
+        stands, tokens = acceptance.speculative_sampling(p, q, draft, *draws)
     return {"stands": stands, "token": tokens}
 
 
-def _verify_with_noise(logits: Tensor, table: RowTable) -> _Columns:
-    stands, tokens = acceptance.shared_noise(
-        profiles.distributions(logits, table.rows),
-        *(table.column(name, logits.device) for name in ("draft", "noise_key")),
-    )
-    return {"stands": stands, "token": tokens}
-
-
-def _accept_all(logits: Tensor, table: RowTable) -> _Columns:
-    draft = table.column("draft", logits.device)
-    return {"stands": draft != acceptance.NO_DRAFT, "token": draft.clamp(min=0)}
-
-
-# These are the drafter's methods. `confidence` estimates the chance that the token is accepted.
-
-
-def _draft_greedily(logits: Tensor, _: RowTable) -> _Columns:
-    return _with_runners_up(*profiles.most_probable(logits, 1 + RUNNERS_UP))
-
-
-def _draft_by_sampling(logits: Tensor, table: RowTable) -> _Columns:
+def _draft(rule: int, logits: Tensor, table: RowTable) -> _Columns:
+    """Pick a drafter's tokens. `confidence` estimates the chance that a token is accepted."""
+    if rule == GREEDY:
+        return _with_runners_up(*profiles.most_probable(logits, 1 + RUNNERS_UP))
     ids, exact = profiles.published_rows(logits, table.rows)
+    if rule == SHARED_NOISE:
+        noisy = perturbed(exact, ids, table.column("noise_key"))
+        best, confidences = profiles.most_probable(noisy, 1 + RUNNERS_UP)
+        return _with_runners_up(ids.gather(1, best), confidences)
     # Rule 2 is exact only if the token is drawn from the very row that the verifier receives.
     probs = exact.float()
-    picked = profiles.pick(probs, table.column("draw", logits.device))
+    picked = profiles.pick(probs, table.column("draw"))
     return {
         "token": ids.gather(1, picked[:, None])[:, 0],
         "confidence": FLAT_ROW_CONFIDENCE + (1 - FLAT_ROW_CONFIDENCE) * exact.amax(1),
         "q_ids": ids.int(),
         "q_probs": probs,
     }
-
-
-def _draft_with_noise(logits: Tensor, table: RowTable) -> _Columns:
-    ids, probs = profiles.published_rows(logits, table.rows)
-    keys = table.column("noise_key", logits.device)
-    best, confidences = profiles.most_probable(perturbed(probs, ids, keys), 1 + RUNNERS_UP)
-    return _with_runners_up(ids.gather(1, best), confidences)
 
 
 def _with_runners_up(tokens: Tensor, confidences: Tensor) -> _Columns:
@@ -196,17 +175,3 @@ def _with_runners_up(tokens: Tensor, confidences: Tensor) -> _Columns:
         "next_ids": tokens[:, 1:],
         "next_probs": confidences[:, 1:],
     }
-
-
-_Methods = dict[int, Callable[[Tensor, RowTable], _Columns]]
-_VERIFY_METHODS: _Methods = {
-    GREEDY: _verify_greedily,
-    SAMPLING: _verify_by_sampling,
-    SHARED_NOISE: _verify_with_noise,
-    ACCEPT_ALL: _accept_all,
-}
-_DRAFT_METHODS: _Methods = {
-    GREEDY: _draft_greedily,
-    SAMPLING: _draft_by_sampling,
-    SHARED_NOISE: _draft_with_noise,
-}

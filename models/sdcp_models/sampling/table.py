@@ -17,6 +17,7 @@ from sdcp_models.sampling.rows import Batch, DraftRows, VerifyRows
 NO_LOGPROBS = -1
 
 Indices = NDArray[np.int64]
+_Probs = NDArray[np.float64]
 
 _ROW = np.dtype(
     [
@@ -42,32 +43,33 @@ _NO_FILTER = SamplingParams()
 @dataclass(frozen=True, slots=True)
 class RowTable:
     rows: NDArray[Any]
+    device: torch.device
     q_ids: Indices = field(default_factory=lambda: np.zeros(0, np.int64))
-    q_probs: NDArray[np.float64] = field(default_factory=lambda: np.zeros(0))
+    q_probs: _Probs = field(default_factory=lambda: np.zeros(0))
 
     def part(self, indices: Indices) -> "RowTable":
-        return RowTable(self.rows[indices], self.q_ids, self.q_probs)
+        return RowTable(self.rows[indices], self.device, self.q_ids, self.q_probs)
 
-    def column(self, name: str, device: torch.device) -> Tensor:
+    def column(self, name: str) -> Tensor:
         values = self.rows[name].copy()
         if values.dtype == np.float64:
-            return upload(values, torch.float64, device)
+            return upload(values, torch.float64, self.device)
         # Torch has no unsigned arithmetic, so a noise key travels as the int64 with its bits.
-        return upload(values.view(np.int64), torch.long, device)
+        return upload(values.view(np.int64), torch.long, self.device)
 
-    def proposed(self, vocab: int, device: torch.device) -> Proposed:
+    def proposed(self, vocab: int) -> Proposed:
         """Copy the rows' entries of q to the device."""
         starts, lengths = self.rows["q_start"], self.rows["q_length"]
         row = np.repeat(np.arange(len(lengths)), lengths)
         entries = np.arange(len(row)) + (starts - (lengths.cumsum() - lengths))[row]
         return Proposed(
-            places=upload(row * vocab + self.q_ids[entries], torch.long, device),
-            probs=upload(self.q_probs[entries], torch.float64, device),
-            of_draft=self.column("q_of_draft", device),
+            places=upload(row * vocab + self.q_ids[entries], torch.long, self.device),
+            probs=upload(self.q_probs[entries], torch.float64, self.device),
+            of_draft=self.column("q_of_draft"),
         )
 
 
-def row_table(batch: Batch, vocab: int) -> RowTable:
+def row_table(batch: Batch, vocab: int, device: torch.device) -> RowTable:
     """Build the batch's table, and set each description's `start`."""
     draft: list[int] = []
     for own in batch:
@@ -82,8 +84,8 @@ def row_table(batch: Batch, vocab: int) -> RowTable:
     if sampled := [own for own in batch if own.rule == SAMPLING]:
         rows["draw"][rows["rule"] == SAMPLING] = list(chain(*(own.draws for own in sampled)))
         if judged := [own for own in sampled if isinstance(own, VerifyRows) and own.guesses]:
-            return _with_q(rows, judged, vocab)
-    return RowTable(rows)
+            return RowTable(rows, device, *_add_q(rows, judged, vocab))
+    return RowTable(rows, device)
 
 
 def _common_fields(own: VerifyRows | DraftRows, vocab: int) -> tuple[float, ...]:
@@ -96,8 +98,8 @@ def _common_fields(own: VerifyRows | DraftRows, vocab: int) -> tuple[float, ...]
     return (*kind, *profile, logprobs, 0, 0, NO_DRAFT, 0, 0, 0, 0)
 
 
-def _with_q(rows: NDArray[Any], judged: list[VerifyRows], vocab: int) -> RowTable:
-    """Add what rule 2 needs to judge these sequences' drafts."""
+def _add_q(rows: NDArray[Any], judged: list[VerifyRows], vocab: int) -> tuple[Indices, _Probs]:
+    """Fill in what rule 2 needs to judge these sequences' drafts, and return the entries of q."""
     judging = np.flatnonzero(
         (rows["rule"] == SAMPLING) & (rows["drafts"] == 0) & (rows["draft"] != NO_DRAFT)
     )
@@ -112,4 +114,4 @@ def _with_q(rows: NDArray[Any], judged: list[VerifyRows], vocab: int) -> RowTabl
     known = (ids >= 0) & (ids < vocab)
     rows["q_length"] = np.bincount(row[known], minlength=len(rows))
     rows["q_start"] = rows["q_length"].cumsum() - rows["q_length"]
-    return RowTable(rows, ids[known], probs[known])
+    return ids[known], probs[known]

@@ -18,6 +18,7 @@ from sdcp_models.engine.engine import Engine
 from sdcp_models.interface.features import RULE_FEATURES
 from sdcp_models.interface.hashes import PrefixHash
 from sdcp_models.interface.messages import (
+    SAMPLING,
     AdoptReply,
     AdoptRequest,
     Done,
@@ -35,15 +36,14 @@ from sdcp_models.interface.messages import (
     SparseRows,
     VerifyRequest,
 )
+from sdcp_models.kv.block_tables import SessionTokens
 from sdcp_models.text_drafting.translation import Settled, Translation
 
 
 @dataclass(slots=True)
-class _Session:
-    scope: str | None
-    tokens: list[int] = field(default_factory=list)
-    """The target's tokens, as the caller counts them: those that it sent, and then a draft."""
-    prefix_hash: PrefixHash = field(default_factory=PrefixHash)
+class _Session(SessionTokens):
+    """A session, whose `tokens` are the target's: those that the caller sent, and then a draft."""
+
     text: bytes = b""
     tokens_in_text: int = 0
     settled: Settled = field(default_factory=Settled)
@@ -81,12 +81,10 @@ class TextDrafter:
                 return Refusal("A model that drafts through text only drafts, with no processors.")
             case SaveRequest():
                 return SaveReply(b"")
+            case AdoptRequest() if request.kv:
+                return Refusal("This engine takes no pages.")
             case AdoptRequest():
-                return (
-                    Refusal("This engine takes no pages.")
-                    if request.kv
-                    else AdoptReply(request.keep)
-                )
+                return AdoptReply(request.keep)
             case ExtendRequest() | DraftRequest():
                 return self._translate_pass(request)
         return request
@@ -119,9 +117,7 @@ class TextDrafter:
         if not request.keep:
             self._sessions[request.session] = _Session(request.scope)
         session, keep = self._sessions.get(request.session), request.keep
-        if not session or len(session.tokens) < keep or session.scope != request.scope:
-            return None
-        if keep and session.prefix_hash.of(session.tokens, keep) != request.prefix:
+        if not session or (keep and not session.holds(request)):
             return None
         if keep < session.tokens_in_text:
             session.text, session.tokens_in_text = b"", 0
@@ -157,8 +153,7 @@ class TextDrafter:
         # A proposal may not be empty, and a wrong token costs the verifier next to nothing.
         draft = self._translation.write(reply.tokens)[: request.m] or request.tokens[-1:]
         session.tokens += draft[:-1]
-        samples = request.sampling is not None and not request.noise_keys
-        return DraftReply(draft, q=SparseRows.one_hot(draft) if samples else None)
+        return DraftReply(draft, q=SparseRows.one_hot(draft) if request.rule == SAMPLING else None)
 
 
 def _each_session_once(requests: Sequence[Request | Refusal]) -> Iterator[list[Request | Refusal]]:

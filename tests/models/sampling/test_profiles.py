@@ -15,7 +15,8 @@ from sdcp_models.sampling.table import row_table
 
 
 def filters(profiles):
-    return row_table([DraftRows(GREEDY, [], profile) for profile in profiles], vocab=10**6).rows
+    batch = [DraftRows(GREEDY, [], profile) for profile in profiles]
+    return row_table(batch, 10**6, torch.device("cpu")).rows
 
 
 def distributions(logits, profiles):

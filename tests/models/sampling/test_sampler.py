@@ -38,7 +38,7 @@ def run(logits, *batch):
 
 def banning(*tokens):
     params = ProcessorParams(bias=[(token, -100) for token in tokens])
-    return Processor(Prepared(params), [], 3, None, MaskThreads())
+    return Processor(Prepared(params), [], 3, MaskThreads())
 
 
 def test_one_call_serves_sequences_of_every_kind():

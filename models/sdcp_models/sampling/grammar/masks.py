@@ -1,6 +1,5 @@
-"""One session's grammar masks, which its processor asks for before a pass and reads after it."""
+"""One session's grammar masks, which the engine asks for before a pass and reads after it."""
 
-import threading
 import weakref
 from collections.abc import Sequence
 from concurrent.futures import Future
@@ -9,23 +8,18 @@ import numpy as np
 from numpy.typing import NDArray
 
 from sdcp_models.errors import BadRequest, first_line
-from sdcp_models.sampling.grammar.parser import Mask, Parser, Walk
-from sdcp_models.sampling.grammar.threads import MaskThreads, Worker
+from sdcp_models.sampling.grammar.parser import Grammar, Mask, Parser, Walk
+from sdcp_models.sampling.grammar.threads import CREDIT_S, MaskThreads, Worker
 
 
 class SessionMasks:
-    def __init__(
-        self,
-        parser: Parser,
-        threads: MaskThreads,
-        compiles_slowly: bool,
-        turn: threading.Lock,
-        stop: list[int],
-        vocab: int,
-    ) -> None:
-        self._worker = Worker(threads, lambda: compiles_slowly and parser.must_compile, turn)
+    def __init__(self, grammar: Grammar, stop: list[int], vocab: int, threads: MaskThreads) -> None:
+        self._parser = parser = Parser(grammar, stop, vocab)
+        is_costly = grammar.compile_s.result() > CREDIT_S
+        self._worker = Worker(threads, lambda: is_costly and parser.must_compile, grammar.turn)
         weakref.finalize(self, self._worker.stop)
-        self._parser = parser
+        self.output: list[int] = []
+        """The committed tokens after the prompt."""
         self._stop = stop
         self._vocab = vocab
         self._walk = Walk([], (), [], 0)
@@ -35,12 +29,16 @@ class SessionMasks:
     def is_slow(self) -> bool:
         return self._worker.is_slow
 
-    def ask(self, walk: Walk) -> None:
-        """Start computing the walk's masks, unless a request that was put off already has."""
+    def ask(self, drafted: list[int], lines: Sequence[list[int]], most_forced: int = 0) -> None:
+        """Start on the masks for a pass that follows `drafted` with any of these runs of guesses,
+        or with up to `most_forced` forced tokens. A request that was put off has already asked.
+        """
+        walk = Walk(self.output, tuple(drafted), list(map(tuple, lines)), most_forced)
         if self._done is None or walk != self._walk:
             self._walk, self._done = walk, self._worker.start(self._parser.steps(walk))
 
     def are_ready(self) -> bool:
+        """Return whether the masks that were asked for exist, waiting only for a quick grammar."""
         if not (self._done and self._worker.wait_for(self._done)):
             return False
         if error := self._done.exception():
@@ -49,6 +47,7 @@ class SessionMasks:
 
     @property
     def forced(self) -> list[int]:
+        """The tokens that the grammar leaves no choice about, from where it was last asked."""
         return self._walk.forced
 
     @property

@@ -7,8 +7,10 @@ The work is written as generators that yield after each call into llguidance. Th
 at which `threads` can make it rest, or drop it.
 """
 
+import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
+from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -21,6 +23,20 @@ MAX_MASK_S = 0.5
 
 Path = tuple[int, ...]
 """Tokens that follow the committed output."""
+
+
+@dataclass
+class Grammar:
+    """A grammar's text, and what its sessions share."""
+
+    source: str
+    compiler: GrammarCompiler
+    compile_s: Future[float] = field(init=False)
+    """The CPU time of the first compilation, which shows that the grammar is sound."""
+    unused: list[LLMatcher] = field(default_factory=list)
+    """The matcher from the first compilation, until a session takes it."""
+    turn: threading.Lock = field(default_factory=threading.Lock)
+    """The lock under which sessions take turns to compile the grammar, if that is slow."""
 
 
 class Mask(NamedTuple):
@@ -53,22 +69,14 @@ class Walk:
 
 
 class Parser:
-    def __init__(
-        self,
-        matcher: LLMatcher | None,
-        new_matcher: Callable[[], LLMatcher],
-        compiler: GrammarCompiler,
-        stop: list[int],
-        vocab: int,
-    ) -> None:
-        self._new_matcher = new_matcher
-        self._end_token = compiler.end_token
+    def __init__(self, grammar: Grammar, stop: list[int], vocab: int) -> None:
+        self._grammar, compiler = grammar, grammar.compiler
         self._stop = frozenset(stop)
         self._stop_bits = sum(1 << token for token in self._stop)
         # A stop token in the middle of a match would end the answer with the match unfinished.
         stop_as_text = sum(1 << token for token in self._stop if not compiler.is_special(token))
         self._usable_bits = ((1 << vocab) - 1) ^ stop_as_text
-        self._matcher = matcher
+        self._matcher = grammar.unused.pop() if grammar.unused else None
         self._consumed: list[int] = []
         # A limit that a draft ran into holds when its tokens are committed, as in plain decoding.
         self._failures: list[tuple[list[int], Mask]] = []
@@ -101,7 +109,7 @@ class Parser:
             walk.masks[path] = failure
             return
         if (matcher := self._matcher) is None:
-            matcher, self._consumed = self._new_matcher(), []
+            matcher, self._consumed = self._grammar.compiler.compile(self._grammar.source), []
             self._matcher = matcher
             yield
         yield from self._move(matcher, tokens)
@@ -135,5 +143,5 @@ class Parser:
         bits = int.from_bytes(matcher.compute_bitmask(), "little")
         if time.thread_time() - started > MAX_MASK_S:
             return Mask(error=f"the limit of {MAX_MASK_S:g} seconds of CPU time for one token")
-        is_whole_match = bits >> self._end_token & 1
+        is_whole_match = bits >> self._grammar.compiler.end_token & 1
         return Mask(bits & self._usable_bits | (self._stop_bits if is_whole_match else 0))

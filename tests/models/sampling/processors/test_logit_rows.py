@@ -45,12 +45,12 @@ def processor_for(prompt, vocab, compiler=None, **params):
     preparations = Preparations(compiler)
     while not preparations.prepare("name", ProcessorParams(**params)):
         pass
-    return Processor(preparations.find("name"), prompt, vocab, compiler, THREADS)
+    return Processor(preparations.find("name"), prompt, vocab, THREADS)
 
 
 def ask(processor, drafted, guesses, most_forced=0):
-    processor.ask(drafted, [guesses], most_forced)
-    while not processor.is_ready():
+    processor.masks.ask(drafted, [guesses], most_forced)
+    while not processor.masks.are_ready():
         THREADS.begin_batch(1)
 
 
@@ -179,7 +179,7 @@ def test_rollback_and_replay_give_the_rows_of_a_fresh_start(merged, source, is_v
     def fresh_row(output):
         row, fresh = (
             torch.ones(1, vocab),
-            Processor(used.prepared, prompt, vocab, compiler, THREADS),
+            Processor(used.prepared, prompt, vocab, THREADS),
         )
         fresh.follow(output)
         ask(fresh, [], [])

@@ -10,7 +10,6 @@ from llguidance import LLParserLimits
 from sdcp_models.interface import grammar
 from sdcp_models.interface.grammar import GrammarCompiler
 from sdcp_models.interface.messages import GRAMMAR_TOO_COMPLEX
-from sdcp_models.sampling import processors
 from tests import tiny_models
 from tests.models.client import positional, verify
 from tests.models.sampling.processors.calls import DIGITS, PROMPT, ids, text_of
@@ -144,7 +143,7 @@ def compilations(monkeypatch):
             assert state.go.wait(10), "another grammar waited for this one"
         return compile_(self, source)
 
-    monkeypatch.setattr(processors, "CREDIT_S", -1)
+    monkeypatch.setattr("sdcp_models.sampling.grammar.masks.CREDIT_S", -1)
     monkeypatch.setattr(GrammarCompiler, "compile", compile_slowly)
     yield state
     state.go.set()
