@@ -20,7 +20,6 @@ from signal import SIGKILL
 import tomli_w
 
 from sdcp.cluster.admin.certs import Authority
-from sdcp.cluster.local.plan import triton_repository
 from sdcp.roles.router.running.checks import OTHER_SHARES_EVERY
 from sdcp.runtime.tuning import Timing
 from tests.cluster.harness import Cluster, build_pair, free_port
@@ -35,7 +34,7 @@ def empty_the_models(cluster, pass_s):
     real = next(instance for instance in instances if instance["role"] == "verifier")
     digests = {name: real[name] for name in ("model", "tokenizer")}
     for number in range(1, VERIFIERS + 1):
-        model = triton_repository(cluster.home, f"triton-target-{number}") / "target/1/model.py"
+        model = cluster.home.triton_repository(f"triton-target-{number}") / "target/1/model.py"
         shutil.copy(Path(__file__).with_name("empty_model.py"), model)
         with model.open("a") as source:
             source.write(f"\nINFO.update({digests})\nPASS_S = {pass_s}\n")

@@ -15,7 +15,6 @@ from statistics import median
 from benchmarks.played_sessions import DRAFTER, open_session, proposal_after
 from sdcp.adapters.http_client import Http2Transport
 from sdcp.cluster.admin.certs import Authority
-from sdcp.cluster.local.plan import triton_repository
 from sdcp.protocol.wire import codec
 from sdcp.protocol.wire.problems import Problem
 from sdcp.rpc.peers import VerifierClient
@@ -110,7 +109,7 @@ def main():
     with tempfile.TemporaryDirectory() as folder:
         target, _ = build_pair(Path(folder))
         with Cluster(folder, target, [], limits={"back_off": True, "sessions": 256}) as cluster:
-            model = triton_repository(cluster.home, "triton-target-1") / "target/1/model.py"
+            model = cluster.home.triton_repository("triton-target-1") / "target/1/model.py"
             shutil.copy(Path(__file__).with_name("empty_model.py"), model)
             for name in ("triton-target-1", "verifier-1"):  # the supervisor restarts them
                 cluster.signal(name, SIGKILL)

@@ -6,10 +6,12 @@ import shutil
 import sys
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
-from functools import cache, partial
+from functools import cache
 from pathlib import Path
 from subprocess import DEVNULL
+from tempfile import TemporaryDirectory
 from typing import Any
+from uuid import uuid4
 
 from sdcp.adapters.http_client import Http2Transport
 from sdcp.adapters.server.embedded import serving
@@ -34,55 +36,43 @@ _SUITES: dict[str, Suite[Rig, Any]] = {
 
 
 async def run_suites(
-    role: Role,
-    url: str,
-    pki: Path,
-    scratch: Path,
-    listen: str | None,
-    timeout_s: float,
-    facts: dict[str, Any],
+    role: Role, url: str, pki: Path, listen: str | None, timeout_s: float, facts: dict[str, Any]
 ) -> list[Result]:
     """Test the peer at `url`. `facts` are the fields of `Rig` that describe its cluster."""
-    identities = _Identities(pki, scratch)
+
+    @cache
+    def identity(part: Role, uri: str) -> TlsFiles:
+        return authority.issue(uuid4().hex, part, uri, days=1)
 
     @asynccontextmanager
     async def play(part: Role, handle: Handler) -> AsyncIterator[str]:
         uri = f"https://{listen or free_loopback_address()}"
         try:
-            async with serving(handle, identities.of(part, uri), uri):
+            async with serving(handle, identity(part, uri), uri):
                 yield uri
         except OSError as error:
             raise UserError(f"{error}. Pass --listen with an address of this machine.") from error
 
-    trusted = identities.of(Role.ROUTER, "https://router.conformance.invalid")
-    door = transport.Door(url, trusted, identities.stranger, timeout_s)
-    if reason := await door.why_closed():
-        raise UserError(f"Cannot connect to {url}: {reason}. It and --pki must share a CA.")
-    transport_of = cache(lambda part, uri: Http2Transport(identities.of(part, uri)))
-    rig = Rig(url, transport_of, play, timeout_s, **facts)
-    runs = transport.suite.run(door), _SUITES[role].run(rig)
-    return [result for run in runs async for result in run]
+    with TemporaryDirectory() as scratch:  # No certificate is left in the user's folder.
+        authority = _copy_authority(pki, Path(scratch))
+        stranger = Authority(Path(scratch, "stranger")).issue("x", Role.ROUTER, "https://x.invalid")
+        trusted = identity(Role.ROUTER, "https://router.conformance.invalid")
+        door = transport.Door(url, trusted, stranger, timeout_s)
+        if reason := await door.why_closed():
+            raise UserError(f"Cannot connect to {url}: {reason}. It and --pki must share a CA.")
+        transport_of = cache(lambda part, uri: Http2Transport(identity(part, uri)))
+        rig = Rig(url, transport_of, play, timeout_s, **facts)
+        runs = transport.suite.run(door), _SUITES[role].run(rig)
+        return [result for run in runs async for result in run]
 
 
-class _Identities:
-    """Certificates for the roles that the suite plays. None is left in the user's folder."""
-
-    def __init__(self, pki: Path, scratch: Path) -> None:
-        try:
-            for name in ("ca.pem", "ca.key"):
-                shutil.copy(pki / name, scratch)
-        except OSError as error:
-            raise UserError(
-                f"Cannot read {error.filename}. `sdcp certs DIR` makes a CA."
-            ) from error
-        self._authority = Authority(scratch)
-        self.stranger = Authority(scratch / "stranger").issue("x", Role.ROUTER, "https://x.invalid")
-        self._issued: dict[tuple[Role, str], TlsFiles] = {}
-
-    def of(self, role: Role, uri: str) -> TlsFiles:
-        if (role, uri) not in self._issued:
-            self._issued[role, uri] = self._authority.issue(f"{len(self._issued)}", role, uri, 1)
-        return self._issued[role, uri]
+def _copy_authority(pki: Path, folder: Path) -> Authority:
+    try:
+        for name in ("ca.pem", "ca.key"):
+            shutil.copy(pki / name, folder)
+    except OSError as error:
+        raise UserError(f"Cannot read {error.filename}. `sdcp certs DIR` makes a CA.") from error
+    return Authority(folder)
 
 
 async def run_session_command(command: str) -> None:
@@ -119,8 +109,6 @@ async def local_cluster_facts() -> dict[str, Any]:
         "commit_log": status["commit_log"],
         "objects": f"{first['cache']['uri']}/objects",
         "router": first["router"]["uri"],
-        "start_session": partial(
-            run_session_command, shlex.join([*generate, "--max-tokens", "32"])
-        ),
+        "start_session": shlex.join([*generate, "--max-tokens", "32"]),
     }
     return {name: value for name, value in facts.items() if value}

@@ -12,7 +12,6 @@ from sdcp.cluster.admin.instances import is_readable
 from sdcp.cluster.settings.api_security import read_keys
 from sdcp.errors import UserError
 from sdcp.frontend.tenants.access import callers_of, owns
-from sdcp.protocol.extensions.resources import Location
 from sdcp.protocol.rules.session import Session
 from sdcp.protocol.wire import codec
 from sdcp.protocol.wire.identifiers import to_base64url
@@ -108,13 +107,13 @@ async def list_sessions(admin: AdminClient) -> list[dict[str, Any]]:
             facts = await _read_facts(admin.logs, [own.session for own in locations], keys)
         except (UserError, Problem, OSError) as error:
             print(f"sdcp: no start times, keys or tokens: {error}", file=sys.stderr)
-    return [_summary(location, facts.get(location.session, {})) for location in locations]
-
-
-def _summary(location: Location, facts: dict[str, Any]) -> dict[str, Any]:
-    return {
-        "session": to_base64url(location.session),
-        "state": _ENDINGS.get(location.finish, "suspended" if location.at_rest else "running"),
-        **location.model_dump(include={"epoch", "verifier", "drafter"}),
-        **{name: facts.get(name) for name in ("started", "key", "tokens", "model")},
-    }
+    return [
+        {
+            "session": to_base64url(own.session),
+            "state": _ENDINGS.get(own.finish, "suspended" if own.at_rest else "running"),
+            **own.model_dump(include={"epoch", "verifier", "drafter"}),
+            **dict.fromkeys(("started", "key", "tokens", "model")),
+            **facts.get(own.session, {}),
+        }
+        for own in locations
+    ]

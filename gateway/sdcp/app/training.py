@@ -21,15 +21,8 @@ from sdcp.cluster.models.servers import target_device
 from sdcp.cluster.settings.config import LOOKUP
 from sdcp.errors import UserError
 from sdcp_models.checkpoints.checkpoint import Checkpoint
+from sdcp_models.interface import training
 from sdcp_models.interface.precision import Precision
-from sdcp_models.interface.training import (
-    ANSWERS_FOLDER,
-    JOB_FILE,
-    STATE_FILE,
-    WORK_FOLDER,
-    TrainingData,
-    TrainingJob,
-)
 
 _FEWEST_PROMPTS = 10
 _MOST_HELD_OUT = 40
@@ -51,9 +44,9 @@ def start_training(
     installed_version("torch", "Training", "models")
     if not math.isfinite(minutes):
         raise UserError(f"--minutes must be a number, and not {minutes}.")
-    work = out.resolve() / WORK_FOLDER
+    work = out.resolve() / training.WORK_FOLDER
     is_empty = not out.exists() or (out.is_dir() and not any(out.iterdir()))
-    if not (is_empty or (work / JOB_FILE).exists()):
+    if not (is_empty or (work / training.JOB_FILE).exists()):
         raise UserError(f"{out} is already there. Remove it, or pass another --out.")
     if draft == LOOKUP:
         raise UserError(f"{LOOKUP} has no weights to train. Pass a model as --draft.")
@@ -66,7 +59,7 @@ def start_training(
     tokens, stop = _tokenized(prompts, given, models[target], models[draft], max_tokens)
     say(f"Read {len(tokens)} different prompts. Loading the models.")
     teacher, student = with_weights(models[target]), with_weights(models[draft])
-    data = TrainingData(
+    data = training.TrainingData(
         target=teacher.weights_digest(),
         precision=precision,
         max_tokens=max_tokens,
@@ -75,7 +68,7 @@ def start_training(
         held_out=min(_MOST_HELD_OUT, len(tokens) // 5),
     )
     as_given = json.dumps([(prompt.messages, prompt.fields) for prompt in given])
-    job = TrainingJob(
+    job = training.TrainingJob(
         data=data,
         prompts_digest=sha256(as_given.encode()).hexdigest(),
         draft_digest=student.weights_digest(),
@@ -153,21 +146,21 @@ def _locked(work: Path) -> Iterator[None]:
             raise UserError(f"Cannot write to {work}: {error.strerror}.") from error
 
 
-def _write_job(work: Path, job: TrainingJob) -> None:
+def _write_job(work: Path, job: training.TrainingJob) -> None:
     """Write the job's file, refusing flags that would spoil the work of an unfinished run."""
-    file, advice = work / JOB_FILE, f"Remove {work.parent}, or pass another --out."
-    if any(work.glob(f"{ANSWERS_FOLDER}/*.json")):
+    file, advice = work / training.JOB_FILE, f"Remove {work.parent}, or pass another --out."
+    if any(work.glob(f"{training.ANSWERS_FOLDER}/*.json")):
         try:
-            earlier = TrainingJob.model_validate_json(file.read_bytes())
+            earlier = training.TrainingJob.model_validate_json(file.read_bytes())
         except ValidationError as error:
             raise UserError(f"{file} cannot be read. {advice}") from error
+        data, before, has_trained = job.data, earlier.data, (work / training.STATE_FILE).exists()
         changes = {
             "--prompts": job.prompts_digest != earlier.prompts_digest,
-            "--target": (job.data.target, job.data.stop)
-            != (earlier.data.target, earlier.data.stop),
-            "--precision": job.data.precision != earlier.data.precision,
-            "--max-tokens": job.data.max_tokens != earlier.data.max_tokens,
-            "--draft": job.draft_digest != earlier.draft_digest and (work / STATE_FILE).exists(),
+            "--target": (data.target, data.stop) != (before.target, before.stop),
+            "--precision": data.precision != before.precision,
+            "--max-tokens": data.max_tokens != before.max_tokens,
+            "--draft": has_trained and job.draft_digest != earlier.draft_digest,
         }
         if flags := [flag for flag, differs in changes.items() if differs]:
             raise UserError(f"The unfinished run had another {' and '.join(flags)}. {advice}")

@@ -70,9 +70,8 @@ def build_gateway(role: Role, config: Config) -> Gateway:
 
 def _logs(config: Config) -> CommitLogs:
     etcd = required(config.etcd, "etcd")
-    return CommitLogs(
-        EtcdStore(etcd.endpoints, etcd.tls, config.timing.call_timeout_s), config.name
-    )
+    store = EtcdStore(etcd.endpoints, etcd.tls, config.timing.call_timeout_s)
+    return CommitLogs(store, config.name)
 
 
 def _buckets(config: Config) -> tuple[ObjectStore, ObjectStore]:

@@ -1,15 +1,13 @@
 """Options and output that several commands share."""
 
 import json
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Annotated, Any
 
 import rich.console
 import typer
 from rich.table import Table
-
-from sdcp.errors import UserError
 
 # Markup is off, because what we print holds other people's text.
 out = rich.console.Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
@@ -27,13 +25,6 @@ Limit = Annotated[int | None, typer.Option(min=1, help="Use only the first promp
 Runs = Annotated[int, typer.Option(min=1, help="Report the median of this many.")]
 
 
-def valid_flag(flag: str, check: Callable[[str], str], text: str) -> str:
-    try:
-        return check(text)
-    except ValueError as error:
-        raise UserError(f"{flag}: {error}, not {text!r}.") from error
-
-
 def print_json(value: object) -> None:
     print(json.dumps(value, indent=2))
 
@@ -45,10 +36,10 @@ def print_rows(
     if as_json:
         print_json(rows)
     else:
-        print_table(list(headings.values()), [[row[key] for key in headings] for row in rows])
+        print_table(headings.values(), [[row[key] for key in headings] for row in rows])
 
 
-def print_table(columns: list[str], rows: list[list[object]]) -> None:
+def print_table(columns: Iterable[str], rows: Iterable[Iterable[object]]) -> None:
     table = Table(*columns, box=None, pad_edge=False)
     for row in rows:
         table.add_row(*("" if cell is None else str(cell) for cell in row))

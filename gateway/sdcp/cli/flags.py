@@ -1,14 +1,15 @@
 """The flags that stand for settings, each declared once for all the commands that take it."""
 
-import inspect
 from collections.abc import Callable
 from functools import wraps
+from inspect import Parameter, Signature, signature
 from pathlib import Path
 from typing import Annotated, Any, NamedTuple
 
 import typer
 
 from sdcp.cluster.settings.loading import flag_for
+from sdcp.errors import UserError
 from sdcp_models.checkpoints.engines import EngineName
 from sdcp_models.interface.precision import Precision
 
@@ -24,14 +25,11 @@ class Flag(NamedTuple):
     help: str
     most: int | None = None
 
-    def parameter(self) -> inspect.Parameter:
+    def parameter(self) -> Parameter:
         flag = flag_for(tuple(self.setting.split(".")))
-        kind = self.kind | None
+        name, kind = flag[2:].replace("-", "_"), self.kind | None
         option: Any = Annotated[kind, typer.Option(flag, help=self.help, max=self.most)]
-        name = flag[2:].replace("-", "_")
-        return inspect.Parameter(
-            name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=option
-        )
+        return Parameter(name, Parameter.KEYWORD_ONLY, default=None, annotation=option)
 
 
 def takes(*flags: Flag) -> Callable[[Command], Command]:
@@ -44,15 +42,21 @@ def takes(*flags: Flag) -> Callable[[Command], Command]:
             values = {setting: arguments.pop(option.name) for setting, option in options.items()}
             command(given={k: v for k, v in values.items() if v is not None}, **arguments)
 
-        parameters: list[inspect.Parameter] = []
-        for name, own in inspect.signature(command).parameters.items():
-            parameters += (
-                options.values() if name == "given" else [own.replace(kind=own.KEYWORD_ONLY)]
-            )
-        run.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+        parameters: list[Parameter] = []
+        for name, own in signature(command).parameters.items():
+            as_keyword = own.replace(kind=Parameter.KEYWORD_ONLY)
+            parameters += options.values() if name == "given" else [as_keyword]
+        run.__signature__ = Signature(parameters)  # type: ignore[attr-defined]
         return run
 
     return decorate
+
+
+def checked(flag: str, check: Callable[[str], str], text: str) -> str:
+    try:
+        return check(text)
+    except ValueError as error:
+        raise UserError(f"{flag}: {error}, not {text!r}.") from error
 
 
 TARGET = Flag("local.target", str, "A hub name, folder, LoRA adapter or GGUF file.")

@@ -2,14 +2,16 @@
 
 import gc
 import sys
+from collections import Counter
 from collections.abc import Sequence
 from importlib import import_module, metadata
 from io import TextIOWrapper
-from typing import Annotated, cast
+from itertools import takewhile
+from typing import Annotated, Any, cast
 
 import typer
 
-from sdcp.cli.repeats import check_repeats
+from sdcp.cli.common import err
 from sdcp.errors import UserError
 from sdcp.protocol.wire.problems import Problem
 
@@ -44,6 +46,21 @@ def build_app(names: Sequence[str] = COMMANDS) -> typer.Typer:
             settings = getattr(module, "CONTEXT_SETTINGS", None)
             app.command(context_settings=settings)(getattr(module, name))
     return app
+
+
+def check_repeats(command: Any, words: Sequence[str]) -> None:
+    """Warn of a flag that is given twice, where the parser would keep the last in silence."""
+    while words and (subcommand := getattr(command, "commands", {}).get(words[0])):
+        command, words = subcommand, words[1:]
+    given = Counter(word.partition("=")[0] for word in takewhile("--".__ne__, words))
+    for option in command.params:
+        if option.param_type_name != "option" or option.multiple or option.is_flag:
+            continue
+        if sum(given[spelling] for spelling in option.opts) > 1:
+            flag = max(option.opts, key=len)
+            if flag in ("--target", "--draft"):  # The user expects both models to be used.
+                raise UserError(f"{flag} is given more than once, and takes one model here.")
+            err.print(f"{flag} is given more than once. The last value is used.")
 
 
 def main() -> None:

@@ -10,7 +10,6 @@ import json
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal, Self
 
@@ -84,57 +83,40 @@ class RunState(BaseModel):
     version: Literal[1] = 1
     supervisor: ProcessId
     members: list[Member]
-    waiting_for: list[str]  # The members that are still starting. has answered
+    waiting_for: list[str]  # These members are starting. It is empty once the cluster answers.
     notes: list[str] = []  # `sdcp up` prints these once the cluster answers.
 
 
-@dataclass(frozen=True, slots=True)
 class Home:
-    root: Path
+    def __init__(self, root: Path) -> None:
+        self.root = root
+        self.logs = root / "logs"
+        self.etcd = root / "etcd"
+        self.certs = root / "certs"
+        self.cache = root / "cache"
+        self.start_cache = root / "start-cache"
+        self.saved_models = root / "models.json"
+        self.run = root / "run"  # This folder is made anew at each start.
+        self.operator_config = self.run / "operator.toml"
+        self.control_file = self.run / "scale.json"
+        self.state_file = self.run / "state.json"
 
     @classmethod
     def from_environment(cls) -> Self:
         root = os.environ.get("SDCP_HOME") or platformdirs.user_state_dir("sdcp")
         return cls(Path(root).expanduser().resolve())
 
-    @property
-    def run(self) -> Path:
-        """The folder for the running cluster's settings and state, made anew at each start."""
-        return self.root / "run"
-
-    @property
-    def logs(self) -> Path:
-        return self.root / "logs"
-
-    @property
-    def operator_config(self) -> Path:
-        return self.run / "operator.toml"
-
-    @property
-    def etcd(self) -> Path:
-        return self.root / "etcd"
-
-    @property
-    def cache(self) -> Path:
-        return self.root / "cache"
-
-    @property
-    def start_cache(self) -> Path:
-        return self.root / "start-cache"
-
-    @property
-    def saved_models(self) -> Path:
-        return self.root / "models.json"
-
     def log(self, name: str) -> Path:
         return self.logs / f"{name}.log"
 
+    def triton_repository(self, name: str) -> Path:
+        return self.run / name
+
     def create(self) -> None:
         """Make the private folders. An existing root keeps its mode, as it may have other uses."""
-        lasting = self.etcd, self.root / "certs", self.cache, self.start_cache, self.logs
         try:
             self.root.mkdir(parents=True, exist_ok=True, mode=0o700)
-            for folder in lasting:
+            for folder in (self.etcd, self.certs, self.cache, self.start_cache, self.logs):
                 folder.mkdir(exist_ok=True, mode=0o700)
                 folder.chmod(0o700)  # An existing folder may be readable by others.
         except OSError as error:
@@ -155,7 +137,7 @@ class Home:
 
     def read_state(self) -> RunState | None:
         try:
-            return RunState.model_validate_json((self.run / "state.json").read_bytes())
+            return RunState.model_validate_json(self.state_file.read_bytes())
         except (FileNotFoundError, ValidationError):
             return None
 
@@ -197,7 +179,4 @@ class Home:
             if member.metrics
         ]
         replace_file(self.run / "prometheus-targets.json", json.dumps(targets, indent=1))
-        replace_file(self.run / "state.json", state.model_dump_json(indent=1))
-
-    def clear_state(self) -> None:
-        (self.run / "state.json").unlink(missing_ok=True)
+        replace_file(self.state_file, state.model_dump_json(indent=1))

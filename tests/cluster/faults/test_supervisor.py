@@ -9,7 +9,6 @@ import aiohttp
 import psutil
 import pytest
 
-from sdcp.cluster.local.plan import triton_repository
 from tests import tiny_models
 from tests.cluster.harness import Cluster, eventually
 
@@ -108,7 +107,7 @@ async def test_a_python_process_that_stays_paused_is_reported_and_restarted(lone
 
 
 async def test_a_request_that_makes_the_engine_raise_ends_alone_and_restarts_nothing(lone):
-    with (triton_repository(lone.home, TRITON) / "target/1/model.py").open("a") as model:
+    with (lone.home.triton_repository(TRITON) / "target/1/model.py").open("a") as model:
         model.write(Path(__file__).with_name("poison.py").read_text())
     await lone.restart(TRITON)
     before, poisoned = lone.members(), []

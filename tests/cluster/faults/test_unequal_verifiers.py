@@ -9,7 +9,6 @@ from signal import SIGKILL
 import aiohttp
 
 from sdcp.cli.commands.sessions import session_id
-from sdcp.cluster.local.plan import triton_repository
 from sdcp_models.checkpoints.locating import find_checkpoint
 from tests import tiny_models
 from tests.cluster.harness import Cluster
@@ -20,7 +19,7 @@ PROMPT = [3, 1, 4]
 
 
 async def swap_second_verifiers_model(cluster, old, new):
-    config = triton_repository(cluster.home, "triton-target-2") / "target/config.pbtxt"
+    config = cluster.home.triton_repository("triton-target-2") / "target/config.pbtxt"
     config.write_text(config.read_text().replace(str(old), str(new)))
     await cluster.restart("triton-target-2", "verifier-2")
 

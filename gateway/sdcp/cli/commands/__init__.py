@@ -1,1 +1,1 @@
-"""Each module is one command of `sdcp`."""
+"""The commands of `sdcp`, each in a module of its name."""

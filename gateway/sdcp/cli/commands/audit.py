@@ -1,5 +1,3 @@
-"""The `sdcp audit` command."""
-
 from typing import Annotated, Any
 
 import typer
@@ -69,10 +67,8 @@ def _row(record: Record) -> dict[str, Any]:
                 "detail": verdict.emitted,
             }
         case PolicyChange():
-            detail = {
-                "from_round": record.from_round,
-                **record.sampling.model_dump(exclude_none=True),
-            }
+            sampling = record.sampling.model_dump(exclude_none=True)
+            detail = {"from_round": record.from_round, **sampling}
             return {"epoch": record.epoch, "action": "policy", "detail": detail}
         case Failure():
             return {"epoch": record.epoch, "action": "fail", "detail": record.reason}

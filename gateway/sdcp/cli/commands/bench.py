@@ -1,5 +1,3 @@
-"""The `sdcp bench` command."""
-
 import asyncio
 from dataclasses import replace
 from pathlib import Path

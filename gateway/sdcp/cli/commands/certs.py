@@ -1,5 +1,3 @@
-"""The `sdcp certs` command."""
-
 import re
 from contextlib import suppress
 from ipaddress import ip_address

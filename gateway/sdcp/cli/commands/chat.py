@@ -1,5 +1,3 @@
-"""The `sdcp chat` command."""
-
 import asyncio
 import readline  # noqa: F401  (gives `input` its line editing and history)
 import sys

@@ -1,11 +1,8 @@
-"""The `sdcp conformance` command."""
-
 import asyncio
 from collections import Counter
 from dataclasses import asdict
 from functools import partial
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Annotated, Any, Literal
 
 import typer
@@ -52,26 +49,21 @@ def conformance(
     facts: dict[str, Any] = {} if pki else asyncio.run(local_cluster_facts())
     pki = pki or facts.pop("pki")
     chosen = {"target": target, "tokenizer": tokenizer, "vocab": vocab, "commit_log": commit_log}
-    chosen |= {"objects": objects, "router": router}
+    chosen |= {"objects": objects, "router": router, "start_session": start_session}
     facts |= {name: value for name, value in chosen.items() if value}
-    if start_session:
-        facts["start_session"] = partial(run_session_command, start_session)
+    if command := facts.get("start_session"):
+        facts["start_session"] = partial(run_session_command, command)
     needed = [] if role == "router" else ["target", "tokenizer"]
     for name in [*needed, "commit_log"] if role == "verifier" else needed:
         if name not in facts:
             raise UserError(f"Testing a {role} needs --{name.replace('_', '-')}.")
-    with TemporaryDirectory() as scratch:
-        results = asyncio.run(
-            run_suites(Role(role), url, pki, Path(scratch), listen, timeout, facts)
-        )
+    results = asyncio.run(run_suites(Role(role), url, pki, listen, timeout, facts))
     outcomes = Counter(result.outcome for result in results)
     if as_json:
         print_json({"role": role, "url": url, "results": list(map(asdict, results))})
     else:
-        print_table(
-            ["", "section", "check", "rule"],
-            [[r.outcome, r.section, r.check, r.rule] for r in results],
-        )
+        rows = [[r.outcome, r.section, r.check, r.rule] for r in results]
+        print_table(["", "section", "check", "rule"], rows)
         for result in filter(lambda result: result.detail, results):
             out.print(f"\n{result.outcome}: {result.check}: {result.detail}")
         out.print("\n" + ", ".join(f"{count} {outcome}" for outcome, count in outcomes.items()))

@@ -1,5 +1,3 @@
-"""The `sdcp doctor` command."""
-
 import asyncio
 
 from sdcp.cli.common import ConfigFile, out

@@ -1,5 +1,3 @@
-"""The `sdcp down` command."""
-
 from sdcp.cli.common import out
 from sdcp.cluster.home import Home
 from sdcp.cluster.local.supervisor import stop_cluster

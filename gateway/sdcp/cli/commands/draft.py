@@ -1,5 +1,3 @@
-"""The `sdcp draft` command."""
-
 from functools import partial
 from pathlib import Path
 from typing import Annotated
@@ -12,16 +10,7 @@ from sdcp.bench.measure import Workload
 from sdcp.bench.prompts import BUILT_IN, read_prompts
 from sdcp.cli import flags
 from sdcp.cli.commands.bench import measure_with_progress
-from sdcp.cli.common import (
-    PROMPTS_FILE,
-    AsJson,
-    ConfigFile,
-    Limit,
-    Runs,
-    err,
-    print_rows,
-    valid_flag,
-)
+from sdcp.cli.common import PROMPTS_FILE, AsJson, ConfigFile, Limit, Runs, err, print_rows
 from sdcp.cluster.settings.config import DEFAULT_DRAFT, DEFAULT_TARGET, device_name
 from sdcp.cluster.settings.loading import load_config
 from sdcp_models.interface.precision import Precision
@@ -73,5 +62,5 @@ def train(
     precision: flags.CpuPrecision = Precision.EXACT,
 ) -> None:
     """Train a draft model on a target's answers to your prompts. Run it again to resume."""
-    device = valid_flag("--device", device_name, device)
+    device = flags.checked("--device", device_name, device)
     start_training(prompts, out, target, draft, minutes, max_tokens, device, precision, err.print)

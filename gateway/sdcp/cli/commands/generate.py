@@ -1,5 +1,3 @@
-"""The `sdcp generate` command."""
-
 import asyncio
 
 from sdcp.bench.client import user_turn

@@ -1,5 +1,3 @@
-"""The `sdcp logs` command."""
-
 import os
 from typing import Annotated
 

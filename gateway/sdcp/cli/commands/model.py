@@ -1,5 +1,3 @@
-"""The `sdcp model` command."""
-
 from functools import partial
 from typing import Annotated, Any
 
@@ -112,7 +110,7 @@ def show(config: ConfigFile = None, as_json: AsJson = False) -> None:
     if as_json:
         print_json(rows)
     else:
-        print_table(_COLUMNS, list(map(_cells, rows)))
+        print_table(_COLUMNS, map(_cells, rows))
 
 
 def _cells(row: dict[str, Any]) -> list[object]:

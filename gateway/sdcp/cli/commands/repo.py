@@ -1,5 +1,3 @@
-"""The `sdcp repo` command."""
-
 import asyncio
 from pathlib import Path
 from typing import Annotated
@@ -8,7 +6,7 @@ import typer
 
 from sdcp.adapters.tls.files import TlsFiles
 from sdcp.cli import flags
-from sdcp.cli.common import out, valid_flag
+from sdcp.cli.common import out
 from sdcp.cli.running_cluster import print_report
 from sdcp.cluster.doctor.triton import check_repository
 from sdcp.cluster.models import repository
@@ -33,7 +31,7 @@ def build(
     given: flags.Given,
 ) -> None:
     """Write a model repository, with code and weights, that a stock Triton server loads."""
-    device = valid_flag("--device", device_name, device)
+    device = flags.checked("--device", device_name, device)
     own = {"target": target, "drafts": [draft], "devices": [device], "precision": precision}
     manifest = repository.build(folder, from_flags(Local, given | own), out.print)
     for name, model in manifest.models.items():
@@ -67,8 +65,10 @@ def check(
         raise UserError("TLS needs all of --ca, --cert and --key.")
     servers = {}
     if triton:
-        servers["target"] = Triton(address=valid_flag("--triton", host_and_port, triton), tls=tls)
+        servers["target"] = Triton(
+            address=flags.checked("--triton", host_and_port, triton), tls=tls
+        )
     if (address := draft_triton or triton) and not no_draft:
-        address = valid_flag("--draft-triton", host_and_port, address)
+        address = flags.checked("--draft-triton", host_and_port, address)
         servers["draft"] = Triton(address=address, tls=tls)
     print_report(asyncio.run(check_repository(folder, servers)))

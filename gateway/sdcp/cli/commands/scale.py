@@ -1,5 +1,3 @@
-"""The `sdcp scale` command."""
-
 from typing import Annotated
 
 import typer

@@ -1,5 +1,3 @@
-"""The `sdcp serve` command."""
-
 from typing import Annotated, Literal
 
 import typer

@@ -1,5 +1,3 @@
-"""The `sdcp sessions` command."""
-
 import re
 from functools import partial
 from typing import Annotated

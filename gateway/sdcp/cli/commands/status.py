@@ -1,5 +1,3 @@
-"""The `sdcp status` command."""
-
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any

@@ -1,8 +1,6 @@
-"""The `sdcp up` command."""
-
 import asyncio
 import logging
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Annotated
@@ -15,9 +13,10 @@ from sdcp.cli.common import ConfigFile, err, out
 from sdcp.cluster.home import Home
 from sdcp.cluster.local import preflight, start
 from sdcp.cluster.local.plan import Plan
+from sdcp.cluster.local.process_manager import OnProgress
 from sdcp.cluster.local.saved_models import SavedModels, with_models
 from sdcp.cluster.local.supervisor import remove_orphans, supervise
-from sdcp.cluster.models.precision_advice import advice
+from sdcp.cluster.models.advice import precision_note
 from sdcp.cluster.models.servers import model_servers
 from sdcp.cluster.settings.config import Config
 from sdcp.cluster.settings.loading import load_config
@@ -64,7 +63,7 @@ def up(
             saved, settings, wanted = start.prepare(home, settings, err.print)
         targets = [model_servers(models.local, models.checkpoints)[0] for models in wanted]
         notes = [note for models in wanted for note in models.notes]
-        notes += filter(None, (advice(target, detect_cpu()) for target in targets))
+        notes += filter(None, (precision_note(target, detect_cpu()) for target in targets))
         for note in dict.fromkeys(notes):
             err.print(note)
         if not detach:
@@ -82,9 +81,7 @@ def up(
 
 
 @contextmanager
-def _progress(
-    home: Home, settings: Config, how_to_stop: str
-) -> Iterator[Callable[[Sequence[str]], None]]:
+def _progress(home: Home, settings: Config, how_to_stop: str) -> Iterator[OnProgress]:
     """Yield a function that shows who is still starting, or the API's URL once nobody is."""
     columns = SpinnerColumn(), TimeElapsedColumn(), TextColumn("{task.description}")
     err.print("Starting the cluster and loading the models.")

@@ -64,12 +64,8 @@ class Authority:
     ) -> TlsFiles:
         """Issue a certificate: its URI SAN names the holder, and its OU gives the role."""
         key = ec.generate_private_key(ec.SECP256R1())
-        subject = x509.Name(
-            [
-                x509.NameAttribute(NameOID.ORGANIZATIONAL_UNIT_NAME, role),
-                x509.NameAttribute(NameOID.COMMON_NAME, name[:64]),
-            ]
-        )
+        unit = x509.NameAttribute(NameOID.ORGANIZATIONAL_UNIT_NAME, role)
+        subject = x509.Name([unit, x509.NameAttribute(NameOID.COMMON_NAME, name[:64])])
         hosts = [Address.parse(uri).host, *other_hosts]
         names = [x509.UniformResourceIdentifier(uri), *map(_host_name, hosts)]
         uses = [ExtendedKeyUsageOID.SERVER_AUTH, ExtendedKeyUsageOID.CLIENT_AUTH]

@@ -133,14 +133,10 @@ class AdminClient:
     ) -> dict[str, Any]:
         config = member.config if isinstance(member, Instance) else self.config
         # A front end on another machine has no certificate file here to pin.
-        trust = (
-            True if isinstance(member, Instance) and not member.is_here else own_trust(config.api)
-        )
-        timeout = aiohttp.ClientTimeout(self._timeout_s)
-        async with (
-            aiohttp.ClientSession(timeout=timeout) as http,
-            http.get(f"{member.uri}/health", ssl=trust) as response,
-        ):
+        is_remote = isinstance(member, Instance) and not member.is_here
+        trust = is_remote or own_trust(config.api)
+        url, timeout = f"{member.uri}/health", aiohttp.ClientTimeout(self._timeout_s)
+        async with aiohttp.request("GET", url, ssl=trust, timeout=timeout) as response:
             if must_be_well:
                 response.raise_for_status()
             return dict(await response.json())

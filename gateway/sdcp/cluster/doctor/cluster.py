@@ -66,12 +66,10 @@ class _Survey:
         agree = self._report.agree
         agree("versions", _sorted(self._versions), "Finish the upgrade.", "warning")
         if not await self._several_models():
-            advice = "Give every verifier's Triton the same weights, or use `sdcp model add`."
-            agree("targets", _sorted(self._targets), advice)
-            advice = (
-                "One name needs one configuration and arithmetic: see `sdcp model list --json`."
-            )
-            agree("identities", _sorted(self._identities), advice)
+            fix = "Give every verifier's Triton the same weights, or use `sdcp model add`."
+            agree("targets", _sorted(self._targets), fix)
+            fix = "One name needs one configuration and arithmetic: see `sdcp model list --json`."
+            agree("identities", _sorted(self._identities), fix)
             agree("tokenizers", _sorted(self._tokenizers), SAME_TOKENIZER)
 
     async def _several_models(self) -> bool:
@@ -136,13 +134,13 @@ class _Survey:
             self._report.add("skipped", name, f"its Triton can be tried only on {instance.host}")
             return
         kind = "target" if instance.role == Role.VERIFIER else "draft"
-        digests = await check_model(self._report, name, triton, kind, instance.config.timing)
-        self._note(name, instance.role, digests.model, digests.tokenizer)
+        info = await check_model(self._report, name, triton, kind, instance.config.timing)
+        self._note(name, instance.role, info.model, info.tokenizer)
 
-    def _note(self, name: str, role: Role, model: str, tokenizer: str) -> None:
-        self._tokenizers.setdefault(name, tokenizer)
+    def _note(self, name: str, role: Role, model: bytes, tokenizer: bytes) -> None:
+        self._tokenizers.setdefault(name, tokenizer.hex())
         if role == Role.VERIFIER:
-            self._targets.setdefault(name, model)
+            self._targets.setdefault(name, model.hex())
 
     async def _etcd(self) -> None:
         configs = [self._admin.config, *(i.config for i in self._instances if i.is_here)]
@@ -172,7 +170,7 @@ class _Survey:
             role = Role.VERIFIER if status.role == StatusRole.VERIFIER else Role.DRAFTER
             if status.model and status.tokenizer:
                 holder = self._names.get(status.instance, status.instance)
-                self._note(holder, role, status.model.hex(), status.tokenizer.hex())
+                self._note(holder, role, status.model, status.tokenizer)
                 if status.identity:
                     self._identities[holder] = status.identity.hex()
                 for front_end, vocabulary in self._front_end_vocabularies.items():

@@ -6,12 +6,7 @@ import aiohttp
 
 from sdcp.cluster.admin.client import AdminClient, read_metric
 from sdcp.cluster.admin.instances import Instance
-from sdcp.cluster.doctor.certificates import (
-    check_chain,
-    check_holder,
-    presented_by,
-    report_validity,
-)
+from sdcp.cluster.doctor import certificates
 from sdcp.cluster.doctor.report import Report
 from sdcp.cluster.settings.api_security import check_exposure
 from sdcp.cluster.settings.tls_files import client_context, read_chain
@@ -34,14 +29,14 @@ def check_files(report: Report, instance: Instance) -> None:
             client_context(files)
             certificate = read_chain(files.cert)[0]
             if use == "gateway":  # etcd and Triton may trust other CAs than their own.
-                check_chain(files)
-                check_holder(certificate, str(files.cert), instance.role, config.uri)
-            report_validity(report, name, certificate, str(files.cert))
+                certificates.check_chain(files)
+                certificates.check_holder(certificate, str(files.cert), instance.role, config.uri)
+            certificates.report_validity(report, name, certificate, str(files.cert))
     if instance.role == Role.FRONTEND:
         with report.checking(name):
             check_exposure(config.api, config.listen_address(Role.FRONTEND).host)
             if tls := config.api.tls:
-                report_validity(report, name, read_chain(tls.cert)[0], str(tls.cert))
+                certificates.report_validity(report, name, read_chain(tls.cert)[0], str(tls.cert))
 
 
 async def check_answers(
@@ -49,9 +44,9 @@ async def check_answers(
 ) -> None:
     """Check the certificate that a gateway presents, and call it. Front ends need `check_api`."""
     wait_s = admin.config.timing.call_timeout_s
-    certificate = await presented_by(urlsplit(uri).netloc, admin.tls, wait_s)
-    check_holder(certificate, f"The certificate that {uri} presents", role, uri)
-    report_validity(report, name, certificate, "the certificate that it presents")
+    certificate = await certificates.presented_by(urlsplit(uri).netloc, admin.tls, wait_s)
+    certificates.check_holder(certificate, f"The certificate that {uri} presents", role, uri)
+    certificates.report_validity(report, name, certificate, "the certificate that it presents")
     try:
         faults = (await Client(admin.transport, uri, wait_s).usage()).cache_faults
     except Forbidden:  # Our certificate is no operator's, but the gateway has answered.

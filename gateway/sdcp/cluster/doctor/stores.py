@@ -25,7 +25,13 @@ async def check_etcd(
     report_validity(report, "etcd", certificate, f"the certificate of {endpoint}")
     store = EtcdStore([endpoint], tls, wait_s)
     try:
-        await _read(store, endpoint, tls, root)
+        try:
+            await store.get(root)
+        except NoAnswer as error:
+            raise UserError(
+                f"{endpoint} serves no read ({error}). Check that most members are up and reach "
+                f"each other, and that it lets {tls.cert} read and write {root}."
+            ) from error
         is_shared = await store.may_hold_keys_outside(ALL_CLUSTERS)
         if is_shared and all(finding.text != STORE_SHARED for finding in report.findings):
             report.add("warning", "etcd", STORE_SHARED)
@@ -46,16 +52,6 @@ async def check_etcd(
     if status.alarms:
         raise UserError(f"{endpoint} has the alarm {status.alarms[0]}. See `etcdctl alarm list`.")
     report.add("ok", "etcd", f"{endpoint} has a quorum; version {status.version}; {size}")
-
-
-async def _read(store: EtcdStore, endpoint: str, tls: TlsFiles, root: str) -> None:
-    try:
-        await store.get(root)
-    except NoAnswer as error:
-        raise UserError(
-            f"{endpoint} serves no read ({error}). Check that most members are up and reach "
-            f"each other, and that it lets {tls.cert} read and write {root}."
-        ) from error
 
 
 async def check_store(report: Report, cache: Instance) -> None:

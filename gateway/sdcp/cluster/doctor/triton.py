@@ -1,7 +1,6 @@
 """Checks of a model repository, and of a Triton server by a real inference."""
 
 import secrets
-from dataclasses import dataclass
 from pathlib import Path
 
 from tritonclient.grpc.aio import InferenceServerClient
@@ -16,33 +15,15 @@ from sdcp.cluster.settings.config import Triton
 from sdcp.errors import UserError
 from sdcp.runtime.ports import NoAnswer
 from sdcp.runtime.tuning import Timing
-from sdcp_models.interface.messages import (
-    GREEDY,
-    DraftReply,
-    DraftRequest,
-    InfoReply,
-    InfoRequest,
-    Refusal,
-    ReleaseRequest,
-    Request,
-    VerifyReply,
-    VerifyRequest,
-)
+from sdcp_models.interface import messages
 
 SAME_TOKENIZER = "Front ends need the target's tokenizer, and a draft model needs it as drafts_for."
 
 
-@dataclass(frozen=True, slots=True)
-class Digests:
-    model: str
-    tokenizer: str
-    configuration: str
-
-
 async def check_model(
     report: Report, subject: str, triton: Triton, kind: str, timing: Timing
-) -> Digests:
-    """Run an inference on a server's "target" or "draft" model, and return its digests."""
+) -> messages.InfoReply:
+    """Run an inference on a server's "target" or "draft" model, and return its `info`."""
     name = triton.model or kind
     if triton.tls:
         certificate = await presented_by(triton.address, triton.tls, timing.call_timeout_s)
@@ -60,7 +41,7 @@ async def check_model(
         await model.close()
     where = f"Triton {version} at {triton.address}, on {info.device}"
     report.add("ok", subject, f"{name} ran an inference in {where}")
-    return Digests(info.model.hex(), info.tokenizer.hex(), info.configuration)
+    return info
 
 
 async def check_repository(folder: Path | None, servers: dict[str, Triton]) -> Report:
@@ -76,11 +57,11 @@ async def check_repository(folder: Path | None, servers: dict[str, Triton]) -> R
             continue
         with report.checking(kind):
             served = await check_model(report, kind, triton, kind, Timing())
-            tokenizers[kind] = served.tokenizer
+            tokenizers[kind] = served.tokenizer.hex()
             if folder:
                 own = built[kind]
-                configuration = own.configuration or served.configuration
-                if served != Digests(own.model, own.tokenizer, configuration):
+                digests = served.model.hex(), served.tokenizer.hex(), served.configuration
+                if digests != (own.model, own.tokenizer, own.configuration or served.configuration):
                     raise UserError(
                         f"{triton.address} serves other weights, settings or tokenizer than "
                         f"{folder} holds. Load that repository there."
@@ -106,10 +87,9 @@ def _check_files(report: Report, folder: Path, manifest: Manifest) -> None:
 
 async def _server_version(triton: Triton, timeout_s: float) -> str:
     credentials = triton.tls and triton.tls.grpc_credentials()
-    options = GRPC_RECONNECT_OPTIONS
     try:
         async with InferenceServerClient(
-            triton.address, creds=credentials, channel_args=options
+            triton.address, creds=credentials, channel_args=GRPC_RECONNECT_OPTIONS
         ) as client:
             return str((await client.get_server_metadata(client_timeout=timeout_s)).version)
     except InferenceServerException as error:
@@ -120,12 +100,14 @@ async def _server_version(triton: Triton, timeout_s: float) -> str:
         ) from error
 
 
-async def _infer(model: TritonModel, kind: str) -> InfoReply:
+async def _infer(model: TritonModel, kind: str) -> messages.InfoReply:
     session = f"check {secrets.token_hex(8)}"
-    trial: Request = DraftRequest(session, 0, "", [1, 2, 3], m=2)
+    trial: messages.Request = messages.DraftRequest(session, 0, "", [1, 2, 3], m=2)
     if kind == "target":
-        trial = VerifyRequest(session, 0, "", [1, 2, 3], draft=[4], rule=GREEDY)
-    info, reply, _ = await model.run([InfoRequest(), trial, ReleaseRequest(session)])
-    if not (isinstance(info, InfoReply) and isinstance(reply, VerifyReply | DraftReply)):
-        raise ValueError(reply.error if isinstance(reply, Refusal) else "it gave no token")
+        trial = messages.VerifyRequest(session, 0, "", [1, 2, 3], draft=[4], rule=messages.GREEDY)
+    release = messages.ReleaseRequest(session)
+    info, reply, _ = await model.run([messages.InfoRequest(), trial, release])
+    has_token = isinstance(reply, messages.VerifyReply | messages.DraftReply)
+    if not (isinstance(info, messages.InfoReply) and has_token):
+        raise ValueError(reply.error if isinstance(reply, messages.Refusal) else "it gave no token")
     return info

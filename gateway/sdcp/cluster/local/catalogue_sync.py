@@ -8,6 +8,7 @@ the catalogue has each tokenizer, since a later run with other models renders th
 import time
 from collections.abc import Awaitable, Callable, Collection, Mapping
 from contextlib import suppress
+from dataclasses import dataclass
 from functools import partial
 from typing import TypeVar
 
@@ -30,11 +31,11 @@ _PATIENCE_S = 60
 _POLL_S = 0.1
 
 
+@dataclass
 class CatalogueSync:
-    def __init__(self, admin: AdminClient, processes: ProcessManager, front_end: Member) -> None:
-        self._processes = processes
-        self._admin = admin
-        self._front_end = front_end
+    _admin: AdminClient
+    _processes: ProcessManager
+    _front_end: Member
 
     async def learn_digests(self, deployed: Deployed) -> None:
         """Fill in a model's `status`, `version` and `drafters` from what its instances report."""

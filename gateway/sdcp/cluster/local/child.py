@@ -11,10 +11,10 @@ from pathlib import Path
 
 import psutil
 
-from sdcp.cluster.home import Home, ProcessId
+from sdcp.cluster.home import Home, ProcessId, private_opener
 from sdcp.cluster.local import triton_server
-from sdcp.cluster.local.logs import open_log, paused, rotate_if_full
-from sdcp.cluster.local.plan import Launch, child_environment, triton_repository
+from sdcp.cluster.local.logs import paused, rotate_if_full
+from sdcp.cluster.local.plan import Launch, child_environment
 from sdcp.errors import UserError
 
 log = logging.getLogger(__name__)
@@ -45,8 +45,10 @@ class Child:
 
     def failure(self) -> str | None:
         """Return why the process has failed, such as "exited with 1", or None if it works."""
-        if self._process.poll() is not None:
-            return self._exit_status()
+        if (code := self._process.poll()) is not None:
+            names = {-number: number.name for number in signal.Signals}
+            ended_by = names.get(code, f"signal {-code}")
+            return f"exited with {code}" if code >= 0 else f"was ended by {ended_by}"
         if self._hang and self._hang.done():
             return self._hang.result()
         if self.member.role == "triton" and not self._stubs:
@@ -99,7 +101,7 @@ class Child:
             with suppress(ChildProcessError):
                 while True:
                     os.waitpid(-self._process.pid, 0)
-            triton_server.remove_shared_memory(triton_repository(self._home, self.member.name))
+            triton_server.remove_shared_memory(self._home.triton_repository(self.member.name))
 
     def start_failure(self) -> UserError:
         with suppress(subprocess.TimeoutExpired):
@@ -107,25 +109,19 @@ class Child:
         reason, hung = self.failure(), self._hang and self._hang.done()
         self.reap()
         text = self._log.read_bytes()[self._log_start :].decode(errors="replace").strip()
-        cause = triton_server.load_failure(text) or text.rpartition("\n")[2][:400]
-        killed = self._process.returncode == -signal.SIGKILL and not hung
-        if killed and not triton_server.load_failure(text):
+        cause = triton_server.load_failure(text)
+        if not cause and self._process.returncode == -signal.SIGKILL and not hung:
             cause = "Memory may have run out: try a smaller model or fewer instances."
+        cause = cause or text.rpartition("\n")[2][:400]
         name = self.member.name
         return UserError(f"{name} {reason} while starting. {cause}\nIts log is {self._log}")
-
-    def _exit_status(self) -> str:
-        if (code := self._process.returncode) >= 0:
-            return f"exited with {code}"
-        names = {number.value: number.name for number in signal.Signals}
-        return f"was ended by {names.get(-code, f'signal {-code}')}"
 
 
 def spawn(
     command: list[str], environment: dict[str, str], log: Path
 ) -> tuple[subprocess.Popen[bytes], int]:
     """Start a process that appends to a log. Return it, and the offset where its output begins."""
-    with open_log(log) as output:
+    with open(log, "ab", opener=private_opener) as output:
         log_start = output.tell()
         # With a process group of its own, the process gets no Ctrl-C that was meant for us, and
         # one signal ends a Triton server together with its stub.

@@ -3,7 +3,6 @@
 import fcntl
 import time
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Literal
 
 from pydantic import BaseModel, TypeAdapter
@@ -53,7 +52,7 @@ def place_order(home: Home, order: Order) -> list[str]:
         fcntl.flock(lock, fcntl.LOCK_EX)
         _await_outcome(home)  # An interrupted command may have left an order.
         # What a model leaves unset, it inherits from the cluster.
-        replace_file(_file(home), order.model_dump_json(exclude_unset=True))
+        replace_file(home.control_file, order.model_dump_json(exclude_unset=True))
         outcome = _await_outcome(home) or order
     if outcome.failure:
         raise UserError(outcome.failure)
@@ -67,7 +66,7 @@ def open_order(home: Home) -> Order | None:
 
 def close_order(home: Home, order: Order, failure: str = "", notes: Sequence[str] = ()) -> None:
     outcome = order.model_copy(update={"done": True, "failure": failure, "notes": list(notes)})
-    replace_file(_file(home), outcome.model_dump_json())
+    replace_file(home.control_file, outcome.model_dump_json())
 
 
 def _await_outcome(home: Home) -> Order | None:
@@ -78,9 +77,5 @@ def _await_outcome(home: Home) -> Order | None:
 
 
 def _read(home: Home) -> Order | None:
-    file = _file(home)
+    file = home.control_file
     return _ORDERS.validate_json(file.read_bytes()) if file.exists() else None
-
-
-def _file(home: Home) -> Path:
-    return home.run / "scale.json"

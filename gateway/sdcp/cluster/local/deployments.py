@@ -9,7 +9,6 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from itertools import count
-from pathlib import Path
 
 from sdcp.cluster.home import triton_name
 from sdcp.cluster.models.selection import Models
@@ -31,7 +30,6 @@ class LocalInstance:
     target: Checkpoint
     server: ModelServer | None
     """The instance's Triton server. A drafter without one drafts by prompt lookup."""
-    vllm_python: Path | None = None
 
     @property
     def name(self) -> str:
@@ -158,16 +156,15 @@ class Deployments:
 
     def _further(self, deployed: Deployed, role: Role, size: int) -> Iterator[LocalInstance]:
         """Yield a model's missing instances. Add each to the model, or drop it, before the next."""
-        models = deployed.models
-        local = models.local.model_copy(update={f"{role}s": size})
-        servers = model_servers(local, models.checkpoints)
+        local = deployed.models.local.model_copy(update={f"{role}s": size})
+        servers = model_servers(local, deployed.models.checkpoints)
         by_place = {server.number: server for server in servers if server.kind == _KIND[role]}
         for place in range(len(deployed.of_role(role)) + 1, size + 1):
             present = *self.instances(), *deployed.instances
             taken = {instance.number for instance in present if instance.role == role}
             number = next(number for number in count(1) if number not in taken)
             server = replace(by_place[place], number=number) if place in by_place else None
-            yield LocalInstance(role, number, deployed.target, server, local.vllm_python)
+            yield LocalInstance(role, number, deployed.target, server)
 
 
 def servers_of(instances: Sequence[LocalInstance]) -> list[ModelServer]:

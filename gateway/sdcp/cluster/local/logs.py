@@ -10,15 +10,10 @@ import signal
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
-from typing import BinaryIO
 
 from sdcp.cluster.home import private_opener
 
 MAX_LOG_BYTES = 64 << 20
-
-
-def open_log(log: Path) -> BinaryIO:
-    return open(log, "ab", opener=private_opener)
 
 
 def rotate_if_full(log: Path, pause_of_writers: AbstractContextManager[None]) -> None:

@@ -10,15 +10,16 @@ import asyncio
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 
 from sdcp.cluster.admin.client import AdminClient
 from sdcp.cluster.home import Home
 from sdcp.cluster.local.catalogue_sync import CatalogueSync
 from sdcp.cluster.local.deployments import Deployed, LocalInstance, servers_of
 from sdcp.cluster.local.plan import Plan
-from sdcp.cluster.local.process_manager import ProcessManager, Progress
+from sdcp.cluster.local.process_manager import OnProgress, ProcessManager
 from sdcp.cluster.local.saved_models import SavedModels
-from sdcp.cluster.local.start_notes import start_notes
+from sdcp.cluster.models.advice import context_notes
 from sdcp.cluster.models.selection import check_models
 from sdcp.cluster.settings.config import LocalModel
 from sdcp.errors import UserError
@@ -26,40 +27,33 @@ from sdcp.protocol.wire.identifiers import Role
 from sdcp.protocol.wire.problems import Problem
 
 
+@dataclass
 class ModelLifecycle:
-    def __init__(
-        self,
-        home: Home,
-        plan: Plan,
-        saved: SavedModels,
-        processes: ProcessManager,
-        admin: AdminClient,
-    ) -> None:
-        self._home = home
-        self._plan = plan
-        self._saved = saved
-        self._deployments = plan.deployments
-        self._processes = processes
-        self._admin = admin
-        (self._front_end,) = (one for one in plan.launches if one.member.role == Role.FRONTEND)
-        self._catalogue = CatalogueSync(admin, processes, self._front_end.member)
-        self._uses_catalogue = len(self._deployments.all) > 1 or saved.is_changed
+    _home: Home
+    _plan: Plan
+    _saved: SavedModels
+    _processes: ProcessManager
+    _admin: AdminClient
+
+    def __post_init__(self) -> None:
+        self._deployments = self._plan.deployments
+        (self._front_end,) = (
+            one for one in self._plan.launches if one.member.role == Role.FRONTEND
+        )
+        self._catalogue = CatalogueSync(self._admin, self._processes, self._front_end.member)
+        self._uses_catalogue = len(self._deployments.all) > 1 or self._saved.is_changed
         self._looked_at = 0.0
         self._targets: dict[bytes, bytes] = {}
         """The target's digest for each session that an earlier run left unfinished."""
 
-    async def start_cluster(self, report: Progress) -> list[str]:
+    async def start_cluster(self, report: OnProgress) -> list[str]:
         """Start every process, and return notes for the user about the models."""
-        processes, everyone, front_end = (
-            self._processes,
-            [*self._deployments.all],
-            [self._front_end],
-        )
+        processes, front_end = self._processes, [self._front_end]
         rest = [launch for launch in self._plan.launches if launch is not self._front_end]
         # Without the catalogue, the front end could not tell several models' weights apart.
         processes.start(rest if self._uses_catalogue else rest + front_end)
         await processes.await_ready(rest, report)
-        for deployed in everyone:
+        for deployed in self._deployments.all:
             await self._catalogue.learn_digests(deployed)
         listed = self._deployments.serving if self._uses_catalogue else {}
         catalogue = await self._catalogue.publish_only(listed)
@@ -67,7 +61,7 @@ class ModelLifecycle:
             processes.start(front_end)
         await processes.await_ready(front_end, report)
         await self._catalogue.await_front_end(catalogue, listed)
-        notes = [note for deployed in everyone for note in await self._notes(deployed)]
+        notes = [note for one in self._deployments.all for note in await self._notes(one)]
         for model in self._saved.retiring:
             notes += await self._start_retiring(model)
         self._save(self._saved)  # Only a start that succeeds drops the changes of an earlier run.
@@ -193,8 +187,10 @@ class ModelLifecycle:
         await self._catalogue.await_front_end(catalogue, awaited)
 
     async def _notes(self, deployed: Deployed) -> list[str]:
-        uris = self._processes.uris_of(deployed.instances)
-        notes = await start_notes(self._admin, deployed, uris)
+        uris, notes = self._processes.uris_of(deployed.instances), []
+        with suppress(Problem):
+            statuses = [s for s in await self._admin.routers.instances() if s.instance in uris]
+            notes = list(context_notes(servers_of(deployed.instances)[0], statuses))
         has_several = len(self._deployments.serving) > 1
         return [f"{deployed.name}: {note}" if has_several else note for note in notes]
 

@@ -52,10 +52,6 @@ class EtcdPorts(BaseModel):
     peers: list[int]
 
 
-def triton_repository(home: Home, member: str) -> Path:
-    return home.run / member
-
-
 def child_environment() -> dict[str, str]:
     """Return our environment without the variables that would override a child's settings."""
     return {k: v for k, v in os.environ.items() if not k.startswith(("SDCP_", "ETCD_"))}
@@ -86,9 +82,7 @@ class Plan:
         instances = [new for models in wanted for new in self.deployments.add(Deployed(models))]
         self._first_servers = self.deployments.servers()
         self.memory = HostMemory(earlier_pools_mb)
-        self.memory.size_pools(
-            self._first_servers, len(instances) + local.routers + local.caches + 2
-        )
+        self.memory.size_pools(self._first_servers, len(instances) + local.other_processes)
         self._etcd = etcd = self._add_etcd(local.etcd_nodes)
         routers = [self._new_uri() for _ in range(local.routers)]
         caches = [self._new_uri() for _ in range(local.caches)]
@@ -138,7 +132,7 @@ class Plan:
             parameters["kv_mb"] = self.memory.pool_mb(server)
             parameters["start_cache"] = self._home.start_cache
             if server.engine == EngineName.VLLM:
-                parameters["vllm_python"] = instance.vllm_python or DEFAULT_VLLM_PYTHON
+                parameters.setdefault("vllm_python", DEFAULT_VLLM_PYTHON)
             settings["triton"] = self._add_triton(server_name, server, parameters, metrics)
         else:
             settings["lookup_tokenizer"] = str(instance.target.folder)
@@ -161,7 +155,7 @@ class Plan:
         return f"https://{self._new_address()}"
 
     def _issue(self, authority: str, name: str, role: str, uri: str) -> TlsFiles:
-        return Authority(self._home.root / "certs" / authority).issue(name, role, uri)
+        return Authority(self._home.certs / authority).issue(name, role, uri)
 
     def _add_gateway(
         self, name: str, role: Role, uri: str, metrics: str | None = None, **settings: Any
@@ -179,7 +173,7 @@ class Plan:
         self, name: str, server: ModelServer, parameters: Mapping[str, object], gateway_metrics: str
     ) -> Triton:
         model, number, port = server.kind, server.number, self._new_port()
-        uri, repository = f"https://{HOST}:{port}", triton_repository(self._home, name)
+        uri, repository = f"https://{HOST}:{port}", self._home.triton_repository(name)
         shutil.rmtree(repository, ignore_errors=True)  # A scale-down may have left one.
         write_repository(repository, model, parameters)
         tls = self._issue(f"triton-{model}", name, "triton", uri)

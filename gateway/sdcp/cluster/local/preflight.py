@@ -68,7 +68,7 @@ def check_room(local: Local, wanted: Sequence[Models[LocalModel]]) -> None:
     for models in wanted:
         deployments.add(Deployed(models))
     servers = deployments.servers()
-    HostMemory().size_pools(servers, gateways=len(servers) + local.routers + local.caches + 2)
+    HostMemory().size_pools(servers, gateways=len(servers) + local.other_processes)
 
 
 def check_python() -> None:

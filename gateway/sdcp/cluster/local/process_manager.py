@@ -27,7 +27,7 @@ POLL_S = 0.25
 STOP_TIMEOUT_S = 15
 _START_TIMEOUT_S = 2700  # vLLM may need most of this to load and compile a large model.
 
-Progress = Callable[[Sequence[str]], None]
+OnProgress = Callable[[Sequence[str]], None]
 
 
 class ProcessManager:
@@ -88,7 +88,7 @@ class ProcessManager:
             child.start()
 
     async def await_ready(
-        self, launches: Sequence[Launch], report: Progress = lambda _: None
+        self, launches: Sequence[Launch], report: OnProgress = lambda _: None
     ) -> None:
         members = [launch.member for launch in launches]
         waiting = [member.name for member in members]

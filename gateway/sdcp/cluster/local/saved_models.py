@@ -7,7 +7,7 @@ it drops the changes. Either way, a hub name keeps the revision that it was firs
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import Literal, Self
 
 from pydantic import BaseModel, ValidationError
 
@@ -92,7 +92,7 @@ def recall(file: Path, settings: Config) -> tuple[SavedModels, str]:
         spelt_out = settings.local.model_fields_set & {*Deployment.model_fields}
         spelt_out |= settings.api.model_fields_set & {*ModelOptions.model_fields}
         first, *others = saved.given
-        given = [first.model_copy(update=_fields(given[0], spelt_out)), *others]
+        given = [first.model_copy(update=given[0].model_dump(include=spelt_out)), *others]
     elif _targets(given) != _targets(saved.given):
         dropped = _describe(saved)
         return asked, dropped and f"The settings name other models, so this drops {dropped}."
@@ -109,7 +109,7 @@ def settings_for(saved: SavedModels, settings: Config) -> Config:
 
 def with_models(settings: Config, models: Sequence[LocalModel]) -> Config:
     first, *others = models
-    own = _fields(first, {*Deployment.model_fields}) | {"models": others}
+    own = first.model_dump(include={*Deployment.model_fields}) | {"models": others}
     local = settings.local.model_copy(update=own)
     api = settings.api.model_copy(update=first.options())
     return settings.model_copy(update={"local": local, "api": api})
@@ -118,10 +118,6 @@ def with_models(settings: Config, models: Sequence[LocalModel]) -> Config:
 def _for_any_folder(model: LocalModel) -> LocalModel:
     target, drafts = absolute_source(model.target), list(map(absolute_source, model.drafts))
     return model.model_copy(update={"name": model.served_name, "target": target, "drafts": drafts})
-
-
-def _fields(model: LocalModel, names: set[str]) -> dict[str, Any]:
-    return {name: getattr(model, name) for name in names}
 
 
 def _targets(models: Sequence[LocalModel]) -> dict[str, str]:

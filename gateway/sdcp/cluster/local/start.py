@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from sdcp.cluster.home import Home, replace_file
 from sdcp.cluster.local import preflight
 from sdcp.cluster.local.child import spawn
-from sdcp.cluster.local.process_manager import Progress
+from sdcp.cluster.local.process_manager import OnProgress
 from sdcp.cluster.local.saved_models import SavedModels, recall, settings_for
 from sdcp.cluster.models.selection import Models
 from sdcp.cluster.settings.config import Config, LocalModel
@@ -57,7 +57,7 @@ def saying_how_to_forget(home: Home, saved: SavedModels) -> Iterator[None]:
         raise UserError(f"{error}\n{advice}") from error
 
 
-def detach(home: Home, settings: Config, saved: SavedModels, show: Progress) -> None:
+def detach(home: Home, settings: Config, saved: SavedModels, show: OnProgress) -> None:
     """Start a supervisor in the background, and return once its cluster answers."""
     file, recalled = home.root / "detached.toml", home.root / "detached-models.json"
     replace_file(file, "")  # This makes the file private before the settings are in it.

@@ -16,19 +16,11 @@ import psutil
 
 from sdcp.cluster.admin.client import AdminClient
 from sdcp.cluster.home import Home, ProcessId
-from sdcp.cluster.local import triton_server
+from sdcp.cluster.local import control_file, triton_server
 from sdcp.cluster.local.child import kill_group
-from sdcp.cluster.local.control_file import (
-    AddModel,
-    Order,
-    RemoveModel,
-    Scale,
-    close_order,
-    open_order,
-)
 from sdcp.cluster.local.model_lifecycle import ModelLifecycle
-from sdcp.cluster.local.plan import Plan, triton_repository
-from sdcp.cluster.local.process_manager import POLL_S, STOP_TIMEOUT_S, ProcessManager, Progress
+from sdcp.cluster.local.plan import Plan
+from sdcp.cluster.local.process_manager import POLL_S, STOP_TIMEOUT_S, OnProgress, ProcessManager
 from sdcp.cluster.local.saved_models import SavedModels
 from sdcp.errors import UserError
 
@@ -37,10 +29,10 @@ log = logging.getLogger(__name__)
 _PR_SET_CHILD_SUBREAPER = 36
 
 
-async def supervise(home: Home, plan: Plan, saved: SavedModels, on_progress: Progress) -> None:
+async def supervise(home: Home, plan: Plan, saved: SavedModels, on_progress: OnProgress) -> None:
     """Run until SIGINT or SIGTERM, or until its terminal closes, which sends SIGHUP.
 
-    `on_progress` is told who is not ready yet.
+    `on_progress` gets the names of the processes that are not ready yet.
     """
     ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1)  # We can then wait for Triton's stubs.
     async with AdminClient(plan.operator) as admin:
@@ -57,7 +49,7 @@ async def supervise(home: Home, plan: Plan, saved: SavedModels, on_progress: Pro
 
 
 async def _run(
-    home: Home, plan: Plan, saved: SavedModels, admin: AdminClient, on_progress: Progress
+    home: Home, plan: Plan, saved: SavedModels, admin: AdminClient, on_progress: OnProgress
 ) -> None:
     processes = ProcessManager(home, admin, [launch.member.name for launch in plan.launches])
     models = ModelLifecycle(home, plan, saved, processes, admin)
@@ -75,7 +67,7 @@ async def _run(
             try:
                 await processes.turn()
                 await models.stop_retired()
-                if order := open_order(home):
+                if order := control_file.open_order(home):
                     await _carry_out(home, order, models, processes)
             except OSError as error:
                 log.warning("%s", error)
@@ -84,20 +76,20 @@ async def _run(
         # Every part is built to survive a crash, so stopping is one: unfinished sessions stay in
         # etcd and resume at the next start.
         processes.kill_all()
-        home.clear_state()
+        home.state_file.unlink(missing_ok=True)
 
 
 async def _carry_out(
-    home: Home, order: Order, models: ModelLifecycle, processes: ProcessManager
+    home: Home, order: control_file.Order, models: ModelLifecycle, processes: ProcessManager
 ) -> None:
     failure, notes = "", []
     try:
         match order:
-            case Scale():
+            case control_file.Scale():
                 await models.scale(order.model, order.role, order.count)
-            case AddModel():
+            case control_file.AddModel():
                 notes = await models.add(order.add)
-            case RemoveModel():
+            case control_file.RemoveModel():
                 await models.remove(order.remove)
     except (UserError, OSError) as error:
         failure = str(error)
@@ -106,7 +98,7 @@ async def _carry_out(
         failure = f"The supervisor failed with {error!r}. See `sdcp logs supervisor`."
     while True:  # On a full disk, the order would stay open and be carried out again.
         with suppress(OSError):
-            close_order(home, order, failure, notes)
+            control_file.close_order(home, order, failure, notes)
             return
         await processes.turn()
 
@@ -135,8 +127,8 @@ def remove_orphans(home: Home) -> bool:
                 process.kill()
     _wait_until_gone([orphan for _, orphan in orphans])
     for name in {name for name, _ in orphans} | {member.name for member in members}:
-        triton_server.remove_shared_memory(triton_repository(home, name))
-    home.clear_state()
+        triton_server.remove_shared_memory(home.triton_repository(name))
+    home.state_file.unlink(missing_ok=True)
     return bool(orphans)
 
 

@@ -55,16 +55,14 @@ def environment() -> dict[str, str]:
     libraries = [Path(find_libpython()).parent, _installed("nvidia_pytriton.libs")]
     # A GPU's driver may be found only through the user's own list.
     inherited = filter(None, [os.environ.get("LD_LIBRARY_PATH")])
-    return (
-        _REUSE_LARGE_BUFFERS
-        | VLLM_ON_LOOPBACK
-        | {
-            # The stub ignores PYTHONPATH, and takes its packages from the first python3 on PATH.
-            "PATH": os.pathsep.join([str(Path(sys.executable).parent), *os.get_exec_path()]),
-            "LD_LIBRARY_PATH": os.pathsep.join([*map(str, libraries), *inherited]),
-            "HF_HUB_DISABLE_PROGRESS_BARS": "1",
-        }
-    )
+    return {
+        **_REUSE_LARGE_BUFFERS,
+        **VLLM_ON_LOOPBACK,
+        # The stub ignores PYTHONPATH, and takes its packages from the first python3 on PATH.
+        "PATH": os.pathsep.join([str(Path(sys.executable).parent), *os.get_exec_path()]),
+        "LD_LIBRARY_PATH": os.pathsep.join([*map(str, libraries), *inherited]),
+        "HF_HUB_DISABLE_PROGRESS_BARS": "1",
+    }
 
 
 def command(repository: Path, backends: Path, port: int, tls: TlsFiles) -> list[str]:
@@ -86,7 +84,7 @@ def command(repository: Path, backends: Path, port: int, tls: TlsFiles) -> list[
 
 
 def model_processes(server_pid: int) -> list[ProcessId]:
-    """Return a server's stubs that hold a model. It first runs one without, as a trial."""
+    """Return a server's stubs that hold a model. Triton first runs a trial stub with none."""
     children = psutil.Process(server_pid).children()
     return [ProcessId.of(c.pid) for c in children if "/model.py" in " ".join(c.cmdline())]
 

@@ -4,8 +4,6 @@ A family is known by its architecture and the size of its vocabulary, so that fi
 name are found too. The tokenizers then have to show that the guess was right.
 """
 
-from typing import NamedTuple
-
 from sdcp.cluster.settings.config import DEFAULT_DRAFT
 from sdcp_models.checkpoints.checkpoint import Checkpoint, CheckpointError, text_config
 from sdcp_models.checkpoints.locating import find_checkpoint
@@ -13,22 +11,14 @@ from sdcp_models.checkpoints.locating import find_checkpoint
 _ADDED_TOKENS = 1024
 """The vocabularies of a family differ by up to this many padding rows and added tokens."""
 _LEAST_SIZE_RATIO = 2.5
-
-
-class _Family(NamedTuple):
-    architectures: tuple[str, ...]
-    vocab: int
-    sibling: str
-
-
-_FAMILIES = (
-    _Family(("llama",), 49152, DEFAULT_DRAFT),
-    _Family(("llama",), 128256, "meta-llama/Llama-3.2-1B-Instruct"),
-    _Family(("qwen2",), 151936, "Qwen/Qwen2.5-0.5B-Instruct"),
-    _Family(("qwen3",), 151936, "Qwen/Qwen3-0.6B"),
-    _Family(("gemma3",), 262144, "google/gemma-3-270m-it"),
-    _Family(("gpt2",), 50257, "distilbert/distilgpt2"),
-)
+_SIBLINGS = {
+    ("llama", 49152): DEFAULT_DRAFT,
+    ("llama", 128256): "meta-llama/Llama-3.2-1B-Instruct",
+    ("qwen2", 151936): "Qwen/Qwen2.5-0.5B-Instruct",
+    ("qwen3", 151936): "Qwen/Qwen3-0.6B",
+    ("gemma3", 262144): "google/gemma-3-270m-it",
+    ("gpt2", 50257): "distilbert/distilgpt2",
+}
 
 
 class NoSibling(Exception):
@@ -40,10 +30,10 @@ def small_sibling(target: Checkpoint) -> Checkpoint:
     config = text_config(target.config())
     vocab = config.get("vocab_size") or target.tokenizer_size()
     names = [
-        family.sibling
-        for family in _FAMILIES
-        if str(config.get("model_type")).startswith(family.architectures)
-        and abs(vocab - family.vocab) <= _ADDED_TOKENS
+        name
+        for (architecture, size), name in _SIBLINGS.items()
+        if str(config.get("model_type")).startswith(architecture)
+        and abs(vocab - size) <= _ADDED_TOKENS
     ]
     if not names:
         raise NoSibling("no small model of the target's family is known")

@@ -97,7 +97,7 @@ def build(folder: Path, local: Local, say: Callable[[str], None] = lambda _: Non
         folder.mkdir(parents=True, exist_ok=True)
         # Staging is inside the folder, which may be a mounted volume.
         with TemporaryDirectory(prefix=".building-", dir=folder) as staging:
-            manifest = _write(Path(staging), servers, local.vllm_python)
+            manifest = _write(Path(staging), servers)
             _refuse_to_replace(folder)
             for entry in (*manifest.models, REQUIREMENTS, MANIFEST):
                 Path(staging, entry).rename(folder / entry)
@@ -112,16 +112,13 @@ def _refuse_to_replace(folder: Path) -> None:
             raise UserError(f"{entry} is in the way. Build in another folder, or move it away.")
 
 
-def _write(folder: Path, servers: list[ModelServer], vllm_python: Path | None) -> Manifest:
+def _write(folder: Path, servers: list[ModelServer]) -> Manifest:
     code = str(importlib.resources.files(_PACKAGE))
     for server in servers:
-        model, checkpoint, settings = server.kind, server.checkpoint, server.settings
-        if vllm_python and server.engine == EngineName.VLLM:
-            settings["vllm_python"] = str(vllm_python)
-        if server.target:
-            settings["drafts_for"] = "./target"
-        write_repository(folder, model, {"model": "./checkpoint", **settings})
+        model, checkpoint = server.kind, server.checkpoint
         version = folder / model / "1"
+        drafts_for = {"drafts_for": "./target"} if server.target else {}
+        write_repository(folder, model, {"model": "./checkpoint", **server.settings, **drafts_for})
         shutil.copytree(code, version / _PACKAGE, ignore=_NOT_FOR_TRITON)
         checkpoint.copy(checkpoint.text_files() + checkpoint.weight_files(), version / "checkpoint")
         if server.target:
@@ -202,7 +199,7 @@ def _read(kind: type[M], file: Path) -> M:
 
 
 def _requirements(servers: list[ModelServer]) -> str:
-    """Write requirements.txt's text, with the version ranges that this package declares."""
+    """Return the text of requirements.txt, with the version ranges that this package declares."""
     names = _IMPORTED + ["triton"] * any(server.device.startswith("cuda") for server in servers)
     names += ["llama-cpp-python"] * any(server.engine == EngineName.LLAMACPP for server in servers)
     ranges: dict[str, set[str]] = {name: set() for name in names}

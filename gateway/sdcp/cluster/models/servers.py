@@ -34,6 +34,7 @@ class ModelServer:
     precision: Precision = Precision.EXACT
     engine: EngineName = EngineName.NATIVE
     engine_args: str = ""
+    vllm_python: Path | None = None
     target: Checkpoint | None = None
     """The target whose vocabulary a draft model must draft in."""
     max_model_len: int | None = None
@@ -48,6 +49,7 @@ class ModelServer:
         settings = {"device": self.device, "precision": self.precision}
         if self.kind == "draft":
             return settings | {"name": short_name(self.checkpoint)}
+        settings |= {"vllm_python": str(self.vllm_python)} if self.vllm_python else {}
         return settings | {"engine": self.engine, "engine_args": self.engine_args}
 
     @property
@@ -108,7 +110,7 @@ def model_servers(local: Deployment, checkpoints: Mapping[str, Checkpoint]) -> l
     target = checkpoints[local.target]
     engine = target_engine(local, target)
     drafts = [(n, name) for n, name in enumerate(local.drafter_models(), 1) if name != LOOKUP]
-    settings = local.target_kv_mb, local.precision, engine, local.engine_args
+    settings = local.target_kv_mb, local.precision, engine, local.engine_args, local.vllm_python
     servers = [ModelServer("target", n, target, device, *settings) for n, device in targets]
     if len({server.in_host_memory for server in servers}) > 1:
         raise UserError(

@@ -30,7 +30,7 @@ class Address(NamedTuple):
 
     @property
     def is_loopback(self) -> bool:
-        """Host names are not resolved, because a client may get another answer when it connects."""
+        """Whether the host is a loopback one. No name is resolved, since its answer can change."""
         try:
             return ip_address(self.host).is_loopback
         except ValueError:

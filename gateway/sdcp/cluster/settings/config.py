@@ -30,12 +30,11 @@ _NEEDS = {
     Role.OPERATOR: ("routers",),
 }
 
-T = TypeVar("T")
-# How `sdcp serve` passes its settings to the Python inside Envoy.
+# `sdcp serve` passes its settings to the Python inside Envoy in these variables.
 ROLE_VARIABLE = "_SDCP_ROLE"
 CONFIG_VARIABLE = "_SDCP_CONFIG"
 
-
+T = TypeVar("T")
 BaseUri = Annotated[str, AfterValidator(base_uri)]
 HostPort = Annotated[str, AfterValidator(host_and_port)]
 HexDigest = Annotated[str, Field(pattern=r"^[0-9a-fA-F]{64}$")]
@@ -224,6 +223,11 @@ class Local(Deployment):
     etcd_nodes: PositiveInt = 1
     threads: NonNegativeInt = 0
 
+    @property
+    def other_processes(self) -> int:
+        """The number of processes that serve no model, with etcd and the front end as two."""
+        return self.routers + self.caches + 2
+
     def completed(self, model: LocalModel) -> LocalModel:
         """Give a model this table's devices and KV pool sizes, where it has none of its own."""
         inherited = {"devices", "draft_devices", "target_kv_mb", "draft_kv_mb"}
@@ -264,7 +268,6 @@ class Config(Section):
         return {use: link.tls for use, link in links.items() if link and link.tls}
 
     def local_models(self) -> list[LocalModel]:
-        """Return every model that `sdcp up` starts."""
         own = {name: getattr(self.local, name) for name in Deployment.model_fields}
         first = LocalModel(**own, **self.api.options())
         models = [first, *map(self.local.completed, self.local.models)]

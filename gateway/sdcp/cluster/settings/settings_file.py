@@ -26,10 +26,11 @@ class SettingsFile:
         except (OSError, ValueError) as error:
             raise UserError(f"Cannot read {path} as UTF-8 TOML: {error}") from error
         self._tables: dict[str, dict[str, Any]] = self._shared.pop("instances", {})
-        if not isinstance(self._tables, dict):
-            raise UserError(self._fault("instances", "expected tables like [instances.router-1]."))
         self.roles: dict[str, Role] = {}
         self._faults: list[str] = []
+        if not isinstance(self._tables, dict):
+            self._note("instances", "expected tables like [instances.router-1].")
+            self.check()
         for name in self._tables:
             self._take_role(name)
         self._check_uris()
@@ -105,7 +106,4 @@ class SettingsFile:
         return Layer(values, lambda place: f"{self.path}, {dotted((*table, *place))}")
 
     def _note(self, place: str, reason: str) -> None:
-        self._faults.append(self._fault(place, reason))
-
-    def _fault(self, place: str, reason: str) -> str:
-        return f"{self.path}, {place}: {reason} See docs/configuration.md."
+        self._faults.append(f"{self.path}, {place}: {reason} See docs/configuration.md.")

@@ -13,8 +13,7 @@ LARGE = {"num_hidden_layers": 5}
 @pytest.fixture
 def sibling(tmp_path, monkeypatch):
     folder = str(tiny_models.build(tmp_path / "sibling"))
-    family = auto_draft._Family(("llama",), tiny_models.VOCAB, folder)
-    monkeypatch.setattr(auto_draft, "_FAMILIES", [family])
+    monkeypatch.setattr(auto_draft, "_SIBLINGS", {("llama", tiny_models.VOCAB): folder})
     return folder
 
 

@@ -4,7 +4,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from sdcp.cluster.models.precision_advice import advice
+from sdcp.cluster.models.advice import precision_note
 from sdcp.cluster.models.servers import model_servers
 from sdcp.cluster.settings.loading import load_config
 from sdcp.errors import UserError
@@ -47,10 +47,10 @@ def test_a_precision_that_cannot_be_had_is_refused(precision, device, words):
     ],
 )
 def test_advice(precision, cpu, words):
-    assert words in advice(servers(precision)[0], cpu)
+    assert words in precision_note(servers(precision)[0], cpu)
 
 
 def test_there_is_no_advice_where_nothing_would_be_gained():
-    assert advice(servers("int8")[0], ZEN_4) is None
-    assert advice(servers("exact", "cuda")[0], ZEN_4) is None
-    assert advice(servers("exact", weight_bytes=1 << 20)[0], ZEN_4) is None
+    assert precision_note(servers("int8")[0], ZEN_4) is None
+    assert precision_note(servers("exact", "cuda")[0], ZEN_4) is None
+    assert precision_note(servers("exact", weight_bytes=1 << 20)[0], ZEN_4) is None
