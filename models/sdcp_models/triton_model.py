@@ -12,7 +12,7 @@ import numpy as np
 import triton_python_backend_utils as backend
 from numpy.typing import NDArray
 
-from sdcp_models.backends.load_options import LoadOptions
+from sdcp_models.backends.runner import LoadOptions
 from sdcp_models.errors import ModelError
 from sdcp_models.interface import wire
 from sdcp_models.interface.messages import InfoReply

@@ -5,7 +5,7 @@ import runpy
 import sys
 from unittest.mock import Mock
 
-from sdcp_models.backends.load_options import LoadOptions
+from sdcp_models.backends.runner import LoadOptions
 
 
 def test_parameters_become_load_options_of_their_types(monkeypatch, tmp_path):
