@@ -18,7 +18,7 @@ from sdcp_models.loading.load import load as load_model
 
 _ROWS = (1, 2, 3, 4, 5, 6, 7, 8, 12, 16, 32, 128)
 _PREFILL_ROWS = 32
-"""A pass of at least this many rows is timed as a prefill, with logits for its last row only."""
+"""The fewest rows at which a pass is timed as a prefill, with logits for its last row only."""
 
 
 def main() -> None:

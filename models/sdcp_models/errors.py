@@ -4,7 +4,7 @@ BAD_LOGITS = "The model's logits are NaN or infinite."
 
 
 class ModelError(Exception):
-    """The model cannot be served."""
+    """The error for a model that cannot be served."""
 
 
 class NeedsVllm(ModelError):

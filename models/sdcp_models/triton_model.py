@@ -48,7 +48,7 @@ class EngineModel:
         gc.enable()  # model.py turned the collector off, since it would slow the imports
 
     def execute(self, calls: list[Any]) -> list[Any]:
-        """Triton may hand over several callers' batches at once, and they then share one pass."""
+        """Answer Triton's calls. Several callers' batches that arrive together share one pass."""
         try:
             return self._answer(calls)
         except BadBatch as error:

@@ -32,7 +32,7 @@ class MemberStatus(NamedTuple):
     version: str
     file_bytes: int
     used_bytes: int
-    """The most that defragmenting etcd would leave. It lags a compaction until the next write."""
+    """The most bytes that defragmenting would leave. A compaction shows after the next write."""
     alarms: list[str]
 
 

@@ -56,7 +56,7 @@ class GroupCommit:
         self._in_flight, self._sender = [], None
 
     def _fail_if_interrupted(self, sender: asyncio.Task[None]) -> None:
-        """Fail a dead sender's transactions. Its task cannot, if cancelled before it starts."""
+        """Fail all pending transactions if the sender task died, even before it had started."""
         if sender is not self._sender:
             return
         error = (

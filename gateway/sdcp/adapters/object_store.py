@@ -31,7 +31,7 @@ class Bucket:
     def __init__(
         self, location: str, endpoint: str | None, timeout_s: float, ca: Path | None = None
     ) -> None:
-        """S3 credentials come from the usual AWS_* variables, a profile, or the machine's role."""
+        """Set up the store. S3 credentials come from AWS_* variables, a profile or a role."""
         self._location = location
         self._endpoint = endpoint
         self._ca = ca
@@ -114,7 +114,7 @@ class Bucket:
 
     @cached_property
     def _profile(self) -> tuple["S3CredentialProvider", str]:
-        """AWS_PROFILE's credentials and endpoint, from boto3, since obstore reads no AWS files."""
+        """Return AWS_PROFILE's credentials and endpoint, since obstore reads no AWS files."""
         import boto3
         from botocore.exceptions import BotoCoreError
         from obstore.auth.boto3 import Boto3CredentialProvider

@@ -80,7 +80,7 @@ async def serve_api(settings: Config, host: str, port: int) -> None:
 
 
 async def _served_models(settings: Config, node: Node, shards: Shards) -> ServedModels:
-    """A model of the settings need not load any more once the catalogue has moved its name."""
+    """Load the settings' models. One may fail to load if the catalogue overrides its name."""
     models, faults = [], {}
     names = {model.served_name: model for model in settings.api.all_models()}
     for name, model in names.items():

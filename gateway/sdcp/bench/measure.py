@@ -25,7 +25,7 @@ class System:
     model: str | None = None
     speculate: bool = True
     text_only: bool = False
-    """This system gets only a prompt's messages, and no other field such as a prediction."""
+    """Whether the system is sent only a prompt's messages, without fields such as a prediction."""
     drafter: str | None = None
     """The digest of the only draft model that this system may use."""
 

@@ -172,7 +172,7 @@ class Home:
                     yield label.name, ProcessId.of(pid)
 
     def write_state(self, state: RunState) -> None:
-        """Write Prometheus's targets and then the state, so the targets are never the older."""
+        """Write the state file, after Prometheus's list of targets so that the list never lags."""
         targets = [
             {"targets": [member.metrics], "labels": {"instance": member.name}}
             for member in state.members

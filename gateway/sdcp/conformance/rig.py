@@ -98,7 +98,7 @@ class Party:
     async def send(
         self, method: str, url: str, path: str, body: Map | bytes | None = None, **query: str
     ) -> Reply:
-        """Send a request. A map keeps its own order of keys, and not the deterministic one."""
+        """Send a request. A dict body is encoded as CBOR with its keys in their given order."""
         content_type = "application/octet-stream" if isinstance(body, bytes) else codec.MEDIA_TYPE
         encoded = cbor2.dumps(body) if isinstance(body, dict) else body or b""
         request = Request(method, path, query, encoded, content_type if encoded else "")

@@ -62,7 +62,7 @@ class PlayedDrafter:
         return read(Assignment, request.content_type, request.body)
 
     async def probe(self, assignment: Assignment) -> Reply:
-        """Send a proposal that cannot commit, whose refusal shows whether we are the drafter."""
+        """Send a proposal that cannot commit, whose refusal shows if the suite is the drafter."""
         message = {"session": assignment.session, "epoch": assignment.epoch, "round": 2**31}
         message |= {"drafter": self.party.uri, "base": 2**31, "base_digest": bytes(32)}
         message |= {"tokens": [1], "status": self.party.status(1)}

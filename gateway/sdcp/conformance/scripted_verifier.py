@@ -109,7 +109,7 @@ async def scripted_verifier(rig: Rig) -> AsyncIterator[ScriptedVerifier]:
         party = rig.party(Role.VERIFIER, verifier.uri)
 
         async def register(ttl_ms: int) -> None:
-            """Register as a full verifier, which a drafter will trust and a router not use."""
+            """Register as a verifier at full load, which drafters trust and routers skip."""
             if rig.router:
                 status = party.status(2, ttl_ms, load=100) | {"context": 0}
                 (await party.report(rig.router, status)).status(204)

@@ -12,11 +12,11 @@ Level = Literal["MUST", "SHOULD"]
 
 
 class Failed(Exception):
-    """The implementation broke the rule."""
+    """The outcome of a conformance check whose rule the implementation broke."""
 
 
 class Skipped(Exception):
-    """The rule could not be tested."""
+    """The outcome of a conformance check whose rule could not be tested."""
 
 
 def require(condition: object, otherwise: str) -> None:
@@ -46,7 +46,7 @@ class Result:
 
 
 class Suite(Generic[Subject, Stage]):
-    """Checks that each get a fresh stage. What the spec states as plain fact counts as MUST."""
+    """A list of conformance checks, each set up afresh. The spec's plain facts count as MUST."""
 
     def __init__(self, set_up: Callable[[Subject], AbstractAsyncContextManager[Stage]]) -> None:
         self._set_up = set_up

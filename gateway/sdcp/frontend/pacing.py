@@ -88,7 +88,7 @@ class _SharedThread:
 
 
 def _unseen_by_the_collector(work: Callable[[], T]) -> T:
-    """Pause the garbage collector. Any call that ends restarts it, so no flood keeps it off."""
+    """Run `work` with garbage collection off. Any call's end turns it on, even in a flood."""
     gc.disable()
     try:
         return work()

@@ -102,7 +102,7 @@ class VerifierClient(Client):
         return await self._call(SessionState, _about(session, "GET"))
 
     async def turn(self, session: bytes, wait_s: float) -> SessionState:
-        """Return the state once the session is not self-decoding, or the verifier's wait is up."""
+        """Long-poll the verifier until the session stops self-decoding, and return its state."""
         return await self._call(SessionState, _about(session, "GET", "/turn"), wait_s)
 
     async def cancel(self, session: bytes) -> SessionState:

@@ -23,7 +23,7 @@ class Call(NamedTuple):
     peer: Peer
     request: Request
     name: str
-    """The text that stood for {id} in the resource's path."""
+    """The value of {id} in the request's path."""
 
     @property
     def session(self) -> bytes:

@@ -18,7 +18,7 @@ _REQUEST_S = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 20, 40, 80, 160,
 
 
 class _Group(CollectorRegistry):
-    """Metrics whose known series start at zero, as Prometheus sees no increase in a new one."""
+    """A registry whose known series start at zero, as Prometheus sees no increase in a new one."""
 
     def gauge(self, name: str, meaning: str, *labels: str) -> Gauge:
         return Gauge(name, meaning, labels, "sdcp", registry=self)

@@ -112,7 +112,7 @@ class Store(Protocol):
 
     @property
     def is_full(self) -> bool:
-        """The store is full if its last answered write found no space. Deletions still work."""
+        """Return whether the last answered write found no space. Deletions work even then."""
 
     async def revision(self) -> int: ...
 

@@ -54,7 +54,7 @@ class Limits(Section):
 
     @property
     def suffix_capacity(self) -> int:
-        """The suffix index is off by default where the operator wants nothing to be cached."""
+        """The suffix index's size in tokens, which by default is 0 if KV caching is off."""
         if self.suffix_tokens is not None:
             return self.suffix_tokens
         return 0 if self.kv_cache == "off" else 500_000

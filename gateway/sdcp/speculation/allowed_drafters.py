@@ -18,7 +18,7 @@ LOOKUP_DIGEST = sha256(b"sdcp prompt lookup").digest()
 def allowed_drafters(
     of_settings: Mapping[str, list[bytes] | None], catalogue: Catalogue, seen: Iterable[bytes]
 ) -> dict[str, frozenset[bytes]]:
-    """Map each model's name to its drafters' digests. An only model that names none gives {}."""
+    """Map each model's name to its allowed drafters' digests, or return {} for no limits."""
     if list(of_settings.values()) in ([], [None]) and not catalogue.models:
         return {}
     named = {own.name: own.drafters for own in catalogue.models if own.drafters is not None}

@@ -28,7 +28,7 @@ class Tenant:
 
     @property
     def is_operator(self) -> bool:
-        """An operator sees the whole cluster on the live page. A name or a limit marks a tenant."""
+        """Whether the key sees the whole cluster. By default, one with no name or limit does."""
         is_tenant = self.name is not None or self.models is not None or self.has_limits
         return not is_tenant if self.operator is None else self.operator
 
@@ -42,7 +42,7 @@ class KeyList:
     faults: dict[int, str]
     """The error of each bad line, keyed by line number. No error quotes what could be a key."""
     is_blank: bool
-    """A file with only a comment is not blank, and is the way to revoke every key."""
+    """Whether the key file is blank. One with only a comment is not, and revokes every key."""
 
 
 def parse_key_list(text: str) -> KeyList:

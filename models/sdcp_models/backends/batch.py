@@ -9,8 +9,8 @@ from numpy.typing import NDArray
 from sdcp_models.backends.runner import Span
 
 GROUP = np.dtype([("row", "i8"), ("rows", "i8"), ("position", "i8"), ("first_page", "i8")])
-"""A group is consecutive rows of one span, and the unit of work for attention. `first_page` is
-where the span's pages start in `Batch.pages`.
+"""The record of a group: consecutive rows of one span, and the unit of work for attention.
+`first_page` is where the span's pages start in `Batch.pages`.
 """
 
 

@@ -27,8 +27,8 @@ class Span:
     logit_rows: int
     """The number of the span's last tokens that need logits."""
     parent_page: int | None = None
-    """A branch of a draft tree is one token, with a last page of its own. The runner copies that
-    page's earlier positions from this page, after any earlier span has written them.
+    """For a one-token branch of a draft tree, the page from which the runner copies the earlier
+    positions of the branch's own last page, after any earlier span has written them.
     """
     request: PassRequest | None = None
     """The request behind the span. vLLM needs its cache scope, and may return only top logits."""
@@ -118,7 +118,7 @@ class LoadedModel:
     recompute_s: float = 0
     """The extra time of a pass with a draft, for which vLLM recomputes part of a block."""
     on_discard: Callable[[int], None] = lambda _: None
-    """The engine calls this with each page whose contents will never be read again."""
+    """A callback that the engine gives each page whose contents will never be read again."""
     check: Callable[[], None] = lambda: None
     """A health check, which raises if the model can no longer run a pass."""
 

@@ -23,9 +23,9 @@ _log = logging.getLogger(__name__)
 
 _TOKENS = PAGE_TOKENS + 4
 _LAST_PASS_TOKENS = 6
-"""The trial's last pass starts on the first page and ends on the second."""
+"""The tokens in the start-up trial's last pass, chosen so that it crosses a page boundary."""
 _ROUNDING_MARGIN = 3
-"""Two sound 16-bit runs round differently, so one may stray further than the other."""
+"""The factor by which a sound runner's error may exceed that of stock transformers in 16 bits."""
 
 
 class Trial:

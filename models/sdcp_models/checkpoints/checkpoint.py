@@ -192,7 +192,7 @@ class Checkpoint:
 
 
 def combine_digests(digests: list[str]) -> str:
-    """A model's digest is that of its one weights file, or the SHA-256 of its files' digests."""
+    """Return a model's digest: that of its one weights file, or the SHA-256 of all of theirs."""
     if len(digests) == 1:
         return digests[0]
     return hashlib.sha256(bytes.fromhex("".join(digests))).hexdigest()

@@ -25,7 +25,7 @@ _IRRELEVANT = re.compile(
     r"|(begin_)?suppress_tokens|task_specific_params|tokenizer_class"
 )
 _SCALED_BY_CONTEXT = re.compile(r'"(dynamic|longrope|su|\w*yarn)"')
-"""These kinds of rotary scaling work their factors out from `max_position_embeddings`."""
+"""A pattern for the kinds of RoPE scaling that depend on `max_position_embeddings`."""
 _QUANTISATION_FILES = ("hf_quant_config.json", "quantize_config.json")
 
 

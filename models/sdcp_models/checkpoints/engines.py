@@ -13,7 +13,7 @@ from sdcp_models.checkpoints.checkpoint import Checkpoint, CheckpointError, text
 from sdcp_models.interface.precision import Precision
 
 DEFAULT_VLLM_PYTHON = Path(sys.prefix, "vllm", "bin", "python")
-"""vLLM pins other versions of our dependencies, so it has a virtual environment of its own."""
+"""The Python of vLLM's own virtual environment, which it needs for its pinned dependencies."""
 
 
 class EngineName(StrEnum):

@@ -8,10 +8,10 @@ from sdcp_models.checkpoints.engines import EngineName
 from sdcp_models.interface.precision import Precision
 
 POOLS_SHARE = 0.75
-"""Pools that have no chosen size take at most this share of the memory beside the weights."""
+"""The most that default-sized KV pools take of the memory that the weights leave free."""
 
 _HEADROOM = 1.125
-"""Beyond its text, a pool holds padding, draft trees, and on vLLM the blocks of rejected drafts."""
+"""A KV pool's size relative to its text, with room for padding, draft trees and rejected drafts."""
 
 
 def usual_pool_mb(is_draft: bool) -> int:

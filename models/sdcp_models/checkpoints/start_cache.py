@@ -23,7 +23,7 @@ from sdcp_models.files import atomic_write
 
 _VERSION = 1
 _SETTLED_S = 2
-"""A file that changed more recently could change again without a new time stamp."""
+"""The age in seconds below which a file could change again without getting a new time stamp."""
 
 Arrays = dict[str, NDArray[Any]]
 

@@ -22,7 +22,7 @@ from sdcp_models.kv.block_tables import KvCache
 from sdcp_models.sampling.rows import DraftedToken, DraftRows
 
 MAX_HINT = 6
-"""Each token of a hint costs a row of the first pass, whether or not the model agrees with it."""
+"""The most guessed tokens in a draft's first pass. Each costs a row, even if it is wrong."""
 
 
 def draft_limit(request: DraftRequest, model: LoadedModel) -> int:
@@ -73,7 +73,7 @@ class Drafting(Work):
 
     @property
     def can_run_ahead(self) -> bool:
-        """Whether the draft has room for a token after those of the passes queued so far."""
+        """Whether the draft has room for another token beyond the passes already queued."""
         return len(self._draft) + len(self._queued) < self._limit
 
     def run_ahead(self) -> None:

@@ -54,7 +54,7 @@ from sdcp_models.sampling.sampler import Samples, fetch, sample
 
 
 class Executor(Protocol):
-    """An `Engine`, or a drafter that translates requests for one."""
+    """Anything that answers a batch of requests: an `Engine`, or a translator in front of one."""
 
     def execute(self, requests: Sequence[Request | Refusal]) -> list[Reply]: ...
 
@@ -101,7 +101,7 @@ class Engine:
     def _accept(
         self, request: Request | Refusal, waiting: _Waiting
     ) -> Work | SaveRequest | InfoRequest | Reply:
-        """Return the request's reply or, if that must wait for the passes, what will give it."""
+        """Return a request's reply or, if that needs a forward pass first, the pending work."""
         try:
             if isinstance(request, PassRequest):
                 return self._add(request, waiting)

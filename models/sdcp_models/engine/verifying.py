@@ -35,7 +35,7 @@ class Verifying(Work):
     branches: dict[int, Span]
     """The span of each branch that is in the pass, by its index in the request's list."""
     branch_logits: Tensor
-    """A row for each of `branches`, which the pass sets. Only a winner's is sampled."""
+    """The logits of each branch, which the pass sets. Only a winning branch's row is sampled."""
 
     def ask_for_masks(self) -> None:
         if self._masks:

@@ -58,7 +58,7 @@ class Work:
         return self.reply is None
 
     def start(self, kv: KvCache) -> None:
-        """Roll the session back, and leave out of the pass the tokens whose pages the pool has."""
+        """Roll the session's KV back, and set `span` to the tokens that the prefix cache lacks."""
         table, request = self.table, self.request
         tokens, logit_rows = kv.roll_back(table, request.keep) + request.tokens, 0
         if self.rows:

@@ -32,7 +32,7 @@ Finding = tuple[float, float]
 
 
 def _pages(subject: Subject, number: int) -> list[int]:
-    """Return the pages of one of four texts. They lie between the others', in falling order."""
+    """Return the pages of one of four test texts, interleaved with the others' and descending."""
     count = pages_for(max(subject.shape.text_lengths))
     return [4 * page + number for page in reversed(range(count))]
 
@@ -116,7 +116,7 @@ def sampling(subject: Subject) -> Finding:
 def _sampled_tokens(
     logits: Tensor, rule: AcceptanceRule, profiles: list[SamplingParams]
 ) -> list[object]:
-    """Judge a draft of each row's best token, and draft from each row, with fixed random values."""
+    """Return the tokens that verifying and drafting pick from these logits with a fixed seed."""
     rng = np.random.default_rng(0)
     verified, drafted = [], []
     for best, profile in zip(logits.argmax(1).tolist(), cycle(profiles)):

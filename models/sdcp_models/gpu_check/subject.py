@@ -22,7 +22,7 @@ from sdcp_models.interface.hashes import PrefixHash
 from sdcp_models.interface.messages import Miss, Refusal, Request
 
 TAIL = 8
-"""Logits are compared on the last tokens of each text."""
+"""The number of tokens at the end of each test text whose logits are compared."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -34,7 +34,7 @@ class Shape:
     kv_mb: float = 5120
     dtype: torch.dtype = torch.bfloat16
     aims: dict[str, float] = field(default_factory=dict)
-    """The longest that each named call should take, in reads of the weights."""
+    """The target time of each named call, as a multiple of the time to read the weights once."""
 
 
 def _llama(vocab: int, hidden: int, mlp: int, layers: int, heads: int) -> dict[str, Any]:
@@ -77,7 +77,7 @@ class Subject:
         self.expected = torch.cat([self.reference(text, TAIL) for text in self.texts])
         rounded = torch.cat([stock_logits(stock, text, device, TAIL) for text in self.texts])
         self.tolerance = 1.5 * float((rounded - self.expected).abs().max())
-        """A runner may stray from float32 half as far again as stock transformers in 16 bits."""
+        """The logit error allowed: 1.5 times that of stock transformers in 16 bits."""
 
     def run(self, *spans: Span) -> Tensor:
         return forward_all(self.runner, spans)
@@ -95,7 +95,7 @@ def position(session: str, text: list[int], keep: int) -> dict[str, Any]:
 
 
 def execute(engine: Engine, *requests: Request) -> list[Any]:
-    """Run the requests, and raise if one did no work, so that it passes no check or timing."""
+    """Run the requests, and raise on a miss or a refusal, which must not pass as a result."""
     replies = engine.execute(requests)
     for reply in replies:
         if isinstance(reply, Miss | Refusal):

@@ -21,7 +21,7 @@ from sdcp_models.loading.load import load
 _ROWS = 5
 _FIRST = 120
 _LAST = 136
-"""Rounds start at each position from `_FIRST` to here, which crosses a block of any usual size."""
+"""The last position at which a test round starts, far enough to cross a block of any usual size."""
 
 
 def findings(

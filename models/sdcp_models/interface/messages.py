@@ -26,10 +26,10 @@ ACCEPT_ALL: Final = 0
 AcceptanceRule = Literal[0, 1, 2, 65280]
 
 BAN: Final = -100
-"""A bias this low forbids its token."""
+"""The logit bias at which a token is forbidden outright."""
 MAX_BRANCHES: Final = 64
 RUNNERS_UP: Final = 3
-"""How many tokens a draft model names after its first choice."""
+"""The number of alternative tokens that a draft model reports beside each first choice."""
 
 # The codes of a `Refusal`.
 NO_TOKEN_LEFT: Final = "no_token_left"
@@ -71,7 +71,7 @@ class ProcessorParams:
     grammar: str | None = None
     """The grammar that the output must match, in llguidance's own format."""
     stop: list[Count] = field(default_factory=list)
-    """The tokens that end the text. `min_tokens` forbids them, and a whole match allows them."""
+    """The stop tokens. `min_tokens` forbids them, and a grammar allows them once it is complete."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -105,7 +105,7 @@ class ReleaseRequest:
 
 @dataclass(slots=True)
 class ReleaseAllRequest:
-    """Release every session whose name starts with this text."""
+    """Release every session whose name starts with `starting_with`."""
 
     op: ClassVar = "release_all"
 
@@ -142,7 +142,7 @@ class Positional:
     prefix: str
     tokens: Annotated[list[Count], Field(min_length=1)]
     scope: str | None = None
-    """Sessions of one scope share the pages of a common prefix."""
+    """The session's cache scope. Only sessions of one scope share the pages of a common prefix."""
 
 
 @dataclass(slots=True)
@@ -311,7 +311,7 @@ class InfoReply:
     vocabulary: str = field(default="", compare=False)
     """A hexadecimal digest of what each token id means, however the tokenizer's file was saved."""
     name: str = field(default="", compare=False)
-    """What users call a draft model."""
+    """The name by which users choose this draft model."""
     configuration: str = ""
     """A hexadecimal digest of the checkpoint's settings that change its logits."""
     arithmetic: str = ""

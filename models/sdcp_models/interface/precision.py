@@ -10,7 +10,7 @@ class Precision(StrEnum):
     INT8 = "int8"
 
     def model_digest(self, weights_digest: str) -> str:
-        """Each precision has a distribution of its own, so to the protocol it is another model."""
+        """Return the model's digest at this precision, since each has its own distribution."""
         if self == Precision.EXACT:
             return weights_digest
         return sha256(bytes.fromhex(weights_digest) + self.encode()).hexdigest()

@@ -15,7 +15,7 @@ STATE_FILE = "state.pt"
 
 
 class TrainingData(BaseModel):
-    """What the target's answers depend on."""
+    """The inputs that determine the target's answers in a training run."""
 
     target: str
     """The digest of the target's weights."""
@@ -24,7 +24,7 @@ class TrainingData(BaseModel):
     stop: list[int]
     prompts: list[list[int]]
     held_out: int
-    """This many of the first prompts are for the report, and are never trained on."""
+    """The number of leading prompts that are kept for the report, and never trained on."""
 
 
 class TrainingJob(BaseModel):

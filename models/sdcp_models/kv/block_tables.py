@@ -20,7 +20,7 @@ IDLE_LIMIT_S = 600.0
 @dataclass(slots=True)
 class SessionTokens:
     scope: str | None = None
-    """Sessions of one scope share the pages of a common prefix, and one with None shares none."""
+    """The cache scope within which the session shares prefix pages, or None to share none."""
     tokens: list[int] = field(default_factory=list)
     prefix_hash: PrefixHash = field(default_factory=PrefixHash)
 
@@ -80,7 +80,7 @@ class KvCache:
         return lost
 
     def take_branch(self, table: BlockTable, position: int, token: int, page: int) -> None:
-        """End the session with a branch's token, and with the page that has its KV."""
+        """Make a winning branch's token and page the last ones in the session's block table."""
         index = position // PAGE_TOKENS
         self.pages.hold(page)
         self.pages.free(table.pages[index:])

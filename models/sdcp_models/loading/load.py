@@ -35,7 +35,7 @@ from sdcp_models.interface.precision import Precision
 from sdcp_models.loading.pairing import drafter_for
 
 INTERPRETER = "interpreter"
-"""For tests, this device runs the GPU's kernels on the CPU. It needs TRITON_INTERPRET=1."""
+"""The test device that runs the GPU's kernels on the CPU. It needs TRITON_INTERPRET=1."""
 
 _LEAST_CAPABILITY = (8, 0)  # Ampere is the first GPU with bf16 arithmetic.
 

@@ -35,7 +35,7 @@ def drafter_for(target: Checkpoint, own: Checkpoint, model: LoadedModel) -> Exec
 
 
 class _Widened:
-    """A runner that reads the target's extra tokens as its own last one, and never drafts them."""
+    """A draft runner padded to the target's vocabulary. It reads extra ids, but drafts none."""
 
     def __init__(self, runner: Runner, own_vocab: int, vocab: int) -> None:
         self.max_rows = runner.max_rows

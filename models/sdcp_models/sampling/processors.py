@@ -41,7 +41,7 @@ from sdcp_models.sampling.grammar.parser import Grammar
 from sdcp_models.sampling.grammar.threads import MaskThreads
 
 _COMPILE_WAIT_S = 0.005
-"""Most grammars compile in this time, which saves their sessions a second request."""
+"""The seconds that a prepare request waits for its grammar, in which most grammars compile."""
 _KEPT_UNUSED = 64
 
 
@@ -64,7 +64,7 @@ class Preparations:
         self._newest: deque[Prepared] = deque(maxlen=_KEPT_UNUSED)
 
     def prepare(self, name: str, params: ProcessorParams) -> bool:
-        """Return whether requests may use the name now. If not, the caller asks again."""
+        """Register processor settings under a name, and return whether they are ready to use."""
         if name not in self._by_name:
             prepared = Prepared(params)
             if params.grammar is None:

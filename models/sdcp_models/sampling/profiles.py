@@ -15,7 +15,7 @@ from torch import Tensor
 from sdcp_models.device_copies import upload
 
 PUBLISHED_TOKENS = 32
-"""A drafter cuts its row to this many tokens before sampling. Any q is valid under rule 2."""
+"""The top tokens that a drafter keeps in a q row before sampling. Any q is valid under rule 2."""
 
 LEAST_LOGPROB = -9999.0
 """The log probability that stands for minus infinity, which JSON cannot carry."""

@@ -46,7 +46,7 @@ class Rows:
     processor: Processor | None = None
     """The sequence's logits processors, whose grammar masks for these rows must be ready."""
     drafted: Sequence[int] = ()
-    """The tokens between the last one that `processor` has followed and the first row."""
+    """The uncommitted tokens before the first row, which `processor` has not counted."""
     start: int = field(default=0, init=False)
     """The index of the first row in the batch, which `sample` sets."""
     forced: Sequence[bool] = field(default=(), init=False)
@@ -65,7 +65,7 @@ class VerifyRows(Rows):
     verdict: VerifyReply | Refusal | None = field(default=None, init=False)
 
     def read(self, results: Results) -> None:
-        """Take the verdict from the first row whose drafted token does not stand."""
+        """Set the verdict from the first row whose drafted token is rejected, or the last row."""
         start = self.start
         end = results["stands"].index(False, start)  # The last row has no drafted token.
         if self.processor and True in (empty := results["empty"][start : end + 1]):

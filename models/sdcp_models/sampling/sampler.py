@@ -26,7 +26,7 @@ from sdcp_models.sampling.rows import Batch, DraftRows, Results, Rows
 from sdcp_models.sampling.table import NO_LOGPROBS, Indices, RowTable, row_table
 
 FLAT_ROW_CONFIDENCE = 0.4
-"""Rule 2 accepts wherever p and q overlap, which they do even when neither has a favourite."""
+"""The least acceptance chance estimated under rule 2, since even flat p and q overlap."""
 
 # Sampling copies its rows of logits to float64, so it takes only this many at a time.
 _ROWS_AT_ONCE = 32

@@ -1,4 +1,4 @@
-"""A batch's descriptions as arrays with an entry for each row of logits, ready for the device."""
+"""A batch's sampling settings as arrays with an entry per row of logits, ready for the device."""
 
 from dataclasses import dataclass, field
 from itertools import chain

@@ -16,7 +16,7 @@ from sdcp_models.interface.token_bytes import TokenSpelling
 SPECIAL = re.compile(rb"(\xfe[^\xfe\xff]+\xff)")
 _STRAY_BYTES = re.compile("([\udc80-\udcff]+)")
 _LEAD = "\ue000"
-"""A private-use character, which a tokenizer merges with nothing, to put before part of a text."""
+"""A character put before a fragment of text, so that SentencePiece adds no space to the text."""
 _PROBE = "qprobeq"
 
 
@@ -34,7 +34,7 @@ class TextCodec:
         self._token_of = {raw: token for token, raw in enumerate(self._bytes)}
         first, last = self._tokenizer.bos_token_id, self._tokenizer.eos_token_id
         self.start = self.decode([first] if backend.encode("").ids[:1] == [first] else [])
-        """What the tokenizer puts before a text."""
+        """The bytes of the start token that the tokenizer puts before a text, if it has one."""
         self.turn_markers = self._find_turn_markers()
         """What the chat template writes between messages, by the roles before and after."""
         ends = SPECIAL.findall(self.turn_markers.get("assistant, user", b""))

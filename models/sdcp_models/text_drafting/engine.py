@@ -42,13 +42,13 @@ from sdcp_models.text_drafting.translation import Settled, Translation
 
 @dataclass(slots=True)
 class _Session(SessionTokens):
-    """A session, whose `tokens` are the target's: those that the caller sent, and then a draft."""
+    """A session's text in both vocabularies. `tokens` are the target's, with any draft last."""
 
     text: bytes = b""
     tokens_in_text: int = 0
     settled: Settled = field(default_factory=Settled)
     forgotten: int = 0
-    """How many of the draft model's first tokens no longer fit in its context."""
+    """The number of leading tokens that were dropped to fit the draft model's context."""
     in_kv: list[int] = field(default_factory=list)
 
 
@@ -157,7 +157,7 @@ class TextDrafter:
 
 
 def _each_session_once(requests: Sequence[Request | Refusal]) -> Iterator[list[Request | Refusal]]:
-    """A session's second request can be translated only once its first has been answered."""
+    """Split a batch wherever a session repeats, as its next request depends on its last reply."""
     part: dict[object, Request | Refusal] = {}
     for index, request in enumerate(requests):
         if (name := getattr(request, "session", index)) in part:

@@ -8,7 +8,7 @@ from sdcp_models.checkpoints.checkpoint import Checkpoint
 from sdcp_models.text_drafting.codec import SPECIAL, TextCodec
 
 _UNSETTLED_TOKENS = 8
-"""This many of a text's last tokens are found anew each round, since more text can merge them."""
+"""The number of trailing tokens that are tokenised again each round, as new text can merge them."""
 _PLAIN_MARKERS = {
     "start, system": b"",
     "system, user": b"\n\nQuestion:\n",
@@ -22,7 +22,7 @@ _PLAIN_MARKERS = {
 
 @dataclass(slots=True)
 class Settled:
-    """The start of a session's text as the draft model reads it, which need not be read again."""
+    """The prefix of a session's text whose draft-model tokens are final, with those tokens."""
 
     text: bytes = b""
     tokens: list[int] = field(default_factory=list)

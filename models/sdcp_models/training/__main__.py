@@ -33,7 +33,7 @@ from sdcp_models.training.work_folder import Position, WorkFolder
 
 _ANSWERING_SHARE = 0.5
 _TRAINING_SHARE = 0.95
-"""Fine-tuning ends at this share of the time, which leaves the rest for the report."""
+"""The share of a training run's time at which fine-tuning stops, leaving time for the report."""
 _MOST_EPOCHS = 3
 _SAVE_EVERY_S = 120
 _KV_MB = 4096
@@ -69,7 +69,7 @@ def _answer(job: TrainingJob, work: WorkFolder) -> None:
     missing = [index for index in range(len(data.prompts)) if index not in work.answers]
 
     def goes_on() -> bool:
-        """Go on while there is time, and until the held-out answers and one other are whole."""
+        """Return whether time is left, or the held-out answers and one more are incomplete."""
         is_short = any(index not in work.answers for index in range(data.held_out + 1))
         return is_short or work.elapsed_s() < seconds
 

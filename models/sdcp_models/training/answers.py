@@ -14,7 +14,7 @@ from sdcp_models.kv.pages import pages_for
 _BEST_TOKENS = 12
 _MOST_SESSIONS = 48
 _SCOPE = "training"
-"""All prompts share one cache scope, so that a common system message is computed once."""
+"""The cache scope of all training prompts, so that a common system message is computed once."""
 
 
 @dataclass(slots=True)

@@ -16,16 +16,15 @@ from sdcp_models.checkpoints.checkpoint import CONFIG
 from sdcp_models.training.answers import Answer
 
 _STEP_TOKENS = 512
-"""An update covers at least this many tokens of answers."""
+"""The fewest answer tokens in one optimiser step."""
 _TEMPERATURE = 0.7
-"""This temperature sharpens the target's probabilities, since greedy requests accept only its
-best token.
+"""The temperature that sharpens the target's distribution, as greedy requests take only its best.
 """
 _RELATIVE_RATE = 1e-3
 """The peak learning rate, as a share of the typical weight, which can differ tenfold by model."""
 _WARM_UP = 0.05
 _LONG_TEXT = 1024
-"""Past this many tokens, activations are computed twice and not kept, to bound the memory."""
+"""The text length past which activations are recomputed and not kept, to bound the memory."""
 
 
 class Student:

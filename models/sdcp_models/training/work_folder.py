@@ -29,7 +29,7 @@ class WorkFolder:
         stored = [json.loads(file.read_bytes()) for file in self._answers.glob("*.json")]
         self.answers = {item["answer"]["index"]: Answer(**item["answer"]) for item in stored}
         self.answering_s: float = max((item["seconds"] for item in stored), default=0)
-        """The time that the target had spent when it finished its latest answer."""
+        """The seconds that the target had spent answering prompts, as of its latest answer."""
         self._started = time.monotonic() - self.answering_s
 
     def elapsed_s(self) -> float:

@@ -62,7 +62,7 @@ class Followed:
             return str(error)
 
     def _adopt(self, found: Contents | str) -> str | None:
-        """Use new contents, or return why not. The next poll retries, as they may become valid."""
+        """Adopt the files' new contents, or return why not. The next poll tries them again."""
         if isinstance(found, str):
             return found
         if found != self.contents:
@@ -80,7 +80,7 @@ class _Looker(Protocol):
 
 
 def keep_looking(looker: _Looker) -> None:
-    """Call `look` from a thread, for as long as anything else refers to the object."""
+    """Start a thread that calls `looker.look` regularly, until the object is freed."""
     threading.Thread(target=_poll, args=[weakref.ref(looker)], daemon=True).start()
 
 
@@ -92,7 +92,7 @@ def _poll(reference: "weakref.ref[_Looker]") -> None:
 
 
 class LiveCredentials:
-    """Current TLS files. The CAs are followed apart, so a broken pair keeps no old CA trusted."""
+    """The current TLS files. CAs reload separately, so a bad key keeps no old CA trusted."""
 
     def __init__(self, tls: TlsFiles) -> None:
         self._bundle = Followed([tls.ca], lambda _, new: pem.certificates(*new))

@@ -73,7 +73,7 @@ class _Survey:
             agree("tokenizers", _sorted(self._tokenizers), SAME_TOKENIZER)
 
     async def _several_models(self) -> bool:
-        """Check each model's name, or return False if there is only the settings' one model."""
+        """Check each served model, or return False if only the settings' one model exists."""
         admin, report = self._admin, self._report
         try:
             catalogue = await admin.routers.catalogue()

@@ -87,7 +87,7 @@ class Deployed:
         return self.models.local.served_name
 
     def retire(self) -> None:
-        """Start, or start again, the wait after which a version without a name is stopped."""
+        """Restart the idle timer after which a model version that lost its name is stopped."""
         self.last_needed_at = time.monotonic()
 
     def of_role(self, role: Role) -> list[LocalInstance]:
@@ -155,7 +155,7 @@ class Deployments:
         return [instance for instance in instances if instance not in in_use]
 
     def _further(self, deployed: Deployed, role: Role, size: int) -> Iterator[LocalInstance]:
-        """Yield a model's missing instances. Add each to the model, or drop it, before the next."""
+        """Yield a model's missing instances. The caller must keep or drop each in turn."""
         local = deployed.models.local.model_copy(update={f"{role}s": size})
         servers = model_servers(local, deployed.models.checkpoints)
         by_place = {server.number: server for server in servers if server.kind == _KIND[role]}

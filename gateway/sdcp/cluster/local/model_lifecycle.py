@@ -68,7 +68,7 @@ class ModelLifecycle:
         return notes
 
     async def _start_retiring(self, model: LocalModel) -> list[str]:
-        """Start one verifier of a version that had lost its name, for its unfinished answers."""
+        """Start one verifier of a replaced or removed model, to finish its open answers."""
         try:
             old = await self._check(model.model_copy(update={"verifiers": 1, "drafters": 0}))
             await self._start(old, self._deployments.add(old))
@@ -124,7 +124,7 @@ class ModelLifecycle:
 
     @contextmanager
     def _saving(self, name: str, model: LocalModel | None, old: Deployed | None) -> Iterator[None]:
-        """Save a change of a name before it is made, so no crash undoes one that clients saw."""
+        """Save a change to the served models before making it, so that no crash undoes it."""
         self._save(changed := self._saved.with_change(name, model), old)
         try:
             yield

@@ -58,7 +58,7 @@ class ProcessManager:
                 child.send_heartbeats()
 
     async def turn(self, pause_s: float = POLL_S) -> None:
-        """Pause, then restart the processes that have failed, rotate logs, and write the state."""
+        """Run one supervision step: sleep, restart failed processes, rotate logs, save state."""
         await asyncio.sleep(pause_s)
         for child in self._children:
             if child not in self._changing:

@@ -64,9 +64,9 @@ class SavedModels(BaseModel):
         return self.model_copy(update={"changes": self.changes | {name: model}})
 
     def with_given(self, given: Sequence[LocalModel]) -> Self:
-        """Take the same models with other settings, such as a new `--verifiers`.
+        """Return the saved models under new settings of `sdcp up`, such as a new `--verifiers`.
 
-        A setting that differs from last time is newer than the changes, so it overrides them.
+        A setting that differs from the last run's overrides the changes of `sdcp model`.
         """
         saved = self.model_copy(update={"given": list(given)})
         before = {model.served_name: model for model in self.given}

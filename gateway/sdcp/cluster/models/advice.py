@@ -9,7 +9,7 @@ from sdcp_models.hardware import Cpu
 from sdcp_models.interface.precision import Precision
 
 _SMALL_MODEL_BYTES = 256 << 20
-"""With smaller weights than this, a round's time goes to messages more than to arithmetic."""
+"""The size of weights below which a round's time goes more to messages than to arithmetic."""
 
 
 def precision_note(target: ModelServer, cpu: Cpu) -> str | None:

@@ -9,7 +9,7 @@ from sdcp_models.checkpoints.checkpoint import Checkpoint, CheckpointError, text
 from sdcp_models.checkpoints.locating import find_checkpoint
 
 _ADDED_TOKENS = 1024
-"""The vocabularies of a family differ by up to this many padding rows and added tokens."""
+"""The most padding rows and added tokens by which the vocabularies of one family differ."""
 _LEAST_SIZE_RATIO = 2.5
 _SIBLINGS = {
     ("llama", 49152): DEFAULT_DRAFT,

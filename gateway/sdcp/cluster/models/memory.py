@@ -64,12 +64,12 @@ class HostMemory:
         return min(self.latest_mb.get(_model_of(server), 0), server.kv_mb)
 
     def _resident_mb(self, server: ModelServer) -> int:
-        """Return how much of a KV pool is touched at the start. The native engine touches 1/4."""
+        """Return the MB of a KV pool that are resident at start-up: 1/4 on the native engine."""
         return self.pool_mb(server) // (4 if server.engine == EngineName.NATIVE else 1)
 
 
 def _model_of(server: ModelServer) -> str:
-    """Return a key that is equal for servers whose pools of one size hold the same context."""
+    """Return a key that is equal for servers whose KV takes the same memory per token."""
     return f"{server.kind} {server.engine} {server.precision} {server.checkpoint.folder.resolve()}"
 
 

@@ -29,7 +29,7 @@ class Models(Generic[D]):
         return replace(self, checkpoints=whole)
 
     def pinned(self) -> D:
-        """Return the settings with folders for hub names, so another process asks no hub."""
+        """Return the settings with hub names replaced by local folders, to avoid hub calls."""
         local = self.local
         folders = {name: str(checkpoint.folder) for name, checkpoint in self.checkpoints.items()}
         drafts = [folders.get(name, name) for name in local.drafts]

@@ -54,7 +54,7 @@ class ModelServer:
 
     @property
     def kv_mb(self) -> int:
-        """The size of the KV pool, unless the host's memory is short or a GPU's is divided."""
+        """The KV pool's size in MB, before any cut to fit the host's memory or a shared GPU."""
         is_draft = self.kind == "draft"
         if self.chosen_kv_mb or not self.in_host_memory:
             return self.chosen_kv_mb or usual_pool_mb(is_draft)

@@ -14,7 +14,7 @@ from sdcp.tenancy.tenants import KeyList, Tenant, parse_key_list
 log = logging.getLogger(__name__)
 
 REWRITE_S = 5
-"""A key file that is being rewritten may be blank or missing for this many seconds."""
+"""The seconds for which the key file may be blank or missing while it is being rewritten."""
 MOST_FAULTS_NAMED = 20
 
 

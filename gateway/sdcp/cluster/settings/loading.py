@@ -64,7 +64,7 @@ def load_config(
 
 
 def from_flags(kind: type[S], flags: Mapping[str, Any]) -> S:
-    """Build one table from flags alone. Only the last key of each setting counts."""
+    """Build one table of settings from flags alone, reading "api.port" as its key `port`."""
     places = {setting.rpartition(".")[2]: tuple(setting.split(".")) for setting in flags}
     values = dict(zip(places, flags.values(), strict=True))
     return build(kind, [Layer(values, lambda place: flag_for(places[str(place[0])]))])

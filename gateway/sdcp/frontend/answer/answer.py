@@ -54,12 +54,12 @@ class Answer:
         return task is None or (task.done() and not task.cancelled() and not task.exception())
 
     def start_creating(self, check: Callable[[], Awaitable[None]]) -> asyncio.Task[None]:
-        """Await `check`, and create every choice's session. The task fails with any refusal."""
+        """Start a task that awaits `check` and creates each choice's session, or raises."""
         self._creation = asyncio.create_task(self._create(check))
         return self._creation
 
     def accept(self) -> None:
-        """The client gets status 200 now, so the sessions' creation must wait out any outage."""
+        """Note that the client has status 200, so creating sessions must now outlast outages."""
         for reader in self._readers:
             reader.is_accepted = True
 
@@ -98,7 +98,7 @@ class Answer:
             reader.interrupt(error)
 
     async def deltas(self, skip: Sequence[int]) -> AsyncGenerator[Delta]:
-        """Yield every choice's deltas as they arrive, less choice i's first `skip[i]` steps."""
+        """Yield every choice's deltas as they arrive, skipping `skip[i]` steps of choice i."""
         await self.wait_until_created()
         streams = [choice.deltas(skip[choice.index]) for choice in self.choices]
 

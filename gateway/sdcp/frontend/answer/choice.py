@@ -34,7 +34,7 @@ class Status(StrEnum):
 
 
 class Choice:
-    """Each call of `deltas` or `whole` starts from the first token, so calls must not overlap."""
+    """One choice of an answer. `deltas` and `whole` each replay it, so calls must not overlap."""
 
     def __init__(
         self,

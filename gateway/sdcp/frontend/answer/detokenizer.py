@@ -13,7 +13,7 @@ class Detokenizer:
     def __init__(
         self, token_bytes: TokenBytes, stop_strings: Sequence[str], min_tokens: int = 0
     ) -> None:
-        """A stop string that ends within the first `min_tokens` tokens is ordinary text."""
+        """Set up the decoder. Stop strings that end within `min_tokens` tokens are ignored."""
         self.stopped_at: str | None = None
         """The stop string that has ended the text."""
         self.length = 0

@@ -37,7 +37,7 @@ class AnswerMetadata(Message):
     @model_validator(mode="before")
     @classmethod
     def _read_versions_1_and_2(cls, memo: Any) -> Any:
-        """A stored memo of version 1 or 2 has flags in place of `id_prefix` and `notes`."""
+        """Upgrade stored metadata of version 1 or 2, whose flags give `id_prefix` and `notes`."""
         if not (isinstance(memo, dict) and memo.get("v") in (1, 2)):
             return memo
         is_chat = bool(memo.get("chat"))

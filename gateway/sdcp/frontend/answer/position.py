@@ -19,7 +19,7 @@ class Position:
 
     answer: str
     steps: list[int]
-    """For each choice, how far its events have been sent. The dialect decides how they count."""
+    """The number of events sent for each choice, counted in a way that the dialect decides."""
     usage: bool = False
 
     @classmethod

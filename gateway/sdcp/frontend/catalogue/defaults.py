@@ -37,7 +37,7 @@ _SAMPLERS = {
 _OUR_ORDER = ("penalties", "temperature", "min_p", "top_k", "top_p")
 _ALIASES = {"temp": "temperature", "nucleus": "top_p"}
 _IDLE_SAMPLERS = {"dry", "top_n_sigma", "typ_p", "typ", "typical", "typical_p", "xtc"}
-"""Samplers that do nothing here. A GGUF file can turn on only `xtc`, and is then refused."""
+"""The llama.cpp samplers that we skip. A GGUF file can enable only `xtc`, and is then refused."""
 
 
 class _Stored(Body):

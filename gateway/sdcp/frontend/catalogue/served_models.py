@@ -86,7 +86,7 @@ class ServedModels:
         return list(filter(tenant.may_use, dict.fromkeys([*self.by_name, *loading])))
 
     def named(self, name: str | None, tenant: Tenant) -> ServedModel:
-        """A request that names no model gets the first of the settings, or the only one."""
+        """Return the named model or, with no name, the default or the tenant's only model."""
         allowed = self.names_for(tenant)
         listing = ", ".join(allowed) or "none for this key"
         if name is None:
@@ -122,7 +122,7 @@ class ServedModels:
         raise ApiError(503, message, code="model_unavailable")
 
     def works_for(self, name: str, status: Status) -> bool:
-        """Say whether an instance serves the name, or finishes answers of its earlier version."""
+        """Return whether an instance runs the named model's current or an earlier version."""
         if (model := self.by_name.get(name)) and model.target.is_served_by(status):
             return True
         wanted = (Wanted(version.identity or version.model) for version in self._versions_of(name))
@@ -142,7 +142,7 @@ class ServedModels:
     # Following the cluster
 
     async def prepare(self) -> None:
-        """Try once to be able to serve every model, before the front end takes connections."""
+        """Make one attempt to load every model, before the front end takes connections."""
         with suppress(Problem, TimeoutError):
             async with asyncio.timeout(self._node.timing.call_timeout_s):
                 await self._shards.refresh_others()
@@ -151,7 +151,7 @@ class ServedModels:
             await asyncio.wait(self._loading.values(), timeout=_MOST_START_S)
 
     async def refresh(self) -> None:
-        """Nothing is served until the catalogue has been read, since it may have moved a name."""
+        """Read the catalogue if it has changed. No model is served before the first read."""
         first = self._shards.first
         try:
             revision = (await first.refresh()).catalogue
@@ -181,7 +181,7 @@ class ServedModels:
         self._serve(kept)
 
     def _serve(self, models: Mapping[str, ServedModel]) -> None:
-        """Clients take the first model listed for the default, so the order must not vary."""
+        """Publish the models in a stable order, as clients take the first for the default."""
         order = [self._default, *(own.name for own in self._of_settings)]
         order += (own.name for own in self._entries())
         before = {model.vocabulary.grammars for model in self.by_name.values()}

@@ -89,7 +89,7 @@ class TargetTracker:
         return status.tokenizer == self.tokenizer and self._is_ours(status)
 
     def observe(self, statuses: Sequence[Status], is_alone: bool = True) -> None:
-        """Take in a router's list of live instances. `is_alone` says that no other name exists."""
+        """Update the model's verifiers from a router's list. A sole model is `is_alone`."""
         self._adopt_tokenizer(statuses)
         self._note_drafters(statuses)
         verifiers = [

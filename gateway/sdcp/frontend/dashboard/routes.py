@@ -73,7 +73,7 @@ class Dashboard:
         return web.Response(body=body, content_type=kind, charset="utf-8", headers=_HEADERS)
 
     async def _cluster(self, http: web.Request) -> web.Response:
-        """Show the model that the query names or, if the key may not use it, the key's first."""
+        """Serve the live page's data for the query's model, or else the key's first model."""
         service, tenant = self._service, http[RECORD].allowance.tenant
         served = service.models.by_name
         if not (names := list(filter(tenant.may_use, served))):

@@ -45,7 +45,7 @@ class Timelines:
         return {"state": "unreachable", "rounds": []}
 
     async def _rounds(self, caller: Caller, name: str, location: Location, start: int) -> Rounds:
-        """Only a verifier knows how long its rounds took, so it is asked before a router."""
+        """Fetch a session's rounds from its verifier, which has timings, or else a router."""
         verifier = VerifierClient.of(self._service.node, location.verifier)
         try:
             return await verifier.rounds(location.session, start)
@@ -65,7 +65,7 @@ class Timelines:
 
 
 def _for_a_tenant(body: dict[str, Any]) -> dict[str, Any]:
-    """Only an operator learns which instances worked on an answer."""
+    """Remove the instances' addresses from a timeline, since only operators may see them."""
     del body["verifier"]
     for summary in body["rounds"]:
         if "drafter" in summary:

@@ -61,7 +61,7 @@ class Dialect(ABC):
     async def plan(
         self, record: RequestRecord, body: bytes
     ) -> tuple[Plan, Callable[[Answer], Writer]]:
-        """Have `service.plan` translate a body, and say how its answer is to be written."""
+        """Plan a request's body through `service.plan`, and return its writer's factory too."""
 
     @abstractmethod
     async def find(self, http: web.Request, answer_id: str, body: bytes | None = None) -> Writer:

@@ -25,14 +25,14 @@ class CallFormat:
 
     name: str
     signature: str
-    """Text that this family's templates render for the probe function's call, less whitespace."""
+    """Text that identifies the format in a template's rendered tool call, less whitespace."""
     opener: str
     """The marker that starts the calls, which is empty if a call is the whole reply."""
     start: str = ""
     head: str = '{"name": "NAME", "arguments": '
     tail: str = "}"
     between: str | None = None
-    """The text between two calls, or None if a reply has at most one call."""
+    """The separator between two tool calls, or None if the format allows one call per reply."""
     end: str = ""
     closer: str = ""
     other_markers: tuple[str, ...] = ()

@@ -30,7 +30,7 @@ class ReplyFormat(Message):
     reasoning: Reasoning | None = None
     calls: str | None = None
     names: list[str] | None = None
-    """The callable functions, if no marker opens a call. JSON with another name is then text."""
+    """The tools' names, for a format with no opening marker. JSON with another name is text."""
 
     @property
     def call_format(self) -> CallFormat | None:
@@ -99,8 +99,8 @@ class ReplyParser:
         return parts
 
     def _stays_in_a_call(self, text: str) -> bool:
-        """The region parser reads an open call from its start whenever it is fed, which would take
-        quadratic time. So it is fed only at a closer, and at the text just after one.
+        """Return whether the text leaves a tool call open, so the parser need not be fed yet. The
+        parser rereads an open call whenever it is fed, which would take quadratic time.
         """
         if not (self._format and (closer := self._format.closer)):
             return False
@@ -109,7 +109,7 @@ class ReplyParser:
         return self._in_a_call and closer not in recent
 
     def _add_text(self, parts: Parts, text: str) -> None:
-        """Whitespace is held back, since it is only layout if a call comes next."""
+        """Add reply text, holding back trailing whitespace in case a tool call comes next."""
         text = self._whitespace + text
         released = text.rstrip() if self._format else text
         self._whitespace = text[len(released) :]

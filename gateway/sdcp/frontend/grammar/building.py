@@ -208,7 +208,7 @@ def _grammar_of(constraint: StructuredOutputs) -> Json:
 
 
 def _json_grammar(schema: Json, whitespace: str | None = None, lenient: bool = False) -> Json:
-    """With `lenient`, a keyword that llguidance cannot enforce is skipped, and not refused."""
+    """Return a JSON schema's grammar. `lenient` skips keywords that llguidance cannot enforce."""
     layout = _ONE_LINE if whitespace is None else {"whitespace_pattern": whitespace}
     return {"json_schema": _pruned(schema, lenient) | {"x-guidance": layout | {"lenient": lenient}}}
 

@@ -65,7 +65,7 @@ class GrammarChecker:
         return fault
 
     def keep_children(self, are_kept: bool) -> None:
-        """Say whether idle child processes stay. If not, each grammar gets a child of its own."""
+        """Set whether idle checker processes are kept. If not, each grammar gets a new one."""
         self._keeps_children = are_kept
         if not are_kept and self._idle:
             self._threads.submit(_end_all, self._idle)

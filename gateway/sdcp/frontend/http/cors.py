@@ -29,7 +29,7 @@ class Cors:
 
     @web.middleware
     async def guard(self, request: web.Request, handler: Handler) -> web.StreamResponse:
-        """A browser sends no key with a preflight, so this guard runs before keys are checked."""
+        """Check `Host` and `Origin`. This precedes the key check, as preflights carry no key."""
         is_preflight = (
             request.method == "OPTIONS" and "Access-Control-Request-Method" in request.headers
         )
@@ -82,6 +82,6 @@ class Cors:
 
 
 def _is_from_elsewhere(request: web.Request) -> bool:
-    """An origin on our own host may have either scheme, since a proxy may have ended TLS."""
+    """Return whether a request is cross-origin, ignoring the scheme, as a proxy may end TLS."""
     host = request.headers.get("Host", "").lower()
     return request.headers.get("Origin") not in (None, f"http://{host}", f"https://{host}")

@@ -34,7 +34,7 @@ class RequestLimit:
 
     @asynccontextmanager
     async def counting(self, tenant_id: bytes, http: web.Request) -> AsyncIterator[None]:
-        """A chunked or compressed body counts as the largest until it has been read."""
+        """Count a request in progress. A body of unknown size counts as the largest until read."""
         size = http.content_length or 0
         if http.body_exists and (not size or "Content-Encoding" in http.headers):
             with self._holding(tenant_id, MAX_BODY_BYTES):

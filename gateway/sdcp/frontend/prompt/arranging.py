@@ -81,7 +81,7 @@ def _changed(messages: list[Json], changes: Sequence[_Change]) -> list[Json]:
 
 
 def _merged(messages: Sequence[Json]) -> Json:
-    """Return the last of the messages, with the texts of them all."""
+    """Merge messages into a copy of the last one, joining their texts and their reasoning."""
     texts = {
         key: "\n\n".join(filter(None, (message.get(key) for message in messages)))
         for key in ("content", "reasoning_content")
@@ -112,7 +112,7 @@ def _text_before_calls(messages: list[Json]) -> Iterator[Json]:
 
 
 def _one_text_a_reply(messages: list[Json]) -> Iterator[Json]:
-    """Mistral's templates allow many calls between two users' messages, but only one text."""
+    """Merge an assistant's texts between two user messages, as Mistral's templates require."""
     for _, run in groupby(_text_before_calls(messages), lambda m: m["role"] == "user"):
         turns = list(run)
         texts = [turn for turn in turns if _is_assistants_text(turn)]

@@ -19,7 +19,7 @@ _MARK = "\u034f\U000e01ef"
 
 
 class ControlTokens:
-    """Control tokens are the special tokens, and any other added token that the template writes."""
+    """The escaper of control tokens: special tokens, and added ones that the template writes."""
 
     def __init__(self, tokenizer: Tokenizer, template_source: str) -> None:
         self._tokenizer = tokenizer

@@ -89,7 +89,7 @@ class ChatTemplate:
         return variable in self._source
 
     def reasoning_after(self, end_of_prompt: str) -> Reasoning | None:
-        """A template turns reasoning off by writing an empty block of it into the prompt."""
+        """Return whether the prompt's end opens reasoning, allows it, or (None) rules it out."""
         if not self.uses(END_THINK) and not self.uses(THINK):
             return None
         if end_of_prompt.rstrip().endswith(THINK):

@@ -24,7 +24,7 @@ class Vocabulary:
     def __init__(
         self, folder: Path, chat_template: str | None = None, embedded: int | None = None
     ) -> None:
-        """`embedded` is how many ids the model has embeddings for, if that may be fewer."""
+        """Load a tokenizer. `embedded` is the model's number of embeddings, if it has fewer."""
         tokenizer = PreTrainedTokenizerFast.from_pretrained(folder)
         if chat_template is not None:
             tokenizer.chat_template = chat_template
@@ -69,7 +69,7 @@ class Vocabulary:
     def encode(
         self, text: str, add_special_tokens: bool = True, is_chat: bool = False
     ) -> list[int]:
-        """`is_chat` says that the text was rendered by `chat_template`."""
+        """Tokenize a text. Set `is_chat` if the text was rendered by `chat_template`."""
         tokenizer = self.backend
         if is_chat and self.chat_template:
             tokenizer = self.chat_template.control_tokens.tokenizer_for(text)

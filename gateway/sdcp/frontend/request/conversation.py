@@ -37,7 +37,7 @@ class Function(Body):
         return {"type": "function", "function": self.model_dump(exclude={"strict"})}
 
     def arguments_schema(self) -> Json:
-        """Arguments are an object, and a function that declares no parameter takes none."""
+        """Return the JSON schema of a tool's arguments: an object, empty if none is declared."""
         declared = {key for key, value in self.parameters.items() if (key, value) not in _NO_NAMES}
         if declared <= {"type"} and self.parameters != {"type": "object"}:
             return {"type": "object", "additionalProperties": False}
@@ -71,7 +71,7 @@ class Call:
     arguments: str | Json
 
     def for_template(self) -> Json:
-        """Templates expect the arguments as an object. Text that is not one is shown as it is."""
+        """Return the call for a chat template, with arguments parsed if they are a JSON object."""
         arguments = self.arguments
         if isinstance(arguments, str):
             with suppress(ValueError):
@@ -93,7 +93,7 @@ class Turn:
     reasoning: str | None = None
 
     def for_template(self) -> Json:
-        """Templates test for keys, so a key without a value is left out."""
+        """Return the message for a chat template, without empty keys, which templates test for."""
         optional = {
             "name": self.name,
             "tool_calls": [call.for_template() for call in self.calls],
@@ -116,7 +116,7 @@ class Conversation:
     reasoning_effort: str | None = None
 
     def for_template(self) -> list[Json]:
-        """Return the messages, less the empty ones that the answer does not continue."""
+        """Return the messages for a chat template, dropping empty ones unless continued."""
         continued = self.turns[-1] if self.continue_final_message and self.turns else None
         kept = [t for t in self.turns if t is continued or t.content is not None or t.calls]
         if not kept:
@@ -124,7 +124,7 @@ class Conversation:
         return [turn.for_template() for turn in kept]
 
     def prompt_ending(self) -> dict[str, bool]:
-        """Return the flags that end the prompt with a new turn's opening, or inside the last."""
+        """Return the template's flags for opening a new turn or continuing the last message."""
         continues, opens = self.continue_final_message, self.add_generation_prompt
         if continues and opens:
             message = "continue_final_message and add_generation_prompt cannot both be true."

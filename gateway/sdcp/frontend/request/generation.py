@@ -49,9 +49,9 @@ class GenerationRequest:
     notes: Notes = field(default_factory=dict)
     """A few values that are stored with the answer, so that any front end renders it alike."""
     attachment: Callable[[], bytes] | None = None
-    """A function that encodes larger data to store. It runs once all else has been accepted."""
+    """A function that encodes bulky data to store with the answer, called after validation."""
     checks: Sequence[Callable[[], object]] = ()
-    """Functions that may raise ApiError. One refusal lists their faults with the planner's."""
+    """Extra checks that may raise ApiError. Their faults are reported with the planner's."""
 
     @property
     def choices(self) -> int:

@@ -77,11 +77,11 @@ class SamplingParams(SamplingPolicy):
     @field_validator("seed")
     @classmethod
     def _minus_one_is_no_seed(cls, seed: int) -> int | None:
-        """vLLM and llama.cpp read -1 as no seed, and many clients send it by default."""
+        """Read a seed of -1 as none, as vLLM and llama.cpp do. Many clients send it by default."""
         return None if seed == -1 else seed
 
     def for_contract(self, sample: int) -> ContractSampling:
-        """Each of a prompt's n samples has a seed of its own."""
+        """Return the contract's sampling for one of a prompt's n samples, with its own seed."""
         seed = None if self.seed is None else (self.seed + sample) % 2**64
         return ContractSampling(**self.applied_to(Sampling(seed=seed)).model_dump())
 

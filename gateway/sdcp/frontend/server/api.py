@@ -87,7 +87,7 @@ class Api:
         self._service.open.interrupt_revoked(self._keys.is_revoked)
 
     async def _close(self, _: web.Application) -> None:
-        """Let the requests in progress finish, and then hand on the answers that have not."""
+        """Give requests time to finish at shutdown, and then interrupt those that have not."""
         service, timing = self._service, self._node.timing
         service.closing, deadline = True, now() + timing.finish_s
         await self._limit.wait_for_none(timing.finish_s)
@@ -172,7 +172,7 @@ class Api:
         return web.json_response({"status": "ok", "requests": self._limit.in_progress} | catalogue)
 
     def _require_a_model(self) -> None:
-        """One model that is down must not take the front end from the clients of the others."""
+        """Raise unless some model is available. One that is down must not block the others."""
         targets = [model.target for model in self._models.by_name.values()]
         if not any(target.is_available for target in targets):
             for target in targets:

@@ -28,7 +28,7 @@ def model_routes(service: AnswerService) -> list[web.RouteDef]:
 
 
 async def _refresh(service: AnswerService) -> bool:
-    """Contexts are looked up afresh, since the verifiers may have restarted with other sizes."""
+    """Refresh the served models, as contexts can change at a restart. Return False on failure."""
     with suppress(Problem, TimeoutError):
         async with asyncio.timeout(service.node.timing.call_timeout_s):
             await service.models.refresh()

@@ -14,7 +14,7 @@ from sdcp.frontend.request.body import Body, Json
 from sdcp.frontend.service.answer_service import AnswerService
 
 _TOKENS_ALWAYS_ALLOWED = 1 << 17
-"""Callers count a text to learn whether it fits, so they may send more than the context holds."""
+"""The tokens that `/tokenize` and `/detokenize` take even if the model's context is shorter."""
 
 
 class _Tokenize(ConversationFields):

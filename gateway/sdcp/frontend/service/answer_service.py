@@ -53,7 +53,7 @@ class AnswerService:
         """A queue for each shard and model, so that a full model holds up no other."""
 
     def model_for(self, name: str | None, record: RequestRecord) -> ServedModel:
-        """Look up a request's model once, so that it keeps one version. Any thread may ask."""
+        """Return a request's model, looked up once so it keeps one version. This is thread-safe."""
         if record.served is None:
             record.served = self.models.named(name, record.allowance.tenant)
             record.model = record.served.name
@@ -67,7 +67,7 @@ class AnswerService:
         body: bytes,
         more_bytes: int = 0,
     ) -> Plan:
-        """Translate and plan a body on a worker thread. `more_bytes` is as in `Workers.run`."""
+        """Translate and plan a body on a worker thread, picked by its size plus `more_bytes`."""
 
         def plan(body: bytes) -> Plan:
             request = translate(body)
@@ -78,7 +78,7 @@ class AnswerService:
         return await self.workers.run(record.caller, plan, body, more_bytes)
 
     async def start(self, plan: Plan, record: RequestRecord, wait_s: float | None) -> Answer:
-        """Create an answer's sessions. After `wait_s`, a refusal comes from its deltas instead."""
+        """Create an answer's sessions. A refusal after `wait_s` is raised by its stream."""
         caller = record.caller
 
         async def check_grammar() -> None:
@@ -153,7 +153,7 @@ class AnswerService:
             raise self._no_such_answer() from None
 
     def _no_such_answer(self) -> ApiError:
-        """Another key's answer is refused in the same words as one that does not exist."""
+        """Return the 404 for an answer that is missing or another key's, worded alike for both."""
         timing = self.node.timing
         message = (
             "There is no such answer for this API key. "

@@ -21,7 +21,7 @@ from sdcp.runtime.node import Node
 
 class Stopping(ApiError):
     def __init__(self, answer: Answer) -> None:
-        """An answer that was still in the queue has no session, and so no id to resume by."""
+        """Tell the client how to resume, or to start over if its answer was still queued."""
         advice, answer_id = "Send the request again.", None
         if answer.is_created:
             answer_id = answer.metadata.id
@@ -51,7 +51,7 @@ class OpenAnswers:
             answer.interrupt(Stopping(answer))
 
     async def follow(self, record: RequestRecord, answer: Answer) -> None:
-        """Add an answer that this request did not start, and will read to its end."""
+        """Track an answer that this request did not start, but will read to its end."""
         if any(choice.reader.is_suspended for choice in answer.choices):
             await record.admit_to_resume()  # A refusal can then be the reply's status.
         self.add(record, answer)
@@ -79,7 +79,7 @@ class OpenAnswers:
             answer.abandon()
 
     def interrupt(self) -> None:
-        """End every request that reads an answer with an error, and stop reading on."""
+        """Interrupt every request that reads an answer, and suspend the background answers."""
         self.is_interrupted = True
         for answer in self._of_requests.values():
             answer.interrupt(Stopping(answer))
@@ -94,7 +94,7 @@ class OpenAnswers:
                 answer.interrupt(ApiError(401, "The API key was revoked.", code="invalid_api_key"))
 
     async def wait_for_background(self, timeout_s: float) -> None:
-        """No other front end would count a background answer's tokens or apply its stop strings."""
+        """Wait for background answers, whose tokens and stop strings only this process tracks."""
         if self._read_on:
             await asyncio.wait(self._read_on.values(), timeout=timeout_s)
 
@@ -117,6 +117,6 @@ class OpenAnswers:
         return any(other.metadata.first_session == session for other in self._read_on)
 
     def _tell_routers(self, call: Coroutine[Any, Any, None]) -> None:
-        """Call in the background. If the call fails, the verifier notices that nobody reads."""
+        """Call a router in the background. If that fails, the verifier sees that nobody reads."""
         self._leaving.add(task := self._node.spawn(call))
         task.add_done_callback(self._leaving.discard)

@@ -42,7 +42,7 @@ class Plan:
     sessions: list[SessionRequest]
     stream: bool
     grammar: Grammar | None
-    """The sessions' grammar, which has yet to be compiled on trial."""
+    """The sessions' grammar, which has not yet been checked by compiling it."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -125,7 +125,7 @@ class Planner:
         return Plan(model, metadata, sessions, request.stream, grammar)
 
     def _check(self, request: GenerationRequest, chat: Conversation | None) -> None:
-        """Refuse the faults that take more than one field to see, or the model's vocabulary."""
+        """Refuse a request whose fields conflict with each other or with the vocabulary."""
         params, vocabulary = request.sampling, self.model.vocabulary
         ApiError.raise_together(
             partial(self._check_choices, request.choices),
@@ -143,7 +143,7 @@ class Planner:
             raise ApiError(400, message, "n")
 
     def _drafter(self, request: GenerationRequest) -> bytes | None:
-        """Return the digest of the draft model that is asked for. No other stands in for it."""
+        """Return the digest of the draft model that the request names, and refuse unknown ones."""
         target = self.model.target
         if not (request.drafter and target.ready):
             return None
@@ -193,7 +193,7 @@ class Planner:
         )
 
     def _stop_tokens(self, params: SamplingParams) -> list[int]:
-        """A special token has no text, so one that is named in `stop` must stop by its id."""
+        """Return the stop token ids, with special tokens named in `stop`, which have no text."""
         vocabulary = self.model.vocabulary
         named = {vocabulary.special[text] for text in params.stop if text in vocabulary.special}
         own = () if params.ignore_eos else vocabulary.stop_tokens

@@ -29,12 +29,12 @@ class RecentAnswers:
         ]
 
     def answer_id(self, name: str, caller: Caller) -> str:
-        """Return the id behind a name from the listing. Any other name is taken to be an id."""
+        """Return the answer id behind a name from the recent list, or else the name itself."""
         ids = (answer_id for answer_id, *_ in self._started[caller.tenant_id])
         return next((answer_id for answer_id in ids if _name(answer_id, caller) == name), name)
 
 
 def _name(answer_id: str, caller: Caller) -> str:
-    """Without keys, whoever knows an id can read the answer, so the listing gives none away."""
+    """Return an answer's name in the listing. Without API keys it hides the id, a secret there."""
     digest = sha256(answer_id.encode()).hexdigest()
     return f"answer-{digest[:12]}" if caller == ANYONE else answer_id

@@ -42,7 +42,7 @@ class RequestRecord:
         self.background: asyncio.Task[Any] | None = None
         self.served: ServedModel | None = None
         self.model = model
-        """The model's name for metrics. With several models, it is empty until the look-up."""
+        """The model's name for metrics. With several models, it is empty until one is chosen."""
         self._arrived_at = self._asked_at = now()
         self._first_token_at: float | None = None
         self._output_tokens = 0
@@ -61,7 +61,7 @@ class RequestRecord:
         self._is_admitted = True
 
     async def admit_to_resume(self) -> None:
-        """Count a resumed answer, or a key could pass its limit by hanging up and resuming."""
+        """Count a resumed answer against its key's limit, which reconnecting must not evade."""
         async with self._admitting:  # Each choice of an answer resumes by itself.
             if not self._is_admitted:
                 await self.allowance.start_request(resumes=True)
@@ -98,7 +98,7 @@ class RequestRecord:
         metrics.key_tokens.labels(self._key, self.model, "completion").inc(tokens)
 
     def end(self, method: str, route: str | None, is_logged: bool, was_left: bool) -> None:
-        """`was_left` says that the client has hung up, or that this front end is stopping."""
+        """Record the request's end. Set `was_left` after a hang-up or during a shutdown."""
         facts = {"method": excerpt(method), "route": route}
         span = trace.get_current_span()
 

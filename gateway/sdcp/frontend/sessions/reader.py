@@ -50,9 +50,9 @@ class SessionReader:
         self.request = request
         self.routers = routers
         self.counted: int | None = None
-        """The output tokens charged for so far, or None if another reader does the charging."""
+        """The output tokens billed to the rate limit so far, or None if another reader bills."""
         self.charge: Callable[[int], None] | None = None
-        """A function that charges for tokens. With one, this reader may take the charging over."""
+        """A function that bills tokens to the rate limit, and lets this reader take that over."""
         self.admit: Callable[[], Awaitable[None]] | None = None
         """A check that is awaited before a suspended session resumes, and may refuse by raising."""
         self.is_accepted = False
@@ -107,7 +107,7 @@ class SessionReader:
         return bool(self._location.at_rest) and self._location.finish is None
 
     async def suspend(self) -> None:
-        """Stop the session until it has a reader again, and leave the charging to that one."""
+        """Suspend the session until it has a new reader, which then bills its further tokens."""
         if self._resuming:  # The reply may bring the count, which no other reader would get.
             await asyncio.wait([self._resuming])
         counted, self.counted = self.counted, None
@@ -116,7 +116,7 @@ class SessionReader:
             await self._ask(lambda: self.routers.suspend(self.request.session, counted))
 
     def count_through(self, length: int) -> None:
-        """Charge for those of the first `length` output tokens that nobody has charged for."""
+        """Bill the rate limit for any of the first `length` output tokens not yet billed."""
         if self.charge and self.counted is not None and length > self.counted:
             self.charge(length - self.counted)
             self.counted = length
@@ -248,7 +248,7 @@ class SessionReader:
 
 
 def _is_brief(problem: Problem) -> bool:
-    """Overload is transient too, but it is passed on for the queue to handle."""
+    """Return whether a failure is worth a retry here. Overload is left to the fair queue."""
     return problem.transient and not isinstance(problem, Overloaded)
 
 

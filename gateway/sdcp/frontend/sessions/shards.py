@@ -73,10 +73,10 @@ class Shards:
         self._draining = draining
         self.are_several = bool(others)
         self._offers: dict[_Digests, dict[Shard, _Offer]] = {}
-        """For each model, the shards that have a verifier of it or that were the last to."""
+        """The load and context of each shard that has, or last had, a verifier of each model."""
 
     def start(self) -> None:
-        """Each shard is asked on its own, so that one which hangs delays no news of the others."""
+        """Start polling each shard separately, so that one which hangs delays no other."""
         for shard in self._others.values():
             self._node.every(self._node.timing.check_s, shard.refresh)
         for shard in self._all:
@@ -109,7 +109,7 @@ class Shards:
     def new_session(
         self, digests: _Digests, tokens: int, scope: bytes, prompt: Sequence[int]
     ) -> bytes:
-        """Pick the first session's id for an answer of `tokens` in all. Any thread may ask."""
+        """Pick an answer's first session id, which decides its shard. This is thread-safe."""
         offers = self._offers.get(digests, {})
         loads = {shard: offer.load for shard, offer in offers.items() if offer.context >= tokens}
         chunk, random = self._node.limits.cpu_chunk, self._node.rng.randbytes(SESSION_ID_BYTES)

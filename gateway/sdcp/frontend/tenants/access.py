@@ -23,7 +23,7 @@ class Caller:
 
     @property
     def tenant_id(self) -> bytes:
-        """Keys of one name share this id. A name's id is longer than a key's, so none collide."""
+        """The id that all keys of one name share, or the key's digest if it has no name."""
         name = self.tenant.name
         return b"name\0" + sha256(name.encode()).digest() if name else self.key
 
@@ -32,7 +32,7 @@ ANYONE = Caller(b"", Tenant(), (b"",))
 
 
 class Keys:
-    """Keys are held as digests, so that the time a look-up takes says nothing about them."""
+    """The valid API keys, held as digests so that a look-up's timing reveals nothing of them."""
 
     def __init__(self, tenants: Mapping[str, Tenant]) -> None:
         self.required = bool(tenants)
@@ -99,7 +99,7 @@ def author(caller: Caller, labels: list[Any]) -> bytes:
 
 
 def tenant_mark(caller: Caller) -> bytes | None:
-    """Return a key's id for the schedulers. Without one, each of its scopes would get a turn."""
+    """Return the opaque tenant id by which schedulers take turns, or None without API keys."""
     return hmac.digest(caller.tenant_id, b"tenant", "sha256")[:16] if caller.key else None
 
 

@@ -27,7 +27,7 @@ RATE_LIMIT_HEADERS = [
 
 class RateLimited(ApiError):
     def __init__(self, message: str, wait_s: float | None) -> None:
-        """`wait_s` is None if no wait would help."""
+        """Make a 429 error. `wait_s` is the time until a retry, or None if none would help."""
         super().__init__(429, message, code="rate_limit_exceeded")
         self._wait_s = wait_s
 
@@ -48,7 +48,7 @@ class Allowance:
         self._reported = Amounts()
         self._running_elsewhere, self._heard_at = 0, 0.0
         self._turn = asyncio.Lock()
-        """Reports go one at a time, so that each one's totals include every earlier grant."""
+        """The lock that serializes usage reports, so each one includes every earlier grant."""
         self._ended, self._has_ended = Signal(), False
         self._reporting: asyncio.Task[None] | None = None
         self.follow(caller.tenant)
@@ -163,7 +163,7 @@ class Allowance:
             self._reporting = self._routers.node.spawn(self._keep_reporting())
 
     async def _keep_reporting(self) -> None:
-        """The end of a request is reported at once, since another may need its place."""
+        """Report usage to a router regularly, and at once when a request frees its place."""
         while self.tenant.has_limits and (self._running or self._totals() != self._reported):
             await self._ended.wait_for(lambda: self._has_ended, REPORT_S)
             async with self._turn:

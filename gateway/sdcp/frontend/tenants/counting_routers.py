@@ -24,7 +24,7 @@ _SHARE_OF_TIMEOUT = 1 / 3  # A router answers from memory, and a client is waiti
 
 
 class CountingRouters:
-    """A router that has failed is passed over until it answers a trial in the background."""
+    """The routers that count tenants' usage. A failed one is skipped until it answers a probe."""
 
     def __init__(self, node: Node) -> None:
         self.node = node

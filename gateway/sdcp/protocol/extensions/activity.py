@@ -41,7 +41,7 @@ class Totals(Message):
     plain_us: Uint = 0
     """The estimated time that the target would have taken for the timed tokens without drafts."""
     guessed_rounds: Uint = 0
-    """The number of rounds whose `plain_us` comes from far larger passes, and so is too high."""
+    """The number of rounds whose `plain_us` was overestimated from far larger passes."""
 
 
 class Activity(Message):

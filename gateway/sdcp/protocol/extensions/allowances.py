@@ -51,7 +51,7 @@ class AllowanceReport(Message):
 
 class AllowanceReply(Message):
     levels: Levels
-    """The tenant's bucket levels before the report's `wanted` is added."""
+    """The tenant's rate-limit bucket levels, before adding what the report asked for."""
     running_elsewhere: Uint
     shortfall: Shortfall | None = None
-    """The limit that refuses the report's `wanted`, or None if that is granted."""
+    """The rate limit that refuses what the report asked for, or None if that is granted."""

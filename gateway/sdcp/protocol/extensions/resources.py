@@ -26,7 +26,7 @@ Memo = Annotated[bytes, Field(max_length=64 << 10)]
 
 
 class SessionRequest(Message):
-    """The caller picks the id, so that a retry at any router creates nothing twice."""
+    """A request to create a session. The caller picks the id, so that retries are idempotent."""
 
     session: Bytes16
     contract: Contract
@@ -38,8 +38,8 @@ class SessionRequest(Message):
     attachment: Annotated[bytes, Field(max_length=MAX_ATTACHMENT_BYTES)] | None = None
     """Bytes stored for the caller, which routers keep out of memory and read only when asked."""
     stored: bool | None = None
-    """The ended session moves to the object store if this is true. By default it does so if it has
-    an attachment or runs in the background.
+    """Whether the ended session moves to the object store. By default it does so if it has an
+    attachment or runs in the background.
     """
     identity: Hash32 | None = None
     """The model identity that the session's verifiers must have; by default, the first one's."""

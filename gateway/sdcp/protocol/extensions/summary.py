@@ -17,7 +17,7 @@ class Progress(NamedTuple):
     round: int
     busy: bool
     has_drafter: bool
-    """The verifier awaits proposals, or a drafter stands by while it decodes alone."""
+    """Whether the verifier awaits proposals, or a drafter stands by while it decodes alone."""
     has_kv: bool
 
 

@@ -42,7 +42,7 @@ _OF_THE_SPEC = (rule_feature(Rule.GREEDY), rule_feature(Rule.SAMPLING))
 
 
 def offered_by(status: Status) -> Collection[str]:
-    """An instance that lists no features knows only the spec, and so has the spec's two rules."""
+    """Return an instance's features: the spec's two acceptance rules, if it lists none."""
     return _OF_THE_SPEC if status.features is None else status.features
 
 
@@ -66,7 +66,7 @@ def missing_for(
 
 
 def is_named_in(drafter: Status, digests: Iterable[bytes] | None) -> bool:
-    """A drafter that knows only the spec tells no digest, so it is taken to be every model's."""
+    """Return whether a drafter's model is in `digests`. No list, or no digest, means yes."""
     return digests is None or drafter.model is None or drafter.model in digests
 
 

@@ -102,7 +102,7 @@ class Session:
         self.phase = AWAITING_DRAFTER if self.contract.max_new else Action.FINISH
         self.drafter: str | None = None
         self.standby = False
-        """A drafter on standby stays assigned while the verifier decodes alone, then goes on."""
+        """Whether the drafter stays assigned while the verifier decodes alone, to resume later."""
         self.failure_reason: str | None = None
         self.client_error: str | None = None
         self._stop = frozenset(self.contract.stop)
@@ -323,7 +323,7 @@ class Session:
         )
 
     def self_decoded(self, score: Score, load: int, earlier: Sequence[Round] = ()) -> Round:
-        """Return a self-decoded token's record, which follows `earlier` in the same append."""
+        """Return a self-decoded token's record. `earlier` are those before it in its append."""
         tokens = len(earlier) + 1
         limits = (self.contract.self_max, self._period_limit)
         spent = any(limit is not None and self._period_tokens + tokens >= limit for limit in limits)

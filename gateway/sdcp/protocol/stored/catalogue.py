@@ -37,7 +37,7 @@ class Version(Message):
 class Named(Message):
     name: Annotated[str, Field(min_length=1, max_length=MAX_NAME_CHARACTERS)]
     current: Version | None = None
-    """The version being served. A removed name has none, which also hides it in the settings."""
+    """The version being served, or None for a removed name, which overrides the settings too."""
     earlier: Annotated[list[Version], Field(max_length=EARLIER_VERSIONS)] = Field(default=[])
     """The name's former versions, newest first, whose answers may still run or be fetched."""
     drafters: list[Hash32] | None = None
@@ -48,7 +48,7 @@ class Named(Message):
         return [self.current, *self.earlier] if self.current else self.earlier
 
     def moved_to(self, version: Version | None, drafters: list[bytes] | None) -> Self:
-        """Point the name at a version. A removed name keeps its drafters, so they stay private."""
+        """Point the model name at a version. A removed name keeps its drafters reserved."""
         members: dict[str, object] = {"drafters": drafters} if version else {}
         if version != self.current:
             earlier = [own.model_copy(update={"chat_template": None}) for own in self.versions]
@@ -58,14 +58,14 @@ class Named(Message):
 
 class Catalogue(Stored):
     v: Literal[1, 2] = 2  # type: ignore[assignment]
-    """Version 2 adds `removed`, `tokenizers` and each name's `drafters`."""
+    """The format version. Version 2 adds `removed`, `tokenizers` and each name's `drafters`."""
     revision: Uint = 0
     models: Annotated[list[Named], Field(max_length=MAX_NAMES)] = Field(default=[])
     removed: list[str] | None = None
     """The removed names that no longer fit in `models`."""
     tokenizers: Annotated[list[Version], Field(max_length=MAX_TOKENIZERS)] | None = None
-    """Stored answers outlast their versions' places in `models`, so one version for each tokenizer
-    stays here, the newest first. No name stands for these.
+    """One unnamed model version for each tokenizer, newest first, with which to render stored
+    answers after their own versions have left `models`.
     """
 
     @property
@@ -90,7 +90,7 @@ class Catalogue(Stored):
     def with_version(
         self, name: str, version: Version | None, drafters: list[bytes] | None = None
     ) -> Self:
-        """Add or move a name or, with None, remove it. The revision stays."""
+        """Point a model name at a version, or remove it with None, leaving `revision` as it is."""
         before = self.find(name)
         named = (before or Named(name=name)).moved_to(version, drafters)
         if named == before:
@@ -109,7 +109,7 @@ class Catalogue(Stored):
         return new.with_tokenizers_of(v for v in self.versions if v.tokenizer not in named_still)
 
     def drafters_for(self, target: bytes) -> list[bytes] | None:
-        """Return the draft models that the names of these weights have, or None if any may do."""
+        """Return the draft models allowed for these target weights, or None if any is allowed."""
         lists = [own.drafters for own in self.models if target in (v.model for v in own.versions)]
         if not lists or None in lists:
             return None

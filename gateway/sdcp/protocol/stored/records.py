@@ -44,8 +44,8 @@ class Opening(Message):
     """The first record of a commit log, which holds what the session was asked to do."""
 
     v: Annotated[Literal[1, 2, 3], AfterValidator(lambda _: 3)] = 3
-    """Stored versions 1 and 2 only lack optional members, so they are read as version 3. A stored
-    opening then equals one that is built from the same request.
+    """The format version. Stored versions 1 and 2 only lack optional members, so they are read as
+    3. A stored opening then equals one that is built from the same request.
     """
     kind: Literal["opening"] = "opening"
     contract: Contract
@@ -87,7 +87,7 @@ class PolicyChange(Stored):
 
 
 class Failure(Stored):
-    """The session ended between rounds: cancelled, abandoned, or refused by the model."""
+    """The record of a session that was cancelled, abandoned, or refused by the model."""
 
     kind: Literal["failure"] = "failure"
     epoch: Uint
@@ -96,7 +96,7 @@ class Failure(Stored):
     """The API's error code, if the model refused the session for a fault of its client."""
 
     def client_error(self) -> str | None:
-        """Return the API's error code. A stored failure may show it only by its reason's start."""
+        """Return the API's error code, which a stored record without one implies by its reason."""
         is_unmarked = self.code is None and self.reason.startswith("No token can come next")
         return "no_token_left" if is_unmarked else self.code
 

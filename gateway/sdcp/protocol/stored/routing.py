@@ -19,14 +19,14 @@ class Placement(Stored):
     drafter_boot: Bytes16 | None = None
     assign_seq: Uint = 0
     identity: Hash32 | None = None
-    """The session moves only between verifiers that report this identity of its model."""
+    """The model identity that a verifier must report in order to take this session over."""
     speculate: bool
     memo: Memo | None = None
     group: Bytes16 | None = None
     stored: bool | None = None
-    """True sends the ended session to the object store. None means its request did not say."""
+    """Whether the ended session goes to the object store, or None if its request did not say."""
     suspended: bool | None = None
-    """Nobody reads the session, so no instance holds it."""
+    """Whether the session is suspended: nobody reads it, so no instance holds it."""
     counted: Uint | None = None
     """The output tokens that a front end had charged for when it stopped reading."""
     cancelled: bool = False

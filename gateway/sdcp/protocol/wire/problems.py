@@ -23,7 +23,7 @@ class Problem(Exception):
 
     @property
     def transient(self) -> bool:
-        """A transient error is one after which the same request may succeed."""
+        """Whether the same request may succeed if it is sent again."""
         return self.status in (408, 429) or self.status >= 500
 
     def members(self) -> dict[str, Any]:

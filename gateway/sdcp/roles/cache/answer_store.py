@@ -50,7 +50,7 @@ class AnswerStore:
             await self._store.delete(_name(call))
 
     async def expire(self) -> None:
-        """A sweep lists the whole store, so it is rare unless the last one failed."""
+        """Delete expired answers if a sweep is due. Sweeps list the whole store, so are rare."""
         if now() < self._sweep_at:
             return
         with self._trying("expire"):

@@ -20,7 +20,7 @@ class Leased:
 
 
 class Memory:
-    """A leased object stays until its lease ends. KV pages fill the room that is left."""
+    """A cache's memory, where leased objects stay until they expire and KV pages fill the rest."""
 
     def __init__(self, budget_bytes: int, page_lifetime_s: float) -> None:
         self.budget_bytes = budget_bytes

@@ -19,8 +19,8 @@ _MOST_WRITES = 32
 
 
 class PageStore:
-    """The index of pages is kept in memory, and is rebuilt by listing the store. After a failed
-    write the store's size is in doubt, so nothing more is written until it has been listed again.
+    """The KV pages in an object store, indexed in memory from a listing. After a failed write the
+    store's size is in doubt, so nothing more is written until it has been listed again.
     """
 
     def __init__(self, store: ObjectStore, budget_bytes: int, lifetime_s: float) -> None:

@@ -54,10 +54,10 @@ class Cache:
         return await self.resources.handle(peer, request)
 
     async def drain(self) -> None:
-        """A cache stops at once: its pages are in the store, and drafters republish q rows."""
+        """Do nothing, since a cache's pages are in the store and drafters republish q rows."""
 
     def fit(self) -> bool:
-        """A cache still serves q rows and the pages in its memory while its store is away."""
+        """Return True, since a cache serves q rows and pages from memory even without a store."""
         return True
 
     def set_gauges(self) -> None:

@@ -17,7 +17,7 @@ _PROBE = Request("GET", "objects/probe")  # Any answer, even a 404, shows that a
 
 
 class Caches:
-    """A cache that fails is left out until it answers a probe, so a hang delays one request."""
+    """The cache gateways. A failed one is skipped until it answers a probe, so hangs cost once."""
 
     def __init__(self, node: Node) -> None:
         self.uris = node.caches

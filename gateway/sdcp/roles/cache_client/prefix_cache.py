@@ -19,8 +19,8 @@ _LONG_PROMPT_CHUNKS = 4
 
 
 class SharedPrefixCache:
-    """A sequence of one prefill chunk or less is cheaper to compute than to look for, so it is
-    neither fetched nor published. An `in_memory` sequence is fetched, but never published.
+    """The prefix cache at the cache gateways. It skips sequences of up to one prefill chunk, which
+    are cheaper to compute. An `in_memory` sequence is fetched, but never published.
     """
 
     def __init__(self, node: Node, stored: StoredPages, publisher: PagePublisher) -> None:
@@ -86,7 +86,7 @@ class SharedPrefixCache:
         )
 
     async def _adopt(self, sequence: TokenSequence, pages: list[bytes]) -> bool:
-        """Add these pages to the sequence's KV or, given none, whatever pages the pool has next."""
+        """Add fetched pages to the sequence's KV or, given none, reuse the pool's cached pages."""
         keep, brought = sequence.num_computed, len(pages) * self._scheduler.info.page_tokens
         end = keep + brought if pages else len(sequence.tokens) - 1
         if end <= keep:

@@ -28,7 +28,7 @@ class _Durations:
         self._samples_at(cost).append((now(), seconds))
 
     def usual(self, cost: Cost | None, otherwise: float) -> float:
-        """Return the lower quartile, which leaves out waits behind another session's prefill."""
+        """Return the lower quartile of recent durations, which leaves out waits behind prefills."""
         since = now() - _MEMORY_S
         recent = sorted(seconds for at, seconds in self._samples_at(cost) if at > since)
         return recent[len(recent) // 4] if len(recent) >= 8 else otherwise
@@ -62,7 +62,7 @@ class Measurements:
         return self._drafting.usual(cost, _ASSUMED_SHARE * step_s)
 
     def verify_s(self, cost: Cost | None) -> Callable[[int], float]:
-        """Estimate the time to a verdict on m tokens. Without a cost, that ignores m."""
+        """Return a function from draft length to verdict time, constant if `cost` is None."""
         assumed_s = _ASSUMED_SHARE * pass_s(cost, 0) if cost else _ASSUMED_PASS_S
         overhead_s = self._overhead.usual(cost, assumed_s)
         return lambda m: overhead_s + (pass_s(cost, m) if cost else 0)

@@ -51,7 +51,7 @@ class Planner:
             self.cost, self._low_rounds = news.cost, news.low
 
     def reason_to_back_off(self) -> Alone | None:
-        """Say why the target would be faster alone, if it would and the contract lets it be."""
+        """Return why the target would be faster without drafts, or None to go on drafting."""
         if not (self.may_back_off and (cost := self.cost) and cost.pass_us):
             return None
         if is_saturated(cost):
@@ -68,7 +68,7 @@ class Planner:
         return None if plan.estimate.beats(pass_s(cost, 0), plan.limit) else Alone.DOES_NOT_PAY
 
     def period(self, reason: Alone) -> int | None:
-        """Return the number of tokens to back off for, or None to leave that to the verifier."""
+        """Return how many tokens the target should decode alone, or None to let it decide."""
         if reason != Alone.SATURATED and (edit := self._edit_length()) is not None:
             return max(_SHORTEST_PERIOD, edit // 2)
         return None
@@ -120,7 +120,7 @@ def choose_source(with_model: Plan, others: Iterable[Source]) -> Plan:
 
 
 def choose_branches(draft: Draft, floors: Sequence[float]) -> list[Candidate]:
-    """Keep the likeliest branches, for as long as the k-th's chance reaches the k-th floor.
+    """Keep the likeliest branches whose chance of winning reaches their rank's threshold.
 
     A branch wins if the chain is accepted up to its place, and the target then picks its token.
     """

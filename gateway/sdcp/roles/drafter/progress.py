@@ -37,7 +37,7 @@ class Progress:
         """The sources beside the draft model, in their order of precedence."""
 
     def serves(self, assignment: Assignment, prompt: list[int]) -> bool:
-        """Return whether a later assignment can go on from this text and its KV."""
+        """Return whether a later assignment can reuse this session's text and KV."""
         is_same_session = (assignment.contract, prompt) == self._opening
         return is_same_session and assignment.committed >= self.committed
 

@@ -80,8 +80,8 @@ class Instance(ABC):
         return min(100, 100 * self.sessions() // self.node.limits.sessions)
 
     def cost(self) -> Cost | None:
-        """Return what a pass costs, for drafters and routers to plan with. With `limits.back_off`
-        unset they are told nothing, and so speculate whether or not it pays.
+        """Return a forward pass's cost, by which drafters and routers plan. With `limits.back_off`
+        unset, return None, so that they speculate whether or not it pays.
         """
         return self.measured_cost() if self.node.limits.back_off else None
 
@@ -119,7 +119,7 @@ class Instance(ABC):
             self.node.every(period_s, partial(self._report, router))
 
     async def _probe(self) -> None:
-        """Routers hear at once of a model that has come up, and not with the next report."""
+        """Probe the model, and report to the routers at once if it has just come up."""
         was_fit = self.fit()
         await self.scheduler.health.probe()
         if self.fit() and not was_fit:

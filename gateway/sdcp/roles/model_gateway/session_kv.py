@@ -46,7 +46,7 @@ def prepare_request(processors: Processors, contract: Contract) -> PrepareReques
 
 
 class SessionKv:
-    """A session asks for one step at a time, and then adds the tokens that were committed."""
+    """A session's tokens and KV at a model. Run one step at a time, then add what committed."""
 
     def __init__(
         self,

@@ -48,11 +48,11 @@ class Tracked:
     log_revision: int | None = None
     is_packed: bool = False  # The session's log has been seen to hold packed records.
     needs_drafter: bool = False
-    """The drafter in the placement is not working on the session, even if it is alive."""
+    """Whether the session's assigned drafter has stopped working on it, even if it is alive."""
     wants_standby: bool = False
-    """The next reconcile must choose a drafter to stand by while the verifier decodes alone."""
+    """Whether the next reconcile must assign a standby drafter while the verifier decodes alone."""
     does_not_pay: bool = False
-    """The drafter handed the session back because the target is faster alone."""
+    """Whether the drafter handed the session back because the target is faster alone."""
     drafter_failures: int = 0
     """The number of drafters that have failed the session since its last round."""
     stalls: int = 0
@@ -60,7 +60,7 @@ class Tracked:
 
     @property
     def is_being_repaired(self) -> bool:
-        """The session awaits a change of drafter or a cancellation, which no summary shows."""
+        """Whether the session awaits a new drafter or a cancellation, which no verifier shows."""
         return self.needs_drafter or self.wants_standby or self.placement.cancelled
 
     def note_drafter_failure(self) -> None:
@@ -220,7 +220,7 @@ class Placements:
     async def change(
         self, tracked: Tracked, changes_to: Callable[[Placement], dict[str, Any]]
     ) -> Placement:
-        """Update the placement, again if another router comes first. Return it as it was before."""
+        """Update a placement, retrying if another router wins the race. Return the old one."""
         while True:
             seen = tracked.placement
             if seen.model_copy(update=(changes := changes_to(seen))) == seen:

@@ -117,7 +117,7 @@ class Router:
         return await self.resources.handle(peer, request)
 
     async def drain(self) -> None:
-        """A router has nothing to hand on, since the other routers take over its share of work."""
+        """Do nothing, since the other routers take over this one's share of the work."""
 
     def fit(self) -> bool:
         return self._following

@@ -24,7 +24,7 @@ class WorkSharing:
         """The time at which each other router counts as dead, keyed by its key in etcd."""
 
     def observe(self, entry: Entry, fresh: bool) -> None:
-        """A key that was listed, and not seen being written, may be from a router long dead."""
+        """Note another router's heartbeat key. Only a `fresh` write shows that it is alive."""
         if entry.value is None:
             self._others.pop(entry.key, None)
         elif entry.key != self._own_key:

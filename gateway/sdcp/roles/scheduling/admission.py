@@ -33,7 +33,7 @@ class Admission:
         self.running: dict[TokenSequence, None] = {}  # The dictionary serves as an ordered set.
         self.waiting: list[TokenSequence] = []  # The oldest sequence comes first.
         self.may_admit = False
-        """Whether a waiting sequence may have come to fit since the last call of `fit`."""
+        """Whether room may have opened for a waiting sequence since the last call of `fit`."""
         self._health = health
         self._idle_s = idle_s
         self._turns = Turns()

@@ -29,7 +29,7 @@ class Batch:
     prefill_tokens: int = 0
     q_bytes: int = 0
     most_members: float = math.inf
-    """The limit on the batch's size, which is finite if a member is suspected of a failure."""
+    """The most sequences in the batch, which is limited while one is suspected of a failure."""
     answered: list[TokenSequence] | None = None
     """The sequences whose steps the batch finished, or None unless the batch has succeeded."""
 

@@ -66,7 +66,7 @@ class Batcher:
         self._expected_back.pop(sequence, None)
 
     def queue(self, sequence: TokenSequence, step: Step) -> None:
-        """Queue the sequence's step for the next batch, or end it if it is a finished prefill."""
+        """Queue the sequence's step for the next batch, or end a prefill with nothing left."""
         if not step.request and (sequence.num_pending <= step.leave or sequence.goes_whole):
             self._end_step(sequence, None)
         else:

@@ -46,7 +46,7 @@ class ModelHealth:
         self.latest: InfoReply | None = None
         """The model's last reply to `info`. A gateway serves only the model that it saw first."""
         self.trial: Callable[..., PassRequest] = partial(VerifyRequest, draft=[], rule=GREEDY)
-        """The kind of request that tests the model, which may refuse kinds it does not serve."""
+        """The builder of the request that health-checks the model, of a kind that it serves."""
         self._node = node
         self._model = model
         self._name_prefix = f"{node.uri} "

@@ -9,11 +9,11 @@ _OPTIMISTIC_ROWS = 16
 
 
 class PassTimes:
-    """A small pass is bound by memory: it takes `floor_s`, the time to read the weights once. A
-    large pass is bound by arithmetic, and takes `row_s` for each token.
+    """Estimates of a forward pass's time.
 
-    Every pass gives an upper bound on both. Passes are grouped by size, in powers of two, and each
-    estimate is the least of the groups' medians.
+    A small pass is bound by memory, and takes `floor_s`, the time to read the weights once. A large
+    one is bound by arithmetic, and takes `row_s` a token. Every pass bounds both from above. Passes
+    are grouped by size, in powers of two, and each estimate is the least of the groups' medians.
     """
 
     def __init__(self) -> None:

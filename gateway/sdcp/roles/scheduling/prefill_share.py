@@ -15,7 +15,7 @@ from sdcp.runtime.node import now
 
 VERIFIER_SHARE = 0.5
 DRAFTER_SHARE = 0.2
-"""A draft model prefills beside the target, and keeps up on this share of its own time."""
+"""The share of its time that a draft model may spend on prefill while other sessions decode."""
 
 # This much pause may be owed before any is taken, so that a short prompt runs without one.
 _BURST_S = 0.5
@@ -36,7 +36,7 @@ class PrefillShare:
         return self._pause is not None and self.anyone_decodes()
 
     def anyone_decodes(self) -> bool:
-        """A session counts as decoding between its steps too, while its peer is at work."""
+        """Return whether any running sequence is past its prompt, even if it is between steps."""
         return not all(sequence.is_in_prompt for sequence in self._running)
 
     def charge(self, seconds: float) -> None:

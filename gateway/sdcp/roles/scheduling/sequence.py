@@ -35,7 +35,7 @@ class Step:
     """The rows that the request adds to a pass beyond the sequence's own tokens."""
     q_bytes: int = 0
     leave: int = DECODE_TOKENS
-    """A step without a request is over once no more than this many tokens are pending."""
+    """The number of tokens that a prefill-only step may leave uncomputed."""
     misses: int = 0
     reply: asyncio.Future[Any] = field(default_factory=asyncio.Future)
 
@@ -49,7 +49,7 @@ class TokenSequence:
     tokens: list[int]
     """The prompt and the committed output. Tokens are only ever added."""
     owner: bytes = b""
-    """Sequences with different owners take turns. An owner stands for an API key."""
+    """The id of the sequence's API key. Sequences with different owners take turns."""
     scores_prompt: bool = False
     """Whether the sequence's steps compute a prompt's logprobs, and so count as prefill."""
     num_computed: int = 0
@@ -68,7 +68,7 @@ class TokenSequence:
     arrival: int = 0
     last_used_at: float = 0
     overtaken_by: int = 0
-    """How many tokens of others were admitted while this sequence had the turn but no room."""
+    """The tokens of shorter prompts that were admitted while this sequence waited for room."""
     returns_quickly: bool = False
     in_flight: bool = False
     fetch: asyncio.Task[None] | None = None

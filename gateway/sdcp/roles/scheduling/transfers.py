@@ -27,7 +27,7 @@ class PrefixCache(Protocol):
         """Load as much of the sequence's prefix into the model as the caches have."""
 
     def on_computed(self, sequence: TokenSequence, keep: int, reused: int, end: int) -> None:
-        """Note that a request added tokens `keep` to `end`, and found `reused` of them cached."""
+        """Note that a request filled positions `keep` to `end`, `reused` of them from cache."""
 
 
 class _Transfer(NamedTuple):

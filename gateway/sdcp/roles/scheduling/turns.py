@@ -11,7 +11,7 @@ class Turns:
         self._owners: dict[bytes, None] = {}  # The first owner has the next turn.
 
     def order(self, sequences: Iterable[TokenSequence]) -> list[TokenSequence]:
-        """Return each owner's first sequence, then each one's second. A new owner goes last."""
+        """Order the sequences round-robin by API key, with keys that are new going last."""
         queues: dict[bytes, list[TokenSequence]] = {owner: [] for owner in self._owners}
         for sequence in sequences:
             queues.setdefault(sequence.owner, []).append(sequence)

@@ -31,7 +31,7 @@ class Committer:
     on_fenced: Callable[[], None]
     fenced: bool = False
     lock: asyncio.Lock = field(default_factory=asyncio.Lock)
-    """This lock is held from making a record to releasing it, so each follows from the last."""
+    """The lock held from making a record to releasing it, so that each follows from the last."""
 
     @property
     def running(self) -> bool:
@@ -46,7 +46,7 @@ class Committer:
             raise StaleEpoch("another verifier has taken this session over")
 
     def is_current(self, round_: int, sampling: Sampling) -> bool:
-        """Return whether no policy has changed a round's sampling. Raise if the session is over."""
+        """Return whether `sampling` still applies to the round. Raise if the session is over."""
         self.session.check_open()
         current = self.session.sampling(round_)
         return current is sampling or current == sampling

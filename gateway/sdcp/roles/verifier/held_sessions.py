@@ -46,7 +46,7 @@ class HeldSessions:
         return Summary.of(filter(None, (live.progress() for live in self.running.values())))
 
     async def sweep(self) -> None:
-        """Fold and forget ended sessions, fail those that nobody reads, and check on idle ones."""
+        """Pack and drop ended sessions, fail those that nobody reads, and check on idle ones."""
         timing, spawn = self._verifier.node.timing, self._verifier.node.spawn
         chores = self._chores = {key: task for key, task in self._chores.items() if not task.done()}
         for key, live in list(self.all.items()):

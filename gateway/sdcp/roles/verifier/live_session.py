@@ -105,7 +105,7 @@ class LiveSession:
         self.readers.phase_changed.notify()
 
     def drop(self) -> None:
-        """Let a session that has stopped running be freed at once, without a garbage collection."""
+        """Break a stopped session's reference cycles, so that it is freed at once."""
         self.readers.stop_scoring()
         self.committer.detach()
 

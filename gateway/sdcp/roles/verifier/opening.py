@@ -84,7 +84,7 @@ class Opener:
         return self._verifier.sessions() + self._claiming >= capacity
 
     async def _claim_log(self, message: SessionOpen, opening: Opening) -> History:
-        """Return the log, which must name this verifier and outranks the message's `resume`."""
+        """Claim the commit log for this verifier. The log overrides the message's `resume`."""
         logs, session = self._logs, message.session
         history, own = await logs.read(session), self._verifier.status().identity
         identity = (history and history.fence.identity) or own

@@ -141,7 +141,7 @@ class Verifier(Instance):
         return output
 
     def _would_notice_a_fence(self) -> bool:
-        """Routers replace a verifier that is cut off or unfit, which may never learn of that."""
+        """Return whether this verifier is fit and reaches etcd, and so would see a takeover."""
         reaches_store = now() - self._store_answered_at < self.node.timing.status_ttl_s
         return reaches_store and super().fit()
 

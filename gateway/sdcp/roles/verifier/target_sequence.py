@@ -36,7 +36,7 @@ class TargetSequence(SessionKv):
         self._sequence.known_cached = known_cached
         self._committer = committer
         self.lock = asyncio.Lock()
-        """The lock gives the sequence to one prefill, round or self-decoding period at a time."""
+        """The lock that gives the sequence to one prefill, round or self-decoding period."""
 
     async def score(
         self,
@@ -73,7 +73,7 @@ class TargetSequence(SessionKv):
     def _request(
         self, round_: int, sampling: Sampling, draft: Sequence[int], q: QRows | None
     ) -> partial[VerifyRequest]:
-        """Every random value is drawn here, once, so a pass that is tried again has one outcome."""
+        """Build a round's verify request, drawing its random values once so retries agree."""
         session, rule = self._session, self._session.contract.rule
         request = partial(
             VerifyRequest,

@@ -14,9 +14,9 @@ from sdcp_models.checkpoints.checkpoint import Checkpoint
 from sdcp_models.interface.precision import Precision
 
 _ROUNDED_TOLERANCE = 0.1
-"""Where values are rounded, a difference in the last bit can move one by a whole step."""
+"""The logit error allowed at start-up in rounded precisions, where rounding amplifies noise."""
 _DRAFT_TOLERANCE = 0.5
-"""A drafter's errors cost only speed, so only a gross error fails its trial."""
+"""The logit error allowed in a draft model at start-up. It is large, as errors cost only speed."""
 
 
 def place(checkpoint: Checkpoint, tokenizer_size: int, options: LoadOptions) -> LoadedModel:

@@ -71,7 +71,7 @@ class Placement:
 
 
 def _check_product(precision: Precision, team: Team) -> None:
-    """Check the matrix kernels against torch. The trial cannot, since its reference uses them."""
+    """Check the matrix kernels against torch, since the start-up trial's reference uses them."""
     generator = torch.Generator().manual_seed(0)
     for shape in ((70, 2 * TILE_ROWS - 1), (128, LEAST_WIDE_TILES * WIDE_TILE_ROWS + 1)):
         weight, x = (torch.randn(rows, 200, generator=generator) for rows in shape)

@@ -13,13 +13,13 @@ from sdcp_models.backends.transformers_model import AttentionLayer
 from sdcp_models.kv.pages import PAGE_TOKENS
 
 LAYOUT = "cpu-1"
-"""Stored pages are keyed by this name, so any change to a page's bytes needs a new name."""
+"""The name of the CPU's KV page layout. It keys stored pages, so change it with the layout."""
 
 _SKEW_BYTES = 4096
 """Padding after a large page, so that one head's pages do not compete for the same cache sets."""
 
 _READY_SHARE = 0.25
-"""This share of the pool is touched at start-up, so that a first failover meets no page faults."""
+"""The share of the KV pool that is paged in at start-up, to spare a failover page faults."""
 
 
 def page_bytes(layers: Sequence[AttentionLayer], format: Format) -> int:

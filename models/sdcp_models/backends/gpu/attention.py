@@ -16,7 +16,7 @@ from sdcp_models.backends.transformers_model import AttentionLayer
 from sdcp_models.kv.pages import PAGE_TOKENS
 
 _TILE_LANES = 64
-"""A lane is one query head of one row. Heads that share keys share a tile, to read them once."""
+"""The (row, query head) pairs in an attention tile. Heads that share keys share a tile."""
 _MOST_SPLITS = 16
 _PAGE = tl.constexpr(PAGE_TOKENS)
 _NO_SCORE = tl.constexpr(-1e30)  # A finite score gives no NaN in a split that sees no key.
@@ -139,7 +139,7 @@ def _attend(
     LANES: tl.constexpr,
     KEYS: tl.constexpr,
 ) -> None:
-    """Attend from one group's queries of one KV head to one split, or every n-th tile, of keys."""
+    """Compute attention for one group of rows and one KV head, over one split of the keys."""
     group, kv_head = groups + 4 * tl.program_id(0), tl.program_id(1)
     split, splits = tl.program_id(2), tl.num_programs(2)
     rows = tl.load(group + 1).to(tl.int32)

@@ -53,7 +53,7 @@ def _join(*linears: nn.Linear) -> Linear:
 
 
 class FusedRunner:
-    """The residual stream and the logits are float32. Only a product's inputs are rounded."""
+    """A GPU runner that rounds only matmul inputs. The residual stream and logits are float32."""
 
     max_rows = MAX_PASS_ROWS
 

@@ -15,7 +15,7 @@ from sdcp_models.backends.transformers_model import AttentionLayer, run_with_att
 
 
 class GeneralRunner:
-    """This runner has no CUDA graphs: a model's code may branch on values, as in expert routing."""
+    """A GPU runner without CUDA graphs, since a model's code may branch on values, as MoE does."""
 
     max_rows = MAX_PASS_ROWS
 

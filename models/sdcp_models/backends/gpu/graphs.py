@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 BUCKETS = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 192, 256)
-"""A pass is padded to the next of these sizes. A larger pass gains nothing from a graph."""
+"""The CUDA graphs' sizes in rows, to which a pass is padded. Larger passes gain nothing by one."""
 
 Work = Callable[[], Tensor]
 
@@ -17,7 +17,7 @@ def on_device(device: torch.device) -> torch.cuda.device:
 
 
 class Recorder:
-    """A recorder's graphs share memory, so a result is valid only until any of them is replayed."""
+    """A recorder of CUDA graphs that share memory, so a result lasts only until the next replay."""
 
     def __init__(self, device: torch.device) -> None:
         self._device = device

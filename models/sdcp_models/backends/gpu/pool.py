@@ -13,7 +13,7 @@ from sdcp_models.device_copies import download, staged
 from sdcp_models.kv.pages import PAGE_TOKENS
 
 LAYOUT = "gpu-1"
-"""Stored pages are keyed by this name, so any change to a page's bytes needs a new name."""
+"""The name of the GPU's KV page layout. It keys stored pages, so change it with the layout."""
 
 
 def page_bytes(layers: Sequence[AttentionLayer], dtype: torch.dtype) -> int:
@@ -25,8 +25,8 @@ def _elements(layer: AttentionLayer) -> int:
 
 
 class Pool:
-    """A page is contiguous across layers, so it moves in one copy. Copies go through pinned
-    memory on a stream of their own, and a pass waits for them only if it uses one of their pages.
+    """The GPU's KV pool. A page is contiguous across layers, so it moves in one copy, through
+    pinned memory on a separate stream. A pass waits only for the copies of pages that it uses.
     """
 
     def __init__(

@@ -19,7 +19,7 @@ from sdcp_models.backends.runner import Span
 from sdcp_models.errors import ModelError
 
 END = -1
-"""A range that ends at END includes all later positions."""
+"""The end position that makes a llama.cpp range include all later positions."""
 
 _BYTES = ctypes.POINTER(ctypes.c_uint8)
 

@@ -63,8 +63,8 @@ def place(checkpoint: Checkpoint, tokenizer_size: int, options: LoadOptions) -> 
 
 
 def _check_longrope(model: Any, pool_tokens: int, page_bytes: int) -> None:
-    """llama.cpp picks a LongRoPE model's factors by the size of its pool. All verifiers must pick
-    alike, so the pool must be large enough for the long factors.
+    """Refuse a pool so small that llama.cpp would pick a LongRoPE model's short factors. It picks
+    them by the size of its pool, and all verifiers must pick alike.
     """
     scaling = f"{metadata(model, 'general.architecture')}.rope.scaling"
     kind = metadata(model, f"{scaling}.type")

@@ -89,7 +89,7 @@ class LlamaRunner:
         return sequence
 
     def _fill(self, sequence: int, span: Span) -> None:
-        """Give the sequence the span's pages, and cut it off where the span starts."""
+        """Give a llama.cpp sequence the span's pages, and cut it off where the span starts."""
         held = self._held[sequence]
         for index, page in enumerate(span.used_pages):
             if page in held:

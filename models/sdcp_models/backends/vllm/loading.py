@@ -30,7 +30,7 @@ cached in the rest, and would otherwise push out the text of a running session."
 _TIMINGS = 3
 _TRIAL_ROWS = 5
 _TRIAL_TOLERANCE = 0.25
-"""The error allowed, in standard deviations of the logits. A wrong position's row is near 1."""
+"""The logit error allowed at start-up, in standard deviations. A wrong position gives about 1."""
 
 
 def place(checkpoint: Checkpoint, tokenizer_size: int, options: LoadOptions) -> LoadedModel:

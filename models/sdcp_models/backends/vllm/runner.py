@@ -21,7 +21,7 @@ from sdcp_models.kv.pages import PAGE_TOKENS
 
 _WHOLE = -1
 _SPARE_LOGITS = 8
-"""vLLM is asked for this many extra top logits, so that ties and padding ids seldom hide one."""
+"""The extra top logits that vLLM is asked for, so that ties and padding ids seldom hide one."""
 
 
 def logits_that_matter(request: PassRequest | None) -> int | None:
@@ -43,7 +43,7 @@ class VllmRunner:
         self._tokens = np.zeros((pages_total, PAGE_TOKENS), np.int32)
 
     def forward(self, spans: Sequence[Span], drawn: Tensor | None = None) -> Tensor:
-        """Where only a row's best logits matter, the others are minus infinity."""
+        """Run the spans on vLLM. Where only top logits matter, the rest are minus infinity."""
         assert drawn is None, "this runner does not run ahead"
         texts = [self._text(span) for span in spans]
         needs = [logits_that_matter(span.request) for span in spans]
@@ -80,7 +80,7 @@ class VllmRunner:
         return (need or 0) + _SPARE_LOGITS if is_small else _WHOLE
 
     def _shows_best(self, ids: NDArray[Any], logits: NDArray[Any], need: int) -> bool:
-        """Whether each row has `need` real tokens that beat every token which it leaves out."""
+        """Return whether each row of top logits surely holds the best `need` real tokens."""
         beats = (logits > logits.min(1, keepdims=True, initial=np.inf)) & (ids < self._vocab)
         return bool((beats.sum(1) >= need).all())
 

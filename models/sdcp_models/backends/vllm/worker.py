@@ -46,11 +46,11 @@ _REFUSED = (
     "nnodes",  # The other machines' workers would not get our settings, as they do from Ray.
 )
 _CPU_BLOCK_TOKENS = 32
-"""A round computes half a block again on average, and vLLM's default on a CPU is 128."""
+"""vLLM's block size on a CPU. It is below the default 128, as a round recomputes half a block."""
 _MEMORY_FLAGS = ("--gpu-memory-utilization", "--kv-cache-memory-bytes")
 _MOST_OF_A_GPU = 0.95
 _OPEN_FOR_CALLS = 8
-"""An open request holds its blocks, so it is closed if this many calls go by without it."""
+"""The calls after which an unused streaming request to vLLM is closed, to free its KV blocks."""
 
 
 class Refusal(Exception):
@@ -92,7 +92,7 @@ class Question:
     width: int
     """The number of top logits that are wanted from each row, or -1 for all."""
     continues: bool = False
-    """Whether the question was sent as more input for an open request."""
+    """Whether the text was sent to vLLM as more input for an open streaming request."""
     found: list[tuple[NDArray[Any], NDArray[Any]]] = field(default_factory=list)
     """The ids and logits of the rows that have come so far, from the last row backwards."""
 

@@ -30,8 +30,8 @@ class SessionMasks:
         return self._worker.is_slow
 
     def ask(self, drafted: list[int], lines: Sequence[list[int]], most_forced: int = 0) -> None:
-        """Start on the masks for a pass that follows `drafted` with any of these runs of guesses,
-        or with up to `most_forced` forced tokens. A request that was put off has already asked.
+        """Start computing grammar masks after `drafted`, for each run of guesses in `lines` and up
+        to `most_forced` forced tokens. A repeated request reuses the work under way.
         """
         walk = Walk(self.output, tuple(drafted), list(map(tuple, lines)), most_forced)
         if self._done is None or walk != self._walk:
@@ -47,12 +47,12 @@ class SessionMasks:
 
     @property
     def forced(self) -> list[int]:
-        """The tokens that the grammar leaves no choice about, from where it was last asked."""
+        """The tokens that the grammar forces after the position given to the last `ask`."""
         return self._walk.forced
 
     @property
     def error(self) -> str:
-        """The limit that the grammar passed at the walk's first row, if it passed one."""
+        """The llguidance limit that the grammar exceeded at the first mask asked for, if any."""
         return self._walk.masks[self._walk.start].error
 
     def rows(self, drafted: Sequence[int], guesses: Sequence[int]) -> NDArray[np.bool_]:

@@ -22,7 +22,7 @@ MAX_MASK_S = 0.5
 """The CPU time that one mask may take. A JSON schema's masks take well under a millisecond."""
 
 Path = tuple[int, ...]
-"""Tokens that follow the committed output."""
+"""A run of drafted or guessed tokens that follows the committed output."""
 
 
 @dataclass
@@ -36,14 +36,14 @@ class Grammar:
     unused: list[LLMatcher] = field(default_factory=list)
     """The matcher from the first compilation, until a session takes it."""
     turn: threading.Lock = field(default_factory=threading.Lock)
-    """The lock under which sessions take turns to compile the grammar, if that is slow."""
+    """The lock under which sessions compile a slow grammar one at a time."""
 
 
 class Mask(NamedTuple):
     allowed: int = 0
     """A bit for each token that may come next."""
     error: str = ""
-    """The limit that the grammar passed here, if that is why no token is allowed."""
+    """The llguidance limit that the grammar exceeded, if that is why no token is allowed."""
 
     def allows(self, token: int) -> bool:
         return bool(self.allowed >> token & 1)
@@ -55,7 +55,7 @@ class Mask(NamedTuple):
 
 @dataclass(slots=True)
 class Walk:
-    """The masks that one forward pass needs."""
+    """The grammar masks that one forward pass needs."""
 
     output: list[int]
     start: Path
@@ -123,7 +123,7 @@ class Parser:
         yield
 
     def _move(self, matcher: LLMatcher, tokens: list[int]) -> Iterator[None]:
-        """Consume as many of the tokens as the grammar allows, after the rest is rolled back."""
+        """Move the matcher to `tokens`: roll back, then consume as many as the grammar allows."""
         common = min(len(tokens), len(self._consumed))
         while tokens[:common] != self._consumed[:common]:
             common = max(0, common - 16)

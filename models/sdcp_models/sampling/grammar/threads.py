@@ -50,7 +50,7 @@ class Worker:
     def __init__(
         self, threads: MaskThreads, compiles_slowly_next: Callable[[], bool], turn: threading.Lock
     ) -> None:
-        """The sessions of one grammar share the `turn` to compile it."""
+        """Set up the worker. `turn` is the lock that one grammar's sessions compile under."""
         self._turn = turn
         self._threads = threads
         self._compiles_slowly_next = compiles_slowly_next
@@ -81,7 +81,7 @@ class Worker:
         self._job = None  # The garbage collector may call this, so it must not wait for the lock.
 
     def wait_for(self, done: Future[None]) -> bool:
-        """Return whether the work is done, after as much of a wait as the session has earned."""
+        """Wait for grammar work unless the session is slow, and return whether it is done."""
         while not (done.done() or self.is_slow) and self._threads.wait_left_s > 0:
             started = time.monotonic()
             wait([done], _POLL_S)

@@ -23,7 +23,7 @@ from sdcp.protocol.wire.messages import Logprobs
 from sdcp.protocol.wire.problems import Problem
 
 Form = Literal["whole", "opening", "chunk"]
-"""The part of a reply that holds a choice: all of it, the choice's first chunk, or a later one."""
+"""The kind of reply that holds a choice: a whole one, a stream's first chunk, or a later chunk."""
 
 
 class ChoicesWriter(Writer):
@@ -43,7 +43,7 @@ class ChoicesWriter(Writer):
         return self._body(self.whole_object, choices, True) | {"status": self.answer.status}
 
     async def events(self, after: Position | None) -> AsyncGenerator[bytes]:
-        """Every event has data, because the openai package fails on an event without any."""
+        """Yield the stream's chunks. Each has data, as the openai package fails without any."""
         answer, position = self.answer, after or Position.start_of(self.answer)
         try:
             async with aclosing(answer.deltas([max(0, n - 1) for n in position.steps])) as deltas:

@@ -28,7 +28,7 @@ from sdcp.frontend.request.conversation import (
 
 
 class HistoryBody(Body):
-    """Clients send their history back with keys of their own, such as ids, which we ignore."""
+    """A part of a chat's history, in which unknown keys such as a client's ids are ignored."""
 
     model_config = ConfigDict(extra="ignore")
 
@@ -113,7 +113,7 @@ class Tool(Body):
 
 
 def _as_tool_choice(given: Any) -> Any:
-    """The Responses API has the same forms as chat, less one level of nesting."""
+    """Convert `tool_choice`, in the chat or the Responses API's form, to the neutral form."""
     match given:
         case "none" | "auto" | "required":
             return {"mode": given}

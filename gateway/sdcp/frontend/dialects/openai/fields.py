@@ -29,7 +29,7 @@ Metadata = Annotated[
 
 
 class NamedSchema(Body):
-    """The schema is enforced whatever `strict` says, and the model sees none of these fields."""
+    """A JSON schema for the answer. It is enforced whatever `strict` says, and is not prompted."""
 
     name: str = "response"
     description: str | None = None

@@ -23,7 +23,7 @@ _PART_TYPES = {"message": "output_text", "reasoning": "reasoning_text"}
 
 
 class ResponseWriter(Writer):
-    """A writer reads its answer once. Events share its state, so each is serialized when made."""
+    """A writer for one read of a response. Its events share state, so serialize each at once."""
 
     def __init__(self, answer: Answer, settings: Json, starting_after: int = -1) -> None:
         super().__init__(answer)

@@ -40,7 +40,7 @@ class ReasoningItem(HistoryBody):
 
 
 def _typed(item: Any) -> Any:
-    """A message may leave its type out."""
+    """Check an input item's `type`, and fill in "message" where it is left out."""
     if not isinstance(item, dict):
         return item
     kind = item.get("type") or "message"
@@ -155,7 +155,7 @@ class ResponseRequest(CommonFields, PromptFields):
 
 
 def _turns(items: Sequence[Item]) -> list[Turn]:
-    """An assistant's reasoning, text and calls are separate items, which make one turn."""
+    """Convert input items to turns, joining an assistant's reasoning, text and calls in one."""
     turns: list[Turn] = []
     names: dict[str, str] = {}
     for item in items:

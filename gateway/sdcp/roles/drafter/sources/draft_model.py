@@ -46,7 +46,7 @@ class DraftModel(SessionKv, Source):
         if assignment.alpha_milli is not None:
             self._acceptance.alpha = assignment.alpha_milli / 1000
         self.acceptance_with_forced = replace(self._acceptance)
-        """The acceptance of chosen and forced tokens together, which can make a poor model pay."""
+        """The acceptance rate with grammar-forced tokens included, which can make drafts pay."""
 
     @property
     def room(self) -> int:

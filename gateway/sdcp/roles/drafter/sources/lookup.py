@@ -35,7 +35,7 @@ class PromptLookup(Source):
             self._tokens.append(token)
 
     def offer(self, cost: Cost | None) -> Offer | None:
-        """Hint at as many tokens as matched, since a long copy is the likelier to go on."""
+        """Offer what followed the last n-gram match, as many tokens as matched, as a hint."""
         tokens = self._tokens
         for length in _INDEXED_LENGTHS:
             if at := self._follower_at.get(tuple(tokens[-length:])):
@@ -47,7 +47,7 @@ class PromptLookup(Source):
 
 
 class LookupModel:
-    """A draft model without weights, which drafts the hint that a real one would only check."""
+    """A stand-in draft model for prompt lookup, which returns the request's hint as its draft."""
 
     def __init__(self, tokenizer: bytes, vocab: int, vocabulary: str = "") -> None:
         self._info = InfoReply(

@@ -25,7 +25,7 @@ class Offer(NamedTuple):
     cost_s: float = 0
     """The seconds that the source needs to draft one token."""
     is_hint: bool = False
-    """A hint is too weak a guess to propose unchecked, and only saves the draft model passes."""
+    """Whether the offer is too weak to propose, and only saves the draft model some passes."""
 
 
 class Candidate(NamedTuple):
@@ -57,7 +57,7 @@ class Plan(NamedTuple):
     limit: int
     """The most tokens that the chain may have."""
     expected: list[int]
-    """The tokens that the source offered. The draft model gets another source's, as its hint."""
+    """The tokens that the source offered. For the draft model, they are another source's guess."""
     cost: Cost | None
     sampling: Sampling
 
@@ -68,7 +68,7 @@ class Source(ABC):
         """Say what the source has for the next round, given the cost of the verifier's pass."""
 
     async def draft(self, plan: Plan) -> Draft:
-        """Draft as many of the offered tokens as pay. A source that computes overrides this."""
+        """Draft as many offered tokens as pay. A source that runs a model overrides this."""
         estimate = plan.estimate
         chain = enumerate(plan.expected[: estimate.best_m(plan.limit)])
         return Draft([Candidate(*link, estimate.alpha, estimate.draft_s) for link in chain])
@@ -80,7 +80,7 @@ class Source(ABC):
         """Learn from the verdict on one of this source's drafts."""
 
     def close(self) -> None:  # noqa: B027
-        """Keep or free what the source holds, once the session has left this drafter."""
+        """Release the source's state once the session has left this drafter."""
 
 
 def match_confidence(length: int) -> float:

@@ -82,7 +82,7 @@ class SuffixIndex:
 
 
 class EarlierTexts(Source):
-    """One session's use of the index, to which it adds its own text when it leaves."""
+    """The draft source for one session that reads the suffix index, and adds to it at the end."""
 
     def __init__(self, index: SuffixIndex, author: bytes, text: SessionKv) -> None:
         self._index, self._author, self._text = index, author, text

@@ -47,7 +47,7 @@ class Needs:
 
 
 class Selection:
-    """In every method, `placed` is the number of unfinished sessions at each instance."""
+    """The choice of instances. In every method, `placed` counts each one's unfinished sessions."""
 
     def __init__(self, registry: Registry, catalogue: StoredCatalogue, chunk_tokens: int) -> None:
         self._registry = registry
@@ -79,7 +79,7 @@ class Selection:
         return self.verifiers(needs, placed)
 
     def readers(self, placed: Counter[str]) -> list[Status]:
-        """Return the verifiers that give an ended session's output whatever its model."""
+        """Return the verifiers that can serve the output of an ended session of any model."""
         able = filter(_reads_packed_logs, self._alive(StatusRole.VERIFIER))
         return sorted(able, key=lambda status: load(status, placed))
 
@@ -141,7 +141,7 @@ class Selection:
         return hashes
 
     def _verifiers_of(self, contract: Contract, identity: bytes | None = None) -> list[Status]:
-        """A verifier that knows only the spec reports no digests, and judges a contract itself."""
+        """Return the live verifiers of a contract's model, and those that report no digests."""
         return [
             status
             for status in self._alive(StatusRole.VERIFIER)

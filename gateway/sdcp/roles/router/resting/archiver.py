@@ -35,7 +35,7 @@ class Archiver:
         self._failed_at: dict[bytes, float] = {}
 
     async def move(self, due: Sequence[Tracked]) -> None:
-        """Move sessions, earlier failures last, so that one that can never move blocks no other."""
+        """Move sessions to the object store, earlier failures last so that they block no other."""
         failed_at = {t.session: self._failed_at.get(t.session, -1) for t in due}
         self._failed_at, waiting = failed_at, sorted(due, key=lambda t: failed_at[t.session])
         failures: list[Problem] = []

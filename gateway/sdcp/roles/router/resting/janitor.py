@@ -30,7 +30,7 @@ class Janitor:
         """The last revision of each log that has no placement, and when that was first seen."""
 
     async def store_ended(self) -> None:
-        """Archive ended sessions after `linger_s`, until when a verifier may still fold the log."""
+        """Archive sessions that ended `linger_s` ago, when no verifier still repacks the log."""
         ended = self._ended_for(
             min(self._timing.linger_s, self._timing.retention_s),
             among=(t for t in self._placements.ended.values() if t.placement.stored is not False),

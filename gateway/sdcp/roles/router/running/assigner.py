@@ -46,7 +46,7 @@ class Assigner:
         state: SessionState,
         moved: bool,
     ) -> None:
-        """Keep a session producing tokens. `moved` means the session has just failed over."""
+        """Keep a session producing tokens. Set `moved` if it has just failed over."""
         wants_standby, tracked.wants_standby = tracked.wants_standby or moved, False
         drafter = None if tracked.needs_drafter else placement.drafter
         has_drafter = drafter and self._registry.may_be_alive(drafter, placement.drafter_boot)

@@ -62,7 +62,7 @@ class Failover:
     _asking: dict[str, asyncio.Task[Status | None]] = field(default_factory=dict)
 
     async def ensure_open(self, tracked: Tracked, new: bool) -> tuple[Placement, SessionState]:
-        """Return where the session is open, and its state there. A `new` one is not open yet."""
+        """Open a session unless it is open, and return its placement and its state there."""
         placement, failed = tracked.placement, None
         if not (reason := await self._why_lost(placement)):
             try:

@@ -46,7 +46,7 @@ class Reconciler:
     """The sessions reconciled lately. The periodic checks follow them up, in any router's share."""
 
     def reconcile_soon(self, tracked: Tracked) -> None:
-        """Reconcile in the background. Requests that come during one run share the next."""
+        """Reconcile a session in the background. Requests during one run share the next run."""
         tracked.run_requested = True
         if tracked.worker is None:
             tracked.worker = self._node.spawn(self._work(tracked))
@@ -93,7 +93,7 @@ class Reconciler:
         return state
 
     async def _let_go(self, tracked: Tracked) -> None:
-        """Tell both instances to drop a session. A verifier that misses this reports it unread."""
+        """Tell a session's drafter and verifier to drop it, ignoring a verifier's failure."""
         placement = tracked.placement
         self._assigner.withdraw(tracked, placement)
         with suppress(Problem):

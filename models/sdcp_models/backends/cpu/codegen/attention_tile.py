@@ -26,8 +26,8 @@ from sdcp_models.backends.cpu.codegen.layout import Format
 from sdcp_models.backends.cpu.codegen.tile import ELEMENT_BITS, emit_for_each_shape
 
 RUNS = PANEL_COLUMNS // LANES
-"""A run is one page's vectors for 16 of a head's dimensions. With AVX-512 a tile takes two, so
-that each load of a factor serves two products. Elsewhere the second address of a pair is unused.
+"""The runs in a tile, a run being one page's vectors for 16 of a head's dimensions. AVX-512 takes
+two, so each load of a factor serves two products. Elsewhere a pair's second address is unused.
 """
 
 _VECTOR, _BITS, _HALVES = (ir.VectorType(element, LANES) for element in (F32, I32, I16))

@@ -68,7 +68,7 @@ GROUP_STEPS = 4
 HAS_WIDE_TILES = HAS_VNNI and HALF == 16
 WIDE_TILE_ROWS = TILE_ROWS // 2
 LEAST_WIDE_TILES = 8
-"""A wide tile prefetches one line for every eight that it reads, so this many cover a panel."""
+"""The fewest wide tiles that prefetch a whole panel, at one line for every eight that they read."""
 
 _BLOCK_BYTES = {Format.INT8: INT8_BLOCK_BYTES}
 if HAS_BF16:

@@ -82,8 +82,8 @@ STAGE = np.dtype(
         ("scaling", "f8"),
     ]
 )
-"""A stage is one step of a program. Its buffers are byte addresses, or 0 for none, and whoever
-builds the program keeps them alive.
+"""The record of a stage, which is one step of a kernel program. Its buffers are byte addresses, or
+0 for none, and whoever builds the program keeps them alive.
 """
 
 Stage = dict[str, Any]

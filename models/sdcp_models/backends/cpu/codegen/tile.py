@@ -44,7 +44,7 @@ ELEMENT_BITS = {
 KEPT_BITS = 0x87FF
 SHARED_BITS = 0x3800
 FOURTH_WEIGHT = ((0, 4, 0x0780), (1, 8, 0x0078), (2, 11, 0x0007), (2, -1, 0x8000))
-"""Every fourth weight is stored in pieces, each given as (word, shift to the left, mask)."""
+"""The pieces in which every fourth 12-bit weight is stored, as (word, left shift, mask)."""
 
 _BLOCKS_AHEAD = 3
 _UNROLL = 4
@@ -204,7 +204,7 @@ def emit_split(builder: Any, words: Any) -> list[Any]:
 
 
 def emit_restore(builder: Any, address: Any, step: int) -> Any:
-    """Restore one of four steps of 12-bit weights to pairs of bfloat16."""
+    """Unpack the 12-bit weights at one of four consecutive depths to pairs of bfloat16."""
 
     def stored(word: int) -> Any:
         return builder.load(emit_pointer(builder, address, word * 4 * HALF, WORDS), align=1)

@@ -34,7 +34,7 @@ from sdcp_models.kv.pages import PAGE_TOKENS
 assert PAGE_TOKENS == LANES, "a page's scores are one vector"
 
 _TILE_BYTES = TILE_ROWS * LINE_BYTES
-"""A tile's queries, scores and sums are each blocked activations of TILE_ROWS rows."""
+"""The size of one block of an attention tile's queries, scores or sums, for TILE_ROWS rows."""
 
 
 def scratch_floats(head_width: int, pages: int) -> int:

@@ -91,7 +91,7 @@ def multiply(stage: Record, rows: int, task: int, is_last: bool, scratch: int) -
 def _correct_outliers(
     stage: Record, rows: int, first: int, count: int, panel: int, sums: int
 ) -> None:
-    """Swap what a 12-bit panel holds for the true weight, wherever they differ."""
+    """Correct a panel's sums for the outlier weights that the 12-bit format cannot hold."""
     starts, outliers = floats(stage.outlier_starts), floats(stage.outliers)
     totals = floats(sums)
     for entry in range(4 * int(starts[panel]), 4 * int(starts[panel + 1]), 4):
@@ -134,7 +134,6 @@ def _write_tile(stage: Record, rows: int, first: int, count: int, start: int, su
 
 @kernel
 def normalize(stage: Record, rows: int, row: int) -> None:
-    """Apply RMSNorm to one row."""
     source = floats(stage.source)
     squares = splat(0)
     for block in range(stage.width // LANES):

@@ -42,9 +42,9 @@ _SPINS = 200
 _YIELDS = 2000
 _NAP_US = 50
 _LINGERING_YIELDS = 5000
-"""A thread stays awake a few milliseconds, since a virtual machine can take as long to wake it."""
+"""The yields (a few milliseconds) before an idle thread sleeps, since waking one can be as slow."""
 _SMALL_PROGRAM = 1 << 20
-"""Below this many multiplications, waking a thread costs more than it saves."""
+"""The number of multiplications below which waking a thread costs more than it saves."""
 
 
 class Team:

@@ -110,7 +110,6 @@ class Matrix:
         }
 
     def multiply(self, x: Floats, team: Team) -> Floats:
-        """Return `x @ weight.T`."""
         product = np.empty((len(x), self.width), np.float32)
         if len(x):
             source = to_blocked(x)

@@ -23,7 +23,7 @@ from sdcp_models.backends.cpu.weights.matrix import Arena, Matrix
 from sdcp_models.backends.cpu.weights.rounded_matrix import RoundedMatrix
 
 MAX_OUTLIER_SHARE = 1 / 500
-"""With more outliers than this, correcting them would cost more time than 12-bit reads save."""
+"""The largest share of outlier weights at which the 12-bit format is still the faster."""
 
 _BIAS = 127
 # If a column's largest exponent is within this range, scaling by a power of two is exact.

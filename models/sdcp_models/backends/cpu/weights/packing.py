@@ -19,7 +19,7 @@ from sdcp_models.interface.precision import Precision
 K = TypeVar("K")
 
 _MAX_PACKING_THREADS = 4
-"""Packing uses few threads, since each holds one matrix twice for a moment."""
+"""The most threads that pack weights. They are few, since each briefly holds a matrix twice."""
 
 
 class PackedLinear(nn.Module):

@@ -65,7 +65,7 @@ class Int8Matrix(RoundedMatrix):
 
 
 class PairedMatrix(RoundedMatrix):
-    """bfloat16 weights, with two that follow one another in a column side by side."""
+    """A bfloat16 weight matrix that stores each column's consecutive weights in pairs."""
 
     format = Format.BFLOAT16_PAIRS
 
