@@ -172,7 +172,7 @@ def model_of_tokenizer(folder: Path) -> BuiltModel | None:
 
 
 def drafters_of_tokenizer(folder: Path) -> list[str] | None:
-    """Return the drafters' digests of a tokenizer folder's repository, or None if it has none."""
+    """Return the draft models' digests recorded with an exported tokenizer, or None if absent."""
     if manifest := _manifest_above(folder):
         return _drafters(manifest.models)
     file = folder / _DESCRIPTION

@@ -15,7 +15,7 @@ class Wanted:
     """
 
     digest: bytes
-    """The digest of a whole identity, which settles everything, or else of the weights."""
+    """The digest of the model's weights, alone or with its configuration and arithmetic."""
     configurations: Collection[bytes] = ()
     """The digests under which verifiers may report the configuration, if it is known."""
     arithmetic: Collection[str] = ()
