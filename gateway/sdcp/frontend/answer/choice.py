@@ -15,7 +15,7 @@ from sdcp.frontend.answer.metadata import AnswerMetadata
 from sdcp.frontend.answer.steps import MAX_DELTA_TOKENS, Delta, Step
 from sdcp.frontend.answer.stopwatch import Stopwatch
 from sdcp.frontend.errors import ApiError
-from sdcp.frontend.formats.parser import Parts, ReplyParser
+from sdcp.frontend.model_formats.parser import Parts, ReplyParser
 from sdcp.frontend.pacing import Turns
 from sdcp.frontend.prompt.vocabulary import Vocabulary
 from sdcp.frontend.sessions.reader import SessionReader

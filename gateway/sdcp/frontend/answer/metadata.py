@@ -5,7 +5,7 @@ from typing import Any, Literal
 
 from pydantic import model_validator
 
-from sdcp.frontend.formats.parser import ReplyFormat
+from sdcp.frontend.model_formats.parser import ReplyFormat
 from sdcp.frontend.request.generation import Echo, Notes
 from sdcp.protocol.wire.identifiers import SESSION_ID_BYTES, parse_session_id, to_base64url
 from sdcp.protocol.wire.messages import Bytes16, Hash32, Message, Positive, Uint

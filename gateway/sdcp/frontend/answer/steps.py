@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from sdcp.frontend.formats.parser import ToolCall
+from sdcp.frontend.model_formats.parser import ToolCall
 from sdcp.protocol.wire.messages import Logprobs, Origin
 
 MAX_DELTA_TOKENS = 32  # Rendering this many tokens is short enough to need no break.

@@ -16,9 +16,9 @@ from typing import Any
 from llguidance import grammar_from
 
 from sdcp.frontend.errors import ApiError, excerpt
-from sdcp.frontend.formats.call_formats import PYTHON_TAG, SMOLLM2, CallFormat
-from sdcp.frontend.formats.parser import END_THINK, THINK, ReplyFormat
 from sdcp.frontend.grammar.checking import CheckerFailed, GrammarChecker
+from sdcp.frontend.model_formats.call_formats import PYTHON_TAG, SMOLLM2, CallFormat
+from sdcp.frontend.model_formats.parser import END_THINK, THINK, ReplyFormat
 from sdcp.frontend.request.body import Json
 from sdcp.frontend.request.constraints import StructuredOutputs
 from sdcp.frontend.request.conversation import AllowedCalls

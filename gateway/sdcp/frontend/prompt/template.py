@@ -18,8 +18,8 @@ from typing import Any
 from transformers import PreTrainedTokenizerFast
 
 from sdcp.frontend.errors import ApiError, excerpt
-from sdcp.frontend.formats.call_formats import FORMATS, HERMES, PROBE_FUNCTION, SMOLLM2
-from sdcp.frontend.formats.parser import END_THINK, THINK, Reasoning
+from sdcp.frontend.model_formats.call_formats import FORMATS, HERMES, PROBE_FUNCTION, SMOLLM2
+from sdcp.frontend.model_formats.parser import END_THINK, THINK, Reasoning
 from sdcp.frontend.prompt.arranging import arranged, one_call_a_turn
 from sdcp.frontend.prompt.control_tokens import ControlTokens
 from sdcp.frontend.request.body import Json

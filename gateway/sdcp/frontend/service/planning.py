@@ -11,8 +11,8 @@ from sdcp.frontend.answer.metadata import AnswerMetadata
 from sdcp.frontend.catalogue.served_models import ServedModel
 from sdcp.frontend.catalogue.target import max_new_tokens
 from sdcp.frontend.errors import ApiError
-from sdcp.frontend.formats.parser import END_THINK, THINK, ReplyFormat
 from sdcp.frontend.grammar.building import Grammar
+from sdcp.frontend.model_formats.parser import END_THINK, THINK, ReplyFormat
 from sdcp.frontend.prompt.tokenizing import check_token_ids, text_tokens, tokenize
 from sdcp.frontend.request.conversation import AllowedCalls, Conversation
 from sdcp.frontend.request.generation import GenerationRequest

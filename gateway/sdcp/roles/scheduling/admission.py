@@ -16,8 +16,8 @@ from itertools import count
 from operator import attrgetter
 
 from sdcp.roles.scheduling.health import ModelHealth
+from sdcp.roles.scheduling.round_robin import Turns
 from sdcp.roles.scheduling.sequence import TokenSequence
-from sdcp.roles.scheduling.turns import Turns
 from sdcp.runtime.node import now
 
 # A running sequence is counted this much longer than it is, for its draft and its last page.

@@ -19,8 +19,8 @@ from sdcp.roles.scheduling.failures import Failures
 from sdcp.roles.scheduling.health import NOT_ANSWERING, ModelHealth
 from sdcp.roles.scheduling.pass_times import PassTimes
 from sdcp.roles.scheduling.prefill_share import PrefillShare
+from sdcp.roles.scheduling.round_robin import Turns
 from sdcp.roles.scheduling.sequence import Step, TokenSequence
-from sdcp.roles.scheduling.turns import Turns
 from sdcp.runtime.node import now
 from sdcp.runtime.ports import NoAnswer
 from sdcp.runtime.tuning import Limits

@@ -13,8 +13,8 @@ from sdcp.frontend.answer.position import Position
 from sdcp.frontend.answer.steps import Delta
 from sdcp.frontend.dialects.dialect import Writer
 from sdcp.frontend.errors import ApiError, without_addresses
-from sdcp.frontend.formats.parser import ToolCall
 from sdcp.frontend.http.sending import to_json
+from sdcp.frontend.model_formats.parser import ToolCall
 from sdcp.frontend.request.body import Json
 from sdcp.protocol.wire.identifiers import to_base64url
 from sdcp.protocol.wire.problems import Problem

@@ -14,7 +14,7 @@ from typing import Any, Literal
 from transformers.utils.chat_parsing import ResponseParser
 from transformers.utils.chat_parsing.response_templates import load_response_template
 
-from sdcp.frontend.formats.call_formats import FORMATS, PYTHON_TAG, CallFormat
+from sdcp.frontend.model_formats.call_formats import FORMATS, PYTHON_TAG, CallFormat
 from sdcp.frontend.request.body import Json
 from sdcp.protocol.wire.messages import Message
 
