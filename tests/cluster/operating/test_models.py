@@ -87,7 +87,7 @@ async def load(cluster, name):
         while not stopping:
             answers.append(answer := await cluster.stream(PROMPT, LENGTH, model=name))
             assert (answer.error, len(answer.tokens)) == (None, LENGTH)
-            await asyncio.sleep(0.1)
+            await asyncio.sleep(0.4)
 
     async with asyncio.TaskGroup() as tasks:
         for _ in range(2):

@@ -20,7 +20,23 @@ from tests.cluster import fuzz
 from tests.cluster.harness import client_context, eventually, free_port, lone_cache
 
 
+async def forget_outside_verifiers(cluster):
+    """The conformance suite's verifier names no model. A router that has known it takes any model
+    for one whose verifier is down, and answers 503 where it would otherwise answer 400.
+    """
+    ours = [member.uri.encode() for member in cluster.members() if member.uri]
+    async with cluster.console() as console:
+
+        async def only_ours_are_stored():
+            stored, _ = await console.logs.store.scan(f"{console.logs.root}routing/instances/")
+            return all(any(uri in entry.value for uri in ours) for entry in stored)
+
+        await eventually(only_ours_are_stored)
+    await cluster.restart("router-1", "router-2")
+
+
 async def test_a_quick_share_of_the_fuzz_run(cluster):
+    await forget_outside_verifiers(cluster)
     statuses = (await fuzz.run(cluster, messages=1000, seed=1))["statuses"]
     assert min(statuses.pop("anothers_session")) == 400
     # Or the messages would test only the decoder.
