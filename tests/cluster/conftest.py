@@ -3,7 +3,8 @@ from pathlib import Path
 import pytest
 
 from sdcp_models.loading.load import load
-from tests.cluster.harness import Cluster, build_pair, one_start_at_a_time, start_cache_of
+from tests import tiny_models
+from tests.cluster.harness import CONTEXT, Cluster, build_pair, one_start_at_a_time, start_cache_of
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -30,6 +31,15 @@ def shared_cluster(tmp_path_factory, llama):
     target, draft = llama
     sizes = {"verifiers": 2, "drafters": 2, "routers": 2, "limits": {"sessions": 8}}
     with Cluster(tmp_path_factory.mktemp("cluster"), target, [draft], **sizes) as cluster:
+        yield cluster
+
+
+@pytest.fixture(scope="session")
+def poor_drafters(tmp_path_factory, llama):
+    """The shared cluster's target, with prompt lookup and a draft model called `nonsense`."""
+    folder = tmp_path_factory.mktemp("poor")
+    nonsense = tiny_models.build(folder / "nonsense", seed=9, context=CONTEXT)
+    with Cluster(folder, llama[0], [nonsense, "lookup"]) as cluster:
         yield cluster
 
 

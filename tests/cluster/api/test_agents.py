@@ -14,7 +14,7 @@ from sdcp.cli.commands.sessions import session_id
 from sdcp.protocol.stored.records import Round
 from tests import tiny_models
 from tests.cluster.api import generated
-from tests.cluster.harness import Cluster, eventually
+from tests.cluster.harness import eventually
 
 HELLO = [{"role": "user", "content": "Hello"}]
 WORDS = {"type": "array", "items": {"type": "string", "pattern": "^[a-z]{8}$"}}
@@ -74,7 +74,7 @@ async def test_the_older_spellings_bind(cluster, fields, pattern):
     assert re.fullmatch(pattern, answer.text)
 
 
-async def seeded_call(cluster, meanwhile=None, speculate=True):
+async def seeded_call(cluster, meanwhile=None, **options):
     """The arguments of a strict call, its usage and its session."""
     arguments, tokens, side_task = "", 0, None
     async with client_of(cluster.api) as client:
@@ -92,7 +92,7 @@ async def seeded_call(cluster, meanwhile=None, speculate=True):
             frequency_penalty=0.2,
             stream=True,
             stream_options={"include_usage": True},
-            extra_body={"sdcp": {"speculate": speculate, "token_ids": True}},
+            extra_body={"sdcp": {"token_ids": True, **options}},
         ):
             for choice in chunk.choices:
                 tokens += len(choice.token_ids)
@@ -104,7 +104,9 @@ async def seeded_call(cluster, meanwhile=None, speculate=True):
     return arguments, chunk.usage.sdcp, session_id(chunk.id)
 
 
-async def test_one_seed_gives_one_tool_call_whoever_drafts_and_whatever_dies(cluster, tmp_path):
+async def test_one_seed_gives_one_call_whoever_drafts_and_whatever_dies(
+    cluster, poor_drafters
+):
     async def kill_the_verifier(session):
         cluster.signal((await cluster.locate(session)).verifier, SIGKILL)
 
@@ -120,9 +122,7 @@ async def test_one_seed_gives_one_tool_call_whoever_drafts_and_whatever_dies(clu
     records = (await cluster.history(session)).records
     assert {record.verdict.epoch for record in records if isinstance(record, Round)} == {1, 2}
 
-    nonsense = tiny_models.build(tmp_path / "draft", seed=9, context=2048)
-    with Cluster(tmp_path, cluster.target, [nonsense]) as other:
-        misdrafted, worse, _ = await seeded_call(other)
+    misdrafted, worse, _ = await seeded_call(poor_drafters, drafter="nonsense")
     assert misdrafted == alone
     assert usage["accepted_draft_tokens"] > worse["accepted_draft_tokens"]
     assert worse["rejected_draft_tokens"]

@@ -5,7 +5,6 @@ from signal import SIGKILL
 
 from sdcp.protocol.stored.records import Round
 from tests.cluster.exactness.test_exactness import check_greedy, prompts
-from tests.cluster.harness import Cluster
 
 PROMPT, LENGTH = [2, 7, 1], 250
 
@@ -32,11 +31,13 @@ async def test_one_seed_gives_one_text(cluster):
     assert {record.verdict.epoch for record in records if isinstance(record, Round)} == {1, 2}
 
 
-async def test_the_lookup_drafter_needs_no_model_and_changes_no_text(cluster, llama, tmp_path):
-    with Cluster(tmp_path, llama[0], ["lookup"]) as by_lookup:
-        assert [member.name for member in by_lookup.members("triton")] == ["triton-target-1"]
-        for options in ({}, {"temperature": 1, "top_k": 1}):
-            assert all(await check_greedy(by_lookup, prompts(4, longest=50), 200, **options))
-        looked_up = await ask(by_lookup)
+async def test_the_lookup_drafter_needs_no_model_and_changes_no_text(cluster, poor_drafters):
+    tritons = sorted(member.name for member in poor_drafters.members("triton"))
+    assert tritons == ["triton-draft-1", "triton-target-1"]
+    assert len(poor_drafters.members("drafter")) == 2
+    by_lookup = {"sdcp": {"drafter": "lookup", "token_ids": True}}
+    for options in (by_lookup, by_lookup | {"temperature": 1, "top_k": 1}):
+        assert all(await check_greedy(poor_drafters, prompts(4, longest=50), 200, **options))
+    looked_up = await ask(poor_drafters, **by_lookup)
     assert looked_up.tokens == (await ask(cluster, speculate=False)).tokens
     assert sum(looked_up.drafts) > 0
