@@ -104,9 +104,7 @@ async def seeded_call(cluster, meanwhile=None, **options):
     return arguments, chunk.usage.sdcp, session_id(chunk.id)
 
 
-async def test_one_seed_gives_one_call_whoever_drafts_and_whatever_dies(
-    cluster, poor_drafters
-):
+async def test_one_seed_gives_one_call_whoever_drafts_and_whatever_dies(cluster, poor_drafters):
     async def kill_the_verifier(session):
         cluster.signal((await cluster.locate(session)).verifier, SIGKILL)
 
