@@ -1,3 +1,4 @@
+import gc
 import os
 import sys
 from pathlib import Path
@@ -8,6 +9,19 @@ import pytest
 os.environ["TRITON_INTERPRET"] = "1"
 # `make test` puts the programs that this machine lacks beside Python.
 os.environ["PATH"] += f"{os.pathsep}{Path(sys.executable).parent}"
+# In each of the hundreds of processes that import numpy, a second thread would spin for 0.1 s.
+os.environ["OPENBLAS_NUM_THREADS"] = "1"
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """A full garbage collection would take half a second to walk what the tests import."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 @pytest.fixture(autouse=True)

@@ -31,7 +31,6 @@ from sdcp_models.checkpoints.locating import find_checkpoint
 from tests import tiny_models
 from tests.cluster.harness import CONTEXT, Cluster, Refused, Streamed, build_pair, eventually
 
-CLIENTS = 4
 LENGTH = 120
 # Greedy under rule 1, greedy under rule 2 with its rows in the cache, and the target alone.
 MODES = [{}, {"temperature": 1, "top_k": 1}, {"speculate": False}]
@@ -57,9 +56,9 @@ class Clients:
 
     async def learn_undisturbed_answers(self):
         for prompt, model in itertools.product(self.prompts, self._models):
-            tokens = (await self._cluster.stream(prompt, LENGTH, model=model)).tokens
-            tiny_models.assert_greedy(model, prompt, tokens)
-            self.expected[digest_of(model), tuple(prompt)] = tokens
+            answer = await self._cluster.stream(prompt, LENGTH, speculate=False, model=model)
+            tiny_models.assert_greedy(model, prompt, answer.tokens)
+            self.expected[digest_of(model), tuple(prompt)] = answer.tokens
 
     async def keep_asking(self):
         while not self.stopping:
@@ -248,7 +247,7 @@ async def measure_stalls(cluster, prompt, kills):
     return {"median_s": round(median(stalls), 3), "longest_s": round(max(stalls), 3)}
 
 
-async def run(folder, target, draft, faults, seed, network_faults):
+async def run(folder, target, draft, faults, seed, network_faults, at_once=4):
     rng = random.Random(seed)
     sizes = {"verifiers": 2, "drafters": 2, "routers": 2, "caches": 2, "etcd_nodes": 3}
     # Small pools, so that prompts keep coming from every level of the cache.
@@ -264,7 +263,7 @@ async def run(folder, target, draft, faults, seed, network_faults):
         await clients.learn_undisturbed_answers()
         stalls = await measure_stalls(cluster, clients.prompts[0], kills=1 + faults // 20)
         async with asyncio.TaskGroup() as tasks:
-            for _ in range(CLIENTS):
+            for _ in range(at_once):
                 tasks.create_task(clients.keep_asking())
             for number in track(range(0, faults, FAULTS_AT_ONCE), "Injecting faults"):
                 await asyncio.sleep(rng.uniform(0.2, 1))

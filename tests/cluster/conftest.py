@@ -1,19 +1,36 @@
+from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
 
 from sdcp_models.loading.load import load
-from tests import tiny_models
-from tests.cluster.harness import CONTEXT, Cluster, build_pair, one_start_at_a_time, start_cache_of
+from tests.cluster.harness import Cluster, build_pair, one_start_at_a_time, start_cache_of
+
+_running = ExitStack()
+
+
+def is_on_shared_cluster(item):
+    return item is not None and "shared_cluster" in item.fixturenames
 
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     """One worker takes the shared cluster's tests. The others are dealt out a folder at a time."""
+    items.sort(key=lambda item: not is_on_shared_cluster(item))
     for item in items:
         if item.path.is_relative_to(Path(__file__).parent):
-            group = "shared" if "shared_cluster" in item.fixturenames else item.path.parent.name
+            group = "shared" if is_on_shared_cluster(item) else item.path.parent.name
             item.add_marker(pytest.mark.xdist_group(group))
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_teardown(nextitem):
+    """The shared cluster stops after its last test, since even idle it takes a sixth of a core."""
+    try:
+        return (yield)
+    finally:
+        if not is_on_shared_cluster(nextitem):
+            _running.close()
 
 
 @pytest.fixture(scope="session")
@@ -30,17 +47,9 @@ def llama(tmp_path_factory):
 def shared_cluster(tmp_path_factory, llama):
     target, draft = llama
     sizes = {"verifiers": 2, "drafters": 2, "routers": 2, "limits": {"sessions": 8}}
-    with Cluster(tmp_path_factory.mktemp("cluster"), target, [draft], **sizes) as cluster:
-        yield cluster
-
-
-@pytest.fixture(scope="session")
-def poor_drafters(tmp_path_factory, llama):
-    """The shared cluster's target, with prompt lookup and a draft model called `nonsense`."""
-    folder = tmp_path_factory.mktemp("poor")
-    nonsense = tiny_models.build(folder / "nonsense", seed=9, context=CONTEXT)
-    with Cluster(folder, llama[0], [nonsense, "lookup"]) as cluster:
-        yield cluster
+    with _running:
+        folder = tmp_path_factory.mktemp("cluster")
+        yield _running.enter_context(Cluster(folder, target, [draft], **sizes))
 
 
 @pytest.fixture

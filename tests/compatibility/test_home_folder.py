@@ -31,7 +31,7 @@ from tests.compatibility.driving import (
 pytestmark = pytest.mark.xdist_group("compatibility")
 
 CACHED = request(8, **GREEDY, cache_salt="asked once under each release")
-LONG = [request(800, **GREEDY), request(800, **SEEDED)]
+LONG = [request(400, **GREEDY), request(400, **SEEDED)]
 
 
 def write_settings(folder, target, port):

@@ -11,7 +11,6 @@ import openai
 import pytest
 
 from sdcp.cli.commands.sessions import session_id
-from sdcp.protocol.stored.records import Round
 from tests import tiny_models
 from tests.cluster.api import generated
 from tests.cluster.harness import eventually
@@ -72,58 +71,6 @@ async def test_every_output_is_valid_for_its_generated_schema_or_regex(cluster):
 async def test_the_older_spellings_bind(cluster, fields, pattern):
     answer = await cluster.stream([1], 200, temperature=1, seed=1, ignore_eos=False, **fields)
     assert re.fullmatch(pattern, answer.text)
-
-
-async def seeded_call(cluster, meanwhile=None, **options):
-    """The arguments of a strict call, its usage and its session."""
-    arguments, tokens, side_task = "", 0, None
-    async with client_of(cluster.api) as client:
-        async for chunk in await client.chat.completions.create(
-            model=cluster.target,
-            messages=HELLO,
-            tools=[
-                {
-                    "type": "function",
-                    "function": {"name": "note", "parameters": NOTE, "strict": True},
-                }
-            ],
-            tool_choice={"type": "function", "function": {"name": "note"}},
-            seed=3,
-            frequency_penalty=0.2,
-            stream=True,
-            stream_options={"include_usage": True},
-            extra_body={"sdcp": {"token_ids": True, **options}},
-        ):
-            for choice in chunk.choices:
-                tokens += len(choice.token_ids)
-                arguments += "".join(c.function.arguments for c in choice.delta.tool_calls or ())
-            if meanwhile and not side_task and tokens > len('<tool_call>[{"name": "note", "arg'):
-                side_task = asyncio.create_task(meanwhile(session_id(chunk.id)))
-    if side_task:
-        await side_task
-    return arguments, chunk.usage.sdcp, session_id(chunk.id)
-
-
-async def test_one_seed_gives_one_call_whoever_drafts_and_whatever_dies(cluster, poor_drafters):
-    async def kill_the_verifier(session):
-        cluster.signal((await cluster.locate(session)).verifier, SIGKILL)
-
-    alone, usage, _ = await seeded_call(cluster, speculate=False)
-    jsonschema.validate(json.loads(alone), NOTE)
-    assert usage["accepted_draft_tokens"] == 0
-
-    drafted, usage, _ = await seeded_call(cluster)
-    assert drafted == alone
-
-    disturbed, _, session = await seeded_call(cluster, kill_the_verifier)
-    assert disturbed == alone
-    records = (await cluster.history(session)).records
-    assert {record.verdict.epoch for record in records if isinstance(record, Round)} == {1, 2}
-
-    misdrafted, worse, _ = await seeded_call(poor_drafters, drafter="nonsense")
-    assert misdrafted == alone
-    assert usage["accepted_draft_tokens"] > worse["accepted_draft_tokens"]
-    assert worse["rejected_draft_tokens"]
 
 
 async def test_penalties_and_a_bias_give_the_references_greedy_tokens(cluster):

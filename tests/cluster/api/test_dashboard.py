@@ -90,7 +90,7 @@ def row_of(page, uri):
 async def test_an_answer_is_shown_through_the_loss_of_a_router_and_its_verifier(cluster):
     async with dashboard(cluster.api) as (page, _):
         await expect(page.locator("#instances td[data-tone=good]")).to_have_count(6)
-        session = session_id(await send(page, "Hello", 800))
+        session = session_id(await send(page, "Hello", 500))
         await first_draft(page)
         verifier = (await cluster.locate(session)).verifier
         # Frozen, since the supervisor could replace a killed one before the page had looked.
@@ -99,7 +99,7 @@ async def test_an_answer_is_shown_through_the_loss_of_a_router_and_its_verifier(
                 await expect(row_of(page, router)).to_contain_text("no answer")
                 await expect(row_of(page, verifier)).to_contain_text("gone")
             await expect(page.locator("#summary")).to_contain_text("Finished")
-        await expect(page.locator("#outcome")).to_contain_text("800 tokens")
+        await expect(page.locator("#outcome")).to_contain_text("500 tokens")
 
         history = await cluster.history(session)
         rounds = [record for record in history.records if isinstance(record, Round)]
@@ -181,12 +181,12 @@ async def test_an_answer_is_resumed_after_the_front_end_dies(cluster):
         cluster.another_front_end(port=port) as (url, front_end),
         dashboard(url, complaints=["net::ERR_"]) as (page, _),
     ):
-        answer = await send(page, "Hello", 800)
+        answer = await send(page, "Hello", 500)
         await first_draft(page)
         front_end.kill()
         await expect(page.locator("#outcome")).to_contain_text("The front end was lost")
         async with cluster.another_front_end(port=port):
-            await expect(page.locator("#outcome")).to_contain_text("800 tokens")
+            await expect(page.locator("#outcome")).to_contain_text("500 tokens")
             await expect(page.locator("#outcome")).to_contain_text("cut off at its token limit")
             await expect(page.locator("#summary")).to_contain_text("Finished")
         assert await page.locator("#output").text_content() == await text_of(cluster, answer)

@@ -77,6 +77,11 @@ class Listener:
         return "".join(c["delta"]["content"] for chunk in self.chunks for c in chunk["choices"])
 
 
+async def undisturbed_answer(cluster, request):
+    """The seed fixes the text, and a tiny target writes it three times as fast without drafts."""
+    return await Listener().listen(cluster.api + CHAT, request | {"sdcp": {"speculate": False}})
+
+
 async def call(method, url, body=None, headers=None):
     async with aiohttp.request(method, url, json=body, headers=headers) as response:
         return response.status, await response.json()
@@ -84,8 +89,8 @@ async def call(method, url, body=None, headers=None):
 
 @pytest.mark.parametrize("number", [SIGKILL, SIGTERM])
 async def test_a_front_end_ends_and_the_client_resumes_at_another(cluster, number):
-    request = REQUEST | {"n": 2, "logprobs": True, "top_logprobs": 1}
-    undisturbed, listener = await Listener().listen(cluster.api + CHAT, request), Listener()
+    request = REQUEST | {"max_tokens": 200, "n": 2, "logprobs": True, "top_logprobs": 1}
+    undisturbed, listener = await undisturbed_answer(cluster, request), Listener()
     async with (
         cluster.another_front_end(SDCP_TIMING__FINISH_S="0.01") as (url, process),
         listener.connect(url + CHAT, request),
@@ -110,7 +115,7 @@ async def test_a_background_answer_is_read_over_many_connections(cluster):
 
 async def test_a_hang_up_suspends_the_answer_and_the_next_reader_gets_exactly_the_rest(cluster):
     request = REQUEST | {"max_tokens": 600, "n": 2}
-    undisturbed = await Listener().listen(cluster.api + CHAT, request)
+    undisturbed = await undisturbed_answer(cluster, request)
     listener = await Listener().listen(cluster.api + CHAT, request, events=5)
     await cluster.idle()
     _, so_far = await call("GET", f"{cluster.api}{CHAT}/{listener.answer}")
@@ -130,7 +135,7 @@ async def test_a_suspended_answer_can_be_cancelled(cluster):
 
 
 async def test_a_front_end_that_is_told_to_stop_finishes_its_answers(cluster):
-    request, listener = REQUEST | {"max_tokens": 600}, Listener()
+    request, listener = REQUEST | {"max_tokens": 250}, Listener()
     async with (
         cluster.another_front_end(SDCP_TIMING__DRAIN_S="0.01") as (url, process),
         listener.connect(url + CHAT, request),
@@ -145,7 +150,7 @@ async def test_a_front_end_that_is_told_to_stop_finishes_its_answers(cluster):
 
 
 async def test_a_background_answer_ends_at_its_stop_string_with_nobody_reading(cluster):
-    text = (await Listener().listen(cluster.api + CHAT, REQUEST | {"max_tokens": 200})).text()
+    text = (await undisturbed_answer(cluster, REQUEST | {"max_tokens": 200})).text()
     request = BACKGROUND | {"max_tokens": 2000, "stop": text[100:110]}
     listener = await Listener().listen(cluster.api + CHAT, request, events=1)
     await cluster.idle()

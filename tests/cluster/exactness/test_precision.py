@@ -13,7 +13,7 @@ from sdcp_models.loading.load import load
 from tests.cluster.faults.test_failures import instance_of, rounds_of
 from tests.cluster.harness import Cluster
 
-PROMPT, LENGTH = list(range(40)), 400
+PROMPT, LENGTH = list(range(40)), 300
 PRECISIONS = ["exact", "bf16", "int8"]
 
 

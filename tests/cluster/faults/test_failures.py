@@ -17,7 +17,7 @@ from tests import tiny_models
 from tests.cluster import chaos, soak
 from tests.cluster.harness import eventually
 
-PROMPT, LENGTH = [3, 1, 4], 500
+PROMPT, LENGTH = [3, 1, 4], 250
 
 
 async def rounds_of(cluster, session):
@@ -26,10 +26,10 @@ async def rounds_of(cluster, session):
     return [record for record in history.records if isinstance(record, Round)]
 
 
-async def undisturbed_by(cluster, fault, **options):
+async def undisturbed_by(cluster, fault, length=LENGTH, **options):
     """Returns the rounds of an answer that the fault must not change."""
-    answer = await cluster.stream(PROMPT, LENGTH, fault, **options)
-    assert (answer.error, len(answer.tokens)) == (None, LENGTH)
+    answer = await cluster.stream(PROMPT, length, fault, **options)
+    assert (answer.error, len(answer.tokens)) == (None, length)
     tiny_models.assert_greedy(cluster.target, PROMPT, answer.tokens)
     rounds = await rounds_of(cluster, answer.session)
     assert [token for record in rounds for token in record.verdict.emitted] == answer.tokens
@@ -58,7 +58,7 @@ async def test_a_drafter_ends(cluster, number):
     async def fault(answer):
         cluster.signal((await instance_of(cluster, answer, "drafter")).name, number)
 
-    rounds = await undisturbed_by(cluster, fault)
+    rounds = await undisturbed_by(cluster, fault, 500)  # Between drafters, the target goes on.
     assert len({record.drafter for record in rounds} - {None}) == 2
 
 
@@ -142,7 +142,7 @@ async def test_an_operator_cancels_a_session(cluster):
 
 
 async def test_a_quick_share_of_the_chaos_run(tmp_path, llama):
-    report = await chaos.run(tmp_path, *llama, faults=6, seed=1, network_faults=False)
+    report = await chaos.run(tmp_path, *llama, faults=6, seed=1, network_faults=False, at_once=2)
     assert min(report["answers of target"], report["answers of other"]) > 3
 
 

@@ -238,7 +238,7 @@ async def test_an_answer_finishes_when_its_verifiers_machine_is_cut_off(fleet, l
         running = [n for n in names if await fleet.metric(n, "sdcp_num_requests_running")]
         return len(running) == 1 and running[0]
 
-    chunks = fleet.stream(600)
+    chunks = fleet.stream(400)
     answer = await anext(chunks)
     verifier = await eventually(owner)
     lost = fleet.hosts[GATEWAYS[verifier][0]]

@@ -87,13 +87,34 @@ async def load(cluster, name):
         while not stopping:
             answers.append(answer := await cluster.stream(PROMPT, LENGTH, model=name))
             assert (answer.error, len(answer.tokens)) == (None, LENGTH)
-            await asyncio.sleep(0.4)
+            await asyncio.sleep(1)
 
     async with asyncio.TaskGroup() as tasks:
         for _ in range(2):
             tasks.create_task(keep_asking())
         yield answers
         stopping = True
+
+
+@asynccontextmanager
+async def slowed(cluster, name):
+    """The process runs for only a moment now and then, until the function is called."""
+
+    async def stutter():
+        try:
+            while True:
+                cluster.signal(name, SIGSTOP)
+                await asyncio.sleep(0.4)
+                cluster.signal(name, SIGCONT)
+                await asyncio.sleep(0.02)
+        except asyncio.CancelledError:
+            cluster.signal(name, SIGCONT)
+
+    task = asyncio.create_task(stutter())
+    try:
+        yield lambda _: task.cancel()
+    finally:
+        task.cancel()
 
 
 def asked_after(moment, answers):
@@ -110,6 +131,69 @@ async def fetch(url, answer):
     async with aiohttp.request("GET", path) as response:
         assert response.ok, await response.text()
         return (await response.json())["choices"][0]["text"]
+
+
+async def test_changes_and_their_unfinished_answers_outlast_a_restart(tmp_path, llama, others):
+    (first, draft), tuned = llama, others[0]
+    cluster = Cluster(tmp_path, first, [draft], api={"name": "main"})
+    cluster.home.root.mkdir()
+    cluster.home.root.chmod(0o755)
+    url = f"{cluster.api}/v1/completions"
+
+    async def begin():
+        body = {"prompt": PROMPT, "max_tokens": 1800, "temperature": 0, "ignore_eos": True}
+        body |= {"stream": True, "sdcp": {"background": True, "speculate": False}}
+        async with cluster.post("/v1/completions", body) as response:
+            await response.content.readuntil(b"data: ")
+            return json.loads(await response.content.readline())["id"]
+
+    async def completed(name):
+        async with aiohttp.request("GET", f"{url}/{name}") as response:
+            status = (await response.json())["status"]
+        assert status in ("completed", "in_progress")
+        return status == "completed"
+
+    async def listed():
+        async with aiohttp.request("GET", f"{cluster.api}/v1/models") as response:
+            models = (await response.json())["data"]
+        return {model["id"]: list(model["sdcp"]["drafter_names"]) for model in models}
+
+    async def only_the_new_version_runs():
+        return instances(cluster) == ["drafter-1", "verifier-1"]
+
+    with cluster:
+        async with slowed(cluster, "triton-target-1"):
+            unfinished = await begin()
+            await sdcp(cluster, "model", "add", "--target", tuned, "--name=main", "--draft=lookup")
+            assert await listed() == {"main": ["lookup"]}, "the old drafter has its vocabulary"
+            cluster.signal("verifier-1", SIGSTOP)
+        cluster.sdcp("down")
+        cluster.up()
+        assert_all_from(tuned, [await cluster.stream(PROMPT, LENGTH)])
+        await eventually(partial(completed, unfinished))
+        rounds = (await cluster.history(session_id(unfinished))).records
+        assert rounds[0].verdict.epoch < rounds[-1].verdict.epoch
+        tokens = [token for own in rounds for token in own.verdict.emitted]
+        tiny_models.assert_greedy(first, PROMPT, tokens)
+        await eventually(only_the_new_version_runs)
+        assert not [own for own in cluster.home.root.iterdir() if own.stat().st_mode & 0o077]
+
+        cluster.sdcp("down")
+        with one_start_at_a_time():
+            flags = "--config", cluster.config_file, "--served-model-name=other", "--detach"
+            assert "drops the model main" in cluster.sdcp("up", *flags).stderr
+        assert await listed() == {"other": ["draft"]}
+
+
+async def test_a_stored_answer_outlasts_a_restart_with_another_family(tmp_path, llama, others):
+    cluster = Cluster(tmp_path, llama[0], [], api={"name": "main"})
+    with cluster:
+        answer = await cluster.stream(PROMPT, LENGTH, sdcp={"background": True, "token_ids": True})
+        cluster.sdcp("down")
+        with one_start_at_a_time():
+            cluster.sdcp("up", "--config", cluster.config_file, "--target", others[1], "--detach")
+        assert await fetch(cluster.api, answer) == answer.text
+        assert_all_from(others[1], [await cluster.stream(PROMPT, LENGTH, model="main")])
 
 
 async def test_a_request_is_one_trace_across_the_gateways(fleet, collector):
@@ -201,27 +285,6 @@ async def test_models_are_added_replaced_and_removed_under_load(fleet, llama, ot
     assert "".join(record["text"] for record in audited).startswith(new[0].text[:5])
     assert "needs a model" in fleet.sdcp("model", "remove", "main", succeeds=False).stderr
     assert "are: main." in fleet.sdcp("model", "remove", "tuned", succeeds=False).stderr
-
-
-@asynccontextmanager
-async def slowed(cluster, name):
-    """The process runs for only a moment now and then, until the function is called."""
-
-    async def stutter():
-        try:
-            while True:
-                cluster.signal(name, SIGSTOP)
-                await asyncio.sleep(0.4)
-                cluster.signal(name, SIGCONT)
-                await asyncio.sleep(0.02)
-        except asyncio.CancelledError:
-            cluster.signal(name, SIGCONT)
-
-    task = asyncio.create_task(stutter())
-    try:
-        yield lambda _: task.cancel()
-    finally:
-        task.cancel()
 
 
 @pytest.fixture(scope="module")
@@ -329,66 +392,3 @@ async def test_answers_spread_over_the_etcd_clusters_that_have_their_model(fleet
             assert await fleet.history((await ask("base")).session)
     await sdcp(fleet, "model", "remove", "far", *with_file)
     assert "far" not in fleet.sdcp("model", "list").stdout
-
-
-async def test_changes_and_their_unfinished_answers_outlast_a_restart(tmp_path, llama, others):
-    (first, draft), tuned = llama, others[0]
-    cluster = Cluster(tmp_path, first, [draft], api={"name": "main"})
-    cluster.home.root.mkdir()
-    cluster.home.root.chmod(0o755)
-    url = f"{cluster.api}/v1/completions"
-
-    async def begin():
-        body = {"prompt": PROMPT, "max_tokens": 1800, "temperature": 0, "ignore_eos": True}
-        body |= {"stream": True, "sdcp": {"background": True, "speculate": False}}
-        async with cluster.post("/v1/completions", body) as response:
-            await response.content.readuntil(b"data: ")
-            return json.loads(await response.content.readline())["id"]
-
-    async def completed(name):
-        async with aiohttp.request("GET", f"{url}/{name}") as response:
-            status = (await response.json())["status"]
-        assert status in ("completed", "in_progress")
-        return status == "completed"
-
-    async def listed():
-        async with aiohttp.request("GET", f"{cluster.api}/v1/models") as response:
-            models = (await response.json())["data"]
-        return {model["id"]: list(model["sdcp"]["drafter_names"]) for model in models}
-
-    async def only_the_new_version_runs():
-        return instances(cluster) == ["drafter-1", "verifier-1"]
-
-    with cluster:
-        async with slowed(cluster, "triton-target-1"):
-            unfinished = await begin()
-            await sdcp(cluster, "model", "add", "--target", tuned, "--name=main", "--draft=lookup")
-            assert await listed() == {"main": ["lookup"]}, "the old drafter has its vocabulary"
-            cluster.signal("verifier-1", SIGSTOP)
-        cluster.sdcp("down")
-        cluster.up()
-        assert_all_from(tuned, [await cluster.stream(PROMPT, LENGTH)])
-        await eventually(partial(completed, unfinished))
-        rounds = (await cluster.history(session_id(unfinished))).records
-        assert rounds[0].verdict.epoch < rounds[-1].verdict.epoch
-        tokens = [token for own in rounds for token in own.verdict.emitted]
-        tiny_models.assert_greedy(first, PROMPT, tokens)
-        await eventually(only_the_new_version_runs)
-        assert not [own for own in cluster.home.root.iterdir() if own.stat().st_mode & 0o077]
-
-        cluster.sdcp("down")
-        with one_start_at_a_time():
-            flags = "--config", cluster.config_file, "--served-model-name=other", "--detach"
-            assert "drops the model main" in cluster.sdcp("up", *flags).stderr
-        assert await listed() == {"other": ["draft"]}
-
-
-async def test_a_stored_answer_outlasts_a_restart_with_another_family(tmp_path, llama, others):
-    cluster = Cluster(tmp_path, llama[0], ["lookup"], api={"name": "main"})
-    with cluster:
-        answer = await cluster.stream(PROMPT, LENGTH, sdcp={"background": True, "token_ids": True})
-        cluster.sdcp("down")
-        with one_start_at_a_time():
-            cluster.sdcp("up", "--config", cluster.config_file, "--target", others[1], "--detach")
-        assert await fetch(cluster.api, answer) == answer.text
-        assert_all_from(others[1], [await cluster.stream(PROMPT, LENGTH, model="main")])

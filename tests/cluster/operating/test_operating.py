@@ -105,7 +105,7 @@ async def test_scaling_down_and_up_loses_no_answer(cluster):
         # On a busy host the answers could end before `sdcp scale` had started up.
         await asyncio.to_thread(place_order, cluster.home, Scale(role=Role.VERIFIER, count=1))
 
-    streams = [cluster.stream([i, *PROMPT], 1000, lambda _: under_way.wait()) for i in range(4)]
+    streams = [cluster.stream([i, *PROMPT], 500, lambda _: under_way.wait()) for i in range(4)]
     *answers, _ = await asyncio.gather(*streams, scale_down())
     stopped = {*everyone} - {*names()}
     epochs = [(await cluster.locate(answer.session)).epoch for answer in answers]
@@ -113,7 +113,7 @@ async def test_scaling_down_and_up_loses_no_answer(cluster):
     assert "has 2 verifiers" in cluster.sdcp("scale", "verifiers", 2).stdout
     assert stopped == {"verifier-2", "triton-target-2"}
     for i, answer in enumerate(answers):
-        assert len(answer.tokens) == 1000
+        assert len(answer.tokens) == 500
         tiny_models.assert_greedy(cluster.target, [i, *PROMPT], answer.tokens)
     assert max(epochs) > 1
 

@@ -86,5 +86,6 @@ def exec_envoy(config: Mapping[str, Any], environment: Mapping[str, str]) -> NoR
         "PYTHONHOME": sys.base_prefix,
         "PYTHONPATH": os.pathsep.join(filter(None, sys.path)),
         "LD_PRELOAD": find_libpython(),
+        "OPENBLAS_NUM_THREADS": "1",  # numpy would start a thread for each core, and use none.
     }
     os.execve(envoy, [envoy, *arguments], {**os.environ, **own, **environment})
