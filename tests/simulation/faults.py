@@ -179,7 +179,7 @@ async def _damage_the_cache(world, *_):
     for cache in world.caches:
         cache.bucket.damage()
         if memory := cache.gateway and cache.gateway._memory:
-            for name in list(memory._pages):
+            for name in list(memory._pages.by_use):
                 memory.drop(name)
             for name, leased in memory.leased.items():
                 memory.leased[name] = replace(leased, body=leased.body[:-1] + b"\1")

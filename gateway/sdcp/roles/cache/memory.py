@@ -1,10 +1,10 @@
 """Level 2 of the cache: leased objects and KV pages in memory, under one byte budget."""
 
-from collections import OrderedDict, deque
+from collections import deque
 from dataclasses import dataclass
-from itertools import takewhile
 
 from sdcp.protocol.wire.problems import Overloaded, TooLarge
+from sdcp.roles.cache.page_index import PageIndex
 from sdcp.runtime.node import now
 
 _OVERHEAD_BYTES = 512  # Each object is charged this, so the budget also bounds their number.
@@ -27,8 +27,7 @@ class Memory:
         self._page_lifetime_s = page_lifetime_s
         self.leased: dict[str, Leased] = {}
         self.leased_bytes = 0
-        self._pages: OrderedDict[str, bytes] = OrderedDict()  # These are in LRU order.
-        self._kept_at: OrderedDict[str, float] = OrderedDict()  # The oldest page comes first.
+        self._pages = PageIndex[bytes]()
         self._page_bytes = 0
         self._wanted_once: deque[str] = deque(maxlen=_REMEMBERED_READS)
 
@@ -58,20 +57,18 @@ class Memory:
     async def expire(self) -> None:
         for name in [name for name in self.leased if not self.find(name)]:
             self.release(name)
-        before = now() - self._page_lifetime_s
-        for name, _ in list(takewhile(lambda page: page[1] < before, self._kept_at.items())):
+        for name in self._pages.added_before(now() - self._page_lifetime_s):
             self.drop(name)
 
     def page(self, name: str) -> bytes | None:
-        return self._pages.get(name)
+        return self._pages.by_use.get(name)
 
     def touch(self, name: str) -> None:
-        if name in self._pages:
-            self._pages.move_to_end(name)
+        self._pages.touch(name)
 
     def keep(self, name: str, body: bytes) -> None:
         self.drop(name)
-        self._pages[name], self._kept_at[name] = body, now()
+        self._pages.add(name, body, now())
         self._page_bytes += _size(name, body)
         self._evict()
 
@@ -83,13 +80,12 @@ class Memory:
             self._wanted_once.append(name)
 
     def drop(self, name: str) -> None:
-        if (body := self._pages.pop(name, None)) is not None:
-            del self._kept_at[name]
-            self._page_bytes -= _size(name, body)
+        if name in self._pages.by_use:
+            self._page_bytes -= _size(name, self._pages.pop(name))
 
     def _evict(self) -> None:
         while self.used_bytes > self.budget_bytes:
-            self.drop(next(iter(self._pages)))
+            self.drop(next(iter(self._pages.by_use)))
 
 
 def _size(name: str, body: bytes) -> int:

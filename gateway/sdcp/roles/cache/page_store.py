@@ -3,11 +3,10 @@
 import asyncio
 import logging
 import re
-from collections import OrderedDict
 from collections.abc import Iterator
 from contextlib import contextmanager
-from itertools import takewhile
 
+from sdcp.roles.cache.page_index import PageIndex
 from sdcp.runtime import metrics
 from sdcp.runtime.node import now
 from sdcp.runtime.ports import NoAnswer, ObjectStore
@@ -29,18 +28,16 @@ class PageStore:
         self.faults = 0
         self.readable = self.writable = False
         self._store = store
-        self._sizes: OrderedDict[str, int] = OrderedDict()  # These are in LRU order.
+        self._sizes = PageIndex[int]()
         self._lifetime_s = lifetime_s
-        self._written_at: dict[str, float] = {}  # The oldest page comes first.
         self._writing: set[str] = set()
         self._making_room = asyncio.Lock()
 
     def holds(self, name: str) -> bool:
-        return self.readable and name in self._sizes
+        return self.readable and name in self._sizes.by_use
 
     def touch(self, name: str) -> None:
-        if name in self._sizes:
-            self._sizes.move_to_end(name)
+        self._sizes.touch(name)
 
     async def refresh_index(self) -> None:
         if (self.readable and self.writable) or self._writing:
@@ -49,12 +46,12 @@ class PageStore:
         try:
             # An object that is not named like a page is not ours to count or delete.
             pages = [page async for page in self._store.listing() if PAGE_NAME.fullmatch(page.name)]
-            pages.sort(key=lambda page: -page.age_s)
-            self._written_at = {page.name: now() - page.age_s for page in pages}
-            known, self._sizes = list(self._sizes), OrderedDict((p.name, p.size) for p in pages)
+            known, self._sizes = self._sizes.by_use, PageIndex()
+            for page in sorted(pages, key=lambda page: -page.age_s):
+                self._sizes.add(page.name, page.size, now() - page.age_s)
             for name in known:
                 self.touch(name)
-            self.used_bytes, self.readable = sum(self._sizes.values()), True
+            self.used_bytes, self.readable = sum(self._sizes.by_use.values()), True
             await self._make_room(0)
             self.writable = True
         except NoAnswer as error:
@@ -62,8 +59,7 @@ class PageStore:
 
     async def expire(self) -> None:
         """Delete old pages, however lately used. A page that is still wanted is published again."""
-        before = now() - self._lifetime_s
-        for name, _ in list(takewhile(lambda page: page[1] < before, self._written_at.items())):
+        for name in self._sizes.added_before(now() - self._lifetime_s):
             if self.writable:
                 await self.discard(name)
 
@@ -76,22 +72,22 @@ class PageStore:
             self.readable = False
             self._note_fault("read", error)
             return None
-        if body is None and name in self._sizes:
-            self.used_bytes -= self._forget(name)
+        if body is None and name in self._sizes.by_use:
+            self.used_bytes -= self._sizes.pop(name)
             self._note_fault("read", f"{name} has gone")
         return body
 
     async def write(self, name: str, body: bytes) -> None:
         busy = name in self._writing or len(self._writing) >= _MOST_WRITES
-        if not self.writable or busy or name in self._sizes:
+        if not self.writable or busy or name in self._sizes.by_use:
             return
         with self._changing(name, "write"):
             if await self._make_room(len(body)):
                 await self._store.put(name, body)
-                self._sizes[name], self._written_at[name] = len(body), now()
+                self._sizes.add(name, len(body), now())
 
     async def discard(self, name: str) -> None:
-        if name in self._sizes:
+        if name in self._sizes.by_use:
             with self._changing(name, "delete"):
                 await self._delete(name)
 
@@ -109,21 +105,16 @@ class PageStore:
     async def _make_room(self, size: int) -> bool:
         """Evict pages until `size` bytes fit, and reserve them. Return whether they fit."""
         async with self._making_room:
-            while self._sizes and size <= self.budget_bytes < self.used_bytes + size:
-                await self._delete(next(iter(self._sizes)))
+            while self._sizes.by_use and size <= self.budget_bytes < self.used_bytes + size:
+                await self._delete(next(iter(self._sizes.by_use)))
             fits = self.used_bytes + size <= self.budget_bytes
             self.used_bytes += size * fits
             return fits
 
     async def _delete(self, name: str) -> None:
-        size = self._forget(name)
+        size = self._sizes.pop(name)
         await self._store.delete(name)
         self.used_bytes -= size
-
-    def _forget(self, name: str) -> int:
-        """Take a page out of the index, and return its size."""
-        del self._written_at[name]
-        return self._sizes.pop(name)
 
     def _note_fault(self, action: str, error: object) -> None:
         self.faults += 1
