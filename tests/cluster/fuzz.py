@@ -381,8 +381,7 @@ async def run(cluster, messages, seed, at_once=2):
             await parties.send("drafter", router.uri, "PUT", path, status)
 
     async def withdrawn():
-        stored, _ = await console.logs.store.scan(f"{console.logs.root}routing/instances/")
-        return not any(parties.drafter.encode() in entry.value for entry in stored)
+        return not any(parties.drafter.encode() in own for own in await cluster.stored_statuses())
 
     with socket.socket() as closed_port, capped(cluster) as peaks:
         closed_port.bind(("127.0.0.1", 0))

@@ -281,6 +281,11 @@ class Cluster:
         async with self.console() as console:
             return await console.logs.read(session)
 
+    async def stored_statuses(self):
+        async with self.console() as console:
+            stored, _ = await console.logs.store.scan(f"{console.logs.routing}instances/")
+        return [entry.value for entry in stored]
+
     async def healthy(self):
         async with self.console() as console:
 

@@ -25,13 +25,11 @@ async def forget_outside_verifiers(cluster):
     for one whose verifier is down, and answers 503 where it would otherwise answer 400.
     """
     ours = [member.uri.encode() for member in cluster.members() if member.uri]
-    async with cluster.console() as console:
 
-        async def only_ours_are_stored():
-            stored, _ = await console.logs.store.scan(f"{console.logs.root}routing/instances/")
-            return all(any(uri in entry.value for uri in ours) for entry in stored)
+    async def only_ours_are_stored():
+        return all(any(uri in own for uri in ours) for own in await cluster.stored_statuses())
 
-        await eventually(only_ours_are_stored)
+    await eventually(only_ours_are_stored)
     await cluster.restart("router-1", "router-2")
 
 
