@@ -1,6 +1,6 @@
 """The least that a round can cost: a server that makes one Triton call and one etcd transaction.
 
-The server uses the same libraries as a verifier, and none of its code.
+The server uses the same libraries as a verifier, and none of its code in a round.
 """
 
 import itertools
@@ -15,8 +15,12 @@ from tritonclient.grpc.aio import InferenceServerClient, InferInput
 
 from sdcp.adapters.server.envoy import envoy_config, exec_envoy
 from sdcp.cluster.settings.loading import load_config
+from sdcp_models.interface import as_arrays
+from sdcp_models.interface.messages import GREEDY, VerifyRequest
 
-CALLS = np.frombuffer(b'[{"op": "verify"}]', np.uint8)[None]
+# This is encoded once, so that the model has as much to decode as in a verifier's call.
+VERIFY = VerifyRequest("bare", keep=1, prefix="0" * 64, tokens=[1], draft=[2, 3, 4, 5], rule=GREEDY)
+CALLS = np.frombuffer(as_arrays.encode([VERIFY]).body, np.uint8)[None]
 
 
 async def application(scope, receive, send):

@@ -42,7 +42,7 @@ class TritonPythonModel:
             if PASS_S and any(verifies):
                 time.sleep(PASS_S)
             body = as_arrays.encode([VerifyReply(0, 1) if v else Done() for v in verifies]).body
-        else:  # The bare server sends JSON, as a gateway does for everything but a pass.
+        else:  # A gateway sends JSON for a batch that holds more than passes.
             results = [RESULTS.get(call["op"], {}) for call in json.loads(sent.body)]
             body = json.dumps(results).encode()
         output = triton.Tensor("results", np.frombuffer(body, np.uint8)[None])
