@@ -2,6 +2,7 @@
 
 import asyncio
 import fcntl
+import itertools
 import json
 import math
 import os
@@ -11,7 +12,7 @@ import ssl
 import subprocess
 import sys
 import time
-from contextlib import ExitStack, asynccontextmanager, contextmanager, suppress
+from contextlib import asynccontextmanager, contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from signal import SIGKILL
@@ -30,6 +31,10 @@ from tests import tiny_models
 CONTEXT = 2048
 # One thread a model: several Triton servers share the test machine's cores.
 TINY = {"threads": 1, "devices": ["cpu"], "target_kv_mb": 64, "draft_kv_mb": 64}
+# Each pytest worker takes its ports in turn from a block that no other worker, no `sdcp up` and no
+# outgoing connection uses, so that a port stays free until its server listens.
+_worker = int(os.environ.get("PYTEST_XDIST_WORKER", "gw0").removeprefix("gw"))
+_ports = itertools.cycle(range(10000, 20000)[_worker * 150 :][:150])
 
 
 def build_pair(folder):
@@ -45,15 +50,11 @@ def start_cache_of(target):
     return Path(f"{target}-start-cache")
 
 
-def free_ports(count):
-    """They are held together, or the kernel could give one twice."""
-    with ExitStack() as held:
-        servers = [held.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)]
-        return [server.getsockname()[1] for server in servers]
-
-
 def free_port():
-    return free_ports(1)[0]
+    for port in _ports:
+        with suppress(OSError), socket.socket() as trial:
+            trial.bind(("127.0.0.1", port))
+            return port
 
 
 @contextmanager

@@ -1,12 +1,9 @@
 """Turns a configuration into the processes of a local cluster, with their ports and files."""
 
 import os
-import random
 import shutil
-import socket
 import sys
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
@@ -24,16 +21,13 @@ from sdcp.cluster.models.memory import HostMemory
 from sdcp.cluster.models.repository import describe, write_repository, write_tokenizer
 from sdcp.cluster.models.selection import Models
 from sdcp.cluster.models.servers import ModelServer, check_gpus_have_room
-from sdcp.cluster.settings.addresses import Address
+from sdcp.cluster.settings.addresses import Address, free_loopback_address
 from sdcp.cluster.settings.config import Api, Config, Etcd, Local, LocalModel, Triton
-from sdcp.errors import UserError
 from sdcp.protocol.wire.identifiers import Role
 from sdcp_models.checkpoints.engines import DEFAULT_VLLM_PYTHON, EngineName
 from sdcp_models.checkpoints.start_cache import StartCache
 
 HOST = "127.0.0.1"
-# These are below the ephemeral range, so no outgoing connection takes a restarting child's port.
-_PORTS = range(20000, 32000)
 OPERATOR_URI = "https://operator.invalid"
 
 
@@ -139,14 +133,8 @@ class Plan:
         self._add_gateway(name, instance.role, self._new_uri(), metrics, **settings)
 
     def _new_port(self) -> int:
-        for port in random.sample(_PORTS, 100):
-            # SO_REUSEADDR is off, or we could take the port of another cluster's restarting child.
-            with suppress(OSError), socket.socket() as trial:
-                trial.bind((HOST, port))
-                if port not in self._taken:
-                    self._taken.append(port)
-                    return port
-        raise UserError(f"No port from {_PORTS.start} to {_PORTS.stop} is free on {HOST}.")
+        self._taken.append(port := free_loopback_address(self._taken).port)
+        return port
 
     def _new_address(self) -> str:
         return f"{HOST}:{self._new_port()}"

@@ -1,6 +1,9 @@
 """Network addresses: how they are parsed and written, and whether this machine can listen there."""
 
+import random
 import socket
+from collections.abc import Container
+from contextlib import suppress
 from ipaddress import ip_address
 from typing import NamedTuple, Self
 from urllib.parse import urlsplit
@@ -8,6 +11,9 @@ from urllib.parse import urlsplit
 from pydantic import HttpUrl
 
 from sdcp.errors import UserError
+
+# These are below the ephemeral range, so no outgoing connection takes one before its server.
+_PORTS = range(20000, 32000)
 
 
 class Address(NamedTuple):
@@ -52,8 +58,14 @@ class Address(NamedTuple):
             ) from error
 
 
-def free_loopback_address() -> Address:
-    return Address("127.0.0.1", 0).check_free("close some connections")
+def free_loopback_address(taken: Container[int] = ()) -> Address:
+    for port in random.sample(_PORTS, 100):
+        # SO_REUSEADDR is off, or we could take the port of another cluster's restarting child.
+        with suppress(OSError), socket.socket() as trial:
+            trial.bind(address := Address("127.0.0.1", port))
+            if port not in taken:
+                return address
+    raise UserError(f"No port from {_PORTS.start} to {_PORTS.stop} is free on 127.0.0.1.")
 
 
 def base_uri(text: str) -> str:
