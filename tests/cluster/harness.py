@@ -164,6 +164,8 @@ class Cluster:
         self.environment["PATH"] = os.pathsep.join(outside)
         self.config_file = Path(folder) / "cluster.toml"
         local = TINY | {"target": self.target, "drafts": list(map(str, drafts))} | local
+        # A start cache holds one entry a model, which a pool of another size would replace.
+        self._pools = f"{local['target_kv_mb']}-{local['draft_kv_mb']}"
         # With tiny models the messages cost more than the passes, so speculation never pays.
         # Tests repeat one another's prompts, and must not be drafted from each other's answers.
         limits = {"back_off": False, "suffix_tokens": 0} | (limits or {})
@@ -189,7 +191,8 @@ class Cluster:
     def up(self):
         if (shared := start_cache_of(self.target)).is_dir() and not self.home.start_cache.exists():
             self.home.root.mkdir(exist_ok=True, mode=0o700)
-            self.home.start_cache.symlink_to(shared)
+            (own := shared / self._pools).mkdir(exist_ok=True)
+            self.home.start_cache.symlink_to(own)
         with one_start_at_a_time():
             self.sdcp("up", "--config", self.config_file, "--detach")
 
