@@ -6,6 +6,7 @@ import itertools
 import json
 import math
 import os
+import random
 import re
 import socket
 import ssl
@@ -34,7 +35,7 @@ TINY = {"threads": 1, "devices": ["cpu"], "target_kv_mb": 64, "draft_kv_mb": 64}
 # Each pytest worker takes its ports in turn from a block that no other worker, no `sdcp up` and no
 # outgoing connection uses, so that a port stays free until its server listens.
 _worker = int(os.environ.get("PYTEST_XDIST_WORKER", "gw0").removeprefix("gw"))
-_ports = itertools.cycle(range(10000, 20000)[_worker * 150 :][:150])
+_ports = itertools.cycle(random.sample(range(10000, 20000)[_worker * 150 :][:150], 150))
 
 
 def build_pair(folder):
@@ -51,9 +52,9 @@ def start_cache_of(target):
 
 
 def free_port():
-    for port in _ports:
+    while True:
         with suppress(OSError), socket.socket() as trial:
-            trial.bind(("127.0.0.1", port))
+            trial.bind(("127.0.0.1", port := next(_ports)))
             return port
 
 

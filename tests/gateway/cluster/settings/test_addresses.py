@@ -1,7 +1,5 @@
 """Parsing and writing addresses, and listening on them."""
 
-from pathlib import Path
-
 import pytest
 
 from sdcp.cluster.settings.addresses import Address, free_loopback_address, host_and_port
@@ -34,5 +32,5 @@ def test_a_port_that_is_taken_is_named_with_advice():
 
 
 def test_no_outgoing_connection_can_take_a_free_port_before_its_server_listens():
-    first_ephemeral = int(Path("/proc/sys/net/ipv4/ip_local_port_range").read_text().split()[0])
-    assert all(free_loopback_address().port < first_ephemeral for _ in range(20))
+    """By default, Linux gives outgoing connections the ports from 32768."""
+    assert all(free_loopback_address().port < 32768 for _ in range(20))
