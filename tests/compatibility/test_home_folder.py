@@ -28,7 +28,7 @@ from tests.compatibility.driving import (
     tokens_of,
 )
 
-pytestmark = pytest.mark.xdist_group("compatibility")
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("compatibility")]
 
 CACHED = request(8, **GREEDY, cache_salt="asked once under each release")
 LONG = [request(400, **GREEDY), request(400, **SEEDED)]

@@ -141,11 +141,13 @@ async def test_an_operator_cancels_a_session(cluster):
     assert (shown["state"], shown["tokens"]) == ("failed", answer.tokens)
 
 
+@pytest.mark.slow
 async def test_a_quick_share_of_the_chaos_run(tmp_path, llama):
     report = await chaos.run(tmp_path, *llama, faults=6, seed=1, network_faults=False, at_once=2)
     assert min(report["answers of target"], report["answers of other"]) > 3
 
 
+@pytest.mark.slow
 async def test_a_quick_share_of_the_soak_run(tmp_path, llama):
     report = await soak.run(tmp_path, *llama, sessions=60)
     assert report["after"]["etcd_keys"] == report["idle"]["etcd_keys"]

@@ -22,6 +22,8 @@ from tests import tiny_models
 from tests.cluster.harness import Streamed, _absorb, eventually
 from tests.cluster.operating.hosts import network
 
+pytestmark = pytest.mark.slow
+
 PROMPT = [3, 1, 4]
 # Name: machine and port. Either of the first two machines may be lost.
 GATEWAYS = {

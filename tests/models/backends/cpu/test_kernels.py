@@ -243,6 +243,7 @@ def run_python(folder, settings, *args):
 
 
 @pytest.mark.parametrize("cpu", [GENERIC, AVX2], ids=["generic", "avx2"])
+@pytest.mark.slow
 def test_on_other_cpus(pytestconfig, cpu):
     if cpu is AVX2 and "avx2" not in host.FEATURES:
         pytest.skip("this CPU cannot run AVX2 code")
@@ -262,6 +263,7 @@ def test_a_cached_function_is_compiled_again_when_the_kernels_change(tmp_path, m
     assert [packed("old", 12), packed("old", 13), packed("new", 13)] == [12, 12, 13]
 
 
+@pytest.mark.slow
 def test_the_paired_products_of_other_cpus_in_emulation(pytestconfig, tmp_path):
     chosen = ["-p", "tests.models.backends.cpu.emulated_dots", __file__, "-k", "bf16"]
     # No CPU runs this code for real, so optimising it would only double the test's time.
