@@ -26,7 +26,14 @@ from sdcp.protocol.wire.identifiers import to_base64url
 from sdcp.protocol.wire.q_rows import DENSE_MEDIA_TYPE, SPARSE_MEDIA_TYPE, QRows
 from sdcp.runtime.ports import Request
 from tests import tiny_models
-from tests.cluster.harness import Cluster, build_pair, eventually, peak_bytes, reset_peak
+from tests.cluster.harness import (
+    Cluster,
+    build_pair,
+    eventually,
+    peak_bytes,
+    reset_peak,
+    stored_statuses,
+)
 from tests.cluster.mutations import JSON_PIECES, TEXTS, mutated_bytes, mutated_cbor, mutated_json
 
 DEADLINE_S = 30
@@ -381,7 +388,7 @@ async def run(cluster, messages, seed, at_once=2):
             await parties.send("drafter", router.uri, "PUT", path, status)
 
     async def withdrawn():
-        return not any(parties.drafter.encode() in own for own in await cluster.stored_statuses())
+        return not any(parties.drafter.encode() in own for own in await stored_statuses(console))
 
     with socket.socket() as closed_port, capped(cluster) as peaks:
         closed_port.bind(("127.0.0.1", 0))

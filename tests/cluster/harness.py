@@ -90,6 +90,11 @@ async def eventually(condition, within_s=60):
     return value
 
 
+async def stored_statuses(console):
+    stored, _ = await console.logs.store.scan(f"{console.logs.routing}instances/")
+    return [entry.value for entry in stored]
+
+
 def client_context(files):
     context = ssl.create_default_context(cafile=files.ca)
     context.load_cert_chain(files.cert, files.key)
@@ -285,11 +290,6 @@ class Cluster:
     async def history(self, session):
         async with self.console() as console:
             return await console.logs.read(session)
-
-    async def stored_statuses(self):
-        async with self.console() as console:
-            stored, _ = await console.logs.store.scan(f"{console.logs.routing}instances/")
-        return [entry.value for entry in stored]
 
     async def healthy(self):
         async with self.console() as console:

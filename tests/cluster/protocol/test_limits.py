@@ -17,7 +17,7 @@ from sdcp.protocol.wire.codec import MEDIA_TYPE
 from sdcp.protocol.wire.limits import MAX_OBJECT_BYTES
 from sdcp.runtime.ports import Request
 from tests.cluster import fuzz
-from tests.cluster.harness import client_context, eventually, free_port, lone_cache
+from tests.cluster.harness import client_context, eventually, free_port, lone_cache, stored_statuses
 
 
 async def forget_outside_verifiers(cluster):
@@ -25,11 +25,12 @@ async def forget_outside_verifiers(cluster):
     for one whose verifier is down, and answers 503 where it would otherwise answer 400.
     """
     ours = [member.uri.encode() for member in cluster.members() if member.uri]
+    async with cluster.console() as console:
 
-    async def only_ours_are_stored():
-        return all(any(uri in own for uri in ours) for own in await cluster.stored_statuses())
+        async def only_ours_are_stored():
+            return all(any(uri in own for uri in ours) for own in await stored_statuses(console))
 
-    await eventually(only_ours_are_stored)
+        await eventually(only_ours_are_stored)
     await cluster.restart("router-1", "router-2")
 
 
