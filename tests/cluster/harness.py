@@ -8,7 +8,6 @@ import math
 import os
 import random
 import re
-import socket
 import ssl
 import subprocess
 import sys
@@ -26,6 +25,7 @@ from sdcp.cli.commands.sessions import session_id
 from sdcp.cluster.admin.client import AdminClient
 from sdcp.cluster.home import Home
 from sdcp.cluster.local.plan import child_environment
+from sdcp.cluster.settings.addresses import Address
 from sdcp.cluster.settings.loading import load_config
 from tests import tiny_models
 
@@ -52,10 +52,7 @@ def start_cache_of(target):
 
 
 def free_port():
-    while True:
-        with suppress(OSError), socket.socket() as trial:
-            trial.bind(("127.0.0.1", port := next(_ports)))
-            return port
+    return next(port for port in _ports if Address("127.0.0.1", port).is_unused())
 
 
 @contextmanager

@@ -46,6 +46,13 @@ class Address(NamedTuple):
         family = socket.AF_INET6 if ":" in self.host else socket.AF_INET
         return socket.create_server(self, family=family)
 
+    def is_unused(self) -> bool:
+        # SO_REUSEADDR is off, or we could take the port of another cluster's restarting child.
+        with suppress(OSError), socket.socket() as trial:
+            trial.bind(self)
+            return True
+        return False
+
     def check_free(self, advice: str) -> "Address":
         """Listen for a moment, and return the IP address and the port that the socket got."""
         try:
@@ -60,11 +67,8 @@ class Address(NamedTuple):
 
 def free_loopback_address(taken: Container[int] = ()) -> Address:
     for port in random.sample(_PORTS, 100):
-        # SO_REUSEADDR is off, or we could take the port of another cluster's restarting child.
-        with suppress(OSError), socket.socket() as trial:
-            trial.bind(address := Address("127.0.0.1", port))
-            if port not in taken:
-                return address
+        if port not in taken and (address := Address("127.0.0.1", port)).is_unused():
+            return address
     raise UserError(f"No port from {_PORTS.start} to {_PORTS.stop} is free on 127.0.0.1.")
 
 
