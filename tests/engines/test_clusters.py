@@ -10,8 +10,7 @@ import pytest
 
 from sdcp.cluster.home import triton_name
 from tests import tiny_models
-from tests.cluster.api.test_agents import NOTE
-from tests.cluster.exactness.test_seeds import seeded_call
+from tests.cluster.api.test_agents import NOTE, seeded_call
 from tests.cluster.faults.test_failures import instance_of, rounds_of
 from tests.cluster.harness import Cluster, eventually
 from tests.engines import alone, models

@@ -29,6 +29,36 @@ def client_of(url):
     return openai.AsyncOpenAI(base_url=f"{url}/v1", api_key="unused", max_retries=0)
 
 
+async def seeded_call(cluster, meanwhile=None, **options):
+    """The arguments of a strict call, its usage and its session."""
+    arguments, tokens, side_task = "", 0, None
+    async with client_of(cluster.api) as client:
+        async for chunk in await client.chat.completions.create(
+            model=cluster.target,
+            messages=HELLO,
+            tools=[
+                {
+                    "type": "function",
+                    "function": {"name": "note", "parameters": NOTE, "strict": True},
+                }
+            ],
+            tool_choice={"type": "function", "function": {"name": "note"}},
+            seed=3,
+            frequency_penalty=0.2,
+            stream=True,
+            stream_options={"include_usage": True},
+            extra_body={"sdcp": {"token_ids": True, **options}},
+        ):
+            for choice in chunk.choices:
+                tokens += len(choice.token_ids)
+                arguments += "".join(c.function.arguments for c in choice.delta.tool_calls or ())
+            if meanwhile and not side_task and tokens > len('<tool_call>[{"name": "note", "arg'):
+                side_task = asyncio.create_task(meanwhile(session_id(chunk.id)))
+    if side_task:
+        await side_task
+    return arguments, chunk.usage.sdcp, session_id(chunk.id)
+
+
 @pytest.fixture
 async def client(cluster):
     async with client_of(cluster.api) as client:

@@ -7,10 +7,9 @@ from signal import SIGKILL
 import jsonschema
 import pytest
 
-from sdcp.cli.commands.sessions import session_id
 from sdcp.protocol.stored.records import Round
 from tests import tiny_models
-from tests.cluster.api.test_agents import HELLO, NOTE, client_of
+from tests.cluster.api.test_agents import NOTE, seeded_call
 from tests.cluster.exactness.test_exactness import check_greedy, prompts
 from tests.cluster.harness import CONTEXT, Cluster
 
@@ -58,36 +57,6 @@ async def test_the_lookup_drafter_needs_no_model_and_changes_no_text(cluster, po
     looked_up = await ask(poor_drafters, **by_lookup)
     assert looked_up.tokens == (await ask(cluster, speculate=False)).tokens
     assert sum(looked_up.drafts) > 0
-
-
-async def seeded_call(cluster, meanwhile=None, **options):
-    """The arguments of a strict call, its usage and its session."""
-    arguments, tokens, side_task = "", 0, None
-    async with client_of(cluster.api) as client:
-        async for chunk in await client.chat.completions.create(
-            model=cluster.target,
-            messages=HELLO,
-            tools=[
-                {
-                    "type": "function",
-                    "function": {"name": "note", "parameters": NOTE, "strict": True},
-                }
-            ],
-            tool_choice={"type": "function", "function": {"name": "note"}},
-            seed=3,
-            frequency_penalty=0.2,
-            stream=True,
-            stream_options={"include_usage": True},
-            extra_body={"sdcp": {"token_ids": True, **options}},
-        ):
-            for choice in chunk.choices:
-                tokens += len(choice.token_ids)
-                arguments += "".join(c.function.arguments for c in choice.delta.tool_calls or ())
-            if meanwhile and not side_task and tokens > len('<tool_call>[{"name": "note", "arg'):
-                side_task = asyncio.create_task(meanwhile(session_id(chunk.id)))
-    if side_task:
-        await side_task
-    return arguments, chunk.usage.sdcp, session_id(chunk.id)
 
 
 async def test_one_seed_gives_one_call_whoever_drafts_and_whatever_dies(cluster, poor_drafters):
