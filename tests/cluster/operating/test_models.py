@@ -186,7 +186,7 @@ async def test_changes_and_their_unfinished_answers_outlast_a_restart(tmp_path, 
 
 
 async def test_a_stored_answer_outlasts_a_restart_with_another_family(tmp_path, llama, others):
-    cluster = Cluster(tmp_path, llama[0], [], api={"name": "main"})
+    cluster = Cluster(tmp_path, llama[0], ["lookup"], api={"name": "main"})
     with cluster:
         answer = await cluster.stream(PROMPT, LENGTH, sdcp={"background": True, "token_ids": True})
         cluster.sdcp("down")
