@@ -31,6 +31,8 @@ class AttentionLayer:
     scaling: float
     window: int
     """The number of positions that a query sees, its own included. 0 means no sliding window."""
+    has_rope: bool = True
+    """Whether queries and keys are rotated by their position. Some of SmolLM3's layers are not."""
 
 
 Attend = Callable[[AttentionLayer, Tensor, Tensor, Tensor], Tensor]
@@ -63,7 +65,7 @@ def read_model(checkpoint: Checkpoint, dtype: str, tokenizer_size: int) -> tuple
 
 def is_llama_shaped(model: Any) -> bool:
     """Whether the model's layers are those that the fused runners implement."""
-    kinds = ("llama", "mistral", "qwen2", "qwen3")
+    kinds = ("llama", "mistral", "qwen2", "qwen3", "smollm3")
     return model.config.model_type in kinds and model.config.hidden_act == "silu"
 
 
@@ -137,5 +139,6 @@ def _attention(
     if features:
         raise NeedsVllm(f"its attention uses {min(features)}, which is not implemented")
     _, heads, _, width = query.shape
-    layer = AttentionLayer(heads, key.shape[1], width, scaling or width**-0.5, sliding_window or 0)
+    scaling, has_rope = scaling or width**-0.5, bool(getattr(module, "use_rope", True))
+    layer = AttentionLayer(heads, key.shape[1], width, scaling, sliding_window or 0, has_rope)
     return sdcp_attend(layer, query, key, value), None

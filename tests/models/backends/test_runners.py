@@ -27,6 +27,7 @@ LLAMA_SHAPED = {
     "llama-wide-heads": ("llama", {"head_dim": 48, "intermediate_size": 75}),
     "qwen2": ("qwen2", {}),
     "qwen3": ("qwen3", {"head_dim": 32}),
+    "smollm3": ("smollm3", {"no_rope_layer_interval": 2}),
     "mistral-window": ("mistral", {"sliding_window": 8}),
 }
 OTHERS = {

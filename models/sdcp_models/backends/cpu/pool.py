@@ -66,7 +66,7 @@ class Pool:
             "pool": self._memory[_content_bytes(self.layers[:index], self._format) :],
             "format": self._format,
             "page_bytes": self._page_bytes,
-            "rotary": rotary,
+            "rotary": rotary if layer.has_rope else None,
             "heads": layer.heads,
             "kv_heads": layer.kv_heads,
             "head_width": round_up(layer.head_width, LANES),

@@ -86,7 +86,7 @@ class FusedRunner:
         hidden, change = self._embedding.index_select(0, tables.tokens).float(), None
         for layer, shape, memory in zip(self._layers, pool.layers, pool.of_layer, strict=True):
             x = normalize(hidden, change, layer.attention_norm, epsilon)
-            rotation = Rotation(self._rotary, layer.head_norms, epsilon)
+            rotation = Rotation(self._rotary if shape.has_rope else None, layer.head_norms, epsilon)
             x = attend(shape, multiply(x, *layer.projections), memory, tables, rotation)
             x = normalize(hidden, multiply(x, *layer.output), layer.mlp_norm, epsilon)
             change = multiply(gate(multiply(x, *layer.gate_and_up), x.dtype), *layer.down)

@@ -37,6 +37,7 @@ WINDOW = {"use_sliding_window": True, "sliding_window": 8, "max_window_layers": 
     [
         ("qwen2", SMALL | WINDOW, FusedRunner),
         ("qwen3", SMALL | {"head_dim": 24, "num_attention_heads": 3}, FusedRunner),
+        ("smollm3", SMALL | {"no_rope_layer_interval": 1}, FusedRunner),
         ("gpt2", {"num_hidden_layers": 1, "num_attention_heads": 2}, GeneralRunner),
     ],
 )
