@@ -42,7 +42,10 @@ async def look_around(world):
     request = session_request(world.rng, 10).model_copy(update={"attachment": b"kept"})
     penalties = dict.fromkeys(["frequency_penalty", "presence_penalty", "repetition_penalty"], 1.1)
     processors = Processors(**penalties, min_p=0.5, logit_bias={1: -0.1}, min_tokens=2, grammar=".")
-    request = with_options(request, processors=processors, prediction=[1], prompt_logprobs=True)
+    processors = processors.model_copy(update={"reasoning_tokens": 99, "reasoning_end": 1})
+    request = with_options(
+        request, processors=processors, prediction=[1], quotable=[1], prompt_logprobs=True
+    )
     await ask(world, request)
     await read_prompt_logprobs(*world.front_end(), request.session)
     await world.front_end()[1].attachment(request.session)

@@ -72,6 +72,9 @@ class ProcessorParams:
     """The grammar that the output must match, in llguidance's own format."""
     stop: list[Count] = field(default_factory=list)
     """The stop tokens. `min_tokens` forbids them, and a grammar allows them once it is complete."""
+    reasoning_tokens: Count = 0
+    """The length at which an output that lacks `reasoning_end` gets that token. 0 is no limit."""
+    reasoning_end: Count = 0
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,4 +1,4 @@
-"""Logits processors: a request's bias, penalties, min-p, `min_tokens` and grammar.
+"""Logits processors: a request's bias, penalties, min-p, token limits and grammar.
 
 They change a row of logits before any acceptance rule or sampler sees it, so every rule treats the
 processed row as the target's distribution. What they do to a row depends only on the request's
@@ -11,7 +11,8 @@ grammar's masks are computed outside the pass: the engine asks for them, and run
 once they are ready.
 
 The order is vLLM's: the grammar, `min_tokens` and the bias, then the repetition, frequency and
-presence penalties, and then min-p. Top-k and top-p come later, in `profiles`.
+presence penalties, the budget for reasoning, and then min-p. Top-k and top-p come later, in
+`profiles`.
 """
 
 import math
@@ -155,10 +156,24 @@ class Processor:
             logits.index_add_(1, upload(self._bias_ids, torch.long, device), bias)
         if own.frequency_penalty or own.presence_penalty or own.repetition_penalty != 1:
             self._penalise(logits, drafted, guesses)
+        if own.reasoning_tokens and own.reasoning_end < logits.shape[1]:
+            self._end_reasoning(logits, drafted, guesses)
         if own.min_p and params:
             least = logits.amax(1, keepdim=True) + params.temperature * math.log(own.min_p)
             logits.masked_fill_(logits < least, -math.inf)
         return forced
+
+    def _end_reasoning(self, logits: Tensor, drafted: list[int], guesses: list[int]) -> None:
+        """Leave only the token that ends reasoning, in each row that is past the budget."""
+        end = self._params.reasoning_end
+        first = max(0, self._params.reasoning_tokens - len(self._output) - len(drafted))
+        if first >= len(logits) or self._counts[end] or end in drafted:
+            return
+        rows = logits[first : guesses.index(end) + 1 if end in guesses else len(logits)]
+        own = rows[:, end].clone()
+        # A grammar forbids that token in the middle of a character, and it then comes a row later.
+        rows.masked_fill_(own.isfinite()[:, None], -math.inf)
+        rows[:, end] = own
 
     def _penalise(self, logits: Tensor, drafted: list[int], guesses: list[int]) -> None:
         own, device = self._params, logits.device

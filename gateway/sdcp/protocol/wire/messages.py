@@ -140,6 +140,9 @@ class Processors(Message):
     logit_bias: Annotated[dict[Uint, Bias], Field(max_length=MAX_BIASES)] | None = None
     min_tokens: Uint | None = None
     grammar: Annotated[str, Field(max_length=MAX_GRAMMAR_CHARACTERS)] | None = None
+    # After this many tokens without `reasoning_end`, only that token may come.
+    reasoning_tokens: Annotated[int, Field(ge=1, lt=2**31)] | None = None
+    reasoning_end: Annotated[int, Field(ge=0, lt=2**31)] | None = None
 
 
 class Options(Message):
@@ -150,6 +153,8 @@ class Options(Message):
     background: bool = False  # The session runs on while nobody reads its output.
     processors: Processors | None = None
     prediction: Tokens | None = None  # The caller expects this output, so it serves as a draft.
+    quotable: Tokens | None = None
+    """Text from which the output is likely to copy, as from its prompt. It may be empty."""
     prompt_logprobs: bool | None = None
     author: Bytes16 | None = None  # One author's sessions may be drafted from each other's text.
     in_memory: bool | None = None  # The session's KV pages must not reach a disk or a bucket.

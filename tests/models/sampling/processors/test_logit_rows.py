@@ -77,6 +77,10 @@ def reference_row(row, prompt, output, temperature, params):
     for token in set(output):
         row[0, token] -= output.count(token) * params.get("frequency_penalty", 0)
         row[0, token] -= params.get("presence_penalty", 0)
+    if len(output) >= params.get("reasoning_tokens", math.inf):
+        end = params["reasoning_end"]
+        if end not in output and row[0, end] > -math.inf:
+            row[0, torch.arange(row.shape[1]) != end] = -math.inf
     if "min_p" in params:
         cut = generation.MinPLogitsWarper(params["min_p"])(text, row / temperature)
         row[cut == -math.inf] = -math.inf
@@ -92,6 +96,8 @@ SETTINGS = [
     {"min_p": 0.2},
     {"bias": [(1, 2.5), (4, -100), (7, -0.5)]},
     {"min_tokens": 6, "stop": [2, 9]},
+    {"reasoning_tokens": 3, "reasoning_end": 4, "bias": [(4, -100)]},
+    {"reasoning_tokens": 5, "reasoning_end": 3},
 ]
 
 
