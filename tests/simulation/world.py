@@ -7,6 +7,7 @@ from sdcp.protocol.wire.identifiers import Peer, Role
 from sdcp.roles.cache.service import Cache
 from sdcp.roles.commit_log import CommitLogs
 from sdcp.roles.drafter.service import Drafter
+from sdcp.roles.drafter.sources.lookup import LookupModel
 from sdcp.roles.router.service import Router
 from sdcp.roles.verifier.service import Verifier
 from sdcp.rpc.peers import Routers
@@ -148,6 +149,8 @@ class World:
             cache = Cache(node, machine.bucket, machine.answers)
             cache._store.budget_bytes = STORE_BYTES
             return cache
+        if isinstance(machine.server, LookupModel):
+            return Drafter(node, machine.server)
         pass_s = 0.08 if machine.role == Role.VERIFIER else 0.005
         model = SimulatedModel(
             machine.server, self.network, machine.uri, pass_s, timing.model_timeout_s

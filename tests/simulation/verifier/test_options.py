@@ -8,8 +8,10 @@ import asyncio
 import pytest
 from scipy.stats import binomtest
 
+from sdcp.frontend.sessions.contracts import LOW_ROUNDS_OF_AN_AGENT
 from sdcp.protocol.wire.messages import Action, Processors
 from sdcp.protocol.wire.problems import BadContract, NotFound
+from sdcp.roles.drafter.sources.lookup import LookupModel
 from sdcp.roles.scheduling.failures import MAX_TRIES
 from sdcp.rpc.peers import VerifierClient
 from sdcp.runtime.ports import NoAnswer
@@ -20,7 +22,7 @@ from sdcp_models.interface.messages import (
     PrepareRequest,
     VerifyRequest,
 )
-from tests.simulation.fakes.models import PLAIN_SAMPLING, VOCAB, ToyServer, distribution
+from tests.simulation.fakes.models import PLAIN_SAMPLING, TOKENIZER, VOCAB, ToyServer, distribution
 from tests.simulation.faults import drop_feature
 from tests.simulation.router.test_liveness import restart
 from tests.simulation.scenario import (
@@ -226,6 +228,23 @@ def test_a_poor_draft_model_does_not_make_an_edit_outlast_itself(low_rounds):
 async def test_a_prediction_outside_the_vocabulary_fails_no_answer(world):
     tokens, final = await ask(world, with_prediction(session_request(world.rng, 9), [2**64 - 1]))
     assert (len(tokens), final.finish) == (9, Action.FINISH)
+
+
+@pytest.mark.parametrize("copy_starts", [40, 60, 80])
+def test_an_agents_copy_is_drafted_soon_after_a_long_stretch_without_drafts(copy_starts):
+    @story(drafters=[GOOD], limits=BACKING_OFF)
+    async def check(world):
+        world.drafters[0].server = LookupModel(TOKENIZER, VOCAB)
+        restart(world, world.drafters[0])
+        await asyncio.sleep(1)
+        request = session_request(world.rng, copy_starts + 80, low_rounds=LOW_ROUNDS_OF_AN_AGENT)
+        quotable = greedy_answer(request)[copy_starts:]
+        await ask(world, request := with_options(request, quotable=quotable))
+        rounds = await rounds_of(world, request)
+        assert any(record.drafter is None for record in rounds[1:])
+        assert sum(record.verdict.committed > copy_starts for record in rounds) < 28
+
+    check()
 
 
 # A prompt's logprobs

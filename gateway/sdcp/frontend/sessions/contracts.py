@@ -6,6 +6,9 @@ from sdcp.protocol.wire.messages import M_LIMIT, Action, Contract, ContractSampl
 
 M_MAX = 16  # the most tokens in a draft, unless it can come from a prediction
 LOW_ROUNDS = 6  # how many rounds of low acceptance trigger the next fallback action
+# An agent may start to copy at any token, which a long period of self-decoding would miss. So it is
+# mostly left to the drafter to back off, for a few tokens at a time.
+LOW_ROUNDS_OF_AN_AGENT = 64
 SELF_MAX = 64  # the most tokens in one period of self-decoding
 
 
@@ -19,6 +22,7 @@ def default_contract(
     scope: bytes | None = None,
     has_prediction: bool = False,
     drafter: bytes | None = None,
+    has_tools: bool = False,
 ) -> Contract:
     """Return a contract under which poor drafts never fail the request.
 
@@ -39,7 +43,7 @@ def default_contract(
         m_max=M_LIMIT if has_prediction else M_MAX,
         max_new=max_new,
         stop=list(stop),
-        low_rounds=LOW_ROUNDS,
+        low_rounds=LOW_ROUNDS_OF_AN_AGENT if has_tools else LOW_ROUNDS,
         fallback=[Action.REDUCE, Action.SWITCH, *[Action.SELF_DECODE] * periods],
         scope=scope,
         self_load=100,

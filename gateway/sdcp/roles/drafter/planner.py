@@ -2,7 +2,8 @@
 
 Drafting stops when the target would be faster alone, and the verifier then self-decodes for a
 period. An answer's edit of its prediction is usually short, so during one the period is only a few
-tokens, after which the drafter looks again.
+tokens, after which the drafter looks again. It is short for an agent too, which may start to copy
+at any token.
 
 The sources are asked in their order of precedence. The first offer that is more than a hint
 competes with the draft model's, and the one that yields more tokens a second wins. If the draft
@@ -25,6 +26,7 @@ from sdcp.roles.drafter.sources.source import Candidate, Draft, Offer, Plan, Sou
 from sdcp.speculation.draft_length import RoundModel, is_saturated, pass_s
 
 _SHORTEST_PERIOD = 4  # The fewest tokens for which the drafter backs off during an edit.
+_PERIOD_OF_AN_AGENT = 8
 # A token that takes no model step is still charged this share of a round, so that a source that
 # keeps failing gets short drafts even where the verifier's rows seem to cost nothing.
 _KNOWN_TOKEN_SHARE = 0.002
@@ -69,9 +71,11 @@ class Planner:
 
     def period(self, reason: Alone) -> int | None:
         """Return how many tokens the target should decode alone, or None to let it decide."""
-        if reason != Alone.SATURATED and (edit := self._edit_length()) is not None:
+        if reason == Alone.SATURATED:
+            return None
+        if (edit := self._edit_length()) is not None:
             return max(_SHORTEST_PERIOD, edit // 2)
-        return None
+        return _PERIOD_OF_AN_AGENT if self._progress.may_quote else None
 
     def plan(self) -> Plan:
         model, contract = self._progress.model, self._contract

@@ -8,6 +8,7 @@ from sdcp.roles.drafter.sources.lookup import PromptLookup
 from sdcp.roles.drafter.sources.prediction import PredictedText
 from sdcp.roles.drafter.sources.suffix_index import EarlierTexts, SuffixIndex
 from sdcp.roles.model_gateway.instance import Instance
+from sdcp.speculation.allowed_drafters import LOOKUP_DIGEST
 
 
 class Progress:
@@ -28,10 +29,12 @@ class Progress:
         self.digest = prompt_digest(assignment.contract, prompt)
         self.model = DraftModel(drafter, measurements, assignment, prompt)
         self.prediction = PredictedText(options.prediction) if options.prediction else None
+        self.may_quote = options.quotable is not None
+        stand_in = self.model if drafter.scheduler.info.model == LOOKUP_DIGEST else None
         sources = [
             self.prediction,
             EarlierTexts(suffixes, options.author, self.model) if options.author else None,
-            PromptLookup(prompt),
+            PromptLookup([*(options.quotable or ()), *prompt], stand_in),
         ]
         self.other_sources = [source for source in sources if source is not None]
         """The sources beside the draft model, in their order of precedence."""

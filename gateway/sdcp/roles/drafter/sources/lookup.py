@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
-from sdcp.protocol.wire.messages import Cost
-from sdcp.roles.drafter.sources.source import Offer, Source, match_confidence
+from sdcp.protocol.wire.messages import M_LIMIT, Cost, Verdict
+from sdcp.roles.drafter.sources.source import Draft, Offer, Source, match_confidence
 from sdcp.speculation.allowed_drafters import LOOKUP_DIGEST
 from sdcp_models.interface.features import RULE_FEATURES
 from sdcp_models.interface.messages import (
@@ -18,32 +18,47 @@ from sdcp_models.interface.messages import (
     Request,
 )
 
-_INDEXED_LENGTHS = (3, 2, 1)
-_LONGEST_GUESS = 16
+# An agent's context has many near copies of a line, so the longest run that matches is looked up.
+_INDEXED_LENGTHS = (12, 3, 2, 1)
+_LONGEST_MATCH = 64
+_COPYING = 6
+"""The matching tokens from which the model is taken to be copying, as from a tool's result."""
 
 
 class PromptLookup(Source):
-    def __init__(self, prompt: Sequence[int]) -> None:
+    def __init__(self, prompt: Sequence[int], stand_in: Source | None = None) -> None:
+        """`stand_in` is the draft model's source, where that model is only a `LookupModel`."""
+        self._stand_in = stand_in
         self._tokens: list[int] = []
-        self._follower_at: dict[tuple[int, ...], int] = {}
+        self._follower_at: dict[int, int] = {}
+        """The place after the last occurrence of each run of tokens, keyed by the run's hash."""
         self.extend(prompt)
 
     def extend(self, committed: Sequence[int]) -> None:
-        for token in committed:
-            for length in _INDEXED_LENGTHS:
-                self._follower_at[tuple(self._tokens[-length:])] = len(self._tokens)
-            self._tokens.append(token)
+        tokens, first = self._tokens, len(self._tokens)
+        tokens += committed
+        for length in _INDEXED_LENGTHS:
+            start = max(first, length)
+            runs = zip(*(tokens[start - length + i :] for i in range(length)), strict=False)
+            self._follower_at.update(zip(map(hash, runs), range(start, len(tokens)), strict=False))
 
     def offer(self, cost: Cost | None) -> Offer | None:
-        """Offer what followed the last n-gram match, as many tokens as matched, as a hint."""
+        """Offer what followed the last match. After a short match, that is only a hint."""
         tokens = self._tokens
         for length in _INDEXED_LENGTHS:
-            if at := self._follower_at.get(tuple(tokens[-length:])):
-                matched, most = 1, min(at, _LONGEST_GUESS)
+            if at := self._follower_at.get(hash(tuple(tokens[-length:]))):
+                matched, most = 1, min(at, _LONGEST_MATCH)
                 while matched < most and tokens[at - 1 - matched] == tokens[-1 - matched]:
                     matched += 1
-                return Offer(tokens[at : at + matched], match_confidence(matched), is_hint=True)
+                is_hint = matched < _COPYING
+                following = tokens[at : at + (matched if is_hint else M_LIMIT)]
+                return Offer(following, match_confidence(matched), is_hint=is_hint)
         return None
+
+    def record(self, draft: Draft, verdict: Verdict) -> None:
+        # The stand-in's acceptance decides whether drafting pays, so it must count the long copies.
+        if self._stand_in:
+            self._stand_in.record(draft, verdict)
 
 
 class LookupModel:
