@@ -10,6 +10,7 @@ from sdcp.adapters.server import asgi, envoy
 from sdcp.cli.main import COMMANDS
 from sdcp.cluster.settings.config import Config
 from sdcp.cluster.settings.layers import setting_places
+from sdcp.frontend.dialects.responses.routes import MAX_REFERRED_RESPONSES
 from sdcp.frontend.grammar import building, checking
 from sdcp.frontend.request import constraints, conversation, json_body, sampling
 from sdcp.protocol.extensions import resources
@@ -48,6 +49,7 @@ API_LIMITS = {
     "`stop`": [sampling.MAX_STOP_STRINGS, sampling.MAX_STOP_LENGTH],
     "Alternatives in `logprobs`": [messages.MAX_ALTERNATIVES],
     "A stored response's conversation": [resources.MAX_ATTACHMENT_BYTES],
+    "Responses whose items one request refers to": [MAX_REFERRED_RESPONSES],
 }
 GATEWAY_LIMITS = {
     "A message": [limits.MAX_MESSAGE_BYTES],

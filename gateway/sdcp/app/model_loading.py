@@ -1,6 +1,7 @@
 """Reads what a front end needs of a model: its tokenizer, chat template and sampling defaults."""
 
 import logging
+from typing import NamedTuple
 
 from sdcp.cluster.admin.catalogue import check_tokenizer
 from sdcp.cluster.models.digests import named_drafters, named_model, with_configuration
@@ -10,12 +11,20 @@ from sdcp.errors import UserError
 from sdcp.frontend.catalogue.defaults import Defaults
 from sdcp.frontend.catalogue.served_models import ServedModel
 from sdcp.frontend.catalogue.target import TargetTracker
+from sdcp.frontend.model_formats.description import ModelFormat
 from sdcp.frontend.prompt.vocabulary import Vocabulary
 from sdcp.protocol.rules.model_matching import Wanted
 from sdcp.protocol.stored.catalogue import Version
 from sdcp_models.checkpoints.checkpoint import Checkpoint
 
 log = logging.getLogger(__name__)
+
+
+class _Text(NamedTuple):
+    """A text that an operator may have supplied, and where it is from, for error messages."""
+
+    text: str | None
+    origin: str
 
 
 def model_of_settings(settings: ApiModel) -> ServedModel:
@@ -31,7 +40,11 @@ def model_of_catalogue(name: str, version: Version) -> ServedModel:
     check_tokenizer(checkpoint, version)
     with using(checkpoint.name):
         defaults = _defaults(checkpoint, version.generation_config)
-        vocabulary = _vocabulary(checkpoint, version.chat_template, "the catalogue's text")
+        texts = (
+            _Text(own, "the catalogue's text")
+            for own in (version.chat_template, version.model_format)
+        )
+        vocabulary = _vocabulary(checkpoint, *texts)
     wanted = with_configuration(version.identity or version.model, checkpoint)
     target = _tracker(checkpoint, wanted, version.max_model_len)
     drafters = named_drafters(version.source)
@@ -41,8 +54,9 @@ def model_of_catalogue(name: str, version: Version) -> ServedModel:
 def read_texts(checkpoint: Checkpoint, options: ModelOptions) -> tuple[Vocabulary, Defaults]:
     with using(checkpoint.name):
         defaults = _defaults(checkpoint, options.generation_config == "auto")
-        template = options.read_chat_template()
-        return _vocabulary(checkpoint, template, str(options.chat_template)), defaults
+        template = _Text(options.read_chat_template(), str(options.chat_template))
+        description = _Text(options.read_model_format(), str(options.model_format))
+        return _vocabulary(checkpoint, template, description), defaults
 
 
 def _tracker(checkpoint: Checkpoint, wanted: Wanted, limit: int | None) -> TargetTracker:
@@ -62,10 +76,18 @@ def _defaults(checkpoint: Checkpoint, is_used: bool) -> Defaults:
     return defaults
 
 
-def _vocabulary(checkpoint: Checkpoint, template: str | None, origin: str) -> Vocabulary:
-    vocabulary = Vocabulary(checkpoint.folder, template, checkpoint.vocab())
-    if template is not None:
-        fault = vocabulary.chat_template.fault() if vocabulary.chat_template else "It is empty."
-        if fault:
-            raise UserError(f"Cannot use {origin} as a chat template. {fault}")
+def _vocabulary(checkpoint: Checkpoint, template: _Text, description: _Text) -> Vocabulary:
+    refusal = f"Cannot use {description.origin} as the model's format."
+    try:
+        form = None if description.text is None else ModelFormat.parse(description.text)
+    except ValueError as error:
+        raise UserError(f"{refusal} {error}.") from error
+    vocabulary = Vocabulary(checkpoint.folder, template.text, checkpoint.vocab(), form)
+    chat = vocabulary.chat_template
+    if template.text is not None and (fault := chat.fault() if chat else "It is empty."):
+        raise UserError(f"Cannot use {template.origin} as a chat template. {fault}")
+    if form and (fault := chat.proved.refusal if chat else "The model has no chat template."):
+        raise UserError(f"{refusal} {fault}")
+    if chat and chat.proved.fault:
+        log.warning("%s refuses tools. %s See --model-format.", checkpoint.name, chat.proved.fault)
     return vocabulary

@@ -92,6 +92,7 @@ CHAT_TEMPLATE = Flag(
 MODEL_OPTIONS = (
     Flag("api.max_model_len", int, "The most tokens in a prompt and its answer."),
     CHAT_TEMPLATE,
+    Flag("api.model_format", Path, "A TOML file: how the model writes reasoning and tool calls."),
     Flag(
         "api.generation_config",
         str,

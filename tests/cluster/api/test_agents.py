@@ -1,14 +1,20 @@
-"""Grammars, penalties, predictions, echo and responses, through a real cluster."""
+"""Grammars, penalties, predictions, echo, responses and messages, through a real cluster."""
 
 import asyncio
 import json
 import re
 from random import Random
 from signal import SIGKILL
+from typing import Literal
 
+import anthropic
 import jsonschema
 import openai
+import pydantic_ai
 import pytest
+from pydantic import BaseModel
+from pydantic_ai.models.openai import OpenAIResponsesModel
+from pydantic_ai.providers.openai import OpenAIProvider
 
 from sdcp.cli.commands.sessions import session_id
 from tests import tiny_models
@@ -192,3 +198,38 @@ async def test_a_background_response_is_resumed_and_continued_at_another_front_e
         ("in_progress", "completed"),
     )
     assert ended.usage.input_tokens > expected.usage.total_tokens
+
+
+async def test_a_message_goes_on_from_the_same_byte_when_its_verifier_dies_in_a_call(cluster):
+    request = {
+        "model": cluster.target,
+        "max_tokens": 500,
+        "messages": HELLO,
+        "tools": [{"name": "note", "input_schema": NOTE, "strict": True}],
+        "tool_choice": {"type": "tool", "name": "note"},
+        "extra_body": {"seed": 5},
+    }
+    async with anthropic.AsyncAnthropic(base_url=cluster.api, api_key="-", max_retries=0) as client:
+        expected = await client.messages.create(**request)
+        async with client.messages.stream(**request) as stream:
+            while (await anext(stream)).type != "input_json":
+                pass
+            session = session_id(stream.current_message_snapshot.id)
+            cluster.signal((await cluster.locate(session)).verifier, SIGKILL)
+            message = await stream.get_final_message()
+    assert (message.stop_reason, message.content[0].input) == (
+        "tool_use",
+        expected.content[0].input,
+    )
+    jsonschema.validate(message.content[0].input, NOTE)
+    assert (await cluster.locate(session)).epoch == 2
+
+
+async def test_pydantic_ai_gets_its_typed_result_from_a_call(cluster, client):
+    class Forecast(BaseModel):
+        sky: Literal["clear", "cloudy"]
+
+    model = OpenAIResponsesModel(cluster.target, provider=OpenAIProvider(openai_client=client))
+    settings = {"parallel_tool_calls": False, "extra_body": {"seed": 1}}
+    agent = pydantic_ai.Agent(model, output_type=Forecast, model_settings=settings)
+    assert (await agent.run("The sky?")).output.sky in ("clear", "cloudy")

@@ -24,6 +24,7 @@ from sdcp.protocol.rules.model_matching import Wanted
 from sdcp.runtime.node import Node
 from sdcp.runtime.tuning import Timing
 from sdcp.tenancy.tenants import parse_key_list
+from sdcp_models.interface.grammar import GrammarCompiler
 from tests.gateway.frontend.families import FAMILIES
 from tests.gateway.frontend.stand_ins import TOKENIZER, URI, WEIGHTS, Backend, save_tokenizer
 
@@ -141,6 +142,13 @@ def say(backend, vocabulary):
 def prompt(backend, vocabulary):
     """A function that gives the last session's prompt as text."""
     return lambda: b"".join(map(vocabulary.bytes_of, backend.last.prompt)).decode()
+
+
+@pytest.fixture
+def matcher(backend, vocabulary, tokenizer_folder, family):
+    """A function that compiles the last session's grammar."""
+    compiler = GrammarCompiler(tokenizer_folder(family) / "tokenizer.json", vocabulary.size)
+    return lambda: compiler.compile(backend.last.options.processors.grammar)
 
 
 @pytest.fixture

@@ -1,5 +1,7 @@
 """Small chat templates, each of which treats tools as one family of models does."""
 
+from tests.gateway.frontend.todays_families import TODAYS_FAMILIES
+
 _TURNS = """\
 {%- if tools %}<start>system
 {{ tools | tojson }}<end>{% endif %}
@@ -35,6 +37,16 @@ FAMILIES = {
         "special": ["<start>"],
         "added": ["<tool_call>", "</tool_call>", "<think>", "</think>"],
     },
+    "smollm3": {  # It only instructs in calls, and writes a result as a user's message.
+        "template": _TURNS.replace("CALL", "")
+        .replace("m.role", "m.role | replace('tool', 'user')")
+        .replace(
+            "<end>{% endif %}", '<tool_call>\n{"name": NAME, "arguments": JSON}<end>{% endif %}'
+        )
+        + _THINKING,
+        "special": ["<start>"],
+        "added": ["<tool_call>", "</tool_call>", "<think>", "</think>"],
+    },
     "llama3": {
         "template": _TURNS.replace("CALL", _SINGLE + _JSON.replace('"arguments"', '"parameters"')),
         "special": ["<start>", "<|python_tag|>"],
@@ -49,5 +61,7 @@ FAMILIES = {
         ),
         "special": ["<start>", "[TOOL_CALLS]", "[ARGS]"],
     },
-    "unknown": {"template": _TURNS.replace("CALL", "<function={{ f.name }}>{{ f.arguments }}")},
-}
+    "unknown": {
+        "template": _TURNS.replace("CALL", "<ask {{ f.name }}>{{ f.arguments | tojson }}</ask>")
+    },
+} | TODAYS_FAMILIES

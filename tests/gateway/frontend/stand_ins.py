@@ -61,6 +61,7 @@ class Backend:
         self.deleted = []
         self.script = None
         self.round_tokens = 10**6
+        self.cached = 0
         self.failure = self.failure_code = None
         self.committed = None
         """While this is set, no session has more tokens than that."""
@@ -144,5 +145,5 @@ class Backend:
             committed=len(whole),
             digest=extend_digest(prompt_digest(request.contract, request.prompt), whole),
             logprobs=logprobs,
-            tally=Tally(rounds=3, proposed=7, accepted=5),
+            tally=Tally(rounds=3, proposed=7, accepted=5, cached=self.cached),
         )

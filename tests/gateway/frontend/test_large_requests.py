@@ -228,14 +228,14 @@ RUNS = st.tuples(
 def test_a_prompt_that_just_fits_gets_the_tokenizers_own_tokens(vocabulary, runs):
     text = "".join(piece * count for piece, count in runs)
     tokens = vocabulary.backend.encode(text).ids
-    assert tokenize([text], vocabulary, context=len(tokens) + 1) == [tokens]
+    assert tokenize([text], vocabulary, context=len(tokens) + 1)[0] == [tokens]
     with pytest.raises(ApiError, match=f"has {len(tokens)} tokens"):
         tokenize([text], vocabulary, context=len(tokens))
 
 
 @pytest.mark.parametrize("text", [" \t" * 9000 + "<end>", "<end>" + " \t" * 9000], ids=len)
 def test_whitespace_that_a_token_swallows_does_not_count(vocabulary, text):
-    (tokens,) = tokenize([text], vocabulary, context=2)
+    (tokens,), _ = tokenize([text], vocabulary, context=2)
     assert tokens == [vocabulary.special["<end>"]]
 
 

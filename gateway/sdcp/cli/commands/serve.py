@@ -33,6 +33,9 @@ def serve(
     """Run one gateway in the foreground. SIGTERM hands its sessions on, then stops it."""
     model_settings = {flag.setting for flag in (flags.MODEL_NAME, *flags.MODEL_OPTIONS)}
     if role != "frontend" and model_settings & given.keys():
-        flag_names = "--served-model-name, --max-model-len, --chat-template and --generation-config"
+        flag_names = (
+            "--served-model-name, --max-model-len, --chat-template, --model-format and "
+            "--generation-config"
+        )
         raise UserError(f"{flag_names} are for a front end, and not a {role}.")
     run_gateway(Role(role), load_config(config, given, Role(role), instance))

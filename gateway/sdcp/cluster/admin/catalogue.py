@@ -31,6 +31,7 @@ def version_at(verifier: Status, source: str, options: ModelOptions) -> Version:
         created=int(time.time()),
         max_model_len=options.max_model_len,
         chat_template=options.read_chat_template(),
+        model_format=options.read_model_format(),
         generation_config=options.generation_config == "auto",
     )
 

@@ -53,7 +53,9 @@ def check_model(model: LocalModel) -> Models[LocalModel]:
                 f"--max-model-len is {limit}, and the model's context is {longest} tokens."
             )
 
-    UserError.raise_together(model.read_chat_template, partial(check_vllm, model), check_files)
+    UserError.raise_together(
+        model.read_chat_template, model.read_model_format, partial(check_vllm, model), check_files
+    )
     return found[0]
 
 

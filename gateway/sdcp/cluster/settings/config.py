@@ -103,21 +103,27 @@ def web_host(text: str) -> str:
     return host
 
 
+def _read_text(file: Path | None, what: str) -> str | None:
+    try:
+        return file.read_text("utf-8-sig") if file else None
+    except (OSError, ValueError) as error:
+        raise UserError(f"Cannot read the {what} in {file} as UTF-8 text: {error}") from error
+
+
 class ModelOptions(Section):
     """The settings for how the API presents a model."""
 
     name: str | None = None
     max_model_len: Annotated[int, Field(ge=2)] | None = None
     chat_template: AbsolutePath | None = None
+    model_format: AbsolutePath | None = None
     generation_config: Literal["auto", "off"] = "auto"
 
     def read_chat_template(self) -> str | None:
-        try:
-            return self.chat_template.read_text("utf-8-sig") if self.chat_template else None
-        except (OSError, ValueError) as error:
-            raise UserError(
-                f"Cannot read the chat template in {self.chat_template} as UTF-8 text: {error}"
-            ) from error
+        return _read_text(self.chat_template, "chat template")
+
+    def read_model_format(self) -> str | None:
+        return _read_text(self.model_format, "model's format")
 
     def options(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in ModelOptions.model_fields}

@@ -58,6 +58,14 @@ class Answer:
         self._creation = asyncio.create_task(self._create(check))
         return self._creation
 
+    def replace_grammar(self, grammar: str) -> None:
+        """Change the grammar of sessions that have not been created yet."""
+        assert self.options.processors
+        processors = self.options.processors.model_copy(update={"grammar": grammar})
+        self.options = self.options.model_copy(update={"processors": processors})
+        for reader in self._readers:
+            reader.request = reader.request.model_copy(update={"options": self.options})
+
     def accept(self) -> None:
         """Note that the client has status 200, so creating sessions must now outlast outages."""
         for reader in self._readers:
@@ -157,7 +165,7 @@ class Usage:
     """The token counts of an answer, as far as it has been read."""
 
     def __init__(self, answer: Answer) -> None:
-        choices, reply = answer.choices, answer.metadata.reply
+        choices = answer.choices
         generated = sum(choice.length for choice in choices)
         accepted = sum(choice.tally.accepted for choice in choices)
         self.prompt, self.cached = answer.prompt_tokens, answer.cached_tokens
@@ -168,7 +176,7 @@ class Usage:
             if choice.prediction and choice.status != Status.IN_PROGRESS
         )
         self.output = generated + self.unused_prediction  # OpenAI bills both as output.
-        self.may_reason = bool(reply and reply.reasoning)
+        self.may_reason = answer.metadata.may_reason
         self.reasoning = sum(choice.reasoning_tokens for choice in choices)
         self.speculation = {  # Every dialect shows these figures as `usage.sdcp`.
             "rounds": sum(choice.tally.rounds for choice in choices),

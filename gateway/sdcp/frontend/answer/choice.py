@@ -15,7 +15,7 @@ from sdcp.frontend.answer.metadata import AnswerMetadata
 from sdcp.frontend.answer.steps import MAX_DELTA_TOKENS, Delta, Step
 from sdcp.frontend.answer.stopwatch import Stopwatch
 from sdcp.frontend.errors import ApiError
-from sdcp.frontend.model_formats.parser import Parts, ReplyParser
+from sdcp.frontend.model_formats.pieces import Parser, Piece, text_of
 from sdcp.frontend.pacing import Turns
 from sdcp.frontend.prompt.vocabulary import Vocabulary
 from sdcp.frontend.sessions.reader import SessionReader
@@ -87,7 +87,7 @@ class Choice:
 
     @property
     def finish_reason(self) -> str | None:
-        has_calls = self._parser and self._parser.calls
+        has_calls = self._parser and self._parser.pieces.calls and not self._parser.pieces.open_call
         return "tool_calls" if has_calls and self._ending == "stop" else self._ending
 
     def check_completed(self) -> None:
@@ -143,7 +143,7 @@ class Choice:
                 logprobs += output.logprobs or []
             piece = text.push(token) if index >= added else ""
             places = [(self._text_offset, logprobs[index])] if is_scored else []
-            steps.append(Step(token, None, piece, places))
+            steps.append(Step(token, None, piece, places, [Piece("text", piece)]))
             self._text_offset += len(piece)
             if len(steps) == MAX_DELTA_TOKENS or index == len(prompt) - 1:
                 yield steps
@@ -161,12 +161,11 @@ class Choice:
         metadata, vocabulary, request = self._metadata, self._vocabulary, self.reader.request
         self.status, self.length, self.reasoning_tokens = Status.IN_PROGRESS, 0, 0
         min_tokens = request.options.processors and request.options.processors.min_tokens
-        markers = metadata.reply.markers if metadata.reply else []
-        shown = vocabulary.special if metadata.special_tokens else markers
+        shown = metadata.shown(vocabulary.special)
         token_bytes = vocabulary.token_bytes(shown, metadata.starts_a_text)
         self._text = Detokenizer(token_bytes, metadata.stop, min_tokens or 0)
         self._text_offset = 0
-        self._parser = ReplyParser(metadata.reply, request.session) if metadata.reply else None
+        self._parser = metadata.parser(request.session)
         if request.options.prediction:
             self.prediction = Prediction(request.options.prediction)
         self._logprobs: list[Logprobs] = []
@@ -210,16 +209,20 @@ class Choice:
             # Evaluation tools find the prompt's entries by counting back from the last one.
             places += [(stream.length, place) for place in self._logprobs[self.length - 1 :][:1]]
         places = [(self._text_offset + offset, place) for offset, place in places]
-        parts = self._parse(text)
-        return Step(token, origin, parts.text, places, parts.reasoning, parts.calls)
-
-    def _parse(self, text: str) -> Parts:
         if not self._parser:
-            return Parts(text=text)
-        was_reasoning = self._parser.is_reasoning
-        parts = self._parser.push(text, is_last=self._ending is not None)
-        self.reasoning_tokens += bool(parts.reasoning or (was_reasoning and not parts.text))
-        return parts
+            return Step(token, origin, text, places, [Piece("text", text)] if text else ())
+        pieces = self._parse(self._parser, text, is_cut=not is_stop)
+        return Step(token, origin, text_of(pieces, "text"), places, pieces)
+
+    def _parse(self, parser: Parser, text: str, is_cut: bool) -> list[Piece]:
+        was_reasoning = parser.pieces.is_reasoning
+        parser.push(text)
+        if self._ending:
+            parser.end(is_cut)
+        pieces = parser.pieces.take()
+        kinds = [piece.kind for piece in pieces]
+        self.reasoning_tokens += "reasoning" in kinds or (was_reasoning and "text" not in kinds)
+        return pieces
 
 
 def _part(output: Output, which: slice) -> Output:

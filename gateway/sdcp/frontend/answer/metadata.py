@@ -1,11 +1,15 @@
 """The stored facts that any front end needs, besides the tokens, to render an answer alike."""
 
+from collections.abc import Collection
 from hashlib import sha256
 from typing import Any, Literal
 
 from pydantic import model_validator
 
-from sdcp.frontend.model_formats.parser import ReplyFormat
+from sdcp.frontend.model_formats.checkpoint_parser import CheckpointParser
+from sdcp.frontend.model_formats.parser import ReplyFormat, ReplyParser
+from sdcp.frontend.model_formats.pieces import Parser
+from sdcp.frontend.model_formats.stored_parser import NamedFormat, StoredParser
 from sdcp.frontend.request.generation import Echo, Notes
 from sdcp.protocol.wire.identifiers import SESSION_ID_BYTES, parse_session_id, to_base64url
 from sdcp.protocol.wire.messages import Bytes16, Hash32, Message, Positive, Uint
@@ -18,7 +22,7 @@ _ID_CHARACTERS = len(to_base64url(bytes(SESSION_ID_BYTES)))
 class AnswerMetadata(Message):
     """The `memo` of an answer's first session, which routers store for the front ends."""
 
-    v: Literal[3] = 3
+    v: Literal[4] = 4
     id_prefix: str
     first_session: Bytes16
     owner: Hash32
@@ -30,19 +34,23 @@ class AnswerMetadata(Message):
     starts_a_text: bool  # The output does not continue the prompt's last word or message.
     notes: Notes  # Only the answer's dialect reads its notes.
     reply: ReplyFormat | None = None
+    named_reply: NamedFormat | None = None  # This is the `reply` of versions 1 to 3.
     special_tokens: bool | None = None  # Special tokens are shown in the text.
     echo: Echo | None = None
     unstored: bool | None = None  # The request said `store: false`.
 
     @model_validator(mode="before")
     @classmethod
-    def _read_versions_1_and_2(cls, memo: Any) -> Any:
-        """Upgrade stored metadata of version 1 or 2, whose flags give `id_prefix` and `notes`."""
-        if not (isinstance(memo, dict) and memo.get("v") in (1, 2)):
+    def _read_versions_1_to_3(cls, memo: Any) -> Any:
+        if not (isinstance(memo, dict) and (version := memo.get("v")) in (1, 2, 3)):
+            return memo
+        memo = {"named_reply" if key == "reply" else key: own for key, own in memo.items()} | {
+            "v": 4
+        }
+        if version == 3:
             return memo
         is_chat = bool(memo.get("chat"))
         return memo | {
-            "v": 3,
             "id_prefix": "resp_" if memo.get("response") else "chatcmpl-" if is_chat else "cmpl-",
             "starts_a_text": is_chat and not memo.get("continues"),
             "notes": {name: True for name in _FLAGS_OF_VERSION_1 if memo.get(name)},
@@ -51,6 +59,25 @@ class AnswerMetadata(Message):
     @property
     def id(self) -> str:
         return self.id_prefix + to_base64url(self.first_session)
+
+    @property
+    def may_reason(self) -> bool:
+        if reply := self.reply:
+            return bool(reply.format.reasoning or reply.response_template)
+        return bool(self.named_reply and self.named_reply.reasoning)
+
+    def parser(self, session: bytes) -> Parser | None:
+        if reply := self.reply:
+            return (CheckpointParser if reply.response_template else ReplyParser)(reply, session)
+        return StoredParser(self.named_reply, session) if self.named_reply else None
+
+    def shown(self, special: Collection[str]) -> Collection[str]:
+        """Return the special tokens whose text the client or the parser needs."""
+        if self.special_tokens or (self.reply and self.reply.response_template):
+            return special
+        form = self.reply.format if self.reply else self.named_reply
+        markup = form.markup() if form else ""
+        return [text for text in special if text in markup] if markup else ()
 
     def sessions(self) -> list[bytes]:
         """Return the id of each choice's session. All derive from the first, so none is stored."""

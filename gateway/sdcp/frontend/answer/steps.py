@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from sdcp.frontend.model_formats.parser import ToolCall
+from sdcp.frontend.model_formats.pieces import Piece
 from sdcp.protocol.wire.messages import Logprobs, Origin
 
 MAX_DELTA_TOKENS = 32  # Rendering this many tokens is short enough to need no break.
@@ -20,8 +20,8 @@ class Step:
 
     They are held back with the text, since they would otherwise reveal part of a stop string.
     """
-    reasoning: str = ""
-    calls: Sequence[ToolCall] = ()
+    pieces: Sequence[Piece] = ()
+    """The step's reasoning, text and parts of calls, in order. `text` repeats its text alone."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -43,9 +43,5 @@ class Delta:
         return "".join(step.text for step in self.steps)
 
     @property
-    def reasoning(self) -> str:
-        return "".join(step.reasoning for step in self.steps)
-
-    @property
-    def calls(self) -> list[ToolCall]:
-        return [call for step in self.steps for call in step.calls]
+    def pieces(self) -> list[Piece]:
+        return [piece for step in self.steps for piece in step.pieces]

@@ -43,7 +43,7 @@ def arranged(
             continue
         changes.append(change)
         if keeps_all(changes):
-            for earlier in changes[:-1]:
+            for earlier in (own for own in changes[:-1] if own is not _late_system_as_user):
                 if keeps_all(fewer := [other for other in changes if other is not earlier]):
                     changes = fewer
             return _changed(messages, changes)
@@ -63,9 +63,7 @@ def _marked(messages: list[Json]) -> tuple[list[Json], dict[str, str]]:
         return text
 
     def marked_call(call: Json) -> Json:
-        function, text = call["function"], mark("assistant")
-        arguments = text if isinstance(function["arguments"], str) else {"text": text}
-        return call | {"function": function | {"arguments": arguments}}
+        return call | {"function": call["function"] | {"arguments": {"text": mark("assistant")}}}
 
     copies = [dict(message) for message in messages]
     for copy in copies:
@@ -87,6 +85,17 @@ def _merged(messages: Sequence[Json]) -> Json:
         for key in ("content", "reasoning_content")
     }
     return messages[-1] | {key: text for key, text in texts.items() if text}
+
+
+def _late_system_as_user(messages: list[Json]) -> Iterator[Json]:
+    """Keep a system message that follows a reply in its place, as a user's.
+
+    Agents add such messages as they go. Moved to the start, each would spoil the cached prefix.
+    """
+    is_late = False
+    for message in messages:
+        is_late |= message["role"] == "assistant"
+        yield message | {"role": "user"} if is_late and message["role"] == "system" else message
 
 
 def _one_system_message(messages: list[Json]) -> Iterator[Json]:
@@ -151,6 +160,7 @@ def _system_as_user(messages: list[Json]) -> Iterator[Json]:
 
 
 _CHANGES: tuple[_Change, ...] = (
+    _late_system_as_user,
     _one_system_message,
     _neighbours_merged,
     _text_before_calls,

@@ -1,182 +1,167 @@
-"""Renders a conversation with the model's own chat template.
+"""Renders a conversation with the model's own chat template, and says how the reply will look.
 
-A template does not say what it supports, and most ignore what they do not. So at start-up it
-renders a probe conversation, which shows whether it lists tools, keeps past calls and their
-results, and in which format its model writes a call. Whatever it would drop, we write into the
-messages' text ourselves. arranging.py then sees to it that no message is left out.
+history.py gives the template what it would otherwise drop, proof.py finds the model's format, and
+arranging.py sees to it that no message is left out.
 """
 
 import inspect
-import json
-from collections.abc import Iterable, Sequence
-from contextlib import suppress
+from collections.abc import Collection
 from functools import partial
-from hashlib import sha256
-from itertools import groupby
-from typing import Any
+from typing import Literal
 
 from transformers import PreTrainedTokenizerFast
 
-from sdcp.frontend.errors import ApiError, excerpt
-from sdcp.frontend.model_formats.call_formats import FORMATS, HERMES, PROBE_FUNCTION, SMOLLM2
-from sdcp.frontend.model_formats.parser import END_THINK, THINK, Reasoning
-from sdcp.frontend.prompt.arranging import arranged, one_call_a_turn
+from sdcp.frontend.errors import ApiError
+from sdcp.frontend.model_formats.checkpoint_parser import load_template
+from sdcp.frontend.model_formats.description import ModelFormat, Reasoning, first_marker
+from sdcp.frontend.model_formats.parser import ReplyFormat
+from sdcp.frontend.prompt.arranging import arranged
 from sdcp.frontend.prompt.control_tokens import ControlTokens
+from sdcp.frontend.prompt.history import QUESTION, Jinja, probe_chat, with_tools_prompt
+from sdcp.frontend.prompt.proof import Proof
 from sdcp.frontend.request.body import Json
-from sdcp.frontend.request.conversation import Function
+from sdcp.frontend.request.conversation import Conversation
+from sdcp.frontend.request.schemas import parameter_types
 
-# SmolLM2 was trained on this prompt, so it is quoted exactly. It is from the model card of
-# HuggingFaceTB/SmolLM2-1.7B-Instruct, which Hugging Face publishes under the Apache 2.0 licence.
-_SMOLLM2_TOOLS_PROMPT = (
-    "You are an expert in composing functions. You are given a question and a set of possible "
-    "functions. \nBased on the question, you will need to make one or more function/tool calls to "
-    "achieve the purpose. \nIf none of the functions can be used, point it out and refuse to "
-    "answer. \nIf the given question lacks the parameters required by the function, also point it "
-    "out.\n\nYou have access to the following tools:\n<tools>TOOLS</tools>\n\nThe output MUST "
-    "strictly adhere to the following format, and NO other text MUST be included.\nThe example "
-    "format is as follows. Please make sure the parameter type is correct. If no function call is "
-    "needed, please make the tool calls an empty list '[]'.\n<tool_call>[\n"
-    '{"name": "func_name1", "arguments": {"argument1": "value1", "argument2": "value2"}},\n'
-    "... (more tool calls as required)\n]</tool_call>"
-)
-# SmolLM2 was not trained on results. Unless it is told this, it repeats its last call for ever.
-_AFTER_RESULTS = (
-    "If my request has a next step, take it. Otherwise tell me the answer in a sentence."
-)
 # An assistant's past turn may hold these markers as the model wrote them, since none opens a turn.
-_OWN_MARKUP = (THINK, END_THINK, HERMES.opener, HERMES.closer)
+_OWN_MARKUP = ("<think>", "</think>", "[THINK]", "[/THINK]", "<tool_call>", "</tool_call>")
+_END_OF_PROMPT_CHARACTERS = 256
 
-_PROBE_ID = "probecall"  # This id has the nine characters that `has_short_ids` asks for.
-_PROBE_TOOLS = [Function(name=PROBE_FUNCTION, description="probe_description").for_template()]
-_PROBE_CALL = {"name": PROBE_FUNCTION, "arguments": {"probe_argument": 1}}
-_PROBE_CHAT: list[Json] = [
-    {"role": "user", "content": "probe_question"},
-    {
-        "role": "assistant",
-        "content": "",
-        "tool_calls": [{"id": _PROBE_ID, "type": "function", "function": _PROBE_CALL}],
-    },
-    {"role": "tool", "content": "probe_result", "tool_call_id": _PROBE_ID, "name": PROBE_FUNCTION},
-]
+_State = Literal["before", "in reasoning", "after reasoning", "in text"]
 
 
 class ChatTemplate:
-    def __init__(self, tokenizer: PreTrainedTokenizerFast) -> None:
-        self._tokenizer = tokenizer
-        template = tokenizer.chat_template
-        self._source = "".join(template.values()) if isinstance(template, dict) else str(template)
-        self.control_tokens = ControlTokens(tokenizer.backend_tokenizer, self._source)
+    def __init__(
+        self, tokenizer: PreTrainedTokenizerFast, stops: Collection[str], own: ModelFormat | None
+    ) -> None:
+        """`stops` are the texts of the stop tokens, and `own` is the operator's description."""
+        self._jinja = jinja = Jinja(tokenizer)
+        added = tokenizer.backend_tokenizer.get_added_tokens_decoder().values()
+        proof = Proof(jinja, [token.content for token in added if token.special], stops)
+        described = getattr(tokenizer, "response_template", None)
+        self.proved = proof.of_operator(own) if own else proof.search(described)
+        self.format = self.proved.format
+        written = jinja.source + self.format.markup() + jinja.result_markup
+        self.control_tokens = ControlTokens(tokenizer.backend_tokenizer, written)
         self._reserved = {"messages", *tokenizer.special_tokens_map}
         self._reserved |= set(inspect.signature(tokenizer.apply_chat_template).parameters)
-        question, call, result = (self._probe(_PROBE_CHAT[:turns]) for turns in (1, 2, 3))
-        self._lists_tools = "probe_description" in question
-        self._keeps_calls = "probe_argument" in call + result
-        # A template that knows no tools would give a result a role that its model never saw.
-        self._keeps_results = self._lists_tools and "probe_result" in result
-        seen = "".join((question + call + result).split())
-        found = next((each for each in FORMATS.values() if each.signature in seen), None)
-        self.call_format = found if self._lists_tools or self._keeps_calls else SMOLLM2
+        # A model whose reasoning we cannot separate may still have the usual variables.
+        self._thinking = self.format.reasoning or Reasoning(open=["<think>"], close=["</think>"])
+        self._switches = list(filter(self._is_a_switch, self._thinking.switch))
 
     def fault(self) -> str | None:
         """Return why the template cannot render even one question, or None if it can."""
         try:
-            text = self._apply(_PROBE_CHAT[:1], [], {"add_generation_prompt": True})
+            text = self._jinja.apply(probe_chat(0)[:1], [], {"add_generation_prompt": True})
         except ApiError as error:
             return str(error)
-        return None if _PROBE_CHAT[0]["content"] in text else "It leaves the messages out."
+        return None if QUESTION in text else "It leaves the messages out."
 
-    def uses(self, variable: str) -> bool:
-        return variable in self._source
-
-    def reasoning_after(self, end_of_prompt: str) -> Reasoning | None:
-        """Return whether the prompt's end opens reasoning, allows it, or (None) rules it out."""
-        if not self.uses(END_THINK) and not self.uses(THINK):
-            return None
-        if end_of_prompt.rstrip().endswith(THINK):
-            return "open"
-        return None if end_of_prompt.rstrip().endswith(END_THINK) else "optional"
-
-    def render(
-        self, messages: Sequence[Json], functions: Sequence[Function], variables: Json, **ends: bool
-    ) -> str:
-        """Return the prompt's text, for `control_tokens.tokenizer_for` to tokenize.
-
-        `ends` are transformers' `add_generation_prompt` and `continue_final_message`.
-        """
-        if reserved := self._reserved & set(variables):
+    def render(self, chat: Conversation) -> tuple[str, ReplyFormat]:
+        """Return the prompt, for `control_tokens.tokenizer_for`, and the format of its reply."""
+        if reserved := self._reserved & set(chat.chat_template_kwargs):
             message = f"chat_template_kwargs must not set {min(reserved)}."
             raise ApiError(400, message, "chat_template_kwargs")
-        if functions and not self.call_format:
-            message = "This model writes tool calls in a format that this server cannot read."
+        if (functions := chat.shown_tools()) and self.proved.fault:
+            message = (
+                "tools are not supported: this model writes calls in a format that this server "
+                f"cannot read. {self.proved.fault}"
+            )
             raise ApiError(400, message, "tools", "unsupported_parameter")
-        escape = self.control_tokens.escape
+        escape, form, ends = self.control_tokens.escape, self.format.calls, chat.prompt_ending()
         tools = escape([function.for_template() for function in functions])
-        turns = self._adapted(
-            [escape(m, _OWN_MARKUP if m["role"] == "assistant" else ()) for m in messages]
-        )
-        if tools and not self._lists_tools:
-            turns, tools = _with_tools_prompt(turns, tools), []
-        apply = partial(self._apply, tools=tools, variables=escape(variables) | ends)
-        text = apply(arranged(turns, apply, ends["continue_final_message"]))
+        turns = [escape(m, _OWN_MARKUP * (m["role"] == "assistant")) for m in chat.for_template()]
+        variables = escape(self._thinking_variables(chat) | chat.chat_template_kwargs) | ends
+        is_off = any(variables.get(switch) is False for switch in self._switches)
+        if (reasoning := self.format.reasoning) and not (is_off or self.format.text):
+            turns = [self._jinja.with_reasoning_as_text(turn, reasoning) for turn in turns]
+        turns = self._jinja.adapted(turns, form)
+        if tools and form and not self._jinja.lists_tools:
+            turns, tools = with_tools_prompt(turns, tools, form), []
+        apply = partial(self._jinja.apply, tools=tools, variables=variables)
+        text = apply(arranged(turns, apply, chat.continue_final_message))
         if any(escape(function.name) not in text for function in functions):
             raise ApiError(400, "The chat template left the tools out of this prompt.", "tools")
-        return text
+        if ends["add_generation_prompt"]:
+            text += self._start_of_reply(chat, self._state_after(text, chat))
+        return text, self._reply_format(text, chat)
 
-    def _adapted(self, messages: list[Json]) -> list[Json]:
-        """Rewrite the messages' tool calls and results in a form that the template keeps."""
-        turns: list[Json] = []
-        names = {c["id"]: c["function"]["name"] for m in messages for c in m.get("tool_calls", ())}
-        if self.call_format and self.call_format.between is None:
-            messages = list(one_call_a_turn(messages))
-        for are_results, run in groupby(messages, lambda message: message["role"] == "tool"):
-            if are_results and not self._keeps_results:
-                turns.append(_results_as_a_turn(run, names))
-                continue
-            for message in run:
-                if self.call_format and self.call_format.has_short_ids:
-                    _shorten_ids(message)
-                if "tool_calls" in message and not self._keeps_calls:
-                    functions = [call["function"] for call in message.pop("tool_calls")]
-                    message["content"] += (self.call_format or SMOLLM2).write(functions)
-                turns.append(message)
-        return turns
+    def _is_a_switch(self, variable: str) -> bool:
+        question = partial(self._jinja.probe, probe_chat(0)[:1], add_generation_prompt=True)
+        return question(**{variable: True}) != question(**{variable: False})
 
-    def _probe(self, messages: list[Json]) -> str:
-        with suppress(ApiError):
-            return self._apply(messages, _PROBE_TOOLS, {})
-        return ""
+    def _thinking_variables(self, chat: Conversation) -> Json:
+        thinking, effort_variable = chat.thinking, self._thinking.effort
+        takes_effort = effort_variable in self._jinja.source
+        if thinking.mode == "on" and not (self.format.reasoning or self._switches or takes_effort):
+            message = "Reasoning is not supported by this model's chat template."
+            raise ApiError(400, message, "reasoning_effort", "unsupported_parameter")
+        if thinking.mode is None:
+            return {}
+        is_on = thinking.mode in ("on", "on if it can")
+        variables: Json = dict.fromkeys(self._switches, is_on)
+        if takes_effort and thinking.effort and (is_on or not self._switches):
+            variables[effort_variable] = thinking.effort
+        return variables
 
-    def _apply(self, messages: list[Json], tools: list[Any], variables: Json) -> str:
-        try:
-            text = self._tokenizer.apply_chat_template(
-                messages, tools=tools or None, tokenize=False, **variables
-            )
-        except Exception as error:  # A template is a program, and can fail in any way.
-            reason = excerpt(str(error), 200)  # The error may quote a message.
-            raise ApiError(400, f"The chat template refused: {reason}", "messages") from error
-        return str(text)
+    def _start_of_reply(self, chat: Conversation, state: _State) -> str:
+        """Return markup for the end of the prompt, where the template has no way to do as asked."""
+        if not (reasoning := self.format.reasoning) or state in ("after reasoning", "in text"):
+            return ""
+        opening = reasoning.open[0] if state == "before" else ""
+        if chat.thinking.mode != "off":
+            return opening if chat.thinking.budget is not None else ""
+        has_a_way = self._switches or (
+            reasoning.effort in self._jinja.source and not self.format.text
+        )
+        return "" if has_a_way and state == "before" else opening + reasoning.close[0]
 
+    def _state_after(self, prompt: str, chat: Conversation) -> _State:
+        reasoning, text = self.format.reasoning, self.format.text
+        if chat.continue_final_message:
+            begun = chat.turns[-1].content or ""
+            if reasoning and not text:
+                opening, closing = first_marker(reasoning.open[0]), first_marker(reasoning.close[0])
+                if begun.rfind(opening) > begun.rfind(closing):
+                    return "in reasoning"
+            return "in text"
+        end = prompt[-_END_OF_PROMPT_CHARACTERS:].rstrip()
+        if text and end.endswith(text.open[0].strip()):
+            return "in text"
+        if reasoning and end.endswith(reasoning.open[0].strip()):
+            return "in reasoning"
+        # In a format with channels, the markup that ends reasoning may also start a turn.
+        if reasoning and end.endswith(closing := reasoning.close[0].strip()):
+            is_empty = end.removesuffix(closing).rstrip().endswith(reasoning.open[0].strip())
+            return "after reasoning" if is_empty or not text else "before"
+        return "before"
 
-def _with_tools_prompt(messages: list[Json], tools: list[Json]) -> list[Json]:
-    for function in (tool["function"] for tool in tools):
-        # SmolLM2 takes "properties" for an argument if a schema starts with it, as LangChain's do.
-        function["parameters"] = {"type": "object"} | function["parameters"]
-    prompt = _SMOLLM2_TOOLS_PROMPT.replace("TOOLS", json.dumps(tools, ensure_ascii=False))
-    if messages[0]["role"] == "system":
-        prompt, messages = f"{messages[0]['content']}\n\n{prompt}", messages[1:]
-    return [{"role": "system", "content": prompt}, *messages]
-
-
-def _results_as_a_turn(results: Iterable[Json], names: dict[str, str]) -> Json:
-    lines = (
-        f"{names.get(result.get('tool_call_id', ''), 'The function')} returned: {result['content']}"
-        for result in results
-    )
-    return {"role": "user", "content": "\n\n".join([*lines, _AFTER_RESULTS])}
-
-
-def _shorten_ids(message: Json) -> None:
-    places = [(call, "id") for call in message.get("tool_calls", ())]
-    for holder, key in [*places, (message, "tool_call_id")]:
-        if key in holder:
-            holder[key] = sha256(holder[key].encode()).hexdigest()[: len(_PROBE_ID)]
+    def _reply_format(self, prompt: str, chat: Conversation) -> ReplyFormat:
+        state, allowed, form = self._state_after(prompt, chat), chat.allowed_calls(), self.format
+        calls, own = form.calls if allowed else None, self.proved.response_template
+        tools = None
+        if allowed and (own or (calls and (calls.arguments or calls.whole_reply))):
+            needs_types = bool(own or (calls and calls.arguments))
+            tools = {
+                tool.name: parameter_types(tool.parameters) if needs_types else {}
+                for tool in allowed.functions
+            }
+        prefix = None
+        if own:
+            end = prompt[-_END_OF_PROMPT_CHARACTERS:]
+            prefix = load_template(own).truncate_past_last_anchor(end)
+            prefix = "" if prefix == end else prefix
+        reasoning = form.reasoning if state in ("before", "in reasoning") else None
+        starts_in_text = state == "in text" and form.text
+        return ReplyFormat(
+            format=ModelFormat(reasoning=reasoning, text=form.text, calls=calls),
+            starts_in="reasoning"
+            if state == "in reasoning"
+            else "text"
+            if starts_in_text
+            else None,
+            tools=tools,
+            must_call=bool(allowed and allowed.required) or None,
+            response_template=own,
+            prefix=prefix,
+        )

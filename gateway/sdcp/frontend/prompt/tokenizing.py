@@ -3,11 +3,13 @@
 from collections.abc import Collection, Sequence
 
 from sdcp.frontend.errors import ApiError, excerpt
-from sdcp.frontend.prompt.template import ChatTemplate
+from sdcp.frontend.model_formats.parser import ReplyFormat
 from sdcp.frontend.prompt.vocabulary import Vocabulary
-from sdcp.frontend.request.body import Json
 from sdcp.frontend.request.conversation import Conversation
 from sdcp.frontend.request.generation import Prompt
+
+TOKENS_ALWAYS_COUNTED = 1 << 17
+"""The tokens that a route which only counts them takes, even if the model's context is shorter."""
 
 
 class TooLong(ApiError):
@@ -23,14 +25,17 @@ class TooLong(ApiError):
 
 def tokenize(
     prompt: Conversation | Sequence[Prompt], vocabulary: Vocabulary, context: int
-) -> list[list[int]]:
+) -> tuple[list[list[int]], ReplyFormat]:
+    """Return each prompt's tokens, and the markup that a reply to them may have."""
     if isinstance(prompt, Conversation):
-        field, prompts = "messages", [chat_tokens(prompt, vocabulary, context)]
+        tokens, reply = _chat(prompt, vocabulary, context)
+        field, prompts = "messages", [tokens]
     else:
         field, prompts = "prompt", [_raw_tokens(raw, vocabulary, context) for raw in prompt]
+        reply = ReplyFormat()
     if not all(prompts):
         raise ApiError(400, "The prompt is empty.", field)
-    return prompts
+    return prompts, reply
 
 
 def _raw_tokens(prompt: Prompt, vocabulary: Vocabulary, context: int) -> list[int]:
@@ -45,17 +50,20 @@ def _raw_tokens(prompt: Prompt, vocabulary: Vocabulary, context: int) -> list[in
 
 
 def chat_tokens(chat: Conversation, vocabulary: Vocabulary, context: int) -> list[int]:
+    return _chat(chat, vocabulary, context)[0]
+
+
+def _chat(
+    chat: Conversation, vocabulary: Vocabulary, context: int
+) -> tuple[list[int], ReplyFormat]:
     if (template := vocabulary.chat_template) is None:
         raise ApiError(400, "This model has no chat template: use /v1/completions.", "model")
     # Each call takes a token, and so does even an empty message.
     if (least := sum(len(turn.calls) or 1 for turn in chat.turns)) >= context:
         raise TooLong(f"at least {least}", context, "messages")
-    variables = _effort_variables(chat.reasoning_effort, template) | chat.chat_template_kwargs
-    text = template.render(
-        chat.for_template(), chat.shown_tools(), variables, **chat.prompt_ending()
-    )
+    text, reply = template.render(chat)
     # A chat template has already written whatever start token the model wants.
-    return text_tokens(text, vocabulary, context, "messages", add_special_tokens=False)
+    return text_tokens(text, vocabulary, context, "messages", add_special_tokens=False), reply
 
 
 def text_tokens(
@@ -76,14 +84,3 @@ def text_tokens(
 def check_token_ids(tokens: Collection[int], vocabulary: Vocabulary, field: str) -> None:
     if tokens and (min(tokens) < 0 or max(tokens) >= vocabulary.size):
         raise ApiError(400, f"Token ids run from 0 to {vocabulary.size - 1} in {field}.", field)
-
-
-def _effort_variables(effort: str | None, template: ChatTemplate) -> Json:
-    if effort is None:
-        return {}
-    if template.uses("reasoning_effort"):
-        return {"reasoning_effort": effort}
-    if effort == "none" and (template.uses("enable_thinking") or not template.reasoning_after("")):
-        return {"enable_thinking": False}
-    message = "reasoning_effort is not supported by this model's chat template."
-    raise ApiError(400, message, "reasoning_effort", "unsupported_parameter")

@@ -8,6 +8,7 @@ from tokenizers import Tokenizer
 from transformers import PreTrainedTokenizerFast  # unlike AutoTokenizer, this imports no torch
 
 from sdcp.frontend.grammar.building import Grammars
+from sdcp.frontend.model_formats.description import ModelFormat
 from sdcp.frontend.prompt.template import ChatTemplate
 from sdcp_models.checkpoints.checkpoint import Checkpoint, read_json
 from sdcp_models.interface.token_bytes import TokenSpelling
@@ -22,7 +23,11 @@ _CUT_MARGIN_TOKENS = 256
 
 class Vocabulary:
     def __init__(
-        self, folder: Path, chat_template: str | None = None, embedded: int | None = None
+        self,
+        folder: Path,
+        chat_template: str | None = None,
+        embedded: int | None = None,
+        model_format: ModelFormat | None = None,
     ) -> None:
         """Load a tokenizer. `embedded` is the model's number of embeddings, if it has fewer."""
         tokenizer = PreTrainedTokenizerFast.from_pretrained(folder)
@@ -36,7 +41,6 @@ class Vocabulary:
         self.backend.no_padding()
         self.size = embedded or len(tokenizer)
         self.bytes_of = TokenSpelling(self.backend).bytes_of
-        self.chat_template = ChatTemplate(tokenizer) if tokenizer.chat_template else None
         added = self.backend.get_added_tokens_decoder()
         self.special = {t.content: token for token, t in added.items() if t.special}
         spelt = {t.content: token for token, t in added.items()}
@@ -50,6 +54,10 @@ class Vocabulary:
         declared = eos_tokens(Checkpoint(str(folder), folder).generation_config())
         declared |= eos_tokens({"eos_token_id": tokenizer.eos_token_id})
         self.stop_tokens = sorted(token for token in declared if 0 <= token < self.size)
+        self.chat_template: ChatTemplate | None = None
+        if tokenizer.chat_template:
+            stops = [text for text, token in spelt.items() if token in self.stop_tokens]
+            self.chat_template = ChatTemplate(tokenizer, stops, model_format)
 
     def token_bytes(self, shown: Collection[str] = (), starts_a_text: bool = False) -> TokenBytes:
         """Return a function that spells tokens. A special token is empty, unless it is `shown`.

@@ -65,14 +65,14 @@ def at_most(limit: int) -> BeforeValidator:
 def _join_parts(content: Any) -> Any:
     if not isinstance(content, list):
         return content
-    texts = [p.get("text", p.get("refusal")) if isinstance(p, dict) else None for p in content]
+    texts = [p.get("text", p.get("refusal")) if isinstance(p, dict) else p for p in content]
     if not all(isinstance(text, str) for text in texts):
         raise ValueError("only text parts are supported")
     return "\n".join(map(str, texts))
 
 
 Text = Annotated[str, BeforeValidator(_join_parts)]
-"""Text that a client may send as a string or as a list of text parts."""
+"""Text that a client may send as a string or as a list of strings and text parts."""
 
 
 def _refusal(faults: list[ErrorDetails]) -> ApiError:

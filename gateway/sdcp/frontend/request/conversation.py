@@ -1,19 +1,30 @@
 """The conversation of a neutral request: its messages, its tools and the template's options."""
 
-from collections.abc import Sequence
+from base64 import b64decode, b64encode
+from collections import Counter
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import Annotated, Literal
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import Field
 
 from sdcp.frontend.errors import ApiError, excerpt
 from sdcp.frontend.request.body import Body, Json
-from sdcp.frontend.request.constraints import Schema, within_depth
+from sdcp.frontend.request.constraints import Schema, Source, within_depth
 from sdcp.frontend.request.json_body import parse_object
 
 MAX_MESSAGES = 32768
 MAX_TOOLS = 128
+
+INPUT = "input"
+"""The one parameter with which a model sees a tool that takes free text."""
+INVALID_JSON = "INVALID_JSON"
+"""The key under which arguments that are no JSON object go, where an object is needed."""
+
+_PACKED = "sdcp1:"
+
+ToolName = Annotated[str, Field(pattern=r"^[A-Za-z0-9_.:/-]{1,128}$")]
 
 # These members of a schema declare no parameter. Under other keywords, `{}` allows any value.
 _NO_NAMES: tuple[tuple[str, object], ...] = (
@@ -25,13 +36,25 @@ _NO_NAMES: tuple[tuple[str, object], ...] = (
 )
 
 
-class Function(Body):
-    no_op_values = {"defer_loading": (False,)}
+class InputFormat(Body):
+    """The grammar of a tool that takes free text."""
 
-    name: Annotated[str, Field(pattern=r"^[A-Za-z0-9_.:/-]{1,128}$")]
+    syntax: Literal["lark", "regex"]
+    definition: Source
+
+
+class Function(Body):
+    ignored: ClassVar[Collection[str]] = ("output_schema",)
+    no_op_values: ClassVar[Mapping[str, tuple[Any, ...]]] = {"defer_loading": (False,)}
+
+    name: ToolName
     description: str = ""
     parameters: Schema = Field(default={"type": "object", "properties": {}})
     strict: bool = False
+
+    @property
+    def input_format(self) -> InputFormat | None:
+        return None
 
     def for_template(self) -> Json:
         return {"type": "function", "function": self.model_dump(exclude={"strict"})}
@@ -42,6 +65,43 @@ class Function(Body):
         if declared <= {"type"} and self.parameters != {"type": "object"}:
             return {"type": "object", "additionalProperties": False}
         return {"type": "object"} | self.parameters
+
+
+class TextFunction(Function):
+    """A tool that takes one text, such as a patch, which a grammar keeps in `INPUT`."""
+
+    parameters: Json = Field(
+        default={
+            "type": "object",
+            "properties": {INPUT: {"type": "string"}},
+            "required": [INPUT],
+            "additionalProperties": False,
+        }
+    )
+    strict: bool = True
+    grammar: InputFormat | None = None
+
+    @property
+    def input_format(self) -> InputFormat | None:
+        return self.grammar
+
+    def for_template(self) -> Json:
+        description = self.description
+        if own := self.grammar:
+            description += (
+                f"\n\nThe {INPUT} must match this {own.syntax} grammar:\n{own.definition}"
+            )
+        function = {"name": self.name, "description": description, "parameters": self.parameters}
+        return {"type": "function", "function": function}
+
+
+def check_names(tools: Sequence[Function]) -> None:
+    """Raise ValueError if there are too many tools, or two have one name."""
+    if len(tools) > MAX_TOOLS:
+        raise ValueError(f"there are {len(tools)}, and the limit is {MAX_TOOLS}")
+    for name, count in Counter(tool.name for tool in tools).items():
+        if count > 1:
+            raise ValueError(f"two are named {name}")
 
 
 class ToolChoice(Body):
@@ -71,11 +131,12 @@ class Call:
     arguments: str | Json
 
     def for_template(self) -> Json:
-        """Return the call for a chat template, with arguments parsed if they are a JSON object."""
+        """Return the call for a chat template, most of which fail unless it has an object."""
         arguments = self.arguments
-        if isinstance(arguments, str):
+        if isinstance(text := arguments, str):
+            arguments = {INVALID_JSON: text}
             with suppress(ValueError):
-                arguments = within_depth(parse_object(arguments.encode() or b"{}"))
+                arguments = within_depth(parse_object(text.encode() or b"{}"))
         function = {"name": self.name, "arguments": arguments}
         return {"id": self.id, "type": "function", "function": function}
 
@@ -104,6 +165,33 @@ class Turn:
         return {"role": self.role, "content": self.content or ""} | given
 
 
+def pack_reasoning(text: str) -> str:
+    """Encode reasoning for a field that clients send back unread, such as a signature."""
+    return _PACKED + b64encode(text.encode()).decode()
+
+
+def unpack_reasoning(packed: str) -> str:
+    """Decode what `pack_reasoning` made. We cannot read another provider's value."""
+    if packed.startswith(_PACKED):
+        return b64decode(packed.removeprefix(_PACKED), validate=True).decode()
+    return ""
+
+
+@dataclass(frozen=True, slots=True)
+class Thinking:
+    """Whether and how much the model should reason."""
+
+    mode: Literal["on", "off", "on if it can", "off if it can"] | None = None
+    """The client's wish, or None to leave the choice to the chat template."""
+    effort: str | None = None
+    budget: int | None = None
+    """The most tokens of reasoning."""
+
+    @classmethod
+    def of_effort(cls, effort: str | None) -> Self:
+        return cls() if effort is None else cls("off" if effort == "none" else "on", effort)
+
+
 @dataclass(frozen=True, slots=True)
 class Conversation:
     turns: Sequence[Turn]
@@ -113,7 +201,7 @@ class Conversation:
     add_generation_prompt: bool | None = None
     continue_final_message: bool = False
     chat_template_kwargs: Json = field(default_factory=dict)
-    reasoning_effort: str | None = None
+    thinking: Thinking = Thinking()
 
     def for_template(self) -> list[Json]:
         """Return the messages for a chat template, dropping empty ones unless continued."""

@@ -85,8 +85,13 @@ class SamplingParams(SamplingPolicy):
         seed = None if self.seed is None else (self.seed + sample) % 2**64
         return ContractSampling(**self.applied_to(Sampling(seed=seed)).model_dump())
 
-    def processors(self, grammar: str | None) -> Processors | None:
-        """Return the logits processors, or None if the request leaves the logits as they are."""
+    def processors(
+        self, grammar: str | None, budget: tuple[int, int] | None = None
+    ) -> Processors | None:
+        """Return the logits processors, or None if the request leaves the logits as they are.
+
+        `budget` is the most tokens of reasoning, and the token that ends it.
+        """
         if len(repetition := {self.repetition_penalty, self.repeat_penalty} - {1}) > 1:
             raise ApiError(400, "repetition_penalty and repeat_penalty differ.", "repeat_penalty")
         penalty = min(repetition, default=None) if self.repeat_last_n else None
@@ -99,5 +104,7 @@ class SamplingParams(SamplingPolicy):
             logit_bias={int(token): bias for token, bias in self.logit_bias.items()} or None,
             min_tokens=self.min_tokens or None,
             grammar=grammar,
+            reasoning_tokens=budget[0] if budget else None,
+            reasoning_end=budget[1] if budget else None,
         )
         return None if processors == Processors() else processors

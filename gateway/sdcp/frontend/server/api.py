@@ -9,6 +9,7 @@ from sdcp.frontend.dashboard.routes import OVERVIEW, Dashboard
 from sdcp.frontend.dialects.chat.routes import Chat
 from sdcp.frontend.dialects.completions.routes import Completions
 from sdcp.frontend.dialects.dialect import Dialect
+from sdcp.frontend.dialects.messages.routes import Messages
 from sdcp.frontend.dialects.openai.routes import error_body
 from sdcp.frontend.dialects.responses.routes import Responses
 from sdcp.frontend.errors import ApiError, excerpt
@@ -27,7 +28,7 @@ from sdcp.runtime import metrics, tracing
 from sdcp.runtime.node import Node, now
 from sdcp.tenancy.tenants import Tenant
 
-DIALECTS: Sequence[type[Dialect]] = (Chat, Completions, Responses)
+DIALECTS: Sequence[type[Dialect]] = (Chat, Completions, Responses, Messages)
 
 
 class Api:
@@ -125,7 +126,9 @@ class Api:
             return await handler(request)
         except (web.HTTPNotFound, web.HTTPMethodNotAllowed) as refusal:
             message = f"There is no route {excerpt(f'{request.method} {request.path}')}."
-            if not request.path.startswith("/v1/"):
+            if request.path.startswith("/v1/v1/"):
+                message += " This client adds /v1 itself, so leave that out of its base URL."
+            elif not request.path.startswith("/v1/"):
                 message += " A client's base URL must end in /v1."
             error = ApiError(refusal.status, message, code="unknown_url")
         except web.HTTPError as refusal:
@@ -141,8 +144,10 @@ class Api:
         if request.path == "/health" or request.path in self._dashboard.open_paths:
             return await handler(request)
         authorization, dialect = request.headers.get("Authorization", ""), self._dialect_of(request)
-        if dialect and dialect.key_header and (key := request.headers.get(dialect.key_header)):
-            authorization = f"Bearer {key}"
+        # The clients of every dialect also list the models.
+        for own in self._dialects if request.path.startswith("/v1/models") else [dialect]:
+            if own and own.key_header and (key := request.headers.get(own.key_header)):
+                authorization = f"Bearer {key}"
         caller = request[RECORD].caller = self._keys.caller(authorization)
         request[RECORD].allowance = self._allowances.of(caller)
         # The live page's overview is cheap, and matters most when the front end is full.

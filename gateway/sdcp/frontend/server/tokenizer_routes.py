@@ -9,12 +9,15 @@ from sdcp.frontend.catalogue.served_models import ServedModel
 from sdcp.frontend.dialects.openai.conversation import ConversationFields, Messages
 from sdcp.frontend.errors import ApiError
 from sdcp.frontend.http.sending import RECORD, PerToken, read_body, send_json
-from sdcp.frontend.prompt.tokenizing import TooLong, chat_tokens, check_token_ids, text_tokens
+from sdcp.frontend.prompt.tokenizing import (
+    TOKENS_ALWAYS_COUNTED,
+    TooLong,
+    chat_tokens,
+    check_token_ids,
+    text_tokens,
+)
 from sdcp.frontend.request.body import Body, Json
 from sdcp.frontend.service.answer_service import AnswerService
-
-_TOKENS_ALWAYS_ALLOWED = 1 << 17
-"""The tokens that `/tokenize` and `/detokenize` take even if the model's context is shorter."""
 
 
 class _Tokenize(ConversationFields):
@@ -30,7 +33,7 @@ class _Tokenize(ConversationFields):
         if self.tools and not self.messages:
             raise ApiError(400, "tools need messages, and not a prompt.", "tools")
         vocabulary, context = model.vocabulary, max(model.target.require().contexts)
-        limit = max(context, _TOKENS_ALWAYS_ALLOWED)
+        limit = max(context, TOKENS_ALWAYS_COUNTED)
         try:
             if self.prompt is None:
                 start = vocabulary.start_tokens if self.add_special_tokens else []
@@ -55,7 +58,7 @@ class _Detokenize(Body):
 
     def reply(self, model: ServedModel) -> Json:
         vocabulary = model.vocabulary
-        limit = max(*model.target.require().contexts, _TOKENS_ALWAYS_ALLOWED)
+        limit = max(*model.target.require().contexts, TOKENS_ALWAYS_COUNTED)
         if len(self.tokens) > limit:
             raise ApiError(400, f"There are over {limit} tokens.", "tokens")
         check_token_ids(self.tokens, vocabulary, "tokens")

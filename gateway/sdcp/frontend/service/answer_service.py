@@ -85,7 +85,9 @@ class AnswerService:
             if plan.grammar:
                 # Without keys, nothing says that two requests are from the same sender.
                 sender = caller.tenant_id or plan.metadata.first_session
-                await plan.model.vocabulary.grammars.check(plan.grammar, sender)
+                text = await plan.model.vocabulary.grammars.checked(plan.grammar, sender)
+                if text != plan.grammar.text:
+                    answer.replace_grammar(text)
 
         answer = self._answer(plan.metadata, plan.sessions, plan.model.vocabulary, caller)
         record.shard = self.shards.of(plan.metadata.first_session).name

@@ -12,19 +12,19 @@ from sdcp.frontend.catalogue.served_models import ServedModel
 from sdcp.frontend.catalogue.target import max_new_tokens
 from sdcp.frontend.errors import ApiError
 from sdcp.frontend.grammar.building import Grammar
-from sdcp.frontend.model_formats.parser import END_THINK, THINK, ReplyFormat
+from sdcp.frontend.model_formats.description import first_marker
+from sdcp.frontend.model_formats.parser import ReplyFormat
+from sdcp.frontend.prompt.quoting import quotable
 from sdcp.frontend.prompt.tokenizing import check_token_ids, text_tokens, tokenize
-from sdcp.frontend.request.conversation import AllowedCalls, Conversation
+from sdcp.frontend.request.conversation import Conversation
 from sdcp.frontend.request.generation import GenerationRequest
 from sdcp.frontend.request.sampling import SamplingParams
 from sdcp.frontend.sessions.contracts import default_contract
 from sdcp.frontend.sessions.shards import Shards
 from sdcp.frontend.tenants.access import ANYONE, Caller, author, ownership, scope, tenant_mark
-from sdcp.protocol.extensions.resources import SessionRequest
+from sdcp.protocol.extensions.resources import MAX_MEMO_BYTES, SessionRequest
 from sdcp.protocol.wire import codec
-from sdcp.protocol.wire.messages import Options
-
-_END_OF_PROMPT_TOKENS = 32  # enough to hold an empty block of reasoning
+from sdcp.protocol.wire.messages import Options, Processors
 
 
 @dataclass(frozen=True, slots=True)
@@ -60,12 +60,22 @@ class Planner:
         chat = request.prompt if isinstance(request.prompt, Conversation) else None
         self._check(request, chat)
         target, calls = model.target.require(), chat.allowed_calls() if chat else None
-        prompts = tokenize(request.prompt, vocabulary, max(target.contexts))
-        reply = self._reply_format(chat, prompts[0], calls)
+        prompts, reply = tokenize(request.prompt, vocabulary, max(target.contexts))
+        budget = self._reasoning_budget(chat, reply)
+        if not self.conventions.separate_reasoning:
+            reply = reply.with_reasoning_as_text()
+        if chat and calls and self._may_stop_without_an_answer(chat, reply, params):
+            calls = replace(calls, must_be_enforced=True)
         grammar = vocabulary.grammars.build(request.constraints, calls, reply)
         if grammar and params.ignore_eos:
             raise grammar.refusal("with ignore_eos, the answer could not end.")
-        options = self._options(request, caller, grammar, max(target.contexts))
+        processors = params.processors(grammar.text if grammar else None, budget)
+        options = self._options(request, caller, processors, max(target.contexts))
+        if chat and request.speculate:
+            room = max(target.contexts) - len(prompts[0])
+            options = options.model_copy(
+                update={"quotable": quotable(chat, reply, vocabulary, room)}
+            )
         sharer = ANYONE if self.conventions.share_across_keys else caller
         own_scope = scope(sharer, request.cache_salt, request.end_user)
         default_limit = request.default_max_tokens or model.defaults.token_limit
@@ -96,6 +106,11 @@ class Planner:
             echo=request.echo,
             unstored=request.store is False or None,
         )
+        if len(memo := codec.encode(metadata)) > MAX_MEMO_BYTES:
+            message = (
+                f"The names of the tools and their parameters take over {MAX_MEMO_BYTES} bytes."
+            )
+            raise ApiError(400, message, "tools")
         stop_tokens, drafter = self._stop_tokens(params), self._drafter(request)
         sessions = [
             SessionRequest(
@@ -110,13 +125,14 @@ class Planner:
                     scope=own_scope,
                     has_prediction=options.prediction is not None,
                     drafter=drafter,
+                    has_tools=calls is not None,
                 ),
                 identity=target.identity,
                 prompt=prompts[index // request.n],
                 speculate=request.speculate,
                 options=options,
                 stored=request.background if request.store is None else request.store,
-                memo=None if index else codec.encode(metadata),
+                memo=None if index else memo,
                 attachment=request.attachment() if request.attachment and not index else None,
                 group=first_session if request.choices > 1 else None,
             )
@@ -155,26 +171,33 @@ class Planner:
             raise ApiError(400, message, "sdcp.drafter")
         return bytes.fromhex(digest)
 
-    def _reply_format(
-        self, chat: Conversation | None, prompt: list[int], calls: AllowedCalls | None
-    ) -> ReplyFormat:
-        vocabulary = self.model.vocabulary
-        if not (chat and (template := vocabulary.chat_template)):
-            return ReplyFormat()
-        end = b"".join(map(vocabulary.bytes_of, prompt[-_END_OF_PROMPT_TOKENS:]))
-        reasoning = template.reasoning_after(end.decode(errors="replace"))
-        if chat.continue_final_message:
-            begun = chat.turns[-1].content or ""
-            is_open = template.reasoning_after("") and begun.rfind(THINK) > begun.rfind(END_THINK)
-            reasoning = "open" if is_open else None
-        reasoning = reasoning if self.conventions.separate_reasoning else None
-        if not (calls and (form := template.call_format)):
-            return ReplyFormat(reasoning=reasoning)
-        names = None if form.opener else [function.name for function in calls.functions]
-        return ReplyFormat(reasoning=reasoning, calls=form.name, names=names)
+    def _may_stop_without_an_answer(
+        self, chat: Conversation, reply: ReplyFormat, params: SamplingParams
+    ) -> bool:
+        """Return whether a grammar must lead the model from an empty list of calls to an answer."""
+        form, can_be_led = reply.format.calls, self.model.vocabulary.grammars.are_supported
+        is_due = chat.turns[-1].role == "tool" and not params.ignore_eos
+        return bool(form and form.after_none and is_due and can_be_led)
+
+    def _reasoning_budget(
+        self, chat: Conversation | None, reply: ReplyFormat
+    ) -> tuple[int, int] | None:
+        """Return the most tokens of reasoning and the token that ends it, if there is a limit."""
+        reasoning = reply.format.reasoning
+        if not (chat and chat.thinking.budget and reasoning and reply.starts_in == "reasoning"):
+            return None
+        end = self.model.vocabulary.backend.token_to_id(first_marker(reasoning.close[0]))
+        if end is None:
+            message = "A budget for reasoning is not supported, as no one token ends this model's."
+            raise ApiError(400, message, "reasoning_effort", "unsupported_parameter")
+        return chat.thinking.budget, end
 
     def _options(
-        self, request: GenerationRequest, caller: Caller, grammar: Grammar | None, context: int
+        self,
+        request: GenerationRequest,
+        caller: Caller,
+        processors: Processors | None,
+        context: int,
     ) -> Options:
         vocabulary, prediction = self.model.vocabulary, None
         if request.prediction:
@@ -183,7 +206,7 @@ class Planner:
         return Options(
             logprobs=request.logprobs,
             background=request.background,
-            processors=request.sampling.processors(grammar.text if grammar else None),
+            processors=processors,
             prediction=prediction,
             prompt_logprobs=bool(request.echo and request.logprobs is not None) or None,
             author=author(caller, labels) if any(labels) and not is_unstored else None,

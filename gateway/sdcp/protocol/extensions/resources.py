@@ -22,7 +22,9 @@ MAX_ATTACHMENT_BYTES = 768 << 10
 UNKNOWN_MODEL = "unknown_model"
 """A router refuses a contract with this code if no verifier has its target and tokenizer."""
 
-Memo = Annotated[bytes, Field(max_length=64 << 10)]
+MAX_MEMO_BYTES = 64 << 10
+
+Memo = Annotated[bytes, Field(max_length=MAX_MEMO_BYTES)]
 
 
 class SessionRequest(Message):

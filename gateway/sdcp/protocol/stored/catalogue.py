@@ -18,6 +18,9 @@ MAX_NAME_CHARACTERS: Final = 1024
 EARLIER_VERSIONS: Final = 2
 MAX_TOKENIZERS: Final = 64
 
+# A version that takes no new requests needs neither text, and they may be long.
+_NO_TEXTS: Final = {"chat_template": None, "model_format": None}
+
 
 class Version(Message):
     model: Hash32
@@ -31,6 +34,8 @@ class Version(Message):
     max_model_len: Positive | None = None
     chat_template: str | None = None
     """A Jinja chat template that replaces the model's own."""
+    model_format: str | None = None
+    """The operator's description, in TOML, of how the model writes reasoning and tool calls."""
     generation_config: bool = True
 
 
@@ -51,7 +56,7 @@ class Named(Message):
         """Point the model name at a version. A removed name keeps its drafters reserved."""
         members: dict[str, object] = {"drafters": drafters} if version else {}
         if version != self.current:
-            earlier = [own.model_copy(update={"chat_template": None}) for own in self.versions]
+            earlier = [own.model_copy(update=_NO_TEXTS) for own in self.versions]
             members |= {"current": version, "earlier": earlier[:EARLIER_VERSIONS]}
         return self.model_copy(update=members)
 
@@ -79,7 +84,7 @@ class Catalogue(Stored):
     def with_tokenizers_of(self, versions: Iterable[Version]) -> Self:
         newest: dict[bytes, Version] = {}
         for own in sorted([*versions, *(self.tokenizers or ())], key=lambda own: -own.created):
-            newest.setdefault(own.tokenizer, own.model_copy(update={"chat_template": None}))
+            newest.setdefault(own.tokenizer, own.model_copy(update=_NO_TEXTS))
         kept = list(newest.values())[:MAX_TOKENIZERS]
         return self.model_copy(update={"v": 2, "tokenizers": kept or None})
 

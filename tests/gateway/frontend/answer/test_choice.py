@@ -8,6 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from sdcp.frontend.answer.choice import Choice
+from sdcp.frontend.answer.metadata import AnswerMetadata
 from sdcp.frontend.errors import ApiError
 from sdcp.frontend.pacing import Turns
 from sdcp.protocol.wire.messages import Logprobs, Options, Output
@@ -49,13 +50,13 @@ def deltas(rounds, stop=(), skip=0):
         return [delta async for delta in choice.deltas(skip)]
 
     request = SimpleNamespace(
-        contract=contract(max_new=total, stop=[STOP_TOKEN]), options=Options()
+        contract=contract(max_new=total, stop=[STOP_TOKEN]), options=Options(), session=SESSION
     )
     reader = SimpleNamespace(request=request, outputs=outputs, abandon=lambda: None)
     reader.count_through = lambda length: None
-    plain = dict.fromkeys(("reply", "echo", "special_tokens", "starts_a_text"))
-    vocabulary = SimpleNamespace(token_bytes=lambda *_: token_bytes)
-    choice = Choice(0, reader, SimpleNamespace(stop=stop, **plain), vocabulary, Turns())
+    metadata = AnswerMetadata.model_construct(stop=stop, starts_a_text=False)
+    vocabulary = SimpleNamespace(token_bytes=lambda *_: token_bytes, special={})
+    choice = Choice(0, reader, metadata, vocabulary, Turns())
     return asyncio.run(read())
 
 

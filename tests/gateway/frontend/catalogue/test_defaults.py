@@ -6,6 +6,7 @@ import pytest
 
 from sdcp.frontend.catalogue.defaults import Defaults
 from sdcp.frontend.prompt.vocabulary import Vocabulary
+from sdcp.frontend.request.conversation import Conversation, Turn
 from sdcp_models.interface.messages import BAN
 from tests.gateway.frontend.stand_ins import save_tokenizer
 
@@ -138,5 +139,4 @@ def test_a_stop_token_that_the_model_cannot_write_is_left_out(tmp_path):
 def test_chat_template_json_serves_a_tokenizer_without_a_template(tmp_path, own, expected):
     (tmp_path / "chat_template.json").write_text(json.dumps({"chat_template": "{{ 'A' }}"}))
     template = Vocabulary(save_tokenizer(tmp_path, own)).chat_template
-    empty = [{"role": "user", "content": ""}]
-    assert template.render(empty, [], {}, continue_final_message=False) == expected
+    assert template.render(Conversation([Turn("user", "")]))[0] == expected

@@ -1,11 +1,19 @@
 """Agent frameworks finish a tool loop, changed in nothing but their base URL."""
 
+import functools
+
 import agents
+import anthropic
+import pydantic_ai
 import pytest
 from langchain_core.messages import HumanMessage
 from langchain_core.tools import tool
 from langchain_openai import ChatOpenAI
 from pydantic import BaseModel
+from pydantic_ai.models.anthropic import AnthropicModel
+from pydantic_ai.models.openai import OpenAIChatModel, OpenAIResponsesModel
+from pydantic_ai.providers.anthropic import AnthropicProvider
+from pydantic_ai.providers.openai import OpenAIProvider
 
 pytestmark = pytest.mark.parametrize("family", ["smollm2"])
 
@@ -51,6 +59,48 @@ async def test_the_agents_sdk(client, backend, api):
     streamed = agents.Runner.run_streamed(agent, "And now?")
     assert [event async for event in streamed.stream_events()]
     assert whole.final_output == streamed.final_output == Forecast(sky="Cloudy")
+    assert len(backend.sessions) == 6
+
+
+@pytest.fixture
+async def claude(http):
+    options = {"base_url": str(http.make_url("")), "api_key": "unused", "max_retries": 0}
+    async with anthropic.AsyncAnthropic(**options) as client:
+        yield client
+
+
+@pytest.mark.parametrize("stream", [False, True])
+async def test_anthropics_tool_runner(claude, backend, stream):
+    def as_tool(function):
+        @functools.wraps(function)
+        async def call(**arguments):
+            return function(**arguments)
+
+        return anthropic.beta_async_tool(call)
+
+    last = await claude.beta.messages.tool_runner(
+        model="tiny",
+        max_tokens=200,
+        messages=[{"role": "user", "content": "How is the weather in Peru's capital?"}],
+        tools=[as_tool(capital), as_tool(weather)],
+        stream=stream,
+    ).until_done()
+    assert (last.content[0].text, len(backend.sessions)) == ('{"sky": "Cloudy"}', 3)
+
+
+@pytest.mark.parametrize("api", [OpenAIChatModel, OpenAIResponsesModel, AnthropicModel])
+async def test_pydantic_ai(client, claude, backend, api):
+    async def read(_, events):
+        async for _ in events:
+            pass
+
+    provider = OpenAIProvider(openai_client=client)
+    if api is AnthropicModel:
+        provider = AnthropicProvider(anthropic_client=claude)
+    agent = pydantic_ai.Agent(api("tiny", provider=provider), tools=[capital, weather])
+    for handler in (None, read):
+        result = await agent.run("The weather in Peru's capital?", event_stream_handler=handler)
+        assert result.output == '{"sky": "Cloudy"}'
     assert len(backend.sessions) == 6
 
 

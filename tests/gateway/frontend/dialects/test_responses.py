@@ -136,9 +136,9 @@ async def test_a_cut_or_failed_response_says_so(client, backend, say):
 @pytest.mark.parametrize(
     ("fields", "words"),
     [
-        ({"tools": [{"type": "web_search"}]}, "type web_search is not supported"),
+        ({"tools": [{"type": "teleport"}]}, "type teleport is not supported"),
         ({"tool_choice": {"type": "file_search"}}, "type file_search is not supported"),
-        ({"input": [{"type": "item_reference", "id": "a"}]}, "item_reference is not supported"),
+        ({"input": [{"type": "item_reference", "id": "a"}]}, "a is no item of a stored response"),
         ({"input": [{"role": "user", "content": [{"type": "input_image"}]}]}, "only text"),
         ({"input": []}, "No message"),
         ({"input": "7" * 5000}, "maximum context length"),

@@ -17,6 +17,7 @@ from sdcp.frontend.catalogue.target import TargetTracker
 from sdcp.frontend.errors import ApiError
 from sdcp.frontend.grammar.building import Grammar, Grammars
 from sdcp.frontend.grammar.checking import GrammarChecker
+from sdcp.frontend.model_formats.parser import ReplyFormat
 from sdcp.frontend.prompt.vocabulary import Vocabulary
 from sdcp.frontend.sessions.shards import Shards
 from sdcp.protocol.rules.model_matching import Wanted
@@ -26,7 +27,9 @@ from tests.gateway.frontend.stand_ins import TOKENIZER, WEIGHTS
 
 
 def grammar(word):
-    return Grammar(f'start: "{word}"', ["guided_grammar"])
+    return Grammar(
+        ["guided_grammar"], ReplyFormat(), {}, {"lark_grammar": f'start: "{word}"'}, None
+    )
 
 
 @pytest.fixture(scope="module")
@@ -56,19 +59,19 @@ async def test_a_checker_that_dies_of_a_missing_file_is_the_servers_fault(tokeni
     grammars = Grammars(tokenizer_file, tiny_models.VOCAB, {})
     tokenizer_file.unlink()
     with pytest.raises(ApiError) as failure:
-        await grammars.check(grammar("a"))
+        await grammars.checked(grammar("a"))
     assert (failure.value.status, failure.value.code) == (500, "grammar_checker_failed")
     assert str(tokenizer_file) not in str(failure.value)
     shutil.copy(original, tokenizer_file)
-    await grammars.check(grammar("a"))
+    await grammars.checked(grammar("a"))
 
 
 async def test_a_checker_that_died_while_idle_is_replaced(tokenizer_file, children):
     grammars = Grammars(tokenizer_file, tiny_models.VOCAB, {})
-    await grammars.check(grammar("a"))
+    await grammars.checked(grammar("a"))
     os.kill(children[0].pid, signal.SIGKILL)
     children[0].wait()
-    await grammars.check(grammar("b"))
+    await grammars.checked(grammar("b"))
     assert len(children) == 2
 
 
@@ -99,14 +102,14 @@ def held(monkeypatch):
 async def test_a_key_uses_one_child_at_a_time(tokenizer_file, held, hangs_up):
     grammars = Grammars(tokenizer_file, tiny_models.VOCAB, {})
     first, *others = (
-        asyncio.create_task(grammars.check(grammar(word), b"greedy"))
+        asyncio.create_task(grammars.checked(grammar(word), b"greedy"))
         for word in ("slow 1", "slow 2", "slow 2")
     )
-    await grammars.check(grammar("a"), b"other")
+    await grammars.checked(grammar("a"), b"other")
     if hangs_up:
         first.cancel()
-    await grammars.check(grammar("b"), b"other")
-    await grammars.check(grammar("b"), b"greedy")  # A known grammar needs no turn.
+    await grammars.checked(grammar("b"), b"other")
+    await grammars.checked(grammar("b"), b"greedy")  # A known grammar needs no turn.
     assert len(held.begun) == 1
     held.go.set()
     await asyncio.gather(*others)
@@ -126,7 +129,7 @@ async def test_no_checker_outlives_its_model(node, backend, tokenizer_folder, ch
         await asyncio.gather(*models._loading.values())
 
     async def check(model, word):
-        await model.vocabulary.grammars.check(grammar(word))
+        await model.vocabulary.grammars.checked(grammar(word))
 
     revisions, held = count(1), [load("own")]
     models = ServedModels(node, Shards(node, {}), held[:], load, "own")

@@ -1,17 +1,15 @@
 """Tools and reasoning, from the prompt to the reply, in each family's format."""
 
 import json
+import re
 from random import Random
 
 import jsonschema
-import numpy as np
 import openai
 import pytest
-from transformers.utils.chat_parsing import ResponseParser
 
 from sdcp.frontend.service.planning import Conventions
-from sdcp_models.interface.grammar import GrammarCompiler
-from tests.gateway.frontend.posting import spy
+from tests.gateway.frontend.grammar.walking import allows, random_walk
 from tests.gateway.frontend.tool_calls import CITY, ONE, OSLO, RIO, TWO, tool
 
 QUESTION = [{"role": "user", "content": "Weather?"}]
@@ -22,7 +20,7 @@ TWO_CALLS = {
     "mistral-args": f"Let me see.[TOOL_CALLS]weather[ARGS]{OSLO}[TOOL_CALLS]weather[ARGS]{RIO}",
     "llama3": f"<|python_tag|>{ONE}; {TWO}".replace("arguments", "parameters"),
 }
-TWO_CALLS["qwen3"] = TWO_CALLS["hermes"]
+TWO_CALLS["qwen3"] = TWO_CALLS["smollm3"] = TWO_CALLS["hermes"]
 every_family = pytest.mark.parametrize("family", TWO_CALLS)
 
 
@@ -39,7 +37,7 @@ def calls_of(message):
 
 @every_family
 @pytest.mark.parametrize("round_tokens", [1, 7, 1000])
-async def test_text_and_two_calls_come_whole_and_streamed_equals_not_streamed(
+async def test_text_and_two_calls_are_the_same_streamed_or_not(
     client, backend, say, family, round_tokens
 ):
     say(TWO_CALLS[family])
@@ -52,8 +50,12 @@ async def test_text_and_two_calls_come_whole_and_streamed_equals_not_streamed(
     request = {"model": "tiny", "messages": QUESTION, "tools": [tool()], "stream": True}
     chunks = [chunk.choices[0] async for chunk in await client.chat.completions.create(**request)]
     assert "".join(chunk.delta.content for chunk in chunks) == (whole.message.content or "")
-    assert [call for chunk in chunks for call in calls_of(chunk.delta)] == calls_of(whole.message)
-    assert [call.index for chunk in chunks for call in chunk.delta.tool_calls or ()] == [0, 1]
+    entries = [call for chunk in chunks for call in chunk.delta.tool_calls or ()]
+    assert [(e.index, e.function.name) for e in entries if e.id] == [(0, "weather"), (1, "weather")]
+    for index, arguments in enumerate((OSLO, RIO)):
+        own = [entry.function.arguments for entry in entries if entry.index == index]
+        assert "".join(own) == arguments
+        assert round_tokens > 1 or len(own) > 10
     assert chunks[-1].finish_reason == whole.finish_reason == "tool_calls"
 
 
@@ -79,8 +81,7 @@ async def test_a_past_call_and_its_result_are_in_the_prompt(
     "text",
     [
         "a < b, and <tool is no call  ",
-        '<tool_call>\n{"name": "weather", "arguments": {"city": }}\n</tool_call> and more',
-        '<tool_call>{"name": "weather", "arguments": {"n": NaN}}</tool_call>',
+        '<tool_call>\n{"title": "weather"}\n</tool_call> and more',
         '<tool_call>\n{"name": "weather", "argu',
         "<tool_call>" + "[" * 1500,
         '<tool_call>{"name": "weather", "arguments": "\\ud83d"}</tool_call>',
@@ -106,16 +107,78 @@ async def test_a_stray_quote_spoils_only_its_own_call(client, say):
     malformed = '<tool_call>\n{"name": "weather", "arguments": {"a": "5" inch"}}\n</tool_call>'
     say(f"{malformed}\n<tool_call>\n{ONE}\n</tool_call>")
     message = (await ask(client)).message
-    assert (message.content, calls_of(message)) == (malformed, [("weather", OSLO)])
+    assert calls_of(message) == [("weather", '{"a": "5" inch"}}'), ("weather", OSLO)]
+    assert message.content is None
 
 
 @pytest.mark.parametrize("family", ["hermes"])
-async def test_a_long_call_is_not_read_again_for_each_token(client, say, monkeypatch):
-    arguments = json.dumps({"text": "7" * 2000})
-    say(f'<tool_call>\n{{"name": "write", "arguments": {arguments}}}\n</tool_call>')
-    readings = spy(monkeypatch, ResponseParser, "feed", lambda *_: None)
-    assert calls_of((await ask(client)).message) == [("write", arguments)]
-    assert len(readings) < 30
+@pytest.mark.parametrize(
+    ("call", "arguments"),
+    [
+        (f'{{"arguments": {OSLO}, "name": "weather"}}', OSLO),
+        (f'{{"name": "weather", "arguments": {json.dumps(OSLO)}}}', OSLO),
+        ('{"name": "weather"}', "{}"),
+        (f"[{ONE}]", OSLO),
+        (ONE + "}", OSLO),
+        (ONE[:-1], OSLO),
+        ('{ "name" : "weather" ,\n"arguments":{"n": NaN}}', '{"n": NaN}'),
+    ],
+)
+async def test_a_call_that_is_spelt_a_little_differently(client, say, call, arguments):
+    say(f"<tool_call>\n{call}\n</tool_call>")
+    message = (await ask(client)).message
+    assert (message.content, calls_of(message)) == (None, [("weather", arguments)])
+
+
+@pytest.mark.parametrize("family", ["hermes", "qwen3.5"])
+async def test_a_call_with_invalid_arguments_can_be_sent_back(client, prompt):
+    call = {"id": "1", "type": "function", "function": {"name": "weather", "arguments": '{"a": '}}
+    result = {"role": "tool", "tool_call_id": "1", "content": "Invalid JSON"}
+    await ask(
+        client, [*QUESTION, {"role": "assistant", "tool_calls": [call]}, result], max_tokens=1
+    )
+    assert "INVALID_JSON" in prompt()
+
+
+@every_family
+@pytest.mark.parametrize("max_tokens", [1, 4, 60])
+async def test_a_call_that_the_limit_cuts_says_so(client, vocabulary, say, max_tokens):
+    say(
+        vocabulary.chat_template.format.calls.write(
+            [{"name": "weather", "arguments": {"city": "7" * 99}}]
+        )
+    )
+    reply = await ask(client, tool_choice="required", max_tokens=max_tokens)
+    assert (reply.finish_reason, reply.message.content or "") == ("length", "")
+    assert len(calls_of(reply.message)) == (max_tokens == 60)
+
+
+@pytest.mark.parametrize("family", ["hermes"])
+async def test_a_call_that_a_stop_string_cuts_is_not_reported_as_finished(client, say):
+    say(f"<tool_call>\n{ONE}\n</tool_call>")
+    reply = await ask(client, stop="Oslo")
+    assert (reply.finish_reason, calls_of(reply.message)) == ("stop", [("weather", '{"city": "')])
+
+
+@pytest.mark.parametrize("family", ["smollm2"])
+async def test_an_empty_list_of_calls_after_a_result_leads_on_to_an_answer(
+    client, say, prompt, vocabulary, matcher
+):
+    call = {"id": "1", "type": "function", "function": {"name": "weather", "arguments": OSLO}}
+    history = [
+        {"role": "user", "content": "Write a long report."},
+        {"role": "assistant", "tool_calls": [call]},
+        {"role": "tool", "tool_call_id": "1", "content": "Rain"},
+    ]
+    say(answered := "<tool_call>[]</tool_call>\n\nAnswer: It rains.")
+    assert (await ask(client, history)).message.content == "It rains."
+    assert not re.search("sentence|short|brief", prompt())
+    assert allows(matcher(), vocabulary.encode(answered))
+    assert allows(matcher(), vocabulary.encode("It rains."))
+    for end in (">", "Answer:", "Answer: "):
+        assert not allows(matcher(), vocabulary.encode(answered[: answered.rindex(end) + len(end)]))
+    say("<tool_call>[]</tool_call>")
+    assert (await ask(client)).message.content == "[]"
 
 
 @pytest.mark.parametrize("family", ["llama3"])
@@ -152,29 +215,6 @@ async def test_a_refusal_of_tools(client, fields, words):
 
 
 # Grammars
-
-
-@pytest.fixture
-def matcher(backend, vocabulary, tokenizer_folder, family):
-    """A function that compiles the last session's grammar."""
-    compiler = GrammarCompiler(tokenizer_folder(family) / "tokenizer.json", vocabulary.size)
-    return lambda: compiler.compile(backend.last.options.processors.grammar)
-
-
-def allows(matcher, tokens):
-    return matcher.try_consume_tokens(tokens) == len(tokens) and matcher.is_accepting()
-
-
-def random_walk(matcher, vocabulary, rng):
-    """Tokens that the grammar allows, up to a place where it may end."""
-    tokens = []
-    while not matcher.is_stopped() and not (matcher.is_accepting() and rng.random() < 0.5):
-        bits = np.unpackbits(np.frombuffer(matcher.compute_bitmask(), "u1"), bitorder="little")
-        if not len(allowed := np.flatnonzero(bits[: vocabulary.size])):
-            break
-        tokens.append(int(rng.choice(allowed)))
-        assert matcher.consume_token(tokens[-1])
-    return tokens
 
 
 @pytest.mark.parametrize("family", ["hermes"])
@@ -241,9 +281,9 @@ async def test_whatever_the_grammar_allows_is_read_as_valid_calls(
 @every_family
 async def test_a_strict_tool_binds_only_once_a_call_is_opened(client, vocabulary, matcher, family):
     await ask(client, tools=[tool(strict=True)], max_tokens=1)
-    form = vocabulary.chat_template.call_format
+    form = vocabulary.chat_template.format.calls
     good, bad = (form.write([{"name": "weather", "arguments": {"city": c}}]) for c in ("Rio", 1))
-    before = "Let me see. " if form.opener else ""
+    before = "Let me see. " if not form.whole_reply else ""
     for text, is_allowed in (("No call. {}", True), (before + good, True), (before + bad, False)):
         assert allows(matcher(), vocabulary.encode(text)) == is_allowed, text
 
@@ -253,7 +293,7 @@ async def test_with_a_schema_and_tools_the_reply_is_either(client, vocabulary, m
     person = {"properties": {"name": {"type": "string"}}, "type": "object", "required": ["name"]}
     asked = {"type": "json_schema", "json_schema": {"name": "person", "schema": person}}
     await ask(client, response_format=asked, max_tokens=1)
-    call = vocabulary.chat_template.call_format.write(
+    call = vocabulary.chat_template.format.calls.write(
         [{"name": "weather", "arguments": {"city": ""}}]
     )
     for text, is_allowed in ((call, True), ('{"name": "we"}', True), ("{}", False), ("Hi", False)):
@@ -264,7 +304,7 @@ async def test_with_a_schema_and_tools_the_reply_is_either(client, vocabulary, m
 @pytest.mark.parametrize(
     ("choice", "counts"),
     [
-        ("auto", [0, 1, 2]),
+        ("auto", [1, 2]),
         (allowed_tools("required", "weather"), [1, 2]),
         (tool(), [1]),
     ],
@@ -286,6 +326,9 @@ async def test_how_many_calls_a_choice_allows(client, vocabulary, matcher, choic
             True,
         ),
         ({"properties": {"city": {"type": "string", "pattern": r"^(?!\.)\w+\b"}}}, False),
+        ({"properties": {"n": {"type": "integer", "minimum": -(2**63), "maximum": 2**64}}}, True),
+        ({"properties": {"n": {"type": "number", "minimum": -1.7e308, "maximum": 3.4e38}}}, True),
+        ({"properties": {"city": {"type": "string", "maxLength": 2**53 - 1}}}, True),
     ],
 )
 async def test_a_grammar_allows_the_arguments_that_their_schema_does(
@@ -294,6 +337,38 @@ async def test_a_grammar_allows_the_arguments_that_their_schema_does(
     tools = [tool(parameters=parameters, strict=strict)]
     await ask(client, tools=tools, tool_choice="required", max_tokens=1)
     assert allows(matcher(), vocabulary.encode(f"<tool_call>\n{ONE}\n</tool_call>"))
+
+
+@pytest.mark.parametrize("family", ["hermes", "qwen3-coder", "gemma4"])
+@pytest.mark.parametrize(
+    "odd",
+    [
+        {"type": "string", "pattern": "^[[]$"},
+        {"type": "integer", "minimum": 2**70},
+        {"type": "integer", "minimum": 2, "maximum": 1},
+        {"$ref": "https://example.invalid/schema"},
+        {"type": "text"},
+    ],
+    ids=str,
+)
+async def test_only_a_strict_tool_is_refused_for_a_keyword(client, vocabulary, matcher, odd):
+    parameters = CITY | {
+        "properties": CITY["properties"] | {"odd": odd},
+        "required": ["city", "odd"],
+    }
+    tools = [tool(strict=True), tool("odd", parameters)]
+    for _ in range(2):
+        await ask(client, tools=tools, parallel_tool_calls=False, max_tokens=1)
+        cases = [("weather", "Oslo", True), ("weather", "Bergen", False)]
+        cases += [("odd", "Oslo", True), ("odd", "Bergen", False)] * ("pattern" in odd)
+        for name, city, is_allowed in cases:
+            arguments = {"city": city} | ({"odd": "x"} if name == "odd" else {})
+            call = vocabulary.chat_template.format.calls.write(
+                [{"name": name, "arguments": arguments}]
+            )
+            assert allows(matcher(), vocabulary.encode(call)) == is_allowed, call
+    with pytest.raises(openai.BadRequestError, match="The tool odd cannot be enforced"):
+        await ask(client, tools=[tool(), tool("odd", parameters, strict=True)])
 
 
 async def test_tools_that_are_not_strict_leave_the_model_free(client, backend):

@@ -53,6 +53,11 @@ def render(tokenizer_folder):
     [
         (FIRST_SYSTEM, "system:A developer:B user:C", "[system]A\n\nB[user]C"),
         (FIRST_SYSTEM, "user:A system:A user:C", "[system]A[user]A[user]C"),
+        (
+            FIRST_SYSTEM,
+            "user:A system:B assistant:C system:D",
+            "[system]B[user]A[assistant]C[user]D",
+        ),
         (ALTERNATES + template(), "user:A user:B", "[user]A\n\nB"),
         (ALTERNATES + template(), "user:A assistant:B assistant:C", "[user]A[assistant]B\n\nC"),
         (ALTERNATES + FIRST_SYSTEM, "user:A system:B user:C", "[system]B[user]A\n\nC"),

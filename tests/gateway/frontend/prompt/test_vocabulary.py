@@ -35,7 +35,7 @@ def vocabulary(tmp_path):
 
 def test_a_prompt_has_exactly_one_start_token(vocabulary):
     for prompt in (Conversation([Turn("user", "a")]), ["a"]):
-        assert tokenize(prompt, vocabulary, context=10) == [[0, 2]]
+        assert tokenize(prompt, vocabulary, context=10)[0] == [[0, 2]]
 
 
 def test_the_bytes_of_sentencepiece_tokens(vocabulary):

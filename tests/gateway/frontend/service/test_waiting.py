@@ -57,7 +57,12 @@ async def test_a_stream_gets_bytes_while_its_grammar_waits_to_be_checked(
     http, vocabulary, monkeypatch
 ):
     is_checked = asyncio.Event()
-    monkeypatch.setattr(vocabulary.grammars, "check", lambda *_: is_checked.wait())
+
+    async def checked(grammar, _):
+        await is_checked.wait()
+        return grammar.text
+
+    monkeypatch.setattr(vocabulary.grammars, "checked", checked)
     async with asyncio.timeout(5):
         body = CHAT | {"stream": True, "guided_regex": "a+"}
         reply = await http.post("/v1/chat/completions", json=body)

@@ -15,6 +15,7 @@ from sdcp.frontend.dialects.openai.fields import ChoiceFields, SamplingChange
 from sdcp.frontend.dialects.openai.routes import OpenAiDialect, error_body
 from sdcp.frontend.errors import ApiError
 from sdcp.frontend.http.sending import RECORD, PerToken, send_json, to_json
+from sdcp.frontend.model_formats.pieces import text_of
 from sdcp.frontend.request.body import Json
 from sdcp.frontend.request.generation import GenerationRequest
 from sdcp.frontend.service.planning import Plan
@@ -99,7 +100,10 @@ class ChoicesWriter(Writer):
             choice["token_ids"] = PerToken(s.token for s in delta.steps if s.origin is not None)
         if "origins" in notes:
             choice["origins"] = PerToken(
-                {"text": step.reasoning + step.text, "origin": step.origin.name.lower()}
+                {
+                    "text": text_of(step.pieces, "reasoning") + step.text,
+                    "origin": step.origin.name.lower(),
+                }
                 for step in delta.steps
                 if step.origin is not None
             )

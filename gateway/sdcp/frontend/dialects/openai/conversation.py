@@ -1,6 +1,5 @@
 """OpenAI's messages and tools, with vLLM's fields for the chat template."""
 
-from collections import Counter
 from collections.abc import Sequence
 from typing import Annotated, Any, Literal, Self
 
@@ -9,6 +8,7 @@ from pydantic import (
     BeforeValidator,
     ConfigDict,
     Field,
+    TypeAdapter,
     field_validator,
     model_validator,
 )
@@ -22,8 +22,10 @@ from sdcp.frontend.request.conversation import (
     Call,
     Conversation,
     Function,
+    Thinking,
     ToolChoice,
     Turn,
+    check_names,
 )
 
 
@@ -44,6 +46,13 @@ class PastCall(HistoryBody):
     function: CalledFunction
 
 
+_TEXT = TypeAdapter[str](Text)
+
+
+def _is_thinking(part: Any) -> bool:
+    return isinstance(part, dict) and part.get("type") == "thinking"
+
+
 class ChatMessage(HistoryBody):
     no_op_values = {"prefix": (False,), "partial": (False,), "images": ([],), "tools": ([],)}
 
@@ -62,6 +71,20 @@ class ChatMessage(HistoryBody):
     partial: None = None
     images: None = None
     tools: None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _thinking_parts_are_reasoning(cls, message: Any) -> Any:
+        """Move the `thinking` parts that Mistral's and Anthropic's clients send out of content."""
+        match message:
+            case {"role": "assistant", "content": list(parts)} if any(map(_is_thinking, parts)):
+                thoughts = [
+                    _TEXT.validate_python(p.get("thinking")) for p in filter(_is_thinking, parts)
+                ]
+                reasoning = message.get("reasoning_content") or "\n".join(thoughts)
+                others = [part for part in parts if not _is_thinking(part)]
+                return message | {"content": others, "reasoning_content": reasoning}
+        return message
 
     @field_validator("audio", "function_call", "images", "tools", mode="plain")
     @classmethod
@@ -112,12 +135,17 @@ class Tool(Body):
     function: Function
 
 
+def qualified(namespace: str | None, name: str) -> str:
+    """Return the name by which a model knows a tool, since chat templates have no namespaces."""
+    return f"{namespace}__{name}" if namespace else name
+
+
 def _as_tool_choice(given: Any) -> Any:
     """Convert `tool_choice`, in the chat or the Responses API's form, to the neutral form."""
     match given:
         case "none" | "auto" | "required":
             return {"mode": given}
-        case {"type": "function"}:
+        case {"type": "function" | "custom"}:
             return {"mode": "required", "names": [_name_in(given)], "is_one_function": True}
         case {"type": "allowed_tools", "allowed_tools": {"mode": mode, "tools": list(tools)}}:
             return {"mode": mode, "names": list(map(_name_in, tools))}
@@ -128,6 +156,11 @@ def _as_tool_choice(given: Any) -> Any:
 
 
 def _name_in(tool: Any) -> str:
+    match tool:
+        case {"type": "function" | "custom", "name": str(name), "namespace": str(namespace)}:
+            return qualified(namespace, name)
+        case {"type": "custom", "name": str(name)}:
+            return name
     match _only_functions(tool):
         case {"function": {"name": str(name)}} | {"name": str(name)}:
             return name
@@ -135,43 +168,42 @@ def _name_in(tool: Any) -> str:
 
 
 class PromptFields(Body):
-    """The fields besides the messages that go into a conversation's prompt."""
+    """The fields besides the messages and the tools that go into a conversation's prompt."""
 
     add_generation_prompt: bool | None = None
     continue_final_message: bool = False
     chat_template_kwargs: Schema = Field(default={})
     reasoning_effort: str | None = None
-    tools: Annotated[
-        list[Annotated[Tool, BeforeValidator(_only_functions)]],
-        Field(fail_fast=True),
-        at_most(MAX_TOOLS),
-    ] = Field(default=[])
     tool_choice: Annotated[ToolChoice, BeforeValidator(_as_tool_choice)] = ToolChoice(mode="auto")
     parallel_tool_calls: bool = True
 
-    @field_validator("tools")
-    @classmethod
-    def _names_differ(cls, tools: list[Tool]) -> list[Tool]:
-        for name, count in Counter(tool.function.name for tool in tools).items():
-            if count > 1:
-                raise ValueError(f"two are named {name}")
-        return tools
-
-    def conversation_of(self, turns: Sequence[Turn]) -> Conversation:
+    def conversation_of(self, turns: Sequence[Turn], tools: Sequence[Function]) -> Conversation:
         return Conversation(
             turns,
-            [tool.function for tool in self.tools],
+            tools,
             self.tool_choice,
             self.parallel_tool_calls,
             self.add_generation_prompt,
             self.continue_final_message,
             self.chat_template_kwargs,
-            self.reasoning_effort,
+            Thinking.of_effort(self.reasoning_effort),
         )
 
 
 class ConversationFields(PromptFields):
     messages: Messages
+    tools: Annotated[
+        list[Annotated[Tool, BeforeValidator(_only_functions)]],
+        Field(fail_fast=True),
+        at_most(MAX_TOOLS),
+    ] = Field(default=[])
+
+    @field_validator("tools")
+    @classmethod
+    def _names_differ(cls, tools: list[Tool]) -> list[Tool]:
+        check_names([tool.function for tool in tools])
+        return tools
 
     def conversation(self) -> Conversation:
-        return self.conversation_of([message.translate() for message in self.messages])
+        turns = [message.translate() for message in self.messages]
+        return self.conversation_of(turns, [tool.function for tool in self.tools])

@@ -87,12 +87,15 @@ class StreamOptions(Body):
     continuous_usage_stats: bool = False
 
 
-class SdcpOptions(Body):
+class SpeculationOptions(Body):
     speculate: bool = True
+    drafter: Annotated[str, Field(min_length=1, max_length=MAX_DRAFTER_NAME)] | None = None
+
+
+class SdcpOptions(SpeculationOptions):
     background: bool = False
     token_ids: bool = False
     origins: bool = False
-    drafter: Annotated[str, Field(min_length=1, max_length=MAX_DRAFTER_NAME)] | None = None
 
 
 class PredictedOutput(Body):

@@ -1,58 +1,31 @@
 """The body of a request for a response, and the part of it that is stored."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, BeforeValidator, Field, field_validator
+from pydantic import BaseModel, Field, TypeAdapter, field_validator
 
 from sdcp.frontend.catalogue.defaults import Defaults
-from sdcp.frontend.dialects.openai.conversation import CalledFunction, HistoryBody, PromptFields
+from sdcp.frontend.dialects.openai.conversation import PromptFields
 from sdcp.frontend.dialects.openai.fields import CommonFields, ResponseFormat
+from sdcp.frontend.dialects.responses.items import Item, ItemOrReference, Reference, turns_of
+from sdcp.frontend.dialects.responses.tools import Called, Tools, functions_of, notes_on, tools_in
 from sdcp.frontend.errors import ApiError, excerpt
-from sdcp.frontend.request.body import Body, Json, Positive, Text, at_most
-from sdcp.frontend.request.conversation import MAX_MESSAGES, Call, Turn
+from sdcp.frontend.request.body import Body, Json, Positive, at_most
+from sdcp.frontend.request.conversation import MAX_MESSAGES, Thinking, Turn
 from sdcp.frontend.request.generation import GenerationRequest
 from sdcp.protocol.extensions.resources import MAX_ATTACHMENT_BYTES
 
+SUMMARY, ENCRYPTED = "summary", "encrypted"
+"""The notes that a reasoning item has its text in `summary` and in `encrypted_content` too."""
 
-class MessageItem(HistoryBody):
-    type: Literal["message"]
-    role: Literal["system", "developer", "user", "assistant"]
-    content: Text = ""
-
-
-class CallItem(CalledFunction):
-    type: Literal["function_call"]
-    call_id: str
-
-
-class ResultItem(HistoryBody):
-    type: Literal["function_call_output"]
-    call_id: str
-    output: Text
-
-
-class ReasoningItem(HistoryBody):
-    type: Literal["reasoning"]
-    content: Text = ""
-
-
-def _typed(item: Any) -> Any:
-    """Check an input item's `type`, and fill in "message" where it is left out."""
-    if not isinstance(item, dict):
-        return item
-    kind = item.get("type") or "message"
-    if kind not in ("message", "function_call", "function_call_output", "reasoning"):
-        raise ValueError(f"an item of type {excerpt(str(kind))} is not supported")
-    return item | {"type": kind}
-
-
-Item = Annotated[
-    Annotated[MessageItem | CallItem | ResultItem | ReasoningItem, Field(discriminator="type")],
-    BeforeValidator(_typed),
-]
+_ENCRYPTED_CONTENT = "reasoning.encrypted_content"
+# These ask for members of items that no response of ours has.
+_OF_HOSTED_TOOLS = ("file_search_call.", "web_search_call.", "code_interpreter_call.")
+_OF_IMAGES = ("message.input_image.", "computer_call_output.")
+_ITEM = TypeAdapter[Item](Item)
 
 
 class TextOptions(Body):
@@ -70,22 +43,23 @@ class TextOptions(Body):
 
 
 class ReasoningOptions(Body):
-    no_op_values = {"summary": ("auto",)}
+    no_op_values = {"context": ("auto",), "mode": ("standard",), "summary": ("none",)}
 
     effort: str | None = None
+    summary: Literal["auto", "concise", "detailed"] | None = None
+    generate_summary: Literal["auto", "concise", "detailed"] | None = None  # its older name
 
 
 class ResponseRequest(CommonFields, PromptFields):
     # `max_tool_calls` limits only hosted tools.
-    ignored = (*CommonFields.ignored, "max_tool_calls")
-    no_op_values = {
-        "truncation": ("disabled",),
-        "top_logprobs": (0,),
-        # Reasoning is returned in the clear, and can be sent back like that.
-        "include": ([], ["reasoning.encrypted_content"]),
-    }
+    ignored = (*CommonFields.ignored, "max_tool_calls", "client_metadata", "storage_routing")
+    no_op_values = {"truncation": ("disabled",), "top_logprobs": (0,), "context_management": ([],)}
 
-    input: Annotated[list[Item], Field(fail_fast=True), at_most(MAX_MESSAGES)] = Field(default=[])
+    input: Annotated[list[ItemOrReference], Field(fail_fast=True), at_most(MAX_MESSAGES)] = Field(
+        default=[]
+    )
+    tools: Tools = Field(default=[])
+    include: Annotated[list[str], Field(fail_fast=True), at_most(16)] = Field(default=[])
     instructions: str | None = None
     previous_response_id: str | None = None
     max_output_tokens: Positive | None = None
@@ -99,19 +73,24 @@ class ResponseRequest(CommonFields, PromptFields):
     def _text_is_a_message(cls, given: Any) -> Any:
         return [{"role": "user", "content": given}] if isinstance(given, str) else given
 
-    @field_validator("tools", mode="before")
+    @field_validator("include")
     @classmethod
-    def _nested_as_in_chat(cls, tools: Any) -> Any:
-        def nested(tool: Any) -> Any:
-            match tool:
-                case {"type": "function", **function} if "function" not in function:
-                    return {"function": function}
-            return tool
+    def _can_be_included(cls, names: list[str]) -> list[str]:
+        for name in names:
+            if not name.startswith((_ENCRYPTED_CONTENT, *_OF_HOSTED_TOOLS, *_OF_IMAGES)):
+                raise ValueError(f"{excerpt(name)} is not supported")
+        return names
 
-        return list(map(nested, tools)) if isinstance(tools, list) else tools
+    def references(self) -> list[str]:
+        return [item.id for item in self.input if isinstance(item, Reference)]
 
-    def translate(self, earlier: Sequence[Item]) -> GenerationRequest:
-        """Translate the request. `earlier` is the conversation through the previous response."""
+    def items(self, referred_to: Mapping[str, Json]) -> list[Item]:
+        """Return the input, with the items that were found for its `references`."""
+        found = {name: _ITEM.validate_python(item) for name, item in referred_to.items()}
+        return [found[item.id] if isinstance(item, Reference) else item for item in self.input]
+
+    def translate(self, items: Sequence[Item]) -> GenerationRequest:
+        """Translate the request. `items` is the whole conversation, previous responses included."""
         if self.background and not self.store:
             raise ApiError(400, "A background response must be stored.", "store")
         for name in ("token_ids", "origins"):
@@ -124,13 +103,18 @@ class ResponseRequest(CommonFields, PromptFields):
             message = "Give only one of reasoning.effort and reasoning_effort."
             raise ApiError(400, message, "reasoning.effort")
         turns = [Turn("system", self.instructions)] if self.instructions else []
-        conversation = self.conversation_of(turns + _turns([*earlier, *self.input]))
-        effort = self.reasoning.effort or self.reasoning_effort
+        conversation = self.conversation_of(turns + turns_of(items), functions_of(self.tools))
+        thinking = Thinking.of_effort(self.reasoning.effort or self.reasoning_effort)
         fields = self
         if self.text.format.type != "text":
             fields = self.model_copy(update={"response_format": self.text.format})
+        asked = {
+            SUMMARY: self.reasoning.summary or self.reasoning.generate_summary,
+            ENCRYPTED: _ENCRYPTED_CONTENT in self.include,
+        }
         return replace(
-            fields.request_for(replace(conversation, reasoning_effort=effort)),
+            fields.request_for(replace(conversation, thinking=thinking)),
+            notes=notes_on(self.tools) | {name: True for name, is_set in asked.items() if is_set},
             max_tokens=self.max_output_tokens,
             background=self.background or self.sdcp.background,
         )
@@ -140,48 +124,22 @@ class ResponseRequest(CommonFields, PromptFields):
         choice, text = self.tool_choice, self.text.format
         tool_choice: str | Json = choice.mode
         if choice.names is not None:
-            named = [{"type": "function", "name": name} for name in choice.names]
+            special = tools_in(notes_on(self.tools))
+            named = [
+                {"type": "custom" if tool.is_custom else "function"} | tool.members()
+                for tool in (special.get(name, Called(name)) for name in choice.names)
+            ]
             tool_choice = {"type": "allowed_tools", "mode": choice.mode, "tools": named}
             tool_choice = named[0] if choice.is_one_function else tool_choice
         schema = text.json_schema.model_dump(by_alias=True) if text.json_schema else {}
         repeated = {"instructions", "previous_response_id", "max_output_tokens", "background"}
         repeated |= {"store", "metadata", "parallel_tool_calls", "reasoning"}
         return defaults.fill(self).model_dump(include=repeated | {"temperature", "top_p"}) | {
-            "tools": [{"type": "function"} | tool.function.model_dump() for tool in self.tools],
+            "tools": [tool.model_dump() for tool in self.tools],
             "tool_choice": tool_choice,
             "text": {"format": {"type": text.type} | schema},
             "truncation": "disabled",
         }
-
-
-def _turns(items: Sequence[Item]) -> list[Turn]:
-    """Convert input items to turns, joining an assistant's reasoning, text and calls in one."""
-    turns: list[Turn] = []
-    names: dict[str, str] = {}
-    for item in items:
-        if isinstance(item, ResultItem):
-            turns.append(Turn("tool", item.output, names.get(item.call_id), call_id=item.call_id))
-            continue
-        if isinstance(item, MessageItem) and item.role != "assistant":
-            turns.append(Turn("user" if item.role == "user" else "system", item.content))
-            continue
-        if not (turns and _belongs_to(turns[-1], item)):
-            turns.append(Turn("assistant"))
-        if isinstance(item, CallItem):
-            names[item.call_id] = item.name
-            turns[-1].calls.append(Call(item.call_id, item.name, item.arguments))
-        elif isinstance(item, MessageItem):
-            turns[-1].content = (turns[-1].content or "") + item.content
-        else:
-            turns[-1].reasoning = item.content
-    return turns
-
-
-def _belongs_to(turn: Turn, item: Item) -> bool:
-    if turn.role != "assistant" or isinstance(item, ReasoningItem):
-        return False
-    # Text after a call stays in its turn, since a result must come right after that turn.
-    return isinstance(item, CallItem) or turn.content is None or bool(turn.calls)
 
 
 class StoredRequest(BaseModel):
@@ -190,7 +148,8 @@ class StoredRequest(BaseModel):
     A later request thus needs only the response that it names: earlier ones may have expired.
     """
 
-    v: Literal[1] = 1
+    v: Literal[1, 2] = 2
+    """The format version. Version 2 adds the items of custom tools, and a call's `namespace`."""
     settings: Json
     input: list[Item]
 
