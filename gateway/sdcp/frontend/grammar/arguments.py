@@ -10,10 +10,10 @@ from typing import Any
 from sdcp.frontend.grammar.custom_input import input_through
 from sdcp.frontend.grammar.json_schemas import json_grammar
 from sdcp.frontend.grammar.lark import ANY, Lark, regex, text
-from sdcp.frontend.model_formats.description import PLACEHOLDER, Arguments
+from sdcp.frontend.model_formats.description import Arguments, Calls
 from sdcp.frontend.request.body import Json
 from sdcp.frontend.request.conversation import INPUT, Function, InputFormat
-from sdcp.frontend.request.schemas import branches
+from sdcp.frontend.request.schemas import Resolver
 
 # These keywords restrict a value of their type in a way that only llguidance's JSON can express.
 _OF_ANY_TYPE = ("$ref", "allOf", "anyOf", "oneOf", "not", "if")
@@ -25,34 +25,44 @@ _ONLY_IN_JSON = {
         *("minProperties", "maxProperties", "dependentRequired", "dependentSchemas"),
     ),
 }
-_MAX_LAID_OUT = 4096  # schemas in one tool
+_LOOKS_LIKE = {
+    "integer": r"/\s*-?[0-9][0-9.eE+-]*\s*/",
+    "number": r"/\s*-?[0-9][0-9.eE+-]*\s*/",
+    "array": r"/\s*\[(?s:.*)/",
+    "object": r"/\s*\{(?s:.*)/",
+}
+_NOT_ENFORCED = ("$defs", "definitions", "$id", "description", "title")
 
 
-def arguments_grammar(lark: Lark, form: Arguments | None, tool: Function, schema: Json) -> str:
+def arguments_grammar(lark: Lark, calls: Calls, tool: Function, schema: Json) -> str:
     """Return the expression of a tool's arguments, or raise ValueError with the obstacle."""
     if tool.input_format:
-        return _custom_input(lark, form, tool.input_format)
-    if form is None:
+        return _custom_input(lark, calls, tool.input_format)
+    if (form := calls.arguments) is None:
         return lark.subgrammar(json_grammar(schema, lenient=not tool.strict))
-    layout = _Layout(lark, form, schema, tool.strict)
-    objects = [own for own in branches(schema, schema) if own["type"] == "object"]
+    layout = _Layout(lark, form, calls.value_breaks, resolver := Resolver(schema), tool.strict)
+    objects = [own for own in resolver.branches(schema) if own["type"] == "object"]
     return f"({' | '.join(map(layout.members, objects))})"
 
 
-def _custom_input(lark: Lark, form: Arguments | None, allowed: InputFormat) -> str:
-    if form is None:
+def _custom_input(lark: Lark, calls: Calls, allowed: InputFormat) -> str:
+    if (form := calls.arguments) is None:
         opening = text(f'{{"{INPUT}": "')
         return f"""{opening} {input_through(lark, allowed, '"', True)} {text("}")}"""
     opening = form.before(INPUT, "string")
     if form.after:
-        return f"{lark.markup(opening)} {input_through(lark, allowed, form.after, False)}"
+        value = input_through(lark, allowed, form.after, False, calls.value_breaks)
+        return f"{lark.markup(opening)} {value}"
     quote = form.quote or '"'
     return f"{lark.markup(opening + quote)} {input_through(lark, allowed, quote, not form.quote)}"
 
 
 class _Layout:
-    def __init__(self, lark: Lark, form: Arguments, root: Json, is_strict: bool) -> None:
-        self._lark, self._form, self._root, self._is_strict = lark, form, root, is_strict
+    def __init__(
+        self, lark: Lark, form: Arguments, breaks: list[str], resolver: Resolver, is_strict: bool
+    ) -> None:
+        self._lark, self._form, self._breaks = lark, form, breaks
+        self._resolver, self._is_strict = resolver, is_strict
         self._between = lark.markup(form.between)
         self._values: dict[str, str] = {}
 
@@ -65,12 +75,12 @@ class _Layout:
         others = schema.get("additionalProperties", True)
         declared = properties | {str(key): others for key in required if str(key) not in properties}
         if not declared and others is not False:
-            member = self._member("$key", others)
+            member = self._member(None, others)
             return f"({member} ({self._between} {member})*)?"
         # `first` starts with a member, and `rest` is what may follow one.
         first = rest = '""'
         for key, own in reversed(declared.items()):
-            if PLACEHOLDER.search(key):
+            if not key or "\n" in key or self._form.key.partition("$key")[2][0] in key:
                 raise ValueError(f"a parameter cannot be named {key} in this model's format.")
             if member := self._member(key, own):
                 is_optional = key not in required
@@ -78,27 +88,32 @@ class _Layout:
                 rest = self._lark.rule(f"({self._between} {member}){'?' * is_optional} {rest}")
         return first
 
-    def _member(self, key: str, schema: Any) -> str:
+    def _member(self, key: str | None, schema: Any) -> str:
+        """Return the expression of one member. Without a `key`, the model chooses that."""
         lark, form = self._lark, self._form
         if not form.after:
-            return f"{lark.markup(form.before(key, ''))} {self._literal(schema)}"
-        options = []
-        for own in branches(schema, self._root):
+            return f"{lark.markup(form.key, key)} {self._literal(schema)}"
+        options, branches = [], list(self._resolver.branches(schema))
+        # Unless the markup has the type, the parser takes a text such as 1 for the other type.
+        tells_types = form.before("", "string") != form.before("", "number")
+        others = {_LOOKS_LIKE.get(own["type"]) for own in branches if not tells_types} - {None}
+        for own in branches:
             if own["type"] == "string":
-                value = lark.through(form.after, self._text(own))
+                body = " & ".join(
+                    [self._text(own), *(f"~{like}" for like in sorted(map(str, others)))]
+                )
+                value = lark.through(form.after, body, self._breaks)
             else:
                 value = f"{self._json(own)} {lark.markup(form.after)}"
-            options.append(f"{lark.markup(form.before(key, own['type']))} {value}")
+            options.append(f"{lark.markup(form.before('$key', own['type']), key)} {value}")
         return lark.rule(" | ".join(options)) if options else ""
 
     def _literal(self, schema: Any) -> str:
         if not self._form.quote:
             return self._json(schema if isinstance(schema, dict) else {})
         if (key := json.dumps(schema)) not in self._values:
-            if len(self._values) >= _MAX_LAID_OUT:
-                raise ValueError(f"it has over {_MAX_LAID_OUT} parts.")
             self._values[key] = name = self._lark.new_name()
-            options = map(self._quoted, branches(schema, self._root))
+            options = map(self._quoted, self._resolver.branches(schema))
             self._lark.define(f"{name}: {' | '.join(options)}")
         return self._values[key]
 
@@ -122,13 +137,35 @@ class _Layout:
         return self._json(schema)
 
     def _json(self, schema: Json) -> str:
-        shared = {key: self._root[key] for key in ("$defs", "definitions") if key in self._root}
-        whole = (shared if '"$ref"' in json.dumps(schema) else {}) | schema
-        whole = {key: value for key, value in whole.items() if key not in ("description", "title")}
+        whole = self._on_its_own(schema)
         value = self._lark.subgrammar(json_grammar(whole, lenient=not self._is_strict))
         # Several chat templates write a boolean as Python does, and so do their models.
         is_free = whole.get("type") == "boolean" and not whole.keys() & {"const", "enum"}
         return f'({value} | "True" | "False")' if is_free and not self._form.quote else value
+
+    def _on_its_own(self, part: Json) -> Json:
+        """Make a whole schema of a part, with a copy of each other part that it refers to."""
+        names: dict[str, str] = {}
+        definitions: Json = {}
+
+        def copied(schema: Any, is_a_part: bool = False) -> Any:
+            if isinstance(schema, list):
+                return list(map(copied, schema))
+            if not isinstance(schema, dict):
+                return schema
+            left_out = _NOT_ENFORCED if is_a_part else ()
+            own = {key: copied(value) for key, value in schema.items() if key not in left_out}
+            if isinstance(reference := own.get("$ref"), str):
+                if reference not in names:
+                    if (referred_to := self._resolver.referred_to(reference)) is None:
+                        raise ValueError(f"the reference {reference} leads nowhere.")
+                    name = names[reference] = f"d{len(names)}"
+                    definitions[name] = copied(referred_to, is_a_part=True)
+                own["$ref"] = f"#/$defs/{names[reference]}"
+            return own
+
+        whole: Json = copied(part, is_a_part=True)
+        return whole | ({"$defs": definitions} if definitions else {})
 
     def _text(self, schema: Json) -> str:
         """Return the terminal expression of a string that has no escapes."""

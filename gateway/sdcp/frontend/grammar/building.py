@@ -66,9 +66,12 @@ class Grammar:
         arguments = {tool.name: self._arguments(lark, tool) for tool in tools}
         start = reply_grammar(lark, self.reply, answer, self.calls, arguments)
         text = json.dumps({"grammars": lark.grammars(start)})
-        if len(text) > MAX_GRAMMAR_CHARACTERS:
+        if len(text) <= MAX_GRAMMAR_CHARACTERS:
+            return text
+        free = {tool.name: _ANY_ARGUMENTS for tool in tools if not tool.strict}
+        if all(self.loosened.get(name) == _ANY_ARGUMENTS for name in free):
             raise self.refusal(f"the grammar has over {MAX_GRAMMAR_CHARACTERS} characters.")
-        return text
+        return replace(self, loosened=free).text
 
     def of_one_tool(self, tool: Function, schema: Json) -> "Grammar":
         alone = AllowedCalls([tool], required=True, several=False, must_be_enforced=True)
@@ -79,7 +82,8 @@ class Grammar:
         return ApiError(400, message, self.fields[0])
 
     def _arguments(self, lark: Lark, tool: Function) -> str:
-        form = self.reply.format.calls.arguments if self.reply.format.calls else None
+        form = self.reply.format.calls
+        assert form
         schema = self.loosened.get(tool.name) or next(_ever_looser(tool))
         try:
             return arguments_grammar(lark, form, tool, schema)

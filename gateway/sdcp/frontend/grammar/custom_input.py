@@ -10,7 +10,7 @@ without recursion is therefore joined into a single lexeme, in which that cannot
 
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from graphlib import CycleError, TopologicalSorter
 
 import regex as unicode_regex
@@ -57,7 +57,9 @@ _COMMON = {
 }
 
 
-def input_through(lark: Lark, form: InputFormat, closing: str, is_escaped: bool) -> str:
+def input_through(
+    lark: Lark, form: InputFormat, closing: str, is_escaped: bool, breaks: Sequence[str] = ()
+) -> str:
     """Return the expression of a tool's input and the markup after it, or raise ValueError."""
     source = form.definition if form.syntax == "lark" else f"start: {regex(form.definition)}"
     lexemes = [found for found in _LEXEME.finditer(source) if not found["skipped"]]
@@ -67,7 +69,11 @@ def input_through(lark: Lark, form: InputFormat, closing: str, is_escaped: bool)
     prefix = f"{lark.new_name().upper()}_"
     lark.define("".join(_rewritten(lexemes, is_escaped, prefix)))
     start = _renamed("start", prefix)
-    return lark.terminal(f"{start} {text(closing)}") if is_escaped else lark.through(closing, start)
+    return (
+        lark.terminal(f"{start} {text(closing)}")
+        if is_escaped
+        else lark.through(closing, start, breaks)
+    )
 
 
 def _is_one_lexeme(lexemes: list[re.Match[str]]) -> bool:

@@ -7,7 +7,9 @@ of the same lazy lexeme.
 
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from itertools import groupby
+from operator import itemgetter
 
 from sdcp.frontend.model_formats.description import PLACEHOLDER, first_marker
 from sdcp.frontend.request.body import Json
@@ -17,7 +19,7 @@ ANY = "/(?s:.*)/"
 _PLACEHOLDERS = {
     "id": "/[a-zA-Z0-9]{9}/",
     "index": "/[0-9]{1,4}/",
-    "key": "/[a-zA-Z_][a-zA-Z0-9_]{0,63}/",
+    "key": r"/[\p{L}0-9_$@][\p{L}0-9_$@.-]{0,63}/",
 }
 
 
@@ -59,30 +61,35 @@ class Lark:
     def subgrammar(self, grammar: Json) -> str:
         return "@" + self._subgrammars.setdefault(json.dumps(grammar), f"g{len(self._subgrammars)}")
 
-    def markup(self, spelling: str) -> str:
+    def markup(self, spelling: str, key: str | None = None) -> str:
         """Return the expression of some markup. A special token matches only by its id."""
-        pieces = []
+        parts: list[tuple[bool, str]] = []  # Each says whether it is a literal text.
         for index, part in enumerate(PLACEHOLDER.split(spelling)):
             if index % 2:
-                pieces.append(_PLACEHOLDERS.get(part, ""))
+                is_given = part == "key" and key is not None
+                parts.append(
+                    (True, key or "") if is_given else (False, _PLACEHOLDERS.get(part, ""))
+                )
                 continue
             for piece in filter(None, self._tokens.split(part)):
-                pieces.append(
-                    f"<[{self._special[piece]}]>" if piece in self._special else text(piece)
-                )
-        return " ".join(pieces)
+                is_text = piece not in self._special
+                parts.append((is_text, piece if is_text else f"<[{self._special[piece]}]>"))
+        runs = (
+            (is_text, [own for _, own in run]) for is_text, run in groupby(parts, itemgetter(0))
+        )
+        return " ".join(text("".join(run)) if is_text else " ".join(run) for is_text, run in runs)
 
-    def without(self, marker: str, body: str = ANY) -> str:
-        """Return a terminal for the texts of `body` that do not contain the marker."""
-        return self.terminal(f"({body}) & ~({ANY} {text(marker)} {ANY})")
+    def without(self, *markers: str, body: str = ANY) -> str:
+        """Return a terminal for the texts of `body` that contain none of the markers."""
+        return self.terminal(f"({body}) & ~({ANY} ({' | '.join(map(text, markers))}) {ANY})")
 
-    def through(self, closing: str, body: str = ANY) -> str:
-        """Return the expression of a text that ends with the first `closing` markup."""
+    def through(self, closing: str, body: str = ANY, breaks: Sequence[str] = ()) -> str:
+        """Return the expression of a text without `breaks` that ends with the first `closing`."""
         marker, padding = first_marker(closing), closing[: len(closing) - len(closing.lstrip())]
         if body == ANY:  # The padding is then free too, since a model may leave it out.
             closing = closing.removeprefix(padding)
         before, *rest = self._tokens.split(closing, maxsplit=1)
-        lexeme = self.without(marker, body) + (f" {text(before)}" if before else "")
+        lexeme = self.without(marker, *breaks, body=body) + (f" {text(before)}" if before else "")
         if rest and marker not in before:
             return f"{self.terminal(lexeme)} {self.markup(''.join(rest))}"
         return f"{self.rule(lexeme, '[lazy]')} {self.markup(''.join(rest))}"

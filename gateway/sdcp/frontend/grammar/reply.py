@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping
 
 from sdcp.frontend.grammar.lark import ANY, Lark, text
-from sdcp.frontend.model_formats.description import Calls, fill
+from sdcp.frontend.model_formats.description import Calls, fill, first_marker
 from sdcp.frontend.model_formats.parser import ReplyFormat
 from sdcp.frontend.request.conversation import AllowedCalls
 
@@ -47,11 +47,14 @@ def reply_grammar(
         body = f"({body}) ({' | '.join(map(lark.markup, form.text.close))}){{0,2}}"
     if not form.reasoning or reply.starts_in == "text":
         return body
-    thought = lark.through(form.reasoning.close[0].rstrip())
-    thought += "" if form.text else r" /\n{1,2}/?"
-    if reply.starts_in != "reasoning":
-        thought = f"({lark.markup(form.reasoning.open[0].rstrip())} {thought})?"
-    return f"{thought} {lark.rule(body)}"
+    reasoning, is_open = form.reasoning, reply.starts_in == "reasoning"
+    opening = "" if is_open else lark.markup(reasoning.open[0].rstrip())
+    thought = lark.through(reasoning.close[0].rstrip()) + ("" if form.text else r" /\n{1,2}/?")
+    whole = f"({opening} {thought}){'' if is_open else '?'} {lark.rule(body)}"
+    if answer or (allowed and allowed.required):
+        return whole
+    # A model may stop without closing its reasoning. Forbidden to, it would go on to the limit.
+    return f"{whole} | {opening} {lark.without(first_marker(reasoning.close[0]))}"
 
 
 class _Block:
@@ -92,7 +95,7 @@ class _Block:
         calls = f"{self._call(form.open[0], form.trigger)} {self._rest}"
         if form.after_none:
             lead = form.none.removeprefix(form.trigger) + form.after_none
-            calls = f"({calls} | {lark.markup(lead)} {lark.without(form.trigger, _SOME_TEXT)})"
+            calls = f"({calls} | {lark.markup(lead)} {lark.without(form.trigger, body=_SOME_TEXT)})"
         return f"{lark.without(form.trigger)} | {lark.through(form.trigger)} {calls}"
 
     def _call(self, opening: str, already_written: str = "") -> str:

@@ -12,7 +12,7 @@ from contextlib import suppress
 
 from sdcp.frontend.model_formats.description import MARKER, Arguments, Calls, literal_start
 from sdcp.frontend.model_formats.scanner import SPACE, Markup, Reading, Scanner, loosely, own_text
-from sdcp.frontend.request.schemas import type_of
+from sdcp.frontend.request.schemas import OTHER_PARAMETERS, type_of
 
 Write = Callable[[str], object]
 Types = Mapping[str, str]
@@ -38,7 +38,7 @@ class ArgumentsReader:
         self._outside_strings = Markup([*closers, r'["{}\[\]]'], starts + '"{}[]')
         # A string has no raw line ends, so a closer on a new line shows that a quote went astray.
         self._in_a_string = Markup(['"', r"\\.", *(rf"\n{own}" for own in closers)], '"\\\n')
-        self._keyed = _KeysAndValues(calls.arguments, tails) if calls.arguments else None
+        self._keyed = _KeysAndValues(calls.arguments, calls) if calls.arguments else None
         self.first = self._keyed.next if self._keyed else r"\{"
         """A regex for what must follow a call's name."""
 
@@ -67,10 +67,11 @@ class ArgumentsReader:
 
 
 class _KeysAndValues:
-    def __init__(self, form: Arguments, tails: list[str]) -> None:
+    def __init__(self, form: Arguments, calls: Calls) -> None:
         self._is_text, self._quote = bool(form.after.strip()), form.quote
         key, between = loosely(form.key), f"(?:{loosely(form.between)})?"
-        ends = "|".join(loosely(literal_start(tail).split("\n")[0]) for tail in tails)
+        lines = (line for tail in calls.tails for line in literal_start(tail).splitlines())
+        ends = "|".join(map(loosely, filter(str.strip, lines)))
         self.next = f"{ends}|{key}"
         self._end = Markup([f"{SPACE}{between}{SPACE}(?P<next>{ends})"])
         # Only the whitespace that the format has next to a bare value is markup.
@@ -81,7 +82,10 @@ class _KeysAndValues:
         after = f"{loosely(form.after)}{SPACE}{between}{SPACE}(?P<next>{self.next})"
         padding = form.after[: len(form.after) - len(form.after.lstrip())]
         starts = form.after[:1] + form.after.strip()[:1]
-        self._after_text = Markup([re.escape(padding) + after, after], starts)
+        # Qwen3-Coder sometimes leaves that marker out, and goes on with a key or the call's end.
+        breaks = [rf"\n(?P<unclosed>)(?P<next>{own})" for own in (key, loosely(calls.tails[0]))]
+        breaks = breaks if calls.value_breaks else []
+        self._after_text = Markup([re.escape(padding) + after, after, *breaks], starts)
         self._after_a_literal = Markup([SPACE + after])
         quotes = "|".join(map(re.escape, filter(None, [form.quote, '"', "'"])))
         self._opening_quote = Markup([f"{SPACE}(?P<next>{quotes})"])
@@ -92,27 +96,37 @@ class _KeysAndValues:
 
     def read(self, scanner: Scanner, write: Write, types: Types) -> Reading[bool]:
         write("{")
-        separator = ""
+        separator, unwritten = "", set(types)
         while not (yield from scanner.peek(self._end)):
             if not (found := (yield from scanner.take(self._key))):
                 return False
             write(f"{separator}{json.dumps(found['key'], ensure_ascii=False)}: ")
             separator, kinds = ", ", _types_of(found.groupdict(), types)
-            read = self._bare_value if self._is_text else self._literal_value
-            if not (yield from read(scanner, write, kinds)):
+            unwritten.discard(found["key"])
+            if self._is_text:
+                value = self._bare_value(scanner, write, kinds, unwritten)
+            else:
+                value = self._literal_value(scanner, write, kinds)
+            if not (yield from value):
                 return False
         yield from scanner.take(self._end)
         write("}")
         return True
 
-    def _bare_value(self, scanner: Scanner, write: Write, kinds: Collection[str]) -> Reading[bool]:
+    def _bare_value(
+        self, scanner: Scanner, write: Write, kinds: Collection[str], unwritten: Collection[str]
+    ) -> Reading[bool]:
         if "string" not in kinds and (yield from scanner.peek(_CONTAINER)):
             is_whole = yield from self._literal(scanner, write)
             return is_whole and bool((yield from scanner.take(self._after_a_literal)))
         value = _BareText(write, kinds)
-        is_whole = bool((yield from scanner.copy_until(self._after_text, value.add)))
-        value.end(is_whole)
-        return is_whole
+        while found := (yield from scanner.copy_until(self._after_text, value.add)):
+            groups = found.groupdict()
+            if "unclosed" not in groups or "key" not in groups or groups["key"] in unwritten:
+                break
+            value.add("\n")  # No parameter that could still come has this name, so it is text.
+        value.end(is_whole=bool(found))
+        return bool(found)
 
     def _literal_value(
         self, scanner: Scanner, write: Write, kinds: Collection[str]
@@ -205,7 +219,10 @@ def _types_of(markup: Mapping[str, str], types: Types) -> Collection[str]:
     """Return a value's possible types: as its markup says, or else as its schema does."""
     if said := markup.get("type") or markup.get("is_string"):
         return ["string"] if said in ("string", "true") else _NOT_STRINGS
-    return types.get(markup["key"], "").split() or ("string", *_NOT_STRINGS)
+    return types.get(markup["key"], types.get(OTHER_PARAMETERS, "")).split() or (
+        "string",
+        *_NOT_STRINGS,
+    )
 
 
 def _as_one_of(kinds: Collection[str], text: str) -> str | None:

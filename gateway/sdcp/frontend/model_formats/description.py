@@ -140,6 +140,13 @@ class Calls(_Part):
         return first_marker(self.open[0] + self.call[0])
 
     @property
+    def value_breaks(self) -> list[str]:
+        """The starts of the lines that end a bare value whose closing line the model left out."""
+        if not (self.arguments and self.arguments.after.startswith("\n")):
+            return []
+        return [f"\n{literal_start(own)}" for own in (self.arguments.key, self.tails[0])]
+
+    @property
     def none(self) -> str:
         """An empty list of calls."""
         return self.open[0] + self.close[0]

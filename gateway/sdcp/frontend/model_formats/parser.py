@@ -14,7 +14,7 @@ from itertools import product
 from typing import Literal
 
 from sdcp.frontend.model_formats.arguments import ArgumentsReader
-from sdcp.frontend.model_formats.description import Calls, ModelFormat
+from sdcp.frontend.model_formats.description import MARKER, Calls, ModelFormat
 from sdcp.frontend.model_formats.pieces import Pieces
 from sdcp.frontend.model_formats.scanner import (
     SPACE,
@@ -31,6 +31,8 @@ from sdcp.protocol.wire.messages import Message
 _SURE_AFTER = 3
 _NEVER = 1 << 30
 _NEWLINE = Markup([r"\n"])
+_SCALAR = r'(?:"[^"\n]{0,128}+"|[\w.+-]{1,64}+)'
+_MORE_MEMBERS = rf"(?:{SPACE},{SPACE}{_SCALAR}{SPACE}:{SPACE}{_SCALAR}){{1,8}}{SPACE}\}}"
 _STRAY_PUNCTUATION = Markup([SPACE + r"[}\],;]"])
 
 
@@ -125,7 +127,7 @@ class ReplyParser:
         syntax, scanner = self._syntax.calls, self._scanner
         assert syntax
         while head:
-            if "name" in head.re.groupindex:
+            if "object" not in head.re.groupindex:
                 self._drop_whitespace()
                 self.pieces.start_call(name := head["name"])
                 write, types = partial(self.pieces.add, "arguments"), self._reply.tools or {}
@@ -202,7 +204,13 @@ class _CallSyntax:
     def __init__(self, calls: Calls) -> None:
         self.arguments = ArgumentsReader(calls)
         self._calls = calls
-        self.tail = Markup(map(_after_space, _longest_first(calls.tails)))
+        # A model may add members to a call's object, or leave out a line of its closing markup.
+        tails = [
+            *calls.tails,
+            *(line for line in calls.tails[0].splitlines() if MARKER.search(line)),
+        ]
+        members = [_MORE_MEMBERS] if "}" in calls.tails else []
+        self.tail = Markup([*map(_after_space, _longest_first(tails)), *members])
         self.close = Markup(map(_after_space, _longest_first(calls.close)))
         lead = _after_space(calls.after_none or "")
         self.after_none = Markup([f"{lead} ", lead])
@@ -215,8 +223,10 @@ class _CallSyntax:
             f"{loosely(f'{opening} {head}')}{SPACE}(?P<next>{self.arguments.first})"
             for opening, head in product(openings, self._calls.heads)
         ]
-        if self._calls.call[0].startswith('{"name"') and not self._calls.whole_reply:
-            heads += [rf"{loosely(opening)}{SPACE}(?P<next>\{{)" for opening in openings]
+        if self._calls.call[0].startswith('{"name"'):
+            # Without a marker, an object is a call only if it starts like one.
+            start = f'{loosely(self._calls.heads[0])}{SPACE}"' if self._calls.whole_reply else r"\{"
+            heads += [f"{loosely(own)}{SPACE}(?P<object>)(?P<next>{start})" for own in openings]
         return heads
 
 

@@ -2,8 +2,8 @@
 
 A template does not say what it supports, and most ignore what they do not. So at start-up it
 renders small probe conversations, which show whether it lists tools, whether it keeps past calls
-and their results, and under which key it looks for reasoning. What it would drop of a turn with
-calls, or of a result, we write into the messages' text ourselves.
+and their results, and under which key it looks for reasoning. Whatever calls and results it would
+drop, we write into the messages' text ourselves.
 """
 
 import json
@@ -11,13 +11,13 @@ import re
 from collections.abc import Iterable
 from contextlib import suppress
 from hashlib import sha256
-from itertools import groupby
+from itertools import count, groupby
 from typing import Any
 
 from transformers import PreTrainedTokenizerFast
 
 from sdcp.frontend.errors import ApiError, excerpt
-from sdcp.frontend.model_formats.description import Calls, Reasoning, families, fill
+from sdcp.frontend.model_formats.description import Calls, families, fill
 from sdcp.frontend.prompt.arranging import one_call_a_turn
 from sdcp.frontend.request.body import Json
 from sdcp.frontend.request.conversation import Call, Function, Turn
@@ -84,6 +84,7 @@ class Jinja:
         template = tokenizer.chat_template
         self.source = "".join(template.values()) if isinstance(template, dict) else str(template)
         self._reasoning_key, self._arguments_are_text = _REASONING_KEYS[0], False
+        self._of_every_reply: Json = {}
         self.lists_tools = PROBE_TOOL.description in self.probe(probe_chat(0)[:1])
         if not self.probe(probe_chat(1)):
             self._arguments_are_text = True
@@ -97,7 +98,10 @@ class Jinja:
         is_unmarked = self._keeps_results and as_a_user == with_a_call
         self.result_markup = _MARKED_RESULT if is_unmarked else "{}"
         key = next(filter(self._keeps_reasoning, _REASONING_KEYS), None)
-        self._reasoning_key, self._knows_reasoning = key or _REASONING_KEYS[0], bool(key)
+        self._reasoning_key = key or _REASONING_KEYS[0]
+        # Some templates refuse a past turn without the key for reasoning, which many clients drop.
+        if key and not self.probe([probe_chat(0)[0], Turn("assistant", ANSWER).for_template()]):
+            self._of_every_reply = {key: ""}
 
     def _keeps_reasoning(self, key: str) -> bool:
         self._reasoning_key = key
@@ -130,27 +134,21 @@ class Jinja:
                     {"type": "text", "text": message["content"]},
                 ]
             message = message | {self._reasoning_key: own}
+        if message["role"] == "assistant":
+            message = self._of_every_reply | message
         if self._arguments_are_text and "tool_calls" in message:
             message = message | {"tool_calls": list(map(_with_text, message["tool_calls"]))}
         return message
 
-    def with_reasoning_as_text(self, message: Json, form: Reasoning) -> Json:
-        """Write the reasoning before a turn's calls into its text, if the template would drop it.
-
-        A model that sees its own turns without reasoning loses track of where that should end.
-        """
-        thought = message.get("reasoning_content")
-        if self._knows_reasoning or not (thought and "tool_calls" in message):
-            return message
-        return message | {"content": form.open[0] + thought + form.close[0] + message["content"]}
-
     def adapted(self, messages: list[Json], form: Calls | None) -> list[Json]:
         """Rewrite the messages' tool calls and results in a form that the template keeps."""
         turns: list[Json] = []
-        names = {c["id"]: c["function"]["name"] for m in messages for c in m.get("tool_calls", ())}
+        # Clients may use an id again in a later turn, so these have each id's latest call.
+        names: dict[str, str] = {}
+        ids: dict[str, str] = {}
+        numbers = count()
         if form and form.between is None:
             messages = list(one_call_a_turn(messages))
-        ids = {old: _new_id(form, old, name, n) for n, (old, name) in enumerate(names.items())}
         for are_results, run in groupby(messages, lambda message: message["role"] == "tool"):
             if are_results and not self._keeps_results:
                 turns.append(_results_as_a_turn(run, names))
@@ -162,8 +160,13 @@ class Jinja:
                     message["tool_call_id"] = ids.get(old) or _new_id(form, old, "", 0)
                     if old in names:  # Some templates name the tool, which chat clients leave out.
                         message.setdefault("name", names[old])
-                if (calls := message.pop("tool_calls", None)) and self.keeps_calls:
-                    message["tool_calls"] = [call | {"id": ids[call["id"]]} for call in calls]
+                calls = [dict(call) for call in message.pop("tool_calls", ())]
+                for call in calls:
+                    old, name = call["id"], call["function"]["name"]
+                    names[old] = name
+                    ids[old] = call["id"] = _new_id(form, old, name, next(numbers))
+                if calls and self.keeps_calls:
+                    message["tool_calls"] = calls
                 elif calls:
                     message["content"] += (form or fallback()).write([c["function"] for c in calls])
                 turns.append(message)

@@ -87,6 +87,8 @@ class Proof:
             return own
         if not (jinja.lists_tools or jinja.keeps_calls or plain.text):
             return Proved(plain.model_copy(update={"calls": fallback()}))
+        if not jinja.probe(probe_chat(1)):
+            return Proved(plain, fault="Its chat template fails on a conversation with a call.")
         if not jinja.keeps_calls:
             return Proved(plain, fault="Its chat template does not show how a call is written.")
         return Proved(plain, fault="No known format reads back the calls in its chat template.")

@@ -48,6 +48,10 @@ class ChatTemplate:
         # A model whose reasoning we cannot separate may still have the usual variables.
         self._thinking = self.format.reasoning or Reasoning(open=["<think>"], close=["</think>"])
         self._switches = list(filter(self._is_a_switch, self._thinking.switch))
+        # Some templates have only an effort for a switch, and each has its own words for "off".
+        self._takes_none = bool(self._question(**{self._thinking.effort: "none"}))
+        is_off = self._state_after(self._question(), Conversation([])) == "after reasoning"
+        self._effort_to_turn_on = "high" if is_off and not self._switches else None
 
     def fault(self) -> str | None:
         """Return why the template cannot render even one question, or None if it can."""
@@ -72,10 +76,7 @@ class ChatTemplate:
         tools = escape([function.for_template() for function in functions])
         turns = [escape(m, _OWN_MARKUP * (m["role"] == "assistant")) for m in chat.for_template()]
         variables = escape(self._thinking_variables(chat) | chat.chat_template_kwargs) | ends
-        is_off = any(variables.get(switch) is False for switch in self._switches)
-        if (reasoning := self.format.reasoning) and not (is_off or self.format.text):
-            turns = [self._jinja.with_reasoning_as_text(turn, reasoning) for turn in turns]
-        turns = self._jinja.adapted(turns, form)
+        turns = self._jinja.adapted(self._with_empty_reasoning(turns, variables), form)
         if tools and form and not self._jinja.lists_tools:
             turns, tools = with_tools_prompt(turns, tools, form), []
         apply = partial(self._jinja.apply, tools=tools, variables=variables)
@@ -86,9 +87,28 @@ class ChatTemplate:
             text += self._start_of_reply(chat, self._state_after(text, chat))
         return text, self._reply_format(text, chat)
 
+    def _with_empty_reasoning(self, turns: list[Json], variables: Json) -> list[Json]:
+        """Start the turns whose calls we write with empty reasoning, if reasoning is on.
+
+        SmolLM3's template does so only when it is off. After a turn with no reasoning or with its
+        own, that model mostly gives its next answer inside its reasoning, and then stops.
+        """
+        is_on = self._switches and all(variables.get(own, True) for own in self._switches)
+        if self._jinja.keeps_calls or not (is_on and (form := self.format.reasoning)):
+            return turns
+        empty = f"{form.open[0]}{form.close[0].rstrip()}\n"
+        return [
+            turn | {"content": empty + turn["content"]}
+            if "tool_calls" in turn and first_marker(empty) not in turn["content"]
+            else turn
+            for turn in turns
+        ]
+
     def _is_a_switch(self, variable: str) -> bool:
-        question = partial(self._jinja.probe, probe_chat(0)[:1], add_generation_prompt=True)
-        return question(**{variable: True}) != question(**{variable: False})
+        return self._question(**{variable: True}) != self._question(**{variable: False})
+
+    def _question(self, **variables: object) -> str:
+        return self._jinja.probe(probe_chat(0)[:1], add_generation_prompt=True, **variables)
 
     def _thinking_variables(self, chat: Conversation) -> Json:
         thinking, effort_variable = chat.thinking, self._thinking.effort
@@ -100,8 +120,10 @@ class ChatTemplate:
             return {}
         is_on = thinking.mode in ("on", "on if it can")
         variables: Json = dict.fromkeys(self._switches, is_on)
-        if takes_effort and thinking.effort and (is_on or not self._switches):
-            variables[effort_variable] = thinking.effort
+        effort = thinking.effort or (self._effort_to_turn_on if is_on else None)
+        is_known = effort != "none" or self._takes_none
+        if takes_effort and effort and is_known and (is_on or not self._switches):
+            variables[effort_variable] = effort
         return variables
 
     def _start_of_reply(self, chat: Conversation, state: _State) -> str:
@@ -112,7 +134,7 @@ class ChatTemplate:
         if chat.thinking.mode != "off":
             return opening if chat.thinking.budget is not None else ""
         has_a_way = self._switches or (
-            reasoning.effort in self._jinja.source and not self.format.text
+            reasoning.effort in self._jinja.source and self._takes_none and not self.format.text
         )
         return "" if has_a_way and state == "before" else opening + reasoning.close[0]
 
@@ -151,7 +173,8 @@ class ChatTemplate:
             end = prompt[-_END_OF_PROMPT_CHARACTERS:]
             prefix = load_template(own).truncate_past_last_anchor(end)
             prefix = "" if prefix == end else prefix
-        reasoning = form.reasoning if state in ("before", "in reasoning") else None
+        # A model with channels can open the one for reasoning whatever the prompt has done.
+        reasoning = form.reasoning if form.text or state in ("before", "in reasoning") else None
         starts_in_text = state == "in text" and form.text
         return ReplyFormat(
             format=ModelFormat(reasoning=reasoning, text=form.text, calls=calls),

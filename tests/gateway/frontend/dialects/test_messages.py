@@ -129,7 +129,9 @@ async def test_the_billing_block_changes_neither_the_prompt_nor_its_scope(messag
         texts = (f"x-anthropic-billing-header: cch={number};", "Be brief.")
         system = [{"type": "text", "text": text} for text in texts]
         await messages.create(**PLAIN, system=system, metadata={"user_id": "ada"})
-    await messages.create(**PLAIN, system="Be brief.", metadata={"user_id": "bo"})
+    await messages.create(
+        **PLAIN, system="x-anthropic-billing-header: 2\nBe brief.", metadata={"user_id": "bo"}
+    )
     first, second, others = backend.sessions.values()
     assert first.prompt == second.prompt == others.prompt
     assert first.contract.scope == second.contract.scope != others.contract.scope

@@ -8,8 +8,11 @@ from random import Random
 import jsonschema
 import pytest
 
-from sdcp.frontend.model_formats.parser import ReplyParser
-from sdcp.frontend.request.conversation import Call, Function, Turn
+from sdcp.frontend.grammar.building import Grammar
+from sdcp.frontend.model_formats.description import families
+from sdcp.frontend.model_formats.parser import ReplyFormat, ReplyParser
+from sdcp.frontend.request.conversation import AllowedCalls, Call, Function, Turn
+from sdcp.frontend.request.schemas import Resolver, parameter_types
 from tests.gateway.frontend.grammar.walking import allows, random_walk
 from tests.gateway.frontend.model_formats.replies import (
     chunks,
@@ -18,7 +21,7 @@ from tests.gateway.frontend.model_formats.replies import (
     with_types,
     written,
 )
-from tests.gateway.frontend.posting import CHAT, post
+from tests.gateway.frontend.posting import CHAT, post, spy
 from tests.gateway.frontend.todays_families import TODAYS_FAMILIES
 from tests.gateway.frontend.tool_calls import tool
 
@@ -44,8 +47,7 @@ def test_random_replies_parse_back_in_any_chunks(vocabulary, family):
         text, reply = written(template, tools, turn)
         reasoning, said, calls = whole = parsed(reply, [text])
         assert parsed(reply, chunks(rng, text)) == whole, text
-        # The older templates drop past reasoning, which we put back only before calls.
-        is_kept = form.reasoning and (family in TODAYS_FAMILIES or turn.calls)
+        is_kept = form.reasoning and family in TODAYS_FAMILIES  # The older templates drop it.
         assert reasoning == ((is_kept and turn.reasoning) or "")
         assert said == turn.content or (family == "glm-4.6" and said == "\n" + turn.content), text
         assert with_types(calls) == with_types((c.name, c.arguments) for c in turn.calls), text
@@ -106,6 +108,8 @@ RICH = {
         "n": {"type": "integer", "minimum": -(2**63), "maximum": 2**63 - 1},
         "spots": {"type": "array", "items": {"$ref": "#/$defs/Spot"}, "minItems": 1, "maxItems": 2},
         "on": {"type": "boolean"},
+        "$id": {"anyOf": [{"enum": ["1", "x"]}, {"type": "integer", "minimum": 10, "maximum": 11}]},
+        "again": {"type": "array", "items": {"$ref": "#/properties/on"}, "maxItems": 1},
     },
     "required": ["code", "spots"],
     "additionalProperties": False,
@@ -251,3 +255,77 @@ async def test_a_bare_value_gets_its_type_from_the_schema(http, say, schema, bar
     assert with_types([("f", call["function"]["arguments"])]) == with_types(
         [("f", {"p": expected})]
     )
+
+
+A, N = "<parameter=a>\nx\n", "<parameter=n>\n3\n"
+END = "</function>\n</tool_call>"
+
+
+@pytest.mark.parametrize("family", ["qwen3-coder"])
+@pytest.mark.parametrize(
+    ("inside", "expected"),
+    [
+        (f"{A}{N}</parameter>\n{END}", {"a": "x", "n": 3}),
+        (f"{A}</parameter>\n{N}{END}", {"a": "x", "n": 3}),
+        (f"{A}</parameter>\n</tool_call>", {"a": "x"}),
+        (f"{A}<parameter=z>\n</parameter>\n{END}", {"a": "x\n<parameter=z>"}),
+        (f"<parameter=zip>\n12345\n</parameter>\n{END}", {"zip": "12345"}),
+    ],
+)
+async def test_a_closing_line_may_be_missing(http, say, inside, expected):
+    say(f"<tool_call>\n<function=f>\n{inside}\n" * 2)
+    types = {"a": {"type": "string"}, "n": {"type": "integer"}}
+    parameters = {"properties": types, "additionalProperties": {"type": "string"}}
+    message = (await post(http, CHAT, ASK | {"tools": [tool("f", parameters)]}))[1]["choices"][0][
+        "message"
+    ]
+    assert [json.loads(own["function"]["arguments"]) for own in message["tool_calls"]] == [
+        expected
+    ] * 2
+    assert message["content"] is None
+
+
+@pytest.mark.parametrize("family", ["qwen3-coder", "gemma4", "llama4-pythonic"])
+async def test_a_schema_may_refer_to_itself_and_leave_keys_open(http, vocabulary, matcher):
+    members = {"kids": {"type": "array", "items": {"$ref": "#"}}, "h": {"type": "object"}}
+    tree = {"type": "object", "properties": members, "additionalProperties": False}
+    await post(
+        http,
+        CHAT,
+        ASK | {"tools": [tool("f", tree, strict=True)], "tool_choice": "required", "max_tokens": 1},
+    )
+    for kid, is_allowed in (({"kids": [], "h": {"Content-Type": "a"}}, True), ([], False)):
+        call = vocabulary.chat_template.format.calls.write(
+            [{"name": "f", "arguments": {"kids": [kid]}}]
+        )
+        assert allows(matcher(), vocabulary.encode(call)) == is_allowed
+
+
+def test_references_that_multiply_are_followed_only_so_far(monkeypatch):
+    loop = {"anyOf": [{"$ref": "#/$defs/loop"}] * 2}
+    properties = {f"p{n}": {"$ref": "#/$defs/loop"} for n in range(500)}
+    schema = {"$defs": {"loop": loop}, "properties": properties, "anyOf": [{}] * 250}
+    visits = spy(monkeypatch, Resolver, "referred_to", lambda *_: None)
+    assert parameter_types(schema) == {}
+    assert 0 < len(visits) < 10_000
+
+
+@pytest.mark.parametrize("family", ["gpt-oss"])
+async def test_a_model_with_channels_that_reasons_anyway_leaks_no_markup(http, say):
+    say("<|channel|>analysis<|message|>Hm.<|end|><|start|>assistant<|channel|>final<|message|>4")
+    _, reply = await post(http, CHAT, ASK | {"reasoning_effort": "none"})
+    assert reply["choices"][0]["message"]["content"] == "4"
+
+
+def test_a_tool_that_is_not_strict_is_left_free_if_its_grammar_would_be_too_long():
+    lists = {
+        f"p{n}": {"maxItems": n, "type": "array", "items": {"$ref": "#/$defs/a"}} for n in range(99)
+    }
+    function = Function(
+        name="f", parameters={"$defs": {"a": {"const": "a" * 5000}}, "properties": lists}
+    )
+    reply, allowed = (
+        ReplyFormat(format=families()["qwen3-coder"]),
+        AllowedCalls([function], True, False, True),
+    )
+    assert len(Grammar(["tools"], reply, {}, None, allowed).text) < 5000

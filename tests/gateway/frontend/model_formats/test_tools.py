@@ -121,6 +121,7 @@ async def test_a_stray_quote_spoils_only_its_own_call(client, say):
         (f"[{ONE}]", OSLO),
         (ONE + "}", OSLO),
         (ONE[:-1], OSLO),
+        (ONE[:-1] + ', "id": 1, "type": "function"}', OSLO),
         ('{ "name" : "weather" ,\n"arguments":{"n": NaN}}', '{"n": NaN}'),
     ],
 )
@@ -189,6 +190,12 @@ async def test_json_that_calls_no_tool_is_the_answer(client, say, vocabulary, ma
     say(text)
     assert (await ask(client, tools=[tool(strict=True)])).message.content == text
     assert allows(matcher(), vocabulary.encode(text))
+
+
+@pytest.mark.parametrize("family", ["llama3"])
+async def test_arguments_in_a_string_without_a_marker(client, say):
+    say(json.dumps({"name": "weather", "parameters": OSLO}))
+    assert calls_of((await ask(client)).message) == [("weather", OSLO)]
 
 
 @pytest.mark.parametrize("family", ["unknown"])
@@ -400,6 +407,15 @@ async def test_reasoning_goes_in_a_field_of_its_own(client, say, opens):
 async def test_reasoning_can_stay_in_the_text(client, say):
     say("<think>Hm.</think>Yes.")
     assert (await ask(client, tools=[])).message.content == "<think>Hm.</think>Yes."
+
+
+@thinks
+@pytest.mark.parametrize(("choice", "may_stop"), [("auto", True), ("required", False)])
+async def test_a_strict_tool_does_not_forbid_stopping_inside_reasoning(
+    client, vocabulary, matcher, choice, may_stop
+):
+    await ask(client, tools=[tool(strict=True)], tool_choice=choice, max_tokens=1)
+    assert allows(matcher(), vocabulary.encode("<think>It rains.")) == may_stop
 
 
 @thinks

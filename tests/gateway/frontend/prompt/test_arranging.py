@@ -119,3 +119,8 @@ def test_the_message_to_continue_stays_last(render):
     assert prompt == "[system]B[user]A[assistant]C"
     with pytest.raises(ApiError, match="template"):
         render(FIRST_SYSTEM, "user:A system:B", continue_final_message=True)
+
+
+def test_a_template_that_demands_reasoning_gets_an_empty_one(render):
+    demands = "{{ m.reasoning_content + '|' if m.role == 'assistant' }}" + TEXT
+    assert render(template(body=demands), "user:A assistant:B") == "[user]A[assistant]|B"

@@ -46,9 +46,17 @@ async def test_a_result_can_be_drafted_as_a_call_would_spell_it(
 
 
 @pytest.mark.parametrize("family", ["smollm3"])
-async def test_a_template_that_knows_neither_gets_past_reasoning_and_marked_results(http, prompt):
+async def test_a_template_that_knows_neither_gets_empty_reasoning_and_marked_results(http, prompt):
     await post(http, CHAT, turns(1))
-    assert "assistant\n<think>\nHm.\n</think>\n\n<tool_call>" in prompt()
+    assert "assistant\n<think>\n\n</think>\n<tool_call>" in prompt()
     assert f"user\n<tool_response>\n{FILE}\n</tool_response><end>" in prompt()
     await post(http, CHAT, turns(1) | {"reasoning_effort": "none"})
-    assert "Hm." not in prompt()
+    assert "assistant\n<tool_call>" in prompt()
+
+
+@pytest.mark.parametrize("family", ["kimi-k2"])
+async def test_an_id_that_a_client_uses_again_gets_a_new_number(http, prompt):
+    body = turns(2)
+    body["messages"][5]["tool_calls"][0]["id"] = body["messages"][6]["tool_call_id"] = "0"
+    await post(http, CHAT, body)
+    assert all(f"functions.weather:{number}<" in prompt() for number in (0, 1))

@@ -1,5 +1,6 @@
 """The messages of a request, and the blocks of content in them."""
 
+import re
 from collections.abc import Sequence
 from typing import Annotated, Any, Literal, Self
 
@@ -11,9 +12,9 @@ from sdcp.frontend.request.body import Json
 from sdcp.frontend.request.constraints import within_depth
 from sdcp.frontend.request.conversation import Call, Turn, unpack_reasoning
 
-# Claude Code starts the system prompt with this block for Anthropic's accounts. It differs in each
+# Claude Code starts the system prompt with this line for Anthropic's accounts. It differs in each
 # request, so in the prompt it would leave no prefix to reuse.
-_BILLING = "x-anthropic-billing-header:"
+_BILLING = re.compile(r"\Ax-anthropic-billing-header:.*\n*")
 
 
 def _blocks(*kinds: str) -> BeforeValidator:
@@ -98,8 +99,8 @@ class Message(HistoryBody):
 
 
 def system_turns(blocks: Sequence[Block]) -> list[Turn]:
-    texts = [b.text for b in blocks if isinstance(b, TextBlock) and not b.text.startswith(_BILLING)]
-    return [Turn("system", "\n\n".join(texts))] if any(texts) else []
+    texts = [_BILLING.sub("", block.text) for block in blocks if isinstance(block, TextBlock)]
+    return [Turn("system", "\n\n".join(filter(None, texts)))] if any(texts) else []
 
 
 def turns_of(role: str, blocks: Sequence[Block]) -> list[Turn]:
