@@ -42,7 +42,9 @@ async def look_around(world):
     request = session_request(world.rng, 10).model_copy(update={"attachment": b"kept"})
     penalties = dict.fromkeys(["frequency_penalty", "presence_penalty", "repetition_penalty"], 1.1)
     processors = Processors(**penalties, min_p=0.5, logit_bias={1: -0.1}, min_tokens=2, grammar=".")
-    processors = processors.model_copy(update={"reasoning_tokens": 99, "reasoning_end": 1})
+    processors = processors.model_copy(
+        update={"reasoning_tokens": 99, "reasoning_end": 1, "reasoning_close": [1]}
+    )
     request = with_options(
         request, processors=processors, prediction=[1], quotable=[1], prompt_logprobs=True
     )

@@ -73,8 +73,10 @@ class ProcessorParams:
     stop: list[Count] = field(default_factory=list)
     """The stop tokens. `min_tokens` forbids them, and a grammar allows them once it is complete."""
     reasoning_tokens: Count = 0
-    """The length at which an output that lacks `reasoning_end` gets that token. 0 is no limit."""
+    """The length from which an output without the token `reasoning_end` gets `reasoning_close`."""
     reasoning_end: Count = 0
+    reasoning_close: list[Count] = field(default_factory=list)
+    """All the tokens of the markup that closes reasoning, or none if there is no limit."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -156,7 +156,7 @@ class Processor:
             logits.index_add_(1, upload(self._bias_ids, torch.long, device), bias)
         if own.frequency_penalty or own.presence_penalty or own.repetition_penalty != 1:
             self._penalise(logits, drafted, guesses)
-        if own.reasoning_tokens and own.reasoning_end < logits.shape[1]:
+        if own.reasoning_close and max(*own.reasoning_close, own.reasoning_end) < logits.shape[1]:
             self._end_reasoning(logits, drafted, guesses)
         if own.min_p and params:
             least = logits.amax(1, keepdim=True) + params.temperature * math.log(own.min_p)
@@ -164,16 +164,21 @@ class Processor:
         return forced
 
     def _end_reasoning(self, logits: Tensor, drafted: list[int], guesses: list[int]) -> None:
-        """Leave only the token that ends reasoning, in each row that is past the budget."""
-        end = self._params.reasoning_end
-        first = max(0, self._params.reasoning_tokens - len(self._output) - len(drafted))
-        if first >= len(logits) or self._counts[end] or end in drafted:
+        """Past the budget, leave only the next token of the markup that closes reasoning."""
+        own, closing = self._params, self._params.reasoning_close
+        recent = self._output[-len(closing) :]
+        if self._counts[own.reasoning_end] > recent.count(own.reasoning_end):
             return
-        rows = logits[first : guesses.index(end) + 1 if end in guesses else len(logits)]
-        own = rows[:, end].clone()
-        # A grammar forbids that token in the middle of a character, and it then comes a row later.
-        rows.masked_fill_(own.isfinite()[:, None], -math.inf)
-        rows[:, end] = own
+        for index, row in enumerate(logits):
+            tail = recent + drafted + guesses[:index]
+            excess = len(self._output) + len(drafted) + index - own.reasoning_tokens
+            lengths = range(min(excess, len(closing) - 1), -1, -1)
+            written = next((n for n in lengths if tail[len(tail) - n :] == closing[:n]), None)
+            if written is not None and own.reasoning_end not in tail[: len(tail) - written]:
+                # A grammar forbids the markup in the middle of a character. It then comes later.
+                kept = row[token := closing[written]].clone()
+                row.masked_fill_(kept.isfinite(), -math.inf)
+                row[token] = kept
 
     def _penalise(self, logits: Tensor, drafted: list[int], guesses: list[int]) -> None:
         own, device = self._params, logits.device

@@ -4,6 +4,7 @@ They are validated as a JSON body is, so a dialect's body may inherit them or co
 the fields that were set count as the client's choice: the model's defaults fill the others.
 """
 
+from collections.abc import Mapping
 from typing import Annotated, Any
 
 from pydantic import BeforeValidator, Field, field_validator
@@ -86,11 +87,11 @@ class SamplingParams(SamplingPolicy):
         return ContractSampling(**self.applied_to(Sampling(seed=seed)).model_dump())
 
     def processors(
-        self, grammar: str | None, budget: tuple[int, int] | None = None
+        self, grammar: str | None, budget: Mapping[str, Any] | None = None
     ) -> Processors | None:
         """Return the logits processors, or None if the request leaves the logits as they are.
 
-        `budget` is the most tokens of reasoning, and the token that ends it.
+        `budget` has the members that limit reasoning.
         """
         if len(repetition := {self.repetition_penalty, self.repeat_penalty} - {1}) > 1:
             raise ApiError(400, "repetition_penalty and repeat_penalty differ.", "repeat_penalty")
@@ -104,7 +105,6 @@ class SamplingParams(SamplingPolicy):
             logit_bias={int(token): bias for token, bias in self.logit_bias.items()} or None,
             min_tokens=self.min_tokens or None,
             grammar=grammar,
-            reasoning_tokens=budget[0] if budget else None,
-            reasoning_end=budget[1] if budget else None,
+            **budget or {},
         )
         return None if processors == Processors() else processors

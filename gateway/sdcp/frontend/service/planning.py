@@ -16,6 +16,7 @@ from sdcp.frontend.model_formats.description import first_marker
 from sdcp.frontend.model_formats.parser import ReplyFormat
 from sdcp.frontend.prompt.quoting import quotable
 from sdcp.frontend.prompt.tokenizing import check_token_ids, text_tokens, tokenize
+from sdcp.frontend.request.body import Json
 from sdcp.frontend.request.conversation import Conversation
 from sdcp.frontend.request.generation import GenerationRequest
 from sdcp.frontend.request.sampling import SamplingParams
@@ -179,10 +180,8 @@ class Planner:
         is_due = chat.turns[-1].role == "tool" and not params.ignore_eos
         return bool(form and form.after_none and is_due and can_be_led)
 
-    def _reasoning_budget(
-        self, chat: Conversation | None, reply: ReplyFormat
-    ) -> tuple[int, int] | None:
-        """Return the most tokens of reasoning and the token that ends it, if there is a limit."""
+    def _reasoning_budget(self, chat: Conversation | None, reply: ReplyFormat) -> Json | None:
+        """Return the members of the logits processors that limit reasoning, if it has a limit."""
         reasoning = reply.format.reasoning
         if not (chat and chat.thinking.budget and reasoning and reply.starts_in == "reasoning"):
             return None
@@ -190,7 +189,13 @@ class Planner:
         if end is None:
             message = "A budget for reasoning is not supported, as no one token ends this model's."
             raise ApiError(400, message, "reasoning_effort", "unsupported_parameter")
-        return chat.thinking.budget, end
+        # Given the marker without its line ends, a model tends to reason on in its answer.
+        closing = self.model.vocabulary.encode(reasoning.close[0], add_special_tokens=False)
+        return {
+            "reasoning_tokens": chat.thinking.budget,
+            "reasoning_end": end,
+            "reasoning_close": closing,
+        }
 
     def _options(
         self,

@@ -140,9 +140,12 @@ class Processors(Message):
     logit_bias: Annotated[dict[Uint, Bias], Field(max_length=MAX_BIASES)] | None = None
     min_tokens: Uint | None = None
     grammar: Annotated[str, Field(max_length=MAX_GRAMMAR_CHARACTERS)] | None = None
-    # After this many tokens without `reasoning_end`, only that token may come.
+    # After this many tokens without the token `reasoning_end`, those of `reasoning_close` come.
     reasoning_tokens: Annotated[int, Field(ge=1, lt=2**31)] | None = None
     reasoning_end: Annotated[int, Field(ge=0, lt=2**31)] | None = None
+    reasoning_close: (
+        Annotated[list[Annotated[int, Field(ge=0, lt=2**31)]], Field(max_length=256)] | None
+    ) = None
 
 
 class Options(Message):

@@ -177,6 +177,7 @@ async def test_thinking_is_off_unless_it_is_asked_for(
     assert prompt().endswith(ending)
     assert (processors and processors.reasoning_tokens) == budget
     assert not budget or [processors.reasoning_end] == vocabulary.encode("</think>")
+    assert not budget or processors.reasoning_close == vocabulary.encode("\n</think>\n\n")
 
 
 @pytest.mark.parametrize(

@@ -77,10 +77,14 @@ def reference_row(row, prompt, output, temperature, params):
     for token in set(output):
         row[0, token] -= output.count(token) * params.get("frequency_penalty", 0)
         row[0, token] -= params.get("presence_penalty", 0)
-    if len(output) >= params.get("reasoning_tokens", math.inf):
-        end = params["reasoning_end"]
-        if end not in output and row[0, end] > -math.inf:
-            row[0, torch.arange(row.shape[1]) != end] = -math.inf
+    if closing := params.get("reasoning_close"):
+        for start in range(params["reasoning_tokens"], len(output) + 1):
+            written = len(output) - start
+            if written < len(closing) and output[start:] == closing[:written]:
+                token = closing[written]
+                if params["reasoning_end"] not in output[:start] and row[0, token] > -math.inf:
+                    row[0, torch.arange(row.shape[1]) != token] = -math.inf
+                break
     if "min_p" in params:
         cut = generation.MinPLogitsWarper(params["min_p"])(text, row / temperature)
         row[cut == -math.inf] = -math.inf
@@ -96,8 +100,8 @@ SETTINGS = [
     {"min_p": 0.2},
     {"bias": [(1, 2.5), (4, -100), (7, -0.5)]},
     {"min_tokens": 6, "stop": [2, 9]},
-    {"reasoning_tokens": 3, "reasoning_end": 4, "bias": [(4, -100)]},
-    {"reasoning_tokens": 5, "reasoning_end": 3},
+    {"reasoning_tokens": 3, "reasoning_end": 4, "reasoning_close": [4], "bias": [(4, -100)]},
+    {"reasoning_tokens": 5, "reasoning_end": 3, "reasoning_close": [0, 3, 0]},
 ]
 
 
@@ -117,6 +121,18 @@ def test_each_row_is_as_its_definition_gives_for_the_tokens_before_it(params):
         processor.follow(output)
         processor.apply(logits, drafted, guesses, SamplingParams(temperature))
         torch.testing.assert_close(logits, torch.stack(expected))
+
+
+def test_reasoning_is_closed_once_at_its_budget_whether_drafted_or_not(client):
+    closing = ids("a>a")
+    fields = client.prepare(
+        PROMPT, reasoning_tokens=4, reasoning_end=closing[1], reasoning_close=closing
+    )
+    free, limited = decode(client, 4), decode(client, 14, **fields)
+    assert limited[:7] == free + closing
+    assert limited[7] == client.call(verify("free", [], PROMPT + limited[:7]))["token"]
+    reply = client.call(verify("s", [], PROMPT, [*limited[:6], closing[1]], **fields))
+    assert reply == {"accepted": 6, "token": closing[2]}
 
 
 def test_min_p_at_temperature_zero_leaves_the_greedy_token_whatever_the_noise(client):
