@@ -108,11 +108,13 @@ class Parser:
         if failure := next((mask for failed, mask in self._failures if failed == tokens), None):
             walk.masks[path] = failure
             return
+        if self._matcher and not self._roll_back(self._matcher, tokens):
+            self._matcher = None
         if (matcher := self._matcher) is None:
             matcher, self._consumed = self._grammar.compiler.compile(self._grammar.source), []
             self._matcher = matcher
             yield
-        yield from self._move(matcher, tokens)
+        yield from self._consume(matcher, tokens)
         mask = self._mask(matcher) if len(self._consumed) == len(tokens) else Mask()
         if matcher.is_error():  # A matcher never leaves that state.
             mask, self._matcher = Mask(error=limit_passed(matcher.get_error())), None
@@ -122,15 +124,38 @@ class Parser:
         walk.masks[path] = mask
         yield
 
-    def _move(self, matcher: LLMatcher, tokens: list[int]) -> Iterator[None]:
-        """Move the matcher to `tokens`: roll back, then consume as many as the grammar allows."""
+    def _roll_back(self, matcher: LLMatcher, tokens: list[int]) -> bool:
+        """Roll the matcher back to a prefix of `tokens`, or return False if a new one is needed.
+
+        llguidance 1.9 caches its last mask by the lexer's state and the number of lexemes, and
+        keeps it across a rollback. A string in one tool's arguments could then get the mask of a
+        string in the rejected draft's tool. Computing a mask before the two texts part replaces
+        that entry, but only at a place where the grammar forces no text.
+        """
         common = min(len(tokens), len(self._consumed))
         while tokens[:common] != self._consumed[:common]:
             common = max(0, common - 16)
+        while (
+            common < min(len(tokens), len(self._consumed))
+            and tokens[common] == self._consumed[common]
+        ):
+            common += 1
+        if common == len(self._consumed):
+            return True
         matcher.rollback(len(self._consumed) - common)
+        while matcher.compute_ff_bytes():
+            if not common:
+                return False
+            matcher.rollback(1)
+            common -= 1
         del self._consumed[common:]
+        matcher.compute_bitmask()
+        return True
+
+    def _consume(self, matcher: LLMatcher, tokens: list[int]) -> Iterator[None]:
+        """Move the matcher on through as many of `tokens` as the grammar allows."""
         # Consuming holds the GIL, so the tokens go one at a time.
-        for token in tokens[common:]:
+        for token in tokens[len(self._consumed) :]:
             if not matcher.try_consume_tokens([token]):
                 return
             self._consumed.append(token)

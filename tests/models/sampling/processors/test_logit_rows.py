@@ -292,3 +292,29 @@ def test_a_prompts_logprobs_are_those_of_transformers_even_if_its_pages_are_cach
     expected = torch.cat([torch.tensor(text[1:])[:, None], rows.topk(2).indices], 1)
     assert [place["ids"] for place in places] == expected.tolist()
     np.testing.assert_allclose([p["values"] for p in places], rows.gather(1, expected), atol=1e-3)
+
+
+@pytest.mark.parametrize("opening", ["", "call:"], ids=["a choice first", "forced text first"])
+def test_a_mask_is_not_one_that_a_rejected_draft_left_behind(tmp_path, opening):
+    tokenizer = Tokenizer(models.BPE())
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    trainer = trainers.BpeTrainer(initial_alphabet=pre_tokenizers.ByteLevel.alphabet())
+    tokenizer.train_from_iterator([":a", ":b", '",', '"}'], trainer)
+    tokenizer.save(str(tmp_path / "tokenizer.json"))
+    vocab = tokenizer.get_vocab_size()
+    compiler = GrammarCompiler(tmp_path / "tokenizer.json", vocab)
+    # Both strings are the same lexeme at the same depth, but different tokens can end them.
+    grammar = f'start: "{opening}a" TEXT "," | "{opening}b" TEXT "}}"\nTEXT: /"[xy]*"/'
+    rejected, committed = (tokenizer.encode(f'{opening}{own}"xy').ids for own in "ab")
+
+    def mask_after(*drafts):
+        processor = processor_for([0], vocab, compiler, grammar=grammar)
+        for draft in drafts:
+            ask(processor, [], draft)
+        processor.follow(committed)
+        ask(processor, [], [])
+        return processor.masks.rows([], [])[0]
+
+    assert mask_after()[tokenizer.token_to_id('"}')]
+    assert (mask_after(rejected) == mask_after()).all()
