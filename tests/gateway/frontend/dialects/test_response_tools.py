@@ -10,6 +10,7 @@ import regex
 from sdcp.frontend.dialects.responses.tools import InputDecoder
 from tests.gateway.frontend.grammar.walking import allows, random_walk
 from tests.gateway.frontend.model_formats.replies import chunks, text
+from tests.gateway.frontend.streams import until
 from tests.gateway.frontend.tool_calls import CITY, ONE, OSLO
 
 WEATHER = {"type": "function", "name": "weather", "parameters": CITY, "strict": False}
@@ -158,7 +159,9 @@ async def test_an_item_reference_gives_the_prompt_that_the_item_does(client, say
     assert refusal.value.code == "item_not_found"
 
 
-async def test_an_item_of_another_key_or_of_an_unstored_response_is_not_found(serving, say):
+async def test_an_item_of_another_key_or_of_an_unstored_response_is_not_found(
+    serving, backend, say
+):
     say("Secret.")
     async with (
         serving("mine\ntheirs") as server,
@@ -166,6 +169,8 @@ async def test_an_item_of_another_key_or_of_an_unstored_response_is_not_found(se
     ):
         for store, key in ((True, "theirs"), (False, "mine")):
             (item,) = (await mine.responses.create(model="tiny", input="?", store=store)).output
+            await until(lambda store=store: store or backend.deleted)
+            backend.deleted.clear()  # An unstored answer is hidden even while its log lasts.
             with pytest.raises(openai.BadRequestError, match="not found"):
                 await mine.with_options(api_key=key).responses.create(
                     model="tiny", input=[{"id": item.id}]
