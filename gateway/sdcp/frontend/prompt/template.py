@@ -175,14 +175,14 @@ class ChatTemplate:
             prefix = "" if prefix == end else prefix
         # A model with channels can open the one for reasoning whatever the prompt has done.
         reasoning = form.reasoning if form.text or state in ("before", "in reasoning") else None
-        starts_in_text = state == "in text" and form.text
+        starts_in: Literal["reasoning", "text"] | None = None
+        if state == "in reasoning":
+            starts_in = "reasoning"
+        elif state == "in text" and form.text:
+            starts_in = "text"
         return ReplyFormat(
             format=ModelFormat(reasoning=reasoning, text=form.text, calls=calls),
-            starts_in="reasoning"
-            if state == "in reasoning"
-            else "text"
-            if starts_in_text
-            else None,
+            starts_in=starts_in,
             tools=tools,
             must_call=bool(allowed and allowed.required) or None,
             response_template=own,
