@@ -44,9 +44,8 @@ class AnswerMetadata(Message):
     def _read_versions_1_to_3(cls, memo: Any) -> Any:
         if not (isinstance(memo, dict) and (version := memo.get("v")) in (1, 2, 3)):
             return memo
-        memo = {"named_reply" if key == "reply" else key: own for key, own in memo.items()} | {
-            "v": 4
-        }
+        memo = {"named_reply" if key == "reply" else key: own for key, own in memo.items()}
+        memo["v"] = 4
         if version == 3:
             return memo
         is_chat = bool(memo.get("chat"))

@@ -1,7 +1,8 @@
 """Reads a call's arguments in a family's own syntax, and writes them as JSON while they arrive.
 
-By the time that a fault shows, the call's name has been sent. Nothing is guessed or repaired then:
-the rest is passed on as the model wrote it, so the client gets invalid JSON and runs no tool.
+By the time that a fault shows, the call's name has been sent. Apart from a missing closing line in
+Qwen's format, nothing is repaired then: the rest is passed on as the model wrote it, so the client
+gets invalid JSON and runs no tool.
 """
 
 import ast
@@ -219,10 +220,8 @@ def _types_of(markup: Mapping[str, str], types: Types) -> Collection[str]:
     """Return a value's possible types: as its markup says, or else as its schema does."""
     if said := markup.get("type") or markup.get("is_string"):
         return ["string"] if said in ("string", "true") else _NOT_STRINGS
-    return types.get(markup["key"], types.get(OTHER_PARAMETERS, "")).split() or (
-        "string",
-        *_NOT_STRINGS,
-    )
+    declared = types.get(markup["key"], types.get(OTHER_PARAMETERS, ""))
+    return declared.split() or ("string", *_NOT_STRINGS)
 
 
 def _as_one_of(kinds: Collection[str], text: str) -> str | None:

@@ -15,7 +15,7 @@ from typing import Literal
 
 from sdcp.frontend.model_formats.arguments import ArgumentsReader
 from sdcp.frontend.model_formats.description import MARKER, Calls, ModelFormat
-from sdcp.frontend.model_formats.pieces import Pieces
+from sdcp.frontend.model_formats.pieces import Kind, Pieces
 from sdcp.frontend.model_formats.scanner import (
     SPACE,
     Markup,
@@ -160,23 +160,22 @@ class ReplyParser:
         """Add reply text, holding back whitespace at its end in case that belongs to a call."""
         if self._reply.must_call and self._scanner.is_cut:
             return  # A grammar allows only calls, so this is the start of their markup.
-        released = text.rstrip() if self._syntax.holds_whitespace else text
-        if released:
+        if self._release("text", text, text.rstrip() if self._syntax.holds_whitespace else text):
             self._has_text, self._is_after_markup = True, False
-            self.pieces.add("text", "".join(self._whitespace) + released)
-            self._whitespace.clear()
-        if len(released) < len(text):
-            self._whitespace.append(text[len(released) :])
 
     def _add_reasoning(self, text: str) -> None:
         """Add reasoning, without the line ends at its start and its end, which are markup."""
         text = text if self._has_reasoning else text.lstrip("\n")
-        if released := text.rstrip("\n"):
-            self._has_reasoning = True
-            self.pieces.add("reasoning", "".join(self._whitespace) + released)
+        self._has_reasoning |= self._release("reasoning", text, text.rstrip("\n"))
+
+    def _release(self, kind: Kind, text: str, start: str) -> bool:
+        """Release the start of a text and hold the rest. Return whether anything was released."""
+        if start:
+            self.pieces.add(kind, "".join(self._whitespace) + start)
             self._whitespace.clear()
-        if len(released) < len(text):
-            self._whitespace.append(text[len(released) :])
+        if len(start) < len(text):
+            self._whitespace.append(text[len(start) :])
+        return bool(start)
 
     def _drop_whitespace(self) -> None:
         self._whitespace.clear()

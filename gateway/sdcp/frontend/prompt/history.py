@@ -86,10 +86,11 @@ class Jinja:
         self._reasoning_key, self._arguments_are_text = _REASONING_KEYS[0], False
         self._of_every_reply: Json = {}
         self.lists_tools = PROBE_TOOL.description in self.probe(probe_chat(0)[:1])
-        if not self.probe(probe_chat(1)):
+        if not (with_a_call := self.probe(probe_chat(1))):
+            # DeepSeek R1's template fails unless a call's arguments are a string, so try that too.
             self._arguments_are_text = True
-            self._arguments_are_text = bool(self.probe(probe_chat(1)))
-        with_a_call = self.probe(probe_chat(1))
+            with_a_call = self.probe(probe_chat(1))
+            self._arguments_are_text = bool(with_a_call)
         self.keeps_calls = "probe argument" in with_a_call + self.probe(probe_chat(1)[:2])
         # A template that knows no tools would give a result a role that its model never saw.
         self._keeps_results = (self.lists_tools or self.keeps_calls) and RESULT in with_a_call
