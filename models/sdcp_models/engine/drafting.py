@@ -111,8 +111,7 @@ class Drafting(Work):
             request.sampling,
             request.draws[own],
             request.noise_keys[own],
-            self.processor,
-            self._tokens() if self.processor else (),
+            self.processor and self.processor.edits(self._tokens(), guesses),
         )
         self._queued.append(self.rows)
 

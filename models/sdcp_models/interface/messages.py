@@ -92,6 +92,10 @@ class SparseRows:
         """Return q rows that give each token a probability of 1, for an unsampled draft."""
         return cls([1] * len(tokens), np.array(tokens, np.int32), np.ones(len(tokens), np.float32))
 
+    def part(self, start: int, stop: int) -> Self:
+        entries = slice(sum(self.lengths[:start]), sum(self.lengths[:stop]))
+        return type(self)(self.lengths[start:stop], self.ids[entries], self.probs[entries])
+
 
 # Requests
 

@@ -18,15 +18,13 @@ presence penalties, the budget for reasoning, and then min-p. Top-k and top-p co
 import math
 import time
 from collections import deque
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor, wait
 from dataclasses import dataclass
 from weakref import WeakValueDictionary
 
 import numpy as np
-import torch
-from torch import Tensor
 
-from sdcp_models.device_copies import upload
 from sdcp_models.errors import BadRequest
 from sdcp_models.interface.grammar import GrammarCompiler
 from sdcp_models.interface.messages import (
@@ -35,8 +33,8 @@ from sdcp_models.interface.messages import (
     NO_TOKEN_LEFT,
     ProcessorParams,
     Refusal,
-    SamplingParams,
 )
+from sdcp_models.sampling.edits import Edits, Penalties
 from sdcp_models.sampling.grammar.masks import SessionMasks
 from sdcp_models.sampling.grammar.parser import Grammar
 from sdcp_models.sampling.grammar.threads import MaskThreads
@@ -113,9 +111,7 @@ class Processor:
         self._in_prompt[prompt] = params.repetition_penalty != 1
         # A drafter's vocabulary may be shorter than the target's.
         self._stop = [token for token in params.stop if token < vocab]
-        bias = {token: value for token, value in params.bias if token < vocab}
-        self._bias_ids = list(bias)
-        self._bias = [-math.inf if value <= BAN else value for value in bias.values()]
+        self._bias = {t: -math.inf if bias <= BAN else bias for t, bias in params.bias if t < vocab}
         grammar = prepared.grammar
         self.masks = SessionMasks(grammar, self._stop, vocab, threads) if grammar else None
 
@@ -129,77 +125,63 @@ class Processor:
         if self.masks:
             self.masks.output = output
 
-    def why_no_token(self) -> Refusal:
+    def edits(self, drafted: list[int], guesses: list[int]) -> Edits:
+        """Return the edits for the rows of a pass, whose grammar masks must be ready.
+
+        Row i follows the output, `drafted` and `guesses[:i]`.
+        """
+        own = self._params
+        penalises = own.frequency_penalty or own.presence_penalty or own.repetition_penalty != 1
+        return Edits(
+            if_empty=self._why_no_token(),
+            allowed=self.masks.rows(drafted, guesses) if self.masks else None,
+            stop=self._stop,
+            rows_without_stop=own.min_tokens - len(self._output) - len(drafted),
+            bias=self._bias,
+            penalties=self._penalties(drafted, guesses) if penalises else None,
+            closing=dict(self._closing_tokens(drafted, guesses)),
+            min_p=own.min_p,
+        )
+
+    def _why_no_token(self) -> Refusal:
         if self.masks and self.masks.error:
             message = f"The grammar is too complex to follow: it passed {self.masks.error}."
             return Refusal(message, GRAMMAR_TOO_COMPLEX)
         causes = "the grammar, logit_bias, min_tokens and the stop tokens"
         return Refusal(f"No token can come next: {causes} together forbid them all.", NO_TOKEN_LEFT)
 
-    def apply(
-        self, logits: Tensor, drafted: list[int], guesses: list[int], params: SamplingParams | None
-    ) -> list[bool]:
-        """Change the rows in place, and return for each whether the grammar left it no choice.
-
-        Row i follows the output, `drafted` and `guesses[:i]`. Its mask must be ready.
-        """
-        own, device, forced = self._params, logits.device, [False] * len(logits)
-        if self.masks:
-            allowed = self.masks.rows(drafted, guesses)
-            logits.masked_fill_(upload(~allowed, torch.bool, device), -math.inf)
-            forced = [np.count_nonzero(row) == 1 for row in allowed]
-        if (too_short := own.min_tokens - len(self._output) - len(drafted)) > 0:
-            stop = upload(self._stop, torch.long, device)
-            logits[: min(too_short, len(logits))].index_fill_(1, stop, -math.inf)
-        if self._bias_ids:
-            bias = upload(self._bias, torch.float32, device).expand(len(logits), -1)
-            logits.index_add_(1, upload(self._bias_ids, torch.long, device), bias)
-        if own.frequency_penalty or own.presence_penalty or own.repetition_penalty != 1:
-            self._penalise(logits, drafted, guesses)
-        if own.reasoning_close and max(*own.reasoning_close, own.reasoning_end) < logits.shape[1]:
-            self._end_reasoning(logits, drafted, guesses)
-        if own.min_p and params:
-            least = logits.amax(1, keepdim=True) + params.temperature * math.log(own.min_p)
-            logits.masked_fill_(logits < least, -math.inf)
-        return forced
-
-    def _end_reasoning(self, logits: Tensor, drafted: list[int], guesses: list[int]) -> None:
-        """Past the budget, leave only the next token of the markup that closes reasoning."""
+    def _closing_tokens(self, drafted: list[int], guesses: list[int]) -> Iterator[tuple[int, int]]:
+        """Yield each row past the budget, with the next token of the markup that ends reasoning."""
         own, closing = self._params, self._params.reasoning_close
+        if not closing or max(*closing, own.reasoning_end) >= len(self._counts):
+            return
         recent = self._output[-len(closing) :]
         if self._counts[own.reasoning_end] > recent.count(own.reasoning_end):
             return
-        for index, row in enumerate(logits):
-            tail = recent + drafted + guesses[:index]
-            excess = len(self._output) + len(drafted) + index - own.reasoning_tokens
+        for row in range(len(guesses) + 1):
+            tail = recent + drafted + guesses[:row]
+            excess = len(self._output) + len(drafted) + row - own.reasoning_tokens
             lengths = range(min(excess, len(closing) - 1), -1, -1)
             written = next((n for n in lengths if tail[len(tail) - n :] == closing[:n]), None)
             if written is not None and own.reasoning_end not in tail[: len(tail) - written]:
-                # A grammar forbids the markup in the middle of a character. It then comes later.
-                kept = row[token := closing[written]].clone()
-                row.masked_fill_(kept.isfinite(), -math.inf)
-                row[token] = kept
+                yield row, closing[written]
 
-    def _penalise(self, logits: Tensor, drafted: list[int], guesses: list[int]) -> None:
-        own, device = self._params, logits.device
+    def _penalties(self, drafted: list[int], guesses: list[int]) -> Penalties:
+        own, rows = self._params, len(guesses) + 1
         seen = self._in_prompt | (self._counts > 0)
         seen[drafted + guesses] = True
         ids = np.flatnonzero(seen)
-        counts = np.zeros((len(logits), len(ids)), np.float32)
+        counts = np.zeros((rows, len(ids)), np.float32)
         counts[0] = self._counts[ids]
         np.add.at(counts[0], ids.searchsorted(drafted), 1)
-        counts[np.arange(1, len(logits)), ids.searchsorted(guesses)] = 1
+        counts[np.arange(1, rows), ids.searchsorted(guesses)] = 1
         counts = counts.cumsum(0)
         if window := own.repetition_window:
             text = self.prompt[-window:] + self._output[-window:] + drafted
-            texts = (text + guesses[:row] for row in range(len(logits)))
+            texts = (text + guesses[:row] for row in range(rows))
             repeats = np.stack([np.isin(ids, before[-window:]) for before in texts])
         else:
             repeats = (counts > 0) | self._in_prompt[ids]
         scale = np.where(repeats, own.repetition_penalty, 1)
         cost = own.frequency_penalty * counts + own.presence_penalty * (counts > 0)
-        columns = upload(ids, torch.long, device)
-        scales, costs = upload(np.stack([scale, cost]), torch.float32, device)
-        values = logits.index_select(1, columns)
-        values = torch.where(values > 0, values / scales, values * scales)
-        logits.index_copy_(1, columns, values - costs)
+        return Penalties(ids, np.stack([scale, cost], 1, dtype=np.float32))

@@ -9,8 +9,8 @@ A token that a logits processor forbids has a probability of 0, so every rule re
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple, Self
 
 from numpy.typing import NDArray
 
@@ -23,7 +23,7 @@ from sdcp_models.interface.messages import (
     SparseRows,
     VerifyReply,
 )
-from sdcp_models.sampling.processors import Processor
+from sdcp_models.sampling.edits import Edits
 
 Results = dict[str, Any]
 """A batch's results on the host, by name, each with an entry for every row. All rows have a
@@ -43,14 +43,10 @@ class Rows:
     """The uniform number that picks each row's token under rule 2."""
     noise_keys: Sequence[int] = ()
     """The key of each row's noise under rule 65280."""
-    processor: Processor | None = None
-    """The sequence's logits processors, whose grammar masks for these rows must be ready."""
-    drafted: Sequence[int] = ()
-    """The uncommitted tokens before the first row, which `processor` has not counted."""
+    edits: Edits | None = None
+    """What the sequence's logits processors do to the rows, if it has any."""
     start: int = field(default=0, init=False)
     """The index of the first row in the batch, which `sample` sets."""
-    forced: Sequence[bool] = field(default=(), init=False)
-    """For each row, whether the grammar allowed only one token. It is empty with no processor."""
 
 
 @dataclass(slots=True)
@@ -64,15 +60,30 @@ class VerifyRows(Rows):
     """How many alternatives to report with each token's log probability, if that is wanted."""
     verdict: VerifyReply | Refusal | None = field(default=None, init=False)
 
+    def part(self, start: int, stop: int) -> Self:
+        """Return the rows that judge `guesses[start:stop]`, and the row after them."""
+        if start == 0 and stop >= len(self.guesses):
+            return self
+        judging, all_rows = slice(start, stop), slice(start, stop + 1)
+        return replace(
+            self,
+            guesses=self.guesses[judging],
+            draws=self.draws[all_rows],
+            noise_keys=self.noise_keys[all_rows],
+            edits=self.edits and self.edits.part(start, stop + 1),
+            accept_draws=self.accept_draws[judging],
+            q=self.q and self.q.part(start, stop),
+        )
+
     def read(self, results: Results) -> None:
         """Set the verdict from the first row whose drafted token is rejected, or the last row."""
         start = self.start
         end = results["stands"].index(False, start)  # The last row has no drafted token.
-        if self.processor and True in (empty := results["empty"][start : end + 1]):
+        if self.edits and True in (empty := results["empty"][start : end + 1]):
             # The text may end before an empty row, at a stop token or at its length. So the tokens
             # up to there go out, and it is an error only when the first row is empty.
             if empty[0]:
-                self.verdict = self.processor.why_no_token()
+                self.verdict = self.edits.if_empty
                 return
             end = start + empty.index(True) - 1
         if False in results["usable"][start : start + len(self.guesses) + 1]:
@@ -118,8 +129,8 @@ class DraftRows(Rows):
                 results[ids][row],
                 results[probs][row],
                 is_usable=results["usable"][row],
-                is_forced=self.processor is not None and self.forced[place],
-                is_arbitrary=self.processor is not None and results["empty"][row],
+                is_forced=self.edits is not None and self.edits.is_forced(place),
+                is_arbitrary=self.edits is not None and results["empty"][row],
             )
             self.tokens.append(drafted)
             if drafted.token != guess:

@@ -112,12 +112,11 @@ def _process(logits: Tensor, batch: Batch, table: RowTable) -> tuple[Tensor, Ten
         return logits, None
     logits = logits.clone()
     for own in batch:
-        if own.processor:
+        if own.edits:
             # A greedy drafter goes without min-p, which would change only its confidences.
             drafts_greedily = isinstance(own, DraftRows) and own.rule == GREEDY
             params = None if drafts_greedily else own.sampling or SamplingParams()
-            rows = logits[own.start : own.start + len(own.guesses) + 1]
-            own.forced = own.processor.apply(rows, list(own.drafted), own.guesses, params)
+            own.edits.apply(logits[own.start : own.start + len(own.guesses) + 1], params)
     empty = (logits.amax(1) == -torch.inf) & table.column("processed").bool()
     # An empty row is made flat, so that no method divides by zero.
     return logits.masked_fill_(empty[:, None], 0), empty

@@ -93,7 +93,7 @@ def _common_fields(own: VerifyRows | DraftRows, vocab: int) -> tuple[float, ...]
     params, logprobs = own.sampling or _NO_FILTER, NO_LOGPROBS
     if isinstance(own, VerifyRows) and own.logprobs is not None:
         logprobs = min(own.logprobs, vocab)
-    kind = own.rule, isinstance(own, DraftRows), own.processor is not None
+    kind = own.rule, isinstance(own, DraftRows), own.edits is not None
     profile = params.temperature, min(params.top_k, vocab), params.top_p
     return (*kind, *profile, logprobs, 0, 0, NO_DRAFT, 0, 0, 0, 0)
 

@@ -38,7 +38,7 @@ def run(logits, *batch):
 
 def banning(*tokens):
     params = ProcessorParams(bias=[(token, -100) for token in tokens])
-    return Processor(Prepared(params), [], 3, MaskThreads())
+    return Processor(Prepared(params), [], 3, MaskThreads()).edits([], [])
 
 
 def test_one_call_serves_sequences_of_every_kind():
@@ -49,7 +49,7 @@ def test_one_call_serves_sequences_of_every_kind():
         VerifyRows(GREEDY, [0, 2]),
         VerifyRows(SAMPLING, [1], draws=[0, 0.95], accept_draws=[0.29], q=q),
         DraftRows(GREEDY, [2, 1]),
-        VerifyRows(GREEDY, [], processor=banning(1), logprobs=0),
+        VerifyRows(GREEDY, [], edits=banning(1), logprobs=0),
         DraftRows(SHARED_NOISE, [], SamplingParams(top_k=1), noise_keys=[2**64 - 1]),
     )
     assert (greedy.verdict, sampled.verdict) == (VerifyReply(1, 1), VerifyReply(1, 2))
@@ -63,7 +63,7 @@ def test_one_call_serves_sequences_of_every_kind():
 def test_an_empty_row_is_blamed_on_processors_only_in_a_sequence_that_has_them():
     logits = torch.stack([FAVOURS[0], torch.full((3,), -torch.inf)])
     banned, draft = run(
-        logits, VerifyRows(GREEDY, [], processor=banning(0, 1, 2)), DraftRows(GREEDY, [])
+        logits, VerifyRows(GREEDY, [], edits=banning(0, 1, 2)), DraftRows(GREEDY, [])
     )
     assert banned.verdict.code == NO_TOKEN_LEFT
     assert not draft.tokens[0].is_usable

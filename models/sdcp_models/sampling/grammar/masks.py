@@ -55,20 +55,20 @@ class SessionMasks:
         """The llguidance limit that the grammar exceeded at the first mask asked for, if any."""
         return self._walk.masks[self._walk.start].error
 
-    def rows(self, drafted: Sequence[int], guesses: Sequence[int]) -> NDArray[np.bool_]:
-        """Return which tokens may follow `drafted`, and then each guess. The rows that follow a
-        forbidden guess are never used, and allow nothing.
+    def rows(self, drafted: Sequence[int], guesses: Sequence[int]) -> NDArray[np.uint8]:
+        """Return a bit for each token that may follow `drafted`, and then each guess. The rows that
+        follow a forbidden guess are never used, and allow nothing.
         """
-        rows, path = np.zeros((len(guesses) + 1, self._vocab), bool), tuple(drafted)
+        width, path = self._vocab // 8 + 1, tuple(drafted)
+        rows = np.zeros((len(guesses) + 1, width), np.uint8)
         for place, guess in enumerate([*guesses, None]):
             mask = self._walk.masks.get(path, Mask())
-            packed = np.frombuffer(mask.allowed.to_bytes(self._vocab // 8 + 1, "little"), np.uint8)
-            rows[place] = np.unpackbits(packed, count=self._vocab, bitorder="little")
-            if guess is None or not rows[place, guess]:
+            rows[place] = np.frombuffer(mask.allowed.to_bytes(width, "little"), np.uint8)
+            if guess is None or not mask.allows(guess):
                 break
             if guess in self._stop:
                 # No later token is committed, but an empty row would count the guess as rejected.
-                rows[place + 1 :, guess] = True
+                rows[place + 1 :, guess // 8] = 1 << guess % 8
                 break
             path = (*path, guess)
         return rows

@@ -119,7 +119,7 @@ def test_each_row_is_as_its_definition_gives_for_the_tokens_before_it(params):
         ]
         processor = processor_for(prompt, 12, **params)
         processor.follow(output)
-        processor.apply(logits, drafted, guesses, SamplingParams(temperature))
+        processor.edits(drafted, guesses).apply(logits, SamplingParams(temperature))
         torch.testing.assert_close(logits, torch.stack(expected))
 
 
@@ -205,7 +205,7 @@ def test_rollback_and_replay_give_the_rows_of_a_fresh_start(merged, source, is_v
         )
         fresh.follow(output)
         ask(fresh, [], [])
-        fresh.apply(row, [], [], None)
+        fresh.edits([], []).apply(row, None)
         return row[0]
 
     for seed in range(12):
@@ -227,7 +227,7 @@ def test_rollback_and_replay_give_the_rows_of_a_fresh_start(merged, source, is_v
                 ask(used, draft[: rng.randint(0, len(draft))], [], 8)
                 ask(used, draft[:split], guesses)
                 rows = torch.ones(len(guesses) + 1, vocab)
-                used.apply(rows, draft[:split], guesses, None)
+                used.edits(draft[:split], guesses).apply(rows, None)
                 assert rows[: len(expected) - split].equal(torch.stack(expected[split:])), seed
             output = output + draft[: rng.randint(1, len(draft))]
         assert is_valid(tokenizer.decode(output[:-1])), seed
@@ -314,7 +314,7 @@ def test_a_mask_is_not_one_that_a_rejected_draft_left_behind(tmp_path, opening):
             ask(processor, [], draft)
         processor.follow(committed)
         ask(processor, [], [])
-        return processor.masks.rows([], [])[0]
+        return np.unpackbits(processor.masks.rows([], [])[0], bitorder="little")
 
     assert mask_after()[tokenizer.token_to_id('"}')]
     assert (mask_after(rejected) == mask_after()).all()
