@@ -4,7 +4,7 @@ ARG BASE=sdcp-triton:0.3.0
 
 FROM ${BASE}
 USER 0
-COPY deploy/vllm/requirements.txt /opt/sdcp/vllm-requirements.txt
+COPY models/sdcp_models/backends/vllm/requirements.txt /opt/sdcp/vllm-requirements.txt
 # The model looks for vLLM's own environment in the folder `vllm` of its Python's prefix.
 RUN folder=$(python3 -c 'import sys; print(sys.prefix)')/vllm && \
     python3 -m venv --without-pip "$folder" && \

@@ -36,6 +36,7 @@ class EngineModel:
             return str(version / name) if name and (version / name).exists() else name
 
         model, target = located(values["model"]), located(values.get("drafts_for", ""))
+        values["head"] = located(values.get("head", ""))
         # Triton's parameters are all text. Each that is left out has the default in LoadOptions.
         types = {n: kind for n, kind in get_type_hints(LoadOptions).items() if kind is not bool}
         options = {name: types[name](text) for name, text in values.items() if name in types}

@@ -1,11 +1,21 @@
 import os
 from functools import cache
+from pathlib import Path
 
 import pytest
 from huggingface_hub import constants
 
 from sdcp.cluster.local.triton_server import VLLM_ON_LOOPBACK
 from tests.engines import models
+
+LIMIT_S = 300
+
+
+def pytest_collection_modifyitems(items):
+    """A hang in another process would otherwise stop the whole run, and name no test."""
+    for item in items:
+        if item.path.is_relative_to(Path(__file__).parent):
+            item.add_marker(pytest.mark.timeout(LIMIT_S))
 
 
 @pytest.fixture(scope="session", autouse=True)

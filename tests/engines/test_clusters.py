@@ -66,7 +66,7 @@ async def test_a_cluster_speculates_calls_a_tool_and_survives(tiny, tmp_path, se
     if setup.gguf:
         target, local = models.to_gguf(target, setup.gguf), {}
     else:
-        local = models.VLLM | {"engine_args": f"{models.VLLM['engine_args']} {setup.vllm}"}
+        local = models.vllm(setup.architecture, setup.vllm)
 
     with Cluster(tmp_path, target, [draft], verifiers=2, **local) as cluster:
         connections = [c for process in cluster.processes() for c in process.net_connections()]

@@ -137,6 +137,8 @@ def simulate(seed, verbose=False):
     for machine in world.verifiers[1:verifiers] + world.drafters:
         lacking = rng.choice([(), (), ADDED_FEATURES, ("grammar",), ("prompt-logprobs",)])
         machine.server.features = tuple(f for f in machine.server.features if f not in lacking)
+        if rng.random() < 0.4:
+            machine.server.become_vllm(head_tokens=rng.choice([0, 3]))
     try:
         world.run(_scenario(world, seed % TIDINESS_CHECKED_EVERY == 0), verbose)
     except Exception as error:

@@ -15,6 +15,7 @@ from sdcp.cluster.local.plan import Plan
 from sdcp.cluster.local.saved_models import SavedModels
 from sdcp.cluster.local.supervisor import supervise
 from sdcp.cluster.models.download import fetch, using
+from sdcp.cluster.models.servers import heads_among
 from sdcp.cluster.settings.addresses import free_loopback_address
 from sdcp.cluster.settings.config import Config
 from sdcp.errors import UserError
@@ -28,6 +29,8 @@ def rank_drafters(settings: Config, measure: Measure, say: Callable[[str], None]
     if not settings.api.chat_template:
         _check_has_chat_template(settings.local.target)
     (models,) = preflight.prepare(settings := _in_private(settings))
+    if len(models.local.drafts) > 1 and (heads := heads_among(models.local, models.checkpoints)):
+        raise UserError(f"The head {min(heads)} would draft in every trial. Try it by itself.")
     say("\n".join([*models.notes, "Starting a cluster and loading the models."]))
     with TemporaryDirectory(prefix="sdcp-") as folder:
         (home := Home(Path(folder))).create()

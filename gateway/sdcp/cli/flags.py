@@ -60,7 +60,11 @@ def checked(flag: str, check: Callable[[str], str], text: str) -> str:
 
 
 TARGET = Flag("local.target", str, "A hub name, folder, LoRA adapter or GGUF file.")
-DRAFTS = Flag("local.drafts", list[str], "A draft model, lookup, or the default: auto. May repeat.")
+DRAFTS = Flag(
+    "local.drafts",
+    list[str],
+    "A draft model or head, mtp, lookup, or the default: auto. May repeat.",
+)
 DEVICES = (
     Flag(
         "local.devices",

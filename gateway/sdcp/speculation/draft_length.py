@@ -6,6 +6,8 @@ from dataclasses import dataclass
 
 from sdcp.protocol.wire.messages import Cost
 
+MEMORY_S = 30
+"""How long a measurement counts. Otherwise a bad one that stops all drafting would never be corrected."""
 # A pass is memory-bound for a few rows and compute-bound for many. This exponent, which is fitted
 # to measured passes, sets how sharp the turn between the two is.
 _KNEE = 6
@@ -39,17 +41,18 @@ def expected_tokens(alpha: float, m: int) -> float:
 
 def pass_s(cost: Cost, m: int) -> float:
     """Estimate a target pass in which every session at the verifier has m drafted tokens."""
-    return _rows_s(cost, m) + ((cost.recompute_us or 0) / 1e6 if m else 0)
-
-
-def _rows_s(cost: Cost, m: int) -> float:
     arithmetic_us = cost.row_us * cost.sessions * (m + 1)
     return math.pow(cost.pass_us**_KNEE + arithmetic_us**_KNEE, 1 / _KNEE) / 1e6
 
 
+def alone_s(cost: Cost) -> float:
+    """Estimate the time for a token without a drafter, which a drafter has to beat."""
+    return cost.head_us / 1e6 if cost.head_us else pass_s(cost, 0)
+
+
 def is_saturated(cost: Cost) -> bool:
     """Return whether the verifier's batch is too full for any drafter to be worth trying."""
-    return _rows_s(cost, 1) > _SATURATED_SLOWDOWN * _rows_s(cost, 0)
+    return pass_s(cost, 1) > _SATURATED_SLOWDOWN * pass_s(cost, 0)
 
 
 @dataclass(frozen=True, slots=True)

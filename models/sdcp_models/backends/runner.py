@@ -1,8 +1,9 @@
 """What the engine needs from a backend: ragged forward passes over a paged KV pool."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import numpy as np
 import torch
@@ -10,8 +11,9 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from sdcp_models.interface.grammar import GrammarCompiler
-from sdcp_models.interface.messages import PassRequest
+from sdcp_models.kv.block_tables import BlockTable
 from sdcp_models.kv.pages import pages_for
+from sdcp_models.sampling.rows import VerifyRows
 
 CPU = torch.device("cpu")
 
@@ -30,8 +32,6 @@ class Span:
     """For a one-token branch of a draft tree, the page from which the runner copies the earlier
     positions of the branch's own last page, after any earlier span has written them.
     """
-    request: PassRequest | None = None
-    """The request behind the span. vLLM needs its cache scope, and may return only top logits."""
 
     @property
     def used_pages(self) -> Sequence[int]:
@@ -51,6 +51,52 @@ class Runner(Protocol):
         The spans have 1 to `max_rows` tokens between them. `drawn` replaces those with tokens
         that only the device knows yet.
         """
+
+
+class SessionSpan(NamedTuple):
+    session: str
+    table: BlockTable
+    span: Span
+    rows: VerifyRows | None
+    may_miss: bool
+    """Whether the caller can send the text again in chunks, if much of its KV is gone."""
+
+
+class PoolCosts(NamedTuple):
+    """The fields of `InfoReply` by which a scheduler counts what sessions take of the pool."""
+
+    pool_tokens: int
+    max_sessions: int = 0
+    session_tokens: int = 0
+    window_tokens: int = 0
+    window_share: float = 0
+
+
+class SessionRunner(ABC):
+    """A backend that keeps each session's KV itself, and samples where its logits are.
+
+    The engine's pages then hold nothing. They only record which prefixes are worth looking for.
+    """
+
+    max_rows: int
+    pool_costs: PoolCosts
+    head_tokens: int
+    head_s: float
+
+    @abstractmethod
+    def run(self, batch: Sequence[SessionSpan], head_tokens: int) -> list[int]:
+        """Compute the spans, set their rows' verdicts, and have the head draft `head_tokens`.
+
+        Return how many of the tokens before each span had lost their KV. They are computed again,
+        unless the span may miss and they are more than `max_rows`: that span is left out.
+        """
+
+    @abstractmethod
+    def release(self, session: str) -> None: ...
+
+    @abstractmethod
+    def usage(self) -> float:
+        """Return the share of the pool in use. Raise if the model can no longer run a pass."""
 
 
 class PageStore(Protocol):
@@ -83,12 +129,14 @@ class LoadOptions:
     """The engine, as a value of `EngineName`. If it is empty, the checkpoint's format decides."""
     engine_args: str = ""
     vllm_python: str = ""
+    head: str = ""
+    """The folder of a draft head for vLLM to run. The model's own folder means its MTP layers."""
 
 
 @dataclass(frozen=True, slots=True)
 class LoadedModel:
-    runner: Runner
-    pool: PageStore
+    runner: Runner | SessionRunner
+    pool: PageStore | None
     vocab: int
     context: int
     """The longest sequence that both the model and the pool can hold."""
@@ -113,10 +161,6 @@ class LoadedModel:
     """Whether the runner takes spans with a `parent_page`."""
     runs_on: str | None = None
     """The device that runs the passes, if it may differ from `device`."""
-    plain_step_s: float = 0
-    """The time of a pass of one token, if a pass with a draft takes far longer."""
-    recompute_s: float = 0
-    """The extra time of a pass with a draft, for which vLLM recomputes part of a block."""
     on_discard: Callable[[int], None] = lambda _: None
     """A callback that the engine gives each page whose contents will never be read again."""
     check: Callable[[], None] = lambda: None

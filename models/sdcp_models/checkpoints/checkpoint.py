@@ -19,6 +19,14 @@ INDEX = "model.safetensors.index.json"
 GENERATION_CONFIG = "generation_config.json"
 ADAPTER_CONFIG = "adapter_config.json"
 ADAPTER_WEIGHTS = "adapter_model.safetensors"
+# These words mark a draft head, and give vLLM's name for its speculative method.
+_HEAD_METHODS = {
+    "eagle3": "eagle3",
+    "eagle": "eagle",
+    "dspark": "dspark",
+    "dflash": "dflash",
+    "dspine": "dflash",
+}
 
 
 class CheckpointError(Exception):
@@ -61,7 +69,19 @@ class Checkpoint:
     def missing_files(self, weights: bool) -> list[str]:
         needed = [CONFIG, TOKENIZER, *(self._weight_names() if weights else [])]
         present = {file.name for file in self.folder.iterdir() if file.is_file()}
+        if CONFIG in present and TOKENIZER not in present and self.head_method():
+            needed.remove(TOKENIZER)  # A head uses its target's.
         return [name for name in needed if name not in present]
+
+    def head_method(self) -> str | None:
+        """Return vLLM's speculative method if this is a draft head, or None if it is a model."""
+        config = self.config()
+        names = [config.get("speculators_model_type"), *(config.get("architectures") or [])]
+        names += ["dflash"] * ("dflash_config" in config) + ["eagle3"] * (
+            "draft_vocab_size" in config
+        )
+        words = " ".join(map(str, names)).lower()
+        return next((method for mark, method in _HEAD_METHODS.items() if mark in words), None)
 
     def text_files(self) -> list[Path]:
         """List the configuration, tokenizer, chat template and any code that vLLM may run."""

@@ -38,7 +38,7 @@ _CHANGE_THE_MODEL = (
     ("--cache-type-v", "-ctv"),
 )
 _SUFFIXES = {"": 1, "k": 10**3, "K": 2**10, "m": 10**6, "M": 2**20}  # of vLLM's numbers
-_SPLIT_THE_MODEL = ("--tensor-parallel-size", "-tp", "--pipeline-parallel-size", "-pp")
+_SPLIT_THE_MODEL = ("--tensor-parallel-size", "-tp")
 
 
 def planned_arithmetic(
@@ -103,6 +103,8 @@ def _flags(engine_args: str) -> dict[str, str]:
 
 def engine_for(checkpoint: Checkpoint, chosen: EngineName | None) -> EngineName:
     """Return the engine for the checkpoint. Raise CheckpointError if `chosen` cannot run it."""
+    if checkpoint.head_method() and not checkpoint.tokenizer_file().exists():
+        raise CheckpointError("it is a draft head, which runs only as the --draft of its target")
     if checkpoint.is_gguf():
         return engine_for_gguf(chosen)
     if chosen == EngineName.LLAMACPP:
@@ -161,13 +163,17 @@ def suits_batch_invariant_vllm(config: dict[str, Any]) -> bool:
     # unpacks all of an AWQ model's weights in every pass.
     config = text_config(config)
     is_awq = (config.get("quantization_config") or {}).get("quant_method") == "awq"
-    recurrent = _other_layers(config) - {"chunked_attention"}
-    return not (is_awq or recurrent or config.get("kv_lora_rank"))
+    return not (is_awq or has_recurrent_layers(config) or config.get("kv_lora_rank"))
+
+
+def has_recurrent_layers(config: dict[str, Any]) -> bool:
+    return bool(_other_layers(text_config(config)) - {"chunked_attention"})
 
 
 def _other_layers(config: dict[str, Any]) -> set[str]:
     """Return the model's kinds of layer other than full and sliding-window attention."""
     if kinds := set(config.get("layer_types") or ()) - {"full_attention", "sliding_attention"}:
         return kinds
-    is_recurrent = any(key.startswith(("mamba_", "ssm_")) or key == "state_size" for key in config)
+    marks = ("mamba_", "ssm_", "linear_attn_", "linear_conv_")
+    is_recurrent = any(key.startswith(marks) or key == "state_size" for key in config)
     return {"recurrent"} if is_recurrent else set()

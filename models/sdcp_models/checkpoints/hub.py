@@ -191,7 +191,7 @@ def _fetch_by_name(name: str, revision: str | None, weights: bool) -> Path:
                 raise CheckpointError(BESIDE_FULL_WEIGHTS)
             _fetch_optional(name, revision, folder, [TOKENIZER, ADAPTER_WEIGHTS])
             return folder
-        if not (folder / TOKENIZER).exists():
+        if TOKENIZER in Checkpoint(name, folder).missing_files(weights=False):
             hf_hub_download(name, TOKENIZER, revision=revision)
     for file in Checkpoint(name, folder).missing_files(weights):
         if Path(hf_hub_download(name, file, revision=revision)) != folder / file:

@@ -2,11 +2,12 @@
 
 import numpy as np
 
-from sdcp_models.backends.runner import LoadedModel
+from sdcp_models.backends.runner import LoadedModel, SessionRunner
 from sdcp_models.engine.drafting import draft_limit, usable_hint
 from sdcp_models.errors import BadRequest
 from sdcp_models.interface.messages import (
     SAMPLING,
+    DecodeRequest,
     ExtendRequest,
     PassRequest,
     SparseRows,
@@ -20,7 +21,10 @@ def checked_length(request: PassRequest, model: LoadedModel) -> int:
     if isinstance(request, ExtendRequest):
         check_tokens(request.tokens, committed, model)
         return committed
-    if isinstance(request, VerifyRequest):
+    if isinstance(request, DecodeRequest):
+        length = committed + request.max_tokens - 1
+        check_tokens(request.tokens, length, model)
+    elif isinstance(request, VerifyRequest):
         length = committed + len(request.draft)
         check_tokens(request.tokens + request.draft, length, model)
         if request.rule == SAMPLING and request.q:
@@ -29,6 +33,8 @@ def checked_length(request: PassRequest, model: LoadedModel) -> int:
             if not model.runs_branches:
                 raise BadRequest("This engine takes no branches.")
             check_tokens([token for _, token in request.branches], length, model)
+    elif isinstance(model.runner, SessionRunner):
+        raise BadRequest("This engine cannot run a drafter.")
     else:
         length = committed + draft_limit(request, model) - 1
         check_tokens(request.tokens + usable_hint(request, model), length, model)

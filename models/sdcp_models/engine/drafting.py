@@ -100,7 +100,7 @@ class Drafting(Work):
     def _queue_pass(self, place: int, previous: int, guesses: list[int]) -> None:
         """Set the span and the rows that give the draft's tokens from `place` on."""
         tokens, start = [previous, *guesses], self._committed + place - 1
-        self.span = Span(tokens, start, self.table.pages, len(tokens), None, self.request)
+        self.span = Span(tokens, start, self.table.pages, len(tokens))
         self._queue_rows(place, guesses)
 
     def _queue_rows(self, place: int, guesses: list[int]) -> None:

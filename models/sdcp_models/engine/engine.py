@@ -4,8 +4,8 @@ The engine decides nothing about who runs when. It checks each request's positio
 session's block table, and makes the request a piece of `Work`. One loop then schedules the work
 that has no reply yet, runs one ragged forward pass over all of it, samples the logits, and lets
 each piece post-process its own rows. Prefills and verifications end after the first pass, and
-drafts go round again. A request whose grammar is slow to give its masks is left out, and its caller
-sends it again.
+drafts and decodes go round again. A request whose grammar is slow to give its masks is left out,
+and its caller sends it again.
 
 A batch from our scheduler always runs whole. One from another caller may name a session twice, or
 not fit in the KV pool, and is then run in parts, in order.
@@ -19,16 +19,19 @@ from typing import Protocol
 
 from torch import Tensor
 
-from sdcp_models.backends.runner import LoadedModel, forward_all
+from sdcp_models.backends.runner import LoadedModel, SessionRunner, forward_all
 from sdcp_models.engine.checks import checked_length
+from sdcp_models.engine.decoding import Decoding
 from sdcp_models.engine.drafting import Drafting, usable_hint
 from sdcp_models.engine.info import info_of
 from sdcp_models.engine.page_transfer import adopt_pages, read_pages
+from sdcp_models.engine.session_pass import run_sessions
 from sdcp_models.engine.verifying import Verifying
 from sdcp_models.engine.work import Work
 from sdcp_models.errors import BadRequest
 from sdcp_models.interface.messages import (
     AdoptRequest,
+    DecodeRequest,
     Done,
     DraftRequest,
     InfoRequest,
@@ -71,7 +74,10 @@ class Engine:
     def __init__(self, model: LoadedModel, clock: Callable[[], float] = time.monotonic) -> None:
         self._model = model
         self._clock = clock
-        self._kv = KvCache(PageAllocator(model.pages_total, model.on_discard))
+        pages, runner = PageAllocator(model.pages_total, model.on_discard), model.runner
+        self._kv = (
+            KvCache(pages, runner.release) if isinstance(runner, SessionRunner) else KvCache(pages)
+        )
         self._mask_threads = MaskThreads()
         self._preparations = Preparations(model.grammars)
 
@@ -142,6 +148,8 @@ class Engine:
         if isinstance(request, DraftRequest):
             hint = usable_hint(request, self._model)
             work = Drafting(request, table, length, processor, hint=hint)
+        elif isinstance(request, DecodeRequest):
+            work = Decoding(request, table, length, processor)
         else:
             kind = Verifying if isinstance(request, VerifyRequest) else Work
             work = kind(request, table, length, processor)
@@ -152,12 +160,14 @@ class Engine:
     def _processor(self, request: PassRequest, prepared: Prepared, table: BlockTable) -> Processor:
         """Return the session's logits processor, brought up to the request's tokens."""
         assert isinstance(request, Processed)
-        processor = table.processor
-        tokens = table.tokens[: request.keep] + request.tokens
-        prompt = tokens[: request.prompt_tokens]
-        if not (processor and processor.prepared is prepared and processor.prompt == prompt):
-            processor = Processor(prepared, prompt, self._model.vocab, self._mask_threads)
-        processor.follow(tokens[len(prompt) :])
+        processor, keep, start = table.processor, request.keep, request.prompt_tokens or 0
+        fits = processor and processor.prepared is prepared and len(processor.prompt) == start
+        if not (processor and fits and min(keep, table.prompt_checked) == start):
+            prompt = (table.tokens[:keep] + request.tokens)[:start]
+            if not (processor and fits and processor.prompt == prompt):
+                processor = Processor(prepared, prompt, self._model.vocab, self._mask_threads)
+            table.prompt_checked = min(keep, start)
+        processor.follow(table.tokens[start:keep] + request.tokens[max(0, start - keep) :])
         table.processor = processor
         return processor
 
@@ -183,10 +193,13 @@ class Engine:
                 if isinstance(work, Verifying) and work.request.branches:
                     lent_pages.enter_context(work.branch_pages(self._kv.pages))
             while running := [work for work in batch if work.schedule()]:
-                queued = [self._forward(running)]
-                if runs_ahead:
-                    self._run_ahead(running, queued)
-                fetch(queued, self._model.device)
+                if isinstance(self._model.runner, SessionRunner):
+                    running = run_sessions(self._model.runner, running, self._kv)
+                else:
+                    queued = [self._forward(running)]
+                    if runs_ahead:
+                        self._run_ahead(running, queued)
+                    fetch(queued, self._model.device)
                 for work in running:
                     work.post_process()
             for work in batch:
@@ -207,6 +220,7 @@ class Engine:
 
     def _forward(self, running: Sequence[Work], drawn: Tensor | None = None) -> Samples:
         """Queue one forward pass and the sampling of its logits. Branches come last in the pass."""
+        assert not isinstance(self._model.runner, SessionRunner)
         trees = [work for work in running if isinstance(work, Verifying) and work.branches]
         branches = [span for tree in trees for span in tree.branches.values()]
         logits = forward_all(self._model.runner, [work.span for work in running] + branches, drawn)

@@ -1,6 +1,6 @@
 """The reply to an info request: what the engine serves, what it can do, and how full it is."""
 
-from sdcp_models.backends.runner import LoadedModel
+from sdcp_models.backends.runner import LoadedModel, PoolCosts, SessionRunner
 from sdcp_models.interface import as_arrays, features
 from sdcp_models.interface.messages import InfoReply
 from sdcp_models.kv.block_tables import KvCache
@@ -11,7 +11,15 @@ _FEATURES = (features.LOGPROBS, features.PROMPT_LOGPROBS, features.PROCESSORS)
 
 def info_of(model: LoadedModel, kv: KvCache) -> InfoReply:
     model.check()
-    optional = {features.GRAMMAR: model.grammars, features.DRAFT_TREES: model.runs_branches}
+    runner = model.runner if isinstance(model.runner, SessionRunner) else None
+    costs = runner.pool_costs if runner else PoolCosts(kv.pages.total * PAGE_TOKENS)
+    pages_total = costs.pool_tokens // PAGE_TOKENS
+    pages_used = round(runner.usage() * pages_total) if runner else kv.pages.held
+    optional = {
+        features.GRAMMAR: model.grammars,
+        features.DRAFT_TREES: model.runs_branches,
+        features.DECODE: runner,
+    }
     offered = [name for name, is_offered in optional.items() if is_offered]
     return InfoReply(
         model=bytes.fromhex(model.weights_digest),
@@ -24,16 +32,16 @@ def info_of(model: LoadedModel, kv: KvCache) -> InfoReply:
         page_tokens=PAGE_TOKENS,
         page_bytes=model.page_bytes,
         kv_format=model.kv_format,
-        pool_tokens=kv.pages.total * PAGE_TOKENS,
-        pages_used=kv.pages.held,
-        pages_spare=kv.pages.spare,
-        pages_total=kv.pages.total,
+        pages_used=pages_used,
+        pages_spare=min(kv.pages.spare, pages_total - pages_used),
+        pages_total=pages_total,
         sessions=len(kv),
         device=model.runs_on or str(model.device),
         runs_ahead=model.runs_ahead,
         features=(*features.RULE_FEATURES, *_FEATURES, *offered),
         batch_tokens=model.runner.max_rows,
         array_formats=(as_arrays.VERSION,),
-        plain_step_s=model.plain_step_s,
-        recompute_s=model.recompute_s,
+        head_tokens=runner.head_tokens if runner else 0,
+        head_s=runner.head_s if runner else 0,
+        **costs._asdict(),
     )

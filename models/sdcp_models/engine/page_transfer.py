@@ -22,7 +22,7 @@ def adopt_pages(
         return Miss()
     table = kv.open(request.session, request.scope, now_s)
     kv.roll_back(table, request.keep)
-    if pages:
+    if pages and model.pool:
         kv.reserve({request.session: request.keep + brought})
         model.pool.write(table.pages[-pages:], np.frombuffer(request.kv, np.uint8))
         table.tokens += request.tokens[:brought]
@@ -32,6 +32,8 @@ def adopt_pages(
 
 def read_pages(hashes: list[str], model: LoadedModel, kv: KvCache) -> dict[str, PageBytes]:
     """Return the contents of those of the pages that the pool has, by their prefix hashes."""
+    if not model.pool:
+        return {}
     found = {own: page for own in hashes if (page := kv.pages.find(bytes.fromhex(own))) is not None}
     contents = model.pool.read(list(found.values())) if found else []
     return {own: page.data for own, page in zip(found, contents, strict=True)}

@@ -6,6 +6,7 @@ from typing import ClassVar
 from sdcp_models.backends.runner import Span
 from sdcp_models.errors import BadRequest
 from sdcp_models.interface.messages import (
+    DecodeReply,
     Done,
     DraftReply,
     PassRequest,
@@ -42,6 +43,9 @@ class Work:
         self.rows: VerifyRows | DraftRows | None = None
         """How to sample the logits of `span`, if it has any."""
         self.reply: Reply | None = None
+        self.reused = 0
+        self.head_tokens = 0
+        """How many tokens the model's own head should draft after each pass."""
         self._masks = self.processor.masks if self.processor else None
         self._committed = self.request.keep + len(self.request.tokens)
 
@@ -65,14 +69,20 @@ class Work:
             tokens += self.rows.guesses
             logit_rows = len(self.rows.guesses) + 1
         found = kv.share(table, len(table.tokens), tokens[: len(tokens) - logit_rows])
-        self.span = Span(tokens[found:], len(table.tokens), table.pages, logit_rows, None, request)
+        self.span = Span(tokens[found:], len(table.tokens), table.pages, logit_rows)
         self._first_span = self.span
+        self.reused = max(0, self.span.start - request.keep)
         if not self.span.tokens:  # The pool had every page of a prefill's chunk.
             self.reply = Done()
 
     def schedule(self) -> bool:
         """Return whether the request is in the next pass, with `span` and `rows` set for it."""
         return self.reply is None
+
+    @property
+    def may_miss(self) -> bool:
+        """Whether the request can still be answered with a miss, which one with no prefix never is."""
+        return self.request.keep > 0 and self.span is self._first_span
 
     def post_process(self) -> None:
         """Take in the results of the pass, and set the reply if no further pass is needed."""
@@ -82,8 +92,8 @@ class Work:
         """Record what the passes left in the KV. Until here the block table lists none of it, so
         a pass that raises leaves the session at its `keep`, and the request can be sent again.
         """
-        if isinstance(self.reply, (Done, VerifyReply, DraftReply)):
-            self.reply.reused = max(0, self._first_span.start - self.request.keep)
+        if isinstance(self.reply, (Done, VerifyReply, DecodeReply, DraftReply)):
+            self.reply.reused = self.reused
             self.table.tokens += self._first_span.tokens
             self._settle(kv)
             kv.share(self.table, self._committed)

@@ -39,6 +39,8 @@ _KINDS: list[tuple[str, Any]] = [
     ("verified", messages.VerifyReply),
     ("drafted", messages.DraftReply),
     ("unprepared", messages.Unprepared),
+    ("decode", messages.DecodeRequest),
+    ("decoded", messages.DecodeReply),
 ]
 _KIND_OF = {kind: number for number, (_, kind) in enumerate(_KINDS)}
 _FIELDS = [[field.name for field in fields(kind)] for _, kind in _KINDS]
@@ -139,6 +141,7 @@ def _pairs(items: list[int]) -> list[tuple[int, int]]:
 
 _COLUMNS: dict[str, _Integers | _Lists | _Sparse] = {
     **dict.fromkeys(["keep", "rule", "m", "accepted", "token", "reused"], _Integers()),
+    **dict.fromkeys(["rounds", "max_tokens"], _Integers()),
     **dict.fromkeys(
         ["session", "prefix", "scope", "error", "code", "processors"],
         _Bytes("u1", str.encode, bytes.decode),
@@ -152,7 +155,7 @@ _COLUMNS: dict[str, _Integers | _Lists | _Sparse] = {
         ["logprobs", "prompt_tokens", "branch"],
         _Lists("<u8", lambda count: [count], lambda items: items[0]),
     ),
-    "runners_up": _Lists("<u8"),
+    **dict.fromkeys(["runners_up", "drafted", "emitted"], _Lists("<u8")),
     "branches": _Lists("<u8", lambda pairs: list(chain.from_iterable(pairs)), _pairs),
     "sampling": _Lists("<f8", lambda s: (s.temperature, s.top_k, s.top_p), _sampling_fields),
     "q": _Sparse(),

@@ -13,6 +13,7 @@ import numpy as np
 
 from sdcp_models.interface.messages import (
     AdoptReply,
+    DecodeReply,
     Done,
     DraftReply,
     InfoReply,
@@ -30,7 +31,13 @@ from sdcp_models.interface.tensors import BadBatch, Tensors, checked_request
 
 _Object = dict[str, Any]
 
-_REPLY_TYPES = {"save": SaveReply, "adopt": AdoptReply, "verify": VerifyReply, "draft": DraftReply}
+_REPLY_TYPES = {
+    "save": SaveReply,
+    "adopt": AdoptReply,
+    "verify": VerifyReply,
+    "decode": DecodeReply,
+    "draft": DraftReply,
+}
 # A reply leaves out each of these members while it has this value.
 _UNSET: _Object = {"reused": 0, "code": None, "branch": None}
 _UNSET |= {"forced": [], "runners_up": [], "runner_up_confidences": []}
@@ -96,7 +103,7 @@ def _reply_members(reply: Reply) -> _Object:
             members["reused"] = reply.reused
         case InfoReply():
             members |= {"model": reply.model.hex(), "tokenizer": reply.tokenizer.hex()}
-        case VerifyReply():
+        case VerifyReply() | DecodeReply():
             del members["logprob_ids"], members["logprob_values"]
             if rows := reply.logprobs():
                 members["logprobs"] = [{"ids": ids, "values": values} for ids, values in rows]

@@ -18,6 +18,9 @@ GRAMMAR = "grammar"
 PROMPT_LOGPROBS = "prompt-logprobs"
 """The engine takes verify requests with the rule ACCEPT_ALL."""
 
+DECODE = "decode"
+"""A verifier should decode without a drafter by `decode` requests, which run many rounds."""
+
 DRAFT_TREES = "draft-trees"
 """The engine takes verify requests with `branches`."""
 

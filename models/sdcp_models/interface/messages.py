@@ -213,6 +213,35 @@ class VerifyRequest(Processed):
 
 
 @dataclass(slots=True, kw_only=True)
+class DecodeRequest(Processed):
+    """Run up to `rounds` rounds with no outside draft, until `max_tokens` or a token in `stop`.
+
+    Each round verifies up to `m` tokens from the model's own draft head, if it has one. Round r
+    takes the r-th M `accept_draws` and M + 1 `token_draws`. Each token has one of `noise_keys`.
+    """
+
+    op: ClassVar = "decode"
+
+    rule: Literal[1, 2, 65280]
+    rounds: Annotated[int, Field(ge=1, strict=True)]
+    max_tokens: Annotated[int, Field(ge=1, strict=True)]
+    m: Count = 0
+    stop: list[Count] = field(default_factory=list)
+    sampling: SamplingParams | None = None
+    accept_draws: list[Draw] = field(default_factory=list)
+    token_draws: list[Draw] = field(default_factory=list)
+    noise_keys: list[NoiseKey] = field(default_factory=list)
+    logprobs: Count | None = None
+
+    def __post_init__(self) -> None:
+        lengths = len(self.accept_draws), len(self.token_draws)
+        if self.rule == SAMPLING and lengths != (self.rounds * self.m, self.rounds * (self.m + 1)):
+            raise ValueError("rule 2 needs M accept_draws and M + 1 token_draws for each round")
+        if self.rule == SHARED_NOISE and len(self.noise_keys) != self.max_tokens:
+            raise ValueError("rule 65280 needs max_tokens noise_keys")
+
+
+@dataclass(slots=True, kw_only=True)
 class DraftRequest(Processed):
     """Generate up to `m` tokens: greedily without `sampling`, and otherwise from `noise_keys` if
     there are any, or else from `draws`.
@@ -240,7 +269,7 @@ class DraftRequest(Processed):
         return SHARED_NOISE if self.noise_keys else SAMPLING
 
 
-PassRequest = ExtendRequest | VerifyRequest | DraftRequest
+PassRequest = ExtendRequest | VerifyRequest | DecodeRequest | DraftRequest
 """The requests that take part in a forward pass."""
 
 Request = (
@@ -313,10 +342,17 @@ class InfoReply:
     """Whether the engine queues all a draft's passes at once, so stopping early saves nothing."""
     array_formats: tuple[int, ...] = field(default=(), compare=False)
     """The versions of the array encoding that the engine reads. Every engine reads JSON."""
-    plain_step_s: float = field(default=0, compare=False)
-    """The time of a pass without a draft, if the engine's rounds take far longer, or else 0."""
-    recompute_s: float = field(default=0, compare=False)
-    """How much longer than `plain_step_s` a round with a draft of one token takes."""
+    head_tokens: int = field(default=0, compare=False)
+    """The longest draft of the model's own head, or 0 if it has none."""
+    head_s: float = field(default=0, compare=False)
+    """The time that the head adds to a pass for each token that it drafts."""
+    max_sessions: int = field(default=0, compare=False)
+    """The most sessions that can hold KV at once, or 0 if only the pool limits them."""
+    session_tokens: int = field(default=0, compare=False)
+    """What a session takes of the pool besides its text, such as its recurrent state."""
+    window_tokens: int = field(default=0, compare=False)
+    window_share: float = field(default=0, compare=False)
+    """The share of a token's KV that is freed once `window_tokens` tokens have followed it."""
     vocabulary: str = field(default="", compare=False)
     """A hexadecimal digest of what each token id means, however the tokenizer's file was saved."""
     name: str = field(default="", compare=False)
@@ -359,10 +395,31 @@ class VerifyReply:
 
     def logprobs(self) -> list[tuple[list[int], list[float]]]:
         """Return the ids and log probabilities of each emitted token and its alternatives."""
-        ids, values = self.logprob_ids, self.logprob_values
-        width = len(ids) // (self.accepted + 1)
-        starts = range(0, len(ids), width or 1)
-        return [(ids[start : start + width], values[start : start + width]) for start in starts]
+        return _by_token(self.logprob_ids, self.logprob_values, self.accepted + 1)
+
+
+@dataclass(slots=True)
+class DecodeReply:
+    tokens: list[int] = field(default_factory=list)
+    """Each round's accepted tokens, and then the target's own."""
+    drafted: list[int] = field(default_factory=list)
+    """For each round, the number of tokens that the head proposed."""
+    emitted: list[int] = field(default_factory=list)
+    """For each round, the number of `tokens` that are its own."""
+    logprob_ids: list[int] = field(default_factory=list)
+    logprob_values: list[float] = field(default_factory=list)
+    reused: int = 0
+
+    def logprobs(self) -> list[tuple[list[int], list[float]]]:
+        return _by_token(self.logprob_ids, self.logprob_values, len(self.tokens))
+
+
+def _by_token(
+    ids: list[int], values: list[float], tokens: int
+) -> list[tuple[list[int], list[float]]]:
+    width = len(ids) // tokens
+    starts = range(0, len(ids), width or 1)
+    return [(ids[start : start + width], values[start : start + width]) for start in starts]
 
 
 @dataclass(slots=True)
@@ -387,5 +444,6 @@ Reply = (
     | SaveReply
     | AdoptReply
     | VerifyReply
+    | DecodeReply
     | DraftReply
 )

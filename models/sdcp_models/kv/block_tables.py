@@ -6,7 +6,7 @@ gateway that died without releasing its sessions. No tensors live here.
 """
 
 from collections import OrderedDict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from sdcp_models.interface.hashes import PrefixHash, page_hash
@@ -39,11 +39,20 @@ class BlockTable(SessionTokens):
     """The prefix hashes of the leading pages that are shared, and so read-only."""
     processor: Processor | None = None
     """The session's logits processor, which is kept here so that it is freed with the session."""
+    prompt_checked: int = 0
+    """The number of leading tokens that are known to be those of the processor's prompt."""
+    synced: int = 0
+    """The number of leading tokens that a `SessionRunner` has too, and need not be sent again."""
+    head_draft: list[int] = field(default_factory=list)
+    """What the model's own head drafted after the `synced` tokens and the one that followed."""
 
 
 class KvCache:
-    def __init__(self, pages: PageAllocator) -> None:
+    def __init__(
+        self, pages: PageAllocator, on_release: Callable[[str], None] = lambda _: None
+    ) -> None:
         self.pages = pages
+        self._on_release = on_release
         self._tables: OrderedDict[str, BlockTable] = OrderedDict()  # least recently used first
 
     def __len__(self) -> int:
@@ -77,6 +86,9 @@ class KvCache:
         del table.pages[pages:], table.page_hashes[length // PAGE_TOKENS :], table.tokens[length:]
         if length < table.prefix_hash.length:
             table.prefix_hash = PrefixHash()
+        if length < table.synced:
+            table.synced, table.head_draft = length, []
+        table.prompt_checked = min(table.prompt_checked, length)
         return lost
 
     def take_branch(self, table: BlockTable, position: int, token: int, page: int) -> None:
@@ -127,6 +139,7 @@ class KvCache:
     def release(self, session: str) -> None:
         if (table := self._tables.pop(session, None)) is not None:
             self.pages.free(table.pages)
+            self._on_release(session)
 
     def release_all(self, starting_with: str) -> None:
         for session in [name for name in self._tables if name.startswith(starting_with)]:

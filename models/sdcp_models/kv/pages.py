@@ -62,6 +62,12 @@ class PageAllocator:
     def set_hash(self, page: int, page_hash: bytes) -> None:
         self._hash_of[page], self._page_of[page_hash] = page_hash, page
 
+    def forget(self, pages: Sequence[int]) -> None:
+        """Make these held pages unfindable, since their KV has turned out to be gone."""
+        for page in pages:
+            if page in self._hash_of:
+                del self._page_of[self._hash_of.pop(page)]
+
     def hold(self, page: int) -> None:
         self._ref_counts[page] += 1
         self._spare.pop(page, None)

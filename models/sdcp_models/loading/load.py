@@ -65,6 +65,8 @@ def _load_anywhere(checkpoint: Checkpoint, wanted: LoadOptions) -> LoadedModel:
     with _explained(checkpoint.name):
         engine = engine_for(checkpoint, EngineName(wanted.engine) if wanted.engine else None)
         check_settings(engine, Precision(wanted.precision), wanted.engine_args)
+        if wanted.head and engine != EngineName.VLLM:
+            raise ModelError("only the engine vllm runs a draft head")
         if not re.fullmatch(rf"auto|cpu|cuda(:[0-9]+)?|{INTERPRETER}", wanted.device):
             raise ModelError(
                 f"the device must be auto, cpu, cuda or cuda:N, and not {wanted.device!r}"

@@ -125,6 +125,9 @@ class Processor:
         if self.masks:
             self.masks.output = output
 
+    def add(self, tokens: list[int]) -> None:
+        self.follow(self._output + tokens)
+
     def edits(self, drafted: list[int], guesses: list[int]) -> Edits:
         """Return the edits for the rows of a pass, whose grammar masks must be ready.
 

@@ -46,16 +46,6 @@ async def test_a_useless_drafter_costs_next_to_nothing(world):
         assert (await speed_up(world, 1))[0] > 0.97
 
 
-@pytest.mark.parametrize(("recompute_s", "least"), [(0.03, 2), (5, 0.97)])
-def test_an_engine_that_recomputes_speculates_only_where_that_pays(recompute_s, least):
-    @story(drafters=[GOOD], limits=BACKING_OFF)
-    async def check(world):
-        await restart_verifiers(world, recompute_s=recompute_s)
-        assert (await speed_up(world, 1))[0] > least
-
-    check()
-
-
 @story(limits=BACKING_OFF)
 async def test_the_first_token_waits_for_no_drafter(world):
     request = session_request(world.rng, 20)

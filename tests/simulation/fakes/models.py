@@ -12,6 +12,7 @@ import numpy as np
 from sdcp.protocol.wire.q_rows import QRows
 from sdcp.runtime.ports import NoAnswer
 from sdcp_models.interface.features import (
+    DECODE,
     DRAFT_TREES,
     GRAMMAR,
     LOGPROBS,
@@ -26,6 +27,8 @@ from sdcp_models.interface.messages import (
     RUNNERS_UP,
     AdoptReply,
     AdoptRequest,
+    DecodeReply,
+    DecodeRequest,
     Done,
     DraftReply,
     DraftRequest,
@@ -34,6 +37,7 @@ from sdcp_models.interface.messages import (
     Miss,
     PassRequest,
     PrepareRequest,
+    Processed,
     Refusal,
     ReleaseAllRequest,
     ReleaseRequest,
@@ -56,6 +60,7 @@ IDLE_S = 8
 PAGE_TOKENS = 4
 PLAIN_SAMPLING = SamplingParams()
 FREE_ROWS = 12  # beyond these, a pass grows with its rows
+_SHARED_BY_ROUNDS = ("rule", "sampling", "logprobs", "processors", "prompt_tokens")
 ADDED_FEATURES = (PROCESSORS, GRAMMAR, PROMPT_LOGPROBS, DRAFT_TREES)
 
 
@@ -137,7 +142,8 @@ class ToyServer:
         self.misses = self.adopted_tokens = 0
         self.features = (*RULE_FEATURES, LOGPROBS, *ADDED_FEATURES)
         self.device, self.batch_tokens = "cpu", 240
-        self.recompute_s = 0
+        self.head_tokens, self.head_error = 0, 0.2
+        self.max_sessions = self.session_tokens = self.window_tokens = self.window_share = 0
         self.compile_s = 0.3
         self._prepared = {}  # each name's settings, and when they are ready
         self.fails_on = lambda tokens: False  # whether a pass over this text raises
@@ -145,6 +151,11 @@ class ToyServer:
         self.batches = []
         self.busy_until = self.busy_s = 0
         self.pages = {}  # a page holds its own tokens, so a wrong one shows
+
+    def become_vllm(self, head_tokens=0, head_error=0.2):
+        """Take decode requests, and draft for them with a head if `head_tokens` is not 0."""
+        self.features = (*self.features, DECODE)
+        self.head_tokens, self.head_error = head_tokens, head_error
 
     def lose_kv(self):
         self._kv.clear()
@@ -184,7 +195,11 @@ class ToyServer:
                     features=self.features,
                     device=self.device,
                     batch_tokens=self.batch_tokens,
-                    recompute_s=self.recompute_s,
+                    head_tokens=self.head_tokens,
+                    max_sessions=self.max_sessions,
+                    session_tokens=self.session_tokens,
+                    window_tokens=self.window_tokens,
+                    window_share=self.window_share,
                 )
             case ReleaseAllRequest(start):
                 self._kv = {name: kv for name, kv in self._kv.items() if not name.startswith(start)}
@@ -200,7 +215,7 @@ class ToyServer:
                 ready_at = self._loop.time() + (self.compile_s if params.grammar else 0)
                 self._prepared.setdefault(name, (params, ready_at))
                 return Done() if self._is_prepared(name) else Unprepared()
-            case VerifyRequest(processors=str(name)) | DraftRequest(processors=str(name)):
+            case Processed(processors=str(name)):
                 if not self._is_prepared(name):
                     return Unprepared()
         try:
@@ -238,6 +253,8 @@ class ToyServer:
         match request:
             case VerifyRequest():
                 reply = self._verify(kv, request)
+            case DecodeRequest():
+                reply = self._decode(kv, request)
             case DraftRequest():
                 reply = self._draft(kv, request)
             case _:  # Level 1 of the cache is left to the real engine's tests.
@@ -265,6 +282,40 @@ class ToyServer:
             reply.logprob_values = [
                 logprob(prefix + emitted[:i], t, self._digest) for i, t in enumerate(emitted)
             ]
+        return reply
+
+    def _decode(self, kv, request):
+        assert DECODE in self.features, "decode requests were not offered"
+        assert request.m <= self.head_tokens, "the head was asked for too long a draft"
+        reply, m = DecodeReply(), request.m
+        for round_ in range(request.rounds):
+            text, draft = kv + reply.tokens, []
+            while len(draft) < min(m, request.max_tokens - len(reply.tokens) - 1):
+                draft.append(distribution(text + draft, error=self.head_error).index(1.0))
+            step = VerifyRequest(
+                *("", 0, "", [0]),
+                **{name: getattr(request, name) for name in _SHARED_BY_ROUNDS},
+                draft=draft,
+                q=SparseRows.one_hot(draft) if draft else None,
+                accept_draws=request.accept_draws[round_ * m :][: len(draft)],
+                token_draws=request.token_draws[round_ * (m + 1) :][: len(draft) + 1],
+                noise_keys=request.noise_keys[len(reply.tokens) :][: len(draft) + 1],
+            )
+            try:
+                verdict = self._verify(text, step)
+            except NoTokenLeft:
+                if not reply.tokens:
+                    raise
+                break
+            emitted = [*draft[: verdict.accepted], verdict.token]
+            reply.tokens += emitted
+            reply.drafted.append(len(draft))
+            reply.emitted.append(len(emitted))
+            reply.logprob_ids += verdict.logprob_ids
+            reply.logprob_values += verdict.logprob_values
+            if len(reply.tokens) == request.max_tokens or set(emitted) & set(request.stop):
+                break
+        kv += reply.tokens[:-1]
         return reply
 
     def _accept(self, prefix, request):
@@ -336,13 +387,16 @@ class SimulatedModel:
             passes = [request for request in requests if isinstance(request, PassRequest)]
             rows = sum(len(r.tokens) + len(getattr(r, "draft", ())) for r in passes)
             rows += sum(len(getattr(r, "branches", ())) for r in passes)
+            rows += sum(r.m for r in passes if isinstance(r, DecodeRequest))
+            replies = self._server.run(requests)
+            answered = [] if isinstance(replies, NoAnswer) else replies
+            steps = max((len(r.emitted) for r in answered if isinstance(r, DecodeReply)), default=1)
             # Like Triton, the server runs one batch at a time.
             start = max(self._network.loop.time(), self._server.busy_until)
-            self._server.busy_until = start + (rows and self._pass_s * max(1, rows / FREE_ROWS))
-            if any(getattr(request, "draft", ()) for request in passes):
-                self._server.busy_until += self._server.recompute_s
+            step_s = rows and self._pass_s * max(1, rows / FREE_ROWS)
+            self._server.busy_until = start + steps * step_s
             self._server.busy_s += self._server.busy_until - start
-            self._network.loop.call_at(self._server.busy_until, reply, self._server.run(requests))
+            self._network.loop.call_at(self._server.busy_until, reply, replies)
 
         triton = f"triton of {self._client}"
         replies = await self._network.call(self._client, triton, serve, self._timeout_s)

@@ -137,6 +137,29 @@ def test_shared_pages_count_once(shared_tokens, running):
     check()
 
 
+@pytest.mark.parametrize(
+    ("costs", "running"),
+    [
+        ({}, "abc"),
+        ({"session_tokens": 100}, "ab"),
+        ({"max_sessions": 1}, "a"),
+        ({"window_tokens": 40, "window_share": 0.5}, "abcd"),
+    ],
+)
+def test_recurrent_states_and_sliding_windows_count_as_the_engine_says(costs, running):
+    @story(drafters=[], limits=limits(prefill_chunk=256))
+    async def check(world):
+        vars(world.verifiers[0].server).update(costs, pool_tokens=800)
+        await asyncio.sleep(1)
+        scheduler = world.verifiers[0].gateway.scheduler
+        for own, name in enumerate("abcde"):
+            decode(scheduler, sequence_of(name, [own] * 200))
+        await asyncio.sleep(0.01)
+        assert "".join(sequence.name for sequence in scheduler.admission.running) == running
+
+    check()
+
+
 @story(drafters=[], limits=limits())
 async def test_the_newest_session_is_preempted_and_finishes_later(world):
     server = world.verifiers[0].server

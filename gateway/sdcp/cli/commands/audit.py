@@ -61,7 +61,7 @@ def _row(record: Record) -> dict[str, Any]:
         case Round(verdict=verdict):
             return {
                 **verdict.model_dump(include={"round", "epoch", "accepted", "committed"}),
-                "drafter": record.drafter or "self",
+                "drafter": record.drafter or ("head" if record.m else "self"),
                 "proposed": record.m,
                 "action": Action(verdict.action).name.lower(),
                 "detail": verdict.emitted,

@@ -19,6 +19,7 @@ from sdcp.protocol.stored.catalogue import Version
 from sdcp.protocol.wire.identifiers import Role
 from sdcp.protocol.wire.messages import Status
 from sdcp_models.checkpoints.checkpoint import Checkpoint, CheckpointError
+from sdcp_models.checkpoints.heads import MTP
 
 _KIND = {Role.VERIFIER: "target", Role.DRAFTER: "draft"}
 
@@ -137,7 +138,7 @@ class Deployments:
 
     def grow(self, deployed: Deployed, role: Role, size: int) -> list[LocalInstance]:
         drafts, checkpoints = deployed.models.local.drafts, deployed.models.checkpoints
-        if role == Role.DRAFTER and not (drafts and {*drafts} <= {LOOKUP, *checkpoints}):
+        if role == Role.DRAFTER and not (drafts and {*drafts} <= {LOOKUP, MTP, *checkpoints}):
             raise UserError("This cluster has no draft model. Start it again with --draft.")
         present = len(deployed.instances)
         for instance in self._further(deployed, role, size):

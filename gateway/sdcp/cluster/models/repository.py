@@ -118,9 +118,14 @@ def _write(folder: Path, servers: list[ModelServer]) -> Manifest:
         model, checkpoint = server.kind, server.checkpoint
         version = folder / model / "1"
         drafts_for = {"drafts_for": "./target"} if server.target else {}
-        write_repository(folder, model, {"model": "./checkpoint", **server.settings, **drafts_for})
+        parameters = {"model": "./checkpoint", **server.settings, **drafts_for}
+        if head := server.head:
+            parameters["head"] = "./checkpoint" if head is checkpoint else "./head"
+        write_repository(folder, model, parameters)
         shutil.copytree(code, version / _PACKAGE, ignore=_NOT_FOR_TRITON)
         checkpoint.copy(checkpoint.text_files() + checkpoint.weight_files(), version / "checkpoint")
+        if head and head is not checkpoint:
+            head.copy(head.text_files() + head.weight_files(), version / "head")
         if server.target:
             server.target.copy(server.target.text_files(), version / "target")
     (folder / REQUIREMENTS).write_text(_requirements(servers), encoding="utf-8")

@@ -6,11 +6,12 @@ from typing import Generic, Self, TypeVar
 
 from sdcp.cluster.models.auto_draft import NoSibling, small_sibling
 from sdcp.cluster.models.download import fetch, using, with_weights
-from sdcp.cluster.models.servers import model_servers, target_device, target_engine
+from sdcp.cluster.models.servers import heads_among, model_servers, target_device, target_engine
 from sdcp.cluster.settings.config import AUTO, LOOKUP, Deployment, LocalModel
 from sdcp.errors import UserError
 from sdcp_models.checkpoints.checkpoint import Checkpoint, is_gguf_name
-from sdcp_models.checkpoints.engines import check_settings, engine_for_gguf
+from sdcp_models.checkpoints.engines import EngineName, check_settings, engine_for_gguf
+from sdcp_models.checkpoints.heads import MTP, has_mtp
 
 D = TypeVar("D", bound=Deployment)
 
@@ -50,17 +51,23 @@ def check_models(local: D) -> Models[D]:
     # The target goes first, or the default drafter would be blamed for a bad one.
     target_engine(local, target := fetch(local.target, weights=False))
     models = Models(local, {target.name: target}, [])
+    # A head needs no drafter, so on vLLM it counts even with --drafters 0.
+    wanted = local.drafts if local.engine == EngineName.VLLM else local.drafter_models()
+    names = [name for name in dict.fromkeys(wanted) if name not in (AUTO, LOOKUP, MTP)]
+    UserError.raise_together(*(partial(_add_drafter, models, name, target) for name in names))
     if AUTO in local.drafter_models():
         models = _choose_drafter(models, target)
-    names = [name for name in dict.fromkeys(local.drafter_models()) if name not in (AUTO, LOOKUP)]
-    UserError.raise_together(*(partial(_add_drafter, models, name, target) for name in names))
     model_servers(models.local, models.checkpoints)
     return models
 
 
 def _choose_drafter(models: Models[D], target: Checkpoint) -> Models[D]:
     try:
-        sibling = small_sibling(target)
+        with using(target.name):
+            uses_mtp = models.local.engine == EngineName.VLLM and has_mtp(target)
+        # A head that the user has named takes the place of the target's own.
+        uses_mtp = uses_mtp and not heads_among(models.local, models.checkpoints).keys() - {MTP}
+        sibling = None if uses_mtp else small_sibling(target)
     except NoSibling as reason:
         chosen = LOOKUP
         note = (
@@ -68,15 +75,22 @@ def _choose_drafter(models: Models[D], target: Checkpoint) -> Models[D]:
             "`sdcp draft try` measures any model as a drafter."
         )
     else:
-        chosen, models.checkpoints[sibling.name] = sibling.name, sibling
-        note = f"Drafting with {chosen}, a small model of the target's family."
+        chosen, note = MTP, "Drafting with the target's own MTP head."
+        if sibling:
+            chosen, models.checkpoints[sibling.name] = sibling.name, sibling
+            note = f"Drafting with {chosen}, a small model of the target's family."
     drafts = [chosen if name == AUTO else name for name in models.local.drafts]
-    return Models(models.local.model_copy(update={"drafts": drafts}), models.checkpoints, [note])
+    return Models(
+        models.local.model_copy(update={"drafts": drafts}),
+        models.checkpoints,
+        [note, *models.notes],
+    )
 
 
 def _add_drafter(models: Models[D], name: str, target: Checkpoint) -> None:
     if name not in models.checkpoints:
         models.checkpoints[name] = fetch(name, weights=False)
     with using(name):
-        if not models.checkpoints[name].shares_vocabulary(target):
+        draft = models.checkpoints[name]
+        if not (draft.head_method() or draft.shares_vocabulary(target)):
             models.notes.append(f"{name} has another vocabulary, so it drafts through text.")

@@ -10,8 +10,9 @@ from typing import Literal
 from sdcp.cluster.models.download import using
 from sdcp.cluster.settings.config import LOOKUP, Deployment, LocalModel
 from sdcp.errors import UserError
-from sdcp_models.checkpoints.checkpoint import Checkpoint
+from sdcp_models.checkpoints.checkpoint import Checkpoint, CheckpointError
 from sdcp_models.checkpoints.engines import EngineName, check_settings, engine_for, gpus_used
+from sdcp_models.checkpoints.heads import MTP, head_in
 from sdcp_models.checkpoints.pool_size import usual_pool_mb, wanted_pool_mb
 from sdcp_models.hardware import gpu_index, has_nvidia_driver
 from sdcp_models.interface.precision import Precision
@@ -37,6 +38,8 @@ class ModelServer:
     vllm_python: Path | None = None
     target: Checkpoint | None = None
     """The target whose vocabulary a draft model must draft in."""
+    head: Checkpoint | None = None
+    """The draft head that runs beside a target. For MTP layers it is the target itself."""
     max_model_len: int | None = None
 
     @property
@@ -96,6 +99,7 @@ class ModelServer:
         return {
             "model": self.checkpoint.folder,
             **({"drafts_for": self.target.folder} if self.target else {}),
+            **({"head": self.head.folder} if self.head else {}),
             **self.settings,
             "threads": threads,
             "kv_share": round(share, 4),
@@ -109,9 +113,14 @@ def model_servers(local: Deployment, checkpoints: Mapping[str, Checkpoint]) -> l
     targets = zip(range(1, local.verifiers + 1), cycle(devices))
     target = checkpoints[local.target]
     engine = target_engine(local, target)
-    drafts = [(n, name) for n, name in enumerate(local.drafter_models(), 1) if name != LOOKUP]
+    # The drafter in a head's place has no model. It offers lookups and predictions.
+    heads = heads_among(local, checkpoints)
+    drafts = [own for own in enumerate(local.drafter_models(), 1) if own[1] not in (LOOKUP, *heads)]
+    head = _checked_head(heads, target, engine)
     settings = local.target_kv_mb, local.precision, engine, local.engine_args, local.vllm_python
-    servers = [ModelServer("target", n, target, device, *settings) for n, device in targets]
+    servers = [
+        ModelServer("target", n, target, device, *settings, head=head) for n, device in targets
+    ]
     if len({server.in_host_memory for server in servers}) > 1:
         raise UserError(
             "A CPU and a GPU give different logits, so one model's verifiers cannot use both. "
@@ -124,6 +133,26 @@ def model_servers(local: Deployment, checkpoints: Mapping[str, Checkpoint]) -> l
         servers.append(replace(server, engine=draft_engine, target=target))
     limit = local.max_model_len if isinstance(local, LocalModel) else None
     return [replace(server, max_model_len=limit) for server in servers]
+
+
+def heads_among(local: Deployment, checkpoints: Mapping[str, Checkpoint]) -> dict[str, Checkpoint]:
+    """Return the draft heads among a deployment's draft models, by their names in the settings."""
+    named = {name: checkpoints[name] for name in local.drafts if name in checkpoints}
+    heads = {name: own for name, own in named.items() if own.head_method()}
+    return heads | ({MTP: checkpoints[local.target]} if MTP in local.drafts else {})
+
+
+def _checked_head(
+    heads: dict[str, Checkpoint], target: Checkpoint, engine: EngineName
+) -> Checkpoint | None:
+    if len(heads) > 1:
+        raise UserError(f"A target runs one draft head, and not {' and '.join(heads)}.")
+    for name, head in heads.items():
+        with using(name):
+            if engine != EngineName.VLLM:
+                raise CheckpointError("it is a draft head, which needs --engine vllm")
+            head_in(head.folder, target)
+    return next(iter(heads.values()), None)
 
 
 def target_engine(local: Deployment, target: Checkpoint) -> EngineName:

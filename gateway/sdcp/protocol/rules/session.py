@@ -84,6 +84,10 @@ class Score:
     cached: int | None = None
     branch_token: int | None = None
     """The last accepted token, if it is a branch's and so not among the proposal's `tokens`."""
+    head_tokens: Sequence[int] = ()
+    """The accepted tokens, if the draft was made by the target's own head."""
+    head_m: int = 0
+    """The length of that head's draft."""
 
 
 class Session:
@@ -322,25 +326,34 @@ class Session:
             **counters._asdict(),
         )
 
+    def period_left(self, earlier: Sequence[Round] = ()) -> int:
+        """Return how many more tokens this period may decode, after some uncommitted rounds."""
+        pending = earlier[-1].verdict.committed - len(self.output) if earlier else 0
+        limits = [
+            limit for limit in (self.contract.self_max, self._period_limit) if limit is not None
+        ]
+        left = [max(1, limit - self._period_tokens) for limit in limits]
+        return min([self.remaining, *left]) - pending
+
     def self_decoded(self, score: Score, load: int, earlier: Sequence[Round] = ()) -> Round:
-        """Return a self-decoded token's record. `earlier` are those before it in its append."""
-        tokens = len(earlier) + 1
-        limits = (self.contract.self_max, self._period_limit)
-        spent = any(limit is not None and self._period_tokens + tokens >= limit for limit in limits)
-        if score.token in self._stop or tokens == self.remaining:
+        """Return the record of a round with no drafter. `earlier` are those before it in its append."""
+        after, left = earlier[-1].verdict if earlier else None, self.period_left(earlier)
+        emitted, stopped = self._truncate([*score.head_tokens, score.token][:left])
+        committed = (after.committed if after else len(self.output)) + len(emitted)
+        if stopped or committed == self.contract.max_new:
             action = Action.FINISH
-        elif spent or not escalation.may_self_decode(self.contract, load):
+        elif len(emitted) == left or not escalation.may_self_decode(self.contract, load):
             action = Action.SWITCH
         else:
             action = Action.SELF_DECODE
-        after = earlier[-1].verdict if earlier else None
+        accepted = min(score.accepted, len(emitted))
         verdict = self._verdict(
-            [score.token], 0, action, self.m_cap, self.counters, load, after=after
+            emitted, accepted, action, self.m_cap, self.counters, load, after=after
         )
         return Round(
             verdict=verdict,
-            m=0,
-            logprobs=score.logprobs,
+            m=score.head_m,
+            logprobs=score.logprobs and score.logprobs[: len(emitted)],
             cached=score.cached,
             **self.counters._asdict(),
         )
@@ -424,7 +437,7 @@ class Session:
         if record.drafter is not None:
             self._verdicts[verdict.round] = (record.drafter, verdict, record.m)
         in_period = record.drafter is None and verdict.action == Action.SELF_DECODE
-        self._period_tokens = self._period_tokens + 1 if in_period else 0
+        self._period_tokens = self._period_tokens + len(verdict.emitted) if in_period else 0
         if verdict.action == Action.SWITCH:
             self._period_limit = None
             # If the switch answers a proposal, the fallback list has dismissed its drafter.

@@ -58,7 +58,7 @@ class Round(Stored):
 
     kind: Literal["round"] = "round"
     verdict: Verdict
-    drafter: Uri | None = None  # A self-decoded round has no drafter.
+    drafter: Uri | None = None  # A self-decoded round has none, even if a head drafted.
     # These are the number of proposed tokens, and the escalation counters of section 6.5.2.
     m: Uint
     c: Uint

@@ -183,7 +183,7 @@ class Cost(Message):
     pass_us: Uint  # Every forward pass takes at least this long.
     row_us: Uint  # Each token adds this much once a pass is compute-bound.
     sessions: Uint  # This many sessions share each pass.
-    recompute_us: Uint | None = None  # A draft adds this if the engine recomputes text for it.
+    head_us: Uint | None = None  # A token takes this long with the target's own draft head.
 
 
 class SessionState(Message):

@@ -5,11 +5,8 @@ from collections.abc import Callable
 
 from sdcp.protocol.wire.messages import Cost
 from sdcp.runtime.node import now
-from sdcp.speculation.draft_length import Acceptance, pass_s
+from sdcp.speculation.draft_length import MEMORY_S, Acceptance, pass_s
 
-# Measurements are forgotten after this long. Otherwise a bad one that stops all drafting would
-# never be corrected.
-_MEMORY_S = 30
 _SESSION_DECAY = 0.9
 _OVERALL_DECAY = 0.98
 # Until they are measured, a draft step and a round's messages are each assumed to take this share
@@ -29,7 +26,7 @@ class _Durations:
 
     def usual(self, cost: Cost | None, otherwise: float) -> float:
         """Return the lower quartile of recent durations, which leaves out waits behind prefills."""
-        since = now() - _MEMORY_S
+        since = now() - MEMORY_S
         recent = sorted(seconds for at, seconds in self._samples_at(cost) if at > since)
         return recent[len(recent) // 4] if len(recent) >= 8 else otherwise
 
@@ -81,5 +78,5 @@ class Measurements:
         self._accepted_share += weight * (min(accepted, m) / m - self._accepted_share)
 
     def _forget_if_idle(self) -> None:
-        if now() - self._last_round_at > _MEMORY_S:
+        if now() - self._last_round_at > MEMORY_S:
             self._rounds, self._acceptance = 0, Acceptance(_OVERALL_DECAY)

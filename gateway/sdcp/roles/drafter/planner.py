@@ -1,7 +1,7 @@
 """Plans a drafter's next round: whether to draft at all, from which source, and how many tokens.
 
-Drafting stops when the target would be faster alone, and the verifier then self-decodes for a
-period. An answer's edit of its prediction is usually short, so during one the period is only a few
+Drafting stops when the target would be faster alone, with its own head if it has one, and the
+verifier then self-decodes for a period. An answer's edit of its prediction is usually short, so during one the period is only a few
 tokens, after which the drafter looks again. It is short for an agent too, which may start to copy
 at any token.
 
@@ -23,7 +23,7 @@ from sdcp.protocol.wire.messages import Assignment, Sampling, SessionState, Verd
 from sdcp.protocol.wire.problems import Conflict
 from sdcp.roles.drafter.progress import Progress
 from sdcp.roles.drafter.sources.source import Candidate, Draft, Offer, Plan, Source
-from sdcp.speculation.draft_length import RoundModel, is_saturated, pass_s
+from sdcp.speculation.draft_length import RoundModel, alone_s, is_saturated
 
 _SHORTEST_PERIOD = 4  # The fewest tokens for which the drafter backs off during an edit.
 _PERIOD_OF_AN_AGENT = 8
@@ -67,7 +67,7 @@ class Planner:
         model, average = self._progress.model, self._measurements.initial_acceptance()
         alpha = max(model.acceptance_with_forced.alpha, average.alpha)
         plan = self._choose(model.offer(cost)._replace(confidence=alpha), self._contract.m_max)
-        return None if plan.estimate.beats(pass_s(cost, 0), plan.limit) else Alone.DOES_NOT_PAY
+        return None if plan.estimate.beats(alone_s(cost), plan.limit) else Alone.DOES_NOT_PAY
 
     def period(self, reason: Alone) -> int | None:
         """Return how many tokens the target should decode alone, or None to let it decide."""

@@ -20,19 +20,15 @@ from sdcp.rpc.resources import Call, Resources
 from sdcp.runtime import metrics
 from sdcp.runtime.node import Node, now
 from sdcp.runtime.ports import Model, Request, Response
+from sdcp.speculation.head import HeadGain, HeadPlan
 
 _REPORTS_PER_TTL = 4
 _EVENT_PAUSES_S = (0.05, 0.25, 1)
 
 
 @lru_cache(maxsize=1)  # Every round of a batch asks for the same cost.
-def _cost(floor_s: float, row_s: float, recompute_s: float, sessions: int) -> Cost:
-    return Cost(
-        pass_us=round(1e6 * floor_s),
-        row_us=round(1e6 * row_s),
-        sessions=sessions,
-        recompute_us=round(1e6 * recompute_s) or None,
-    )
+def _cost(floor_s: float, row_s: float, sessions: int) -> Cost:
+    return Cost(pass_us=round(1e6 * floor_s), row_us=round(1e6 * row_s), sessions=sessions)
 
 
 class Instance(ABC):
@@ -48,6 +44,9 @@ class Instance(ABC):
         self.publisher = PagePublisher(node, self.stored, self.sessions)
         self.prefix_cache = SharedPrefixCache(node, self.stored, self.publisher)
         self.routers = Routers(node.transport, node.routers, node.timing.call_timeout_s)
+        self.head = HeadGain()
+        self.self_decoding = 0
+        """The number of sessions that are decoding without a drafter."""
         self.draining = False
         self._boot_id = node.rng.randbytes(16)
         self._registered_at = dict.fromkeys(node.routers, False)
@@ -83,11 +82,20 @@ class Instance(ABC):
         """Return a forward pass's cost, by which drafters and routers plan. With `limits.back_off`
         unset, return None, so that they speculate whether or not it pays.
         """
-        return self.measured_cost() if self.node.limits.back_off else None
+        if not self.node.limits.back_off:
+            return None
+        cost, head = self.measured_cost(), self.head_plan()
+        return cost.model_copy(update={"head_us": round(1e6 * head.token_s)}) if head.m else cost
+
+    def head_plan(self) -> HeadPlan:
+        info = self.scheduler.info
+        if not info.head_tokens:
+            return HeadPlan()
+        return self.head.plan(self.measured_cost(), info.head_tokens, info.head_s, now())
 
     def measured_cost(self) -> Cost:
         times = self.scheduler.times
-        return _cost(times.floor_s, times.row_s, times.recompute_s, self.sessions())
+        return _cost(times.floor_s, times.row_s, self.sessions())
 
     def status(self) -> Status:
         info = self.scheduler.info
@@ -123,10 +131,6 @@ class Instance(ABC):
         was_fit = self.fit()
         await self.scheduler.health.probe()
         if self.fit() and not was_fit:
-            # Where every round has a draft, no pass would show what decoding without one takes.
-            if plain_step_s := self.scheduler.info.plain_step_s:
-                self.scheduler.times.record(1, plain_step_s)
-            self.scheduler.times.recompute_s = self.scheduler.info.recompute_s
             self._report_now()
 
     def _report_now(self) -> list[asyncio.Task[None]]:

@@ -17,6 +17,7 @@ from sdcp.roles.scheduling.sequence import DECODE_TOKENS, Step, TokenSequence
 from sdcp.runtime.node import backoff
 from sdcp.runtime.ports import NoAnswer
 from sdcp_models.interface.messages import (
+    DecodeRequest,
     DraftRequest,
     PrepareRequest,
     ProcessorParams,
@@ -93,7 +94,7 @@ class SessionKv:
 
     async def _run(
         self,
-        request: Callable[..., VerifyRequest | DraftRequest],
+        request: Callable[..., VerifyRequest | DecodeRequest | DraftRequest],
         draft_tokens: int = 0,
         q_bytes: int = 0,
     ) -> Any:

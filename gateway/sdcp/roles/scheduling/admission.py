@@ -105,9 +105,16 @@ class Admission:
 
     def _fits(self, sequences: Collection[TokenSequence], extra_tokens: int = 0) -> bool:
         pool = self._health.info
-        tokens = extra_tokens + sum(len(s.tokens) + _SLACK_TOKENS for s in sequences)
+        if 0 < pool.max_sessions < len(sequences):
+            return False
+        tokens: float = extra_tokens + sum(len(s.tokens) for s in sequences)
+        tokens += len(sequences) * (_SLACK_TOKENS + pool.session_tokens)
+        if pool.window_share:
+            forgotten = sum(max(0, len(s.tokens) - pool.window_tokens) for s in sequences)
+            tokens -= pool.window_share * forgotten
         if tokens <= pool.pool_tokens:
             return True
         # Only a pool that looks full is worth the time that it takes to count shared pages once.
         hashes = [digest for sequence in sequences for digest in sequence.page_hashes]
-        return tokens - pool.page_tokens * (len(hashes) - len(set(hashes))) <= pool.pool_tokens
+        shared = pool.page_tokens * (len(hashes) - len(set(hashes)))
+        return tokens - (1 - pool.window_share) * shared <= pool.pool_tokens

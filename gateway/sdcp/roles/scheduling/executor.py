@@ -19,6 +19,8 @@ from sdcp.runtime import metrics
 from sdcp.runtime.node import now
 from sdcp.runtime.ports import NoAnswer
 from sdcp_models.interface.messages import (
+    DecodeReply,
+    DecodeRequest,
     Done,
     DraftReply,
     DraftRequest,
@@ -36,9 +38,11 @@ from sdcp_models.interface.messages import (
 
 log = logging.getLogger(__name__)
 
-_REPLY_TO: dict[type, type[Done | VerifyReply | DraftReply]] = {
+_Result = Done | VerifyReply | DecodeReply | DraftReply
+_REPLY_TO: dict[type, type[_Result]] = {
     ExtendRequest: Done,
     VerifyRequest: VerifyReply,
+    DecodeRequest: DecodeReply,
     DraftRequest: DraftReply,
 }
 
@@ -56,9 +60,11 @@ class Executor:
         """Send a batch and apply its replies. Only a batch that waits behind no other is timed."""
         requests: list[Request] = [ReleaseRequest(sequence.name) for sequence in batch.releases]
         requests += [member.request for member in batch.members]
-        started = now()
+        decodes = [request for request in requests if isinstance(request, DecodeRequest)]
+        most_passes, started = max((request.rounds for request in decodes), default=1), now()
         try:
-            replies = await self.health.run(requests, self.times.expected_s(batch.tokens))
+            expected_s = most_passes * self.times.expected_s(batch.tokens)
+            replies = await self.health.run(requests, expected_s)
             ended = now()
             if batch.prefill_tokens:
                 seconds = ended - max(started, self.last_ended_at)
@@ -66,7 +72,7 @@ class Executor:
             pairs = zip(batch.members, replies[len(batch.releases) :], strict=True)
             batch.answered = [m.sequence for m, reply in pairs if self._apply(m, reply, ended)]
             if runs_alone:
-                self._record_time(batch, replies, now() - started)
+                self._record_time(batch, decodes, replies, now() - started)
         except Exception as error:
             await self._handle_failure(batch, error)
         self.last_ended_at = now()
@@ -98,11 +104,21 @@ class Executor:
                 return True
         return False
 
-    def _record_time(self, batch: Batch, replies: Sequence[Reply], seconds: float) -> None:
-        results = [reply for reply in replies if isinstance(reply, Done | VerifyReply | DraftReply)]
+    def _record_time(
+        self, batch: Batch, decodes: list[DecodeRequest], replies: Sequence[Reply], seconds: float
+    ) -> None:
+        """Record the batch's pass or, if it decoded many rounds, their average without the head."""
+        results = [reply for reply in replies if isinstance(reply, _Result)]
+        if len(results) < len(replies):
+            return
+        decoded = [result for result in results if isinstance(result, DecodeReply)]
         rows = batch.tokens - sum(result.reused for result in results)
-        if rows > 0 and len(results) == len(replies):
-            self.times.record(rows, seconds)
+        rows += sum(sum(own.drafted) + len(own.drafted) for own in decoded)
+        rows -= sum(request.m + 1 for request in decodes)  # The batch had planned for these.
+        passes = max((len(own.drafted) for own in decoded), default=1)
+        head_s = self.health.info.head_s * max((request.m for request in decodes), default=0)
+        if (rows := rows // passes) > 0 and seconds / passes >= head_s:
+            self.times.record(rows, seconds / passes - head_s)
             metrics.pass_rows.observe(rows)
 
     async def _handle_failure(self, batch: Batch, error: Exception) -> None:
@@ -120,8 +136,8 @@ class Executor:
                 member.sequence.end_step(NoAnswer(str(error)))
 
 
-def _draft_in_kv(request: PassRequest, reply: VerifyReply | DraftReply) -> list[int]:
-    """Return the drafted tokens that have KV. A draft model never runs its own last token."""
-    if isinstance(reply, DraftReply):
+def _draft_in_kv(request: PassRequest, reply: VerifyReply | DecodeReply | DraftReply) -> list[int]:
+    """Return the new tokens that have KV. A model never runs the last token that it generates."""
+    if not isinstance(reply, VerifyReply):
         return reply.tokens[:-1]
     return reply.accepted_of(request) if isinstance(request, VerifyRequest) else []

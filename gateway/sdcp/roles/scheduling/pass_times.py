@@ -19,8 +19,6 @@ class PassTimes:
     def __init__(self) -> None:
         self.floor_s = 0.0
         self.row_s = 0.0
-        self.recompute_s = 0.0
-        """The fixed time that a draft of any length adds to a pass, as the engine measured it."""
         self._recent: dict[int, deque[tuple[float, int]]] = defaultdict(lambda: deque(maxlen=7))
         self._usual: dict[int, tuple[float, float]] = {}
 

@@ -6,7 +6,13 @@ from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 from sdcp_models.interface.hashes import PrefixHash, extend_page_hashes
-from sdcp_models.interface.messages import DraftRequest, Positional, Reply, VerifyRequest
+from sdcp_models.interface.messages import (
+    DecodeRequest,
+    DraftRequest,
+    Positional,
+    Reply,
+    VerifyRequest,
+)
 
 P = TypeVar("P", bound=Positional)
 
@@ -29,7 +35,7 @@ def settle(reply: asyncio.Future[Any], outcome: Reply | Exception | None) -> Non
 class Step:
     """What a session is waiting for: one request, after as much prefill as that needs."""
 
-    request: Callable[..., VerifyRequest | DraftRequest] | None
+    request: Callable[..., VerifyRequest | DecodeRequest | DraftRequest] | None
     """A function that builds the request, or None if the session wants only the prefill."""
     draft_tokens: int = 0
     """The rows that the request adds to a pass beyond the sequence's own tokens."""

@@ -45,14 +45,14 @@ class Journal:
         count_round(record)
         verdict, totals = record.verdict, self._counts.totals
         tokens, committed_at = len(verdict.emitted), now()
-        us = round(1e6 * (committed_at - self._last_at))
-        self._entries.append(record.summary(us, None if record.drafter else alone.value))
+        us, drafter = round(1e6 * (committed_at - self._last_at)), _drafter_of(record)
+        self._entries.append(record.summary(us, None if drafter else alone.value))
         totals["tokens"] += tokens
         totals["proposed"] += record.m
         totals["accepted"] += verdict.accepted
-        if record.drafter is None:
+        if drafter is None:
             self._counts.alone[alone.value] += tokens
-        if record.drafter and record.drafter == self._last_drafter:
+        if drafter and drafter == self._last_drafter:
             plain_us = round(1e6 * plain_step_s * tokens)
             totals["timed_rounds"] += 1
             totals["timed_tokens"] += tokens
@@ -61,21 +61,25 @@ class Journal:
             totals["guessed_rounds"] += guessed
             metrics.timed_round_seconds.inc(us / 1e6)
             metrics.timed_plain_seconds.inc(plain_us / 1e6)
-        self._last_drafter, self._last_at = record.drafter, committed_at
+        self._last_drafter, self._last_at = drafter, committed_at
 
     def rounds_from(self, start: int) -> list[RoundSummary]:
         return list(map(RoundSummary.of, self._entries[start - 1 : start - 1 + MAX_ROUNDS]))
 
 
+def _drafter_of(record: Round) -> str | None:
+    return record.drafter or ("head" if record.m else None)
+
+
 def count_round(record: Round) -> None:
     verdict = record.verdict
     metrics.generation_tokens.inc(len(verdict.emitted))
-    if record.drafter is None:
+    if (drafter := _drafter_of(record)) is None:
         metrics.self_decoded_tokens.inc(len(verdict.emitted))
         return
-    _unreported[record.drafter, record.m, verdict.accepted] += 1
+    _unreported[drafter, record.m, verdict.accepted] += 1
     metrics.draft_length.observe(record.m)
-    if verdict.action in LADDER:
+    if record.drafter and verdict.action in LADDER:
         metrics.escalations.labels(Action(verdict.action).name.lower()).inc()
 
 

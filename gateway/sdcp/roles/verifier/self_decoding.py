@@ -1,7 +1,10 @@
-"""Self-decoding, in which the target works without a draft and each token is a round.
+"""Self-decoding, in which the target works without a drafter.
 
-Rounds that come within `timing.batch_s` share an append. Self-decoding lasts for a period of a
-bounded number of tokens. A period is started by a router, by the drafter, or by the contract's
+A round is one token, after those that the target accepts from its own draft head, if it has one.
+Rounds that come within `timing.batch_s` share an append, and on an engine that takes decode
+requests, one call too.
+
+Self-decoding lasts for a period of a bounded number of tokens. A period is started by a router, by the drafter, or by the contract's
 fallback list, which says what to do after several rounds of rejected drafts. `Alone` names the
 reason. With `standby`, the drafter stays assigned and takes over when the period ends. Without it,
 the session then waits for a router to assign one.
@@ -18,7 +21,7 @@ from sdcp.protocol.wire.messages import Action, Sampling
 from sdcp.protocol.wire.problems import Conflict
 from sdcp.roles.model_gateway.instance import Instance
 from sdcp.roles.verifier.commit import Committer
-from sdcp.roles.verifier.target_sequence import TargetSequence
+from sdcp.roles.verifier.target_sequence import Burst, TargetSequence
 from sdcp.runtime.node import now
 from sdcp.runtime.ports import NoAnswer
 from sdcp.speculation.draft_length import is_saturated, pass_s
@@ -28,7 +31,7 @@ _MOST_ROUNDS_IN_AN_APPEND = 32
 
 class _Pass(NamedTuple):
     sampling: Sampling
-    scoring: asyncio.Task[Score]
+    scoring: asyncio.Task[list[Score]]
 
 
 class SelfDecoder:
@@ -68,45 +71,82 @@ class SelfDecoder:
         self._session.resume_drafting()
 
     async def _decode(self) -> None:
-        """Decode a token a round. The pass for each token overlaps the last token's append."""
-        session, committer, upcoming = self._session, self._committer, None
         async with self._target.lock:
-            while session.phase == SELF_DECODING and not committer.fenced:
-                current, upcoming = upcoming or self._begin_pass(session.round + 1), None
-                try:
-                    score = await current.scoring
-                except NoAnswer:
-                    await asyncio.sleep(self._node.timing.check_s / 4)
-                    continue
-                async with committer.lock:
-                    committer.check_not_fenced()
-                    if committer.is_current(session.round + 1, current.sampling):
-                        records, upcoming = await self._gather_rounds(score)
-                        await committer.append(*records)
+            self._verifier.self_decoding += 1
+            try:
+                await self._decode_period()
+            finally:
+                self._verifier.self_decoding -= 1
 
-    def _begin_pass(self, round_: int) -> _Pass:
-        sampling = self._session.sampling(round_)
-        return _Pass(sampling, self._node.spawn(self._target.score(round_, sampling)))
+    async def _decode_period(self) -> None:
+        """Commit rounds until the period ends. Each call to the model overlaps the last append."""
+        session, committer, upcoming = self._session, self._committer, None
+        while session.phase == SELF_DECODING and not committer.fenced:
+            current, upcoming = upcoming or self._begin_pass([]), None
+            try:
+                scores = await current.scoring
+            except NoAnswer:
+                await asyncio.sleep(self._node.timing.check_s / 4)
+                continue
+            async with committer.lock:
+                committer.check_not_fenced()
+                if committer.is_current(session.round + 1, current.sampling):
+                    records, upcoming = await self._gather_rounds(scores, current.sampling)
+                    await committer.append(*records)
 
-    async def _gather_rounds(self, score: Score) -> tuple[list[Round], _Pass | None]:
+    def _begin_pass(self, uncommitted: list[Round]) -> _Pass:
+        round_ = self._session.round + len(uncommitted) + 1
+        sampling, burst = self._session.sampling(round_), self._burst(round_, uncommitted)
+        return _Pass(sampling, self._node.spawn(self._target.decode(round_, sampling, burst)))
+
+    def _burst(self, round_: int, uncommitted: list[Round]) -> Burst:
+        """Ask for the rounds of one append, unless an answer's first token or a drafter's next
+        round would have to wait for them.
+        """
+        verifier, rounds = self._verifier, 1
+        m = 0 if self.reason == Alone.NOT_REQUESTED else verifier.head_plan().m
+        round_s = pass_s(verifier.measured_cost(), m) + m * verifier.scheduler.info.head_s
+        if round_ > 1 and round_s and verifier.self_decoding >= verifier.sessions():
+            rounds = max(
+                1, min(int(self._node.timing.batch_s / round_s), _MOST_ROUNDS_IN_AN_APPEND)
+            )
+        return Burst(rounds, m, min(rounds * (m + 1), self._session.period_left(uncommitted)))
+
+    async def _gather_rounds(
+        self, scores: list[Score], sampling: Sampling
+    ) -> tuple[list[Round], _Pass | None]:
         """Return the self-decoded rounds that come in time to share one append, and the pass that
         has begun after them. An answer's first token waits for no other.
         """
-        session, records = self._session, list[Round]()
-        deadline = now() + (self._node.timing.batch_s if session.round else 0)
+        records = list[Round]()
+        deadline = now() + (self._node.timing.batch_s if self._session.round else 0)
         while True:
-            records.append(session.self_decoded(score, self._verifier.load(), records))
-            verdict = records[-1].verdict
-            # The model may build on this token before it is durable, because the append either
-            # commits it or ends this verifier's ownership of the session.
-            self._target.extend(verdict.emitted)
-            if verdict.action != Action.SELF_DECODE:
+            # The model may build on these tokens before they are durable, because the append either
+            # commits them or ends this verifier's ownership of the session.
+            self._target.extend(self._add_records(records, scores, sampling))
+            if records[-1].verdict.action != Action.SELF_DECODE:
                 return records, None
-            upcoming, left_s = self._begin_pass(verdict.round + 1), deadline - now()
-            is_full = len(records) == _MOST_ROUNDS_IN_AN_APPEND
+            upcoming, left_s = self._begin_pass(records), deadline - now()
+            is_full = len(scores) > 1 or len(records) >= _MOST_ROUNDS_IN_AN_APPEND
             if is_full or left_s <= pass_s(self._verifier.measured_cost(), 0):
                 return records, upcoming
             scored, _ = await asyncio.wait([upcoming.scoring], timeout=left_s)
             if not scored or upcoming.scoring.exception():
                 return records, upcoming
-            score = upcoming.scoring.result()
+            scores, sampling = upcoming.scoring.result(), upcoming.sampling
+
+    def _add_records(
+        self, records: list[Round], scores: list[Score], sampling: Sampling
+    ) -> list[int]:
+        """Add the rounds up to the end of the period or a new policy, and return their tokens."""
+        session, tokens = self._session, []
+        for score in scores:
+            records.append(session.self_decoded(score, self._verifier.load(), records))
+            verdict = records[-1].verdict
+            tokens += verdict.emitted
+            if score.head_m:
+                self._verifier.head.record(score.accepted, score.head_m, now())
+            goes_on = verdict.action == Action.SELF_DECODE
+            if not (goes_on and self._committer.is_current(verdict.round + 1, sampling)):
+                break
+        return tokens

@@ -2,12 +2,12 @@
 
 import os
 import shlex
-import time
+from dataclasses import dataclass, field
 from pathlib import Path
+from timeit import repeat
 
-import torch
-
-from sdcp_models.backends.runner import LoadedModel, LoadOptions, Span
+from sdcp_models.backends.runner import LoadedModel, LoadOptions, SessionSpan, Span
+from sdcp_models.backends.vllm.messages import Wishes
 from sdcp_models.backends.vllm.process import VllmProcess
 from sdcp_models.backends.vllm.runner import VllmRunner
 from sdcp_models.checkpoints.checkpoint import Checkpoint
@@ -15,65 +15,88 @@ from sdcp_models.checkpoints.engines import (
     DEFAULT_VLLM_PYTHON,
     EngineName,
     gpus_used,
+    has_recurrent_layers,
     planned_arithmetic,
     suits_batch_invariant_vllm,
 )
-from sdcp_models.errors import ModelError
+from sdcp_models.checkpoints.heads import Head, head_in
+from sdcp_models.errors import BAD_LOGITS, ModelError, first_line
 from sdcp_models.hardware import gpu_index
-from sdcp_models.interface.messages import GREEDY, VerifyRequest
-from sdcp_models.kv.pages import PAGE_TOKENS
+from sdcp_models.interface.messages import GREEDY, VerifyReply
+from sdcp_models.kv.block_tables import BlockTable
+from sdcp_models.kv.pages import pages_for
+from sdcp_models.sampling.rows import VerifyRows
 
-_MOST_ROWS = 1024
-_POOL_SHARE = 0.9
-"""The share of vLLM's KV pool that sessions are admitted into. Blocks with rejected drafts stay
-cached in the rest, and would otherwise push out the text of a running session."""
+# These are the defaults for vLLM's K. A recurrent layer keeps a state for each of those tokens.
+_DRAFT_TOKENS, _HEAD_TOKENS, _RECURRENT_TOKENS = 16, 6, 4
+_MOST_TOKENS_TRACKED = 2**24
+_TRIAL_PROMPT = (11, 18, 25)
+_TRIAL_TOLERANCE = 0.5
+"""The error allowed at start-up in the best token's log probability."""
 _TIMINGS = 3
-_TRIAL_ROWS = 5
-_TRIAL_TOLERANCE = 0.25
-"""The logit error allowed at start-up, in standard deviations. A wrong position gives about 1."""
 
 
 def place(checkpoint: Checkpoint, tokenizer_size: int, options: LoadOptions) -> LoadedModel:
-    wishes = {  # These are the fields of `Wishes` in worker.py.
-        "device": options.device,
-        "batch_invariant": suits_batch_invariant_vllm(checkpoint.config()),
-        "pool_bytes": int(options.kv_mb * 2**20),
-        "pool_share": options.kv_share,
-        "weight_bytes": checkpoint.weight_bytes() // gpus_used(options.engine_args),
-        "others_bytes": int(options.others_mb * 2**20),
-    }
+    head = head_in(Path(options.head), checkpoint) if options.head else None
     python = Path(options.vllm_python or DEFAULT_VLLM_PYTHON)
-    flags = shlex.split(options.engine_args)
-    process = VllmProcess(python, _environment(options), str(checkpoint.folder), flags, wishes)
-    facts = process.facts
-    pages_total = int(_POOL_SHARE * facts["pool_tokens"]) // PAGE_TOKENS
-    # vLLM wants room for the token that it samples after each text, which we throw away.
-    context = min(facts["context"] - 1, pages_total * PAGE_TOKENS)
-    vocab = min(tokenizer_size, facts["vocab"])
-    runner = VllmRunner(process, pages_total, vocab, min(facts["batch_tokens"], _MOST_ROWS))
+    wishes = _wishes(checkpoint, tokenizer_size, options, head)
     try:
-        _trial(runner, vocab, context, facts["block_tokens"])
-        plain_step_s, round_s = _time_passes(runner, context, facts["block_tokens"])
+        process = VllmProcess(python, _environment(options), wishes)
+    except ModelError as error:
+        advice = (
+            f". It was loading with its {head.method} head, which --draft lookup leaves out"
+            if head
+            else ""
+        )
+        raise ModelError(first_line(error) + advice) from error
+    facts = process.facts
+    vocab = min(tokenizer_size, facts.vocab)
+    runner = VllmRunner(process, vocab, has_head=head is not None)
+    try:
+        _trial(runner)
     except ModelError:
         process.close()
         raise
+    # vLLM wants room for the token that it samples after each text.
+    context, costs = facts.context - 1, runner.pool_costs
+    # Where layers forget old tokens, the sessions' texts can be longer than the pool.
+    text_tokens = costs.pool_tokens / max(1 - costs.window_share, 1e-9)
+    text_tokens = min(text_tokens, max(costs.pool_tokens, facts.max_sessions * context))
     words = planned_arithmetic(
-        EngineName.VLLM, facts["device"], checkpoint.config(), options.engine_args
+        EngineName.VLLM, facts.device, checkpoint.config(), options.engine_args
     )
     return LoadedModel(
         runner=runner,
-        pool=runner,
-        runs_on=facts["device"],
+        pool=None,
+        runs_on=facts.device,
         vocab=vocab,
         context=context,
-        pages_total=pages_total,
+        pages_total=pages_for(max(context, min(int(text_tokens), _MOST_TOKENS_TRACKED))),
         weight_bytes=checkpoint.weight_bytes(),
         page_bytes=0,
         kv_format="vllm",
-        arithmetic=(*words, facts["dtype"], facts["quantization"] or "unquantised"),
-        plain_step_s=plain_step_s,
-        recompute_s=max(0, round_s - plain_step_s),
-        check=runner.check,
+        arithmetic=(*words, facts.dtype, facts.quantization or "unquantised"),
+    )
+
+
+def _wishes(checkpoint: Checkpoint, vocab: int, options: LoadOptions, head: Head | None) -> Wishes:
+    config, weight_bytes = checkpoint.config(), checkpoint.weight_bytes()
+    usual = _HEAD_TOKENS if head else _DRAFT_TOKENS
+    usual = _RECURRENT_TOKENS if has_recurrent_layers(config) else usual
+    if head and head.folder != checkpoint.folder:
+        weight_bytes += Checkpoint("", head.folder).weight_bytes()
+    return Wishes(
+        model=str(checkpoint.folder),
+        flags=shlex.split(options.engine_args),
+        device=options.device,
+        batch_invariant=suits_batch_invariant_vllm(config),
+        vocab=vocab,
+        head=head.speculative_config() if head else {},
+        draft_tokens=head.draft_tokens(usual) if head else usual,
+        pool_bytes=int(options.kv_mb * 2**20),
+        pool_share=options.kv_share,
+        weight_bytes=weight_bytes // gpus_used(options.engine_args),
+        others_bytes=int(options.others_mb * 2**20),
     )
 
 
@@ -90,36 +113,46 @@ def _environment(options: LoadOptions) -> dict[str, str]:
     return environment
 
 
-def _trial(runner: VllmRunner, vocab: int, context: int, block_tokens: int) -> None:
-    """Check that a round and plain steps give the same rows, and that neither computes the whole
-    text again. vLLM does not promise either.
+def _trial(runner: VllmRunner) -> None:
+    """Check that our drafts reach the model and are taken back, and time the head.
+
+    A round's logprobs must be those of plain steps over the same tokens, and it must compute only
+    its own tokens. vLLM promises neither, so a changed one is stopped here.
     """
-    start = min(block_tokens + 3, context - _TRIAL_ROWS)
-    text = [(7 * position + 11) % vocab for position in range(start + _TRIAL_ROWS)]
-    pages = range(len(text))
-    runner.forward([Span(text[:start], 0, pages, 0)])
-    steps, before = [], runner.tokens_computed
-    for position in range(start, len(text)):
-        steps.append(runner.forward([Span([text[position]], position, pages, 1)])[0, :vocab])
-    together = runner.forward([Span(text[start:], start, pages, _TRIAL_ROWS)])[:, :vocab]
-    if runner.tokens_computed - before > 2 * _TRIAL_ROWS + start % block_tokens:
-        raise ModelError("vLLM does not reuse its KV, so every round would be a whole prefill")
-    error = (together - torch.stack(steps)).nan_to_num(neginf=0).square().mean().sqrt()
-    if not error <= _TRIAL_TOLERANCE * together.nan_to_num(neginf=0).std():
-        raise ModelError("vLLM gives other logits for a draft than for one token at a time")
+    plain = _TrialSession(runner, "plain")
+    expected = [plain.round([]) for _ in range(4)]
+    drafting, before = _TrialSession(runner, "drafting"), runner.tokens_computed
+    drafting.round([])
+    wrong = expected[2].logprob_ids[2]
+    found = drafting.round([expected[1].token, wrong][: runner.process.facts.draft_tokens])
+    if runner.tokens_computed - before > len(_TRIAL_PROMPT) + 3:
+        raise ModelError("vLLM computes more than a round's own tokens")
+    # A near tie may go either way, so the rows are compared by value, as far as the texts agree.
+    if drafting.text[: len(_TRIAL_PROMPT) + 2] == plain.text[: len(_TRIAL_PROMPT) + 2]:
+        for (_, values), step in zip(found.logprobs(), expected[1:3], strict=False):
+            if abs(values[1] - step.logprob_values[1]) > _TRIAL_TOLERANCE:
+                raise ModelError("vLLM gives other logits for a draft than for one token at a time")
+    if m := runner.head_tokens:
+        runner.head_s = max(0, plain.step_s(m) - plain.step_s(0)) / m
+    runner.release("plain")
+    runner.release("drafting")
 
 
-def _time_passes(runner: VllmRunner, context: int, block_tokens: int) -> tuple[float, float]:
-    """Time a plain decoding step, and a round that recomputes half a block, as the average does."""
-    start = min(block_tokens // 2, context - _TIMINGS - 2)
-    pages = range(context)
-    request = VerifyRequest("timing", 0, "", [0], draft=[], rule=GREEDY)
+@dataclass
+class _TrialSession:
+    runner: VllmRunner
+    name: str
+    text: list[int] = field(default_factory=lambda: list(_TRIAL_PROMPT))
+    table: BlockTable = field(default_factory=BlockTable)
 
-    def seconds(position: int, rows: int) -> float:
-        began = time.perf_counter()
-        runner.forward([Span([0] * rows, position, pages, rows, request=request)])
-        return time.perf_counter() - began
+    def round(self, draft: list[int], head_tokens: int = 0) -> VerifyReply:
+        start, rows = self.table.synced, VerifyRows(GREEDY, draft, logprobs=2)
+        span = Span(self.text[start:] + draft, start, [], len(draft) + 1)
+        self.runner.run([SessionSpan(self.name, self.table, span, rows, False)], head_tokens)
+        if not isinstance(verdict := rows.verdict, VerifyReply):
+            raise ModelError(f"its trial failed: {BAD_LOGITS}")
+        self.text += [*draft[: verdict.accepted], verdict.token]
+        return verdict
 
-    runner.forward([Span([0] * start, 0, pages, 1, request=request)])
-    step_s = min(seconds(start + number, 1) for number in range(_TIMINGS))
-    return step_s, min(seconds(start, 2) for _ in range(_TIMINGS))
+    def step_s(self, head_tokens: int) -> float:
+        return min(repeat(lambda: self.round([], head_tokens), number=1, repeat=_TIMINGS))

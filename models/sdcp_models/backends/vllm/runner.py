@@ -1,106 +1,71 @@
-"""Forward passes on vLLM, which keeps the KV itself and finds it again by its text.
-
-So a page here holds only its tokens. The engine's block tables then give each span's whole text,
-and its pool still tells the scheduler how many sessions fit.
-"""
+"""The engine's side of vLLM. It sends each span with its sampling settings, and gets verdicts."""
 
 from collections.abc import Sequence
-from hashlib import sha256
-from typing import Any
+from itertools import takewhile
 
-import numpy as np
-import torch
-from numpy.typing import NDArray
-from torch import Tensor
-
-from sdcp_models.backends.runner import Span
+from sdcp_models.backends.runner import PoolCosts, SessionRunner, SessionSpan
+from sdcp_models.backends.vllm.messages import Answer, Ask, Facts
 from sdcp_models.backends.vllm.process import VllmProcess
-from sdcp_models.errors import BadRequest
-from sdcp_models.interface.messages import GREEDY, PassRequest, VerifyRequest
-from sdcp_models.kv.pages import PAGE_TOKENS
-
-_WHOLE = -1
-_SPARE_LOGITS = 8
-"""The extra top logits that vLLM is asked for, so that ties and padding ids seldom hide one."""
+from sdcp_models.interface.messages import VerifyReply
 
 
-def logits_that_matter(request: PassRequest | None) -> int | None:
-    """Return how many of a row's top logits decide the reply, or None if any logit may."""
-    if not isinstance(request, VerifyRequest) or request.processors or request.logprobs is not None:
-        return None
-    if request.rule == GREEDY or (request.sampling and request.sampling.temperature == 0):
-        return 1
-    return (request.sampling and request.sampling.top_k) or None
-
-
-class VllmRunner:
-    def __init__(self, process: VllmProcess, pages_total: int, vocab: int, max_rows: int) -> None:
-        self.max_rows = max_rows
+class VllmRunner(SessionRunner):
+    def __init__(self, process: VllmProcess, vocab: int, has_head: bool) -> None:
         self.process = process
-        self.tokens_computed = 0
-        """The number of tokens that vLLM has computed in all passes so far."""
+        self.max_rows = process.facts.batch_tokens
+        self.pool_costs = pool_costs(process.facts)
+        self.head_tokens = process.facts.draft_tokens if has_head else 0
+        self.head_s = 0
         self._vocab = vocab
-        self._tokens = np.zeros((pages_total, PAGE_TOKENS), np.int32)
 
-    def forward(self, spans: Sequence[Span], drawn: Tensor | None = None) -> Tensor:
-        """Run the spans on vLLM. Where only top logits matter, the rest are minus infinity."""
-        assert drawn is None, "this runner does not run ahead"
-        texts = [self._text(span) for span in spans]
-        needs = [logits_that_matter(span.request) for span in spans]
-        answers = self._ask(spans, texts, list(map(self._width, needs)))
-        rows = []
-        for span, text, need, (ids, logits) in zip(spans, texts, needs, answers, strict=True):
-            if self._width(need) != _WHOLE and not self._shows_best(ids, logits, need or 0):
-                ((ids, logits),) = self._ask([span], [text], [_WHOLE])
-            # Ids past the vocabulary all land in one more column, which the engine cuts off.
-            dense = np.full((span.logit_rows, self._vocab + 1), -np.inf, np.float32)
-            np.put_along_axis(dense, ids.clip(max=self._vocab), logits, 1)
-            rows.append(dense)
-        return torch.from_numpy(np.concatenate(rows))
+    @property
+    def tokens_computed(self) -> int:
+        """The number of tokens that vLLM's scheduler has put in all steps so far."""
+        return int(self.process.call("tokens_computed"))
 
-    def read(self, pages: Sequence[int]) -> list[NDArray[np.uint8]]:
-        return [np.zeros(0, np.uint8) for _ in pages]
+    def run(self, batch: Sequence[SessionSpan], head_tokens: int) -> list[int]:
+        asks = list(map(self._ask, batch))
+        answers: list[Answer] = self.process.call("run", asks, min(head_tokens, self.head_tokens))
+        for (_, table, _, rows, _), ask, answer in zip(batch, asks, answers, strict=True):
+            verdict = answer.verdict
+            table.synced = ask.keep + len(ask.tokens)
+            table.synced += verdict.accepted if isinstance(verdict, VerifyReply) else 0
+            # A head may draft a padding token, or -1 where it has nothing.
+            table.head_draft = list(takewhile(lambda t: 0 <= t < self._vocab, answer.head_draft))
+            if rows:
+                rows.verdict = verdict
+        return [answer.lost for answer in answers]
 
-    def write(self, pages: Sequence[int], contents: NDArray[np.uint8]) -> None:
-        raise BadRequest("This engine takes no pages.")
+    def release(self, session: str) -> None:
+        self.process.released.append(session)
 
-    def check(self) -> None:
-        self.process.call("check")
+    def usage(self) -> float:
+        return float(self.process.call("usage"))
 
-    def _text(self, span: Span) -> bytes:
-        """Write the span's tokens to its pages, and return the text up to their end."""
-        end = span.start + len(span.tokens)
-        pages = np.array(span.used_pages)
-        index, offset = np.divmod(np.arange(span.start, end), PAGE_TOKENS)
-        self._tokens[pages[index], offset] = span.tokens
-        return bytes(self._tokens[pages].ravel()[:end].tobytes())
-
-    def _width(self, need: int | None) -> int:
-        is_small = need is not None and need + _SPARE_LOGITS < self._vocab
-        return (need or 0) + _SPARE_LOGITS if is_small else _WHOLE
-
-    def _shows_best(self, ids: NDArray[Any], logits: NDArray[Any], need: int) -> bool:
-        """Return whether each row of top logits surely holds the best `need` real tokens."""
-        beats = (logits > logits.min(1, keepdims=True, initial=np.inf)) & (ids < self._vocab)
-        return bool((beats.sum(1) >= need).all())
-
-    def _ask(
-        self, spans: Sequence[Span], texts: Sequence[bytes], widths: Sequence[int]
-    ) -> list[tuple[NDArray[np.int32], NDArray[np.float32]]]:
-        questions = [
-            (text, len(span.tokens), _salt(span.request), span.logit_rows, width)
-            for span, text, width in zip(spans, texts, widths, strict=True)
-        ]
-        answers, computed = self.process.call("forward", *questions)
-        self.tokens_computed += computed
-        shapes = [(span.logit_rows, -1 if span.logit_rows else 0) for span in spans]
-        return [
-            (np.frombuffer(ids, np.int32).reshape(shape), np.frombuffer(raw, "f4").reshape(shape))
-            for (ids, raw), shape in zip(answers, shapes, strict=True)
-        ]
+    def _ask(self, own: SessionSpan) -> Ask:
+        session, table, span, rows, may_miss = own
+        undrafted = span.tokens[: len(span.tokens) - len(rows.guesses)] if rows else span.tokens
+        tokens = [*table.tokens[table.synced : span.start], *undrafted]
+        most_lost = self.max_rows if may_miss else None
+        return Ask(session, table.scope, table.synced, tokens, span.start, rows, most_lost)
 
 
-def _salt(request: PassRequest | None) -> str:
-    """Give each cache scope its own `cache_salt`, since vLLM shares blocks within a salt."""
-    owner = request and ((request.scope,) if request.scope is not None else (None, request.session))
-    return sha256(ascii(owner).encode()).hexdigest()
+def pool_costs(facts: Facts) -> PoolCosts:
+    """Express vLLM's blocks in tokens of text, which is how a gateway counts the pool."""
+    growing = [group for group in facts.groups if group.state_blocks is None]
+    # Each request holds its recurrent states, and on top of its text up to a block in each group.
+    session_blocks = len(growing) + sum(group.state_blocks or 0 for group in facts.groups)
+    if not growing:
+        size = facts.groups[0].block_tokens
+        return PoolCosts(facts.blocks * size, facts.max_sessions, session_blocks * size, 0, 1)
+    blocks_a_token = sum(1 / group.block_tokens for group in growing)
+    windowed = [
+        group for group in growing if (group.window_tokens or facts.context) < facts.context
+    ]
+    return PoolCosts(
+        pool_tokens=round(facts.blocks / blocks_a_token),
+        max_sessions=facts.max_sessions,
+        session_tokens=round(session_blocks / blocks_a_token),
+        window_tokens=max((group.window_tokens or 0 for group in windowed), default=0),
+        window_share=sum(1 / group.block_tokens for group in windowed) / blocks_a_token,
+    )

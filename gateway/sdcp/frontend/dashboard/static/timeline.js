@@ -35,11 +35,13 @@ function marks({ m, accepted, emitted }) {
   ];
 }
 
+const source = (round) => (round.drafter ? address(round.drafter) : "the model's head");
+
 function describe(index) {
   const round = session.rounds[index];
   const own = marks(round)[round.accepted];
-  const what = round.drafter
-    ? `${address(round.drafter)} drafted ${round.m}, ${round.accepted} accepted` +
+  const what = round.m
+    ? `${source(round)} drafted ${round.m}, ${round.accepted} accepted` +
       (round.emitted > round.accepted ? `, 1 ${own}` : "")
     : `self-decoded${round.alone ? ` (${reason(round.alone).label})` : ""}`;
   return `Round ${index + 1}: ${what}${round.us == null ? "" : `, in ${figure(round.us / 1000)} ms`}.`;
@@ -139,7 +141,7 @@ function draw() {
       { width, height: bottom + AXIS, "aria-hidden": true },
       svg("rect", { class: "cursor", y: HEADROOM - 2, height: floor - HEADROOM + 2, rx: 2 }),
       ...Object.entries(paths).map(([kind, d]) => svg("path", { class: kind, d })),
-      ...lane(floor, (round) => (round.drafter ? [address(round.drafter), ""] : [alone(round), "alone"])),
+      ...lane(floor, (round) => (round.m ? [source(round), ""] : [alone(round), "alone"])),
       ...lane(floor + LANE, (round) => [verifierOf(round.epoch), "epoch"]),
       ...ticks,
       ...happened.map((event) => flag(event, event.kind === "failover" ? bottom : floor + LANE, width)),
