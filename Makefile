@@ -56,9 +56,10 @@ overhead: $(INSTALLED) ## Measure a round beside its bare calls, its cost to eac
 savings: $(INSTALLED) ## Measure what the cache saves and costs, with the default models
 	$(BIN)/python -m benchmarks.savings
 
-# It downloads nothing, so without .venv it takes the packages of the Python at hand.
-gpu-check: ## Check and time the GPU path; without a GPU, a reduced check
+# The checks download nothing, so without .venv they take the packages of the Python at hand.
+gpu-check: ## Check and time the GPU path, and race vLLM with the flags in RACE; without a GPU, a reduced check
 	@PYTHONPATH=models:$$PYTHONPATH $(or $(wildcard $(BIN)/python),$(PYTHON),python3) -m sdcp_models.gpu_check $(ARGS)
+	@$(if $(wildcard $(INSTALLED)),$(BIN)/python -m benchmarks.vllm_race $(RACE))
 
 test: MARKED := not slow
 test: $(INSTALLED) ## Run the tests

@@ -116,9 +116,7 @@ def main():
         engine.execute([ReleaseAllRequest("")])
         short_s, long_s = pass_s(engine, [Session("short", 2000)], [Session("long", 64_000)])
     print(f"{SESSIONS} sessions with {DRAFTS} drafts, sampled without top_k:")
-    print(
-        f"  our pass {1e3 * ours_s:.2f} ms and {moved / 1000:.0f} KB; vLLM's own {1e3 * theirs_s:.2f} ms"
-    )
+    print(f"  ours {1e3 * ours_s:.2f} ms and {moved / 1000:.0f} KB, vLLM's {1e3 * theirs_s:.2f} ms")
     print(
         f"One session's round: {1e3 * short_s:.2f} ms at 2,000 tokens, {1e3 * long_s:.2f} at 64,000"
     )

@@ -7,7 +7,7 @@ verifier:
     image: registry.example/sdcp-vllm:0.3.0
     resources:
       requests: {cpu: "12", memory: 96Gi}
-      limits: {nvidia.com/gpu: 4}  # the tensor parallel size times the pipeline parallel size
+      limits: {nvidia.com/gpu: 4}  # the tensor parallel size
     sharedMemory: 16Gi  # vLLM's workers and NCCL exchange tensors there
     loadSeconds: 2700
 drafter:

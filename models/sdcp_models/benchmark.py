@@ -87,7 +87,7 @@ def main() -> None:
 def _passes(model: LoadedModel, context: int) -> dict[int, Action]:
     tokens = [i % model.vocab for i in range(context + max(_ROWS))]
     pages = range(pages_for(len(tokens)))
-    forward_all(model.runner, [Span(tokens, 0, pages, 0)])
+    forward_all(model.logits_runner, [Span(tokens, 0, pages, 0)])
     return {
         rows: partial(
             model.runner.forward,

@@ -1,12 +1,13 @@
 """What can be known of the images without building them."""
 
 import tomllib
+from pathlib import Path
 
 import pytest
 import yaml
 
 from sdcp.cluster.local.triton_server import environment
-from sdcp_models.backends.vllm import worker
+from sdcp_models.backends.vllm import child
 from tests.deploy.containers import DEPLOY, ROOT, run
 
 IMAGES = ("gateway", "triton", "vllm")
@@ -48,8 +49,10 @@ def test_the_user_is_a_number_that_kubernetes_can_tell_from_root(image):
     assert int(instructions(image, "USER")[-1][0].partition(":")[0]) > 0
 
 
-def test_the_vllm_that_is_installed_is_the_newest_that_the_worker_takes():
-    assert (DEPLOY / "vllm/requirements.txt").read_text() == f"vllm=={worker.VERSIONS[0]}\n"
+def test_the_image_installs_the_vllm_that_the_engine_insists_on():
+    (pin,) = (ROOT / source for source, _ in instructions("vllm", "COPY"))
+    assert pin.read_text() == f"vllm=={child.VERSION}\n"
+    assert pin.parent == Path(child.__file__).parent
 
 
 def test_triton_is_tuned_and_pinned_as_the_local_one_is():

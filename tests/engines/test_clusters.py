@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import dataclass
+from functools import partial
 from signal import SIGKILL
 
 import jsonschema
@@ -9,11 +10,12 @@ import psutil
 import pytest
 
 from sdcp.cluster.home import triton_name
+from sdcp.protocol.wire.identifiers import to_base64url
 from tests import tiny_models
 from tests.cluster.api.test_agents import NOTE, seeded_call
 from tests.cluster.faults.test_failures import instance_of, rounds_of
 from tests.cluster.harness import Cluster, eventually
-from tests.engines import alone, models
+from tests.engines import alone, heads, models
 from tests.engines.test_contract import TEXT
 
 PROMPT, LENGTH = TEXT[:150], 250
@@ -100,3 +102,38 @@ async def test_a_cluster_speculates_calls_a_tool_and_survives(tiny, tmp_path, se
     elif not setup.gguf:
         expected = alone.vllm(models.VLLM_PYTHON, target, PROMPT, LENGTH)
         assert_same_outside_near_ties(answer.tokens, *expected)
+
+
+@pytest.mark.parametrize(
+    ("architecture", "method"), [("qwen3_next", "mtp"), ("llama", "eagle3"), ("llama", "dflash")]
+)
+async def test_a_heads_rounds_are_logged_and_outlive_their_verifier(tmp_path, architecture, method):
+    target = models.build(tmp_path / "model", architecture, weak=True)
+    head = heads.beside(target, method)
+    drafts, length = ["auto" if method == "mtp" else head], 120
+    # In the interpreter a head is slow, so it is told to draft whether or not that pays.
+    settings = {"verifiers": 2, "drafters": 1, "limits": {"back_off": False}} | models.vllm(
+        architecture
+    )
+    options = {"logit_bias": {heads.DFLASH_GUESS: 9}, "frequency_penalty": 0.05}
+    with Cluster(tmp_path, target, drafts, **settings) as cluster:
+        cluster.sdcp("scale", "drafter", "0")
+        arguments, _, _ = await seeded_call(cluster)
+        jsonschema.validate(json.loads(arguments), NOTE)
+        unseeded = await cluster.stream(PROMPT, 30, temperature=0.5, **options)
+        assert unseeded.drafts[0] > 0
+
+        options |= {"temperature": 0.5, "seed": 4}
+        plain = await cluster.stream(PROMPT, length, speculate=False, **options)
+        answer = await cluster.stream(
+            PROMPT, length, partial(kill, cluster, victim="gateway"), **options
+        )
+        rounds = await rounds_of(cluster, answer.session)
+        assert "head" in cluster.sdcp("audit", to_base64url(answer.session)).stdout
+    assert (answer.error, len(answer.tokens), plain.drafts) == (None, length, (0, 0))
+    assert [token for record in rounds for token in record.verdict.emitted] == answer.tokens
+    assert {record.drafter for record in rounds} == {None}
+    assert {record.verdict.epoch for record in rounds if record.verdict.accepted} == {1, 2}
+    # The hybrid's bf16 logits depend on the batch, so its texts can part at a near tie.
+    same = 10 if method == "mtp" else length
+    assert answer.tokens[:same] == plain.tokens[:same]

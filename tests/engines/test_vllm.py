@@ -1,107 +1,173 @@
 """What is particular to vLLM."""
 
-from contextlib import closing
-from types import SimpleNamespace
+import shutil
+from contextlib import closing, contextmanager
+from pathlib import Path
 
-import numpy as np
 import pytest
 import torch
 
-from sdcp_models.backends.runner import Span
-from sdcp_models.backends.vllm.runner import VllmRunner
-from sdcp_models.backends.vllm.worker import Wishes
+from benchmarks import vllm_race
+from sdcp_models.backends.runner import PoolCosts
+from sdcp_models.backends.vllm.messages import CacheGroup, Facts, Wishes
+from sdcp_models.backends.vllm.runner import pool_costs
 from sdcp_models.errors import ModelError
 from sdcp_models.gpu_check.report import check_vllm
-from sdcp_models.interface.messages import GREEDY, VerifyRequest
 from sdcp_models.loading.load import load
 from tests import tiny_models
 from tests.engines import models
-from tests.models.client import Client, speculate
+from tests.engines.test_contract import TEXT, Setup, Speculating, Subject
+from tests.models.client import Client, positional, verify
 
-pytestmark = pytest.mark.xdist_group("vllm")
+
+@contextmanager
+def running(folder, setup, flags=""):
+    model = load(
+        str(folder), kv_mb=setup.kv_mb, threads=1, **models.vllm(setup.architecture, flags)
+    )
+    with closing(model.runner.process):
+        yield Subject(folder, model, setup), Client(model)
 
 
 @pytest.mark.parametrize(
-    ("arguments", "reason"),
+    ("flags", "reason"),
     [
         ("--no-such-flag", "unrecognized arguments: --no-such-flag"),
-        ("--logprobs_mode raw_logprobs", "--logprobs-mode cannot be set"),
+        ("--pipeline_parallel_size 2", "--pipeline-parallel-size cannot be set"),
         ("--distributed-executor-backend ray", "a local cluster stays on loopback"),
     ],
 )
-def test_a_flag_that_cannot_be_honoured_is_refused_by_name(tiny, arguments, reason):
+def test_a_flag_that_cannot_be_honoured_is_refused_by_name(tiny, flags, reason):
     with pytest.raises(ModelError, match=reason):
-        load(str(tiny()), kv_mb=8, **models.VLLM | {"engine_args": arguments})
+        load(str(tiny()), kv_mb=8, **models.vllm(flags=flags))
 
 
 def test_another_version_is_refused(tiny, tmp_path, monkeypatch):
     (tmp_path / "vllm.py").write_text("__version__ = '0.35.0+cu130'")
     monkeypatch.setenv("PYTHONPATH", str(tmp_path))
-    with pytest.raises(ModelError, match=r"needs vLLM 0\.36\.0 or 0\.32\.0, and .* has 0\.35\.0"):
-        load(str(tiny()), kv_mb=8, **models.VLLM)
+    with pytest.raises(ModelError, match=r"needs vLLM 0\.36\.0, and .* has 0\.35\.0"):
+        load(str(tiny()), kv_mb=8, **models.vllm())
 
 
-def test_the_pinned_release_starts_and_gives_the_targets_text(tiny):
-    """The other tests run an earlier release, which has a build for CPUs."""
-    folder, prompt = tiny(), list(range(30, 58))  # The answer crosses into a second block.
-    pinned = models.VLLM | {"vllm_python": f"{models.VLLM_PYTHON}-pinned"}
-    model = load(str(folder), kv_mb=8, **pinned)
-    with closing(model.runner.process):
-        output, accepted = speculate(Client(model), Client(load(str(folder), kv_mb=8)), prompt, 12)
-        model.check()
-    tiny_models.assert_greedy(folder, prompt, output)
-    assert max(accepted) == 4
-    assert model.runner.process.facts["pool_tokens"] == 8192
-    assert model.arithmetic == ("vllm", "cpu", "float32", "unquantised")
+@pytest.mark.parametrize(
+    ("file", "old", "new", "reason"),
+    [
+        (
+            "v1/request.py",
+            "self.next_decode_eligible_step",
+            "self.renamed",
+            "no Request.next_decode_eligible_step",
+        ),
+        # The drafts are then written where the model runner no longer looks.
+        (
+            "v1/worker/gpu/model_runner.py",
+            "self.req_states.draft_tokens,\n            cu_num",
+            "self.req_states.draft_tokens * 0,\n            cu_num",
+            "other logits for a draft",
+        ),
+    ],
+)
+def test_a_change_inside_vllm_stops_the_start(tiny, tmp_path, monkeypatch, file, old, new, reason):
+    (installed,) = models.VLLM_PYTHON.parents[1].glob("lib/*/site-packages/vllm")
+    changed = shutil.copytree(installed, tmp_path / "vllm", copy_function=_link) / file
+    source = changed.read_text()
+    assert old in source
+    changed.unlink()
+    changed.write_text(source.replace(old, new))
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    with pytest.raises(ModelError, match=reason):
+        load(str(tiny()), kv_mb=8, **models.vllm())
 
 
-def test_plain_steps_go_on_when_open_requests_hold_every_block(tiny):
-    with closing(load(str(tiny()), kv_mb=1, **models.VLLM).runner.process) as process:
-        block = process.facts["block_tokens"]
-        sessions = process.facts["pool_tokens"] // block - 1  # vLLM keeps one block for itself.
+def _link(source, destination):
+    Path(destination).symlink_to(source)
 
-        def ask(length, new):
-            texts = [np.full(length, token, np.int32).tobytes() for token in range(sessions)]
-            return process.call("forward", *((text, new, "salt", 1, 4) for text in texts))[0]
 
-        ask(block, block)
-        assert [len(ids) for ids, _ in ask(block + 1, 1)] == [16] * sessions
+@pytest.mark.parametrize(
+    ("setup", "flags"),
+    [
+        (Setup("vllm", kv_mb=1), "--max-num-seqs 4 --max-num-batched-tokens 128"),
+        (Setup("vllm", "qwen3_next", tolerance=0.3, kv_mb=4), "--max-model-len 1024"),
+    ],
+    ids=["dense", "hybrid"],
+)
+def test_sessions_go_on_when_they_do_not_all_fit(tiny, setup, flags):
+    """A scheduler would not admit them all, but another gateway's might be there too."""
+    with running(tiny(setup.architecture, weak=setup.is_weak), setup, flags) as (subject, client):
+        info = client.info()
+        count = 2 + min(info["max_sessions"], info["pool_tokens"] // (100 + info["session_tokens"]))
+        sessions = [Speculating(subject, str(n), TEXT[n:][:90]) for n in range(count)]
+        for _ in range(4):
+            calls = [session.call([1, 2, 3], 2) for session in sessions]
+            results = client.send(*calls, q_ids=[1, 2, 3] * count, q_probs=[1] * 3 * count)
+            for session, result in zip(sessions, results, strict=True):
+                session.check(result)
+        assert subject.computed > count * (90 + 4 * 4)
+
+
+@pytest.mark.parametrize("architecture", ["qwen3_next", "olmo3"])
+def test_as_many_sessions_as_the_pools_costs_allow_run_with_nothing_computed_twice(
+    tiny, architecture
+):
+    is_hybrid = architecture == "qwen3_next"
+    setup = Setup("vllm", architecture, tolerance=0.3, kv_mb=8 if is_hybrid else 3)
+    with running(tiny(architecture, weak=True), setup, "--max-num-batched-tokens 300") as (
+        subject,
+        client,
+    ):
+        info, length = client.info(), 600
+        forgotten = info["window_share"] * (length - info["window_tokens"])
+        assert info["session_tokens"] > 1000 if is_hybrid else forgotten > 200
+        count = int(info["pool_tokens"] // (length + info["session_tokens"] - forgotten))
+        sessions = [Speculating(subject, str(n), TEXT[n:][: length - 20]) for n in range(count)]
+        for session in sessions:
+            session.round(client, [], 0)
+            session.round(client, [], 0)
+        assert [session.round(client, [1, 2, 3], 1) for session in sessions * 2] == [4] * 2 * count
+        assert client.info()["pages_used"] > 0.6 * info["pages_total"]
+
+
+def test_a_long_prefix_that_vllm_has_lost_is_a_miss_and_is_not_reported_as_reused(tiny):
+    with running(tiny(), Setup("vllm", kv_mb=1), "--max-num-batched-tokens 128") as (
+        subject,
+        client,
+    ):
+        text = TEXT[:400]
+        client.call(positional("extend", "first", [], text, scope="s"))
+        client.call({"op": "release", "session": "first"})
+        # Each of these takes one of our pages, and one of vLLM's blocks, which are twice as large.
+        for number in range(32):
+            client.call(verify(f"other {number}", [], [number]))
+        assert client.call(positional("extend", "s", [], text[:320], scope="s")) == {"reused": 320}
+        assert client.call(verify("s", text[:320], text[320:], scope="s")) == {"miss": True}
+        before = subject.computed
+        assert client.call(positional("extend", "s", [], text[:100], scope="s")) == {}
+        assert subject.computed - before == 99
+        token = client.call(verify("s", text[:100], text[100:], scope="s"))["token"]
+        tiny_models.assert_greedy(subject.folder, text, [token])
 
 
 def test_the_pools_share_is_of_what_the_weights_and_other_models_leave():
-    wishes = Wishes("cuda", True, pool_bytes=1, pool_share=0.5, weight_bytes=40, others_bytes=20)
+    sizes = {"pool_bytes": 1, "pool_share": 0.5, "weight_bytes": 40, "others_bytes": 20}
+    wishes = Wishes("model", [], "cuda", True, 10, {}, 4, **sizes)
     assert wishes.memory_flags(gpu_bytes=100) == {"gpu_memory_utilization": 0.6}
     assert wishes.memory_flags(gpu_bytes=None) == {"kv_cache_memory_bytes": 1}
 
 
-TIES = [0] * 20 + [5] * 20 + [0] * 20
-BEST_ARE_PADDING = [0] * 20 + [5] + [0] * 19 + list(range(9, 29))
-
-
-@pytest.mark.parametrize("logits", [TIES, BEST_ARE_PADDING])
-def test_a_row_whose_best_token_may_be_hidden_is_fetched_whole(logits):
-    """The child process is replaced here, so that the row can be chosen."""
-    row = np.array(logits, np.float32)
-
-    def call(_, question):
-        ids = row.argsort(kind="stable")[::-1][: None if question[-1] < 0 else question[-1]]
-        return [(ids.astype(np.int32).tobytes(), row[ids].tobytes())], 1
-
-    runner = VllmRunner(SimpleNamespace(call=call), pages_total=1, vocab=40, max_rows=16)
-    request = VerifyRequest("s", 0, "", [1], draft=[], rule=GREEDY)
-    assert runner.forward([Span([1], 0, [0], 1, request=request)])[0, :40].argmax() == 20
-
-
-def test_a_model_whose_best_logits_are_all_padding_decodes_its_own_text(tiny):
-    folder, prompt = tiny(padded_vocab=320), list(range(30, 50))
-    model = load(str(folder), kv_mb=8, **models.VLLM)
-    with closing(model.runner.process):
-        client = Client(model)
-        output, accepted = speculate(client, Client(load(str(folder), kv_mb=8)), prompt, 20)
-    tiny_models.assert_greedy(folder, prompt, output)
-    assert max(accepted) == 4
+def test_a_model_with_only_recurrent_layers_costs_the_same_at_any_length():
+    facts = Facts("cuda", "bfloat16", None, 4096, 10, 512, 8, 4, 60, [CacheGroup(100, None, 6)])
+    assert pool_costs(facts) == PoolCosts(6000, 8, 600, 0, 1)
 
 
 def test_the_gpu_check_passes_on_vllm(capsys):
     assert check_vllm(torch.device("cpu"), models.VLLM_PYTHON)
-    assert capsys.readouterr().out.count("  ok  ") == 5
+    assert capsys.readouterr().out.count("  ok  ") == 3
+
+
+def test_the_race_prints_a_row_for_each_system(tiny, capsys):
+    draft = tiny(noise=tiny_models.DRAFT_NOISE)
+    words = ["--target", tiny(), "--draft", draft, "--vllm-python", models.VLLM_PYTHON]
+    words += ["--kv-mb", 16, "--streams", 2, "--max-tokens", 4, "--runs", 1]
+    vllm_race.main([*map(str, words), f"--engine-args={models.vllm()['engine_args']}"])
+    rows = [line.split("  ")[0] for line in capsys.readouterr().out.splitlines()[-4:]]
+    assert rows == ["sdcp", "sdcp, plain", "vllm, speculating", "vllm, plain"]

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from sdcp.protocol.wire.messages import Cost
 
 MEMORY_S = 30
-"""How long a measurement counts. Otherwise a bad one that stops all drafting would never be corrected."""
+"""How long a measurement counts. A bad one that stops all drafting would never be corrected."""
 # A pass is memory-bound for a few rows and compute-bound for many. This exponent, which is fitted
 # to measured passes, sets how sharp the turn between the two is.
 _KNEE = 6

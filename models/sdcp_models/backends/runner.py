@@ -10,6 +10,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from sdcp_models.errors import ModelError
 from sdcp_models.interface.grammar import GrammarCompiler
 from sdcp_models.kv.block_tables import BlockTable
 from sdcp_models.kv.pages import pages_for
@@ -165,6 +166,12 @@ class LoadedModel:
     """A callback that the engine gives each page whose contents will never be read again."""
     check: Callable[[], None] = lambda: None
     """A health check, which raises if the model can no longer run a pass."""
+
+    @property
+    def logits_runner(self) -> Runner:
+        if isinstance(self.runner, SessionRunner):
+            raise ModelError("its engine runs only a target, and gives out no logits")
+        return self.runner
 
 
 def tokens_of(spans: Sequence[Span], drawn: Tensor | None = None) -> list[int]:

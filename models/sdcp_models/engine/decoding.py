@@ -60,7 +60,7 @@ class Decoding(Work):
             self.reply = so_far
 
     def _queue_round(self, emitted: list[int]) -> bool:
-        """Set the next round's span and rows, or return False if its grammar masks are not ready."""
+        """Set the next round's span and rows, or return False if its masks are not ready."""
         self._draft = self._head_draft()
         if self.processor:
             self.processor.add(emitted)
@@ -87,7 +87,7 @@ class Decoding(Work):
             request.sampling,
             request.token_draws[round_ * (m + 1) :][: len(draft) + 1],
             request.noise_keys[place : place + len(draft) + 1],
-            self.processor and self.processor.edits([], draft),
+            self._edits([], draft),
             accept_draws=request.accept_draws[round_ * m :][: len(draft)],
             q=SparseRows.one_hot(draft) if draft and request.rule == SAMPLING else None,
             logprobs=request.logprobs,

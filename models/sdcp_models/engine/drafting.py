@@ -111,7 +111,7 @@ class Drafting(Work):
             request.sampling,
             request.draws[own],
             request.noise_keys[own],
-            self.processor and self.processor.edits(self._tokens(), guesses),
+            self._edits(self._tokens(), guesses),
         )
         self._queued.append(self.rows)
 

@@ -220,10 +220,11 @@ class Engine:
 
     def _forward(self, running: Sequence[Work], drawn: Tensor | None = None) -> Samples:
         """Queue one forward pass and the sampling of its logits. Branches come last in the pass."""
-        assert not isinstance(self._model.runner, SessionRunner)
         trees = [work for work in running if isinstance(work, Verifying) and work.branches]
         branches = [span for tree in trees for span in tree.branches.values()]
-        logits = forward_all(self._model.runner, [work.span for work in running] + branches, drawn)
+        logits = forward_all(
+            self._model.logits_runner, [work.span for work in running] + branches, drawn
+        )
         counts = [len(logits) - len(branches), *(len(tree.branches) for tree in trees)]
         logits, *of_trees = logits[:, : self._model.vocab].split_with_sizes(counts)
         for tree, own in zip(trees, of_trees, strict=True):

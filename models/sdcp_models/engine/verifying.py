@@ -51,7 +51,7 @@ class Verifying(Work):
             request.sampling,
             request.token_draws,
             request.noise_keys,
-            self.processor and self.processor.edits([], request.draft),
+            self._edits([], request.draft),
             accept_draws=request.accept_draws,
             q=request.q,
             logprobs=request.logprobs,
@@ -83,7 +83,7 @@ class Verifying(Work):
         """Accept the branch's token, which the target picked too, and add the token after it."""
         path = [*self.request.draft[: reply.accepted], reply.token]
         noise_keys = self.request.noise_keys[len(path) :][:1]
-        edits = self.processor and self.processor.edits(path, [])
+        edits = self._edits(path, [])
         row = replace(self.rows, guesses=[], noise_keys=noise_keys, edits=edits)
         fetch([sample(logits, [row])], logits.device)
         # The text may end at the branch's token, so an error after it is left for the next round.

@@ -16,6 +16,7 @@ from sdcp_models.interface.messages import (
     VerifyReply,
 )
 from sdcp_models.kv.block_tables import BlockTable, KvCache
+from sdcp_models.sampling.edits import Edits
 from sdcp_models.sampling.processors import Processor
 from sdcp_models.sampling.rows import DraftRows, VerifyRows
 
@@ -81,8 +82,11 @@ class Work:
 
     @property
     def may_miss(self) -> bool:
-        """Whether the request can still be answered with a miss, which one with no prefix never is."""
+        """Whether a miss can still answer the request. One that keeps no tokens never misses."""
         return self.request.keep > 0 and self.span is self._first_span
+
+    def _edits(self, drafted: list[int], guesses: list[int]) -> Edits | None:
+        return self.processor.edits(drafted, guesses) if self.processor else None
 
     def post_process(self) -> None:
         """Take in the results of the pass, and set the reply if no further pass is needed."""

@@ -86,6 +86,7 @@ def graphs(subject: Subject) -> Finding:
 
 def moved_pages(subject: Subject) -> Finding:
     pool, head, elsewhere = subject.model.pool, _head(subject, 1), _pages(subject, 3)[::-1]
+    assert pool is not None
     subject.run(head)
     count = pages_for(len(head.tokens))
     pool.write(elsewhere[:count], np.concatenate(pool.read(head.pages[:count])))

@@ -1,5 +1,6 @@
-"""Checks the vLLM that is installed, through the runner that a verifier would use."""
+"""Checks the vLLM that is installed, through the engine that a verifier would use."""
 
+import random
 import statistics
 import time
 from collections.abc import Iterator
@@ -7,65 +8,75 @@ from contextlib import closing
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-import numpy as np
 import torch
 from transformers import LlamaConfig
 
-from sdcp_models.backends.runner import Span, forward_all
 from sdcp_models.backends.trial import in_float32, stock_logits
 from sdcp_models.backends.vllm.runner import VllmRunner
-from sdcp_models.gpu_check.subject import Shape, random_model, save_checkpoint
-from sdcp_models.kv.pages import pages_for
+from sdcp_models.engine.engine import Engine
+from sdcp_models.gpu_check.subject import Shape, execute, position, random_model, save_checkpoint
+from sdcp_models.interface.messages import SAMPLING, SamplingParams, SparseRows, VerifyRequest
 from sdcp_models.loading.load import load
 
-_ROWS = 5
-_FIRST = 120
-_LAST = 136
-"""The last position at which a test round starts, far enough to cross a block of any usual size."""
+_DRAFTS = 4
+_PROMPT_TOKENS = 120
+_ROUNDS = 15
+"""Enough rounds to cross a block of any usual size."""
+_BEST = 20
+_FLAT = SamplingParams(temperature=1000)
+"""At this temperature, rule 2 accepts any token with a draw of 0, and none with a draw near 1."""
 
 
 def findings(
     shape: Shape, device: torch.device, python: Path, flags: str
 ) -> Iterator[tuple[bool, str]]:
-    """Load a random model on vLLM, and check its logits from rounds and from plain steps."""
+    """Load a random model on vLLM, and check rounds that accept each number of their drafts."""
     stock = random_model(LlamaConfig(**shape.settings), shape.dtype, device)
-    text = np.random.default_rng(0).integers(stock.vocab_size, size=_LAST + _ROWS).tolist()
-    rounded = stock_logits(stock, text, device, len(text) - _FIRST).cpu()
-    with in_float32(stock):
-        expected = stock_logits(stock, text, device, len(text) - _FIRST).cpu()
-    tolerance = 2 * float((rounded - expected).abs().max())
     with TemporaryDirectory() as folder:
         save_checkpoint(stock, folder)
         options = {"engine": "vllm", "engine_args": flags, "vllm_python": str(python)}
-        runner = load(folder, kv_mb=shape.kv_mb, device=str(device), **options).runner
+        model = load(folder, kv_mb=shape.kv_mb, device=str(device), **options)
+    runner, engine, rng = model.runner, Engine(model), random.Random(0)
     assert isinstance(runner, VllmRunner)
+    text, keep = rng.choices(range(model.vocab), k=_PROMPT_TOKENS), 0
+    rows, seconds, computed = [], [], []
     with closing(runner.process):
-        steps, step_s, _ = _passes(runner, text, 1, stock.vocab_size)
-        rounds, round_s, most = _passes(runner, text, _ROWS, stock.vocab_size)
+        for number in range(_ROUNDS):
+            draft, accepted = rng.choices(range(model.vocab), k=_DRAFTS), number % (_DRAFTS + 1)
+            request = VerifyRequest(
+                **position("check", text, keep),
+                draft=draft,
+                rule=SAMPLING,
+                sampling=_FLAT,
+                accept_draws=[0.0] * accepted + [0.999] * (_DRAFTS - accepted),
+                token_draws=[rng.random()] * (_DRAFTS + 1),
+                q=SparseRows.one_hot(draft),
+                logprobs=_BEST,
+            )
+            before, began = runner.tokens_computed, time.perf_counter()
+            (reply,) = execute(engine, request)
+            seconds.append(time.perf_counter() - began)
+            computed.append(runner.tokens_computed - before)
+            rows += reply.logprobs()
+            text += [*draft[: reply.accepted], reply.token]
+            keep = len(text) - 1
 
-    for name, found in ("plain steps", steps), ("rounds", rounds):
-        errors = [(rows - expected[at:][: len(rows)]).abs() for at, rows in enumerate(found)]
-        error = float(torch.cat(errors).max())
-        finding = f"The largest error in a logit of {name} is {error:.3g}"
-        yield error <= tolerance, f"{finding}, of {tolerance:.3g} allowed"
-    allowed = _ROWS + runner.process.facts["block_tokens"] - 1
-    yield most <= allowed, f"A round computes up to {most} tokens, of {allowed} allowed"
-    apart = max(float((a[0] - b[0]).abs().max()) for a, b in zip(steps, rounds, strict=True))
-    yield True, f"A logit differs by up to {apart:.3g} between a round and a plain step"
-    times = f"a plain step takes {1e3 * step_s:.2f} ms, and a round {1e3 * round_s:.2f} ms"
-    yield True, f"With whole rows of logits, {times}"
+    ids, found = (torch.tensor(column) for column in zip(*rows, strict=True))
 
+    def reference() -> torch.Tensor:
+        return stock_logits(stock, text[:-1], device, len(rows)).cpu().log_softmax(1).gather(1, ids)
 
-def _passes(
-    runner: VllmRunner, text: list[int], rows: int, vocab: int
-) -> tuple[list[torch.Tensor], float, int]:
-    """Return each pass's logits, their median time, and the most tokens that one computed."""
-    pages = range(pages_for(len(text)))
-    forward_all(runner, [Span(text[:_FIRST], 0, pages, 0)])
-    found, seconds, computed = [], [], []
-    for start in range(_FIRST, _LAST):
-        began, before = time.perf_counter(), runner.tokens_computed
-        found.append(runner.forward([Span(text[start:][:rows], start, pages, rows)])[:, :vocab])
-        seconds.append(time.perf_counter() - began)
-        computed.append(runner.tokens_computed - before)
-    return found, statistics.median(seconds), max(computed)
+    rounded = reference()
+    with in_float32(stock):
+        expected = reference()
+    error, tolerance = (
+        float((found - expected).abs().max()),
+        2 * float((rounded - expected).abs().max()),
+    )
+    yield (
+        error <= tolerance,
+        f"The largest error in a logprob is {error:.3g}, of {tolerance:.3g} allowed",
+    )
+    most = max(computed[1:])
+    yield most == _DRAFTS + 1, f"A round of {_DRAFTS} drafts computes up to {most} tokens"
+    yield True, f"With logprobs, it takes {1e3 * statistics.median(seconds):.2f} ms"

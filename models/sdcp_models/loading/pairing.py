@@ -30,7 +30,9 @@ def drafter_for(target: Checkpoint, own: Checkpoint, model: LoadedModel) -> Exec
             vocabulary_digest=target.vocabulary_digest(),
             grammars=GrammarCompiler.of(target.tokenizer_file(), target.tokenizer_size()),
         )
-    runner = _Widened(model.runner, model.vocab, vocab) if vocab > model.vocab else model.runner
+    runner = (
+        _Widened(model.logits_runner, model.vocab, vocab) if vocab > model.vocab else model.runner
+    )
     return Engine(replace(model, runner=runner, vocab=vocab))
 
 

@@ -42,6 +42,6 @@ def agreement(
     for answer in answers:
         text = prompts[answer.index] + answer.tokens[:-1]
         span = Span(text, 0, range(drafter.pages_total), len(answer.ids))
-        choices = forward_all(drafter.runner, [span])[:, : drafter.vocab].argmax(1).tolist()
+        choices = forward_all(drafter.logits_runner, [span])[:, : drafter.vocab].argmax(1).tolist()
         matches.append([a == b for a, b in zip(choices, answer.tokens, strict=True)])
     return Agreement(matches)

@@ -2,15 +2,12 @@
 
 import asyncio
 
-import pytest
-
 from tests.simulation.scenario import session_request
 from tests.simulation.stories import (
     BACKING_OFF,
     GOOD,
     USELESS,
     ask,
-    restart_verifiers,
     rounds_of,
     story,
 )

@@ -336,7 +336,7 @@ class Session:
         return min([self.remaining, *left]) - pending
 
     def self_decoded(self, score: Score, load: int, earlier: Sequence[Round] = ()) -> Round:
-        """Return the record of a round with no drafter. `earlier` are those before it in its append."""
+        """Return a self-decoded round's record. `earlier` are those before it in its append."""
         after, left = earlier[-1].verdict if earlier else None, self.period_left(earlier)
         emitted, stopped = self._truncate([*score.head_tokens, score.token][:left])
         committed = (after.committed if after else len(self.output)) + len(emitted)

@@ -1,9 +1,9 @@
 """Plans a drafter's next round: whether to draft at all, from which source, and how many tokens.
 
 Drafting stops when the target would be faster alone, with its own head if it has one, and the
-verifier then self-decodes for a period. An answer's edit of its prediction is usually short, so during one the period is only a few
-tokens, after which the drafter looks again. It is short for an agent too, which may start to copy
-at any token.
+verifier then self-decodes for a period. An answer's edit of its prediction is usually short, so
+during one the period is only a few tokens, after which the drafter looks again. It is short for an
+agent too, which may start to copy at any token.
 
 The sources are asked in their order of precedence. The first offer that is more than a hint
 competes with the draft model's, and the one that yields more tokens a second wins. If the draft

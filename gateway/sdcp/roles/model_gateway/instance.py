@@ -88,9 +88,10 @@ class Instance(ABC):
         return cost.model_copy(update={"head_us": round(1e6 * head.token_s)}) if head.m else cost
 
     def head_plan(self) -> HeadPlan:
+        """Plan the drafts of the model's own head. With `limits.back_off` unset, they are whole."""
         info = self.scheduler.info
-        if not info.head_tokens:
-            return HeadPlan()
+        if not (info.head_tokens and self.node.limits.back_off):
+            return HeadPlan(info.head_tokens)
         return self.head.plan(self.measured_cost(), info.head_tokens, info.head_s, now())
 
     def measured_cost(self) -> Cost:

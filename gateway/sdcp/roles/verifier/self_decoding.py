@@ -4,10 +4,10 @@ A round is one token, after those that the target accepts from its own draft hea
 Rounds that come within `timing.batch_s` share an append, and on an engine that takes decode
 requests, one call too.
 
-Self-decoding lasts for a period of a bounded number of tokens. A period is started by a router, by the drafter, or by the contract's
-fallback list, which says what to do after several rounds of rejected drafts. `Alone` names the
-reason. With `standby`, the drafter stays assigned and takes over when the period ends. Without it,
-the session then waits for a router to assign one.
+Self-decoding lasts for a period of a bounded number of tokens. A period is started by a router, by
+the drafter, or by the contract's fallback list, which says what to do after several rounds of
+rejected drafts. `Alone` names the reason. With `standby`, the drafter stays assigned and takes over
+when the period ends. Without it, the session then waits for a router to assign one.
 """
 
 import asyncio

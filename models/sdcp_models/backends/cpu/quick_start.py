@@ -81,5 +81,5 @@ class QuickStart:
 
 def _logits_digest(model: LoadedModel) -> str:
     tokens = [7919 * place % model.vocab for place in range(min(_TOKENS, model.context))]
-    logits = model.runner.forward([Span(tokens, 0, range(pages_for(len(tokens))), 2)])
+    logits = model.logits_runner.forward([Span(tokens, 0, range(pages_for(len(tokens))), 2)])
     return hashlib.sha256(logits.numpy().tobytes()).hexdigest()

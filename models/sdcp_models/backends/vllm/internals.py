@@ -34,7 +34,7 @@ OUTSIDE_DRAFTS = "sdcp"
 """The speculative method for a model without a head."""
 WORKER_EXTENSION = f"{__name__}.WorkerExtension"
 
-# Python would let us set these attributes, and replace this method, even if vLLM no longer read them.
+# Python would let us set these attributes, and replace `sample`, even if vLLM had dropped them.
 _SET_ON_A_REQUEST = ("spec_token_ids", "next_decode_eligible_step", "prefix_cache_hit_limit")
 _SAMPLE_PARAMETERS = ["hidden_states", "input_batch", "grammar_output"]
 _USED_OF_THE_SCHEDULER = (
@@ -216,7 +216,7 @@ class WorkerExtension:
         if orders and (m := step.num_spec_tokens_to_schedule) and not step.skip_drafts:
             head_drafts = states.draft_tokens[slots(orders), :m].tolist()
         return output, {
-            name: Outcome(order.rows and order.rows.verdict, order.emitted(), draft)
+            name: Outcome(order.verdict, order.emitted(), draft)
             for (name, order), draft in zip(orders.items(), head_drafts, strict=True)
         }
 

@@ -27,19 +27,19 @@ class Order(NamedTuple):
     """The token that follows a prefill that samples nothing."""
     is_mid_prefill: bool = False
 
+    @property
+    def verdict(self) -> VerifyReply | Refusal | None:
+        return self.rows.verdict if self.rows else None
+
     def emitted(self) -> list[int]:
         """Return the tokens that vLLM adds to its request. It takes the other drafts back."""
         if self.is_mid_prefill:
             return []
-        verdict = self.rows and self.rows.verdict
-        if not (self.rows and isinstance(verdict, VerifyReply)):
+        if not (self.rows and isinstance(verdict := self.verdict, VerifyReply)):
             return [self.next_token or 0]
         if verdict.accepted == self.computed_rows:
             return [*self.drafts, self.rows.guesses[-1]]
         return [*self.drafts[: verdict.accepted], verdict.token]
-
-
-Verdicts = list[VerifyReply | Refusal | None]
 
 
 def judge(

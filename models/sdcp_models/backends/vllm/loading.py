@@ -1,5 +1,6 @@
 """Starts vLLM on a checkpoint, and checks it with a short trial."""
 
+import math
 import os
 import shlex
 from dataclasses import dataclass, field
@@ -114,23 +115,24 @@ def _environment(options: LoadOptions) -> dict[str, str]:
 
 
 def _trial(runner: VllmRunner) -> None:
-    """Check that our drafts reach the model and are taken back, and time the head.
+    """Check that our drafts reach the model, and time the head.
 
     A round's logprobs must be those of plain steps over the same tokens, and it must compute only
     its own tokens. vLLM promises neither, so a changed one is stopped here.
     """
     plain = _TrialSession(runner, "plain")
-    expected = [plain.round([]) for _ in range(4)]
+    expected = [plain.round([]) for _ in range(3)]
     drafting, before = _TrialSession(runner, "drafting"), runner.tokens_computed
     drafting.round([])
-    wrong = expected[2].logprob_ids[2]
+    wrong = expected[2].logprob_ids[-1]
     found = drafting.round([expected[1].token, wrong][: runner.process.facts.draft_tokens])
     if runner.tokens_computed - before > len(_TRIAL_PROMPT) + 3:
         raise ModelError("vLLM computes more than a round's own tokens")
-    # A near tie may go either way, so the rows are compared by value, as far as the texts agree.
+    # A near tie may go either way, and the rows after it cannot be compared.
     if drafting.text[: len(_TRIAL_PROMPT) + 2] == plain.text[: len(_TRIAL_PROMPT) + 2]:
-        for (_, values), step in zip(found.logprobs(), expected[1:3], strict=False):
-            if abs(values[1] - step.logprob_values[1]) > _TRIAL_TOLERANCE:
+        for row, step in zip(found.logprobs(), expected[1:3], strict=False):
+            logprob = dict(zip(*row, strict=True)).get(step.token, -math.inf)
+            if not abs(logprob - step.logprob_values[0]) <= _TRIAL_TOLERANCE:
                 raise ModelError("vLLM gives other logits for a draft than for one token at a time")
     if m := runner.head_tokens:
         runner.head_s = max(0, plain.step_s(m) - plain.step_s(0)) / m
@@ -146,7 +148,7 @@ class _TrialSession:
     table: BlockTable = field(default_factory=BlockTable)
 
     def round(self, draft: list[int], head_tokens: int = 0) -> VerifyReply:
-        start, rows = self.table.synced, VerifyRows(GREEDY, draft, logprobs=2)
+        start, rows = self.table.synced, VerifyRows(GREEDY, draft, logprobs=20)
         span = Span(self.text[start:] + draft, start, [], len(draft) + 1)
         self.runner.run([SessionSpan(self.name, self.table, span, rows, False)], head_tokens)
         if not isinstance(verdict := rows.verdict, VerifyReply):

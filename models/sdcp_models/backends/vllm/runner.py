@@ -62,10 +62,13 @@ def pool_costs(facts: Facts) -> PoolCosts:
     windowed = [
         group for group in growing if (group.window_tokens or facts.context) < facts.context
     ]
+    window_share = sum(1 / group.block_tokens for group in windowed) / blocks_a_token
+    # A window's layers keep the whole of a prompt's last chunk until its next step.
+    passing_tokens = window_share * min(facts.batch_tokens, facts.context)
     return PoolCosts(
-        pool_tokens=round(facts.blocks / blocks_a_token),
+        pool_tokens=max(facts.context, round(facts.blocks / blocks_a_token - passing_tokens)),
         max_sessions=facts.max_sessions,
         session_tokens=round(session_blocks / blocks_a_token),
         window_tokens=max((group.window_tokens or 0 for group in windowed), default=0),
-        window_share=sum(1 / group.block_tokens for group in windowed) / blocks_a_token,
+        window_share=window_share,
     )

@@ -39,7 +39,7 @@ def test_a_new_server_needs_a_gpu_that_is_not_yet_divided():
 
 @pytest.mark.parametrize(("device", "others_mb"), [("cuda:3", 4000 + 2048), ("cuda:4", 0)])
 def test_a_drafter_leaves_room_for_its_gpus_part_of_a_split_target(device, others_mb):
-    flags = "-tp 2 --pipeline_parallel_size=2"
+    flags = "--tensor_parallel_size=4"
     servers = servers_of(engine="vllm", engine_args=flags, draft_devices=[device])
     assert servers[1].parameters(servers, 0)["others_mb"] == others_mb
 
