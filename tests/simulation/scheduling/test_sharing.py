@@ -63,6 +63,24 @@ async def test_prompts_take_all_of_the_time_while_nothing_decodes(world):
     assert server.busy_s > 0.85 * (world.loop.time() - started)
 
 
+@pytest.mark.parametrize("keys", [1, 2])
+def test_short_prompts_sent_together_pause_only_for_another_keys_streams(keys):
+    @story(drafters=[], limits=limits(prefill_chunk=128))
+    async def check(world):
+        await allow_long_texts(world)
+        burst = [session_request(world.rng, 300, 0, False, 200) for _ in range(8)]
+        burst = [with_options(own, tenant=bytes([n % keys] * 16)) for n, own in enumerate(burst)]
+        await asyncio.gather(*(ask(world, request) for request in burst))
+        sizes = [
+            max(len(getattr(r, "tokens", ())) for r in batch)
+            for batch in world.verifiers[0].server.batches
+        ]
+        last_prefill = max(place for place, size in enumerate(sizes) if size > 2)
+        assert (sizes[:last_prefill].count(1) > 20) == (keys == 2)
+
+    check()
+
+
 @story(drafters=[GOOD], limits=limits(prefill_chunk=128))
 async def test_a_drafter_leaves_its_cores_to_a_stream_that_is_away_at_the_verifier(world):
     await allow_long_texts(world)

@@ -142,7 +142,7 @@ class Batcher:
         decode_budget = budget - int(_PREFILL_ROOM * budget) if prompts else budget
         for sequence in [sequence for sequence in runnable if not sequence.is_in_prompt]:
             self._add(batch, sequence, decode_budget, chunk)
-        most = chunk if prompts and self.prefill_share.anyone_decodes() else budget
+        most = chunk if prompts and self.prefill_share.guards_a_stream() else budget
         for sequence in prompts:
             if batch.prefill_tokens + prefill_in_flight >= most:
                 break

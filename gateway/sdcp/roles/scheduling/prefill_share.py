@@ -4,6 +4,9 @@ A budget of tokens would not do. On a CPU one chunk of a prompt takes as long as
 passes, so a stream that got one pass for each chunk would all but stop. Each chunk is therefore
 followed by a pause in proportion to the time that it took. The pause holds even if the model is
 idle, because a stream that is away at its drafter or its verifier may need the same cores.
+
+Short prompts that one key sends together are an exception at a verifier. Pausing them for the first
+few of their own streams would only spend the time on passes that are nearly empty.
 """
 
 import asyncio
@@ -19,6 +22,7 @@ DRAFTER_SHARE = 0.2
 
 # This much pause may be owed before any is taken, so that a short prompt runs without one.
 _BURST_S = 0.5
+_SHORT_TOKENS = 1024
 
 
 class PrefillShare:
@@ -33,15 +37,21 @@ class PrefillShare:
 
     @property
     def is_used_up(self) -> bool:
-        return self._pause is not None and self.anyone_decodes()
+        return self._pause is not None and self.guards_a_stream()
 
-    def anyone_decodes(self) -> bool:
-        """Return whether any running sequence is past its prompt, even if it is between steps."""
-        return not all(sequence.is_in_prompt for sequence in self._running)
+    def guards_a_stream(self) -> bool:
+        """Return whether the prompts must leave time to a sequence that is past its own."""
+        prompts = [sequence for sequence in self._running if sequence.is_in_prompt]
+        streams = [sequence for sequence in self._running if not sequence.is_in_prompt]
+        if not (streams and prompts and self.share == VERIFIER_SHARE):
+            return bool(streams)
+        is_one_burst = max(s.created_at for s in prompts) < min(s.decoding_since for s in streams)
+        are_short = all(s.num_pending <= _SHORT_TOKENS and not s.scores_prompt for s in prompts)
+        return not (is_one_burst and are_short and len({s.owner for s in self._running}) == 1)
 
     def charge(self, seconds: float) -> None:
         """Count the time of a prefill that has just ended."""
-        if not self.anyone_decodes():
+        if not self.guards_a_stream():
             return
         self._paid_off_at = max(self._paid_off_at, now() - seconds) + seconds / self.share
         if (pause_s := self._paid_off_at - now() - _BURST_S) > 0:

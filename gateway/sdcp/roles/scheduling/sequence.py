@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
+from sdcp.runtime.node import now
 from sdcp_models.interface.hashes import PrefixHash, extend_page_hashes
 from sdcp_models.interface.messages import (
     DecodeRequest,
@@ -72,6 +73,8 @@ class TokenSequence:
     # The scheduler's state.
     step: Step | None = None
     arrival: int = 0
+    created_at: float = field(default_factory=now)
+    decoding_since: float = 0
     last_used_at: float = 0
     overtaken_by: int = 0
     """The tokens of shorter prompts that were admitted while this sequence waited for room."""
@@ -135,7 +138,8 @@ class TokenSequence:
     def mark_computed(self, count: int) -> None:
         # The last token always stays pending, because the pass over it yields the next logits.
         self.num_computed = min(count, len(self.tokens) - 1)
-        self.is_past_prompt |= not self.is_prefilling
+        if not (self.is_past_prompt or self.is_prefilling):
+            self.is_past_prompt, self.decoding_since = True, now()
 
     def lose_kv(self) -> None:
         if self.fetch:

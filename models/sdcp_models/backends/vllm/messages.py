@@ -1,9 +1,12 @@
 """What the Triton model and vLLM's process send each other. No logit is among it."""
 
+import copyreg
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from sdcp_models.interface.messages import Refusal, VerifyReply
+import numpy as np
+
+from sdcp_models.interface.messages import Refusal, SamplingParams, SparseRows, VerifyReply
 from sdcp_models.sampling.rows import VerifyRows
 
 _MOST_OF_A_GPU = 0.95
@@ -81,3 +84,24 @@ class Answer(NamedTuple):
     verdict: VerifyReply | Refusal | None
     head_draft: list[int]
     lost: int
+
+
+def _flattened(rows: VerifyRows) -> tuple[Any, ...]:
+    """Pickle the rows as built-in values, since their classes and arrays are slow to pickle."""
+    params, q = rows.sampling, rows.q
+    return _rebuilt, (
+        params and (params.temperature, params.top_k, params.top_p),
+        q and (q.lengths, np.asarray(q.ids, "i4").tobytes(), np.asarray(q.probs, "f4").tobytes()),
+        *(rows.rule, rows.guesses, rows.draws, rows.noise_keys, rows.edits),
+        *(rows.accept_draws, rows.logprobs),
+    )
+
+
+def _rebuilt(params: Any, q: Any, *others: Any) -> VerifyRows:
+    rule, guesses, draws, noise_keys, edits, accept_draws, logprobs = others
+    q = q and SparseRows(q[0], np.frombuffer(q[1], "i4"), np.frombuffer(q[2], "f4"))
+    params = params and SamplingParams(*params)
+    return VerifyRows(rule, guesses, params, draws, noise_keys, edits, accept_draws, q, logprobs)
+
+
+copyreg.pickle(VerifyRows, _flattened)
