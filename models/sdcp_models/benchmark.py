@@ -90,7 +90,7 @@ def _passes(model: LoadedModel, context: int) -> dict[int, Action]:
     forward_all(model.logits_runner, [Span(tokens, 0, pages, 0)])
     return {
         rows: partial(
-            model.runner.forward,
+            model.logits_runner.forward,
             [Span(tokens[:rows], context, pages, rows if rows < _PREFILL_ROWS else 1)],
         )
         for rows in _ROWS

@@ -76,7 +76,7 @@ def test_short_prompts_sent_together_pause_only_for_another_keys_streams(keys):
             for batch in world.verifiers[0].server.batches
         ]
         last_prefill = max(place for place, size in enumerate(sizes) if size > 2)
-        assert (sizes[:last_prefill].count(1) > 20) == (keys == 2)
+        assert (sizes[:last_prefill].count(1) > 10) == (keys == 2)
 
     check()
 

@@ -14,6 +14,7 @@ CHECKPOINTS = {
         folder=name,
         weight_bytes=lambda mb=mb: mb << 20,
         is_gguf=lambda: False,
+        head_method=lambda: None,
         config=dict,
     )
     for name, mb in (("big", 16000), ("small", 2000))

@@ -57,6 +57,7 @@ def hub(request, tmp_path, monkeypatch):
     """The hub itself says in a header that a file is absent. A mirror answers with a bare 404."""
     with HTTPServer(("127.0.0.1", 0), Files) as server:
         server.files = {name: name.encode() for name in [*TEXT, "model.safetensors"]}
+        server.files["config.json"] = b"{}"
         server.failures, server.downloads = {}, []
         server.commit, server.earlier = "c" * 40, {}
         server.explains_404 = request.param == "hub"
@@ -107,6 +108,11 @@ def test_shards_are_found_through_their_index(hub):
     hub.files |= shards | {"model.safetensors.index.json": index.encode()}
     digests = b"".join(sha256(shard).digest() for shard in shards.values())
     assert fetch(NAME, weights=True).weights_digest() == sha256(digests).hexdigest()
+
+
+def test_a_draft_head_is_fetched_without_a_tokenizer(hub):
+    hub.files = {"config.json": b'{"dflash_config": {}}', "model.safetensors": b"weights"}
+    assert contents(fetch(NAME, weights=True)) == hub.files
 
 
 def test_an_adapter_is_fetched_without_a_config_of_its_own(hub):

@@ -17,7 +17,11 @@ ZEN_4 = Cpu("znver4", frozenset({"avx2", "avx512f", "avx512bf16", "avx512vnni"})
 def servers(precision, device="cpu", weight_bytes=3 << 30):
     local = {"target": "big", "drafts": ["small"], "precision": precision, "devices": [device]}
     checkpoint = SimpleNamespace(
-        name="big", weight_bytes=lambda: weight_bytes, is_gguf=lambda: False, config=dict
+        name="big",
+        weight_bytes=lambda: weight_bytes,
+        is_gguf=lambda: False,
+        head_method=lambda: None,
+        config=dict,
     )
     return model_servers(
         load_config(None, {"local": local}).local, dict.fromkeys(["big", "small"], checkpoint)
