@@ -27,8 +27,20 @@ HYBRID = {
     **{f"linear_num_{of}_heads": 1 for of in ("key", "value")},
     **{f"linear_{of}_head_dim": 128 for of in ("key", "value")},
 }
+MAMBA = {
+    "layer_types": ["mamba", "attention"],
+    **{"mamba_expand": 1, "mamba_n_heads": 4, "mamba_d_head": 64, "mamba_d_state": 16},
+    "mamba_chunk_size": 32,
+    **{"num_local_experts": 0, "shared_intermediate_size": 256, "position_embedding_type": "nope"},
+    "attention_multiplier": 32**-0.5,
+}
 WINDOWS = {"layer_types": ["sliding_attention", "full_attention"], "sliding_window": 40}
-_SETTINGS = {"mixtral": EXPERTS, "qwen3_next": HYBRID, "olmo3": WINDOWS}
+_SETTINGS = {
+    "mixtral": EXPERTS,
+    "qwen3_next": HYBRID,
+    "granitemoehybrid": MAMBA,
+    "olmo3": WINDOWS,
+}
 _GGUF_ARCHITECTURES = {"llama": "llama", "mixtral": "llama", "gemma2": "gemma2"}
 
 

@@ -45,6 +45,7 @@ ENGINES = {
     "vllm windows": Setup("vllm", "olmo3"),
     "vllm hybrid": Setup("vllm", "qwen3_next", tolerance=0.3, kv_mb=32),
     "vllm hybrid mtp": Setup("vllm", "qwen3_next", "mtp", tolerance=0.3, kv_mb=32),
+    "vllm mamba": Setup("vllm", "granitemoehybrid", kv_mb=32),
     "vllm eagle3": Setup("vllm", head="eagle3", kv_mb=16),
     "vllm dflash": Setup("vllm", head="dflash", kv_mb=16),
 }
@@ -191,6 +192,17 @@ def test_rounds_are_right_beside_prefills_and_sessions_that_sit_out(subject, cli
         results = client.send(*calls, q_ids=ids, q_probs=[1] * len(ids))
         for session, result in zip(batch, results, strict=True):
             session.check(result)
+
+
+@pytest.mark.parametrize("length", [1, 2, 5, 7, 17])
+def test_a_plain_step_after_accepted_drafts_is_right_beside_a_short_prompt(subject, client, length):
+    """vLLM orders a batch by its requests' lengths, and treats K + 1 tokens specially."""
+    first, second = Speculating(subject, "a", TEXT[:20]), Speculating(subject, "b", TEXT[:length])
+    first.round(client, [], 0)
+    first.round(client, [1, 2, 3], 3)
+    results = client.send(second.call([], 0), first.call([], 0))
+    second.check(results[0])
+    first.check(results[1])
 
 
 def test_a_prompt_in_chunks_is_computed_once(subject, client):

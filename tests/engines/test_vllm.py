@@ -9,11 +9,12 @@ import torch
 
 from benchmarks import vllm_race
 from sdcp_models.backends.runner import PoolCosts
-from sdcp_models.backends.vllm.messages import CacheGroup, Facts, Wishes
+from sdcp_models.backends.vllm.messages import Ask, CacheGroup, Facts, Wishes
 from sdcp_models.backends.vllm.runner import pool_costs
 from sdcp_models.errors import ModelError
 from sdcp_models.gpu_check.report import check_vllm
 from sdcp_models.loading.load import load
+from sdcp_models.sampling.rows import VerifyRows
 from tests import tiny_models
 from tests.engines import models
 from tests.engines.test_contract import TEXT, Setup, Speculating, Subject
@@ -68,6 +69,24 @@ def test_another_version_is_refused(tiny, tmp_path, monkeypatch):
     ],
 )
 def test_a_change_inside_vllm_stops_the_start(tiny, tmp_path, monkeypatch, file, old, new, reason):
+    change_vllm(tmp_path, monkeypatch, file, old, new)
+    with pytest.raises(ModelError, match=reason):
+        load(str(tiny()), kv_mb=8, **models.vllm())
+
+
+def test_a_layer_that_vllm_cannot_roll_back_gets_one_token_a_step(tiny, tmp_path, monkeypatch):
+    file, told = (
+        "v1/worker/gpu/model_states/mamba_hybrid.py",
+        "   Mamba2AttentionMetadataBuilder,\n",
+    )
+    change_vllm(tmp_path, monkeypatch, file, told, "\n")
+    setup = Setup("vllm", "granitemoehybrid", kv_mb=32)
+    with running(tiny(setup.architecture), setup) as (subject, client):
+        session = Speculating(subject, "s", TEXT[:20])
+        assert [session.round(client, [1, 2, 3], n) for n in (0, 1, 3, 0)] == [20, 2, 4, 1]
+
+
+def change_vllm(tmp_path, monkeypatch, file, old, new):
     (installed,) = models.VLLM_PYTHON.parents[1].glob("lib/*/site-packages/vllm")
     changed = shutil.copytree(installed, tmp_path / "vllm", copy_function=_link) / file
     source = changed.read_text()
@@ -75,8 +94,6 @@ def test_a_change_inside_vllm_stops_the_start(tiny, tmp_path, monkeypatch, file,
     changed.unlink()
     changed.write_text(source.replace(old, new))
     monkeypatch.setenv("PYTHONPATH", str(tmp_path))
-    with pytest.raises(ModelError, match=reason):
-        load(str(tiny()), kv_mb=8, **models.vllm())
 
 
 def _link(source, destination):
@@ -125,6 +142,21 @@ def test_as_many_sessions_as_the_pools_costs_allow_run_with_nothing_computed_twi
             session.round(client, [], 0)
         assert [session.round(client, [1, 2, 3], 1) for session in sessions * 2] == [4] * 2 * count
         assert client.info()["pages_used"] > 0.6 * info["pages_total"]
+
+
+def test_prompts_whose_next_chunks_do_not_fit_together_all_finish(tiny):
+    """vLLM never preempts for a request that waits. The asks skip our own count of pages."""
+    with running(tiny(), Setup("vllm", kv_mb=1)) as (subject, client):
+        texts = {name: [n] + TEXT[:599] for n, name in enumerate("ab")}
+        client.send(*(positional("extend", name, [], text[:480]) for name, text in texts.items()))
+        asks = [
+            Ask(name, None, 480, text[480:], 480, VerifyRows(1, []), None)
+            for name, text in texts.items()
+        ]
+        asks.append(Ask("c", None, 0, TEXT[:100], 0, None, None))
+        answers = subject.model.runner.process.call("run", asks, 0)
+        for text, answer in zip(texts.values(), answers, strict=False):
+            tiny_models.assert_greedy(subject.folder, text, [answer.verdict.token])
 
 
 def test_a_long_prefix_that_vllm_has_lost_is_a_miss_and_is_not_reported_as_reused(tiny):

@@ -258,13 +258,13 @@ def test_rule_2_samples_the_masked_and_penalised_target(abc_grammars, drafter_ha
 
 
 def test_the_chi_square_test_notices_counts_that_miss_the_rounds_drafts(abc_grammars, monkeypatch):
-    penalise = Processor._penalise
+    penalties = Processor._penalties
 
-    def without_the_drafts(self, logits, drafted, _):
-        for row in logits.split(1):
-            penalise(self, row, drafted, [])
+    def without_the_drafts(self, drafted, guesses):
+        first = penalties(self, drafted, [])
+        return first._replace(amounts=first.amounts.repeat(len(guesses) + 1, 0))
 
-    monkeypatch.setattr(Processor, "_penalise", without_the_drafts)
+    monkeypatch.setattr(Processor, "_penalties", without_the_drafts)
     assert fit_with_processors(abc_grammars, drafter_has_them=True) < SIGNIFICANCE**3
 
 

@@ -61,7 +61,9 @@ def engine_args(wishes: Wishes, outside_drafts: str, worker_extension: str) -> A
         refuse("--spec-tokens must be at least 1")
     graphed = _GRAPHED_WITH_A_HEAD if wishes.head else _GRAPHED_WITHOUT
     given.speculative_config = (wishes.head or {"method": outside_drafts}) | {
-        "num_speculative_tokens_per_batch_size": _draft_lengths(given.spec_tokens, graphed)
+        "num_speculative_tokens_per_batch_size": _draft_lengths(
+            given.spec_tokens, graphed, given.max_num_seqs
+        )
     }
     given.model, given.worker_extension_cls = wishes.model, worker_extension
     return EngineArgs.from_cli_args(given)
@@ -79,11 +81,15 @@ def _defaults(wishes: Wishes) -> dict[str, Any]:
     return defaults
 
 
-def _draft_lengths(longest: int, graphed: int) -> list[tuple[int, int, int]]:
+def _draft_lengths(longest: int, graphed: int, sessions: int | None) -> list[tuple[int, int, int]]:
     """Return a schedule for vLLM's dynamic speculation that has every length, down to 0.
 
     We choose the lengths ourselves. But vLLM captures a whole CUDA graph only for those in the
-    schedule, and without one it pads some steps with placeholder drafts.
+    schedule, and without one it pads some steps with placeholder drafts. A length needs a batch
+    size of its own, so where `sessions` allows too few, the longest are left out.
     """
+    sessions = sessions or graphed + longest
+    longest = min(longest, sessions - 1)
+    graphed = min(graphed, sessions - longest)
     shorter = [(graphed + n, graphed + n, longest - n) for n in range(1, longest + 1)]
     return [(1, graphed, longest), *shorter]

@@ -21,6 +21,7 @@ from vllm.utils.import_utils import resolve_obj_by_qualname
 from vllm.v1.core.single_type_kv_cache_manager import CircularBufferManager, MambaManager
 from vllm.v1.engine.core import EngineCore
 from vllm.v1.executor import Executor
+from vllm.v1.kv_cache_interface import MambaSpec
 from vllm.v1.request import Request, RequestStatus
 from vllm.v1.worker.gpu.spec_decode import speculator_config
 
@@ -48,7 +49,7 @@ _USED_OF_THE_SCHEDULER = (
     *("kv_cache_manager.get_computed_blocks", "kv_cache_config.kv_cache_groups"),
 )
 _USED_OF_THE_RUNNER = (
-    *("sample", "req_states.draft_tokens", "req_states.req_id_to_index"),
+    *("sample", "req_states.draft_tokens", "req_states.req_id_to_index", "attn_groups"),
     "model_state.compute_sample_logits",
 )
 
@@ -85,8 +86,9 @@ class Core:
         check("Scheduler", scheduler, _USED_OF_THE_SCHEDULER)
         check("Request", self._request("", [0], "", True), _SET_ON_A_REQUEST)
         self._rpc = self._core.model_executor.collective_rpc
-        self._rpc("sdcp_start", args=(vocab,))
-        self.draft_tokens: int = config.num_scheduled_spec_tokens
+        rolls_back = all(self._rpc("sdcp_start", args=(vocab,)))
+        # With 0, each drafted token is judged before the next is computed, which is slow but right.
+        self.draft_tokens: int = config.num_scheduled_spec_tokens if rolls_back else 0
         self.max_sessions: int = scheduler.max_num_active_reqs
         self.tokens_computed = 0
         """The sum of the scheduler's `total_num_scheduled_tokens` over all steps."""
@@ -192,12 +194,23 @@ class WorkerExtension:
 
     model_runner: Any
 
-    def sdcp_start(self, vocab: int) -> None:
+    def sdcp_start(self, vocab: int) -> bool:
+        """Prepare the model runner, and return whether all its layers can take drafts back."""
+        from vllm.v1.worker.gpu import model_runner  # A platform is set up before this may load.
+        from vllm.v1.worker.gpu.model_states.mamba_hybrid import MambaHybridAttnMetadata
+
         runner = self.model_runner
+        check("model_runner", model_runner, ["sort_batch_req_ids"])
         check("GPUModelRunner", runner, _USED_OF_THE_RUNNER)
         if list(inspect.signature(runner.sample).parameters) != _SAMPLE_PARAMETERS:
             raise ModelError("this vLLM has changed: GPUModelRunner.sample has other parameters")
-        self._sdcp_vocab = vocab
+        self._sdcp_vocab, model_runner.sort_batch_req_ids = vocab, _decodes_first
+        told = MambaHybridAttnMetadata(torch.zeros(0)).get_extra_attn_kwargs
+        groups = [group for groups in runner.attn_groups for group in groups]
+        recurrent = [group for group in groups if isinstance(group.kv_cache_spec, MambaSpec)]
+        return all(
+            "num_accepted_tokens" in told(own.get_metadata_builder(0), 0) for own in recurrent
+        )
 
     @torch.inference_mode()
     def sdcp_step(self: Any, step: Any, orders: dict[str, Order]) -> tuple[Any, dict[str, Outcome]]:
@@ -219,6 +232,15 @@ class WorkerExtension:
             name: Outcome(order.verdict, order.emitted(), draft)
             for (name, order), draft in zip(orders.items(), head_drafts, strict=True)
         }
+
+
+def _decodes_first(counts: dict[str, int], drafts: dict[str, list[int]], _: int) -> list[str]:
+    """Order a batch. vLLM would put a prefill of K + 1 tokens before a decode with no draft.
+
+    Mamba layers treat every request after the first prefill as a prefill. They would then read the
+    decode's state from before the drafts that it accepted last.
+    """
+    return sorted(counts, key=lambda name: (not drafts.get(name), counts[name]))
 
 
 def _sample(

@@ -123,7 +123,8 @@ class Sessions:
         ask, session = job.ask, job.session
         tokens, pauses = session.text[computed:], True
         if ask.rows is None:
-            # A chunk's last token waits for the next, as if sampled. A head's KV depends on it.
+            # A head's KV depends on the next token, so the chunk's last one is held back, and
+            # `_order` emits it as if it had been sampled.
             tokens.pop()
         elif ask.rows.rule == ACCEPT_ALL:
             tokens += job.guesses_left  # None is rejected, so they can all be part of the prefill.
@@ -170,9 +171,11 @@ class Sessions:
         for name in preempted:
             self._close(self._open[name])
         if not (scheduled or preempted or self._evict(jobs)):
-            if len(asked) == 1:
+            # Requests that wait for their next chunk are holding each other's blocks.
+            holders = [name for name in asked if core.computed(name)]
+            if not holders:
                 raise RuntimeError("vLLM cannot schedule a request in an empty pool")
-            self._close(next(reversed(asked.values())).session)
+            self._close(self._open[holders[-1]])
 
     def _has_place(self, jobs: list[_Job]) -> bool:
         return len(self._open) < self._core.max_sessions or self._evict(jobs)
