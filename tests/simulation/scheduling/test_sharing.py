@@ -63,13 +63,15 @@ async def test_prompts_take_all_of_the_time_while_nothing_decodes(world):
     assert server.busy_s > 0.85 * (world.loop.time() - started)
 
 
-@pytest.mark.parametrize("keys", [1, 2])
+@pytest.mark.parametrize("keys", [0, 1, 2])
 def test_short_prompts_sent_together_pause_only_for_another_keys_streams(keys):
     @story(drafters=[], limits=limits(prefill_chunk=128))
     async def check(world):
         await allow_long_texts(world)
-        burst = [session_request(world.rng, 300, 0, False, 200) for _ in range(8)]
-        burst = [with_options(own, tenant=bytes([n % keys] * 16)) for n, own in enumerate(burst)]
+        burst = []
+        for n in range(8):
+            request = session_request(world.rng, 300, 0, False, 200, scope=bytes([n] * 16))
+            burst.append(with_options(request, tenant=bytes([n % keys] * 16) if keys else None))
         await asyncio.gather(*(ask(world, request) for request in burst))
         sizes = [
             max(len(getattr(r, "tokens", ())) for r in batch)

@@ -5,7 +5,9 @@ from itertools import pairwise
 
 import pytest
 
-from sdcp.protocol.wire.messages import Action, Options
+from sdcp.protocol.wire.identifiers import Role
+from sdcp.protocol.wire.messages import Action, Options, Policy, Sampling
+from sdcp.rpc.peers import VerifierClient
 from sdcp_models.interface.messages import DecodeRequest
 from tests.simulation.fakes.models import greedy
 from tests.simulation.scenario import session_request
@@ -54,6 +56,27 @@ async def test_plain_decoding_takes_a_call_for_many_tokens_but_the_first(world):
     assert (first.rounds, first.max_tokens) == (1, 1)
     assert len(others) <= 12
     assert not world.verifiers[0].server.misses
+
+
+@pytest.mark.parametrize("from_round", [40, 41])
+def test_a_policy_begins_at_its_round_in_the_middle_of_a_call(from_round):
+    @story(drafters=[], limits=BACKING_OFF, timing=LONG_BATCHES)
+    async def check(world):
+        await use_vllm(world)
+        request = session_request(world.rng, 60, temperature_milli=2000, speculate=False)
+        policy = Policy(session=request.session, from_round=from_round, sampling=Sampling(top_k=1))
+
+        async def change():
+            transport = world.node("https://other", Role.ROUTER).transport
+            await VerifierClient(transport, world.verifiers[0].uri, 1).change_policy(policy)
+
+        tokens, _ = await ask(world, request, change)
+        assert max(own.rounds for own in decodes(world)) > 2
+        is_greedy = [token == greedy(request.prompt + tokens[:n]) for n, token in enumerate(tokens)]
+        assert all(is_greedy[from_round - 1 :])
+        assert not all(is_greedy[: from_round - 1])
+
+    check()
 
 
 @story(drafters=[GOOD], limits=BACKING_OFF, timing=LONG_BATCHES)

@@ -65,8 +65,9 @@ class SessionKv:
         shares = instance.node.limits.kv_cache != "off"
         scope = scope_of(contract, session) if shares else None
         name = instance.scheduler.health.new_name()
-        owner = (options and options.tenant) or contract.scope or b""
-        self._sequence = TokenSequence(name, session, scope, list(prompt), owner)
+        tenant = options.tenant if options else None
+        owner = tenant or contract.scope or b""
+        self._sequence = TokenSequence(name, session, scope, list(prompt), owner, tenant)
         self._sequence.in_memory = bool(options and options.in_memory)
         self._prompt_length = len(prompt)
         self._prepare = prepare_request(processors, contract) if processors else None

@@ -47,7 +47,7 @@ class PrefillShare:
             return bool(streams)
         is_one_burst = max(s.created_at for s in prompts) < min(s.decoding_since for s in streams)
         are_short = all(s.num_pending <= _SHORT_TOKENS and not s.scores_prompt for s in prompts)
-        return not (is_one_burst and are_short and len({s.owner for s in self._running}) == 1)
+        return not (is_one_burst and are_short and len({s.tenant for s in self._running}) == 1)
 
     def charge(self, seconds: float) -> None:
         """Count the time of a prefill that has just ended."""

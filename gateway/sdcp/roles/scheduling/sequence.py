@@ -56,7 +56,9 @@ class TokenSequence:
     tokens: list[int]
     """The prompt and the committed output. Tokens are only ever added."""
     owner: bytes = b""
-    """The id of the sequence's API key. Sequences with different owners take turns."""
+    """The sequence's `tenant`, or without API keys its scope. Different owners take turns."""
+    tenant: bytes | None = None
+    """The id of the sequence's API key, if it has one."""
     scores_prompt: bool = False
     """Whether the sequence's steps compute a prompt's logprobs, and so count as prefill."""
     num_computed: int = 0
