@@ -147,7 +147,7 @@ def test_as_many_sessions_as_the_pools_costs_allow_run_with_nothing_computed_twi
 def test_prompts_whose_next_chunks_do_not_fit_together_all_finish(tiny):
     """vLLM never preempts for a request that waits. The asks skip our own count of pages."""
     with running(tiny(), Setup("vllm", kv_mb=1)) as (subject, client):
-        texts = {name: [n] + TEXT[:599] for n, name in enumerate("ab")}
+        texts = {name: [n, *TEXT[:599]] for n, name in enumerate("ab")}
         client.send(*(positional("extend", name, [], text[:480]) for name, text in texts.items()))
         asks = [
             Ask(name, None, 480, text[480:], 480, VerifyRows(1, []), None)
